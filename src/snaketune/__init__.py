@@ -1,0 +1,1 @@
+"""The build system for fine-tuned language models."""

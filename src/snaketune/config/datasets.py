@@ -1,0 +1,93 @@
+"""The `datasets:` section."""
+
+import codecs
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from snaketune.config.hub import hub_dataset
+from snaketune.config.resources import Resources
+from snaketune.config.section import Count, Names, Number, Section, reject
+from snaketune.errors import nearest
+
+COLUMNS = ("messages", "prompt", "input", "completion", "system", "tools", "text", "chosen", "rejected", "label")
+
+
+class Source(Section):
+    train: Names = Field(min_length=1)
+    """Files, globs, folders or `hf://datasets/...` names."""
+    test: Names = []
+    """Held-out rows, given in the same way."""
+
+    @field_validator("train", "test")
+    @classmethod
+    def _supported(cls, sources: list[str]) -> list[str]:
+        for source in sources:
+            if not source.strip() or ("://" in source and hub_dataset(source) is None):
+                raise ValueError(f"'{source}' is neither a path nor hf://datasets/OWNER/NAME[@REV][/FILE].")
+        return sources
+
+
+class Split(Section):
+    test: Number | None = Field(None, ge=0, le=1)
+    """The share of rows to hold out: 0.1, unless the source has its own test rows. 0 trains on all, 1 on none."""
+    group_by: str | None = None
+    """A column. Rows with the same value stay on one side, and count as one unit in intervals."""
+    seed: Count | None = None
+    """Fixes this split, whatever the top-level `seed` is."""
+
+
+class Dataset(Section):
+    source: Source
+    """A file, glob, folder or `hf://datasets/OWNER/NAME[@REV][/FILE]`; a list of them; or `{train: ..., test: ...}`."""
+    format: Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx"] | None = None
+    """For files whose ending does not say."""
+    encoding: str = "utf-8"
+    """Of text files, such as `cp1252` or `utf-16`."""
+    sheet: str | None = None
+    """The sheet to read from a workbook that has several."""
+    subset: str | None = None
+    """The configuration to read from a Hub dataset that has several."""
+    columns: dict[str, str] = {}
+    """Which of your columns holds each part of a row, as in `{prompt: Question, completion: Answer}`."""
+    builder: str | None = None
+    """Makes rows from the source's rows: a built-in name, or `my_code.py:function`."""
+    options: dict[str, Any] = {}
+    """Arguments of the builder. One that names a file or folder makes its bytes an input."""
+    split: Split = Split()
+    """How rows are held out."""
+    deduplicate: bool = True
+    """Remove, and count, rows that repeat an earlier one."""
+    skip_bad_rows: bool = False
+    """Go on without rows that cannot be used, and list them in `skipped.jsonl`."""
+    resources: Resources = Resources()
+    """For preparing and tokenizing."""
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _train_only(cls, source: Any) -> Any:
+        return source if isinstance(source, dict | Source) else {"train": source}
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            return codecs.lookup(name).name
+        except LookupError:
+            raise ValueError(f"'{name}' is not an encoding. Usual ones are utf-8, cp1252 and utf-16.") from None
+
+    @field_validator("columns")
+    @classmethod
+    def _known_parts(cls, columns: dict[str, str]) -> dict[str, str]:
+        reject([((part,), "not a part of a row. " + nearest(part, COLUMNS)) for part in columns if part not in COLUMNS])
+        return columns
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.options and not self.builder:
+            reject([(("options",), "these are a builder's arguments. Add `builder:`, or remove them.")])
+        if self.source.test and self.split.test is not None:
+            reject([(("split", "test"), "`source.test` already gives the test rows. Remove one of the two.")])
+        if self.subset and not any(map(hub_dataset, self.source.train + self.source.test)):
+            reject([(("subset",), "applies to hf://datasets/ sources only. Remove it.")])
+        return self

@@ -1,0 +1,39 @@
+"""What a stage asks of the machine or the cluster. None of it is part of a stage's key."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from snaketune.config.section import Count, Positive, Section
+
+MINUTES = {"m": 1, "h": 60, "d": 1440}
+CLUSTER_NAME = r"^[A-Za-z0-9_.,-]+$"
+
+
+class Resources(Section):
+    cpus: Positive | None = None
+    """CPU cores. Without it a local job uses them all, and a cluster job asks for the profile's default."""
+    mem_mb: Positive | None = None
+    """Main memory to ask of a cluster."""
+    runtime: Positive | None = None
+    """Time to ask of a cluster: minutes, or `90m`, `4h`, `2d`."""
+    partition: str | None = Field(None, pattern=CLUSTER_NAME)
+    """SLURM partition."""
+    account: str | None = Field(None, pattern=CLUSTER_NAME)
+    """SLURM account."""
+
+    @field_validator("runtime", mode="before")
+    @classmethod
+    def _minutes(cls, value: Any) -> Any:
+        match = re.fullmatch(r"(\d+) ?([mhd])", value) if isinstance(value, str) else None
+        return int(match[1]) * MINUTES[match[2]] if match else value
+
+
+class GpuResources(Resources):
+    gpu: Count = 1
+    """Cards. 0 keeps the job on the CPU. With no card present, this many CPU processes."""
+    gpu_model: str | None = Field(None, pattern=CLUSTER_NAME)
+    """The card type that SLURM should give, such as `a100`."""
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    """How several cards share a training job: a copy of the model each, or a shard each."""

@@ -1,0 +1,85 @@
+"""What every section of the config has in common."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import InitErrorDetails, PydanticCustomError
+
+from snaketune.config.document import Problem
+from snaketune.errors import nearest
+
+
+def reject(problems: list[Problem]) -> None:
+    """Raise, from inside a validator, one error for each problem, each under its own key."""
+    if problems:
+        details = [
+            InitErrorDetails(type=PydanticCustomError("setting", "{text}", {"text": text}), loc=key, input=None)
+            for key, text in problems
+        ]
+        raise ValidationError.from_exception_data("config", details)
+
+
+def problems_of(error: ValidationError) -> list[Problem]:
+    problems = []
+    for item in error.errors():
+        message, given = item["msg"].removeprefix("Value error, "), item["input"]
+        if item["type"] == "missing":
+            message = "is required. Add it."
+        elif item["type"] == "literal_error":
+            message = f"'{given}' is not a choice. " + nearest(str(given), re.findall("'(.+?)'", item["msg"]))
+        elif item["type"] in ("model_type", "dict_type"):
+            message = f"should be settings written as `key: value`, not {given!r:.60}."
+        elif item["type"] not in ("setting", "value_error"):
+            message = f"{message.removeprefix('Input ')}, not {given!r:.60}."
+        problems.append((tuple(part for part in item["loc"] if part != "[key]"), message))
+    return problems
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
+        raise ValueError("a name becomes a folder: use up to 100 letters, digits, '-', '_' and '.'.")
+    return name
+
+
+def not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {str(value).lower()}.")
+    return value
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
+Names = Annotated[list[str], BeforeValidator(listed)]
+Count = Annotated[int, BeforeValidator(not_a_switch), Field(ge=0)]
+Positive = Annotated[int, BeforeValidator(not_a_switch), Field(gt=0)]
+Number = Annotated[float, BeforeValidator(not_a_switch), Field(allow_inf_nan=False)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _known_keys_only(cls, values: Any, handler: Any) -> Any:
+        """An unknown key is an error that names the nearest known one. A key with no value is left at its default."""
+        if not isinstance(values, dict):
+            return handler(values)
+        problems: list[Problem] = [
+            ((key,), "unknown key. " + nearest(key, cls.model_fields)) for key in values if key not in cls.model_fields
+        ]
+        try:
+            section = handler({key: value for key, value in values.items() if value is not None})
+        except ValidationError as error:
+            # A required key that is misspelt is one mistake, not two.
+            hints = " ".join(text for _, text in problems)
+            problems += [(key, text) for key, text in problems_of(error) if not key or f"'{key[0]}'?" not in hints]
+        reject(problems)
+        return section
+
+    def changed(self, *names: str) -> dict[str, Any]:
+        """Those of the named settings that differ from their defaults."""
+        return self.model_dump(mode="json", include=set(names), exclude_defaults=True)

@@ -1,0 +1,84 @@
+"""What the user sees of a job. Everything else that the process prints goes to the job's log."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO
+
+TERMINAL_FD = "SNAKETUNE_TERMINAL_FD"
+SECONDS_BETWEEN_LINES = 10
+
+_terminal: TextIO | None = None
+_label = ""
+
+
+def divert_to_log(log: Path, label: str) -> None:
+    """Send stdout and stderr, of C libraries and child processes too, to `log`; keep the terminal for `say`."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.environ[TERMINAL_FD] = str(os.dup(2))
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    attach(label)
+
+
+def attach(label: str) -> None:
+    """Speak on the terminal that this process, or the job that started it, set aside."""
+    global _terminal, _label
+    _terminal = os.fdopen(int(os.environ[TERMINAL_FD]), "w", buffering=1, errors="replace", closefd=False)
+    _label = f"[{label}] "
+
+
+def say(text: str) -> None:
+    """One message for the terminal and the log. Of several training processes only the first speaks."""
+    if os.environ.get("RANK", "0") != "0":
+        return
+    for stream in filter(None, (_terminal, sys.stderr)):
+        with suppress(OSError):  # a full disk or a closed terminal must not hide the message from the other
+            print(f"{_label}{text}", file=stream, flush=True)
+
+
+class Progress:
+    """A bar with the time left on a terminal; an occasional line anywhere else."""
+
+    def __init__(self, task: str, total: int, done: int = 0) -> None:
+        from tqdm import tqdm
+
+        stream = _terminal or sys.stderr
+        self.task, self.total, self.done, self.first = task, total, done, done
+        self.started = self.spoken = time.monotonic()
+        self.bar = None
+        if stream.isatty():
+            layout = "{desc} {bar:24} {n}/{total}{postfix}, {remaining} left"
+            self.bar = tqdm(desc=_label + task, total=total, initial=done, file=stream, bar_format=layout, leave=False)
+
+    def advance(self, count: int = 1, note: str = "") -> None:
+        self.done += count
+        now = time.monotonic()
+        if self.bar is not None:
+            self.bar.set_postfix_str(note, refresh=False)
+            self.bar.update(count)
+            if self.done >= self.total:
+                self.bar.close()
+        elif self.done > self.first and now - self.spoken >= SECONDS_BETWEEN_LINES:
+            self.spoken = now
+            left = round((now - self.started) / (self.done - self.first) * (self.total - self.done))
+            say(f"{self.task} {self.done}/{self.total}{note and ', ' + note}, {left // 60}:{left % 60:02d} left")
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number_of_bytes: float) -> str:
+    return f"{number_of_bytes / 1e9:.1f} GB" if number_of_bytes >= 1e9 else f"{number_of_bytes / 1e6:.1f} MB"
