@@ -1,0 +1,1 @@
+"""From the files that users bring to train and test rows in one shape."""

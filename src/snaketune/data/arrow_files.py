@@ -1,0 +1,51 @@
+"""Parquet files and `save_to_disk` folders."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from snaketune.data.records import Record, Row
+from snaketune.errors import UserError, first_line
+
+BATCH = 1000
+
+
+def read_parquet(path: Path, name: str) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    def rows() -> Iterator[Row]:
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(BATCH):
+            yield from batch.to_pylist()
+
+    return _records(rows(), name, "a Parquet file")
+
+
+def read_saved(path: Path, name: str) -> Iterator[Record]:
+    import datasets
+
+    def rows() -> Iterator[Row]:
+        for batch in datasets.Dataset.load_from_disk(str(path)).with_format(None).iter(BATCH):
+            yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+
+    return _records(rows(), name, "a folder written by save_to_disk")
+
+
+def _records(rows: Iterable[Row], name: str, expected: str) -> Iterator[Record]:
+    import pyarrow
+
+    try:
+        for number, row in enumerate(rows, 1):
+            yield Record(f"{name}:row {number}", {column: _unpadded(value) for column, value in row.items()})
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise UserError(f"{name}: cannot be read as {expected} ({first_line(error)}). Write it again.") from None
+
+
+def _unpadded(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others, as nulls. Take those out again."""
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_unpadded(item) for item in value]
+    if isinstance(value, float) and value != value:
+        return None
+    return value if isinstance(value, str | int | float | bytes | None) else str(value)

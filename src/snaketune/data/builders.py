@@ -1,0 +1,77 @@
+"""Builders make rows out of a source's rows: a built-in one from `tasks`, or a user's function."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snaketune.data.records import Record, Row, each
+from snaketune.errors import BadRow, UserError, first_line, nearest
+
+
+@dataclass(frozen=True)
+class Builder:
+    build: Callable[..., Iterator[Record]]
+    """Called with the records, then the dataset's `options:` as keywords."""
+    takes_shaped_rows: bool = False
+    """Whether it reads rows that are already `messages`, rather than the source's own columns."""
+
+    @property
+    def options(self) -> list[str]:
+        return list(inspect.signature(self.build).parameters)[1:]
+
+
+def load_function(file: Path, name: str) -> Callable[..., Any]:
+    """A function of the user's, which may import modules that lie beside its file or in the workspace."""
+    sys.path[:0] = [str(file.parent.resolve()), str(Path.cwd())]
+    # Python trusts a compiled copy by size and mtime, which an edit can keep.
+    sys.pycache_prefix, prefix = str(Path.cwd() / ".snaketune" / "no-pycache"), sys.pycache_prefix
+    sys.dont_write_bytecode, writes = True, sys.dont_write_bytecode
+    spec = importlib.util.spec_from_file_location(f"snaketune_user_{file.stem}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"{_where(error, file)}: {type(error).__name__}: {first_line(error)}. Mend it.") from error
+    finally:
+        sys.pycache_prefix, sys.dont_write_bytecode = prefix, writes
+    if not callable(function := getattr(module, name, None)):
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise UserError(f"{file}: has no function '{name}'. {nearest(name, functions)}")
+    return function
+
+
+def user_builder(file: Path, name: str) -> Builder:
+    """`function(row, **options)` returns a row, several, or None to leave the source's row out."""
+    function = load_function(file, name)
+
+    def build(records: Iterable[Record], **options: Any) -> Iterator[Record]:
+        try:
+            inspect.signature(function).bind({}, **options)
+        except TypeError as error:
+            raise UserError(f"{file}: {name}(row, **options) cannot take the dataset's `options:`: {error}.") from None
+
+        def convert(row: Row) -> list[Row]:
+            try:
+                made = function(dict(row), **options)
+                rows = [] if made is None else [made] if isinstance(made, Mapping | str) else list(made)
+            except Exception as error:
+                cause = f"the builder raised {type(error).__name__}"
+                raise BadRow(cause, detail=f"{_where(error, file)}: {first_line(error)}") from None
+            if not all(isinstance(item, Mapping) and all(isinstance(key, str) for key in item) for item in rows):
+                raise BadRow("the builder should return a dict, a list of dicts, or None", detail=f"{file}:{name}")
+            return [dict(item) for item in rows]
+
+        return each(records, convert)
+
+    return Builder(build)
+
+
+def _where(error: BaseException, file: Path) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(file.name)]
+    return f"{file}:{lines[-1] if lines else getattr(error, 'lineno', 1)}"

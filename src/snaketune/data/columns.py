@@ -1,0 +1,101 @@
+"""Decides, from the names of its columns, which part of a row each one holds."""
+
+import json
+from functools import lru_cache
+
+from snaketune.data.records import fold
+from snaketune.errors import BadRow, nearest
+
+UNKNOWN_SHAPE = "the columns are not a known shape"
+
+NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "query"),
+    "input": ("input", "context"),
+    "completion": ("completion", "output", "response"),
+    "chosen": ("chosen", "chosen_messages", "chosen_response", "response_chosen", "preferred_output"),
+    "rejected": ("rejected", "rejected_messages", "rejected_response", "response_rejected", "non_preferred_output"),
+    "label": ("label", "kto_tag"),
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "history": ("history",),
+    "text": ("text",),
+}
+
+
+class Layout:
+    """The mapping that a dataset's `columns:` gives, completed from the usual names."""
+
+    def __init__(self, columns: dict[str, str]) -> None:
+        self.columns = columns
+        self.parts = lru_cache(maxsize=1024)(self._parts)
+
+    def is_header(self, cells: list[str]) -> bool:
+        try:
+            return bool(self._parts(tuple(text for text in cells if text.strip())))
+        except BadRow:
+            return False
+
+    def _parts(self, names: tuple[str, ...]) -> dict[str, str]:
+        given = {}
+        for part, wanted in self.columns.items():
+            match = wanted if wanted in names else next((name for name in names if fold(name) == fold(wanted)), None)
+            if match is None:
+                found = f"Found: {', '.join(names)}. {nearest(wanted, names)}"
+                raise BadRow(UNKNOWN_SHAPE, f"columns.{part}", f"there is no column '{wanted}'. {found}")
+            given[part] = match
+        free = [name for name in names if name not in given.values()]
+
+        def take(*parts: str, also: tuple[str, ...] = ()) -> dict[str, str]:
+            taken = {}
+            for part in parts:
+                matches = [given[part]] if part in given else [n for n in free if fold(n) in NAMES[part] + also]
+                if len(matches) > 1:
+                    choose = f"Choose with  columns: {{{part}: {json.dumps(matches[0])}}}"
+                    raise BadRow(UNKNOWN_SHAPE, detail=f"{' and '.join(matches)} could each be the {part}. {choose}")
+                taken |= {part: matches[0]} if matches else {}
+            return taken
+
+        def context(*also: str) -> dict[str, str]:
+            parts = take("prompt", also=also)
+            if not parts:
+                return {"prompt": column for column in take("input").values()}
+            # A prompt that the user has named is the whole prompt, unless `input` is named too.
+            return parts | (take("input", "history") if "prompt" not in given or "input" in given else {})
+
+        label = take("label") if "label" in given or not given else {}
+        pair = {} if given.keys() & {"completion", "text"} else take("chosen", "rejected")
+        talk = take("messages") if "messages" in given or not given.keys() & {"prompt", "completion", "text"} else {}
+        if "text" in given:
+            parts = take("text")
+        elif len(pair) == 2:
+            parts = pair | (context("question") or talk)
+        elif talk:
+            parts = talk | label | (take("completion") if "completion" in given else {})
+        elif (reply := take("completion")) and context():
+            parts = context() | reply | label
+        elif "prompt" in given or "prompt" in map(fold, free):
+            parts = context()
+        elif take("text") and not reply and not label and not context():
+            parts = take("text")
+        else:
+            raise BadRow(UNKNOWN_SHAPE, detail=_suggestion(names))
+        if "text" not in parts:
+            parts |= take("system", "tools")
+        if unused := [part for part in given if part not in parts]:
+            raise BadRow(UNKNOWN_SHAPE, f"columns.{unused[0]}", f"does not go with {', '.join(parts)}. Remove it")
+        return parts
+
+
+def _suggestion(names: tuple[str, ...]) -> str:
+    def pick(words: tuple[str, ...], among: list[str]) -> str:
+        return next((name for word in words for name in among if word in fold(name)), among[0] if among else "COLUMN")
+
+    texts = [name for name in names if not fold(name).endswith("id")]
+    prompt = pick(("question", "prompt", "input", "text"), texts)
+    reply = pick(("answer", "reply", "target", "label"), [name for name in texts if name != prompt])
+    return (
+        f"found {', '.join(names) or 'none'}. Say which is which, as in  "
+        f"columns: {{prompt: {json.dumps(prompt)}, completion: {json.dumps(reply)}}}  "
+        "or, for a list of messages,  columns: {messages: COLUMN}"
+    )

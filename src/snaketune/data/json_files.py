@@ -1,0 +1,143 @@
+"""JSON and JSON Lines, with no type guessed: text stays text and a number keeps its spelling."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, Self, TextIO
+
+from snaketune.data.records import MAX_NESTING, MAX_ROW_CHARACTERS, Record, fold, too_large
+from snaketune.errors import BadRow, UserError
+
+MAX_JSON_CHARACTERS = 1_000_000_000
+SPACE = re.compile(r"[\s\ufeff]*")
+WRAPPER = re.compile(r'\{\s*"([^"]*)"\s*:\s*(?=\[)')
+WRAPPER_NAMES = ("data", "rows", "records", "items", "examples", "train")
+
+
+class SpeltFloat(float):
+    """A number that remembers how it was written, so that a reply of 1.50 is not trained as 1.5."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        names = [name for name, _ in pairs]
+        raise BadRow("a key is given twice", next(name for name in values if names.count(name) > 1), "remove one")
+    return values
+
+
+# pandas writes NaN for an empty cell.
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=SpeltFloat, parse_constant=lambda _: None)
+_SKIMMER = json.JSONDecoder()
+_TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
+
+
+def parse(text: str, field: str = "") -> Any:
+    try:
+        value = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise BadRow("not valid JSON", field, f"{error.msg.removesuffix(' at')} at column {error.colno}") from None
+    except ValueError:
+        raise BadRow("a number has too many digits", field, "write it as text") from None
+    except RecursionError:
+        raise BadRow(_TOO_DEEP, field) from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        level = [value]
+        for _ in range(MAX_NESTING):
+            level = [
+                child
+                for item in level
+                if isinstance(item, dict | list)
+                for child in (item.values() if isinstance(item, dict) else item)
+            ]
+        if level:
+            raise BadRow(_TOO_DEEP, field)
+    return value
+
+
+def _record(place: str, text: str) -> Record:
+    try:
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise too_large()
+        value = parse(text)
+        if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & {"role", "from"}:
+            value = {"messages": value}
+        if not isinstance(value, dict):
+            raise BadRow("the row is not a JSON object", detail='write it as {"prompt": ..., "completion": ...}')
+    except BadRow as fault:
+        return Record(place, {"line": text[:1000].rstrip()}, fault)
+    return Record(place, value)
+
+
+def read_jsonl(file: TextIO, name: str) -> Iterator[Record]:
+    start = file.read(200).lstrip()
+    file.seek(0)
+    if re.match(r"\{\s*\n|\[(?!.*(\"role\"|\"from\"))|\[\s*\{\s*\"(?!role|from|content)", start):
+        yield from read_json(file, name)  # an array, or indented objects, under the ending of JSON Lines
+        return
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            rest = line
+            while rest and not rest.endswith("\n"):
+                rest = file.readline(MAX_ROW_CHARACTERS)
+            yield Record(f"{name}:{number}", {"line": line[:1000]}, too_large())
+        elif text := line.strip().lstrip("\ufeff"):
+            yield _record(f"{name}:{number}", text)
+
+
+def read_json(file: TextIO, name: str) -> Iterator[Record]:
+    """An array of rows, one under a key such as `data`, or rows one after another."""
+    text = file.read(MAX_JSON_CHARACTERS + 1)
+    if len(text) > MAX_JSON_CHARACTERS:
+        raise UserError(f"{name}: a JSON file may hold {MAX_JSON_CHARACTERS:,} characters. Save it as JSON Lines.")
+    line, counted = 1, 0
+    try:
+        for start, end in _row_spans(text):
+            line, counted = line + text.count("\n", counted, start), start
+            yield _record(f"{name}:{line}", text[start:end])
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{name}:{error.lineno}: not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}. "
+            "Nothing after this can be read; mend the file there."
+        ) from None
+    except (RecursionError, ValueError):
+        raise UserError(f"{name}: after line {line}, {_TOO_DEEP} or has an endless number. Mend it.") from None
+
+
+def _row_spans(text: str) -> Iterator[tuple[int, int]]:
+    def skip(position: int) -> int:
+        return SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+    def expect(mark: str, position: int) -> int:
+        if not text.startswith(mark, position):
+            raise json.JSONDecodeError(f"Expecting '{mark}'", text, position)
+        return skip(position + 1)
+
+    at = skip(0)
+    while at < len(text):
+        wrapper = WRAPPER.match(text, at)
+        wrapped = wrapper is not None and fold(wrapper[1]) in WRAPPER_NAMES
+        if wrapper and wrapped:
+            at = wrapper.end()
+        if text[at] != "[":
+            end = _SKIMMER.raw_decode(text, at)[1]
+            yield at, end
+            at = skip(end)
+            continue
+        at = skip(at + 1)
+        while not text.startswith("]", at):
+            end = _SKIMMER.raw_decode(text, at)[1]
+            yield at, end
+            at = skip(end)
+            if not text.startswith("]", at):
+                at = expect(",", at)
+        at = skip(at + 1)
+        if wrapped:
+            at = expect("}", at)

@@ -1,0 +1,99 @@
+"""Finds test prompts that also occur in training, exactly or nearly.
+
+Exactly: the same turns before the last reply, whatever their case and spacing.
+Nearly: the users' turns share 80% of their word pairs, and half of those that are rare among the test rows.
+The second condition keeps a shared instruction or schema from making all rows look alike.
+"""
+
+import string
+from collections import Counter
+from collections.abc import Iterable
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from snaketune.data.records import Row
+from snaketune.data.rows import before_last_reply, read_rows
+
+COMMON = 5
+"""A word pair in more test rows than this is boilerplate."""
+PROBES = 6
+"""Rare word pairs by which each test row can be found."""
+EXAMPLES = 20
+_COUNTERS = 1 << 26
+_PUNCTUATION = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
+
+
+def prompt_digest(row: Row) -> int:
+    turns = [message["content"] for message in before_last_reply(row)] or [row.get("text", "")]
+    text = " ".join("\0".join(turns).casefold().split())
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest())
+
+
+def trained_prompts(folder: Path) -> np.ndarray:
+    return np.fromfile(folder / "train.prompts", dtype="<u8")
+
+
+def _asked(row: Row) -> str:
+    return row.get("text") or "\n".join(m["content"] for m in before_last_reply(row) if m["role"] == "user")
+
+
+def _pairs(text: str) -> set[int]:
+    words = [0, *map(crc32, text.casefold().encode().translate(_PUNCTUATION).split()), 0]
+    return {(first * 40503 + second) % _COUNTERS for first, second in zip(words, words[1:], strict=False)}
+
+
+def _overlap(ours: set[int], theirs: set[int]) -> float:
+    return 2 * len(ours & theirs) / (len(ours) + len(theirs))
+
+
+def find(folder: Path) -> dict[str, Any]:
+    """Counts and examples. Lines are those of test.jsonl and train.jsonl. Time is linear in the rows."""
+    asked, digests = [], []
+    for row in read_rows(folder / "test.jsonl"):
+        asked.append(_asked(row))
+        digests.append(prompt_digest(row))
+    trained = trained_prompts(folder)
+    order = np.argsort(trained, kind="stable")
+    tests = np.array(digests, dtype="<u8")
+    repeated = np.flatnonzero(np.isin(tests, trained))
+    exact = dict(zip(repeated.tolist(), order[np.searchsorted(trained[order], tests[repeated])].tolist(), strict=True))
+    near = _near(asked, exact, read_rows(folder / "train.jsonl")) if len(exact) < len(asked) else {}
+    examples = [
+        {"kind": kind, "test_line": test + 1, "train_line": train + 1, "prompt": asked[test][-200:]}
+        for kind, matches in (("exact", exact), ("near", near))
+        for test, train in sorted(matches.items())[:EXAMPLES]
+    ]
+    return {"exact": len(exact), "near": len(near), "examples": examples}
+
+
+def _near(asked: list[str], exact: dict[int, int], train: Iterable[Row]) -> dict[int, int]:
+    frequency = bytearray(_COUNTERS)
+    for text in dict.fromkeys(asked):
+        for pair in _pairs(text):
+            if frequency[pair] <= COMMON:
+                frequency[pair] += 1
+    index: dict[int, list[int]] = {}
+    needed = {}
+    for number, text in enumerate(asked):
+        if number not in exact:
+            probes = sorted((pair for pair in _pairs(text) if frequency[pair] <= COMMON), key=lambda p: p * 7919 % 9973)
+            needed[number] = (len(probes[:PROBES]) + 2) // 3
+            for pair in probes[:PROBES]:
+                index.setdefault(pair, []).append(number)
+    near: dict[int, int] = {}
+    for line, row in enumerate(train):
+        ours = _pairs(_asked(row))
+        hits = [number for pair in index.keys() & ours for number in index[pair]]
+        for number, shared in Counter(hits).items() if hits else ():
+            if shared < needed[number] or number in near:
+                continue
+            theirs = _pairs(asked[number])
+            if _overlap(ours, theirs) >= 0.8:
+                rare = [{pair for pair in side if frequency[pair] <= COMMON} for side in (ours, theirs)]
+                if _overlap(*rare) >= 0.5:
+                    near[number] = line
+    return near

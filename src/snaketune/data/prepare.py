@@ -1,0 +1,163 @@
+"""The dataset stage: sources in; train.jsonl, test.jsonl and summary.json out. Rows stream through."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from snaketune.config.datasets import Dataset
+from snaketune.data import leaks, sources, splits
+from snaketune.data.builders import Builder
+from snaketune.data.columns import UNKNOWN_SHAPE, Layout
+from snaketune.data.faults import Faults
+from snaketune.data.records import MAX_ROW_CHARACTERS, Record, Row, cell, each, too_large
+from snaketune.data.shapes import messages_of, reshape, shape_of
+from snaketune.errors import BadRow, UserError
+from snaketune.stages.files import write_json
+from snaketune.terminal import count
+
+SIDES = ("train", "test")
+GIVE_UP_AFTER = 1000
+"""Rows of an unknown shape, with no good one among them."""
+
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+
+def prepare(name: str, dataset: Dataset, seed: int, builder: Builder | None, out: Path) -> dict[str, Any]:
+    notes: list[str] = []
+    tally: Counter[str] = Counter()
+    shapes: Counter[str] = Counter()
+    features: dict[str, set[str]] = {side: set() for side in SIDES}
+    seen: dict[str, set[int]] = {side: set() for side in SIDES}
+    faults = Faults(out / "skipped.jsonl")
+    files = sources.find(dataset, notes.append)
+    share = splits.DEFAULT_TEST_SHARE if dataset.split.test is None else dataset.split.test
+    group_by = dataset.split.group_by
+    with ExitStack() as stack:
+        outputs = {
+            side: [stack.enter_context((out / f"{side}.{kind}").open("wb")) for kind in ("jsonl", "places")]
+            for side in SIDES
+        }
+        prompts = stack.enter_context((out / "train.prompts").open("wb"))
+        for given_side in SIDES:
+            for place, row, fault in _rows(files[given_side], dataset, builder, notes, tally):
+                try:
+                    if fault:
+                        raise fault
+                    line, content = _line(row), splits.content_digest(row)
+                    identity = splits.group_of(row, group_by) if group_by else content
+                except BadRow as bad:
+                    faults.add(place, bad, row)
+                    if not shapes and faults.causes[UNKNOWN_SHAPE] >= GIVE_UP_AFTER:
+                        break
+                    continue
+                side = given_side if files["test"] else SIDES[splits.held_out(identity, seed, share)]
+                if dataset.deduplicate:
+                    if content in seen[side]:
+                        tally["duplicates"] += 1
+                        continue
+                    seen[side].add(content)
+                tally[side] += 1
+                shapes[shape_of(row)] += 1
+                features[side] |= _features(row, line)
+                outputs[side][0].write(line)
+                outputs[side][1].write(f"{place}\n".encode())
+                if side == "train":
+                    prompts.write(leaks.prompt_digest(row).to_bytes(8, "little"))
+    seen.clear()
+    if not shapes and faults.causes.keys() == {UNKNOWN_SHAPE}:
+        raise UserError(faults.first[0])
+    if faults.causes and not (dataset.skip_bad_rows and shapes):
+        skip = f", or set `skip_bad_rows: true` on datasets.{name} to go on without them" if shapes else ""
+        raise faults.stop(f"Mend them{skip}.")
+    if not shapes:
+        cause = "the builder left out every row of" if tally["read"] else "there are no rows in"
+        raise UserError(f"datasets.{name}: {cause} {', '.join(dataset.source.train)}. Check the source.")
+    summary = {
+        **{key: tally[key] for key in ("read", "train", "test", "duplicates", "left_out_by_builder")},
+        "skipped": faults.causes.total(),
+        "skipped_by_cause": dict(faults.causes),
+        "shapes": dict(shapes),
+        "features": {side: sorted(found) for side, found in features.items()},
+        "leaks": leaks.find(out),
+        "notes": notes[:50],
+    }
+    write_json(out / "summary.json", summary)
+    return summary
+
+
+def describe(summary: dict[str, Any]) -> list[str]:
+    """A dataset's summary in words."""
+    removed = {
+        "duplicates": "duplicates removed",
+        "left_out_by_builder": "left out by the builder",
+        "skipped": "bad rows skipped (see skipped.jsonl)",
+    }
+    counts = [f"{count(summary['read'], 'row')} read: {summary['train']:,} train, {summary['test']:,} test"]
+    lines = [", ".join(counts + [f"{summary[key]:,} {words}" for key, words in removed.items() if summary[key]])]
+    if (found := summary["leaks"])["examples"]:
+        first = found["examples"][0]
+        lines.append(
+            f"warning: test prompts leak: {found['exact']:,} are in training too, and {found['near']:,} nearly "
+            f"(first: test.jsonl:{first['test_line']} and train.jsonl:{first['train_line']}). "
+            "`split.group_by` keeps related rows on one side."
+        )
+    return lines + summary["notes"]
+
+
+def _rows(
+    files: list[sources.File], dataset: Dataset, builder: Builder | None, notes: list[str], tally: Counter[str]
+) -> Iterator[Record]:
+    layout = Layout(dataset.columns)
+    source_row: Row = {}
+
+    def read() -> Iterator[Record]:
+        nonlocal source_row
+        for file in files:
+            for record in sources.read(file, dataset, layout.is_header, notes.append):
+                tally["read"] += 1
+                source_row, made = record.row, tally["made"]
+                yield record
+                tally["left_out_by_builder"] += made == tally["made"]
+
+    def shaped(records: Iterable[Record], layout: Layout) -> Iterator[Record]:
+        return each(records, lambda row: [reshape(row, layout)])
+
+    if builder is None:
+        records = shaped(read(), layout)
+    elif builder.takes_shaped_rows:
+        records = shaped(builder.build(shaped(read(), layout), **dataset.options), Layout({}))
+    else:
+        records = shaped(builder.build(read(), **dataset.options), layout)
+    column = dataset.split.group_by
+    for record in records:
+        tally["made"] += 1
+        if column and cell(record.row, column) is None and (group := cell(source_row, column)) is not None:
+            record.row[column] = group
+        yield record
+
+
+def _line(row: Row) -> bytes:
+    try:
+        text = _encode(row)
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise too_large()
+        return f"{text}\n".encode()
+    except UnicodeEncodeError:
+        raise BadRow("the text holds half of a character", detail="often an emoji that was cut in two") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadRow("a value cannot be written as JSON", detail=str(error)) from None
+
+
+def _features(row: Row, line: bytes) -> set[str]:
+    """What a chat template must be able to show."""
+    found = set()
+    if b'"tool' in line and ("tools" in row or any(m["role"] == "tool" or "tool_calls" in m for m in messages_of(row))):
+        found.add("tools")
+    if b"</think>" in line or b'"reasoning_content"' in line:
+        replies = [message for message in messages_of(row) if message["role"] == "assistant"]
+        if any("reasoning_content" in message or "</think>" in message["content"] for message in replies):
+            found.add("reasoning")
+    return found

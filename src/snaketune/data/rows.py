@@ -1,0 +1,28 @@
+"""Reads a prepared dataset."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from snaketune.data.messages import Message, is_trained
+from snaketune.data.records import Row
+
+
+def read_rows(file: Path) -> Iterator[Row]:
+    with file.open(encoding="utf-8", newline="\n") as lines:
+        yield from map(json.loads, lines)
+
+
+def placed_rows(folder: Path, split: str) -> Iterator[tuple[str, Row]]:
+    """Each row with the file and line of the source that it came from."""
+    with (folder / f"{split}.places").open(encoding="utf-8") as places:
+        yield from zip(map(str.rstrip, places), read_rows(folder / f"{split}.jsonl"), strict=True)
+
+
+def last_reply(messages: list[Message]) -> int:
+    return next(index for index in reversed(range(len(messages))) if is_trained(messages[index]))
+
+
+def before_last_reply(row: Row) -> list[Message]:
+    """What the model is asked, in a row of any shape."""
+    return row["messages"][: last_reply(row["messages"])] if "messages" in row else row.get("prompt", [])

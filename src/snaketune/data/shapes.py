@@ -1,0 +1,133 @@
+"""Brings a row into one of five shapes: messages, text, prompt, preference or labelled."""
+
+import re
+from typing import Any
+
+from snaketune.data.columns import Layout
+from snaketune.data.messages import Message, conversation, is_trained, structured, text_of, tools_of
+from snaketune.data.records import Row
+from snaketune.errors import BadRow
+
+CONTENT = ("messages", "text", "prompt", "chosen", "rejected", "completion", "label", "tools")
+VERDICTS = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
+    **dict.fromkeys(("false", "0", "0.0", "no", "bad"), False),
+}
+TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
+
+
+def shape_of(row: Row) -> str:
+    for key, shape in (("messages", "messages"), ("text", "text"), ("chosen", "preference"), ("label", "labelled")):
+        if key in row:
+            return shape
+    return "prompt"
+
+
+def messages_of(row: Row) -> list[Message]:
+    return [message for key in CONTENT[:6] if isinstance(row.get(key), list) for message in row[key]]
+
+
+def reshape(row: Row, layout: Layout) -> Row:
+    """Columns that are no part of the shape are kept; one with a part's name gets `source_` in front."""
+    parts = layout.parts(tuple(row))
+    shaped = _shaped({part: row[column] for part, column in parts.items()}, parts)
+    used = parts.values()
+    return shaped | {f"source_{k}" if k in CONTENT else k: value for k, value in row.items() if k not in used}
+
+
+def _shaped(values: dict[str, Any], fields: dict[str, str]) -> Row:
+    if "text" in values:
+        if not (text := text_of(values["text"], fields["text"])).strip():
+            raise BadRow("the text is empty", fields["text"])
+        return {"text": text}
+    context = _context(values, fields)
+    if "chosen" in values:
+        row = _pair(context, values, fields)
+    else:
+        if "completion" in values:
+            earlier = [message | {"weight": 0} if message["role"] == "assistant" else message for message in context]
+            context = earlier + _turns(values["completion"], "assistant", fields["completion"])
+        if "completion" not in values and "messages" not in values:
+            row = {"prompt": context}
+        elif not any(map(is_trained, context)):
+            raise BadRow("there is no reply to train on", fields.get("completion") or fields["messages"])
+        elif "label" in values:
+            if (verdict := VERDICTS.get(str(values["label"]).strip().lower())) is None:
+                fix = "if it is not a verdict on the reply, name the columns to use in `columns:`"
+                raise BadRow("should be true or false", fields["label"], fix)
+            row = {"prompt": _unweighted(context[:-1]), "completion": context[-1:], "label": verdict}
+        else:
+            row = {"messages": context}
+    if system := text_of(values.get("system"), fields.get("system", "")):
+        opening = row.get("messages") or row["prompt"]
+        if opening[0]["role"] != "system":
+            opening.insert(0, {"role": "system", "content": system})
+        elif opening[0]["content"] != system:
+            raise BadRow("the messages have a different system message", fields["system"], "keep one")
+    # OpenAI's preference files keep the tools inside the prompt.
+    inside = values["prompt"].get("tools") if isinstance(values.get("prompt"), dict) else None
+    if tools := tools_of(values.get("tools") or inside, fields.get("tools", "tools")):
+        row["tools"] = tools
+    return row
+
+
+def _unweighted(messages: list[Message]) -> list[Message]:
+    return [{key: value for key, value in message.items() if key != "weight"} for message in messages]
+
+
+def _is_conversation(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, str):
+        return first.startswith(('[{"role"', '[{"from"', '[{"content"') if first is value else "{")
+    return isinstance(first, dict) and any(key.lower() in ("role", "from", "messages") for key in first)
+
+
+def _turns(value: Any, role: str, field: str) -> list[Message]:
+    if _is_conversation(value):
+        return conversation(value, field)
+    if not (text := text_of(value, field)).strip():
+        raise BadRow(f"the {'reply' if role == 'assistant' else 'prompt'} is empty", field)
+    return [{"role": role, "content": text}]
+
+
+def _context(values: dict[str, Any], fields: dict[str, str]) -> list[Message]:
+    if "messages" in values:
+        return conversation(values["messages"], fields["messages"])
+    if "prompt" not in values:
+        return []
+    prompt = values["prompt"]
+    if extra := text_of(values.get("input"), fields.get("input", "")):
+        prompt = "\n\n".join(filter(None, (text_of(prompt, fields["prompt"]), extra)))
+    history = structured(values.get("history") or [], "history")
+    if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        raise BadRow("should be a list of [prompt, reply] pairs", fields["history"])
+    earlier = [
+        message
+        for asked, answered in history
+        for message in _turns(asked, "user", "history") + _turns(answered, "assistant", "history")
+    ]
+    return earlier + _turns(prompt, "user", fields["prompt"])
+
+
+def _pair(context: list[Message], values: dict[str, Any], fields: dict[str, str]) -> Row:
+    def side(part: str) -> list[Message]:
+        value = values[part]
+        if not context and isinstance(value, str) and TRANSCRIPT_TURN.match(value):
+            pieces = TRANSCRIPT_TURN.split(value)
+            value = [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2], strict=True)]
+        return _turns(value, "assistant", fields[part])
+
+    chosen, rejected = side("chosen"), side("rejected")
+    if chosen == rejected:
+        raise BadRow("the chosen and the rejected reply are the same", fields["chosen"])
+    shared = 0
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+        shared += 1
+    if any(message["role"] == "user" for message in chosen[:shared]):
+        opening = [message for message in context if message["role"] == "system" and chosen[0]["role"] != "system"]
+        context = opening + chosen[:shared]  # each side repeats the prompt
+    else:
+        context = context + chosen[:shared]
+    if not context or chosen[shared]["role"] != "assistant" or rejected[shared]["role"] != "assistant":
+        raise BadRow("the chosen and the rejected reply do not follow one prompt", fields["chosen"])
+    return {"prompt": context, "chosen": chosen[shared:], "rejected": rejected[shared:]}

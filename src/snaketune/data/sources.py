@@ -1,0 +1,90 @@
+"""Finds a dataset's files and reads each by its format."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from snaketune.config.datasets import Dataset
+from snaketune.config.hub import hub_dataset
+from snaketune.data import arrow_files, hub, json_files, tables
+from snaketune.data.records import Record
+from snaketune.errors import UserError
+from snaketune.stages.inputs import matching
+
+FORMATS = {"jsonl", "json", "csv", "tsv", "parquet", "xlsx"}
+HELD_OUT = ("test", "validation", "dev", "eval")
+
+
+class File(NamedTuple):
+    name: str
+    """As the user knows it."""
+    path: Path
+
+
+def find(dataset: Dataset, note: tables.Note) -> dict[str, list[File]]:
+    """The files of each split. `test` is empty if rows are still to be held out."""
+    found: dict[str, list[File]] = {"train": [], "test": []}
+    for side, sources in (("train", dataset.source.train), ("test", dataset.source.test)):
+        for source in sources:
+            splits = _splits(source, dataset)
+            held_out = next((name for name in HELD_OUT if name in splits), None)
+            main = next(iter(splits)) if len(splits) == 1 else "train" if side == "train" else held_out
+            if main is None or main not in splits:
+                raise UserError(f"{source}: has the splits {', '.join(splits)}. Name one, as in {source}/SPLIT.")
+            found[side] += splits.pop(main)
+            if held_out in splits and not dataset.source.test and dataset.split.test is None:
+                found["test"] += splits.pop(held_out)
+            if splits:
+                note(f"{source}: the splits {', '.join(splits)} are not used")
+    return found
+
+
+def _splits(source: str, dataset: Dataset) -> dict[str, list[File]]:
+    if ref := hub_dataset(source, dataset.subset):
+        return {
+            split: [File(f"hf://datasets/{ref.repo}/{name}", path) for name, path in files.items()]
+            for split, files in hub.download(ref).items()
+        }
+    if (listing := Path(source).expanduser() / "dataset_dict.json").is_file():
+        names = json.loads(listing.read_text())["splits"]
+        return {name: [File(f"{source}/{name}", listing.with_name(name))] for name in names}
+    files = []
+    for path in matching(source):
+        if path.is_dir() and not (path / "state.json").is_file():
+            raise UserError(f"{path}: a folder, but not one from save_to_disk. Name its files, as in {path}/*.jsonl.")
+        files.append(File(str(path), path))
+    return {"train": files}
+
+
+def read(file: File, dataset: Dataset, is_header: tables.IsHeader, note: tables.Note) -> Iterator[Record]:
+    name, path = file
+    ending = Path(name.lower().removesuffix(".gz")).suffix.lstrip(".").replace("ndjson", "jsonl")
+    kind = dataset.format or ending
+    if dataset.sheet is not None and kind != "xlsx":
+        raise UserError(f"{name}: `sheet:` applies to xlsx files only. Remove it.")
+    if path.is_dir():
+        yield from arrow_files.read_saved(path, name)
+    elif kind not in FORMATS:
+        raise UserError(f"{name}: the ending names no format. Set `format:` to one of {', '.join(sorted(FORMATS))}.")
+    elif kind == "parquet":
+        yield from arrow_files.read_parquet(path, name)
+    elif kind == "xlsx":
+        yield from tables.read_xlsx(path, name, dataset.sheet, is_header, note)
+    else:
+        encoding = "utf-8-sig" if dataset.encoding == "utf-8" else dataset.encoding
+        try:
+            with (gzip.open if name.lower().endswith(".gz") else open)(path, "rt", encoding=encoding) as text:
+                if kind in ("csv", "tsv"):
+                    yield from tables.read_csv(text, name, is_header, note)
+                else:
+                    yield from (json_files.read_jsonl if kind == "jsonl" else json_files.read_json)(text, name)
+        except UnicodeError:
+            raise UserError(
+                f"{name}: not {dataset.encoding} text. Save it as UTF-8, or give the dataset its `encoding:` "
+                "(Excel's plain CSV is usually cp1252, and its Unicode text utf-16)."
+            ) from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{name}: not a whole gzip file ({error}). Copy or compress it again.") from None

@@ -1,0 +1,108 @@
+"""Hub inputs: resolved to a commit once, downloaded once, and then read without the network."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from snaketune.config.hub import HubRef, hub_model
+from snaketune.errors import UserError, first_line
+from snaketune.stages import record
+from snaketune.stages.files import STATE, read_json, write_json
+
+Get = Callable[[str], Path]
+Downloads = dict[str, dict[str, Path]]
+
+MODEL_ENDINGS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+
+
+@contextmanager
+def _explained(ref: HubRef) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.RevisionNotFoundError):
+            advice = f"it has no revision '{ref.revision}'. Check what follows the @."
+        elif isinstance(error, errors.GatedRepoError):
+            advice = "it is gated. Accept its terms on its Hub page, then run `hf auth login`."
+        elif status in (401, 403, 404):
+            advice = f"it does not exist, or is closed to you ({status}). Check the name; if private, `hf auth login`."
+        elif getattr(error, "errno", None) == 28:
+            raise
+        else:
+            advice = f"{first_line(error)[:200].rstrip('.')}. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
+        folder = " No folder has that name either." if ref.kind == "model" else ""
+        raise UserError(f"cannot get the {ref.kind} '{ref.repo}' from the Hub: {advice}{folder}") from error
+
+
+def commit_of(ref: HubRef) -> str:
+    if commit := record.read("hub").get(ref.pin):
+        return commit
+    from huggingface_hub import HfApi, constants, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(ref.repo, "config.json", revision=ref.revision, repo_type=ref.kind)
+    if constants.HF_HUB_OFFLINE and isinstance(cached, str):
+        commit = Path(cached).parent.name
+    else:
+        with _explained(ref):
+            commit = str(HfApi().repo_info(ref.repo, revision=ref.revision, repo_type=ref.kind).sha)
+    record.write("hub", ref.pin, commit)
+    return commit
+
+
+def _listing(ref: HubRef, commit: str) -> Path:
+    name = hashlib.sha256(f"{ref.kind} {ref.repo} {commit} {ref.part} {ref.subset}".encode()).hexdigest()
+    return STATE / "hub" / f"{name[:20]}.json"
+
+
+def downloaded(ref: HubRef, commit: str) -> Downloads | None:
+    if not (listing := _listing(ref, commit)).exists():
+        return None
+    groups = {group: {name: Path(p) for name, p in files.items()} for group, files in read_json(listing).items()}
+    return groups if all(path.exists() for files in groups.values() for path in files.values()) else None
+
+
+def download(ref: HubRef, choose: Callable[[list[str], Get], dict[str, list[str]]]) -> Downloads:
+    """Local copies of the files that `choose` picks from the repo's listing, in its groups."""
+    commit = commit_of(ref)
+    if found := downloaded(ref, commit):
+        return found
+    from huggingface_hub import HfApi, constants, hf_hub_download
+
+    def get(name: str) -> Path:
+        return Path(hf_hub_download(ref.repo, name, repo_type=ref.kind, revision=commit))
+
+    with _explained(ref):
+        if constants.HF_HUB_OFFLINE and ref.kind == "model":
+            names = [path.name for path in get("config.json").parent.iterdir()]
+        else:
+            siblings = HfApi().repo_info(ref.repo, revision=commit, repo_type=ref.kind).siblings
+            names = [sibling.rfilename for sibling in siblings or []]
+        groups = {group: {name: get(name) for name in files} for group, files in choose(sorted(names), get).items()}
+    write_json(_listing(ref, commit), {g: {n: str(p) for n, p in files.items()} for g, files in groups.items()})
+    return groups
+
+
+def base_folder(base: str, weights: bool = True) -> Path:
+    """Where a `base:` lies. Without `weights`, only what the tokenizer and the memory estimate read is fetched."""
+    ref = hub_model(base)
+    return model_folder(ref, weights) if ref else Path(base).expanduser()
+
+
+def model_folder(ref: HubRef, weights: bool = True) -> Path:
+    def choose(names: list[str], _: Get) -> dict[str, list[str]]:
+        top = [name for name in names if "/" not in name]
+        if "config.json" not in top:
+            raise UserError(f"'{ref.repo}' has no config.json, so it is not a whole model. Name one that has.")
+        safe = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
+        tensors = safe or [name for name in top if name.startswith("pytorch_model") and name.endswith(".bin")]
+        return {"model": [name for name in top if name.endswith(MODEL_ENDINGS)] + (tensors if weights else [])}
+
+    found = downloaded(ref, commit_of(ref))
+    wanted = ref if weights else HubRef(ref.kind, ref.repo, ref.revision, part="no weights")
+    return (found or download(wanted, choose))["model"]["config.json"].parent

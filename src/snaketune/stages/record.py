@@ -1,0 +1,36 @@
+"""snaketune.lock, which git tracks: the commit behind each Hub name, and the key of each trained model."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from snaketune.errors import UserError
+from snaketune.stages.files import STATE, read_json, write_json
+
+RECORD = Path("snaketune.lock")
+
+
+def read(section: str) -> dict[str, str]:
+    try:
+        return read_json(RECORD).get(section, {}) if RECORD.exists() else {}
+    except ValueError as error:
+        raise UserError(f"{RECORD}: not valid JSON ({error}). Finish the merge, or `git checkout {RECORD}`.") from None
+
+
+def committed(section: str) -> dict[str, str]:
+    try:
+        shown = subprocess.run(["git", "show", f"HEAD:./{RECORD}"], capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return {}
+    return json.loads(shown.stdout).get(section, {})
+
+
+def write(section: str, name: str, value: str) -> None:
+    from filelock import FileLock
+
+    STATE.mkdir(exist_ok=True)
+    with FileLock(STATE / "record.lock"):
+        sections = {each: read(each) for each in ("hub", "models")}
+        if sections[section].get(name) != value:
+            sections[section] = dict(sorted((sections[section] | {name: value}).items()))
+            write_json(RECORD, {"format": 1, **sections})
