@@ -1,0 +1,182 @@
+"""Turns rows into tokens, and says which of them are trained.
+
+Each reply is rendered after the very prompt that serving would build for it, and is tokenized apart from that
+prompt. So no mask is ever searched for: it is known by position. Replies share one sequence for as long as each
+prompt continues the tokens before it; where a template rewrites earlier turns, a new sequence begins.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from snaketune.data.messages import Message, is_trained
+from snaketune.data.records import Row
+from snaketune.data.rows import before_last_reply, last_reply
+from snaketune.errors import BadRow
+from snaketune.tokens import templates
+from snaketune.tokens.pieces import Pieces
+
+BATCH = 256
+TOO_LONG = "the last question and its reply do not fit `max_length`"
+# Tags that replies are meant to contain, though some tokenizers class them as control tokens.
+REPLY_TAGS = re.compile(r"</?(think|tool_call|tool_response|unk)>")
+
+
+class Sequence(NamedTuple):
+    ids: list[int]
+    trained: bytes
+    """1 for each token that the model is to predict, else 0."""
+
+
+@dataclass
+class Encoded:
+    sequences: list[Sequence] = field(default_factory=list)
+    cut: bool = False
+    """Whether old turns were dropped, or plain text was split, to fit."""
+    fault: BadRow | None = None
+
+
+class _Turn(NamedTuple):
+    index: int
+    prompt: str
+    reply: str
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, max_length: int, train_on: str = "replies") -> None:
+        self.tokenizer, self.max_length, self.train_on = tokenizer, max_length, train_on
+        self.render = templates.renderer(tokenizer, tokenizer.chat_template)
+        self.stop = str(templates.stop_token(tokenizer, tokenizer.chat_template))
+        self.stop_id: int = tokenizer.convert_tokens_to_ids(self.stop)
+        self.pieces = Pieces(tokenizer, self.stop)
+        controls = set(templates.control_tokens(tokenizer))
+        controls = {token for token in controls if not REPLY_TAGS.fullmatch(token)} | {self.stop}
+        self.control = re.compile("|".join(map(re.escape, sorted(controls))))
+
+    def encode(self, rows: Iterable[Row]) -> Iterator[Encoded]:
+        """One result for each row, in order."""
+        remaining = iter(rows)
+        while batch := list(islice(remaining, BATCH)):
+            rendered: list[list[_Turn] | BadRow] = []
+            for row in batch:
+                try:
+                    rendered.append(self._turns(row))
+                except BadRow as fault:
+                    rendered.append(fault)
+            turns = [turn for each in rendered if isinstance(each, list) for turn in each]
+            self.pieces.load((turn.prompt for turn in turns), (turn.reply for turn in turns))
+            for row, each in zip(batch, rendered, strict=True):
+                try:
+                    if isinstance(each, BadRow):
+                        raise each
+                    yield self._text(row["text"]) if "text" in row else self._conversation(row, each)
+                except BadRow as fault:
+                    yield Encoded(fault=fault)
+
+    def prompt(self, row: Row, room: int) -> tuple[list[int], bool]:
+        """The tokens after which the row's last reply is served, leaving `room` for it; and whether turns were cut."""
+        messages = before_last_reply(row)
+        self._refuse_control_tokens(messages, row.get("tools"))
+        ids = self.pieces.prompt(self.render(messages, row.get("tools"), True))
+        if len(ids) + room <= self.max_length:
+            return ids, False
+        return self._shortened(messages, row.get("tools"), room), True
+
+    def reply(self, messages: list[Message], tools: Any) -> list[int]:
+        """The tokens of the last message, with its stop token."""
+        return self.pieces.reply(self._turn(messages, len(messages) - 1, tools).reply)
+
+    def _turns(self, row: Row) -> list[_Turn]:
+        if "text" in row:
+            return []
+        messages, tools = row["messages"], row.get("tools")
+        self._refuse_control_tokens(messages, tools)
+        replies = [index for index, message in enumerate(messages) if is_trained(message)]
+        turns, checked = [], 0
+        for index in replies if self.train_on == "replies" else [last_reply(messages)]:
+            turn = self._turn(messages, index, tools)
+            schemas = [] if turns else [tool["function"]["name"] for tool in tools or []]
+            _require(turn.prompt, schemas, "tools")
+            for position in range(checked, index):
+                _require(turn.prompt, _words(messages[position], thinking=False), f"messages[{position}]")
+            _require(turn.reply, _words(messages[index], thinking=True), f"messages[{index}]")
+            turns.append(turn)
+            checked = index + 1
+        return turns
+
+    def _turn(self, messages: list[Message], index: int, tools: Any) -> _Turn:
+        if not index:
+            raise BadRow("a reply has no message before it", "messages[0]", "add one, or give the reply weight 0")
+        prompt = self.render(messages[:index], tools, True)
+        whole = self.render(messages[: index + 1], tools, False)
+        end = whole.find(self.stop, len(prompt))
+        if end < 0 or not whole.startswith(prompt):
+            fix = "check `template_options`, or set `template:`"
+            raise BadRow("the chat template does not put the reply after its own prompt", f"messages[{index}]", fix)
+        return _Turn(index, prompt, whole[len(prompt) : end + len(self.stop)])
+
+    def _refuse_control_tokens(self, messages: list[Message], tools: Any) -> None:
+        """Serving would read such a spelling as the token itself, so the row cannot be shown truthfully."""
+        texts = [message["content"] if len(message) == 2 else str(message) for message in messages]
+        for index, text in enumerate([*texts, str(tools)] if tools else texts):
+            if found := self.control.search(text):
+                place = f"messages[{index}]" if index < len(messages) else "tools"
+                raise BadRow("the text spells out a control token", place, f"{found[0]}; remove or respell it")
+
+    def _conversation(self, row: Row, turns: list[_Turn]) -> Encoded:
+        encoded = Encoded()
+        for turn in turns:
+            prompt, reply = self.pieces.prompt(turn.prompt), self.pieces.reply(turn.reply)
+            if len(prompt) + len(reply) > self.max_length:
+                prompt = self._shortened(row["messages"][: turn.index], row.get("tools"), len(reply))
+                encoded.cut = True
+            earlier = b"\0" + b"\1" * (len(prompt) - 1) if self.train_on == "all" else b""
+            if encoded.sequences and prompt[: len(encoded.sequences[-1].ids)] == encoded.sequences[-1].ids:
+                earlier = encoded.sequences.pop().trained
+            encoded.sequences.append(Sequence(prompt + reply, earlier.ljust(len(prompt), b"\0") + b"\1" * len(reply)))
+        return encoded
+
+    def _shortened(self, messages: list[Message], tools: Any, room: int) -> list[int]:
+        """The longest prompt that leaves `room`: the system message, then whole turns up to the last."""
+        opening = messages[:1] if messages[0]["role"] == "system" else []
+        starts = [index for index in range(len(opening) + 1, len(messages)) if messages[index]["role"] == "user"]
+        best, low, high = None, 0, len(starts)
+        while low < high:
+            middle = (low + high) // 2
+            ids = self.pieces.prompt(self.render(opening + messages[starts[middle] :], tools, True))
+            if len(ids) + room <= self.max_length:
+                best, high = ids, middle
+            else:
+                low = middle + 1
+        if best is None:
+            raise BadRow(TOO_LONG)
+        return best
+
+    def _text(self, text: str) -> Encoded:
+        """Plain text trains every token and the end of text. Longer than `max_length`, it continues in a new window."""
+        bos, eos = self.tokenizer.bos_token, self.tokenizer.eos_token_id
+        ids = self.tokenizer(text, add_special_tokens=not (bos and text.startswith(bos)), verbose=False)["input_ids"]
+        ids += [] if eos is None or ids[-1:] == [eos] else [eos]
+        windows = [ids[start : start + self.max_length] for start in range(0, len(ids) - 1, self.max_length - 1)]
+        if not windows:
+            raise BadRow("the text is a single token, so there is nothing to predict", "text")
+        return Encoded([Sequence(part, b"\0" + b"\1" * (len(part) - 1)) for part in windows], cut=len(windows) > 1)
+
+
+def _words(message: Message, thinking: bool) -> Iterable[str]:
+    """What must reach the text. Templates may drop the reasoning of earlier turns, as they do in serving."""
+    content = message["content"]
+    if message["role"] != "assistant":
+        return [content]
+    thought, _, answer = content.rpartition("</think>")
+    thoughts = [thought.rpartition("<think>")[2], message.get("reasoning_content", "")] if thinking else []
+    return chain([answer], thoughts, (call["function"]["name"] for call in message.get("tool_calls", ())))
+
+
+def _require(text: str, words: Iterable[str], place: str) -> None:
+    for word in map(str.strip, words):
+        if word not in text and json.dumps(word, ensure_ascii=False)[1:-1] not in text:
+            raise BadRow("the chat template leaves out part of the row", place, f"{word[:40]!r}; set `template:`")

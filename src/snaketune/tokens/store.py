@@ -1,0 +1,67 @@
+"""Tokenized rows on disk: flat little-endian arrays, read through a memory map."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from snaketune.tokens.encoding import Sequence
+
+ARRAYS = {"ids": "<u4", "trained": "u1", "sequence_ends": "<i8", "row_ends": "<i8", "copies": "<u4"}
+
+
+class Tokens(NamedTuple):
+    """One sequence. `trained[i]` says whether token i is predicted from those before it."""
+
+    ids: np.ndarray
+    trained: np.ndarray
+
+    @classmethod
+    def of(cls, sequence: Sequence) -> Self:
+        return cls(np.array(sequence.ids, dtype=ARRAYS["ids"]), np.frombuffer(sequence.trained, dtype=np.uint8))
+
+
+class RowWriter(ExitStack):
+    def __init__(self, folder: Path, split: str) -> None:
+        super().__init__()
+        self.files = {name: self.enter_context((folder / f"{split}.{name}").open("wb")) for name in ARRAYS}
+        self.tokens = self.sequences = 0
+
+    def add(self, sequences: list[Sequence]) -> None:
+        for ids, trained in sequences:
+            self.tokens += len(ids)
+            self.files["ids"].write(np.array(ids, dtype=ARRAYS["ids"]).tobytes())
+            self.files["trained"].write(trained)
+            self.files["sequence_ends"].write(self.tokens.to_bytes(8, "little"))
+        self.sequences += len(sequences)
+        self.files["row_ends"].write(self.sequences.to_bytes(8, "little"))
+
+    def set_copies(self, copies: np.ndarray) -> None:
+        """How often each row occurs in an epoch."""
+        self.files["copies"].write(copies.astype(ARRAYS["copies"]).tobytes())
+
+
+class TokenRows:
+    """A row is one sequence, or several where its template or its length demands it."""
+
+    def __init__(self, folder: Path, split: str) -> None:
+        def read(name: str) -> np.ndarray:
+            path = folder / f"{split}.{name}"
+            return np.asarray(np.memmap(path, ARRAYS[name], "r")) if path.stat().st_size else np.zeros(0, ARRAYS[name])
+
+        self.ids, self.trained, self.copies = read("ids"), read("trained"), read("copies")
+        self.sequence_bounds = np.concatenate(([0], read("sequence_ends")))
+        self.row_bounds = np.concatenate(([0], read("row_ends")))
+
+    def __len__(self) -> int:
+        return len(self.row_bounds) - 1
+
+    def __getitem__(self, row: int) -> list[Tokens]:
+        bounds = self.sequence_bounds[self.row_bounds[row] : self.row_bounds[row + 1] + 1].tolist()
+        return [Tokens(self.ids[a:b], self.trained[a:b]) for a, b in zip(bounds, bounds[1:], strict=False)]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of the sequences."""
+        return np.diff(self.sequence_bounds)

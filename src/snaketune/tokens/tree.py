@@ -1,0 +1,100 @@
+"""Merges sequences into a prefix tree, flattened depth first, so that each shared token is computed once.
+
+Sorted, a sequence adds to the tree only what follows its common prefix with the one before: one segment. A token's
+position is its depth, and it attends to the path of its segment. Unrelated sequences are separate branches, so this
+is also the packer, and there is no padding.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from snaketune.tokens.store import Tokens
+
+PASS_COST = 64
+"""What one more pass costs, in tokens: it reads every weight and adds to every gradient again."""
+
+
+@dataclass(frozen=True)
+class Tree:
+    ids: np.ndarray
+    positions: np.ndarray
+    segments: list[tuple[int, int]]
+    """For each: its own tokens, and the length of its path from the root, those included."""
+    paths: np.ndarray
+    """The nodes of each segment's path, one path after another."""
+    target_nodes: np.ndarray
+    """The node that predicts each target, in the order of the sequences given. A node may occur several times."""
+    target_ids: np.ndarray
+
+
+def inputs_of(sequence: Tokens) -> np.ndarray:
+    """The tokens that something is predicted from: all before the last trained one."""
+    return sequence.ids[: np.flatnonzero(sequence.trained)[-1]]
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    different = first[:length] != second[:length]
+    at = int(different.argmax()) if length else 0
+    return at if length and different[at] else length
+
+
+def sort(paths: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
+    """An order that puts related paths side by side, and what each shares with the one before it."""
+    order = sorted(range(len(paths)), key=lambda index: paths[index].tobytes())
+    shared = [common_prefix(paths[before], paths[after]) for before, after in zip(order, order[1:], strict=False)]
+    return order, [0, *shared]
+
+
+def build(sequences: Sequence[Tokens]) -> Tree:
+    inputs = [inputs_of(sequence) for sequence in sequences]
+    ids, positions, segments, paths = [], [], [], []
+    nodes: list[np.ndarray] = [np.zeros(0, np.int64)] * len(sequences)
+    path, size = nodes[0], 0
+    for index, shared in zip(*sort(inputs), strict=True):
+        length = len(inputs[index])
+        path = np.concatenate((path[:shared], np.arange(size, size + length - shared)))
+        nodes[index] = path[np.flatnonzero(sequences[index].trained) - 1]
+        if length > shared:
+            ids.append(inputs[index][shared:])
+            positions.append(np.arange(shared, length))
+            if segments and shared == segments[-1][1]:  # it continues the segment before
+                segments[-1], paths[-1] = (segments[-1][0] + length - shared, length), path
+            else:
+                segments.append((length - shared, length))
+                paths.append(path)
+            size += length - shared
+    targets = [sequence.ids[sequence.trained != 0] for sequence in sequences]
+    flat = [np.concatenate(part).astype(np.int64) for part in (ids, positions, paths, nodes, targets)]
+    return Tree(flat[0], flat[1], segments, flat[2], flat[3], flat[4])
+
+
+def pass_limit(budget: int, longest: int) -> int:
+    return max(budget, longest + longest // 8)
+
+
+def cut(sequences: Sequence[Tokens], budget: int) -> list[tuple[list[int], int]]:
+    """The cheapest division into trees of `budget` tokens at most: the sequences of each, and its size.
+
+    A cut costs the prefix that both sides then compute, so cuts fall between unrelated branches where they can.
+    No sequence is split, so the budget is never below the longest one, and an eighth more for its side branches.
+    """
+    inputs = [inputs_of(sequence) for sequence in sequences]
+    order, shared = sort(inputs)
+    added = np.cumsum([0] + [len(inputs[index]) - common for index, common in zip(order, shared, strict=False)])
+    repeated = np.array(shared)
+    cost, start = np.zeros(len(order) + 1, np.int64), [0] * (len(order) + 1)
+    first, allowed = 0, pass_limit(budget, max(map(len, inputs)))
+    for end in range(1, len(order) + 1):
+        while added[end] - added[first] + repeated[first] > allowed:
+            first += 1
+        options = cost[first:end] + added[end] - added[first:end] + repeated[first:end] + PASS_COST
+        start[end] = first + int(options.argmin())
+        cost[end] = options.min()
+    passes, end = [], len(order)
+    while end:
+        passes.append((order[start[end] : end], int(added[end] - added[start[end]] + repeated[start[end]])))
+        end = start[end]
+    return passes[::-1]
