@@ -1,0 +1,1 @@
+"""Loading, adapters, precision, the forward pass and generation."""

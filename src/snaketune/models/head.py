@@ -1,0 +1,82 @@
+"""The output layer at the targets only, a slice of the vocabulary at a time.
+
+No more than one slice of logits exists at once, forward or backward: the backward pass computes each again.
+"""
+
+from typing import Any
+
+import torch
+
+LOGITS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
+"""4 MB in fp32 stays in a CPU's cache; 268 MB keeps a card busy."""
+
+
+def log_probs(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, cap: float | None
+) -> torch.Tensor:
+    """The log-probability of each target, in fp32. `cap` is the model's soft cap on logits."""
+    kind = hidden.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    with torch.autocast(kind, enabled=False):
+        return _LogProbs.apply(hidden.to(dtype), weight, bias, targets, cap)
+
+
+def _slices(hidden: torch.Tensor, weight: torch.Tensor) -> list[slice]:
+    width = max(256, LOGITS_AT_ONCE[hidden.device.type] // len(hidden) // 256 * 256)
+    return [slice(start, min(start + width, len(weight))) for start in range(0, len(weight), width)]
+
+
+def _logits(hidden: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor | None, cap: float | None) -> torch.Tensor:
+    logits = torch.nn.functional.linear(hidden, rows, None if bias is None else bias.to(rows.dtype)).float()
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def _locate(targets: torch.Tensor, part: slice) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each target's column in this slice, and whether it lies there. Nothing here waits for the device."""
+    column = (targets - part.start).clamp(0, part.stop - part.start - 1)
+    return column[:, None], column == targets - part.start
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        cap: float | None,
+    ) -> torch.Tensor:
+        chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        total = torch.full_like(chosen, -torch.inf)
+        for part in _slices(hidden, weight):
+            logits = _logits(hidden, weight[part].to(hidden.dtype), None if bias is None else bias[part], cap)
+            column, inside = _locate(targets, part)
+            chosen += logits.gather(1, column)[:, 0] * inside
+            peak = logits.amax(1)
+            total = torch.logaddexp(total, logits.sub_(peak[:, None]).exp_().sum(1).log_() + peak)
+        ctx.save_for_backward(hidden, weight, bias, targets, total)
+        ctx.cap = cap
+        return chosen - total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, weight, bias, targets, total = ctx.saved_tensors
+        to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for part in _slices(hidden, weight):
+            rows = weight[part].to(hidden.dtype)
+            logits = _logits(hidden, rows, None if bias is None else bias[part], ctx.cap)
+            slope = 1 - (logits / ctx.cap).square_() if ctx.cap else None
+            column, inside = _locate(targets, part)
+            # d log p(target) / d logit = [is the target] - p
+            to_logits = logits.sub_(total[:, None]).exp_().scatter_add_(1, column, -inside[:, None].float())
+            to_logits.mul_(-upstream[:, None] if slope is None else -upstream[:, None] * slope)
+            if to_bias is not None:
+                to_bias[part] = to_logits.sum(0)
+            to_logits = to_logits.to(hidden.dtype)
+            to_hidden += to_logits @ rows
+            if to_weight is not None:
+                to_weight[part] = to_logits.T @ hidden
+        return to_hidden.to(hidden.dtype), to_weight, to_bias, None, None

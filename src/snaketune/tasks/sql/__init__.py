@@ -1,0 +1,9 @@
+"""Text to SQL: questions in Spider's layout, scored by running the query."""
+
+from snaketune.data.builders import Builder
+from snaketune.tasks.metric import Metric
+from snaketune.tasks.sql.execution import sql_execution
+from snaketune.tasks.sql.questions import text2sql
+
+BUILDERS = {"text2sql": Builder(text2sql)}
+METRICS = {"sql_execution": Metric(sql_execution)}
