@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-TERMINAL_FD = "SNAKETUNE_TERMINAL_FD"
 SECONDS_BETWEEN_LINES = 10
 
 _terminal: TextIO | None = None
@@ -20,18 +19,21 @@ def divert_to_log(log: Path, label: str) -> None:
     log.parent.mkdir(parents=True, exist_ok=True)
     sys.stdout.flush()
     sys.stderr.flush()
-    os.environ[TERMINAL_FD] = str(os.dup(2))
+    terminal = os.dup(2)
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    attach(label)
+    speak_on(os.fdopen(terminal, "w", buffering=1, errors="replace"), label)
 
 
-def attach(label: str) -> None:
-    """Speak on the terminal that this process, or the job that started it, set aside."""
+def speak_on(terminal: TextIO | None, label: str) -> None:
     global _terminal, _label
-    _terminal = os.fdopen(int(os.environ[TERMINAL_FD]), "w", buffering=1, errors="replace", closefd=False)
-    _label = f"[{label}] "
+    _terminal, _label = terminal, f"[{label}] "
+
+
+def current() -> TextIO | None:
+    """The terminal that was set aside, if one was."""
+    return _terminal
 
 
 def say(text: str) -> None:
@@ -53,7 +55,7 @@ class Progress:
         self.task, self.total, self.done, self.first = task, total, done, done
         self.started = self.spoken = time.monotonic()
         self.bar = None
-        if stream.isatty():
+        if stream.isatty() and os.environ.get("RANK", "0") == "0":
             layout = "{desc} {bar:24} {n}/{total}{postfix}, {remaining} left"
             self.bar = tqdm(desc=_label + task, total=total, initial=done, file=stream, bar_format=layout, leave=False)
 

@@ -80,6 +80,10 @@ def _among(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
+def known() -> list[str]:
+    return list(stored("sft"))
+
+
 def default(name: str) -> Any:
     return DEFAULTS[name] if name in DEFAULTS else stored("sft")[name]["default"]
 

@@ -27,7 +27,13 @@ class Layout(Protocol):
     """Decides what each token of a forward pass attends to. Tensors are (batch, heads, tokens, width)."""
 
     def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None, **options: Any
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        window: int | None,
+        **options: Any,
     ) -> torch.Tensor:
         """Returns (batch, tokens, heads, width)."""
 
@@ -40,7 +46,13 @@ class TreeLayout:
     _masks: dict[tuple[int, int, int | None], torch.Tensor] = field(default_factory=dict)
 
     def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None, **options: Any
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        window: int | None,
+        **options: Any,
     ) -> torch.Tensor:
         self.windows_seen.add(window)
         own, lengths = map(list, zip(*self.segments, strict=True))

@@ -89,4 +89,11 @@ class _Attention(torch.autograd.Function):
                 to_values[:, :reach] += weights.mT @ to_output
             to_key.index_add_(1, path, to_keys)
             to_value.index_add_(1, path, to_values)
-        return to_query.mul_(ctx.scale), to_key.mul_(ctx.scale).to(key.dtype), to_value.to(value.dtype), None, None, None
+        return (
+            to_query.mul_(ctx.scale),
+            to_key.mul_(ctx.scale).to(key.dtype),
+            to_value.to(value.dtype),
+            None,
+            None,
+            None,
+        )

@@ -71,7 +71,13 @@ class _Cache:
             slots[target, :, : self.reach] = slots[source, :, : self.reach]
 
     def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None, **options: Any
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        window: int | None,
+        **options: Any,
     ) -> torch.Tensor:
         rows, heads = query.shape[:2]
         self.write(layer, torch.arange(rows, device=query.device), self.positions, key[:, :, 0], value[:, :, 0])
@@ -92,7 +98,13 @@ class _Prefill:
         self.nodes, self.rows, self.positions = slots
 
     def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None, **options: Any
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        window: int | None,
+        **options: Any,
     ) -> torch.Tensor:
         self.cache.write(layer, self.rows, self.positions, *(s[0].transpose(0, 1)[self.nodes] for s in (key, value)))
         return self.tree.attend(layer, query, key, value, window, **options)
@@ -145,7 +157,9 @@ def _own_generate(
     greedy = GenerationConfig(
         max_new_tokens=max(limits), do_sample=False, eos_token_id=sorted(stops), pad_token_id=padding
     )
-    made = model.generate(input_ids=forward.on(model, ids), attention_mask=forward.on(model, real), generation_config=greedy)
+    made = model.generate(
+        input_ids=forward.on(model, ids), attention_mask=forward.on(model, real), generation_config=greedy
+    )
     advance(len(prompts))
     replies = [row[:limit] for row, limit in zip(made[:, width:].tolist(), limits, strict=True)]
     return [reply[: next((at + 1 for at, token in enumerate(reply) if token in stops), None)] for reply in replies]

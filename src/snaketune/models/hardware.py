@@ -16,8 +16,9 @@ class Hardware:
     name: str
     memory: int
 
-    def autocast(self, enabled: bool = True) -> Any:
-        return torch.autocast(self.device.type, self.dtype, enabled=enabled and self.dtype != torch.float32)
+    def autocast(self, enabled: bool = True, cache: bool = True) -> Any:
+        half = None if self.dtype == torch.float32 else self.dtype
+        return torch.autocast(self.device.type, half, enabled=enabled and half is not None, cache_enabled=cache)
 
     def __str__(self) -> str:
         precision = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}[self.dtype]
@@ -38,6 +39,10 @@ def detect(bf16: bool = True, fp16: bool = False) -> Hardware:
     dtype = torch.bfloat16 if bf16 and not fp16 and native else torch.float32
     name = f"the CPU (no GPU; threads: {torch.get_num_threads()})"
     return Hardware(torch.device("cpu"), dtype, name, psutil.virtual_memory().total)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "t allocate memory" in str(error)
 
 
 def for_evaluation() -> Hardware:

@@ -61,7 +61,14 @@ def tokenize(
 
 
 def _write_split(
-    name: str, model: Model, encoder: Encoder, datasets: dict[Path, bool], split: str, total: int, faults: Faults, out: Path
+    name: str,
+    model: Model,
+    encoder: Encoder,
+    datasets: dict[Path, bool],
+    split: str,
+    total: int,
+    faults: Faults,
+    out: Path,
 ) -> dict[str, Any]:
     refused = Faults(out / "refused.jsonl")
     progress = Progress(f"tokenizing {split} rows", total)

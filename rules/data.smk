@@ -1,0 +1,41 @@
+# fetch_REPO: pin and download a Hub input. It runs beside the driver, so compute nodes may be offline.
+for stage in driver.of("fetch"):
+
+    rule:
+        name:
+            stage.rule
+        input:
+            driver.inputs(stage),
+        output:
+            touch(driver.done(stage)),
+        log:
+            str(stage.log),
+        localrule: True
+        params:
+            stage=stage.id,
+        message:
+            driver.reason(stage)
+        shell:
+            "exec {driver.run_stage} {params.stage}"
+
+
+# prepare_DATASET and tokenize_MODEL: CPU work, so that no GPU waits for it.
+for stage in driver.of("datasets") + driver.of("tokens"):
+
+    rule:
+        name:
+            stage.rule
+        input:
+            driver.inputs(stage),
+        output:
+            touch(driver.done(stage)),
+        log:
+            str(stage.log),
+        resources:
+            **driver.resources(stage),
+        params:
+            stage=stage.id,
+        message:
+            driver.reason(stage)
+        shell:
+            "exec {driver.run_stage} {params.stage}"

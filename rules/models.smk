@@ -1,0 +1,42 @@
+# train_MODEL: a GPU job with the model's own resources.
+for stage in driver.of("models"):
+
+    rule:
+        name:
+            stage.rule
+        input:
+            driver.inputs(stage),
+        output:
+            touch(driver.done(stage)),
+        log:
+            str(stage.log),
+        resources:
+            **driver.resources(stage),
+        params:
+            stage=stage.id,
+        message:
+            driver.reason(stage)
+        shell:
+            "exec {driver.run_stage} {params.stage}"
+
+
+# baseline_EVAL+START and evaluate_EVAL+MODEL: score the saved files, and the model that they started from.
+for stage in driver.of("baselines") + driver.of("evals"):
+
+    rule:
+        name:
+            stage.rule
+        input:
+            driver.inputs(stage),
+        output:
+            touch(driver.done(stage)),
+        log:
+            str(stage.log),
+        resources:
+            **driver.resources(stage),
+        params:
+            stage=stage.id,
+        message:
+            driver.reason(stage)
+        shell:
+            "exec {driver.run_stage} {params.stage}"

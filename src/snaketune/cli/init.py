@@ -1,0 +1,74 @@
+"""Make a workspace, with git and DVC set up and the demo as its config."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from snaketune import workflow
+from snaketune.config import DEFAULT_CONFIG
+from snaketune.errors import UserError, nearest
+from snaketune.samples import shop
+from snaketune.stages import dvc_file
+
+SNAKEFILE = """from snaketune.workflow import snakefile
+
+
+include: snakefile()
+
+
+rule default:
+    localrule: True
+    input:
+        rules.all.input,
+"""
+FILES = {
+    "Snakefile": SNAKEFILE,
+    ".gitignore": "/results/\n/logs/\n/.snaketune/\n/.snakemake/\n/.venv/\n__pycache__/\n",
+    ".gitattributes": "# Keys hash bytes, so git must not convert line endings.\n* -text\n",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", type=Path)
+    parser.add_argument("--recipe", default="demo", help="the config to start from (default: demo)")
+
+
+def main(options: argparse.Namespace) -> None:
+    folder, bundled = options.directory, workflow.bundled()
+    recipes = {"demo": bundled / DEFAULT_CONFIG} | {p.stem: p for p in (bundled / "config" / "recipes").glob("*.yaml")}
+    if options.recipe not in recipes:
+        raise UserError(f"there is no recipe '{options.recipe}'. {nearest(options.recipe, recipes)}")
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder}: is a file. Name a folder.")
+    ours = (DEFAULT_CONFIG, "Snakefile", dvc_file.FILE, "profiles/slurm", shop.FOLDER)
+    if taken := next((folder / name for name in ours if (folder / name).exists()), None):
+        raise UserError(f"{taken}: exists already, and would be overwritten. Name another folder.")
+    if not shutil.which("git"):
+        raise UserError("git is not installed, and DVC needs it. Install git.")
+    (folder / DEFAULT_CONFIG).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(recipes[options.recipe], folder / DEFAULT_CONFIG)
+    shutil.copytree(bundled / "profiles", folder / "profiles", dirs_exist_ok=True)
+    with contextlib.chdir(folder):
+        for name, text in FILES.items():
+            with Path(name).open("a") as file:
+                file.write(("\n" if file.tell() else "") + text)
+        shop.write()
+        if not Path(".git").exists():
+            _call("git", "init")
+        if not Path(".dvc").exists():
+            _call(sys.executable, "-m", "dvc", "init")
+            _call(sys.executable, "-m", "dvc", "config", "core.analytics", "false")
+            _call(sys.executable, "-m", "dvc", "config", "core.check_update", "false")
+        dvc_file.refresh(workflow.plan())
+    print(f"Made {folder}. Next:\n  cd {folder}\n  snaketune check\n  snakemake --cores 1 --resources gpu=1")
+
+
+def _call(*command: str) -> None:
+    environment = os.environ | {"DVC_NO_ANALYTICS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if done.returncode:
+        raise UserError(f"`{' '.join(command[-2:])}` failed: {done.stderr.strip()}")

@@ -1,0 +1,44 @@
+"""Run one stage if it is stale. This is what dvc.yaml calls."""
+
+import argparse
+
+from snaketune import config, tasks, terminal, workflow
+from snaketune.errors import UserError, nearest
+from snaketune.stages import dvc_cache, dvc_file, graph, locks, pins
+from snaketune.stages.files import write_text
+from snaketune.workflow import closing, job
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("stage", nargs="?", help="as `snaketune check` lists them, such as models/sql")
+    which.add_argument("--dvc-plan", action="store_true", help="the first stage of `dvc repro`")
+    parser.add_argument("--force", action="store_true", help="run it even if it is current")
+
+
+def main(options: argparse.Namespace) -> None:
+    settings, _ = config.load([config.DEFAULT_CONFIG], tasks.catalog())
+    stages = graph.build(settings)
+    with locks.hold_workspace():
+        if options.dvc_plan:
+            _plan_for_dvc(stages)
+            return
+        if options.stage not in stages:
+            raise UserError(f"there is no stage '{options.stage}'. {nearest(options.stage, stages)}")
+        if options.force:
+            write_text(dvc_cache.UNCOMMITTED, "")
+        job.run(settings, stages[options.stage], options.force)
+        if options.stage == graph.REPORT:
+            print(closing.summary(workflow.plan()), file=terminal.current())
+
+
+def _plan_for_dvc(stages: dict[str, graph.Stage]) -> None:
+    for stage in stages.values():
+        if stage.ref:
+            pins.commit_of(stage.ref)
+    plan = workflow.plan()
+    dvc_file.write_fingerprints(plan)
+    if dvc_file.refresh(plan):
+        raise UserError("the config's stages changed, so dvc.yaml was written anew. Run `dvc repro` again.")
+    for notice in plan.notices:
+        print(f"notice: {notice}")

@@ -1,0 +1,57 @@
+"""Show rows as a model sees them, with trained tokens between ⟦ and ⟧."""
+
+import argparse
+import os
+import re
+import sys
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from snaketune import workflow
+from snaketune.cli import tokens
+from snaketune.errors import UserError, nearest
+from snaketune.stages.files import RESULTS
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧]")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model")
+    parser.add_argument("--rows", "-n", type=int, default=3, help="how many (default: 3)")
+    parser.add_argument("--first", type=int, default=1, metavar="ROW", help="the row to start from (default: 1)")
+    parser.add_argument("--split", choices=("train", "test"), default="train")
+    parser.add_argument("--configfile", type=Path, action="append", default=[], help="in place of config/config.yaml")
+
+
+def main(options: argparse.Namespace) -> None:
+    from snaketune.tokens import templates
+    from snaketune.tokens.store import TokenRows
+
+    plan = workflow.plan(options.configfile)
+    if options.model not in plan.config.models:
+        raise UserError(f"there is no model '{options.model}'. {nearest(options.model, plan.config.models)}")
+    plan, errors = tokens.build(options.configfile, plan, [f"tokens/{options.model}"])
+    if errors:
+        raise UserError("\nerror: ".join(f"{stage}: {message}" for stage, message in errors.items()))
+    folder = RESULTS / "tokens" / options.model
+    rows = TokenRows(folder, options.split)
+    if not 1 <= options.first <= len(rows) or options.rows < 1:
+        raise UserError(f"there are {len(rows):,} {options.split} rows. Give --first and --rows from 1 to that.")
+    tokenizer = templates.load_tokenizer(folder / "tokenizer", plan.config.trusts_code(options.model))
+    colour = sys.stdout.isatty() and "NO_COLOR" not in os.environ
+    print("Trained tokens stand between ⟦ and ⟧. The rest is context.")
+    for row in range(options.first - 1, min(len(rows), options.first - 1 + options.rows)):
+        for part, (ids, trained) in enumerate(rows[row], 1):
+            which = f", part {part} of {len(rows[row])}" if len(rows[row]) > 1 else ""
+            print(f"\n--- row {row + 1:,} of {len(rows):,}{which}: {len(ids):,} tokens, {int(trained.sum()):,} trained")
+            print(marked(tokenizer, ids.tolist(), trained.tolist(), colour))
+
+
+def marked(tokenizer: Any, ids: list[int], trained: list[int], colour: bool) -> str:
+    """Characters that would steer the terminal, or pass for a mark, are written as escapes."""
+    pieces = []
+    for is_trained, run in groupby(zip(ids, trained, strict=True), key=lambda pair: pair[1]):
+        text = CONTROL.sub(lambda found: ascii(found[0])[1:-1], tokenizer.decode([token for token, _ in run]))
+        pieces.append(text if not is_trained else f"\x1b[1;32m⟦{text}⟧\x1b[0m" if colour else f"⟦{text}⟧")
+    return "".join(pieces)

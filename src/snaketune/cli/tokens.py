@@ -1,0 +1,40 @@
+"""Brings datasets and tokens up to date for the commands that look at them. No weights are fetched or loaded."""
+
+from collections.abc import Collection, Sequence
+from contextlib import redirect_stderr
+from io import StringIO
+from pathlib import Path
+
+from snaketune import workflow
+from snaketune.errors import UserError
+from snaketune.stages import dvc_cache, locks, pins, runner
+from snaketune.stages.files import write_text
+from snaketune.stages.plan import Plan
+from snaketune.workflow import work
+
+
+def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[Plan, dict[str, str]]:
+    """The plan afterwards, and the error of each stage that failed. Stages that need a failed one are left."""
+    needed = set(wanted)
+    for stage in reversed(plan.stages.values()):
+        if stage.id in needed:
+            needed.update(stage.needs)
+    errors: dict[str, str] = {}
+    blocked: set[str] = set()
+    for stage in plan.stale:
+        if stage.id not in needed:
+            continue
+        if blocked & set(stage.needs):
+            blocked.add(stage.id)
+            continue
+        try:
+            if stage.ref:
+                pins.commit_of(stage.ref)
+                continue
+            with locks.hold_workspace(), redirect_stderr(StringIO()):
+                write_text(dvc_cache.UNCOMMITTED, "")
+                runner.run(plan.config, stage, work.do)
+        except UserError as error:
+            errors[stage.id] = str(error)
+            blocked.add(stage.id)
+    return workflow.plan(paths), errors

@@ -1,0 +1,1 @@
+"""Scores saved models on test rows, with intervals."""

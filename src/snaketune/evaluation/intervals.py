@@ -1,0 +1,57 @@
+"""95% intervals. Rows of one group rise and fall together, so a group counts as one unit."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+Z = 1.959964
+T_FOR_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
+
+
+class Interval(NamedTuple):
+    value: float
+    low: float | None
+    high: float | None
+
+
+def student(freedom: int) -> float:
+    """The 97.5% point of Student's t, by Fisher's expansion."""
+    terms = [(Z**3 + Z) / 4, (5 * Z**5 + 16 * Z**3 + 3 * Z) / 96, (3 * Z**7 + 19 * Z**5 + 17 * Z**3 - 15 * Z) / 384]
+    return T_FOR_FEW.get(freedom) or Z + sum(term / freedom**power for power, term in enumerate(terms, 1))
+
+
+def _mean_and_variance(
+    scores: Sequence[float], weights: Sequence[float], groups: Sequence[Hashable]
+) -> tuple[float, float, int]:
+    """The weighted mean, its variance by leaving out one group at a time, and the number of groups."""
+    sums: dict[Hashable, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for score, weight, group in zip(scores, weights, groups, strict=True):
+        sums[group][0] += score * weight
+        sums[group][1] += weight
+    total, mass, units = sum(s for s, _ in sums.values()), sum(w for _, w in sums.values()), len(sums)
+    if units < 2:
+        return total / mass, math.nan, units
+    spread = sum(((total - s) / (mass - w) - total / mass) ** 2 for s, w in sums.values())
+    return total / mass, spread * (units - 1) / units, units
+
+
+def of_mean(scores: Sequence[float], weights: Sequence[float], groups: Sequence[Hashable]) -> Interval:
+    """One unit gives no interval."""
+    mean, variance, units = _mean_and_variance(scores, weights, groups)
+    if units < 2:
+        return Interval(mean, None, None)
+    margin = student(units - 1) * math.sqrt(variance)
+    return Interval(mean, mean - margin, mean + margin)
+
+
+def of_share(scores: Sequence[float], groups: Sequence[Hashable]) -> Interval:
+    """Wilson's interval, for the number of independent rows that the groups are worth."""
+    share, variance, units = _mean_and_variance(scores, [1] * len(scores), groups)
+    rows = float(len(scores))
+    if units < rows:
+        rows = min(rows, share * (1 - share) / variance * (Z / student(units - 1)) ** 2) if variance > 0 else units
+    centre = share + Z**2 / (2 * rows)
+    margin = Z * math.sqrt(share * (1 - share) / rows + Z**2 / (4 * rows**2))
+    low, high = ((centre + side * margin) / (1 + Z**2 / rows) for side in (-1, 1))
+    return Interval(share, max(0.0, min(low, share)), min(1.0, max(high, share)))

@@ -1,0 +1,52 @@
+"""Fills in what a model makes of each case: its loss, its reply, and the label that it finds likeliest."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from snaketune.errors import UserError
+from snaketune.evaluation.cases import Case
+from snaketune.models import generation, scoring
+from snaketune.terminal import Progress
+from snaketune.tokens.store import Tokens
+
+MAX_LABELS = 200
+SHORTEST_LIMIT = 64
+
+
+def losses(model: Any, cases: list[Case], share: bool) -> None:
+    sequences = [sequence for case in cases for sequence in case.sequences]
+    sums = iter(scoring.summed_log_probs(model, sequences, share, Progress("loss", len(sequences)).advance))
+    for case in cases:
+        case.prediction.tokens = sum(int(np.count_nonzero(sequence.trained)) for sequence in case.sequences)
+        case.prediction.loss = -float(sum(next(sums) for _ in case.sequences)) / case.prediction.tokens
+
+
+def replies(
+    model: Any, cases: list[Case], share: bool, tokenizer: Any, stops: Collection[int], limit: int | None, context: int
+) -> None:
+    limit = limit or max(SHORTEST_LIMIT, 2 * max(len(case.reference) for case in cases))
+    limits = [max(1, min(limit, context - len(case.prompt))) for case in cases]
+    progress = Progress("replies", len(cases))
+    made = generation.generate(model, [case.prompt for case in cases], limits, stops, share, progress.advance)
+    for case, ids in zip(cases, made, strict=True):
+        case.prediction.stopped = ids[-1] in stops
+        case.prediction.reply = tokenizer.decode(ids[:-1] if case.prediction.stopped else ids)
+
+
+def labels(model: Any, cases: list[Case], share: bool, choices: dict[str, list[int]]) -> None:
+    """Whole labels are scored, stop token included, and nothing is generated. A prompt is computed once for all."""
+    if not 2 <= len(choices) <= MAX_LABELS:
+        raise UserError(
+            f"label_accuracy chooses among the test rows' distinct replies, and needs 2 to {MAX_LABELS} of them, "
+            f"not {'more' if len(choices) > MAX_LABELS else len(choices)}. Use exact_match."
+        )
+    sequences = [
+        Tokens(np.array(case.prompt + ids, np.uint32), np.arange(len(case.prompt) + len(ids)) >= len(case.prompt))
+        for case in cases
+        for ids in choices.values()
+    ]
+    sums = scoring.summed_log_probs(model, sequences, share, Progress("labels", len(sequences)).advance)
+    for case, best in zip(cases, sums.reshape(len(cases), -1).argmax(1), strict=True):
+        case.prediction.label = list(choices)[best]

@@ -1,0 +1,1 @@
+"""Exports a model as plain safetensors, with a card."""

@@ -1,0 +1,54 @@
+"""Says in words how a stage differs from the one that made its result."""
+
+import json
+import re
+from typing import Any
+
+from snaketune.config import training
+from snaketune.stages.keys import Identity
+from snaketune.stages.stamps import Stamp
+
+SHOWN = 3
+
+
+def differences(stamp: Stamp, now: Identity) -> list[str]:
+    before, after = flat(stamp["settings"]), flat(now.settings)
+    found = [
+        f"{name} {_value(name, before)} -> {_value(name, after)}"
+        for name in sorted(before.keys() | after.keys())
+        if before.get(name, ...) != after.get(name, ...)
+    ]
+    files = [
+        f"{name} {'is new' if name not in stamp['inputs'] else 'changed' if name in now.inputs else 'is no longer used'}"
+        for name in sorted(stamp["inputs"].keys() | now.inputs.keys())
+        if stamp["inputs"].get(name) != now.inputs.get(name)
+    ]
+    found += files[:SHOWN] + ([f"{len(files) - SHOWN:,} more files differ"] if len(files) > SHOWN else [])
+    parts = [part for part, digest in now.earlier.items() if stamp["earlier"].get(part) != digest]
+    return found + [f"{part} changed" for part in parts[:SHOWN]]
+
+
+def flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, dict) and (value or name in ("train", "split")):
+            found |= flat(value, f"{prefix}{name}.")
+        else:
+            found[prefix + name] = value
+    return found
+
+
+def spell(value: Any) -> str:
+    """As people write it in a config: 2e-4, not 0.0002."""
+    if isinstance(value, float) and 0 < abs(value) < 0.01:
+        return re.sub(r"\.?0*e-0?", "e-", f"{value:.9e}")
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _value(name: str, settings: dict[str, Any]) -> str:
+    if name in settings:
+        return spell(settings[name])
+    default = training.default(name[6:]) if name.startswith("train.") and name[6:] in training.known() else None
+    return "default" if default is None else spell(default)

@@ -1,0 +1,53 @@
+"""Folders named checkpoint-STEP. One gets that name only once it is whole, and lists its files to prove it."""
+
+from pathlib import Path
+from typing import Any
+
+from snaketune.stages.files import discard, files_under, flush, read_json, write_json
+
+LISTING = "checkpoint.json"
+MODEL_FILES = "model_files"
+
+
+def under(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])
+
+
+def listing(checkpoint: Path) -> dict[str, Any] | None:
+    """None unless the checkpoint is whole."""
+    try:
+        found = read_json(checkpoint / LISTING)
+        return found if all((checkpoint / name).stat().st_size == n for name, n in found["sizes"].items()) else None
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def newest(folder: Path) -> Path | None:
+    return next((checkpoint for checkpoint in reversed(under(folder)) if listing(checkpoint)), None)
+
+
+def draft(folder: Path) -> Path:
+    return folder / "saving"
+
+
+def finish(folder: Path, step: int, details: dict[str, Any]) -> None:
+    sizes = {path.relative_to(draft(folder)).as_posix(): path.stat().st_size for path in files_under(draft(folder))}
+    write_json(draft(folder) / LISTING, {"format": 1, **details, "sizes": sizes})
+    flush(draft(folder))
+    discard(folder / f"checkpoint-{step}")
+    draft(folder).rename(folder / f"checkpoint-{step}")
+
+
+def rotate(folder: Path, limit: int | None, best: int | None) -> None:
+    """Keeps the newest, the best, and the last `limit` of those that the config asked for."""
+    found = under(folder)
+    asked = [checkpoint for checkpoint in found if (listing(checkpoint) or {}).get("asked")]
+    for checkpoint in found[:-1]:
+        if checkpoint not in asked[-(limit or 0) :] and step_of(checkpoint) != best:
+            discard(checkpoint)

@@ -1,0 +1,172 @@
+"""Estimates a run's peak memory from the model's shape, and chooses the settings that fit. It loads no weights.
+
+docs/performance.md states the method and how close it comes.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from snaketune.config import Config
+from snaketune.models import adapters, suitability
+from snaketune.models.hardware import Hardware
+from snaketune.terminal import size
+from snaketune.tokens import tree
+from snaketune.tokens.templates import cannot_load
+
+RUNTIME = {"cpu": 0.8e9, "cuda": 1.5e9}
+"""Python and the libraries; on a card, its context, kernels' workspaces and one slice of logits."""
+PASS_SIZES = {"cpu": (768, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024, 512)}
+"""Tried in turn. On a CPU, passes beyond the first size are no faster."""
+USABLE = 0.92
+NF4_BYTES = 0.516
+
+
+@dataclass(frozen=True)
+class Shape:
+    config: Any
+    parameters: int
+    in_linear_layers: int
+    trainable: int
+    largest: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    shape: Shape
+    hardware: Hardware
+    adapter: bool
+    quantized: bool
+    optimizer: str
+    shards: int
+    longest: int
+    padded_rows: int
+    """Rows in a padded batch, or 0 for trees."""
+    step_tokens: int
+    tokens_per_pass: int = 0
+    checkpointing: bool = False
+
+    @property
+    def parts(self) -> dict[str, float]:
+        shape, half = self.shape, self.hardware.dtype.itemsize
+        packed = shape.in_linear_layers if self.quantized else 0
+        frozen = (shape.parameters - packed) * half + packed * NF4_BYTES if self.adapter else 0
+        copies = 0 if half == 4 or self.shards > 1 else half * min(shape.trainable, shape.in_linear_layers)
+        return {
+            "weights": (frozen + 4 * shape.trainable) / self.shards + copies,
+            # A tied embedding gets two gradients in each pass before they are added to the step's.
+            "gradients": 4 * shape.trainable / self.shards + (0 if self.adapter else 8 * shape.largest),
+            "optimizer": _optimizer_bytes(self.optimizer) * shape.trainable / self.shards,
+            "activations": self._activations(),
+            "runtime": RUNTIME[self.hardware.device.type],
+        }
+
+    @property
+    def total(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.total <= USABLE * self.hardware.memory
+
+    def _activations(self) -> float:
+        config, half = self.shape.config, self.hardware.dtype.itemsize
+        hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+        width = getattr(config, "head_dim", None) or hidden // heads
+        queries, keys = heads * width, (getattr(config, "num_key_value_heads", None) or heads) * width
+        inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        residual = hidden * (half if self.adapter else 4)
+        # Kept for each token: both norms' inputs and outputs; queries, keys, values and attention's output; the MLP's
+        # gate, value and product.
+        layer = 2 * residual + half * (2 * hidden + 2 * queries + 2 * keys + 3 * inner)
+        layers = config.num_hidden_layers
+        token = layers * residual + 3 * layer if self.checkpointing else (layers + 2) * layer
+        if self.padded_rows:
+            return self.padded_rows * self.longest * (token + 10 * config.vocab_size)
+        return min(self.step_tokens, tree.pass_limit(self.tokens_per_pass, self.longest)) * token
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{name} {size(amount)}" for name, amount in self.parts.items())
+        return f"about {size(self.total)} of {size(self.hardware.memory)} ({parts})"
+
+    def remedies(self) -> str:
+        """The least drastic settings that would fit, each added to those before it."""
+        adapted = replace(self.shape, trainable=self.shape.in_linear_layers // 100)
+        shorter = max(256, 1 << (self.longest - 1).bit_length() - 1)
+        options: list[tuple[str, bool, dict[str, Any]]] = [
+            ("train.activation_checkpointing: true", not self.checkpointing, {"checkpointing": True}),
+            ("tokens_per_pass: 512", self.tokens_per_pass > 512 and not self.padded_rows, {"tokens_per_pass": 512}),
+            ("train.per_device_train_batch_size: 1", self.padded_rows > 1, {"padded_rows": 1}),
+            ("train.optim: adamw_8bit", not self.adapter and "8bit" not in self.optimizer, {"optimizer": "8bit"}),
+            ("lora: {r: 16}", not self.adapter, {"adapter": True, "shape": adapted}),
+            ("quantize: nf4", not self.quantized, {"quantized": True}),
+            (f"train.max_length: {shorter}", shorter < self.longest, {"longest": shorter}),
+        ]
+        trial, needed = self, []
+        for words, applies, change in options:
+            if applies:
+                trial = replace(trial, **change)
+                needed.append(f"`{words}`")
+                # If the estimate said that it fits and it did not, ask for a quarter less.
+                if trial.fits and (not self.fits or trial.total < 0.75 * self.total):
+                    return f"With {' and '.join(needed)} it needs about {size(trial.total)}."
+        return (
+            f"Even with {', '.join(needed) or 'these settings'} it needs {size(trial.total)}: use more or larger cards."
+        )
+
+
+def _optimizer_bytes(name: str) -> float:
+    states = (
+        0 if name in ("sgd", "adafactor") else 1 if any(part in name for part in ("lion", "rmsprop", "adagrad")) else 2
+    )
+    return states * (1.02 if "8bit" in name else 4)
+
+
+def shape_of(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) -> Shape:
+    """Builds the model without tensors, which also proves that the adapter's settings reach its layers."""
+    try:
+        config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise cannot_load(f"the model in {base}", error) from error
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    ends = {
+        id(layer.weight): layer.weight.numel()
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings())
+    }
+    if lora is not None:
+        with torch.device("meta"):
+            model = adapters.add(model, lora | {"init_lora_weights": False})
+    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    return Shape(config.get_text_config(), sum(sizes), sum(sizes) - sum(ends.values()), trainable, max(sizes))
+
+
+def estimate(config: Config, name: str, base: Path, longest: int, hardware: Hardware) -> Estimate:
+    """With the largest passes that fit, and activation checkpointing only if none does. It depends on the device's
+    whole memory, never on what is free, so that a resumed run repeats the same arithmetic."""
+    model, owner = config.models[name], config.adapter_owner(name)
+    shape = shape_of(base, config.models[owner].lora if owner else None, config.trusts_code(name))
+    padded = not model.share_prefixes or suitability.obstacle(shape.config)
+    start = Estimate(
+        shape,
+        hardware,
+        adapter=owner is not None,
+        quantized=config.quantized(name),
+        optimizer=model.setting("optim"),
+        shards=max(1, model.resources.gpu) if model.resources.strategy == "fsdp" else 1,
+        longest=longest,
+        padded_rows=model.setting("per_device_train_batch_size") if padded else 0,
+        step_tokens=longest * model.rows_per_step,
+    )
+    asked = model.setting("activation_checkpointing")
+    sizes = [model.tokens_per_pass] if model.tokens_per_pass else PASS_SIZES[hardware.device.type]
+    trials = [
+        replace(start, checkpointing=checkpointing, tokens_per_pass=tokens)
+        for checkpointing in ([False, True] if asked is None else [asked])
+        for tokens in sizes
+    ]
+    return next((trial for trial in trials if trial.fits), trials[-1])

@@ -1,0 +1,144 @@
+"""One training run, from the newest whole checkpoint or from the start, on each of its processes."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snaketune.config import Config
+from snaketune.errors import UserError, first_line
+from snaketune.models import allocator, fused, hardware, loading, suitability
+from snaketune.stages import signals, store
+from snaketune.stages.files import RESULTS, read_json, write_json, write_text
+from snaketune.terminal import count, say
+from snaketune.tokens import templates
+from snaketune.tokens.order import Schedule
+from snaketune.tokens.store import TokenRows
+from snaketune.training import checkpoints, memory, settings, sft, sharding, start
+
+
+def train(config: Config, name: str, out: Path) -> None:
+    spec, tokens = config.models[name], RESULTS / "tokens" / name
+    device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))
+    schedule = Schedule(TokenRows(tokens, "train"), spec, config.seed_of(name))
+    base = loading.base_weights(config, name, download=False).folder
+    estimate = memory.estimate(config, name, base, int(schedule.rows.lengths.max()), device)
+    say(f"training on {device}: {count(schedule.steps, 'step')} of {count(spec.rows_per_step, 'row')}")
+    if not estimate.fits:
+        say(f"warning: this may not fit: it needs {estimate}. {estimate.remedies()}")
+    elif estimate.checkpointing and spec.setting("activation_checkpointing") is None:
+        say("activation checkpointing is on, since the run would not fit without it")
+    with _memory_explained(estimate):
+        checkpoint = checkpoints.newest(out.parent)
+        trainer = _trainer(config, name, schedule, estimate, out.parent, checkpoint)
+        resumed = checkpoints.step_of(checkpoint) if checkpoint else 0
+        if checkpoint:
+            say(f"resuming from step {resumed}")
+        if device.device.type == "cpu":
+            allocator.keep_freed_memory()
+        with signals.deferred():
+            if resumed < schedule.steps:
+                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+            elif checkpoint:
+                trainer.state = trainer.state.load_from_json(str(checkpoint / "trainer_state.json"))
+            _write_result(trainer, out, resumed)
+    if settings.asks_for_checkpoints(spec.train):
+        (out.parent / store.KEEP_CHECKPOINTS).touch()
+
+
+def _trainer(
+    config: Config, name: str, schedule: Schedule, estimate: memory.Estimate, work: Path, checkpoint: Path | None
+) -> sft.Trainer:
+    spec, tokens, device = config.models[name], RESULTS / "tokens" / name, estimate.hardware
+    test = TokenRows(tokens, "test")
+    arguments = settings.for_trl(
+        config,
+        name,
+        work,
+        len(test),
+        max_steps=schedule.steps,
+        use_cpu=device.device.type == "cpu",
+        fp16=device.dtype == torch.float16,
+        activation_checkpointing=estimate.checkpointing,
+    )
+    tokenizer = templates.load_tokenizer(tokens / "tokenizer", config.trusts_code(name))
+    stop_id = tokenizer.convert_tokens_to_ids(read_json(tokens / "summary.json")["stop_token"])
+    trainee = start.Trainee(config, name, stop_id, work)
+    host = replace(device, device=torch.device("cpu"))
+    with arguments.main_process_first():
+        trainee.merge_parent(host)
+    sharded = spec.resources.strategy == "fsdp" and arguments.world_size > 1
+    model = trainee.load(host if sharded else device, checkpoint)
+    if (largest := int(schedule.rows.ids.max())) >= len(model.get_input_embeddings().weight):
+        raise UserError(
+            f"models.{name}: the tokenizer gives token {largest}, which the model lacks. Use its own tokenizer."
+        )
+    trainer = sft.Trainer(model, arguments, tokenizer, schedule, test, device, sharded)
+    if spec.share_prefixes:
+        fused.install(model)
+    if sharded:
+        sharding.shard(model, device.device)
+    if spec.share_prefixes and trainer.aux_loss_enabled:
+        say("prefixes are not shared, since the experts' balance loss counts every row's tokens")
+    elif spec.share_prefixes:
+        trainer.share = suitability.shares_prefixes(model, schedule.sequences_of(0))
+    if sharded:
+        model.reshard()
+    trainer.pass_size = estimate.tokens_per_pass if trainer.share else spec.setting("per_device_train_batch_size")
+    trainer.guard(trainee, checkpoint, spec.save_minutes)
+    return trainer
+
+
+def _write_result(trainer: sft.Trainer, out: Path, resumed: int) -> None:
+    changed, history = start.share_changed(trainer.model, trainer.start_sample), trainer.history
+    if not changed:
+        raise UserError(
+            "training changed no weight, so no model was saved. Raise `train.learning_rate`, or train for more steps "
+            "than the warm-up takes."
+        )
+    if not all(values.isfinite().all() for values in start.sample(trainer.model).values()):
+        raise UserError(f"step {len(history.loss)} left weights that are not finite. Lower `train.learning_rate`.")
+    writes = trainer.accelerator.is_main_process
+    best = trainer.state.best_global_step if trainer.args.load_best_model_at_end else None
+    if best is None or best == len(history.loss):
+        trainer.trainee.save(trainer.model, out, writes)
+    elif writes:
+        source = trainer.work / f"checkpoint-{best}"
+        if (listing := checkpoints.listing(source)) is None:
+            raise UserError(f"{source}, the best checkpoint, is damaged. Delete {trainer.work} and run again.")
+        for file in listing[checkpoints.MODEL_FILES]:
+            shutil.copyfile(source / file, out / file)
+    if not writes:
+        return
+    if trainer.trainee.merges_parent:
+        shutil.copytree(trainer.work / loading.MERGED_START, out / loading.MERGED_START)
+    details: dict[str, Any] = {
+        "resumed_from_step": resumed,
+        "weights_changed": changed,
+        "kept_step": best or len(history.loss),
+        "shared_prefixes": trainer.share,
+        "hardware": str(trainer.hardware),
+        "processes": trainer.args.world_size,
+    }
+    write_json(out / "training.json", asdict(history) | details)
+    write_text(out / "loss.csv", "step,loss\n" + "".join(f"{n},{loss}\n" for n, loss in enumerate(history.loss, 1)))
+    say(
+        f"loss {history.loss[0]:.3f} -> {history.loss[-1]:.3f} in {history.train_seconds:.0f} s; "
+        f"{history.tokens:,} tokens, {history.tokens_computed:,} computed"
+    )
+
+
+@contextmanager
+def _memory_explained(estimate: memory.Estimate) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not hardware.is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"out of memory ({first_line(error)[:80]}); expected {estimate}. {estimate.remedies()}"
+        ) from error

@@ -1,0 +1,39 @@
+"""A model's `train:` as TRL's own settings."""
+
+from pathlib import Path
+from typing import Any
+
+from trl import SFTConfig
+
+from snaketune.config import Config, training
+from snaketune.errors import UserError, first_line
+
+
+def asks_for_checkpoints(train: dict[str, Any]) -> bool:
+    return train.get("save_strategy") != "no" and any(name.startswith("save_") for name in train)
+
+
+def for_trl(config: Config, name: str, work: Path, test_rows: int, **decided: Any) -> SFTConfig:
+    """`decided` holds what follows from the hardware and the schedule."""
+    train = config.models[name].train
+    if not test_rows and (train.get("eval_strategy") or train.get("eval_on_start")):
+        raise UserError(f"models.{name}.train: asks for a test loss, but its data has no test rows. Set `split.test`.")
+    if train.get("metric_for_best_model", "loss") not in ("loss", "eval_loss"):
+        raise UserError(f"models.{name}.train.metric_for_best_model: only `loss` is measured in training. Use that.")
+    ours = {
+        "output_dir": str(work),
+        "seed": config.seed_of(name),
+        # A step's rows are one item to the trainer, and snaketune chooses where autocast is on.
+        "gradient_accumulation_steps": 1,
+        "bf16": False,
+        "dataset_kwargs": {"skip_prepare_dataset": True},
+        "logging_nan_inf_filter": False,
+        "disable_tqdm": True,
+    }
+    defaults = {"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
+    if not asks_for_checkpoints(train) and not training.steered_by_test_loss(train):
+        train = train | {"save_strategy": "no"}
+    try:
+        return SFTConfig(**(defaults | train | ours | decided))
+    except (ValueError, TypeError, ImportError) as error:
+        raise UserError(f"models.{name}.train: TRL refuses these settings: {first_line(error)}") from error

@@ -1,0 +1,111 @@
+"""The model that a run trains: loaded, adapted, and saved in a form that plain transformers or PEFT loads."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, set_seed
+
+from snaketune.config import Config
+from snaketune.config.hub import hub_model
+from snaketune.errors import UserError
+from snaketune.models import adapters, loading
+from snaketune.models.hardware import Hardware
+from snaketune.stages import pins
+from snaketune.stages.files import RESULTS, discard
+from snaketune.terminal import say
+from snaketune.training import sharding
+
+SAMPLED = 1024
+"""Values watched in each trainable tensor, to tell whether training moved it."""
+
+
+class Trainee:
+    def __init__(self, config: Config, name: str, stop_id: int, work: Path) -> None:
+        self.config, self.name, self.stop_id, self.work = config, name, stop_id, work
+        self.owner = config.adapter_owner(name)
+        self.start = loading.starting_weights(config, name)
+        self.stops = list(dict.fromkeys([stop_id, *loading.stop_ids(self.start.adapter or self.start.folder)]))
+        self.merges_parent = self.owner == name and self.start.adapter is not None
+
+    def merge_parent(self, hardware: Hardware) -> None:
+        """A new adapter needs the parent's own merged into the weights below it, which are then part of the result."""
+        if self.merges_parent and not (self.work / loading.MERGED_START).exists():
+            draft = self.work / "merging"
+            discard(draft)
+            loading.save(adapters.merged(loading.load(self.start, hardware, torch.float32)), draft)
+            draft.rename(self.work / loading.MERGED_START)
+
+    def load(self, hardware: Hardware, checkpoint: Path | None) -> Any:
+        """Weights that train are fp32, where small updates are not rounded away. Frozen ones need no more than half."""
+        if self.owner is None:
+            model = loading.load(replace(self.start, folder=checkpoint or self.start.folder), hardware, torch.float32)
+        else:
+            weights = replace(self.start, quantized=self.config.quantized(self.name))
+            if self.merges_parent:
+                weights = replace(weights, folder=self.work / loading.MERGED_START, adapter=None)
+            weights = replace(weights, adapter=checkpoint or weights.adapter)
+            model = loading.load(weights, hardware, hardware.dtype, trainable_adapter=True)
+            if weights.adapter is None:
+                known = self.stop_id in loading.stop_ids(weights.folder)
+                if not known:
+                    say(
+                        "the base does not end its replies on this template's stop token, so that token's row trains too"
+                    )
+                set_seed(self.config.seed_of(self.name))
+                model = adapters.add(model, self.config.models[self.name].lora or {}, None if known else self.stop_id)
+            self._name_base(model.peft_config["default"])
+        for parameter in trainable(model).values():
+            parameter.data = parameter.data.to(torch.float32, copy=parameter.is_cpu)
+        if not trainable(model):
+            raise UserError(f"models.{self.name}: no weight would be trained. Check `lora:`.")
+        loading.causal_model(model).generation_config = GenerationConfig(eos_token_id=self.stops)
+        return model
+
+    def _name_base(self, adapter: Any) -> None:
+        """As a user would name it, and not by its place in this machine's cache."""
+        assert self.owner
+        parent, base = self.config.models[self.owner].parent, self.config.base_of(self.name)
+        ref = None if parent else hub_model(base)
+        if parent and self.config.adapter_owner(parent):
+            base = (RESULTS / "models" / self.owner / loading.MERGED_START).as_posix()
+        elif parent:
+            base = (RESULTS / "models" / parent).as_posix()
+        adapter.base_model_name_or_path, adapter.revision = (ref.repo, pins.commit_of(ref)) if ref else (base, None)
+        if isinstance(adapter.target_modules, set):
+            adapter.target_modules = sorted(adapter.target_modules)
+
+    def save(self, model: Any, folder: Path, writes: bool) -> None:
+        """Every rank calls this, and the one that `writes` does so."""
+        state = sharding.whole(model.state_dict())
+        if not writes:
+            return
+        if self.owner is None:
+            if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+                state = {name: value for name, value in state.items() if name not in model.all_tied_weights_keys}
+            loading.save(model, folder, state)
+        else:
+            model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+            loading.causal_model(model).generation_config.save_pretrained(folder)
+            (folder / "README.md").unlink(missing_ok=True)
+        shutil.copytree(RESULTS / "tokens" / self.name / "tokenizer", folder, dirs_exist_ok=True)
+
+
+def trainable(model: Any) -> dict[str, torch.nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def sample(model: Any) -> dict[str, torch.Tensor]:
+    found = {}
+    for name, parameter in trainable(model).items():
+        values = (parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter).detach().flatten()
+        found[name] = values[:: max(1, len(values) // SAMPLED) | 1].cpu().clone()
+    return found
+
+
+def share_changed(model: Any, before: dict[str, torch.Tensor]) -> float:
+    sizes = {name: parameter.numel() for name, parameter in trainable(model).items()}
+    moved = sum(sizes[name] * (now != before[name]).double().mean().item() for name, now in sample(model).items())
+    return moved / sum(sizes.values())

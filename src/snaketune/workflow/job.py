@@ -1,0 +1,65 @@
+"""One stage as a process of its own: library noise goes to its log, and a failure becomes one message."""
+
+import errno
+import os
+import sys
+import traceback
+from contextlib import suppress
+
+from snaketune import terminal
+from snaketune.config import Config
+from snaketune.errors import Interrupted, UserError, first_line
+from snaketune.stages import graph, runner, signals
+from snaketune.stages.files import write_json
+from snaketune.stages.graph import Stage
+from snaketune.workflow import cards, frozen, work
+
+QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "true"}
+
+
+def run(config: Config, stage: Stage, force: bool) -> None:
+    terminal.divert_to_log(stage.log, stage.id)
+    signals.listen()
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)
+    if cpus := stage.resources.cpus or os.environ.get("SLURM_CPUS_PER_TASK"):
+        os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(cpus))
+    try:
+        held = cards.take(stage)
+        runner.run(config, stage, work.do, force)
+        del held
+    except Exception as error:
+        with suppress(OSError):
+            traceback.print_exc()
+        kind = Interrupted if isinstance(error, Interrupted) else UserError
+        raise kind(f"{stage.id}: {cause(error)}\nIts log: {stage.log}") from error
+
+
+def cause(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    # Rust and C++ writers report a full disk in their own words.
+    full = ("No space left", "quota exceeded", "File too large", "file write failed", "unexpected pos")
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(words in str(error) for words in full):
+        return "the disk is full. Earlier results and checkpoints are whole. Free space (`snaketune gc`) and run again."
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
+def for_snakemake(stage_id: str) -> None:
+    """The driver reads the failure, shows it, and decides whether another attempt could help."""
+    plan = frozen.Frozen.load()
+    if plan.driver:
+        signals.die_with(plan.driver)
+    for name in frozen.THREAD_VARIABLES:
+        os.environ.pop(name, None)
+    os.environ |= plan.threads
+    config = Config.model_validate(plan.config)
+    try:
+        run(config, graph.build(config)[stage_id], stage_id in plan.forced)
+    except UserError as error:
+        lasting = not isinstance(error, Interrupted) and isinstance(error.__cause__, UserError)
+        try:
+            write_json(frozen.FAILURES / f"{stage_id}.json", {"message": str(error), "lasting": lasting})
+        except OSError:
+            terminal.say(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,69 @@
+"""What each kind of stage does. Imports are local, so that a stage loads only the libraries that it uses."""
+
+from pathlib import Path
+
+from snaketune.config import Config
+from snaketune.config.references import user_function
+from snaketune.stages import pins
+from snaketune.stages.files import RESULTS, write_text
+from snaketune.stages.graph import Stage
+from snaketune.terminal import say
+
+
+def do(config: Config, stage: Stage, out: Path, key: str) -> None:
+    if stage.kind == "fetch":
+        _fetch(stage)
+    elif stage.kind == "datasets":
+        _prepare(config, stage.name, out)
+    elif stage.kind == "tokens":
+        _tokenize(config, stage.name, out)
+    elif stage.kind == "models":
+        from snaketune.training import launch
+
+        launch.train(config, stage.name, out)
+    elif stage.kind in ("baselines", "evals"):
+        from snaketune.evaluation import run
+
+        run.evaluate(config, stage, out)
+    elif stage.kind == "releases":
+        from snaketune.release import export
+
+        export.export(config, stage.name, out)
+    else:
+        from snaketune.report import page
+
+        write_text(stage.result, page.render(config, key))
+
+
+def _fetch(stage: Stage) -> None:
+    from snaketune.data import hub
+
+    assert stage.ref
+    say(f"getting {stage.ref.repo} at commit {pins.commit_of(stage.ref)[:8]}")
+    if stage.ref.kind == "model":
+        pins.model_folder(stage.ref)
+    else:
+        hub.download(stage.ref)
+
+
+def _prepare(config: Config, name: str, out: Path) -> None:
+    from snaketune import tasks
+    from snaketune.data import builders, prepare
+
+    dataset = config.datasets[name]
+    function = user_function(dataset.builder or "")
+    builder = builders.user_builder(*function) if function else tasks.builders().get(dataset.builder or "")
+    seed = config.seed if dataset.split.seed is None else dataset.split.seed
+    for line in prepare.describe(prepare.prepare(name, dataset, seed, builder, out)):
+        say(line)
+
+
+def _tokenize(config: Config, name: str, out: Path) -> None:
+    from snaketune.tokens import prepare, templates
+
+    model, base = config.models[name], pins.base_folder(config.base_of(name), weights=False)
+    source = RESULTS / "tokens" / model.parent / "tokenizer" if model.parent else base
+    tokenizer = templates.load_tokenizer(source, config.trusts_code(name))
+    datasets = {RESULTS / "datasets" / data: config.datasets[data].skip_bad_rows for data in model.data}
+    for line in prepare.describe(prepare.tokenize(name, model, tokenizer, prepare.context_length(base), datasets, out)):
+        say(line)
