@@ -9,6 +9,7 @@ import torch
 
 LOGITS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
 """4 MB in fp32 stays in a CPU's cache; 268 MB keeps a card busy."""
+IN_PLACE = "adds_gradient_in_place"
 
 
 def log_probs(
@@ -56,14 +57,14 @@ class _LogProbs(torch.autograd.Function):
             peak = logits.amax(1)
             total = torch.logaddexp(total, logits.sub_(peak[:, None]).exp_().sum(1).log_() + peak)
         ctx.save_for_backward(hidden, weight, bias, targets, total)
-        ctx.cap = cap
+        ctx.cap, ctx.buffer = cap, weight.grad if getattr(weight, IN_PLACE, False) else None
         return chosen - total
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, bias, targets, total = ctx.saved_tensors
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and ctx.buffer is None else None
         to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for part in _slices(hidden, weight):
             rows = weight[part].to(hidden.dtype)
@@ -79,4 +80,6 @@ class _LogProbs(torch.autograd.Function):
             to_hidden += to_logits @ rows
             if to_weight is not None:
                 to_weight[part] = to_logits.T @ hidden
+            elif ctx.buffer is not None:
+                ctx.buffer[part] += to_logits.T @ hidden
         return to_hidden.to(hidden.dtype), to_weight, to_bias, None, None

@@ -11,7 +11,7 @@ import torch
 
 from snaketune.config import Config
 from snaketune.errors import UserError, first_line
-from snaketune.models import allocator, fused, hardware, loading, suitability
+from snaketune.models import allocator, fused, hardware, in_place, loading, suitability
 from snaketune.stages import signals, store
 from snaketune.stages.files import RESULTS, read_json, write_json, write_text
 from snaketune.terminal import count, say
@@ -88,6 +88,8 @@ def _trainer(
         trainer.share = suitability.shares_prefixes(model, schedule.sequences_of(0))
     if sharded:
         model.reshard()
+    if trainer.share and device.device.type == "cpu" and arguments.world_size == 1:
+        trainer.buffers = in_place.Buffers(model)
     trainer.pass_size = estimate.tokens_per_pass if trainer.share else spec.setting("per_device_train_batch_size")
     trainer.guard(trainee, checkpoint, spec.save_minutes)
     return trainer
@@ -122,6 +124,7 @@ def _write_result(trainer: sft.Trainer, out: Path, resumed: int) -> None:
         "kept_step": best or len(history.loss),
         "shared_prefixes": trainer.share,
         "hardware": str(trainer.hardware),
+        "peak_card_bytes": torch.cuda.max_memory_allocated() if trainer.hardware.device.type == "cuda" else None,
         "processes": trainer.args.world_size,
     }
     write_json(out / "training.json", asdict(history) | details)

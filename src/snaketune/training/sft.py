@@ -8,7 +8,7 @@ import torch
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
-from snaketune.models import forward, scoring
+from snaketune.models import forward, in_place, scoring
 from snaketune.models.hardware import Hardware
 from snaketune.terminal import say
 from snaketune.tokens.order import Schedule
@@ -40,6 +40,7 @@ class Trainer(Guarded, SFTTrainer):
     ) -> None:
         self.schedule, self.test, self.hardware = schedule, test, hardware
         self.share, self.pass_size, self.sharded = False, 1, sharded
+        self.buffers: in_place.Buffers | None = None
         nothing = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
         SFTTrainer.__init__(
             self, model, settings, list, train_dataset=nothing, eval_dataset=nothing, processing_class=tokenizer
@@ -69,6 +70,8 @@ class Trainer(Guarded, SFTTrainer):
         ranks = self.args.world_size
         self.step_loss = torch.zeros((), device=self.hardware.device)
         passes = self._my_passes(sequences)
+        if self.buffers:
+            self.buffers.begin_step()
         # One autocast around all passes, so that each weight is cast once a step.
         with self.hardware.autocast(cache=not self.sharded):
             for number, (batch, weight) in enumerate(passes, 1):
@@ -106,6 +109,8 @@ class Trainer(Guarded, SFTTrainer):
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         sequences = [sequence for row in range(len(self.test)) for sequence in self.test[row]]
         self.model.eval()
+        if self.buffers:
+            self.buffers.refresh()
         with self.hardware.autocast(cache=not self.sharded):
             total = scoring.summed_log_probs(self.model, sequences, self.share).sum()
         if self.sharded:
