@@ -52,7 +52,10 @@ def fair_seed(rows: TokenRows, model: Any, steps: int, size: int) -> tuple[int, 
 
 def run_trl(name: str, schedule: Schedule, steps: int, base: str) -> tuple[float, float]:
     sequences = [sequence for step in range(steps) for sequence in schedule.sequences_of(step)]
-    rows = [{"input_ids": s.ids.tolist(), "labels": np.where(s.trained, s.ids.astype(int), -100).tolist()} for s in sequences]
+    rows = [
+        {"input_ids": s.ids.tolist(), "labels": np.where(s.trained, s.ids.astype(int), -100).tolist()}
+        for s in sequences
+    ]
     longest = max(len(sequence.ids) for sequence in sequences)
     precision = {"bf16": "bf16" in str(hardware.detect()), "learning_rate": workloads.TRAIN["learning_rate"]}
     settings = TRL[name] | precision | {"max_length": max(512, longest) if name == "packing" else None}
@@ -80,7 +83,9 @@ def compare(work: str, options: argparse.Namespace, folder: Path) -> None:
     schedule = Schedule(rows, workloads.enter(folder, config).config.models[work], 0)
     print(f"{work} on {hardware.detect()}: an epoch's tokens / tokens_computed is {ratio:.2f}", flush=True)
     candidates = [name for name in options.trl if name != "defaults"]
-    trials = {name: run_trl(name, schedule, 1, base) for name in options.trl if len(candidates) > 1 or name == "defaults"}
+    trials = {
+        name: run_trl(name, schedule, 1, base) for name in options.trl if len(candidates) > 1 or name == "defaults"
+    }
     for name, (seconds, peak) in trials.items():
         print(f"  TRL {name}, the first step: {seconds:.1f} s, {peak:.2f} GB", flush=True)
     best = min(candidates, key=lambda name: trials.get(name, (0, 0)))
@@ -88,7 +93,10 @@ def compare(work: str, options: argparse.Namespace, folder: Path) -> None:
     for _ in range(options.repeats):
         ours.append(figures(result, workloads.run_stage(f"models/{work}", "--force")))
         theirs.append(run_trl(best, schedule, options.steps, base))
-        print("  snaketune {:.1f} s, {:.2f} GB; TRL {} {:.1f} s, {:.2f} GB".format(*ours[-1], best, *theirs[-1]), flush=True)
+        print(
+            "  snaketune {:.1f} s, {:.2f} GB; TRL {} {:.1f} s, {:.2f} GB".format(*ours[-1], best, *theirs[-1]),
+            flush=True,
+        )
     counts = json.loads(result.read_text())
     speedup = statistics.median(trl[0] / own[0] for own, trl in zip(ours, theirs, strict=True))
     print(f"  median {speedup:.2f}x; {counts['tokens']:,} tokens / {counts['tokens_computed']:,} computed", flush=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import workflow
-from snaketune.cli import tokens
 from snaketune.stages.plan import Plan
+from snaketune.workflow import early
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAIN = {"learning_rate": 2e-4, "per_device_train_batch_size": 16}
@@ -29,7 +29,6 @@ def datasets(data: Path) -> dict[str, dict[str, Any]]:
             "options": {"databases": str(data / "spider/database")},
         },
         "agent": agent | {"options": {"max_characters": 400}},
-        "short-agent": agent | {"options": {"max_characters": 16}},
         "gsm8k": {
             "source": str(data / "gsm8k/train.jsonl"),
             "columns": {"prompt": "question", "completion": "answer"},
@@ -44,19 +43,19 @@ def enter(folder: Path, config: dict[str, Any]) -> Plan:
     os.chdir(folder)
     Path("config/config.yaml").write_text(json.dumps(config))
     plan = workflow.plan()
-    plan, errors = tokens.build([], plan, [stage for stage in plan.stages if stage.startswith(("tokens/", "datasets/"))])
+    plan, errors = early.build([], plan, [stage for stage in plan.stages if stage.startswith(("tokens/", "datasets/"))])
     if errors:
         sys.exit(str(errors))
     return plan
 
 
-def peak_of(*arguments: str) -> int:
+def peak_of(*arguments: str, folder: Path = Path()) -> int:
     """Runs Python with these arguments, and returns its peak resident memory in bytes."""
-    with Path("output.log").open("a") as log:
-        process = subprocess.Popen([sys.executable, *arguments], stdout=log, stderr=log)
+    with (folder / "output.log").open("a") as log:
+        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=log, stderr=log)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise RuntimeError(f"{' '.join(arguments)} failed:\n{Path('output.log').read_text()[-2000:]}")
+        raise RuntimeError(f"{' '.join(arguments)} failed:\n{(folder / 'output.log').read_text()[-2000:]}")
     return usage.ru_maxrss * 1024
 
 

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from snaketune.errors import UserError
 from snaketune.workflow.job import cause
 
-COMMANDS = ("init", "check", "show", "run", "gc")
+COMMANDS = ("init", "check", "show", "run", "submit", "gc")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

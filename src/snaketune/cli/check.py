@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from snaketune import workflow
-from snaketune.cli import tokens
 from snaketune.config import Config
 from snaketune.errors import UserError
 from snaketune.stages.files import RESULTS, read_json
 from snaketune.terminal import count, table
+from snaketune.workflow import early, work
 
 SAMPLED_STEPS = 40
 
@@ -29,7 +29,7 @@ def main(options: argparse.Namespace) -> None:
 
     plan = workflow.plan(options.configfile)
     wanted = [stage.id for stage in plan.stages.values() if stage.kind in ("datasets", "tokens")]
-    plan, errors = tokens.build(options.configfile, plan, wanted)
+    plan, errors = early.build(options.configfile, plan, wanted)
     for stage in (plan.stages[stage_id] for stage_id in wanted if not plan.verdicts[stage_id].reason):
         summary = read_json(stage.result / "summary.json")
         lines = datasets.describe(summary) if stage.kind == "datasets" else tokenized.describe(summary)
@@ -39,15 +39,16 @@ def main(options: argparse.Namespace) -> None:
             errors[f"models/{stage.name}"] = str(error)
         print("\n  ".join([f"{'Dataset' if stage.kind == 'datasets' else 'Model'} {stage.name}", *lines]))
     for name, spec in plan.config.evals.items():
-        data = f"datasets/{spec.data}"
-        if not plan.verdicts[data].reason and not read_json(RESULTS / data / "summary.json")["test"]:
-            errors[f"evals/{name}"] = f"'{spec.data}' has no test rows. Raise its `split.test`, or give `source.test`."
+        try:
+            if not plan.verdicts[f"datasets/{spec.data}"].reason:
+                work.require_test_rows(plan.config, name)
+        except UserError as error:
+            errors[f"evals/{name}"] = str(error)
     rows = [[f"  {stage.id}", plan.verdicts[stage.id].reason] for stage in plan.stale]
     print(f"Will run\n{table(rows)}" if rows else "Nothing will run: every result is current.")
     for notice in plan.notices:
         print(f"notice: {notice}")
-    if errors:
-        raise UserError("\nerror: ".join(f"{stage}: {message}" for stage, message in errors.items()))
+    early.raise_all(errors)
 
 
 def _training(config: Config, name: str, card_gb: float | None) -> list[str]:

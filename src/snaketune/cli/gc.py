@@ -39,7 +39,7 @@ def main(options: argparse.Namespace) -> None:
 
 def unused(plan: Plan) -> dict[Path, str]:
     """Never anything under results/, nor what a stale stage is about to bring back or may resume."""
-    found = {folder: "checkpoints of a finished run" for folder in sorted(store.CHECKPOINTS.glob("*/*"))}
+    found = dict.fromkeys(sorted(store.CHECKPOINTS.glob("*/*")), "checkpoints of a finished run")
     for root, what in ((store.KEPT, "displaced result"), (store.WORK, "unfinished work")):
         for kind in sorted(root.glob("*")):
             for folder in sorted(kind.glob("/".join("*" * DEPTH.get(kind.name, 2)))):

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import workflow
-from snaketune.cli import tokens
 from snaketune.errors import UserError, nearest
 from snaketune.stages.files import RESULTS
+from snaketune.workflow import early
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧]")
 
@@ -31,9 +31,8 @@ def main(options: argparse.Namespace) -> None:
     plan = workflow.plan(options.configfile)
     if options.model not in plan.config.models:
         raise UserError(f"there is no model '{options.model}'. {nearest(options.model, plan.config.models)}")
-    plan, errors = tokens.build(options.configfile, plan, [f"tokens/{options.model}"])
-    if errors:
-        raise UserError("\nerror: ".join(f"{stage}: {message}" for stage, message in errors.items()))
+    plan, errors = early.build(options.configfile, plan, [f"tokens/{options.model}"])
+    early.raise_all(errors)
     folder = RESULTS / "tokens" / options.model
     rows = TokenRows(folder, options.split)
     if not 1 <= options.first <= len(rows) or options.rows < 1:

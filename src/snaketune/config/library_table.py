@@ -49,7 +49,7 @@ def _describe(settings: Any) -> dict[str, dict[str, Any]]:
     return table
 
 
-if __name__ == "__main__":
+def write() -> None:
     sections = (
         f'"{name}": {{\n' + ",\n".join(f'  "{key}": {json.dumps(entry)}' for key, entry in table.items()) + "\n}"
         for name, table in from_installed().items()

@@ -57,6 +57,8 @@ def dangling(values: dict[str, Any], valid: Config, catalog: Catalog) -> Iterato
         yield from _lineage_problems(valid, name)
     for name, evaluation in valid.evals.items():
         yield from refer(("evals", name, "data"), evaluation.data, "dataset", names["datasets"])
+        if evaluation.data in valid.datasets and valid.datasets[evaluation.data].split.test == 0:
+            yield ("evals", name, "data"), f"'{evaluation.data}' has no test rows. Raise its `split.test` above 0."
         for index, scored in enumerate(evaluation.models):
             yield from refer(("evals", name, "models", index), scored, "model", names["models"])
         if not names["models"] and not evaluation.models:

@@ -59,7 +59,7 @@ class Layout:
         def context(*also: str) -> dict[str, str]:
             parts = take("prompt", also=also)
             if not parts:
-                return {"prompt": column for column in take("input").values()}
+                return {"prompt": take("input")["input"]} if take("input") else {}
             # A prompt that the user has named is the whole prompt, unless `input` is named too.
             return parts | (take("input", "history") if "prompt" not in given or "input" in given else {})
 

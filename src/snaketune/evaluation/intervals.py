@@ -37,11 +37,14 @@ def _mean_and_variance(
 
 
 def of_mean(scores: Sequence[float], weights: Sequence[float], groups: Sequence[Hashable]) -> Interval:
-    """One unit gives no interval."""
+    """On a log scale for scores that cannot be negative, such as losses, which are skewed. One unit gives none."""
     mean, variance, units = _mean_and_variance(scores, weights, groups)
     if units < 2:
         return Interval(mean, None, None)
     margin = student(units - 1) * math.sqrt(variance)
+    if min(scores) >= 0 and mean > 0:
+        factor = math.exp(min(margin / mean, 20))
+        return Interval(mean, mean / factor, mean * factor)
     return Interval(mean, mean - margin, mean + margin)
 
 

@@ -9,7 +9,7 @@ from snaketune.config import Config
 from snaketune.data.rows import read_rows
 from snaketune.errors import BadRow, UserError
 from snaketune.evaluation import cases, cautions, predict, scores
-from snaketune.models import allocator, hardware, loading, suitability
+from snaketune.models import hardware, inference, loading, suitability
 from snaketune.stages.files import RESULTS, read_json, write_json
 from snaketune.stages.graph import Stage
 from snaketune.tasks import metrics
@@ -36,9 +36,7 @@ def evaluate(config: Config, stage: Stage, out: Path) -> None:
     if answered or asked:
         device = hardware.for_evaluation()
         say(f"scoring {count(len(rows), 'row')} on {device}")
-        model = loading.load(weights, device, device.dtype)
-        if device.device.type == "cpu":
-            allocator.keep_freed_memory()
+        model = inference.load(weights, device)
         sample = [Tokens(np.array(case.prompt), np.zeros(0)) for case in asked[:2]] or answered[0].sequences
         share = suitability.shares_prefixes(model, sample)
         if answered and "loss" in needs:

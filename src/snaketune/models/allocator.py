@@ -1,6 +1,6 @@
 """Makes glibc reuse the memory of large tensors.
 
-By default it hands each back to the kernel, and a training step on a CPU then spends a third of its time in page faults.
+By default it hands each back to the kernel, and a step on a CPU then spends a third of its time in page faults.
 """
 
 import ctypes

@@ -42,7 +42,9 @@ class Buffers:
             if weight not in self.halves:
                 self.halves[weight] = working.to(torch.get_autocast_dtype("cpu"))
             working = self.halves[weight]
-        return _Linear.apply(inputs.to(working.dtype), weight, working, None if bias is None else bias.to(working.dtype))
+        return _Linear.apply(
+            inputs.to(working.dtype), weight, working, None if bias is None else bias.to(working.dtype)
+        )
 
 
 class _Linear(torch.autograd.Function):

@@ -19,7 +19,7 @@ def differences(stamp: Stamp, now: Identity) -> list[str]:
         if before.get(name, ...) != after.get(name, ...)
     ]
     files = [
-        f"{name} {'is new' if name not in stamp['inputs'] else 'changed' if name in now.inputs else 'is no longer used'}"
+        f"{name} {'is new' if name not in stamp['inputs'] else 'changed' if name in now.inputs else 'is not used'}"
         for name in sorted(stamp["inputs"].keys() | now.inputs.keys())
         if stamp["inputs"].get(name) != now.inputs.get(name)
     ]

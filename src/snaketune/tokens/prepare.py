@@ -92,8 +92,8 @@ def _write_split(
             raise refused.stop("Mend them, or set `skip_bad_rows: true` on the dataset to go on without them.")
         if split == "train" and counts["too_long"] > model.max_too_long * total:
             raise UserError(
-                f"models.{name}: {counts['too_long']:,} of {total:,} rows do not fit {encoder.max_length:,} tokens, even "
-                f"without their older turns (first: {faults.first[0].partition(': ')[0]}). "
+                f"models.{name}: {counts['too_long']:,} of {total:,} rows do not fit {encoder.max_length:,} tokens, "
+                f"even without their older turns (first: {faults.first[0].partition(': ')[0]}). "
                 "Raise `train.max_length`, or `max_too_long` to train on the rest."
             )
         if split == "train" and not all(kept.values()):

@@ -51,9 +51,7 @@ class Trainee:
             if weights.adapter is None:
                 known = self.stop_id in loading.stop_ids(weights.folder)
                 if not known:
-                    say(
-                        "the base does not end its replies on this template's stop token, so that token's row trains too"
-                    )
+                    say("the base never stops on this template's stop token, so that token's row trains too")
                 set_seed(self.config.seed_of(self.name))
                 model = adapters.add(model, self.config.models[self.name].lora or {}, None if known else self.stop_id)
             for module in model.modules():

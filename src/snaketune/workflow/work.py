@@ -4,8 +4,9 @@ from pathlib import Path
 
 from snaketune.config import Config
 from snaketune.config.references import user_function
+from snaketune.errors import UserError
 from snaketune.stages import pins
-from snaketune.stages.files import RESULTS, write_text
+from snaketune.stages.files import RESULTS, read_json, write_text
 from snaketune.stages.graph import Stage
 from snaketune.terminal import say
 
@@ -20,10 +21,14 @@ def do(config: Config, stage: Stage, out: Path, key: str) -> None:
     elif stage.kind == "models":
         from snaketune.training import launch
 
+        for evaluation in config.evals_of(stage.name):
+            if config.evals[evaluation].data in config.models[stage.name].data:
+                require_test_rows(config, evaluation)
         launch.train(config, stage.name, out)
     elif stage.kind in ("baselines", "evals"):
         from snaketune.evaluation import run
 
+        require_test_rows(config, stage.evaluation)
         run.evaluate(config, stage, out)
     elif stage.kind == "releases":
         from snaketune.release import export
@@ -33,6 +38,14 @@ def do(config: Config, stage: Stage, out: Path, key: str) -> None:
         from snaketune.report import page
 
         write_text(stage.result, page.render(config, key))
+
+
+def require_test_rows(config: Config, evaluation: str) -> None:
+    data = config.evals[evaluation].data
+    if not read_json(RESULTS / "datasets" / data / "summary.json")["test"]:
+        raise UserError(
+            f"evals.{evaluation}: '{data}' has no test rows. Raise its `split.test`, or give `source.test`."
+        )
 
 
 def _fetch(stage: Stage) -> None:

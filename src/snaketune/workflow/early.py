@@ -38,3 +38,8 @@ def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[P
             errors[stage.id] = str(error)
             blocked.add(stage.id)
     return workflow.plan(paths), errors
+
+
+def raise_all(errors: dict[str, str]) -> None:
+    if errors:
+        raise UserError("\nerror: ".join(f"{stage}: {message}" for stage, message in errors.items()))

@@ -1,0 +1,84 @@
+"""Run what is stale on Hugging Face Jobs, and bring the results home.
+
+Submitting again resumes from the last checkpoint. While a job is still running, it follows that job instead.
+"""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from snaketune import workflow
+from snaketune.errors import UserError, first_line
+from snaketune.stages import locks
+from snaketune.terminal import say
+from snaketune.workflow import closing, early
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--flavor", default="a10g-large", help="from `hf jobs hardware` (default: a10g-large)")
+    parser.add_argument("--timeout", default="4h", help="such as 90m or 4h (default: 4h)")
+    parser.add_argument("--repo", help="a private dataset repo for this workspace (default: YOU/snaketune-FOLDER)")
+    parser.add_argument("--namespace", help="the user or organisation that pays (default: you)")
+    parser.add_argument("--image", default="python:3.12", help="any image with Python 3.11 or later and pip")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--detach", action="store_true", help="return once the job is started")
+    choice.add_argument("--fetch", action="store_true", help="start nothing: wait for the last job and get its results")
+
+
+def main(options: argparse.Namespace) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import get_token
+
+    if not re.fullmatch(r"[1-9]\d*(\.\d+)?[smhd]|[1-9]\d*", options.timeout):
+        raise UserError(f"--timeout: '{options.timeout}' is not a time. Write it as 90m, 4h or 2d.")
+    if not get_token():
+        raise UserError("you are not logged in to the Hub. Run `hf auth login` with a token that may write.")
+    try:
+        _submit(options)
+    except Exception as error:
+        if not type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore")):
+            raise
+        said = getattr(error, "server_message", None) or first_line(error)
+        raise UserError(f"the Hub: {said}. Check the token's rights, the options and the network.") from None
+
+
+def _submit(options: argparse.Namespace) -> None:
+    from huggingface_hub import whoami
+
+    from snaketune.jobs import bundle, submission
+    from snaketune.jobs.mirror import Mirror
+
+    plan, job = workflow.plan(), submission.last()
+    if options.fetch and not job:
+        raise UserError("no job was submitted from this workspace. Leave out --fetch.")
+    running = job and submission.status(Mirror(job["repo"]), job)[0] not in submission.ENDED
+    if not running and not options.fetch:
+        bundle.user_files(plan)
+        # A fault in the data is found here, before a card is paid for.
+        plan, errors = early.build([], plan, [s.id for s in plan.stages.values() if s.kind in ("datasets", "tokens")])
+        early.raise_all(errors)
+        user, folder = whoami()["name"], re.sub(r"[^A-Za-z0-9]+", "-", Path.cwd().name).strip("-")[:80] or "workspace"
+        mirror = Mirror(options.repo or (job["repo"] if job else f"{user}/snaketune-{folder}"))
+        mirror.create()
+        with locks.hold_workspace():
+            plan = submission.bring_home(mirror)
+            if not submission.has_work(plan):
+                say(f"Nothing to submit: every result is current.\n{closing.summary(plan)}")
+                return
+            job = submission.start(
+                plan, mirror, options.flavor, options.timeout, options.image, options.namespace or user
+            )
+    assert job
+    if options.detach:
+        say(
+            f"{job['url']} is {'still running' if running else 'started'}. `snaketune submit --fetch` gets its results."
+        )
+        return
+    mirror = Mirror(job["repo"])
+    submission.follow(mirror, job)
+    with locks.hold_workspace():
+        plan = submission.bring_home(mirror)
+    submission.verdict_on(mirror, job, plan)
+    say(closing.summary(plan))

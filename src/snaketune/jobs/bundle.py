@@ -1,0 +1,66 @@
+"""What a job starts from: the config, the files that stages read, this very package, and the command that runs them."""
+
+import io
+import re
+import tarfile
+from importlib import metadata
+from pathlib import Path
+
+from snaketune import workflow
+from snaketune.config import DEFAULT_CONFIG
+from snaketune.config.hub import hub_model
+from snaketune.errors import UserError
+from snaketune.jobs.mirror import BUNDLE
+from snaketune.stages import inputs, record
+from snaketune.stages.files import files_under
+from snaketune.stages.plan import Plan
+
+RUNTIME = ".runtime"
+UNPACK = f"""
+import os, sys, tarfile, tempfile
+from huggingface_hub import hf_hub_download
+archive = hf_hub_download(os.environ["SNAKETUNE_REPO"], "{BUNDLE}", repo_type="dataset")
+os.chdir(tempfile.mkdtemp())
+tarfile.open(archive).extractall(filter="data")
+os.environ["PYTHONPATH"] = os.path.abspath("{RUNTIME}")
+os.execv(sys.executable, [sys.executable, "-m", "snaketune.jobs.machine"])
+"""
+
+
+def command() -> list[str]:
+    """Installs the library versions that are installed here. No value of the user's is part of the shell's text."""
+    names = [re.split(r"[^\w.-]", line)[0] for line in metadata.requires("snaketune") or [] if "extra ==" not in line]
+    pinned = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in names]
+    return ["sh", "-c", 'python -m pip install --quiet "$@" && exec python -c "$0"', UNPACK, *pinned]
+
+
+def user_files(plan: Plan) -> list[Path]:
+    """Only what some stage reads leaves the machine."""
+    found = {DEFAULT_CONFIG, *([record.RECORD] if record.RECORD.exists() else [])}
+    found |= {
+        Path(name) for verdict in plan.verdicts.values() for name in verdict.identity.inputs if Path(name).is_file()
+    }
+    for model in plan.config.models.values():
+        if model.base and not hub_model(model.base):
+            found |= set(inputs.model_files(model.base, weights=True))
+    if outside := sorted(path for path in found if path.is_absolute() or ".." in path.parts):
+        raise UserError(
+            f"{outside[0]}: a job has only the workspace. Copy or link this into it, and name it by a relative path."
+        )
+    return sorted(found)
+
+
+def write(plan: Plan, archive: Path) -> None:
+    package, bundled = Path(workflow.__file__).parents[1], workflow.bundled()
+    files = {str(path): path for path in user_files(plan)}
+    files |= {f"{RUNTIME}/snaketune/{path.relative_to(package)}": path for path in files_under(package)}
+    for path in (bundled / "Snakefile", *files_under(bundled / "rules"), *files_under(bundled / "scripts")):
+        files[f"{RUNTIME}/snaketune/bundled/{path.relative_to(bundled)}"] = path
+    version = metadata.version("snaketune")
+    details = f"Metadata-Version: 2.1\nName: snaketune\nVersion: {version}\n".encode()
+    with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
+        for name, path in files.items():
+            tar.add(path, name)
+        entry = tarfile.TarInfo(f"{RUNTIME}/snaketune-{version}.dist-info/METADATA")
+        entry.size = len(details)
+        tar.addfile(entry, io.BytesIO(details))

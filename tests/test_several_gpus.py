@@ -1,0 +1,55 @@
+import os
+
+import pytest
+from safetensors.torch import load
+from workspaces import model
+
+from snaketune.config.resources import GpuResources
+from snaketune.stages.graph import Stage
+from snaketune.workflow import cards
+
+
+@pytest.mark.parametrize(
+    ("strategy", "settings"),
+    [
+        ("ddp", {}),
+        ("fsdp", {}),
+        pytest.param("ddp", {"lora": {}, "quantize": "nf4"}, marks=pytest.mark.slow),
+        pytest.param("fsdp", {"lora": {}}, marks=pytest.mark.slow),
+    ],
+)
+def test_two_processes_give_one_processs_weights(workspace, strategy, settings):
+    # An epoch's last step holds one row, which leaves a rank idle.
+    workspace.config["datasets"]["chat"]["split"] = {"test": 0}
+    workspace.folder.joinpath("chat.jsonl").write_text(
+        "".join(workspace.folder.joinpath("chat.jsonl").open().readlines()[:25])
+    )
+    train = {"max_steps": 6, "save_steps": 3, "learning_rate": 0.001}
+    workspace.build(models={"one": model(train, **settings)})
+    workspace.write(models={"two": model(train, resources={"gpu": 2, "strategy": strategy}, **settings)})
+    assert "training on" in workspace.run("snakemake", "--cores", "1", "--resources", "gpu=2")
+    training = workspace.read("models/two/training.json")
+    assert (training["processes"], training["shared_prefixes"]) == (2, True)
+    assert training["loss"] == pytest.approx(workspace.read("models/one/training.json")["loss"], rel=1e-4)
+    one, two = load(workspace.weights("one")), load(workspace.weights("two"))
+    assert one.keys() == two.keys()
+    assert max((one[name] - two[name]).abs().max() for name in one) < 1e-4
+
+    # Its checkpoint resumes on another number of processes.
+    (kept,) = workspace.folder.glob(".snaketune/checkpoints/two/*/checkpoint-3")
+    work = workspace.folder / ".snaketune/work/models/three" / kept.parent.name
+    work.mkdir(parents=True)
+    kept.rename(work / kept.name)
+    workspace.build(models={"three": model(train, **settings)})
+    assert workspace.read("models/three/training.json")["resumed_from_step"] == 3
+    assert max((one[name] - value).abs().max() for name, value in load(workspace.weights("three")).items()) < 1e-4
+
+
+def test_jobs_side_by_side_get_different_cards(workspace, monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    seen, held = [], []
+    for gpus in (1, 2, 0):
+        monkeypatch.setenv(cards.VISIBLE, "4,5,6")
+        held += cards.take(Stage("models", "m", resources=GpuResources(gpu=gpus)))
+        seen.append(os.environ[cards.VISIBLE])
+    assert seen == ["4", "5,6", ""]

@@ -1,0 +1,69 @@
+"""Against a real one-node SLURM, with the shipped profile unedited."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from workspaces import model, wait_for
+
+PROJECT = Path(__file__).parents[1]
+SANDBOX = Path(os.environ.get("SLURM_SANDBOX") or PROJECT.parent / "shared" / "slurm-sandbox")
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """The words that run a command inside the cluster."""
+    if not (SANDBOX.exists() and shutil.which("slurmctld") and os.geteuid() == 0):
+        pytest.skip("needs root, slurm-wlm, munge, iproute2, and SLURM_SANDBOX set to the script that starts them")
+    folder = tempfile.mkdtemp()
+    monkeypatch.setenv("SLURM_DIR", folder)
+    try:
+        subprocess.run(["bash", SANDBOX, "start"], check=True)
+        yield "bash", str(SANDBOX), "exec"
+    finally:
+        subprocess.run(["bash", SANDBOX, "stop"], check=True)
+        shutil.rmtree(folder)
+
+
+def test_models_are_jobs_with_their_own_resources_and_an_interrupted_one_resumes(workspace, cluster):
+    small = {"cpus": 1, "mem_mb": 2000}
+    models = {
+        "long": model({"max_steps": 600, "logging_steps": 1}, resources=small | {"runtime": 30, "partition": "gpu"}),
+        "child": model(parent="long", resources=small | {"gpu_model": "fake", "mem_mb": 2100}),
+        "other": model(resources={"gpu": 0, "cpus": 1, "mem_mb": 2200, "runtime": "1h"}),
+        "wrong": model(lora={"target_modules": ["nope"]}, resources=small),
+    }
+    workspace.write(models=models).run("snaketune", "check", fails=True)
+    shutil.copytree(PROJECT / "profiles", "profiles")
+    driver, log = workspace.start(*cluster, "snakemake", "--profile", "profiles/slurm"), Path("logs/models/long.log")
+
+    def jobs(rule):
+        shown = workspace.run(*cluster, "scontrol", "show", "job", "--oneliner").splitlines()
+        return [line for line in shown if f"Comment=rule_{rule} " in line]
+
+    try:
+        wait_for(lambda: driver.poll() is not None or log.exists() and "step 2:" in log.read_text())
+        job = re.match(r"JobId=(\d+)", jobs("train_long")[0])[1]
+        workspace.write(models={})  # queued jobs keep the plan of the start
+        workspace.run(*cluster, "scancel", "--signal=USR1", job)
+        wait_for(lambda: workspace.checkpoints("long"), seconds=30)
+        workspace.run(*cluster, "scancel", job)
+        said = driver.communicate(timeout=400)[0]
+    finally:
+        driver.kill()
+    assert driver.returncode
+    assert "'nope' matches no layer" in said
+    assert [len(jobs(f"train_{name}")) for name in models] == [2, 1, 1, 1], said
+    assert workspace.read("models/long/training.json")["resumed_from_step"] >= 2
+    expected = {
+        "long": ["Partition=gpu", "TimeLimit=00:30:00", "MinMemoryNode=2000M", "TresPerJob=gres:gpu:1"],
+        "child": ["Partition=cpu", "TimeLimit=04:00:00", "MinMemoryNode=2100M", "gres:gpu:fake:1"],
+        "other": ["TimeLimit=01:00:00", "MinMemoryNode=2200M"],
+    }
+    for name, words in expected.items():
+        assert all(word in jobs(f"train_{name}")[-1] for word in [*words, "JobState=COMPLETED"]), jobs(f"train_{name}")
+    assert "gres" not in jobs("train_other")[0]
