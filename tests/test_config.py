@@ -74,7 +74,7 @@ def test_the_table_of_settings_is_that_of_the_installed_libraries():
 def test_the_reference_lists_every_key():
     page = (Path(__file__).parents[1] / "docs/config.md").read_text()
     for section in config.Config.model_json_schema()["$defs"].values():
-        assert not [key for key in section["properties"] if f"{key}`" not in page]
+        assert not [key for key in section["properties"] if f"{key}`" not in page and f"`{key}." not in page]
 
 
 def test_planning_imports_nothing_heavy():

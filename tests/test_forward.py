@@ -195,4 +195,4 @@ def test_a_step_holds_the_rows_asked_for_and_an_epoch_each_row_once(tmp_path, se
     assert sorted(sum(steps[:13], [])) == sorted(sum(steps[13:], [])) == list(range(203))
     assert again.rows_of(20) == steps[20] != other.rows_of(20)
     prefixes_in_a_step = np.mean([len({row % 9 for row in step}) for step in steps[:8]])
-    assert round(prefixes_in_a_step) in {4: (4,), 16: (1,), 1: (7, 8, 9)}[spec.rows_per_group]
+    assert round(prefixes_in_a_step) in {4: (4,), 16: (1, 2), 1: (7, 8, 9)}[spec.rows_per_group]

@@ -2,13 +2,15 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from snaketune.config.datasets import Dataset
 from snaketune.data import prepare
-from snaketune.data.rows import placed_rows, read_rows
+from snaketune.data.rows import placed_rows
+from snaketune.errors import UserError
 
 COLUMNS = {
     "glaive/conversations.json": {},
@@ -17,7 +19,7 @@ COLUMNS = {
     "tau_airline/runs.json": {"messages": "traj"},
 }
 NOT_TEXT = {"role", "from", "type"}
-FAULTY = {"sharegpt_empty_turn.json"}
+FAULTY = {"sharegpt_empty_turn.json": "1: conversations[1]: the reply is empty"}
 
 
 def plain_reading(path):
@@ -50,13 +52,13 @@ def test_each_file_is_read_whole_or_its_faulty_rows_are_named(public_data, tmp_p
     for path in paths:
         out = Path(tmp_path, path.name)
         out.mkdir()
-        settings = {"columns": COLUMNS.get(pattern, {}), "deduplicate": False, "skip_bad_rows": True}
+        settings = {"columns": COLUMNS.get(pattern, {}), "deduplicate": False}
         dataset = Dataset.model_validate({"source": str(path), "split": {"test": 0}} | settings)
-        summary = prepare.prepare("d", dataset, 42, None, out)
-        skipped = list(read_rows(out / "skipped.jsonl")) if summary["skipped"] else []
-        assert bool(skipped) == (path.name in FAULTY), skipped[:1]
-        assert all(entry["place"].startswith(f"{path}:") for entry in skipped)
-        expected = [row for row in plain_reading(path) if row not in [entry["row"] for entry in skipped]]
-        for given, (place, ours) in zip(expected, placed_rows(out, "train"), strict=True):
+        if path.name in FAULTY:
+            with pytest.raises(UserError, match=re.escape(f"{path}:{FAULTY[path.name]}")):
+                prepare.prepare("d", dataset, 42, None, out)
+            continue
+        prepare.prepare("d", dataset, 42, None, out)
+        for given, (place, ours) in zip(plain_reading(path), placed_rows(out, "train"), strict=True):
             found = "\n".join(texts(ours))
             assert not [text for text in texts(given) if text.strip() not in found], place

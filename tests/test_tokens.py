@@ -1,4 +1,5 @@
 import random
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from snaketune.tokens.store import TokenRows
 
 PIECES = [*tiny.WORDS, "é", "漢字", "🙂", "007", "\n", "\n\n", "    return x", ":", '"', "{a}"]
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Rain", "parameters": {"type": "object"}}}]
+cache_encoder = cache(Encoder)
 
 
 def with_template(name, features=(), **options):
@@ -28,7 +30,7 @@ def chat(*texts):
 
 def replies(tokenizer, row, max_length=4096, train_on="replies"):
     """For each run of trained tokens, the ids before it and its text."""
-    encoded = next(Encoder(tokenizer, max_length, train_on).encode([row]))
+    encoded = next(cache_encoder(tokenizer, max_length, train_on).encode([row]))
     assert encoded.fault is None, encoded.fault
     found = []
     for ids, trained in encoded.sequences:

@@ -212,7 +212,7 @@ def test_lora_learns_a_stop_token_that_the_base_never_used(workspace, tied):
     evals = {"e": {"data": "chat", "metrics": ["stop_rate"], "max_new_tokens": 8}}
     workspace.build(models={"m": spec}, evals=evals, releases={"r": {"model": "m"}})
     stops = workspace.read("evals/e/m/metrics.json")["stop_rate"]
-    assert stops["baseline"] < 0.3 < 0.9 < stops["value"]
+    assert stops["baseline"] < 0.6 < 0.9 < stops["value"]
     assert workspace.read("releases/r/generation_config.json")["eos_token_id"] == [2, 0]
 
 

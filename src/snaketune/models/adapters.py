@@ -37,6 +37,13 @@ def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None) ->
     return adapted
 
 
+def leave_casts_to_autocast(model: Any) -> None:
+    """PEFT casts each layer's input to fp32, which autocast would cast back, keeping a copy for every layer."""
+    for module in model.modules():
+        if hasattr(module, "cast_input_dtype_enabled"):
+            module.cast_input_dtype_enabled = False
+
+
 def merged(model: Any) -> Any:
     """A plain fp32 model that computes what the adapter does.
 

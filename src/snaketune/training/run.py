@@ -11,7 +11,7 @@ import torch
 
 from snaketune.config import Config
 from snaketune.errors import UserError, first_line
-from snaketune.models import allocator, fused, hardware, in_place, loading, suitability
+from snaketune.models import adapters, allocator, fused, hardware, in_place, loading, suitability
 from snaketune.stages import signals, store
 from snaketune.stages.files import RESULTS, read_json, write_json, write_text
 from snaketune.terminal import count, say
@@ -90,6 +90,8 @@ def _trainer(
         model.reshard()
     if trainer.share and device.device.type == "cpu" and arguments.world_size == 1:
         trainer.buffers = in_place.Buffers(model)
+    if device.dtype != torch.float32:
+        adapters.leave_casts_to_autocast(model)
     trainer.pass_size = estimate.tokens_per_pass if trainer.share else spec.setting("per_device_train_batch_size")
     trainer.guard(trainee, checkpoint, spec.save_minutes)
     return trainer

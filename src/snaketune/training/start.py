@@ -54,9 +54,6 @@ class Trainee:
                     say("the base never stops on this template's stop token, so that token's row trains too")
                 set_seed(self.config.seed_of(self.name))
                 model = adapters.add(model, self.config.models[self.name].lora or {}, None if known else self.stop_id)
-            for module in model.modules():
-                if hasattr(module, "cast_input_dtype_enabled") and hardware.dtype != torch.float32:
-                    module.cast_input_dtype_enabled = False  # autocast would only cast it back, and keep that copy
             self._name_base(model.peft_config["default"])
         for parameter in trainable(model).values():
             parameter.data = parameter.data.to(torch.float32, copy=parameter.is_cpu)
