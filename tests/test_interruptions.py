@@ -2,11 +2,14 @@ import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 from workspaces import model, wait_for
 
+from snaketune import workflow
+from snaketune.stages import dvc_file
 from snaketune.training.checkpoints import step_of
 
 
@@ -55,3 +58,16 @@ def test_a_second_run_is_told_of_the_first_and_sigterm_saves(workspace):
         driver.kill()
     assert f"after saving step {newest(workspace)}" in said
     assert driver.returncode
+
+
+def test_a_stage_dies_with_dvc(workspace):
+    Path("slow.py").write_text("import time\n\ndef rows(row):\n    open('begun', 'w')\n    time.sleep(99)\n")
+    workspace.config["datasets"]["chat"]["builder"] = "slow.py:rows"
+    workspace.write().run("dvc", "init", "--no-scm")
+    dvc_file.refresh(workflow.plan())
+    driver = workspace.start("dvc", "repro")
+    wait_for(Path("begun").exists)
+    driver.kill()
+    driver.communicate(timeout=5)  # returns once no process holds the pipe
+    Path("slow.py").write_text("def rows(row):\n    return row\n")
+    assert "48 rows read" in workspace.run("dvc", "repro")

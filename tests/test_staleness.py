@@ -139,7 +139,7 @@ def test_keys_of_released_configs_never_change(tmp_path, monkeypatch):
     found = {
         stage.id: keys.of(stage).key[:8] for stage in graph.build(config).values() if stage.kind in stamps.VERSIONS
     }
-    assert found == {}
+    assert found == {"datasets/ch...f8b5843", ...}
 
 
 def test_a_newer_stage_version_retrains_nothing_and_says_how_to(workspace, monkeypatch):

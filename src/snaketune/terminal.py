@@ -48,15 +48,19 @@ def say(text: str) -> None:
 class Progress:
     """A bar with the time left on a terminal; an occasional line anywhere else."""
 
-    def __init__(self, task: str, total: int, done: int = 0) -> None:
+    def __init__(self, task: str, total: int, done: int = 0, as_share: bool = False) -> None:
         from tqdm import tqdm
 
         stream = _terminal or sys.stderr
         self.task, self.total, self.done, self.first = task, total, done, done
         self.started = self.spoken = time.monotonic()
-        self.bar = None
+        self.bar, self.as_share = None, as_share
         if stream.isatty() and os.environ.get("RANK", "0") == "0":
-            layout = "{desc} {bar:24} {n}/{total}{postfix}, {remaining} left"
+            layout = (
+                "{desc} {bar:24} "
+                + ("{percentage:.0f}%" if as_share else "{n}/{total}")
+                + "{postfix}, {remaining} left"
+            )
             self.bar = tqdm(desc=_label + task, total=total, initial=done, file=stream, bar_format=layout, leave=False)
 
     def advance(self, count: int = 1, note: str = "") -> None:
@@ -70,7 +74,8 @@ class Progress:
         elif self.done > self.first and now - self.spoken >= SECONDS_BETWEEN_LINES:
             self.spoken = now
             left = round((now - self.started) / (self.done - self.first) * (self.total - self.done))
-            say(f"{self.task} {self.done}/{self.total}{note and ', ' + note}, {left // 60}:{left % 60:02d} left")
+            part = f"{self.done / self.total:.0%}" if self.as_share else f"{self.done}/{self.total}"
+            say(f"{self.task} {part}{note and ', ' + note}, {left // 60}:{left % 60:02d} left")
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -2,11 +2,13 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from snaketune import terminal
 from snaketune.errors import UserError
 from snaketune.workflow.job import cause
 
@@ -22,17 +24,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
         summary = str(module.__doc__).splitlines()[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)
-        command.set_defaults(main=module.main)
+        command.set_defaults(main=module.main, command=name)
     options = parser.parse_args(arguments)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error" if options.main.__module__[-3:] != "run" else "warning")
+    if options.command != "run":  # which has a log for the libraries' warnings
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return options.main(options) or 0
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
     except (UserError, OSError) as error:
-        from snaketune import terminal
-
         print(f"error: {cause(error)}", file=terminal.current() or sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,10 +1,13 @@
 """Run one stage if it is stale. This is what dvc.yaml calls."""
 
 import argparse
+import os
+
+import psutil
 
 from snaketune import config, tasks, terminal, workflow
 from snaketune.errors import UserError, nearest
-from snaketune.stages import dvc_cache, dvc_file, graph, locks, pins
+from snaketune.stages import dvc_cache, dvc_file, graph, locks, pins, signals
 from snaketune.stages.files import write_text
 from snaketune.workflow import closing, job
 
@@ -20,6 +23,11 @@ def main(options: argparse.Namespace) -> None:
     settings, _ = config.load([config.DEFAULT_CONFIG], tasks.catalog())
     stages = graph.build(settings)
     with locks.hold_workspace():
+        signals.STOP_ALL.unlink(missing_ok=True)
+        if "DVC_STAGE" in os.environ:
+            # DVC starts a stage through the user's shell, which may or may not stay in between.
+            parents = psutil.Process().parents()
+            signals.die_with(next(parent.pid for parent in parents if not parent.name().endswith("sh")))
         if options.dvc_plan:
             _plan_for_dvc(stages)
             return

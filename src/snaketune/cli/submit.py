@@ -4,7 +4,6 @@ Submitting again resumes from the last checkpoint. While a job is still running,
 """
 
 import argparse
-import os
 import re
 from pathlib import Path
 
@@ -27,8 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import get_token
 
     if not re.fullmatch(r"[1-9]\d*(\.\d+)?[smhd]|[1-9]\d*", options.timeout):

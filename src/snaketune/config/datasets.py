@@ -29,7 +29,7 @@ class Source(Section):
 
 
 class Split(Section):
-    test: Number | None = Field(None, ge=0, le=1)
+    test: Number | None = Field(default=None, ge=0, le=1)
     """The share of rows to hold out: 0.1, unless the source has its own test rows. 0 trains on all, 1 on none."""
     group_by: str | None = None
     """A column. Rows with the same value stay on one side, and count as one unit in intervals."""

@@ -13,7 +13,7 @@ class Eval(Section):
     """The dataset whose test rows are scored."""
     models: Names = []
     """The models to score. Default: all."""
-    metrics: Names = Field(["loss"], min_length=1)
+    metrics: Names = Field(default=["loss"], min_length=1)
     """What to measure."""
     limit: Positive | None = None
     """Score a seeded sample of this many rows."""

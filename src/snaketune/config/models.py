@@ -39,7 +39,7 @@ class Model(Section):
     """Variables of the template, such as `enable_thinking`. They are saved with it."""
     train_on: Literal["replies", "last", "all"] = "replies"
     """Which tokens get a loss: every reply, the last reply, or everything."""
-    max_too_long: Number = Field(0.5, ge=0, le=1)
+    max_too_long: Number = Field(default=0.5, ge=0, le=1)
     """The share of rows that may be left out for not fitting `train.max_length`."""
     share_prefixes: bool = True
     """Compute each shared prefix once. `false` gives padded batches and a plain shuffle."""
@@ -47,7 +47,7 @@ class Model(Section):
     """Related rows kept together in a step. Default: 4, and at most a quarter of the step. 1 is a plain shuffle."""
     tokens_per_pass: Positive | None = None
     """Tokens in memory at once, unless a row is longer. Default: from the memory estimate."""
-    save_minutes: Number = Field(15, gt=0)
+    save_minutes: Number = Field(default=15, gt=0)
     """The longest time between two checkpoints."""
     trust_remote_code: bool = False
     """Allow the base's own Python code to run."""

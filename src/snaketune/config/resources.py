@@ -18,9 +18,9 @@ class Resources(Section):
     """Main memory to ask of a cluster."""
     runtime: Positive | None = None
     """Time to ask of a cluster: minutes, or `90m`, `4h`, `2d`."""
-    partition: str | None = Field(None, pattern=CLUSTER_NAME)
+    partition: str | None = Field(default=None, pattern=CLUSTER_NAME)
     """SLURM partition."""
-    account: str | None = Field(None, pattern=CLUSTER_NAME)
+    account: str | None = Field(default=None, pattern=CLUSTER_NAME)
     """SLURM account."""
 
     @field_validator("runtime", mode="before")
@@ -33,7 +33,7 @@ class Resources(Section):
 class GpuResources(Resources):
     gpu: Count = 1
     """Cards. 0 keeps the job on the CPU. With no card present, this many CPU processes."""
-    gpu_model: str | None = Field(None, pattern=CLUSTER_NAME)
+    gpu_model: str | None = Field(default=None, pattern=CLUSTER_NAME)
     """The card type that SLURM should give, such as `a100`."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """How several cards share a training job: a copy of the model each, or a shard each."""

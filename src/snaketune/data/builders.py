@@ -59,7 +59,7 @@ def user_builder(file: Path, name: str) -> Builder:
         def convert(row: Row) -> list[Row]:
             try:
                 made = function(dict(row), **options)
-                rows = [] if made is None else [made] if isinstance(made, Mapping | str) else list(made)
+                rows: list[Any] = [] if made is None else [made] if isinstance(made, Mapping | str) else list(made)
             except Exception as error:
                 cause = f"the builder raised {type(error).__name__}"
                 raise BadRow(cause, detail=f"{_where(error, file)}: {first_line(error)}") from None

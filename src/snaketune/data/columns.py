@@ -47,7 +47,7 @@ class Layout:
         free = [name for name in names if name not in given.values()]
 
         def take(*parts: str, also: tuple[str, ...] = ()) -> dict[str, str]:
-            taken = {}
+            taken: dict[str, str] = {}
             for part in parts:
                 matches = [given[part]] if part in given else [n for n in free if fold(n) in NAMES[part] + also]
                 if len(matches) > 1:

@@ -28,7 +28,7 @@ def replies(
 ) -> None:
     limit = limit or max(SHORTEST_LIMIT, 2 * max(len(case.reference) for case in cases))
     limits = [max(1, min(limit, context - len(case.prompt))) for case in cases]
-    progress = Progress("replies", len(cases))
+    progress = Progress("replies", sum(map(len, (case.prompt for case in cases))) + sum(limits), as_share=True)
     made = generation.generate(model, [case.prompt for case in cases], limits, stops, share, progress.advance)
     for case, ids in zip(cases, made, strict=True):
         case.prediction.stopped = ids[-1] in stops

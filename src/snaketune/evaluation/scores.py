@@ -61,7 +61,11 @@ def _write_predictions(cases: list[Case], scores: dict[str, list[float | str]], 
     with (out / "predictions.jsonl").open("w", encoding="utf-8") as file:
         for index, case in enumerate(cases):
             made = case.prediction
-            entry = {"place": case.place, "prompt": before_last_reply(made.row), "reference": made.reference}
+            entry: dict[str, Any] = {
+                "place": case.place,
+                "prompt": before_last_reply(made.row),
+                "reference": made.reference,
+            }
             entry |= {field: getattr(made, field) for need in sorted(needs) for field in shown[need]}
             entry["scores"] = {metric: column[index] for metric, column in scores.items()}
             file.write(json.dumps(entry, ensure_ascii=False) + "\n")

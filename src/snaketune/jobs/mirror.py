@@ -33,7 +33,7 @@ class Mirror:
 
     def refresh(self) -> bool:
         """Returns whether the repo is private."""
-        info = self.api.repo_info(self.repo, repo_type="dataset")
+        info = self.api.dataset_info(self.repo)
         self.files = {sibling.rfilename for sibling in info.siblings or []}
         return bool(info.private)
 
@@ -45,7 +45,7 @@ class Mirror:
         gone = [name for name in self.under(replacing) if name not in files] if replacing else []
         added = [CommitOperationAdd(name, str(path)) for name, path in files.items()]
         if added or gone:
-            operations = [*added, *map(CommitOperationDelete, gone)]
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [*added, *map(CommitOperationDelete, gone)]
             self.api.create_commit(self.repo, operations, commit_message=replacing or "submit", repo_type="dataset")
         self.files = self.files.difference(gone).union(files)
 
@@ -84,7 +84,7 @@ class Mirror:
     def put_checkpoint(self, stage: Stage, checkpoint: Path, best: Path | None) -> None:
         """Through hard links, since training may delete the checkpoint while it is being sent."""
         with tempfile.TemporaryDirectory(dir=STATE) as scratch:
-            files = {}
+            files: dict[str, Path] = {}
             for path in (path for folder in filter(None, {checkpoint, best}) for path in files_under(folder)):
                 name = f"{CHECKPOINTS}/{path.relative_to(store.WORK)}"
                 files[name] = Path(scratch, str(len(files)))

@@ -65,7 +65,10 @@ class TreeLayout:
         if own != lengths:
             key, value = key.index_select(1, self.paths), value.index_select(1, self.paths)
         pieces = zip(query.split(own, 1), key.split(lengths, 1), value.split(lengths, 1), strict=True)
-        outputs = [self._segment(*(t.transpose(1, 2) for t in piece), window, options) for piece in pieces]
+        outputs = [
+            self._segment(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), window, options)
+            for q, k, v in pieces
+        ]
         return torch.cat([output.transpose(1, 2) for output in outputs], 1)
 
     def _segment(

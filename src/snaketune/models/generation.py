@@ -27,7 +27,10 @@ def generate(
     share: bool,
     advance: Callable[[int], None] = lambda _: None,
 ) -> list[list[int]]:
-    """Each prompt's reply of at most its limit in tokens, with the stop token if it came."""
+    """Each prompt's reply of at most its limit in tokens, with the stop token if it came.
+
+    `advance` hears of every token of the prompts and of the limits, as it is computed or found not to be needed.
+    """
     replies: list[list[int]] = [[] for _ in prompts]
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     with torch.inference_mode():
@@ -125,6 +128,7 @@ def _decode(
         layout = _Prefill(forward.tree_layout(inner, tree), cache, *(forward.on(inner, part) for part in slots))
         ends = forward.on(inner, tree.target_nodes[np.cumsum(lengths[members]) - 1])
         last.update(zip(members, forward.hidden_states(inner, tree, layout)[ends], strict=True))
+        advance(int(lengths[members].sum()))
     hidden = torch.stack([last[index] for index in range(len(prompts))])
     replies: list[list[int]] = [[] for _ in prompts]
     active = list(range(len(prompts)))
@@ -132,14 +136,15 @@ def _decode(
         for index, token in zip(active, inner.get_output_embeddings()(hidden).argmax(-1).tolist(), strict=True):
             replies[index].append(token)
         cache.reach = max(int(lengths[index]) + len(replies[index]) for index in active)
+        advance(len(active))
         for slot in reversed(range(len(active))):
             reply = replies[active[slot]]
             if reply[-1] in stops or len(reply) >= limits[active[slot]]:
+                advance(limits[active[slot]] - len(reply))
                 if slot < len(active) - 1:  # the last row takes the finished one's slot
                     cache.move(len(active) - 1, slot)
                 active[slot] = active[-1]
                 active.pop()
-                advance(1)
         if not active:
             return replies
         ids = forward.on(inner, np.array([replies[index][-1:] for index in active]))
@@ -160,6 +165,6 @@ def _own_generate(
     made = model.generate(
         input_ids=forward.on(model, ids), attention_mask=forward.on(model, real), generation_config=greedy
     )
-    advance(len(prompts))
+    advance(sum(map(len, prompts)) + sum(limits))
     replies = [row[:limit] for row, limit in zip(made[:, width:].tolist(), limits, strict=True)]
     return [reply[: next((at + 1 for at, token in enumerate(reply) if token in stops), None)] for reply in replies]

@@ -14,8 +14,8 @@ from snaketune.models import head
 
 class Buffers:
     def __init__(self, model: Any) -> None:
-        self.gradients: dict[torch.nn.Parameter, torch.Tensor] = {}
-        self.halves: dict[torch.nn.Parameter, torch.Tensor] = {}
+        self.gradients: dict[torch.Tensor, torch.Tensor] = {}
+        self.halves: dict[torch.Tensor, torch.Tensor] = {}
         embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
         if type(embedding) is torch.nn.Embedding and type(output) is torch.nn.Linear and output.weight.requires_grad:
             embedding.sparse = True

@@ -65,7 +65,7 @@ def write(folder: Path = FOLDER) -> None:
 
 def _write_database(path: Path) -> None:
     draw = random.Random(0)
-    tables = {
+    tables: dict[str, list[tuple[int | str | float, ...]]] = {
         "customers(id INTEGER PRIMARY KEY, name, city, age)": [
             (n, f"customer {n}", draw.choice(CITIES), draw.randint(18, 88)) for n in range(150)
         ],

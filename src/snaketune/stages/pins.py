@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from snaketune.config.hub import HubRef, hub_model
 from snaketune.errors import UserError, first_line
@@ -81,8 +82,8 @@ def download(ref: HubRef, choose: Callable[[list[str], Get], dict[str, list[str]
         if constants.HF_HUB_OFFLINE and ref.kind == "model":
             names = [path.name for path in get("config.json").parent.iterdir()]
         else:
-            siblings = HfApi().repo_info(ref.repo, revision=commit, repo_type=ref.kind).siblings
-            names = [sibling.rfilename for sibling in siblings or []]
+            info: Any = HfApi().repo_info(ref.repo, revision=commit, repo_type=ref.kind)
+            names = [sibling.rfilename for sibling in info.siblings or []]
         groups = {group: {name: get(name) for name in files} for group, files in choose(sorted(names), get).items()}
     write_json(_listing(ref, commit), {g: {n: str(p) for n, p in files.items()} for g, files in groups.items()})
     return groups

@@ -40,7 +40,7 @@ class Encoded:
 
 
 class _Turn(NamedTuple):
-    index: int
+    position: int
     prompt: str
     reply: str
 
@@ -95,7 +95,8 @@ class Encoder:
         messages, tools = row["messages"], row.get("tools")
         self._refuse_control_tokens(messages, tools)
         replies = [index for index, message in enumerate(messages) if is_trained(message)]
-        turns, checked = [], 0
+        turns: list[_Turn] = []
+        checked = 0
         for index in replies if self.train_on == "replies" else [last_reply(messages)]:
             turn = self._turn(messages, index, tools)
             schemas = [] if turns else [tool["function"]["name"] for tool in tools or []]
@@ -131,7 +132,7 @@ class Encoder:
         for turn in turns:
             prompt, reply = self.pieces.prompt(turn.prompt), self.pieces.reply(turn.reply)
             if len(prompt) + len(reply) > self.max_length:
-                prompt = self._shortened(row["messages"][: turn.index], row.get("tools"), len(reply))
+                prompt = self._shortened(row["messages"][: turn.position], row.get("tools"), len(reply))
                 encoded.cut = True
             earlier = b"\0" + b"\1" * (len(prompt) - 1) if self.train_on == "all" else b""
             if encoded.sequences and prompt[: len(encoded.sequences[-1].ids)] == encoded.sequences[-1].ids:

@@ -50,7 +50,9 @@ def sort(paths: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
 
 def build(sequences: Sequence[Tokens]) -> Tree:
     inputs = [inputs_of(sequence) for sequence in sequences]
-    ids, positions, segments, paths = [], [], [], []
+    ids, positions = [], []
+    segments: list[tuple[int, int]] = []
+    paths: list[np.ndarray] = []
     nodes: list[np.ndarray] = [np.zeros(0, np.int64)] * len(sequences)
     path, size = nodes[0], 0
     for index, shared in zip(*sort(inputs), strict=True):

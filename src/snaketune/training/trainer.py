@@ -34,6 +34,7 @@ class Guarded:
 
     args: Any
     state: Any
+    control: Any
     model: Any
     accelerator: Any
     optimizer: Any

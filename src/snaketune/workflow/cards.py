@@ -1,6 +1,7 @@
 """Gives each job on one machine its own cards. Snakemake counts them, but never says which."""
 
 import os
+import socket
 import subprocess
 import time
 from typing import TextIO
@@ -37,12 +38,12 @@ def take(stage: Stage) -> list[TextIO]:
     if stage.gpus and "SLURM_JOB_ID" in os.environ and len(cards) == stage.gpus:
         return []  # the cluster chose them, and numbers every job's cards from 0
     require(stage, cards)
-    waited = False
+    waited, folder = False, locks.LOCKS / "cards" / socket.gethostname()
     while True:
         with locks.hold("cards", "another job is choosing its cards", seconds=60):
             held: dict[str, TextIO] = {}
             for card in cards:
-                if len(held) < stage.gpus and (lock := locks.attempt(locks.LOCKS / "cards" / card.replace("/", "-"))):
+                if len(held) < stage.gpus and (lock := locks.attempt(folder / card.replace("/", "-"))):
                     held[card] = lock
             if len(held) == min(stage.gpus, len(cards)):
                 os.environ[VISIBLE] = ",".join(held)

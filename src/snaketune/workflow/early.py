@@ -10,6 +10,7 @@ from snaketune.errors import UserError
 from snaketune.stages import dvc_cache, locks, pins, runner
 from snaketune.stages.files import write_text
 from snaketune.stages.plan import Plan
+from snaketune.terminal import say
 from snaketune.workflow import work
 
 
@@ -31,6 +32,7 @@ def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[P
             if stage.ref:
                 pins.commit_of(stage.ref)
                 continue
+            say(f"building {stage.id}")
             with locks.hold_workspace(), redirect_stderr(StringIO()):
                 write_text(dvc_cache.UNCOMMITTED, "")
                 runner.run(plan.config, stage, work.do)

@@ -39,7 +39,7 @@ class Failures(logging.Filter):
             f"{stage.id}: {scheduler_said.strip() or 'the job was killed.'} If it ran out of memory or time, raise its "
             f"`resources`; `snaketune check` shows what it needs.\nIts log: {stage.log}"
         )
-        failure = read_json(file) if file.exists() else {"message": unexplained, "lasting": False}
+        failure: dict[str, Any] = read_json(file) if file.exists() else {"message": unexplained, "lasting": False}
         file.unlink(missing_ok=True)
         progress = tuple(checkpoints.newest(folder) for folder in sorted((store.WORK / stage.id).glob("*")))
         self.attempts[stage.id, progress] += 1
