@@ -11,6 +11,7 @@ for stage in driver.of("fetch"):
         log:
             str(stage.log),
         localrule: True
+        priority: 2
         params:
             stage=stage.id,
         message:
@@ -19,7 +20,8 @@ for stage in driver.of("fetch"):
             "exec {driver.run_stage} {params.stage}"
 
 
-# prepare_DATASET and tokenize_MODEL: CPU work, so that no GPU waits for it.
+# prepare_DATASET and tokenize_MODEL: CPU work, so that no GPU waits for it. It goes first, so that
+# a fault in any dataset shows before anything trains.
 for stage in driver.of("datasets") + driver.of("tokens"):
 
     rule:
@@ -33,6 +35,7 @@ for stage in driver.of("datasets") + driver.of("tokens"):
             str(stage.log),
         resources:
             **driver.resources(stage),
+        priority: 2
         params:
             stage=stage.id,
         message:

@@ -21,6 +21,7 @@ for stage in driver.of("models"):
 
 
 # baseline_EVAL+START and evaluate_EVAL+MODEL: score the saved files, and the model that they started from.
+# Baselines go before training, so that an eval that cannot work costs no training.
 for stage in driver.of("baselines") + driver.of("evals"):
 
     rule:
@@ -34,6 +35,7 @@ for stage in driver.of("baselines") + driver.of("evals"):
             str(stage.log),
         resources:
             **driver.resources(stage),
+        priority: 1
         params:
             stage=stage.id,
         message:

@@ -60,6 +60,14 @@ def test_a_second_run_is_told_of_the_first_and_sigterm_saves(workspace):
     assert driver.returncode
 
 
+def test_a_stop_inside_a_users_builder_is_not_taken_for_a_bad_row(workspace):
+    stops = "import signal\n\ndef rows(row):\n    signal.raise_signal(signal.SIGTERM)\n    return row\n"
+    Path("mine.py").write_text(stops)
+    workspace.config["datasets"]["chat"] |= {"builder": "mine.py:rows", "skip_bad_rows": True}
+    assert "stopped on request" in workspace.write().run("snaketune", "run", "datasets/chat", fails=True)
+    assert not Path("results").exists()
+
+
 def test_a_stage_dies_with_dvc(workspace):
     Path("slow.py").write_text("import time\n\ndef rows(row):\n    open('begun', 'w')\n    time.sleep(99)\n")
     workspace.config["datasets"]["chat"]["builder"] = "slow.py:rows"

@@ -55,7 +55,7 @@ class Progress:
         self.task, self.total, self.done, self.first = task, total, done, done
         self.started = self.spoken = time.monotonic()
         self.bar, self.as_share = None, as_share
-        if stream.isatty() and os.environ.get("RANK", "0") == "0":
+        if total > done and stream.isatty() and os.environ.get("RANK", "0") == "0":
             layout = (
                 "{desc} {bar:24} "
                 + ("{percentage:.0f}%" if as_share else "{n}/{total}")

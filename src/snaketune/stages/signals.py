@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 
-from snaketune.errors import Interrupted
 from snaketune.stages.files import STATE
 
 STOP_ALL = STATE / "stop"
@@ -25,7 +24,9 @@ def listen() -> None:
 
     def stop(*_: object) -> None:
         if _relay is None:
-            raise Interrupted("stopped on request. The same command goes on from here.")
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the driver passes on what the whole group may have had
+            # Not an Exception, which a library or a user's builder could catch and take for a fault in the data.
+            raise KeyboardInterrupt
         _relay("stop")
 
     signal.signal(signal.SIGTERM, stop)

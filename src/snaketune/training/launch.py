@@ -46,6 +46,8 @@ def train(config: Config, name: str, out: Path) -> None:
     if (work / FAILURE).exists():
         failure = read_json(work / FAILURE)
         raise (Interrupted if failure["interrupted"] else UserError)(failure["message"])
+    if status and (work / "stop").exists():
+        raise KeyboardInterrupt
     if status:
         raise RuntimeError(f"a training process ended with status {status}")
 

@@ -144,6 +144,7 @@ class Driver:
 
     def finish(self) -> None:
         """After success or failure: whatever was built is recorded and shown."""
+        self.failures.collect_the_rest()
         try:
             with _plainly():
                 self._close(Plan(self.plan.config, self.plan.document))

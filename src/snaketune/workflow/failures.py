@@ -33,6 +33,12 @@ class Failures(logging.Filter):
                 self._judge(stage, job, getattr(record, "rule_msg", None) or "")
         return True
 
+    def collect_the_rest(self) -> None:
+        """After Ctrl-C, Snakemake reports no job."""
+        for stage in self.by_rule.values():
+            if (file := FAILURES / f"{stage.id}.json").exists():
+                self.messages.setdefault(stage.id, read_json(file)["message"])
+
     def _judge(self, stage: Stage, job: Any, scheduler_said: str) -> None:
         file = FAILURES / f"{stage.id}.json"
         unexplained = (

@@ -28,6 +28,8 @@ def run(config: Config, stage: Stage, force: bool) -> None:
         held = cards.take(stage)
         runner.run(config, stage, work.do, force)
         del held
+    except KeyboardInterrupt:
+        raise Interrupted(f"{stage.id}: stopped on request. The same command goes on from here.") from None
     except Exception as error:
         with suppress(OSError):
             traceback.print_exc()
