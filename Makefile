@@ -25,6 +25,6 @@ lint: install
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-# After upgrading TRL, transformers or PEFT.
+# After upgrading TRL, transformers or PEFT, or changing the schema.
 settings: install
-	.venv/bin/python -c 'from snaketune.config import library_table; library_table.write()'
+	.venv/bin/python -c 'from snaketune.config import library_table, manual; library_table.write(); manual.write()'

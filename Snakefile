@@ -1,4 +1,4 @@
-"""Raw data -> splits -> tokens -> models -> evaluations -> releases -> report.
+"""Raw data -> splits -> tokens -> models -> evaluations -> releases -> report and Hub.
 
 Each stage of config/config.yaml is a rule of its own. A rule's output is a marker that stands for its folder under
 results/; docs/architecture.md says why.
@@ -20,7 +20,7 @@ localrules:
 rule all:
     default_target: True
     input:
-        driver.all_done("report"),
+        driver.all_done("report", "releases", "pushes"),
 
 
 rule datasets:
@@ -35,12 +35,12 @@ rule models:
 
 rule evals:
     input:
-        driver.all_done("evals"),
+        driver.all_done("evals", "cascades"),
 
 
 rule releases:
     input:
-        driver.all_done("releases"),
+        driver.all_done("releases", "pushes"),
 
 
 include: "rules/data.smk"

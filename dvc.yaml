@@ -42,8 +42,8 @@ stages:
     deps:
     - .snaketune/fingerprints/evals/execution/sql.txt
     - results/datasets/shop
-    - results/models/sql
     - results/baselines/execution/HuggingFaceTB--SmolLM2-135M-Instruct
+    - results/models/sql
     outs:
     - results/evals/execution/sql:
         persist: true
@@ -64,10 +64,15 @@ stages:
     - results/tokens/sql
     - results/models/sql
     - results/evals/execution/sql
-    - results/releases/sql
     outs:
     - results/report.html:
         persist: true
+  close:
+    cmd: snaketune run --dvc-close
+    always_changed: true
+    deps:
+    - results/releases/sql
+    - results/report.html
 metrics:
 - results/evals/execution/sql/metrics.json
 plots:

@@ -20,4 +20,6 @@ evals:
   execution: {data: shop, models: [sql], metrics: [loss, exact_match, sql_execution]}
 
 releases:
-  sql: {model: sql}
+  sql:
+    model: sql
+    require: [{eval: execution, metric: sql_execution, max_regression: 0}]

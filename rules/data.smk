@@ -11,7 +11,7 @@ for stage in driver.of("fetch"):
         log:
             str(stage.log),
         localrule: True
-        priority: 2
+        priority: 3
         params:
             stage=stage.id,
         message:
@@ -35,7 +35,7 @@ for stage in driver.of("datasets") + driver.of("tokens"):
             str(stage.log),
         resources:
             **driver.resources(stage),
-        priority: 2
+        priority: 3
         params:
             stage=stage.id,
         message:

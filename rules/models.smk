@@ -12,6 +12,7 @@ for stage in driver.of("models"):
             str(stage.log),
         resources:
             **driver.resources(stage),
+        priority: 1
         params:
             stage=stage.id,
         message:
@@ -21,8 +22,8 @@ for stage in driver.of("models"):
 
 
 # baseline_EVAL+START and evaluate_EVAL+MODEL: score the saved files, and the model that they started from.
-# Baselines go before training, so that an eval that cannot work costs no training.
-for stage in driver.of("baselines") + driver.of("evals"):
+# Baselines go before training, so that an eval that cannot work costs no training. cascade_EVAL: ask the verifier.
+for stage in driver.of("baselines") + driver.of("evals") + driver.of("cascades"):
 
     rule:
         name:
@@ -35,7 +36,7 @@ for stage in driver.of("baselines") + driver.of("evals"):
             str(stage.log),
         resources:
             **driver.resources(stage),
-        priority: 1
+        priority: 2
         params:
             stage=stage.id,
         message:

@@ -21,6 +21,10 @@ class BadRow(Exception):
         self.field = field
 
 
+class LeftOut(BadRow):
+    """A sound row that a builder has no use for. It is counted by its cause, and stops nothing."""
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the right one."""
     names = {name.casefold(): name for name in known}

@@ -19,7 +19,7 @@ def divert_to_log(log: Path, label: str) -> None:
     log.parent.mkdir(parents=True, exist_ok=True)
     sys.stdout.flush()
     sys.stderr.flush()
-    terminal = os.dup(2)
+    terminal = os.dup(_terminal.fileno() if _terminal else 2)
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

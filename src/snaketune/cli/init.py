@@ -1,4 +1,4 @@
-"""Make a workspace, with git and DVC set up and the demo as its config."""
+"""Make a workspace, with git and DVC set up, and the demo or a recipe as its config."""
 
 import argparse
 import contextlib
@@ -8,10 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from snaketune import workflow
+from snaketune import samples, workflow
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.errors import UserError, nearest
-from snaketune.samples import shop
 from snaketune.stages import dvc_file
 
 SNAKEFILE = """from snaketune.workflow import snakefile
@@ -44,7 +43,8 @@ def main(options: argparse.Namespace) -> None:
         raise UserError(f"there is no recipe '{options.recipe}'. {nearest(options.recipe, recipes)}")
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder}: is a file. Name a folder.")
-    ours = (DEFAULT_CONFIG, "Snakefile", dvc_file.FILE, "profiles/slurm", shop.FOLDER)
+    made = samples.of_recipe(options.recipe)
+    ours = (DEFAULT_CONFIG, "Snakefile", dvc_file.FILE, "profiles/slurm", *(sample.FOLDER for sample in made))
     if taken := next((folder / name for name in ours if (folder / name).exists()), None):
         raise UserError(f"{taken}: exists already, and would be overwritten. Name another folder.")
     if not shutil.which("git"):
@@ -56,7 +56,8 @@ def main(options: argparse.Namespace) -> None:
         for name, text in FILES.items():
             with Path(name).open("a") as file:
                 file.write(("\n" if file.tell() else "") + text)
-        shop.write()
+        for sample in made:
+            sample.write()
         if not Path(".git").exists():
             _call("git", "init")
         if not Path(".dvc").exists():

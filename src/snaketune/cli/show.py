@@ -14,6 +14,10 @@ from snaketune.stages.files import RESULTS
 from snaketune.workflow import early
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧]")
+LEGENDS = {
+    "reward": "The token between ⟦ and ⟧ is where the score is read.",
+    "grpo": "These are prompts. The model trains on its own replies to them.",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,26 +35,37 @@ def main(options: argparse.Namespace) -> None:
     plan = workflow.plan(options.configfile)
     if options.model not in plan.config.models:
         raise UserError(f"there is no model '{options.model}'. {nearest(options.model, plan.config.models)}")
-    plan, errors = early.build(options.configfile, plan, [f"tokens/{options.model}"])
+    if not plan.config.models[options.model].data:
+        raise UserError(f"'{options.model}' has no `data`, so there are no rows to show. Name a model that trains.")
+    plan, errors = early.build(options.configfile, plan, [plan.config.tokens_of(options.model)])
     early.raise_all(errors)
-    folder = RESULTS / "tokens" / options.model
+    folder = RESULTS / plan.config.tokens_of(options.model)
     rows = TokenRows(folder, options.split)
     if not 1 <= options.first <= len(rows) or options.rows < 1:
         raise UserError(f"there are {len(rows):,} {options.split} rows. Give --first and --rows from 1 to that.")
     tokenizer = templates.load_tokenizer(folder / "tokenizer", plan.config.trusts_code(options.model))
     colour = sys.stdout.isatty() and "NO_COLOR" not in os.environ
-    print("Trained tokens stand between ⟦ and ⟧. The rest is context.")
+    method = plan.config.models[options.model].method
+    print(LEGENDS.get(method, "Trained tokens stand between ⟦ and ⟧. The rest is context."))
     for row in range(options.first - 1, min(len(rows), options.first - 1 + options.rows)):
         for part, (ids, trained) in enumerate(rows[row], 1):
             which = f", part {part} of {len(rows[row])}" if len(rows[row]) > 1 else ""
+            if method in ("dpo", "reward"):
+                which = f", {('chosen', 'rejected')[part - 1]}"
+            elif method == "kto":
+                which = f", labelled {'good' if rows.details(row)['label'] else 'bad'}"
             print(f"\n--- row {row + 1:,} of {len(rows):,}{which}: {len(ids):,} tokens, {int(trained.sum()):,} trained")
             print(marked(tokenizer, ids.tolist(), trained.tolist(), colour))
 
 
-def marked(tokenizer: Any, ids: list[int], trained: list[int], colour: bool) -> str:
+def harmless(text: str) -> str:
     """Characters that would steer the terminal, or pass for a mark, are written as escapes."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def marked(tokenizer: Any, ids: list[int], trained: list[int], colour: bool) -> str:
     pieces = []
     for is_trained, run in groupby(zip(ids, trained, strict=True), key=lambda pair: pair[1]):
-        text = CONTROL.sub(lambda found: ascii(found[0])[1:-1], tokenizer.decode([token for token, _ in run]))
+        text = harmless(tokenizer.decode([token for token, _ in run]))
         pieces.append(text if not is_trained else f"\x1b[1;32m⟦{text}⟧\x1b[0m" if colour else f"⟦{text}⟧")
     return "".join(pieces)

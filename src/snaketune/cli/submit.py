@@ -11,7 +11,7 @@ from snaketune import workflow
 from snaketune.errors import UserError, first_line
 from snaketune.stages import locks
 from snaketune.terminal import say
-from snaketune.workflow import closing, early
+from snaketune.workflow import closing, early, preflight
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,6 +56,7 @@ def _submit(options: argparse.Namespace) -> None:
         # A fault in the data is found here, before a card is paid for.
         plan, errors = early.build([], plan, [s.id for s in plan.stages.values() if s.kind in ("datasets", "tokens")])
         early.raise_all(errors)
+        preflight.require(plan.config, plan.stale)
         user, folder = whoami()["name"], re.sub(r"[^A-Za-z0-9]+", "-", Path.cwd().name).strip("-")[:80] or "workspace"
         mirror = Mirror(options.repo or (job["repo"] if job else f"{user}/snaketune-{folder}"))
         mirror.create()
@@ -63,6 +64,7 @@ def _submit(options: argparse.Namespace) -> None:
             plan = submission.bring_home(mirror)
             if not submission.has_work(plan):
                 say(f"Nothing to submit: every result is current.\n{closing.summary(plan)}")
+                closing.require_released(plan)
                 return
             job = submission.start(
                 plan, mirror, options.flavor, options.timeout, options.image, options.namespace or user
@@ -79,3 +81,4 @@ def _submit(options: argparse.Namespace) -> None:
         plan = submission.bring_home(mirror)
     submission.verdict_on(mirror, job, plan)
     say(closing.summary(plan))
+    closing.require_released(plan)

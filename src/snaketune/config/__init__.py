@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from snaketune.config.document import Document, Problem
+from snaketune.config.expansion import expand
 from snaketune.config.references import Catalog, dangling
 from snaketune.config.schema import Config
 from snaketune.config.section import problems_of
@@ -23,13 +24,14 @@ def load(paths: Sequence[Path], catalog: Catalog, overrides: dict[str, Any] | No
     for path in paths:
         document.read(path)
     document.override(overrides or {})
-    problems: list[Problem] = []
+    problems = expand(document)
     try:
         config = Config.model_validate(document.values)
     except ValidationError as error:
-        problems = problems_of(error)
+        problems += problems_of(error)
         config = Config.model_validate(_without(document.values, problems))
-    problems += dangling(document.values, config, catalog)
+    explained = {key for key, _ in problems}
+    problems += [problem for problem in dangling(document.values, config, catalog) if problem[0] not in explained]
     if problems:
         raise UserError("\n".join(map(document.describe, problems)))
     return config, document

@@ -7,10 +7,11 @@ from pydantic import Field, field_validator, model_validator
 
 from snaketune.config.hub import hub_dataset
 from snaketune.config.resources import Resources
-from snaketune.config.section import Count, Names, Number, Section, reject
+from snaketune.config.section import Count, Names, Number, Positive, Section, reject
 from snaketune.errors import nearest
 
 COLUMNS = ("messages", "prompt", "input", "completion", "system", "tools", "text", "chosen", "rejected", "label")
+MAX_EPISODES = 10_000_000
 
 
 class Source(Section):
@@ -37,8 +38,21 @@ class Split(Section):
     """Fixes this split, whatever the top-level `seed` is."""
 
 
+class Episodes(Section):
+    train: Positive = 256
+    """Episodes to train on."""
+    test: Count | None = None
+    """Further episodes to hold out. Default: a quarter as many."""
+    seed: Count | None = None
+    """Episode i comes from `reset(seed + i)`. Default: the top-level `seed`."""
+
+    @property
+    def held_out(self) -> int:
+        return self.train // 4 if self.test is None else self.test
+
+
 class Dataset(Section):
-    source: Source
+    source: Source = Source.model_construct(train=[])
     """A file, glob, folder or `hf://datasets/OWNER/NAME[@REV][/FILE]`; a list of them; or `{train: ..., test: ...}`."""
     format: Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx"] | None = None
     """For files whose ending does not say."""
@@ -52,8 +66,12 @@ class Dataset(Section):
     """Which of your columns holds each part of a row, as in `{prompt: Question, completion: Answer}`."""
     builder: str | None = None
     """Makes rows from the source's rows: a built-in name, or `my_code.py:function`."""
+    environment: str | None = None
+    """Makes rows from episodes, in place of `source`: `medication`, or `my_code.py:Class`."""
+    episodes: Episodes = Episodes()
+    """How many episodes to draw from the environment."""
     options: dict[str, Any] = {}
-    """Arguments of the builder. One that names a file or folder makes its bytes an input."""
+    """Arguments of the builder or environment. One that names a file or folder makes its bytes an input."""
     split: Split = Split()
     """How rows are held out."""
     deduplicate: bool = True
@@ -67,6 +85,11 @@ class Dataset(Section):
     @classmethod
     def _train_only(cls, source: Any) -> Any:
         return source if isinstance(source, dict | Source) else {"train": source}
+
+    @field_validator("episodes", mode="before")
+    @classmethod
+    def _count_alone(cls, episodes: Any) -> Any:
+        return episodes if isinstance(episodes, dict | Episodes) else {"train": episodes}
 
     @field_validator("encoding")
     @classmethod
@@ -84,6 +107,16 @@ class Dataset(Section):
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
+        if self.environment:
+            reading = self.changed("source", "format", "encoding", "sheet", "subset", "columns", "builder", "split")
+            reject([((key,), "does not go with `environment`. Remove it; see `episodes`.") for key in reading])
+            if self.episodes.train + self.episodes.held_out > MAX_EPISODES:
+                reject([(("episodes",), f"{MAX_EPISODES:,} is the most. Ask for fewer.")])
+            return self
+        if not self.source.train:
+            reject([(("source",), "is required. Add it.")])
+        if "episodes" in self.model_fields_set:
+            reject([(("episodes",), "these come from an `environment`. Add one, or remove this.")])
         if self.options and not self.builder:
             reject([(("options",), "these are a builder's arguments. Add `builder:`, or remove them.")])
         if self.source.test and self.split.test is not None:

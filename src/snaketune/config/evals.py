@@ -1,25 +1,69 @@
 """The `evals:` section."""
 
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from snaketune.config.resources import GpuResources
-from snaketune.config.section import Names, Positive, Section
+from snaketune.config.rewards import DEFAULT_TIMEOUT
+from snaketune.config.section import Names, Number, Positive, Section, reject
+
+ROLES = ("proposer", "verifier", "large")
+BENCHMARK_OPTIONS = ("include_path", "num_fewshot", "apply_chat_template", "batch_size")
+
+
+class Cascade(Section):
+    proposer: str
+    """The small model, which guesses first."""
+    verifier: str
+    """The model that accepts or rejects each guess."""
+    large: str
+    """The model that answers after a rejection."""
+    costs: dict[Literal["proposer", "verifier", "large"], Annotated[Number, Field(ge=0)]] = {}
+    """The cost of one call of each of the three. Default: its parameters times the tokens that it reads."""
+
+    @model_validator(mode="after")
+    def _all_costs_or_none(self) -> Self:
+        if self.costs and (len(self.costs) < len(ROLES) or not self.costs["large"]):
+            reject([(("costs",), "give all of proposer, verifier and large, the last above 0; or none.")])
+        return self
 
 
 class Eval(Section):
-    data: str
+    data: str | None = None
     """The dataset whose test rows are scored."""
+    benchmarks: Names = []
+    """Tasks of lm-evaluation-harness, in place of `data` and `metrics`."""
     models: Names = []
-    """The models to score. Default: all."""
+    """The models to score: of this config, on the Hub, or in a folder. Default: all that its metrics apply to."""
     metrics: Names = Field(default=["loss"], min_length=1)
-    """What to measure."""
+    """What to measure: built-in metrics, and anything that can be a reward."""
+    lower_is_better: Names = []
+    """Those of your own metrics, or a benchmark's, that count faults."""
     limit: Positive | None = None
     """Score a seeded sample of this many rows."""
     max_new_tokens: Positive | None = None
-    """The longest reply to generate. Default: twice the longest reference reply, and at least 64."""
+    """The longest reply to generate. Default: twice the longest reference reply, and at least 64; with none, 256."""
     options: dict[str, Any] = {}
     """Settings of the metrics."""
+    timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0)
+    """Seconds that one call of a metric may take."""
+    cascade: Cascade | None = None
+    """Also draws a cascade's accuracy against its cost."""
     resources: GpuResources | None = None
     """Default: those of the model, with one card at most."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if not self.data and not self.benchmarks:
+            reject([(("data",), "is required, unless the eval has `benchmarks`. Add it.")])
+        if self.benchmarks:
+            others = self.changed("data", "metrics", "max_new_tokens", "timeout", "cascade")
+            reject([((key,), "does not go with `benchmarks`. Move it to an eval of its own.") for key in others])
+        if self.cascade and not self.cascade_metric:
+            reject([(("metrics",), "a cascade needs label_accuracy or exact_match. Add one.")])
+        return self
+
+    @property
+    def cascade_metric(self) -> str:
+        return next((metric for metric in ("label_accuracy", "exact_match") if metric in self.metrics), "")

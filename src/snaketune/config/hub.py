@@ -6,6 +6,7 @@ from pathlib import Path
 
 DATASET = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)(?:@(refs/(?:pr|convert)/\w+|[^/]+))?(?:/(.*))?")
 MODEL = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?")
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)

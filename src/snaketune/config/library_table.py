@@ -12,6 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from snaketune.config.methods import METHODS
+
 TABLE = Path(__file__).with_name("library_settings.json")
 KINDS = {bool: "bool", int: "int", float: "float", str: "str", list: "list", dict: "dict", type(None): "null"}
 
@@ -22,10 +24,12 @@ def stored(name: str) -> dict[str, dict[str, Any]]:
 
 
 def from_installed() -> dict[str, dict[str, dict[str, Any]]]:
+    import trl
     from peft import LoraConfig
-    from trl import SFTConfig
 
-    return {"sft": _describe(SFTConfig), "lora": _describe(LoraConfig)}
+    return {name: _describe(getattr(trl, method.settings)) for name, method in METHODS.items()} | {
+        "lora": _describe(LoraConfig)
+    }
 
 
 def _describe(settings: Any) -> dict[str, dict[str, Any]]:

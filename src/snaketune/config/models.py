@@ -2,15 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from snaketune.config import training
 from snaketune.config.resources import GpuResources
-from snaketune.config.section import Number, Positive, Section, reject
+from snaketune.config.rewards import Reward, RewardSum
+from snaketune.config.section import Name, Number, Positive, Section, listed, reject
 
 # Names of chat templates, and TRL's copy of each.
 TEMPLATES = {"qwen": "qwen2_5", "qwen3": "qwen3", "llama3": "llama3", "llama3.1": "llama3_1", "llama3.2": "llama3_2"}
 PLAIN_TEMPLATE = "plain"
+UNTRAINED_KEYS = {"base", "template", "template_options", "trust_remote_code", "resources", "sweep"}
 
 
 def default_group_size(rows_per_step: int) -> int:
@@ -20,19 +22,31 @@ def default_group_size(rows_per_step: int) -> int:
 
 class Model(Section):
     base: str | None = None
-    """The model to start from: a Hub `NAME[@REV]`, or a folder."""
+    """The model to start from: a Hub `NAME[@REV]` or a folder, holding a whole model or a LoRA adapter."""
     parent: str | None = None
     """A model of this config to continue, in place of `base`."""
-    method: Literal["sft"] = "sft"
+    method: Literal["sft", "dpo", "kto", "reward", "grpo"] = "sft"
     """How to train."""
-    data: dict[str, Annotated[Number, Field(gt=0)] | None] = Field(min_length=1)
-    """A dataset; a list of them, each row once an epoch; or `{name: weight}` for their shares of an epoch."""
+    data: dict[str, Annotated[Number, Field(gt=0)] | None] = Field(default={}, min_length=1)
+    """A dataset, a list, or `{name: weight}` for their shares of an epoch. A `base` with none is only evaluated."""
+    replay: dict[str, Annotated[Number, Field(gt=0, lt=1)]] = {}
+    """`{name: share}`: that share of an epoch is a seeded sample of an earlier dataset."""
     lora: dict[str, Any] | None = None
     """PEFT's `LoraConfig` settings; all linear layers by default. Leave out for full fine-tuning."""
     quantize: Literal["nf4"] | None = None
     """Hold the frozen weights in 4 bits (QLoRA)."""
     train: dict[str, Any] = {}
-    """TRL's `SFTConfig` settings."""
+    """TRL's settings for the method, such as those of `SFTConfig`."""
+    rewards: list[Reward] = []
+    """What GRPO raises: their weighted sum."""
+    reward_sum: RewardSum | None = None
+    """Rounds and clamps that sum."""
+    matrix: dict[str, Any] = {}
+    """`{setting: [values]}` makes a model for each combination."""
+    sweep: Name | None = None
+    """Set by `matrix`. Models of one sweep share their tokens where they can."""
+    stochastic_rounding: bool = False
+    """Hold trained weights and gradients in bf16, at half the memory, and round each update at random."""
     template: str | None = None
     """A chat template: `qwen`, `qwen3`, `llama3`, `llama3.1`, `llama3.2`, `plain` or a file. Default: the start's."""
     template_options: dict[Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")], bool | int | str] = {}
@@ -89,13 +103,29 @@ class Model(Section):
 
     @field_validator("train")
     @classmethod
-    def _trl_names(cls, train: dict[str, Any]) -> dict[str, Any]:
-        return training.check_train(train)
+    def _trl_names(cls, train: dict[str, Any], others: ValidationInfo) -> dict[str, Any]:
+        return training.check_train(train, others.data["method"]) if "method" in others.data else train
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _names_alone(cls, rewards: Any) -> Any:
+        return [{"name": reward} if isinstance(reward, str) else reward for reward in listed(rewards)]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if (self.base is None) == (self.parent is None):
             reject([((), "needs either `base` (a Hub name or a folder) or `parent` (a model here), and not both.")])
+        if not self.data and self.model_fields_set - UNTRAINED_KEYS:
+            reject([(("data",), "is required for a model that trains. Add it.")])
+        if both := self.replay.keys() & self.data.keys():
+            reject([(("replay",), f"'{min(both)}' is in `data` too. Remove it from one of the two.")])
+        if sum(self.replay.values()) >= 1:
+            reject([(("replay",), "the shares leave no room for `data`. Keep their sum below 1.")])
+        if self.stochastic_rounding and (
+            self.resources.strategy == "fsdp" or self.setting("fp16") or not self.setting("bf16")
+        ):
+            reject([(("stochastic_rounding",), "needs bf16, and does not go with FSDP. Remove it, or those settings.")])
+        self._suits_its_method()
         for name in ("group_size", "tokens_per_pass"):
             if not self.share_prefixes and getattr(self, name):
                 reject([((name,), "has no effect with `share_prefixes: false`. Remove one of the two.")])
@@ -103,14 +133,54 @@ class Model(Section):
             reject([(("group_size",), f"is more than the {self.rows_per_step} rows of a step. Lower it.")])
         return self
 
+    def _suits_its_method(self) -> None:
+        if self.method != "sft" and self.train_on != "replies":
+            reject([(("train_on",), f"applies to sft, not to {self.method}. Remove it.")])
+        if self.method == "kto" and self.setting("loss_type") == "kto" and self.batch < 2:
+            reject([(("train",), "KTO compares the rows of a step, so it needs two or more. Raise the batch size.")])
+        if self.method != "grpo":
+            unused = self.changed("rewards", "reward_sum")
+            reject([((key,), "only `method: grpo` has rewards. Set that, or remove this.") for key in unused])
+            return
+        if not any(reward.weight for reward in self.rewards):
+            reject([(("rewards",), "GRPO needs a reward with a weight other than 0. Add one.")])
+        if len({reward.name for reward in self.rewards}) < len(self.rewards):
+            reject([(("rewards",), "names a reward twice. Remove one.")])
+        if self.reward_sum and "multi_objective_aggregation" in self.train:
+            reject([(("reward_sum",), "needs the rewards summed first. Remove `multi_objective_aggregation`.")])
+        if (group := self.setting("num_generations")) < 2 or self.batch % group:
+            fix = f"should be 2 or more, and divide the {self.batch} replies of a step (batch size x accumulation)."
+            reject([(("train", "num_generations"), fix)])
+        if self.resources.strategy == "fsdp":
+            reject([(("resources", "strategy"), "GRPO generates from whole weights. Use ddp, with `lora` if need be.")])
+        if self.setting("use_vllm") and self.rows_per_step % max(1, self.resources.gpu):
+            reject([(("resources", "gpu"), f"with vLLM it must divide the {self.rows_per_step} prompts of a step.")])
+
     def setting(self, name: str) -> Any:
         """A `train:` setting, or its default."""
-        return self.train.get(name, training.default(name))
+        return self.train.get(name, training.default(name, self.method))
+
+    @property
+    def datasets(self) -> list[str]:
+        return [*self.data, *sorted(self.replay)]
+
+    @property
+    def batch(self) -> int:
+        """The same for any number of cards, so that resources never change what is learnt."""
+        return int(self.setting("per_device_train_batch_size") * self.setting("gradient_accumulation_steps"))
 
     @property
     def rows_per_step(self) -> int:
-        """The same for any number of cards, so that resources never change what is learnt."""
-        return int(self.setting("per_device_train_batch_size") * self.setting("gradient_accumulation_steps"))
+        """GRPO's batch counts replies, several to a row."""
+        return self.batch // (self.setting("num_generations") or 1)
+
+    @property
+    def tokenizing(self) -> dict[str, Any]:
+        """The settings that decide its tokens, beside its start."""
+        found = self.changed("method", "data", "replay", "template", "template_options", "train_on", "max_too_long")
+        limits = ("max_length", "max_prompt_length", "max_completion_length")
+        lengths = {name: self.train[name] for name in limits if name in self.train}
+        return found | ({"train": lengths} if lengths else {})
 
     @property
     def rows_per_group(self) -> int:

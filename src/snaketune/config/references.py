@@ -6,17 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.config.document import Key, Problem
+from snaketune.config.evals import BENCHMARK_OPTIONS, ROLES
+from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.config.models import PLAIN_TEMPLATE, TEMPLATES
-from snaketune.config.schema import Config
+from snaketune.config.releases import Best, Gate
+from snaketune.config.rewards import is_environments
+from snaketune.config.schema import PAIR_METRICS, Config
 from snaketune.errors import nearest
+
+USER_FUNCTION = "my_code.py:function"
 
 
 @dataclass(frozen=True)
 class Catalog:
-    """The built-in builders and metrics, each with the names of its options."""
+    """The built-in builders, environments and metrics, each with the names of its options."""
 
     builders: dict[str, Collection[str]]
+    environments: dict[str, Collection[str]]
     metrics: dict[str, Collection[str]]
+    rewards: Collection[str]
+    """The metrics that judge a generated reply."""
 
 
 def user_function(name: str) -> tuple[Path, str] | None:
@@ -27,70 +36,173 @@ def user_function(name: str) -> tuple[Path, str] | None:
 
 def dangling(values: dict[str, Any], valid: Config, catalog: Catalog) -> Iterator[Problem]:
     """Problems among the entries that are valid on their own. `values` has the names of the others too."""
-    names = {section: _keys(values.get(section)) for section in ("datasets", "models", "evals", "releases")}
-
-    def refer(key: Key, name: str, noun: str, known: Collection[str]) -> Iterator[Problem]:
-        if name not in known:
-            yield key, f"there is no {noun} '{name}'. " + nearest(name, known)
-
-    for section, defined in names.items():
+    check = _Check(values, valid, catalog)
+    for section, defined in check.names.items():
         folded: dict[str, str] = {}
         for name in defined:
             if (twin := folded.setdefault(name.casefold(), name)) != name:
                 yield (section, name), f"would share a folder with '{twin}' on some file systems. Rename one."
-    for name, dataset in valid.datasets.items():
-        if dataset.builder and not user_function(dataset.builder):
-            choices = [*catalog.builders, "my_code.py:function"]
-            yield from refer(("datasets", name, "builder"), dataset.builder, "builder", choices)
-        if dataset.builder in catalog.builders:
-            for option in dataset.options:
-                known = catalog.builders[dataset.builder]
-                yield from refer(("datasets", name, "options", option), option, f"{dataset.builder} option", known)
-    for name, model in valid.models.items():
-        for data in model.data:
-            yield from refer(("models", name, "data"), data, "dataset", names["datasets"])
+        for name in getattr(valid, section):
+            yield from getattr(check, section)(name, (section, name))
+
+
+def _refer(key: Key, name: str, noun: str, known: Collection[str]) -> Iterator[Problem]:
+    if name not in known:
+        yield key, f"there is no {noun} '{name}'. " + nearest(name, known)
+
+
+class _Check:
+    def __init__(self, values: dict[str, Any], config: Config, catalog: Catalog) -> None:
+        self.config, self.catalog = config, catalog
+        self.names = {
+            section: dict.fromkeys(values[section]) if isinstance(values.get(section), dict) else {}
+            for section in ("datasets", "models", "evals", "releases")
+        }
+
+    def datasets(self, name: str, at: Key) -> Iterator[Problem]:
+        dataset = self.config.datasets[name]
+        for key, known in (("builder", self.catalog.builders), ("environment", self.catalog.environments)):
+            if (maker := getattr(dataset, key)) and not user_function(maker):
+                yield from _refer((*at, key), maker, key, [*known, USER_FUNCTION])
+                for option in dataset.options if maker in known else ():
+                    yield from _refer((*at, "options", option), option, f"{maker} option", known[maker])
+
+    def models(self, name: str, at: Key) -> Iterator[Problem]:
+        model = self.config.models[name]
+        for key in ("data", "replay"):
+            for data in getattr(model, key):
+                yield from _refer((*at, key), data, "dataset", self.names["datasets"])
         if model.parent is not None:
-            yield from refer(("models", name, "parent"), model.parent, "model", names["models"])
+            yield from self._trained((*at, "parent"), model.parent, "Give this model the same `base` instead.")
         if model.template_file and not Path(model.template_file).is_file():
-            choices = [*TEMPLATES, PLAIN_TEMPLATE]
-            yield from refer(("models", name, "template"), model.template_file, "template or file", choices)
-        yield from _lineage_problems(valid, name)
-    for name, evaluation in valid.evals.items():
-        yield from refer(("evals", name, "data"), evaluation.data, "dataset", names["datasets"])
-        if evaluation.data in valid.datasets and valid.datasets[evaluation.data].split.test == 0:
-            yield ("evals", name, "data"), f"'{evaluation.data}' has no test rows. Raise its `split.test` above 0."
-        for index, scored in enumerate(evaluation.models):
-            yield from refer(("evals", name, "models", index), scored, "model", names["models"])
-        if not names["models"] and not evaluation.models:
-            yield ("evals", name), "there is no model to score. Add one under `models:`."
-        for index, metric in enumerate(evaluation.metrics):
-            yield from refer(("evals", name, "metrics", index), metric, "metric", catalog.metrics)
-        options = {option for metric in evaluation.metrics for option in catalog.metrics.get(metric, ())}
-        for option in evaluation.options:
-            yield from refer(("evals", name, "options", option), option, "option of these metrics called", options)
-        if evaluation.resources and evaluation.resources.gpu > 1:
-            yield ("evals", name, "resources", "gpu"), "an evaluation uses one card. Set 1 or 0."
-    for name, release in valid.releases.items():
-        yield from refer(("releases", name, "model"), release.model, "model", names["models"])
+            yield from _refer((*at, "template"), model.template_file, "template or file", [*TEMPLATES, PLAIN_TEMPLATE])
+        for index, reward in enumerate(model.rewards):
+            key_of = (*at, "rewards", index)
+            yield from self._scorer((*key_of, "name"), reward.name, "reward", self.catalog.rewards, model.datasets)
+            for option in () if user_function(reward.name) else reward.options:
+                known = self.catalog.metrics.get(reward.name, ())
+                yield from _refer((*key_of, "options", option), option, f"{reward.name} option", known)
+            if self.config.is_reward_model(reward.name) and _needs(self.config, reward.name, name):
+                yield (*key_of, "name"), f"'{reward.name}' is itself trained from '{name}'. Give it another start."
+        yield from _lineage_problems(self.config, name)
+
+    def evals(self, name: str, at: Key) -> Iterator[Problem]:
+        spec, config = self.config.evals[name], self.config
+        if spec.data:
+            yield from _refer((*at, "data"), spec.data, "dataset", self.names["datasets"])
+        if spec.data in config.datasets and config.datasets[spec.data].split.test == 0:
+            yield (*at, "data"), f"'{spec.data}' has no test rows. Raise its `split.test` above 0."
+        for index, scored in enumerate(spec.models):
+            yield from _refer((*at, "models", index), scored, "model", self.names["models"])
+            if config.is_reward_model(scored) and not config.suits_reward_models(name):
+                yield (*at, "models", index), f"a reward model writes nothing. Score it with {', '.join(PAIR_METRICS)}."
+        if len(config.models) == len(self.names["models"]) and not config.models_of(name):
+            yield at, "there is no model to score. Add one under `models:`."
+        for index, metric in enumerate(spec.metrics):
+            yield from self._scorer((*at, "metrics", index), metric, "metric", self.catalog.metrics, [spec.data or ""])
+        for metric in spec.lower_is_better:
+            yield from self._metric_of((*at, "lower_is_better"), name, metric)
+        options = {option for metric in spec.metrics for option in self.catalog.metrics.get(metric, ())}
+        for option in () if any(map(user_function, spec.metrics)) else spec.options:
+            known = BENCHMARK_OPTIONS if spec.benchmarks else options
+            yield from _refer((*at, "options", option), option, "option of these metrics called", known)
+        if spec.resources and spec.resources.gpu > 1:
+            yield (*at, "resources", "gpu"), "an evaluation uses one card. Set 1 or 0."
+        if spec.cascade:
+            for role in ROLES:
+                yield from _refer((*at, "cascade", role), getattr(spec.cascade, role), "model", self.names["models"])
+            if spec.cascade.verifier in config.models and not config.verifier_data(spec.cascade.verifier):
+                yield (*at, "cascade", "verifier"), "must train on a dataset with `builder: verifier`. Give it one."
+
+    def releases(self, name: str, at: Key) -> Iterator[Problem]:
+        release, config = self.config.releases[name], self.config
+        for model in release.model:
+            yield from self._trained((*at, "model"), model, "Release a model that has `data`.")
+        readers: dict[Key, Gate | Best] = {(*at, "require", n): gate for n, gate in enumerate(release.require)}
+        for key, reader in (readers | ({(*at, "best"): release.best} if release.best else {})).items():
+            yield from _refer((*key, "eval"), reader.eval, "eval", self.names["evals"])
+            if reader.eval in config.evals:
+                yield from self._metric_of((*key, "metric"), reader.eval, reader.metric)
+                scored = config.models_of(reader.eval)
+                for model in [model for model in release.model if model in config.models and model not in scored][:1]:
+                    yield (*key, "eval"), f"'{reader.eval}' does not score '{model}'. Add it to that eval's `models`."
+        others = [other for other, entry in config.releases.items() if entry.hub and release.hub and other < name]
+        for other in others:
+            if release.hub and getattr(config.releases[other].hub, "repo", "").lower() == release.hub.repo.lower():
+                yield (*at, "hub", "repo"), f"release '{other}' pushes there too. Give each a repo of its own."
+        for model in release.model if release.adapter else ():
+            if not _whole(config, model):
+                continue
+            owner = config.adapter_owner(model)
+            if owner is None and not _may_be_adapter(config.base_of(model)):
+                yield (*at, "adapter"), f"'{model}' has no adapter. Remove this, or give it `lora:`."
+            elif release.hub and owner and (config.models[owner].parent or not hub_model(config.base_of(model))):
+                yield (*at, "adapter"), "the weights below it are not on the Hub, so nobody could load it. Remove this."
+
+    def _trained(self, key: Key, name: str, fix: str) -> Iterator[Problem]:
+        yield from _refer(key, name, "model", self.names["models"])
+        if name in self.config.models and not self.config.models[name].data:
+            yield key, f"'{name}' has no `data`, so it is not trained here. {fix}"
+
+    def _scorer(self, key: Key, name: str, noun: str, known: Collection[str], data: list[str]) -> Iterator[Problem]:
+        faulty = self.names["models"].keys() - self.config.models.keys()
+        if is_environments(name):
+            for each in data:
+                if each in self.config.datasets and not self.config.datasets[each].environment:
+                    yield key, f"'{each}' does not come from an environment. Give that dataset an `environment`."
+        elif name in known and self.config.is_reward_model(name):
+            yield key, f"is both a built-in {noun} and a model. Rename the model."
+        elif not user_function(name) and name not in faulty and name not in known:
+            judges = filter(self.config.is_reward_model, self.config.models)
+            yield from _refer(key, name, noun, [*known, *judges, USER_FUNCTION])
+
+    def _metric_of(self, key: Key, evaluation: str, metric: str) -> Iterator[Problem]:
+        spec = self.config.evals[evaluation]
+        if not spec.benchmarks:
+            yield from _refer(key, metric, f"metric of '{evaluation}' called", spec.metrics)
+        elif "/" not in metric:
+            yield key, f"a benchmark's metric is TASK/METRIC, as in '{spec.benchmarks[0]}/acc'."
 
 
-def _keys(section: Any) -> dict[str, None]:
-    return dict.fromkeys(section) if isinstance(section, dict) else {}
+def _whole(config: Config, name: str) -> bool:
+    """Whether the model's line of parents is valid up to a base."""
+    seen = set()
+    while name in config.models and name not in seen:
+        seen.add(name)
+        if (parent := config.models[name].parent) is None:
+            return True
+        name = parent
+    return False
+
+
+def _needs(config: Config, name: str, other: str) -> bool:
+    """Whether a model waits for another, as its parent or its reward model, however indirectly."""
+    found, waiting = set(), [name]
+    while waiting:
+        if (current := waiting.pop()) in config.models and current not in found:
+            found.add(current)
+            waiting += [config.models[current].parent or "", *(each.name for each in config.models[current].rewards)]
+    return other in found
+
+
+def _may_be_adapter(base: str) -> bool:
+    """What a Hub name holds is not known before it is fetched."""
+    return bool(hub_model(base)) or Path(base, ADAPTER_CONFIG).expanduser().is_file()
 
 
 def _lineage_problems(config: Config, name: str) -> Iterator[Problem]:
-    chain = [name]
-    while (parent := config.models[chain[-1]].parent) is not None:
-        if parent in chain:
-            if parent == name == min(chain):
-                cycle = " -> ".join([*chain, name])
-                yield ("models", name, "parent"), f"the parents form a cycle: {cycle}. Give one of them a `base`."
-            return
-        if parent not in config.models:
-            return
-        chain.append(parent)
-    model, owner = config.models[name], config.adapter_owner(name)
-    if model.quantize and owner is None:
+    model, chain = config.models[name], [name]
+    while (parent := config.models[chain[-1]].parent) in config.models and parent not in chain:
+        chain.append(str(parent))
+    if parent == name == min(chain):
+        cycle = " -> ".join([*chain, name])
+        yield ("models", name, "parent"), f"the parents form a cycle: {cycle}. Give one of them a `base`."
+    if not _whole(config, name):
+        return
+    owner = config.adapter_owner(name)
+    if model.parent and config.is_reward_model(model.parent) and model.method != "reward":
+        yield ("models", name, "parent"), "a reward model has no output layer to write with. Name it in `rewards`."
+    if model.quantize and owner is None and not Path(config.base_of(name), ADAPTER_CONFIG).is_file():
         yield ("models", name, "quantize"), "4-bit weights cannot be trained themselves. Add `lora:`."
     if model.parent and owner == name and config.adapter_owner(model.parent) and config.quantized(name):
         yield (
@@ -99,3 +211,5 @@ def _lineage_problems(config: Config, name: str) -> Iterator[Problem]:
         )
     if model.resources.strategy == "fsdp" and config.quantized(name):
         yield ("models", name, "resources", "strategy"), "FSDP cannot shard these 4-bit weights. Use ddp."
+    if model.stochastic_rounding and owner:
+        yield ("models", name, "stochastic_rounding"), "is for full fine-tuning; an adapter is small. Remove it."

@@ -1,11 +1,87 @@
 """The `releases:` section."""
 
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
 from snaketune.config.resources import Resources
-from snaketune.config.section import Section
+from snaketune.config.section import Names, Number, Section, listed, reject
+
+REPO_PART = r"(?!.*(--|\.\.))\w([\w.-]{0,94}\w)?"
+
+
+class Gate(Section):
+    eval: str
+    """The eval to read."""
+    metric: str
+    """One of its metrics."""
+    min: Number | None = None
+    """The lowest value that passes."""
+    max: Number | None = None
+    """The highest value that passes."""
+    max_regression: Number | None = None
+    """How much worse than the model's start it may be, in the metric's own units. Below 0 it must be better."""
+
+    @model_validator(mode="after")
+    def _can_fail_and_pass(self) -> Self:
+        if self.min is None and self.max is None and self.max_regression is None:
+            reject([((), "needs `min`, `max` or `max_regression`, or it could never fail.")])
+        if self.min is not None and self.max is not None and self.min > self.max:
+            reject([(("min",), "is above `max`, so no model could pass. Swap them.")])
+        return self
+
+
+class Best(Section):
+    eval: str
+    """The eval that compares the models."""
+    metric: str
+    """One of its metrics. The best value wins; of equal ones, the first."""
+
+
+class Hub(Section):
+    repo: str
+    """`OWNER/NAME` of the model repo to push to."""
+    private: bool = True
+    """A repo that already exists must agree."""
+    message: str | None = Field(default=None, min_length=1)
+    """The commit's message. Default: the release's name."""
+    tag: str | None = Field(default=None, pattern=r"^\w([\w.-]*\w)?$")
+    """The commit's tag. Default: `snaketune-` and the start of its hash."""
+
+    @field_validator("repo")
+    @classmethod
+    def _names_a_repo(cls, repo: str) -> str:
+        if not re.fullmatch(f"{REPO_PART}/{REPO_PART}", repo, re.ASCII):
+            raise ValueError(f"'{repo}' is not a repo's name. Write OWNER/NAME, in letters, digits, '-', '_' and '.'.")
+        return repo
 
 
 class Release(Section):
-    model: str
-    """The model to export."""
+    model: Names = Field(min_length=1)
+    """The model to export; with `best`, a sweep or a list of models."""
+    best: Best | None = None
+    """Takes the best of several models."""
+    require: Annotated[list[Gate], BeforeValidator(listed)] = []
+    """Gates. If one fails, the release is withheld."""
+    adapter: bool = False
+    """Export the LoRA adapter alone, not merged weights."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """Of the exported weights. Default: as they were trained and evaluated."""
+    hub: Hub | None = None
+    """Where to push it. Leave out for a local release only."""
     resources: Resources = Resources()
     """For merging and checking, which run on the CPU."""
+
+    @field_validator("hub", mode="before")
+    @classmethod
+    def _repo_alone(cls, hub: Any) -> Any:
+        return {"repo": hub} if isinstance(hub, str) else hub
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.model) > 1 and not self.best:
+            reject([(("model",), f"names {len(self.model)} models. Name one, or add `best: {{eval: E, metric: M}}`.")])
+        if self.adapter and self.dtype:
+            reject([(("dtype",), "applies to merged weights, not to `adapter: true`. Remove one of the two.")])
+        return self

@@ -1,10 +1,15 @@
 """The whole config, and what follows from one model's line of parents."""
 
+from functools import cached_property
+
 from snaketune.config.datasets import Dataset
 from snaketune.config.evals import Eval
 from snaketune.config.models import Model
 from snaketune.config.releases import Release
 from snaketune.config.section import Count, Name, Section
+
+PAIR_METRICS = ("loss", "preference_accuracy", "prefers_chosen")
+"""All that a reward model can be scored by."""
 
 
 class Config(Section):
@@ -17,7 +22,7 @@ class Config(Section):
     evals: dict[Name, Eval] = {}
     """What to measure."""
     releases: dict[Name, Release] = {}
-    """What to export."""
+    """What to export, if it passes its gates, and where to push it."""
 
     def lineage(self, name: str) -> list[str]:
         """The model, its parent, and so on up to the one with a base."""
@@ -51,7 +56,47 @@ class Config(Section):
         return any(self.models[ancestor].quantize for ancestor in self.lineage(name))
 
     def models_of(self, evaluation: str) -> list[str]:
-        return list(dict.fromkeys(self.evals[evaluation].models or self.models))
+        return list(self._scored[evaluation])
 
     def evals_of(self, model: str) -> list[str]:
-        return [name for name, spec in self.evals.items() if not spec.models or model in spec.models]
+        return [name for name in self.evals if model in self._scored[name]]
+
+    def is_reward_model(self, name: str) -> bool:
+        return name in self.models and self.models[name].method == "reward"
+
+    def reward_models(self, name: str) -> list[str]:
+        return [reward.name for reward in self.models[name].rewards if self.is_reward_model(reward.name)]
+
+    def suits_reward_models(self, evaluation: str) -> bool:
+        spec = self.evals[evaluation]
+        return not spec.benchmarks and set(spec.metrics) <= set(PAIR_METRICS)
+
+    def verifier_data(self, name: str) -> Dataset | None:
+        """The dataset that taught a model to verify, whose options say how to ask it."""
+        datasets = (self.datasets.get(data) for data in self.models[name].data)
+        return next((dataset for dataset in datasets if dataset and dataset.builder == "verifier"), None)
+
+    def tokens_of(self, name: str) -> str:
+        """The stage that holds a model's tokens."""
+        return f"tokens/{self._first_alike.get(name, name)}"
+
+    @cached_property
+    def _first_alike(self) -> dict[str, str]:
+        first: dict[str, str] = {}
+        return {
+            name: first.setdefault(repr([model.sweep, model.base, model.parent, model.tokenizing]), name)
+            for name, model in self.models.items()
+            if model.sweep
+        }
+
+    @cached_property
+    def _scored(self) -> dict[str, dict[str, None]]:
+        found = {}
+        for name, spec in self.evals.items():
+            if spec.cascade:
+                models = [*spec.models, spec.cascade.proposer, spec.cascade.large]
+            else:
+                pairs = self.suits_reward_models(name) and spec.metrics != ["loss"]
+                models = spec.models or [model for model in self.models if pairs or not self.is_reward_model(model)]
+            found[name] = dict.fromkeys(models)
+        return found

@@ -19,6 +19,12 @@ class Builder:
     """Called with the records, then the dataset's `options:` as keywords."""
     takes_shaped_rows: bool = False
     """Whether it reads rows that are already `messages`, rather than the source's own columns."""
+    unshaped_with: str = ""
+    """Even so, a row with this column reaches it as it is."""
+    reads_ahead: bool = False
+    """It needs the whole source at once, and so marks the rows that it leaves out itself, with `LeftOut`."""
+    group_by: str | None = None
+    """A column of its rows that keeps related ones on one side, unless `split.group_by` names another."""
 
     @property
     def options(self) -> list[str]:
@@ -37,11 +43,11 @@ def load_function(file: Path, name: str) -> Callable[..., Any]:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        raise UserError(f"{_where(error, file)}: {type(error).__name__}: {first_line(error)}. Mend it.") from error
+        raise UserError(f"{where(error, file)}: {type(error).__name__}: {first_line(error)}. Mend it.") from error
     finally:
         sys.pycache_prefix, sys.dont_write_bytecode = prefix, writes
     if not callable(function := getattr(module, name, None)):
-        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value) or inspect.isclass(value)]
         raise UserError(f"{file}: has no function '{name}'. {nearest(name, functions)}")
     return function
 
@@ -62,7 +68,7 @@ def user_builder(file: Path, name: str) -> Builder:
                 rows: list[Any] = [] if made is None else [made] if isinstance(made, Mapping | str) else list(made)
             except Exception as error:
                 cause = f"the builder raised {type(error).__name__}"
-                raise BadRow(cause, detail=f"{_where(error, file)}: {first_line(error)}") from None
+                raise BadRow(cause, detail=f"{where(error, file)}: {first_line(error)}") from None
             if not all(isinstance(item, Mapping) and all(isinstance(key, str) for key in item) for item in rows):
                 raise BadRow("the builder should return a dict, a list of dicts, or None", detail=f"{file}:{name}")
             return [dict(item) for item in rows]
@@ -72,6 +78,6 @@ def user_builder(file: Path, name: str) -> Builder:
     return Builder(build)
 
 
-def _where(error: BaseException, file: Path) -> str:
+def where(error: BaseException, file: Path) -> str:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(file.name)]
     return f"{file}:{lines[-1] if lines else getattr(error, 'lineno', 1)}"

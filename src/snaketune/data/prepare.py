@@ -14,7 +14,7 @@ from snaketune.data.columns import UNKNOWN_SHAPE, Layout
 from snaketune.data.faults import Faults
 from snaketune.data.records import MAX_ROW_CHARACTERS, Record, Row, cell, each, too_large
 from snaketune.data.shapes import messages_of, reshape, shape_of
-from snaketune.errors import BadRow, UserError
+from snaketune.errors import BadRow, LeftOut, UserError
 from snaketune.stages.files import write_json
 from snaketune.terminal import count
 
@@ -25,7 +25,16 @@ GIVE_UP_AFTER = 1000
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
-def prepare(name: str, dataset: Dataset, seed: int, builder: Builder | None, out: Path) -> dict[str, Any]:
+def prepare(
+    name: str,
+    dataset: Dataset,
+    seed: int,
+    builder: Builder | None,
+    out: Path,
+    given: dict[str, Iterable[Record]] | None = None,
+) -> dict[str, Any]:
+    """`given` holds each side's records, where they come from no file."""
+    unused: Counter[str] = Counter()
     notes: list[str] = []
     tally: Counter[str] = Counter()
     shapes: Counter[str] = Counter()
@@ -34,7 +43,7 @@ def prepare(name: str, dataset: Dataset, seed: int, builder: Builder | None, out
     faults = Faults(out / "skipped.jsonl")
     files = sources.find(dataset, notes.append)
     share = splits.DEFAULT_TEST_SHARE if dataset.split.test is None else dataset.split.test
-    group_by = dataset.split.group_by
+    group_by = dataset.split.group_by or (builder and builder.group_by)
     with ExitStack() as stack:
         outputs = {
             side: [stack.enter_context((out / f"{side}.{kind}").open("wb")) for kind in ("jsonl", "places")]
@@ -42,7 +51,12 @@ def prepare(name: str, dataset: Dataset, seed: int, builder: Builder | None, out
         }
         prompts = stack.enter_context((out / "train.prompts").open("wb"))
         for given_side in SIDES:
-            for place, row, fault in _rows(files[given_side], dataset, builder, notes, tally):
+            read = given[given_side] if given else _read(files[given_side], dataset, notes)
+            for place, row, fault in _rows(read, dataset, builder, tally):
+                if isinstance(fault, LeftOut):
+                    unused[fault.cause] += 1
+                    tally["left_out_by_builder"] += 1
+                    continue
                 try:
                     if fault:
                         raise fault
@@ -53,7 +67,7 @@ def prepare(name: str, dataset: Dataset, seed: int, builder: Builder | None, out
                     if not shapes and faults.causes[UNKNOWN_SHAPE] >= GIVE_UP_AFTER:
                         break
                     continue
-                side = given_side if files["test"] else SIDES[splits.held_out(identity, seed, share)]
+                side = given_side if given or files["test"] else SIDES[splits.held_out(identity, seed, share)]
                 if dataset.deduplicate:
                     if content in seen[side]:
                         tally["duplicates"] += 1
@@ -72,9 +86,11 @@ def prepare(name: str, dataset: Dataset, seed: int, builder: Builder | None, out
     if faults.causes and not (dataset.skip_bad_rows and shapes):
         skip = f", or set `skip_bad_rows: true` on datasets.{name} to go on without them" if shapes else ""
         raise faults.stop(f"Mend them{skip}.")
+    by_cause = ": " + "; ".join(f"{cause} ({n:,})" for cause, n in unused.most_common()) if unused else ""
     if not shapes:
         cause = "the builder left out every row of" if tally["read"] else "there are no rows in"
-        raise UserError(f"datasets.{name}: {cause} {', '.join(dataset.source.train)}. Check the source.")
+        raise UserError(f"datasets.{name}: {cause} {', '.join(dataset.source.train)}{by_cause}. Check the source.")
+    notes += [f"left out by the builder{by_cause}"] if unused else []
     summary = {
         **{key: tally[key] for key in ("read", "train", "test", "duplicates", "left_out_by_builder")},
         "skipped": faults.causes.total(),
@@ -107,28 +123,34 @@ def describe(summary: dict[str, Any]) -> list[str]:
     return lines + summary["notes"]
 
 
-def _rows(
-    files: list[sources.File], dataset: Dataset, builder: Builder | None, notes: list[str], tally: Counter[str]
-) -> Iterator[Record]:
+def _read(files: list[sources.File], dataset: Dataset, notes: list[str]) -> Iterator[Record]:
+    for file in files:
+        yield from sources.read(file, dataset, Layout(dataset.columns).is_header, notes.append)
+
+
+def _rows(source: Iterable[Record], dataset: Dataset, builder: Builder | None, tally: Counter[str]) -> Iterator[Record]:
     layout = Layout(dataset.columns)
     source_row: Row = {}
 
     def read() -> Iterator[Record]:
         nonlocal source_row
-        for file in files:
-            for record in sources.read(file, dataset, layout.is_header, notes.append):
-                tally["read"] += 1
-                source_row, made = record.row, tally["made"]
-                yield record
-                tally["left_out_by_builder"] += made == tally["made"]
+        in_step = not (builder and builder.reads_ahead)
+        for record in source:
+            tally["read"] += 1
+            source_row, made = record.row if in_step else {}, tally["made"]
+            yield record
+            tally["left_out_by_builder"] += in_step and made == tally["made"]
 
-    def shaped(records: Iterable[Record], layout: Layout) -> Iterator[Record]:
-        return each(records, lambda row: [reshape(row, layout)])
+    def shaped(records: Iterable[Record], layout: Layout, unless: str = "") -> Iterator[Record]:
+        return each(records, lambda row: [row if unless and cell(row, unless) is not None else reshape(row, layout)])
 
     if builder is None:
         records = shaped(read(), layout)
     elif builder.takes_shaped_rows:
-        records = shaped(builder.build(shaped(read(), layout), **dataset.options), Layout({}))
+        records = shaped(
+            builder.build(shaped(read(), layout, "" if dataset.columns else builder.unshaped_with), **dataset.options),
+            Layout({}),
+        )
     else:
         records = shaped(builder.build(read(), **dataset.options), layout)
     column = dataset.split.group_by

@@ -23,6 +23,14 @@ def last_reply(messages: list[Message]) -> int:
     return next(index for index in reversed(range(len(messages))) if is_trained(messages[index]))
 
 
+def reference_reply(row: Row) -> str | None:
+    """The text of the reply that a row gives as the right one, if it gives any."""
+    if "messages" in row:
+        return row["messages"][last_reply(row["messages"])]["content"]
+    reply = row.get("chosen") or (row.get("completion") if row.get("label") else None)
+    return reply[0]["content"] if reply else None
+
+
 def before_last_reply(row: Row) -> list[Message]:
     """What the model is asked, in a row of any shape."""
     return row["messages"][: last_reply(row["messages"])] if "messages" in row else row.get("prompt", [])

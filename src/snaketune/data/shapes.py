@@ -27,6 +27,13 @@ def messages_of(row: Row) -> list[Message]:
     return [message for key in CONTENT[:6] if isinstance(row.get(key), list) for message in row[key]]
 
 
+def as_conversation(row: Row, side: str = "chosen") -> Row:
+    """A pair or a labelled reply as `messages`, with that one reply trained."""
+    key = side if "chosen" in row else "completion"
+    context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in row["prompt"]]
+    return {"messages": context + row[key]} | ({"tools": row["tools"]} if "tools" in row else {})
+
+
 def reshape(row: Row, layout: Layout) -> Row:
     """Columns that are no part of the shape are kept; one with a part's name gets `source_` in front."""
     parts = layout.parts(tuple(row))

@@ -1,6 +1,8 @@
 """Which side a row is on depends on the seed and the row alone, so added rows move no old row across."""
 
+import heapq
 import json
+from collections.abc import Iterable
 from hashlib import blake2b
 
 from snaketune.data.records import Row, cell
@@ -28,6 +30,12 @@ def group_of(row: Row, column: str) -> str:
         hint = f"fill it in. {nearest(column, row)}" if value is None else "fill it in"
         raise BadRow("the `group_by` column is missing or empty", column, hint)
     return str(value).strip().casefold().removesuffix(".0")
+
+
+def sample(rows: Iterable[tuple[str, Row]], limit: int, seed: int) -> list[tuple[str, Row]]:
+    """In their own order. A row's place in the sample depends on the seed and the row alone."""
+    drawn = heapq.nsmallest(limit, enumerate(rows), key=lambda item: digest([seed, content_digest(item[1][1])]))
+    return [row for _, row in sorted(drawn, key=lambda item: item[0])]
 
 
 def held_out(identity: int | str, seed: int, share: float) -> bool:

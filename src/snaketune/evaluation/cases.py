@@ -1,27 +1,28 @@
 """The test rows of an evaluation, as the tokens that training would have made of them."""
 
-import heapq
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from snaketune.data import splits
 from snaketune.data.faults import Faults
 from snaketune.data.records import Row
 from snaketune.data.rows import last_reply, placed_rows
+from snaketune.data.shapes import as_conversation
 from snaketune.errors import BadRow
 from snaketune.tasks.metric import Prediction
-from snaketune.tokens.encoding import TOO_LONG, Encoder
+from snaketune.tokens import methods
+from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder
 from snaketune.tokens.store import Tokens
 
 
 @dataclass
 class Case:
-    place: str
     prediction: Prediction
     sequences: list[Tokens] = field(default_factory=list)
     """What the loss is taken over."""
+    sides: list[tuple[Tokens, int]] = field(default_factory=list)
+    """What the margin is taken over: each good reply with +1, each bad one with -1."""
     prompt: list[int] = field(default_factory=list)
     reference: list[int] = field(default_factory=list)
     left_out: str = ""
@@ -29,12 +30,8 @@ class Case:
 
 
 def chosen(folder: Path, limit: int | None, seed: int) -> list[tuple[str, Row]]:
-    """A row's place in the sample depends on the seed and the row alone."""
-    rows = enumerate(placed_rows(folder, "test"))
-    if limit is None:
-        return [row for _, row in rows]
-    sample = heapq.nsmallest(limit, rows, key=lambda item: splits.digest([seed, splits.content_digest(item[1][1])]))
-    return [row for _, row in sorted(sample, key=lambda item: item[0])]
+    rows = placed_rows(folder, "test")
+    return list(rows) if limit is None else splits.sample(rows, limit, seed)
 
 
 def reference_of(row: Row, encoder: Encoder) -> tuple[str, list[int]]:
@@ -45,28 +42,45 @@ def reference_of(row: Row, encoder: Encoder) -> tuple[str, list[int]]:
 
 
 def prepare(
-    rows: list[tuple[str, Row]], encoder: Encoder, needs: Collection[str], may_skip: bool, out: Path
+    rows: list[tuple[str, Row]], encoder: Encoder, needs: Collection[str], may_skip: bool, scores: bool, out: Path
 ) -> list[Case]:
+    """`scores` says that they are for a reward model."""
     refused = Faults(out / "refused.jsonl")
-    cases = [Case(place, Prediction(row)) for place, row in rows]
-    answered = [case for case in cases if case.prediction.row.keys() & {"messages", "text"}]
-    encodings: dict[int, Any] = dict(
-        zip(map(id, answered), encoder.encode(case.prediction.row for case in answered), strict=True)
-    )
-    for case in cases:
-        row, encoded = case.prediction.row, encodings.get(id(case))
+    cases = [Case(Prediction(row, place=place)) for place, row in rows]
+    answers = [None if scores else _answered(row) for _, row in rows]
+    encodings = encoder.encode(filter(None, answers))
+    for case, answered in zip(cases, answers, strict=True):
+        row = case.prediction.row
         try:
-            if encoded and encoded.fault:
-                raise encoded.fault
-            case.sequences = list(map(Tokens.of, encoded.sequences)) if encoded else []
-            if "messages" in row:
-                case.prediction.reference, case.reference = reference_of(row, encoder)
-            if set(needs) != {"loss"} and "text" not in row:
+            if answered:
+                case.sequences = _tokens(next(encodings))
+            if answered and "messages" in answered:
+                case.prediction.reference, case.reference = reference_of(answered, encoder)
+            if "chosen" in row and (scores or "margin" in needs):
+                pair = methods.scored_pair(encoder, row) if scores else next(methods.pairs(encoder, [row]))
+                case.sides = list(zip(_tokens(pair), (1, -1), strict=True))
+            elif "label" in row and "margin" in needs and not scores:
+                labelled = _tokens(next(encoder.encode([as_conversation(row)])))
+                case.sides = [(sequence, 1 if row["label"] else -1) for sequence in labelled]
+            if {"reply", "label"} & set(needs) and "text" not in row:
                 case.prompt, _ = encoder.prompt(row, max(1, len(case.reference)))
         except BadRow as fault:
             case.left_out = "too_long" if fault.cause == TOO_LONG else "skipped"
             if fault.cause != TOO_LONG and not may_skip:
-                refused.add(case.place, fault)
+                refused.add(case.prediction.place, fault)
     if refused.causes:
         raise refused.stop("Mend them, or set `skip_bad_rows: true` on the dataset to count them apart.")
     return cases
+
+
+def _answered(row: Row) -> Row | None:
+    """The row with the reply that it holds to be right, if it has one."""
+    if "chosen" in row or row.get("label"):
+        return as_conversation(row)
+    return row if row.keys() & {"messages", "text"} else None
+
+
+def _tokens(encoded: Encoded) -> list[Tokens]:
+    if encoded.fault:
+        raise encoded.fault
+    return list(map(Tokens.of, encoded.sequences))

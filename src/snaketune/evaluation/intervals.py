@@ -8,6 +8,9 @@ from typing import NamedTuple
 Z = 1.959964
 T_FOR_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
 
+Column = tuple[Sequence[float], Sequence[float]]
+"""Scores, and their weights."""
+
 
 class Interval(NamedTuple):
     value: float
@@ -58,3 +61,25 @@ def of_share(scores: Sequence[float], groups: Sequence[Hashable]) -> Interval:
     margin = Z * math.sqrt(share * (1 - share) / rows + Z**2 / (4 * rows**2))
     low, high = ((centre + side * margin) / (1 + Z**2 / rows) for side in (-1, 1))
     return Interval(share, max(0.0, min(low, share)), min(1.0, max(high, share)))
+
+
+def of_difference(first: Column, second: Column, groups: Sequence[Hashable], shares: bool) -> Interval:
+    """Of two weighted means on the same rows. A group is left out of both at once, so what the rows share cancels."""
+    sums: dict[Hashable, list[float]] = defaultdict(lambda: [0.0] * 4)
+    for a, weight_a, b, weight_b, group in zip(*first, *second, groups, strict=True):
+        sums[group] = [
+            s + x for s, x in zip(sums[group], (a * weight_a, weight_a, b * weight_b, weight_b), strict=True)
+        ]
+
+    def gap(parts: Sequence[float]) -> float:
+        return parts[0] / parts[1] - parts[2] / parts[3]
+
+    totals, units = [sum(column) for column in zip(*sums.values(), strict=True)], len(sums)
+    if units < 2:
+        return Interval(gap(totals), None, None)
+    without = [gap([total - part for total, part in zip(totals, own, strict=True)]) for own in sums.values()]
+    variance = sum((each - gap(totals)) ** 2 for each in without) * (units - 1) / units
+    # A few rows that all agree prove little, so shares get the doubt of one more row that could go either way.
+    margin = student(units - 1) * math.sqrt(variance + shares / len(groups) ** 2)
+    bound = 1.0 if shares else math.inf
+    return Interval(gap(totals), max(-bound, gap(totals) - margin), min(bound, gap(totals) + margin))

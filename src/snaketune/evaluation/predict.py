@@ -1,4 +1,4 @@
-"""Fills in what a model makes of each case: its loss, its reply, and the label that it finds likeliest."""
+"""Fills in what a model makes of each case: its loss, its margin, its reply, and the label that it finds likeliest."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,12 +7,14 @@ import numpy as np
 
 from snaketune.errors import UserError
 from snaketune.evaluation.cases import Case
-from snaketune.models import generation, scoring
+from snaketune.models import generation, loading, scoring
+from snaketune.models.reward_model import after_last
 from snaketune.terminal import Progress
 from snaketune.tokens.store import Tokens
 
 MAX_LABELS = 200
 SHORTEST_LIMIT = 64
+LIMIT_WITHOUT_REFERENCES = 256
 
 
 def losses(model: Any, cases: list[Case], share: bool) -> None:
@@ -23,15 +25,25 @@ def losses(model: Any, cases: list[Case], share: bool) -> None:
         case.prediction.loss = -float(sum(next(sums) for _ in case.sequences)) / case.prediction.tokens
 
 
+def margins(model: Any, cases: list[Case], share: bool) -> None:
+    sequences = [sequence for case in cases for sequence, _ in case.sides]
+    if loading.is_reward_model(model):
+        sequences = [after_last(sequence.ids) for sequence in sequences]
+    sums = iter(scoring.summed_log_probs(model, sequences, share, Progress("pairs", len(sequences)).advance))
+    for case in cases:
+        case.prediction.margin = float(sum(sign * next(sums) for _, sign in case.sides))
+
+
 def replies(
     model: Any, cases: list[Case], share: bool, tokenizer: Any, stops: Collection[int], limit: int | None, context: int
 ) -> None:
-    limit = limit or max(SHORTEST_LIMIT, 2 * max(len(case.reference) for case in cases))
+    longest = max(len(case.reference) for case in cases)
+    limit = limit or (max(SHORTEST_LIMIT, 2 * longest) if longest else LIMIT_WITHOUT_REFERENCES)
     limits = [max(1, min(limit, context - len(case.prompt))) for case in cases]
     progress = Progress("replies", sum(map(len, (case.prompt for case in cases))) + sum(limits), as_share=True)
     made = generation.generate(model, [case.prompt for case in cases], limits, stops, share, progress.advance)
     for case, ids in zip(cases, made, strict=True):
-        case.prediction.stopped = ids[-1] in stops
+        case.prediction.ids, case.prediction.stopped = ids, ids[-1] in stops
         case.prediction.reply = tokenizer.decode(ids[:-1] if case.prediction.stopped else ids)
 
 
@@ -42,11 +54,13 @@ def labels(model: Any, cases: list[Case], share: bool, choices: dict[str, list[i
             f"label_accuracy chooses among the test rows' distinct replies, and needs 2 to {MAX_LABELS} of them, "
             f"not {'more' if len(choices) > MAX_LABELS else len(choices)}. Use exact_match."
         )
-    sequences = [
-        Tokens(np.array(case.prompt + ids, np.uint32), np.arange(len(case.prompt) + len(ids)) >= len(case.prompt))
-        for case in cases
-        for ids in choices.values()
-    ]
-    sums = scoring.summed_log_probs(model, sequences, share, Progress("labels", len(sequences)).advance)
-    for case, best in zip(cases, sums.reshape(len(cases), -1).argmax(1), strict=True):
+    scores = label_scores(model, [case.prompt for case in cases], share, list(choices.values()))
+    for case, best in zip(cases, scores.argmax(1), strict=True):
         case.prediction.label = list(choices)[best]
+
+
+def label_scores(model: Any, prompts: list[list[int]], share: bool, labels: list[list[int]]) -> np.ndarray:
+    """A line for each prompt, with the log-probability of each label after it."""
+    sequences = [Tokens.joined(prompt, ids) for prompt in prompts for ids in labels]
+    sums = scoring.summed_log_probs(model, sequences, share, Progress("labels", len(sequences), as_share=True).advance)
+    return sums.reshape(len(prompts), -1)

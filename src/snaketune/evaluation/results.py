@@ -1,28 +1,57 @@
 """Finished evaluations as rows of a table, for the terminal, the card and the report. It imports no torch."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from snaketune.stages.files import read_json
 from snaketune.stages.graph import Stage
 
-HEADINGS = ["Eval", "Model", "Metric", "Before", "After", "95% interval", "Rows"]
+HEADINGS = ["Eval", "Model", "Metric", "Before", "After", "95% interval", "Change", "Rows"]
 
 
 def score_rows(evaluations: Iterable[Stage]) -> list[list[str]]:
-    return [
-        [
-            stage.evaluation,
-            stage.model,
-            metric,
-            f"{entry['baseline']:.3f}",
-            f"{entry['value']:.3f}",
-            "too few rows" if entry["low"] is None else f"{entry['low']:.3f} to {entry['high']:.3f}",
-            f"{entry['n']:,}",
-        ]
-        for stage in evaluations
-        for metric, entry in read_json(stage.result / "metrics.json").items()
-    ]
+    rows = []
+    for stage in evaluations:
+        summary = read_json(stage.result / "summary.json")
+        for metric, entry in read_json(stage.result / "metrics.json").items():
+            before = f"{entry['baseline']:.3f}" if summary["trained"] else ""
+            change = in_words(summary["changes"].get(metric), metric in summary["lower_is_better"])
+            figures = [before, f"{entry['value']:.3f}", interval(entry), change, f"{entry['n']:,}"]
+            rows.append([stage.evaluation, stage.model, metric, *figures])
+        if commonest := summary.get("commonest"):
+            label = " ".join("".join(filter(str.isprintable, commonest["label"][:30])).split())
+            rows.append(
+                [
+                    stage.evaluation,
+                    f"(always '{label}')",
+                    "label_accuracy",
+                    "",
+                    f"{commonest['accuracy']:.3f}",
+                    "",
+                    "",
+                    "",
+                ]
+            )
+    return [row for index, row in enumerate(rows) if row not in rows[index + 1 :]]
+
+
+def interval(entry: dict[str, Any]) -> str:
+    return "none" if entry["low"] is None else f"{entry['low']:.3f} to {entry['high']:.3f}"
+
+
+def in_words(change: dict[str, Any] | None, lower_is_better: bool) -> str:
+    if change is None:
+        return ""
+    verdict = "noise" if change["noise"] else "better" if (change["value"] < 0) == lower_is_better else "worse"
+    return f"{change['value']:+.3f} {verdict}"
 
 
 def warnings(evaluations: Iterable[Stage]) -> list[str]:
     return [f"{s.id}: {warning}" for s in evaluations for warning in read_json(s.result / "summary.json")["warnings"]]
+
+
+def cascade_lines(stage: Stage) -> list[str]:
+    found = read_json(stage.result / "cascade.json")
+    points = {"small alone": found["small"], "threshold 0.5": found["at_half"], "large alone": found["large"]}
+    listed = "; ".join(f"{name} {each['accuracy']:.3f} at {each['cost']:.2f}" for name, each in points.items())
+    return [f"Cascade {stage.name}, accuracy at cost: {listed}; the commonest action {found['commonest']:.3f}", ""]

@@ -1,71 +1,86 @@
-"""Turns predictions into metrics.json and predictions.jsonl."""
+"""Scores each prediction, and writes predictions.jsonl, from which every figure is then taken."""
 
 import json
-import math
-from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from snaketune.config.evals import Eval
-from snaketune.data import splits
+from snaketune import tasks
+from snaketune.config import Config
+from snaketune.data import leaks, splits
 from snaketune.data.rows import before_last_reply
-from snaketune.errors import BadRow, UserError
-from snaketune.evaluation import intervals
 from snaketune.evaluation.cases import Case
-from snaketune.tasks import metrics
-from snaketune.tasks.metric import Metric, Unscorable
+from snaketune.tasks.metric import Unscorable
+from snaketune.tasks.scorer import TIMED_OUT, Score, Scorer
+
+SHOWN = {"reply": ("reply", "stopped"), "label": ("label",), "loss": ("tokens",), "margin": ("margin",)}
 
 
-def measure(name: str, spec: Eval, cases: list[Case], group_by: str | None, out: Path) -> dict[str, dict[str, Any]]:
-    """A row that a metric cannot score is counted under its cause, beside `n`."""
-    scores = {metric: [_score(metrics()[metric], case, spec.options) for case in cases] for metric in spec.metrics}
-    groups = [splits.group_of(case.prediction.row, group_by) if group_by else n for n, case in enumerate(cases)]
-    found = {}
-    for metric, column in scores.items():
-        kept = [index for index, score in enumerate(column) if not isinstance(score, str)]
-        causes = Counter(score for score in column if isinstance(score, str))
-        if not kept:
-            listed = ", ".join(f"{cause} ({number:,})" for cause, number in causes.items())
-            raise UserError(
-                f"evals.{name}: {metric} can score no row: {listed}. Check its data and `train.max_length`."
-            )
-        values, units = [float(column[index]) for index in kept], [groups[index] for index in kept]
-        if not all(map(math.isfinite, values)):
-            raise UserError(f"evals.{name}: {metric} is not finite. Check the model's weights.")
-        if metrics()[metric].is_share:
-            interval = intervals.of_share(values, units)
-        else:
-            by_token = metrics()[metric].needs == "loss"
-            weights = [cases[index].prediction.tokens if by_token else 1 for index in kept]
-            interval = intervals.of_mean(values, weights, units)
-        found[metric] = {**interval._asdict(), "n": len(kept), **causes}
-    _write_predictions(cases, scores, {metrics()[metric].needs for metric in spec.metrics}, out)
+def needs_of(metric: str) -> str:
+    """A reward model, an environment and a user's function all judge a reply."""
+    return tasks.metrics()[metric].needs if metric in tasks.metrics() else "reply"
+
+
+def column(config: Config, evaluation: str, metric: str, cases: list[Case]) -> list[Score]:
+    """A row that the metric cannot score gets the cause."""
+    spec, needs = config.evals[evaluation], needs_of(metric)
+    causes = [case.left_out or _lack(case, needs) for case in cases]
+    made = [case.prediction for case, cause in zip(cases, causes, strict=True) if not cause]
+    if config.is_reward_model(metric):
+        from snaketune.models.reward_model import RewardModel
+
+        scores = RewardModel(config, metric).score([each.row for each in made], [each.reply for each in made])
+    elif needs == "reply":
+        with Scorer(metric, spec.options, spec.timeout) as scorer:
+            scores = scorer.score(made)
+    else:
+        scores = []
+        for prediction in made:
+            try:
+                scores.append(float(tasks.metrics()[metric].score(prediction)))
+            except Unscorable as cause:
+                scores.append(str(cause))
+    remaining = iter(scores)
+    return [cause or next(remaining) for cause in causes]
+
+
+def _lack(case: Case, needs: str) -> str:
+    if needs == "loss":
+        return "" if case.prediction.tokens else "no_reference"
+    if needs == "margin":
+        return "" if case.sides else "no_pair"
+    return "" if case.prompt else "no_prompt"
+
+
+def entries(config: Config, evaluation: str, cases: list[Case]) -> list[dict[str, Any]]:
+    spec = config.evals[evaluation]
+    columns = {metric: column(config, evaluation, metric, cases) for metric in spec.metrics}
+    group_by = tasks.group_column(config.datasets[str(spec.data)])
+    needs = {*map(needs_of, spec.metrics), *("margin" for case in cases if case.sides)}
+    fields = [field for need in sorted(needs) for field in SHOWN[need]]
+    found = []
+    for index, case in enumerate(cases):
+        made, scores = case.prediction, {metric: scored[index] for metric, scored in columns.items()}
+        # A reply that hangs its checker is not right, and leaving it out would flatter the model.
+        late = [metric for metric, score in scores.items() if score == TIMED_OUT and is_share(metric)]
+        entry = {
+            "place": made.place,
+            "group": splits.group_of(made.row, group_by) if group_by else index,
+            "prompt": before_last_reply(made.row),
+            "prompt_digest": leaks.prompt_digest(made.row),
+            "reference": made.reference,
+            **({"prompt_tokens": len(case.prompt), "reply_tokens": len(made.ids)} if case.prompt else {}),
+            **{field: getattr(made, field) for field in fields},
+            "scores": scores | dict.fromkeys(late, 0.0),
+        }
+        found.append(entry | ({TIMED_OUT: late} if late else {}))
     return found
 
 
-def _score(metric: Metric, case: Case, options: dict[str, Any]) -> float | str:
-    if case.left_out:
-        return case.left_out
-    if not (case.sequences if metric.needs == "loss" else case.prompt):
-        return "no_reference" if metric.needs == "loss" else "no_prompt"
-    try:
-        return float(metric.score(case.prediction, **{key: options[key] for key in metric.options if key in options}))
-    except Unscorable as cause:
-        return str(cause)
-    except BadRow as fault:
-        raise UserError(f"{case.place}: {fault}") from None
+def is_share(metric: str) -> bool:
+    return metric in tasks.metrics() and tasks.metrics()[metric].is_share
 
 
-def _write_predictions(cases: list[Case], scores: dict[str, list[float | str]], needs: set[Any], out: Path) -> None:
-    shown = {"reply": ("reply", "stopped"), "label": ("label",), "loss": ("tokens",)}
+def write(entries: Iterable[dict[str, Any]], out: Path) -> None:
     with (out / "predictions.jsonl").open("w", encoding="utf-8") as file:
-        for index, case in enumerate(cases):
-            made = case.prediction
-            entry: dict[str, Any] = {
-                "place": case.place,
-                "prompt": before_last_reply(made.row),
-                "reference": made.reference,
-            }
-            entry |= {field: getattr(made, field) for need in sorted(needs) for field in shown[need]}
-            entry["scores"] = {metric: column[index] for metric, column in scores.items()}
-            file.write(json.dumps(entry, ensure_ascii=False) + "\n")
+        file.writelines(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)

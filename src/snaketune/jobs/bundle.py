@@ -11,9 +11,10 @@ from snaketune.config import DEFAULT_CONFIG
 from snaketune.config.hub import hub_model
 from snaketune.errors import UserError
 from snaketune.jobs.mirror import BUNDLE
-from snaketune.stages import inputs, record
+from snaketune.stages import inputs, pins, record
 from snaketune.stages.files import files_under
 from snaketune.stages.plan import Plan
+from snaketune.workflow import preflight
 
 RUNTIME = ".runtime"
 UNPACK = f"""
@@ -27,9 +28,10 @@ os.execv(sys.executable, [sys.executable, "-m", "snaketune.jobs.machine"])
 """
 
 
-def command() -> list[str]:
+def command(plan: Plan) -> list[str]:
     """Installs the library versions that are installed here. No value of the user's is part of the shell's text."""
     names = [re.split(r"[^\w.-]", line)[0] for line in metadata.requires("snaketune") or [] if "extra ==" not in line]
+    names += preflight.extra_packages(plan.config, plan.stages.values())
     pinned = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in names]
     return ["sh", "-c", 'python -m pip install --quiet "$@" && exec python -c "$0"', UNPACK, *pinned]
 
@@ -41,8 +43,8 @@ def user_files(plan: Plan) -> list[Path]:
         Path(name) for verdict in plan.verdicts.values() for name in verdict.identity.inputs if Path(name).is_file()
     }
     for model in plan.config.models.values():
-        if model.base and not hub_model(model.base):
-            found |= set(inputs.model_files(model.base, weights=True))
+        for base in filter(None, (model.base, model.base and pins.below(model.base))):
+            found |= set() if hub_model(base) else set(inputs.model_files(base, weights=True))
     if outside := sorted(path for path in found if path.is_absolute() or ".." in path.parts):
         raise UserError(
             f"{outside[0]}: a job has only the workspace. Copy or link this into it, and name it by a relative path."

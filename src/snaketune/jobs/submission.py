@@ -9,8 +9,8 @@ from huggingface_hub import get_token
 from snaketune import workflow
 from snaketune.errors import UserError
 from snaketune.jobs import bundle
-from snaketune.jobs.mirror import BUNDLE, Mirror
-from snaketune.stages import dvc_cache, dvc_file, graph, runner, stamps
+from snaketune.jobs.mirror import BUNDLE, MIRRORED, Mirror
+from snaketune.stages import dvc_cache, dvc_file, runner, stamps
 from snaketune.stages.files import LOGS, STATE, read_json, write_json, write_text
 from snaketune.stages.plan import Plan
 from snaketune.terminal import say
@@ -25,7 +25,7 @@ def last() -> dict[str, str] | None:
 
 
 def has_work(plan: Plan) -> bool:
-    return any(stage.kind in stamps.VERSIONS for stage in plan.stale)
+    return any(stage.kind in MIRRORED for stage in plan.stale)
 
 
 def start(plan: Plan, mirror: Mirror, flavor: str, timeout: str, image: str, namespace: str) -> dict[str, str]:
@@ -33,13 +33,13 @@ def start(plan: Plan, mirror: Mirror, flavor: str, timeout: str, image: str, nam
         bundle.write(plan, Path(scratch, BUNDLE))
         mirror.put({BUNDLE: Path(scratch, BUNDLE)})
     for stage in plan.stages.values():
-        current = stage.kind in stamps.VERSIONS and not plan.verdicts[stage.id].reason
+        current = stage.kind in MIRRORED and plan.verdicts[stage.id].current
         if current and mirror.stamp(stage) != stamps.read(stage.result):
             say(f"sending {stage.id}")
             mirror.put_result(stage)
     job = mirror.api.run_job(
         image=image,
-        command=bundle.command(),
+        command=bundle.command(plan),
         env={"SNAKETUNE_REPO": mirror.repo, "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
         secrets={"HF_TOKEN": get_token()},
         flavor=flavor,
@@ -73,7 +73,7 @@ def bring_home(mirror: Mirror) -> Plan:
         verdict = plan.verdicts[stage.id]
         if not verdict.reason or verdict.identity.unknown or stage.kind == "fetch":
             continue
-        if not verdict.kept and stage.kind != graph.REPORT:
+        if not verdict.kept and stage.kind in MIRRORED:
             if (mirror.stamp(stage) or {}).get("key") != verdict.identity.key:
                 continue
             say(f"bringing home {stage.id}")

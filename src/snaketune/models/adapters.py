@@ -12,7 +12,8 @@ from snaketune.errors import UserError, first_line
 
 def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None) -> Any:
     """`new_stop_id` is a stop token that the base does not end on. LoRA cannot reach its row, so that is trained."""
-    head = model.get_output_embeddings()
+    scores = hasattr(model, "score")
+    head = model.score if scores else model.get_output_embeddings()
     modules = dict(model.named_modules())
     linear = [name for name, m in modules.items() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
     choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
@@ -31,7 +32,7 @@ def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None) ->
         head_name = next(name for name, module in modules.items() if module is head)
         settings["trainable_token_indices"] = [new_stop_id] if tied else {head_name: [new_stop_id]}
     try:
-        adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **settings))
+        adapted = get_peft_model(model, LoraConfig(task_type="SEQ_CLS" if scores else "CAUSAL_LM", **settings))
     except (ValueError, TypeError) as error:
         raise UserError(f"lora: PEFT refuses these settings: {first_line(error)}") from error
     return adapted
@@ -66,7 +67,7 @@ def merged(model: Any) -> Any:
             plain.weight = torch.nn.Parameter(dequantize_4bit(module.weight.data, module.weight.quant_state).float())
             plain.bias = module.bias
             inner.set_submodule(name, plain)
-    del inner.config.quantization_config, inner.hf_quantizer
+    del inner.config.quantization_config, inner.hf_quantizer, inner.quantization_method
     inner.is_quantized = inner.is_loaded_in_4bit = False
     inner._weight_conversions = None
     model = get_peft_model(inner, config)

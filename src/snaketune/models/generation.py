@@ -1,4 +1,4 @@
-"""Greedy generation for many prompts: a shared prefix is computed once, and finished rows leave the batch."""
+"""Generation for many prompts: a shared prefix is computed once, and finished rows leave the batch."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from snaketune.models import attention, forward
 from snaketune.models.loading import causal_model
+from snaketune.models.sampling import Sampler
 from snaketune.models.scoring import TOKENS_PER_PASS
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
@@ -17,6 +18,10 @@ from snaketune.tokens.store import Tokens
 MAX_ROWS = 256
 PLAIN_ROWS = 16
 CPU_CACHE_BYTES = 600_000_000
+
+Advance = Callable[[int], None]
+Pick = Callable[[torch.Tensor, Sequence[int], Sequence[Sequence[int]]], torch.Tensor]
+"""From logits, their rows' numbers in the batch, and those rows' replies so far, to each row's next token."""
 
 
 def generate(
@@ -26,20 +31,28 @@ def generate(
     stops: Collection[int],
     share: bool,
     advance: Callable[[int], None] = lambda _: None,
+    sampler: Sampler | None = None,
 ) -> list[list[int]]:
-    """Each prompt's reply of at most its limit in tokens, with the stop token if it came.
+    """Each prompt's reply of at most its limit in tokens, with the stop token if it came. Greedy with no sampler.
 
     `advance` hears of every token of the prompts and of the limits, as it is computed or found not to be needed.
     """
     replies: list[list[int]] = [[] for _ in prompts]
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    with torch.inference_mode():
+
+    def pick(logits: torch.Tensor, slots: Sequence[int], so_far: Sequence[Sequence[int]]) -> torch.Tensor:
+        rows = [batch[slot] for slot in slots]
+        texts = [(prompts[row], reply) for row, reply in zip(rows, so_far, strict=True)]
+        return sampler.pick(logits, rows, texts) if sampler else logits.argmax(-1)
+
+    # A model that is being trained caches copies of its weights, which must not become inference tensors.
+    with torch.no_grad() if sampler else torch.inference_mode():
         while order:
             width = len(prompts[order[0]]) + max(limits)
             size = max(1, min(MAX_ROWS, _cache_tokens(model) // width)) if share else PLAIN_ROWS
             batch, order = order[:size], order[size:]
             decode = _decode if share else _own_generate
-            made = decode(model, [prompts[i] for i in batch], [limits[i] for i in batch], set(stops), advance)
+            made = decode(model, [prompts[i] for i in batch], [limits[i] for i in batch], set(stops), advance, pick)
             for index, reply in zip(batch, made, strict=True):
                 replies[index] = reply
     return replies
@@ -49,7 +62,10 @@ def _cache_tokens(model: Any) -> int:
     config, weight = causal_model(model).config.get_text_config(), model.get_input_embeddings().weight
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    budget = torch.cuda.mem_get_info(weight.device)[0] // 3 if weight.is_cuda else CPU_CACHE_BYTES
+    budget = CPU_CACHE_BYTES
+    if weight.is_cuda:  # what PyTorch keeps from a training step is free too
+        idle = torch.cuda.memory_reserved(weight.device) - torch.cuda.memory_allocated(weight.device)
+        budget = (torch.cuda.mem_get_info(weight.device)[0] + idle) // 3
     return budget // (2 * config.num_hidden_layers * heads * width * weight.element_size())
 
 
@@ -114,7 +130,7 @@ class _Prefill:
 
 
 def _decode(
-    model: Any, prompts: list[Sequence[int]], limits: list[int], stops: set[int], advance: Callable[[int], None]
+    model: Any, prompts: list[Sequence[int]], limits: list[int], stops: set[int], advance: Advance, pick: Pick
 ) -> list[list[int]]:
     inner = causal_model(model)
     lengths = np.array([len(prompt) for prompt in prompts])
@@ -133,7 +149,10 @@ def _decode(
     replies: list[list[int]] = [[] for _ in prompts]
     active = list(range(len(prompts)))
     while True:
-        for index, token in zip(active, inner.get_output_embeddings()(hidden).argmax(-1).tolist(), strict=True):
+        logits = inner.get_output_embeddings()(hidden)
+        if cap := getattr(inner.config, "final_logit_softcapping", None):
+            logits = (logits.float() / cap).tanh() * cap
+        for index, token in zip(active, pick(logits, active, [replies[i] for i in active]).tolist(), strict=True):
             replies[index].append(token)
         cache.reach = max(int(lengths[index]) + len(replies[index]) for index in active)
         advance(len(active))
@@ -154,7 +173,7 @@ def _decode(
 
 
 def _own_generate(
-    model: Any, prompts: list[Sequence[int]], limits: list[int], stops: set[int], advance: Callable[[int], None]
+    model: Any, prompts: list[Sequence[int]], limits: list[int], stops: set[int], advance: Advance, pick: Pick
 ) -> list[list[int]]:
     width, padding = max(map(len, prompts)), min(stops)
     ids = np.array([[padding] * (width - len(prompt)) + list(prompt) for prompt in prompts])
@@ -162,9 +181,13 @@ def _own_generate(
     greedy = GenerationConfig(
         max_new_tokens=max(limits), do_sample=False, eos_token_id=sorted(stops), pad_token_id=padding
     )
-    made = model.generate(
-        input_ids=forward.on(model, ids), attention_mask=forward.on(model, real), generation_config=greedy
-    )
+
+    def leave_only_the_pick(so_far: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        picked = pick(logits, range(len(prompts)), so_far[:, width:].tolist())
+        return torch.full_like(logits, -torch.inf).scatter_(1, picked[:, None], 0)
+
+    inputs = {"input_ids": forward.on(model, ids), "attention_mask": forward.on(model, real), "use_cache": True}
+    made = model.generate(**inputs, generation_config=greedy, logits_processor=[leave_only_the_pick])
     advance(sum(map(len, prompts)) + sum(limits))
     replies = [row[:limit] for row, limit in zip(made[:, width:].tolist(), limits, strict=True)]
     return [reply[: next((at + 1 for at, token in enumerate(reply) if token in stops), None)] for reply in replies]

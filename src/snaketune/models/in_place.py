@@ -17,10 +17,12 @@ class Buffers:
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}
         self.halves: dict[torch.Tensor, torch.Tensor] = {}
         embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
-        if type(embedding) is torch.nn.Embedding and type(output) is torch.nn.Linear and output.weight.requires_grad:
+        plain = type(embedding) is torch.nn.Embedding and (output is None or type(output) is torch.nn.Linear)
+        ends = [layer.weight for layer in (embedding, output) if plain and layer is not None]
+        if ends and all(weight.requires_grad for weight in ends):
             embedding.sparse = True
-            setattr(output.weight, head.IN_PLACE, True)
-            self.gradients |= {layer.weight: torch.zeros_like(layer.weight) for layer in (embedding, output)}
+            setattr(ends[-1], head.IN_PLACE, True)
+            self.gradients |= {weight: torch.zeros_like(weight) for weight in ends}
         for layer in model.modules():
             if type(layer) is torch.nn.Linear and layer is not output and layer.weight.requires_grad:
                 self.gradients[layer.weight] = torch.zeros_like(layer.weight)

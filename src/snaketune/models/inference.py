@@ -21,6 +21,11 @@ def load(weights: loading.Weights, hardware: Hardware) -> Any:
     return model
 
 
+def size(model: Any) -> int:
+    """Its parameters. transformers' own count allows for 4-bit ones."""
+    return loading.causal_model(model).num_parameters()
+
+
 def _is_amd() -> bool:
     """PyTorch gives fp32 products to MKL, which keeps its widest kernels for Intel's processors."""
     info = Path("/proc/cpuinfo")

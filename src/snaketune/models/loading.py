@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, GenerationConfig
 
 from snaketune.config import Config
 from snaketune.errors import UserError
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
 from snaketune.stages.files import RESULTS, read_json
-from snaketune.tokens.templates import cannot_load
+from snaketune.tokens.templates import cannot_load, load_tokenizer
 
 MERGED_START = "base"
 """Inside a model's folder: its parent with the adapter merged in, where a new adapter was trained on top of that."""
@@ -24,20 +24,27 @@ class Weights:
     adapter: Path | None = None
     quantized: bool = False
     trust_remote_code: bool = False
+    reward_model: bool = False
 
 
 def base_weights(config: Config, name: str, download: bool = True) -> Weights:
     """The base at the top of a model's lineage. Without `download`, the folder may hold no tensors."""
-    return Weights(pins.base_folder(config.base_of(name), download), trust_remote_code=config.trusts_code(name))
+    base = config.base_of(name)
+    return Weights(
+        pins.base_folder(base, download), pins.adapter_folder(base, download), False, config.trusts_code(name)
+    )
 
 
 def trained_weights(config: Config, name: str) -> Weights:
     folder, owner = RESULTS / "models" / name, config.adapter_owner(name)
+    own = Weights(folder, None, config.quantized(name), config.trusts_code(name), config.is_reward_model(name))
     if owner is None:
-        return Weights(folder, trust_remote_code=config.trusts_code(name))
+        continues = pins.below(config.base_of(name))
+        return replace(own, folder=base_weights(config, name).folder, adapter=folder) if continues else own
     below = starting_weights(config, owner)
-    frozen = RESULTS / "models" / owner / MERGED_START if below.adapter else below.folder
-    return Weights(frozen, folder, config.quantized(name), config.trusts_code(name))
+    return replace(
+        own, folder=RESULTS / "models" / owner / MERGED_START if below.adapter else below.folder, adapter=folder
+    )
 
 
 def starting_weights(config: Config, name: str) -> Weights:
@@ -46,20 +53,25 @@ def starting_weights(config: Config, name: str) -> Weights:
     return replace(weights, trust_remote_code=config.trusts_code(name))
 
 
-def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_adapter: bool = False) -> Any:
-    """In evaluation mode, with an empty generation config but for its stop tokens: only snaketune decides decoding."""
-    options: dict[str, Any] = {}
+def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_adapter: bool = False, **head: Any) -> Any:
+    """In evaluation mode, with an empty generation config but for its stop tokens: only snaketune decides decoding.
+
+    `head`, a `pad_token_id`, makes a language model a reward model, whose score layer starts at random.
+    """
+    scores = weights.reward_model or bool(head)
+    options: dict[str, Any] = {"num_labels": 1, **head} if scores else {"generation_config": GenerationConfig()}
+    if weights.reward_model and weights.adapter:  # the model below may name no padding token, or another
+        options["pad_token_id"] = load_tokenizer(weights.adapter, weights.trust_remote_code).pad_token_id
     if weights.quantized:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = (AutoModelForSequenceClassification if scores else AutoModelForCausalLM).from_pretrained(
             weights.folder,
             dtype=dtype,
             device_map={"": hardware.device},
             trust_remote_code=weights.trust_remote_code,
-            generation_config=GenerationConfig(),
             output_loading_info=True,
             **options,
         )
@@ -67,7 +79,10 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
         raise
     except Exception as error:
         raise cannot_load(f"the model in {weights.folder}", error) from error
-    if missing := sorted(report["missing_keys"]):
+    if scores and not hasattr(model, "score"):
+        raise UserError(f"{weights.folder}: {type(model).__name__} has no `score` layer. Use another base for rewards.")
+    excused = "score." if scores and (head or weights.adapter) else "\0"
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(excused)):
         raise UserError(
             f"{weights.folder}: lacks weights that would be left random: {', '.join(missing[:3])}"
             f"{', ...' if len(missing) > 3 else ''}. Give a whole causal language model."
@@ -78,24 +93,37 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
             # Otherwise one pass in evaluation mode repacks a 4-bit layer, and every later gradient is wrong.
             module.support_avx512bf16_for_cpu = False
     if weights.adapter:
-        model = _with_adapter(model, weights.adapter, trainable_adapter)
+        model = _with_adapter(model, weights.adapter, trainable_adapter, new_head=bool(head))
     return model.eval()
 
 
-def _with_adapter(model: Any, folder: Path, trainable: bool) -> Any:
-    from peft import PeftConfig, get_peft_model
+def _with_adapter(model: Any, folder: Path, trainable: bool, new_head: bool) -> Any:
+    from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 
     try:
         config = PeftConfig.from_pretrained(folder)
         config.inference_mode = not trainable
+        if new_head:  # what the adapter holds for the output layer has no place in a reward model
+            config.task_type = "SEQ_CLS"
+            config.modules_to_save = [name for name in config.modules_to_save or [] if name != "lm_head"]
+            if isinstance(config.trainable_token_indices, dict):
+                config.trainable_token_indices = {
+                    k: v for k, v in config.trainable_token_indices.items() if k != "lm_head"
+                } or None
         model = get_peft_model(model, config)
-        report = model.load_adapter(folder, "default", is_trainable=trainable)
-    except torch.OutOfMemoryError:
+        saved, wanted = (
+            load_peft_weights(str(folder), "cpu"),
+            get_peft_model_state_dict(model, save_embedding_layers=False),
+        )
+        if missing := [key for key in wanted if key not in saved and not (new_head and ".score." in key)]:
+            raise UserError(
+                f"{folder}: the adapter lacks {missing[0]}. Give a whole one, or retrain with `snakemake -R`."
+            )
+        set_peft_model_state_dict(model, wanted | saved)
+    except (torch.OutOfMemoryError, UserError):
         raise
     except Exception as error:
         raise cannot_load(f"the adapter in {folder}", error) from error
-    if report.missing_keys:
-        raise UserError(f"{folder}: the adapter lacks {report.missing_keys[0]}. Train it again with `snakemake -R`.")
     return model
 
 
@@ -108,14 +136,26 @@ def stop_ids(folder: Path) -> list[int]:
     return list(dict.fromkeys(found))
 
 
+def stops_of(weights: Weights) -> list[int]:
+    """An adapter that names no stop tokens has its base's."""
+    return (stop_ids(weights.adapter) if weights.adapter else []) or stop_ids(weights.folder)
+
+
 def causal_model(model: Any) -> Any:
     """The transformers model, with any adapter's layers in it."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def is_reward_model(model: Any) -> bool:
+    return hasattr(causal_model(model), "score")
+
+
+def is_tied(model: Any) -> bool:
+    return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
+
+
 def save(model: Any, folder: Path, state: dict[str, Any] | None = None) -> None:
     """Save a whole model with a config that is true of it and holds no training-only setting."""
     model.config.use_cache = True
-    head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
-    model.config.tie_word_embeddings = head is embedding
+    model.config.tie_word_embeddings = is_tied(model)
     model.save_pretrained(folder, state_dict=state)

@@ -8,7 +8,7 @@ import torch
 
 from snaketune.errors import first_line
 from snaketune.models import attention, forward
-from snaketune.models.loading import causal_model
+from snaketune.models.loading import causal_model, is_reward_model
 from snaketune.terminal import say
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
@@ -62,7 +62,8 @@ def _check(model: Any, rows: Sequence[Tokens]) -> None:
     sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if sliding and getattr(config, "sliding_window", None) and layout.windows_seen <= {None}:
         raise attention.Unsuited("it applies its sliding window through a mask")
-    if difference > TOLERANCE[inner.get_input_embeddings().weight.dtype]:
+    scale = max(1.0, plain.abs().mean().item()) if is_reward_model(inner) else 1.0
+    if difference > scale * TOLERANCE[inner.get_input_embeddings().weight.dtype]:
         raise attention.Unsuited(f"on real rows its log-probabilities differ by {difference:.2g}")
 
 

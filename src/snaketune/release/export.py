@@ -1,18 +1,21 @@
-"""The release stage: one folder that plain transformers loads, proven to compute what was evaluated."""
+"""The release stage: one folder that plain transformers or PEFT loads, proven to compute what was evaluated."""
 
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub import constants, get_token
 
 from snaketune.config import Config
 from snaketune.errors import UserError
 from snaketune.models import adapters, forward, hardware, loading
 from snaketune.release import card
-from snaketune.stages import stamps
-from snaketune.stages.files import RESULTS, write_text
+from snaketune.stages import gates, stamps
+from snaketune.stages.files import RESULTS, files_under, write_text
 from snaketune.stages.keys import NOT_WEIGHTS
 from snaketune.terminal import say
 from snaketune.tokens.store import TokenRows, Tokens
@@ -20,34 +23,60 @@ from snaketune.tokens.store import TokenRows, Tokens
 CHECKED_TOKENS = 256
 TOLERANCE = 2e-3
 """The mean difference in log-probability that fp32 rounding explains."""
+HALF_TOLERANCE = 0.01
+"""The share by which half precision may change the loss."""
+TEXT_FILES = (".json", ".jinja", ".txt", ".md", ".py", ".tiktoken")
+TENSORS = re.compile(r"model.*\.safetensors(\.index\.json)?|config\.json")
 
 
 def export(config: Config, name: str, out: Path) -> None:
-    model_name = config.releases[name].model
+    release, model_name = config.releases[name], gates.chosen(config, name)
     weights, cpu = loading.trained_weights(config, model_name), hardware.detect(bf16=False)
     source = RESULTS / "models" / model_name
+    if release.adapter and not weights.adapter:
+        raise UserError(f"releases.{name}.adapter: '{model_name}' has no adapter. Remove this, or give it `lora:`.")
     model = loading.load(weights, cpu, torch.float32)
-    rows = TokenRows(RESULTS / "tokens" / model_name, "train")
-    expected = _log_probs(model, rows)
-    if weights.adapter:
-        loading.save(adapters.merged(model), out)
+    sample = TokenRows(RESULTS / config.tokens_of(model_name), "train")[0][-1].ids[-CHECKED_TOKENS:]
+    expected = _scores(model, sample)
+    rewritten = not release.adapter and (weights.adapter or release.dtype)
+    if rewritten:
+        model = adapters.merged(model) if weights.adapter else model
+        loading.save(model.to(getattr(torch, release.dtype or "float32")), out)
     del model
     for file in (stamps.read(source) or {})["files"]:
-        if file not in NOT_WEIGHTS and not file.startswith(("adapter_", f"{loading.MERGED_START}/")):
+        replaced = rewritten and (file.startswith("adapter_") or TENSORS.fullmatch(file))
+        if not replaced and file not in NOT_WEIGHTS and not file.startswith(f"{loading.MERGED_START}/"):
             (out / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / file, out / file)
-    reloaded = loading.load(loading.Weights(out, trust_remote_code=weights.trust_remote_code), cpu, torch.float32)
-    difference = (_log_probs(reloaded, rows) - expected).abs().mean().item()
-    if not difference <= TOLERANCE:
-        raise UserError(
-            f"releases.{name}: the export's log-probabilities differ from the model's by {difference:.2g}, so it is "
-            f"withheld. Use {source} as it is."
-        )
-    write_text(out / "README.md", card.text(config, name))
-    say("exported, and reloaded to the same log-probabilities")
+    whole = replace(weights, folder=out, adapter=None, quantized=False)
+    found = _scores(
+        loading.load(replace(weights, adapter=out) if release.adapter else whole, cpu, torch.float32), sample
+    )
+    if release.dtype in (None, "float32"):
+        difference, allowed = (found - expected).abs().mean().item(), TOLERANCE
+    else:
+        difference, allowed = (found - expected).mean().abs().item(), HALF_TOLERANCE * expected.abs().mean().item()
+    if not difference <= allowed:
+        fix = "Remove `dtype`" if release.dtype else f"Use {source} as it is"
+        raise UserError(f"releases.{name}: the export's scores differ from the model's by {difference:.2g}. {fix}.")
+    write_text(out / "README.md", card.text(config, name, model_name))
+    _refuse_private_matter(name, out, pushed=release.hub is not None)
+    say(f"exported {model_name}, and reloaded it to the same scores")
 
 
 @torch.no_grad()
-def _log_probs(model: Any, rows: TokenRows) -> torch.Tensor:
-    ids = rows[0][-1].ids[-CHECKED_TOKENS:]
+def _scores(model: Any, ids: np.ndarray) -> torch.Tensor:
     return forward.log_probs(model, [Tokens(ids, np.arange(len(ids)) > 0)], share=False).log_probs
+
+
+def _refuse_private_matter(name: str, out: Path, pushed: bool) -> None:
+    """A template or a tokenizer's settings come from the user's own files, and may hold anything."""
+    secrets = {"your Hub token": get_token() or ""}
+    if pushed:
+        secrets |= {"this workspace's path": f"{Path.cwd()}/", "a path in your Hub cache": str(constants.HF_HUB_CACHE)}
+    for file in files_under(out):
+        text = file.read_bytes() if file.suffix in TEXT_FILES else b""
+        if found := next((what for what, words in secrets.items() if len(words) > 12 and words.encode() in text), None):
+            raise UserError(f"releases.{name}: {file.name} holds {found}. Remove it from the base or the template.")
+        if file.suffix not in (*TEXT_FILES, ".safetensors", ".model"):
+            raise UserError(f"releases.{name}: {file.name} is neither text nor safetensors, so it is not released.")

@@ -1,1 +1,17 @@
-"""Small datasets that the project makes, for the demo. They are templated, and show the pipeline only."""
+"""Templated datasets for the demo and the small recipes. They show the pipeline, not a model's skill."""
+
+import importlib
+from types import ModuleType
+
+BY_RECIPE = {
+    "demo": ["shop"],
+    "text-to-sql-small": ["shop", "saved_shop"],
+    "speculative-actions-small": ["agent"],
+    "top-up-small": ["tickets"],
+    "oasst-qlora-small": ["rankings"],
+}
+
+
+def of_recipe(recipe: str) -> list[ModuleType]:
+    """Each has a `FOLDER`, and a `write` that fills it."""
+    return [importlib.import_module(f"{__name__}.{name}") for name in BY_RECIPE.get(recipe, [])]

@@ -21,7 +21,7 @@ LOG = LOGS / "dvc.log"
 def commit(plan: Plan) -> None:
     """Only current stages: DVC would skip a stale one that it had on record."""
     dvc_file.write_fingerprints(plan)
-    names = [dvc_file.stage_name(stage) for stage in dvc_file.stored(plan) if not plan.verdicts[stage.id].reason]
+    names = [dvc_file.stage_name(stage) for stage in dvc_file.stored(plan) if plan.verdicts[stage.id].current]
     LOG.parent.mkdir(exist_ok=True)
     with LOG.open("w") as log:
         command = [sys.executable, "-m", "dvc", "commit", "--force", "--no-relink", dvc_file.GUARD, *names]

@@ -2,6 +2,7 @@
 
 DVC only stores. Every stage calls the runner and keeps its output (`persist`). The first stage, `plan`, always runs:
 it writes a fingerprint of each stage's own settings and files, so that DVC calls the runner whenever a key may differ.
+The last, `close`, always runs too: it pushes, which DVC must never take for done, and reports withheld releases.
 """
 
 from pathlib import Path
@@ -32,7 +33,7 @@ def stage_name(stage: Stage) -> str:
 
 
 def stored(plan: Plan) -> list[Stage]:
-    return [stage for stage in plan.stages.values() if stage.kind != "fetch"]
+    return [stage for stage in plan.stages.values() if stage.kind not in ("fetch", "pushes")]
 
 
 def text(plan: Plan) -> str:
@@ -45,6 +46,8 @@ def text(plan: Plan) -> str:
             "deps": [str(FINGERPRINTS / f"{stage.id}.txt"), *earlier],
             "outs": [{str(stage.result): {"persist": True}}],
         }
+    last = [str(stage.result) for stage in stored(plan) if stage.kind in ("releases", "report")]
+    stages["close"] = {"cmd": "snaketune run --dvc-close", "always_changed": True, "deps": last}
     document: dict[str, Any] = {"stages": stages}
     if metrics := [f"{stage.result}/metrics.json" for stage in stored(plan) if stage.kind == "evals"]:
         document["metrics"] = metrics

@@ -8,7 +8,7 @@ from typing import Any
 from snaketune.config import Config
 from snaketune.config.hub import HubRef, hub_dataset, hub_model
 from snaketune.config.resources import GpuResources, Resources
-from snaketune.stages import hashes
+from snaketune.stages import hashes, pins
 from snaketune.stages.files import LOGS, RESULTS
 
 REPORT = "report"
@@ -19,14 +19,16 @@ VERBS = {
     "models": "train",
     "baselines": "baseline",
     "evals": "evaluate",
+    "cascades": "cascade",
     "releases": "release",
+    "pushes": "push",
 }
 
 
 @dataclass(frozen=True)
 class Stage:
     kind: str
-    """fetch, datasets, tokens, models, baselines, evals, releases or report. It is the folder under results/."""
+    """One of VERBS, or the report. It is the folder under results/."""
     name: str
     needs: tuple[str, ...] = ()
     resources: Resources = Resources()
@@ -74,7 +76,8 @@ def view(config: Config, name: str) -> dict[str, Any]:
     model = config.models[name]
     templates = [config.models[each].changed("template", "template_options") for each in config.lineage(name)]
     found = {"templates": [template for template in reversed(templates) if template], **model.changed("train_on")}
-    return {key: value for key, value in (found | {"max_length": model.setting("max_length")}).items() if value}
+    found |= {"max_length": model.setting("max_length"), "reward_model": model.method == "reward"}
+    return {key: value for key, value in found.items() if value}
 
 
 def build(config: Config) -> dict[str, Stage]:
@@ -90,40 +93,61 @@ def build(config: Config) -> dict[str, Stage]:
         return add("fetch", _slug(ref.repo, None if plain else repr(ref)), [], Resources(), ref=ref)
 
     def base(name: str) -> list[str]:
-        return [fetch(ref)] if (ref := hub_model(config.base_of(name))) else []
+        given = config.base_of(name)
+        ref = hub_model(given) or hub_model(pins.below(given) or "")
+        return [fetch(ref)] if ref else []
+
+    def weights(name: str) -> list[str]:
+        """What a stage that loads this model waits for."""
+        model = config.models[name]
+        if model.data and f"models/{name}" not in stages:
+            earlier = [need for each in config.reward_models(name) for need in weights(each)]
+            earlier += weights(model.parent) if model.parent else []
+            needs = [f"datasets/{data}" for data in model.datasets]
+            needs += [config.tokens_of(model.parent)] if model.parent else []
+            reading = config.datasets[model.datasets[0]].resources
+            tokens = add("tokens", config.tokens_of(name).partition("/")[2], needs + base(name), reading)
+            add("models", name, [tokens, *earlier, *base(name)], model.resources)
+        return [*([f"models/{name}"] if model.data else []), *base(name)]
 
     for name, dataset in config.datasets.items():
         add("datasets", name, list(map(fetch, dataset_refs(config, name))), dataset.resources)
     for name in sorted(config.models, key=lambda name: len(config.lineage(name))):
-        model = config.models[name]
-        needs = [f"datasets/{data}" for data in model.data] + ([f"tokens/{model.parent}"] if model.parent else [])
-        tokens = add("tokens", name, needs + base(name), config.datasets[next(iter(model.data))].resources)
-        add(
-            "models",
-            name,
-            [tokens, *([f"models/{model.parent}"] if model.parent else []), *base(name)],
-            model.resources,
-        )
+        if config.models[name].data:
+            weights(name)
     for evaluation, spec in config.evals.items():
         scored = set(config.models_of(evaluation))
+        inputs = [f"datasets/{spec.data}"] if spec.data else []
+        inputs += [need for judge in filter(config.is_reward_model, spec.metrics) for need in weights(judge)]
         for name in sorted(config.models_of(evaluation), key=lambda name: len(config.lineage(name))):
-            parent, seen, data = config.models[name].parent, view(config, name), f"datasets/{spec.data}"
+            parent, seen = config.models[name].parent, view(config, name)
             resources = spec.resources or _one_card(config.models[name].resources)
             if parent in scored and view(config, parent) == seen:
                 baseline = f"evals/{evaluation}/{parent}"
             else:
                 start = parent or config.base_of(name)
-                needs = [data, *([f"models/{parent}"] if parent else []), *base(name)]
+                needs = [*inputs, *(weights(parent) if parent else base(name))]
                 plain = not seen and (parent or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", start))
                 label = _slug(start, None if plain else [start, seen, bool(parent)])
                 baseline = add("baselines", f"{evaluation}/{label}", needs, resources, model=name)
-            needs = [data, f"models/{name}", baseline, *base(name)]
-            add("evals", f"{evaluation}/{name}", needs, resources, model=name, baseline=baseline)
+            # A model that is not trained here is its own baseline, whose scores only need copying.
+            asked = resources if config.models[name].data else Resources()
+            needs = [*inputs, baseline, *weights(name)]
+            add("evals", f"{evaluation}/{name}", needs, asked, model=name, baseline=baseline)
+        if cascade := spec.cascade:
+            needs = [f"evals/{evaluation}/{name}" for name in (cascade.proposer, cascade.large)]
+            resources = spec.resources or _one_card(config.models[cascade.verifier].resources)
+            add("cascades", evaluation, [*inputs, *needs, *weights(cascade.verifier)], resources)
+    reported = [stage.id for stage in stages.values() if stage.kind not in ("fetch", "baselines")]
     for name, release in config.releases.items():
-        evals = [f"evals/{evaluation}/{release.model}" for evaluation in config.evals_of(release.model)]
-        needs = [f"models/{release.model}", *evals, *base(release.model)]
-        add("releases", name, needs, release.resources, model=release.model)
-    add(REPORT, "", [stage.id for stage in stages.values() if stage.kind not in ("fetch", "baselines")], Resources())
+        evals = [f"evals/{evaluation}/{model}" for model in release.model for evaluation in config.evals_of(model)]
+        add(
+            "releases", name, [*(need for model in release.model for need in weights(model)), *evals], release.resources
+        )
+    add(REPORT, "", reported, Resources())
+    for name, release in config.releases.items():
+        if release.hub:
+            add("pushes", name, [f"releases/{name}"], Resources())
     return stages
 
 

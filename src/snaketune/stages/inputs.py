@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.errors import UserError, nearest
 from snaketune.stages.files import RESULTS, files_under
 
@@ -49,7 +50,7 @@ def option_paths(options: Any) -> Iterator[str]:
 def model_files(base: str, weights: bool) -> list[Path]:
     """A model folder's own files; without `weights`, those that a tokenizer reads."""
     folder = Path(base).expanduser()
-    if not (folder / "config.json").is_file():
+    if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
         cause = "has no config.json, so it is not a whole model" if folder.is_dir() else "is no folder and no Hub name"
         raise UserError(f"'{base}' {cause}. Give a folder written by save_pretrained, or OWNER/NAME.")
     return [

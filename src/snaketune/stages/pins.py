@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from snaketune.config.hub import HubRef, hub_model
+from snaketune.config.hub import ADAPTER_CONFIG, HubRef, hub_model
 from snaketune.errors import UserError, first_line
 from snaketune.stages import record
 from snaketune.stages.files import STATE, read_json, write_json
@@ -44,14 +44,23 @@ def _explained(ref: HubRef) -> Iterator[None]:
 def commit_of(ref: HubRef) -> str:
     if commit := record.read("hub").get(ref.pin):
         return commit
-    from huggingface_hub import HfApi, constants, try_to_load_from_cache
+    from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
 
     cached = try_to_load_from_cache(ref.repo, "config.json", revision=ref.revision, repo_type=ref.kind)
     if constants.HF_HUB_OFFLINE and isinstance(cached, str):
         commit = Path(cached).parent.name
     else:
         with _explained(ref):
-            commit = str(HfApi().repo_info(ref.repo, revision=ref.revision, repo_type=ref.kind).sha)
+            info: Any = HfApi().repo_info(ref.repo, revision=ref.revision, repo_type=ref.kind)
+            commit, names = str(info.sha), {sibling.rfilename for sibling in info.siblings or []}
+            is_adapter = ref.kind == "model" and ADAPTER_CONFIG in names and "config.json" not in names
+            under = _adapted(Path(hf_hub_download(ref.repo, ADAPTER_CONFIG, revision=commit))) if is_adapter else ""
+        if under and not hub_model(under) and not Path(under).is_dir():
+            raise UserError(f"'{ref.repo}' is an adapter of '{under}', which is no folder here and no Hub name.")
+        if (adapted := hub_model(under)) and adapted.repo != ref.repo:
+            commit_of(adapted)
+        if under or ref.pin in record.read("adapters"):
+            record.write("adapters", ref.pin, under)
     record.write("hub", ref.pin, commit)
     return commit
 
@@ -89,21 +98,62 @@ def download(ref: HubRef, choose: Callable[[list[str], Get], dict[str, list[str]
     return groups
 
 
+def below(base: str, recorded: dict[str, str] | None = None) -> str | None:
+    """If a `base:` is an adapter, the model that it adapts. For a Hub name that is known once it is pinned."""
+    if ref := hub_model(base):
+        return (record.read("adapters") if recorded is None else recorded).get(ref.pin) or None
+    folder = Path(base).expanduser()
+    is_adapter = (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file()
+    return _adapted(folder / ADAPTER_CONFIG) if is_adapter else None
+
+
+def _adapted(file: Path) -> str:
+    try:
+        adapter = read_json(file)
+        name, revision = adapter["base_model_name_or_path"], adapter.get("revision")
+    except (ValueError, KeyError, TypeError):
+        name = revision = None
+    if not name or adapter.get("peft_type") != "LORA":
+        raise UserError(f"{file}: not a LoRA adapter that names its base. Give one that PEFT saved, or a whole model.")
+    return f"{name}@{revision}" if revision and hub_model(name) else name
+
+
 def base_folder(base: str, weights: bool = True) -> Path:
-    """Where a `base:` lies. Without `weights`, only what the tokenizer and the memory estimate read is fetched."""
-    ref = hub_model(base)
-    return model_folder(ref, weights) if ref else Path(base).expanduser()
+    """Where a `base:` lies, or the model below it if it is an adapter.
+
+    Without `weights`, only what the tokenizer and the memory estimate read is fetched.
+    """
+    folder, under = _folder(base, weights), below(base)
+    return _folder(under, weights) if under else folder
+
+
+def adapter_folder(base: str, weights: bool = True) -> Path | None:
+    folder = _folder(base, weights)
+    return folder if below(base) else None
+
+
+def tokenizer_folder(base: str) -> Path:
+    """An adapter that was saved without a tokenizer takes its base's."""
+    adapter = adapter_folder(base, weights=False)
+    return adapter if adapter and (adapter / "tokenizer_config.json").is_file() else base_folder(base, weights=False)
+
+
+def _folder(name: str, weights: bool) -> Path:
+    ref = hub_model(name)
+    return model_folder(ref, weights) if ref else Path(name).expanduser()
 
 
 def model_folder(ref: HubRef, weights: bool = True) -> Path:
     def choose(names: list[str], _: Get) -> dict[str, list[str]]:
         top = [name for name in names if "/" not in name]
-        if "config.json" not in top:
+        if not {"config.json", ADAPTER_CONFIG} & set(top):
             raise UserError(f"'{ref.repo}' has no config.json, so it is not a whole model. Name one that has.")
         safe = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
-        tensors = safe or [name for name in top if name.startswith("pytorch_model") and name.endswith(".bin")]
-        return {"model": [name for name in top if name.endswith(MODEL_ENDINGS)] + (tensors if weights else [])}
+        pickled = [name for name in top if name.startswith(("pytorch_model", "adapter")) and name.endswith(".bin")]
+        return {
+            "model": [name for name in top if name.endswith(MODEL_ENDINGS)] + ((safe or pickled) if weights else [])
+        }
 
     found = downloaded(ref, commit_of(ref))
     wanted = ref if weights else HubRef(ref.kind, ref.repo, ref.revision, part="no weights")
-    return (found or download(wanted, choose))["model"]["config.json"].parent
+    return next(iter((found or download(wanted, choose))["model"].values())).parent

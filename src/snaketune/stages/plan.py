@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from snaketune.config import Config
 from snaketune.config.document import Document
 from snaketune.errors import UserError
-from snaketune.stages import graph, pins, reasons, record, stamps, store
+from snaketune.stages import gates, graph, pins, reasons, record, stamps, store
 from snaketune.stages.graph import Stage
 from snaketune.stages.keys import Identity, Keys, MissingInput
 
@@ -20,6 +20,12 @@ class Verdict:
     """False if it only waits for earlier stages, and will do nothing should they give the same bytes."""
     kept: bool = False
     """A displaced result has its key, and only needs bringing back."""
+    withheld: tuple[str, ...] = ()
+    """The failed gates of a release, or of the release that a push would send. Neither will run."""
+
+    @property
+    def current(self) -> bool:
+        return not self.reason and not self.withheld
 
 
 class Plan:
@@ -42,12 +48,18 @@ class Plan:
     def stale(self) -> list[Stage]:
         return [stage for stage in self.stages.values() if self.verdicts[stage.id].reason]
 
+    @property
+    def withheld(self) -> list[Stage]:
+        return [s for s in self.stages.values() if s.kind == "releases" and self.verdicts[s.id].withheld]
+
     def _judge(self, stage: Stage, identity: Identity) -> Verdict:
         if stage.kind == "fetch":
             return Verdict(identity, "its commit is not pinned yet" if identity.unknown else "")
         if stage.kind == graph.REPORT:
             current = not identity.unknown and report_key(stage) == identity.key
             return Verdict(identity, "" if current else "results changed" if stage.result.exists() else "not built yet")
+        if stage.kind == "pushes" and (withheld := self.verdicts[stage.needs[0]].withheld):
+            return Verdict(identity, withheld=withheld)
         stamp = stamps.read(stage.result)
         if stamp and not identity.unknown and stamp["key"] == identity.key and not stamps.damage(stage.result, stamp):
             self._stamps[stage.id] = stamp
@@ -57,9 +69,14 @@ class Plan:
                     f"To rebuild it: snaketune run --force {stage.id}"
                 )
             return Verdict(identity)
+        scored = stage.kind == "releases" and all(
+            self.verdicts[need].current for need in stage.needs if need.startswith(("models/", "evals/"))
+        )
+        if scored and (withheld := gates.failed(self.config, stage.name)):
+            return Verdict(identity, withheld=withheld)
         reason = why(stage, identity)
         kept = store.kept_folder(stage, identity.key)
-        if not identity.unknown and stamps.holds(kept, identity.key):
+        if stage.kind != "pushes" and not identity.unknown and stamps.holds(kept, identity.key):
             self._stamps[stage.id] = stamps.read(kept) or {}
             return Verdict(identity, f"{reason}; the earlier result returns", kept=True)
         if reason:

@@ -1,10 +1,9 @@
 """Says in words how a stage differs from the one that made its result."""
 
-import json
-import re
 from typing import Any
 
 from snaketune.config import training
+from snaketune.config.spelling import spell
 from snaketune.stages.keys import Identity
 from snaketune.stages.stamps import Stamp
 
@@ -38,17 +37,8 @@ def flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def spell(value: Any) -> str:
-    """As people write it in a config: 2e-4, not 0.0002."""
-    if isinstance(value, float) and 0 < abs(value) < 0.01:
-        return re.sub(r"\.?0*e-0?", "e-", f"{value:.9e}")
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def _value(name: str, settings: dict[str, Any]) -> str:
     if name in settings:
         return spell(settings[name])
-    default = training.default(name[6:]) if name.startswith("train.") and name[6:] in training.known() else None
+    default = training.default(name[6:], settings.get("method", "sft")) if name.startswith("train.") else None
     return "default" if default is None else spell(default)

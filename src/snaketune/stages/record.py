@@ -1,4 +1,4 @@
-"""snaketune.lock, which git tracks: the commit behind each Hub name, and the key of each trained model."""
+"""snaketune.lock, which git tracks: each Hub name's commit, each Hub adapter's base, each trained model's key."""
 
 import json
 import subprocess
@@ -30,7 +30,7 @@ def write(section: str, name: str, value: str) -> None:
 
     STATE.mkdir(exist_ok=True)
     with FileLock(STATE / "record.lock"):
-        sections = {each: read(each) for each in ("hub", "models")}
+        sections = {each: read(each) for each in ("hub", "models", "adapters")}
         if sections[section].get(name) != value:
             sections[section] = dict(sorted((sections[section] | {name: value}).items()))
-            write_json(RECORD, {"format": 1, **sections})
+            write_json(RECORD, {"format": 1} | {each: entries for each, entries in sections.items() if entries})

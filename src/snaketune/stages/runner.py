@@ -6,7 +6,7 @@ from pathlib import Path
 
 from snaketune.config import Config
 from snaketune.errors import UserError
-from snaketune.stages import dvc_cache, graph, locks, plan, reasons, record, stamps, store
+from snaketune.stages import dvc_cache, gates, graph, locks, plan, reasons, record, stamps, store
 from snaketune.stages.files import RESULTS, discard
 from snaketune.stages.graph import Stage
 from snaketune.stages.keys import Identity, Keys
@@ -21,6 +21,8 @@ def run(config: Config, stage: Stage, work: Work, force: bool = False) -> None:
         if stage.kind == "fetch":
             work(config, stage, Path(), "")
             return
+        if stage.kind in ("releases", "pushes") and _withheld(config, stage):
+            return
         identity = _identify(config, stage)
         if stage.kind == graph.REPORT:
             if force or plan.report_key(stage) != identity.key:
@@ -33,6 +35,17 @@ def run(config: Config, stage: Stage, work: Work, force: bool = False) -> None:
         if stage.kind == "models":
             record.write("models", stage.name, identity.key)
         _tidy(stage, folder)
+
+
+def _withheld(config: Config, stage: Stage) -> bool:
+    """A failed gate is no failure of the job, so that other releases and the report go on. The run ends non-zero."""
+    release = graph.build(config)[f"releases/{stage.name}"]
+    key = _identify(config, release).key
+    if failed := gates.failed(config, stage.name):
+        say(f"withheld: {'; '.join(failed)}" if stage.kind == "releases" else "nothing is pushed")
+    elif stage.kind == "pushes" and not stamps.holds(release.result, key):
+        raise UserError(f"it needs {release.id}, which is not current. Run the whole workflow.")
+    return bool(failed)
 
 
 def _identify(config: Config, stage: Stage) -> Identity:
@@ -53,6 +66,8 @@ def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
     """Looks for a result with this key: in place, displaced, or in DVC's cache."""
     if stamps.holds(stage.result, identity.key):
         say("current: nothing that it depends on has changed")
+    elif stage.kind == "pushes":  # the Hub may hold something else by now
+        return False
     elif stamps.holds(store.kept_folder(stage, identity.key), identity.key):
         say(f"the earlier result returns: {plan.why(stage, identity)}")
         store.bring_back(stage, identity.key)
@@ -72,7 +87,7 @@ def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
 
 
 def _make(config: Config, stage: Stage, identity: Identity, out: Path, work: Work) -> None:
-    if not stamps.holds(out, identity.key):
+    if stage.kind == "pushes" or not stamps.holds(out, identity.key):
         discard(out)
         out.mkdir(parents=True)
         work(config, stage, out, identity.key)

@@ -11,7 +11,16 @@ from snaketune.stages.keys import Identity
 
 NAME = "stamp.json"
 FORMAT = 1
-VERSIONS = {"datasets": 1, "tokens": 1, "models": 1, "baselines": 1, "evals": 1, "releases": 1}
+VERSIONS = {
+    "datasets": 1,
+    "tokens": 1,
+    "models": 1,
+    "baselines": 1,
+    "evals": 1,
+    "cascades": 1,
+    "releases": 1,
+    "pushes": 1,
+}
 """Raise one by hand when a stage's results change. Older results stay current, with a notice."""
 LIBRARIES = ("snaketune", "torch", "transformers", "trl", "peft", "bitsandbytes", "tokenizers")
 

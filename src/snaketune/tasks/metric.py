@@ -2,10 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from snaketune.data.records import Row
+
+NOT_APPLICABLE = "not_applicable"
+"""The cause for a row that a metric is not about, which needs no warning."""
 
 
 @dataclass
@@ -22,6 +25,22 @@ class Prediction:
     loss: float = 0.0
     """The mean over the row's trained tokens."""
     tokens: int = 0
+    ids: list[int] = field(default_factory=list)
+    """The reply's tokens."""
+    margin: float | None = None
+    """The chosen reply's score less the rejected one's. A language model's score is its log-probability."""
+    margin_before: float | None = None
+    """The same for the model that it started from."""
+    place: str = ""
+
+    @property
+    def answer(self) -> str:
+        """The reply without its reasoning."""
+        return without_reasoning(self.reply)
+
+
+def without_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2].strip()
 
 
 class Unscorable(Exception):
@@ -32,9 +51,10 @@ class Unscorable(Exception):
 class Metric:
     score: Callable[..., float]
     """Called with a prediction, then those of the evaluation's `options:` that it names."""
-    needs: Literal["loss", "reply", "label"] = "reply"
+    needs: Literal["loss", "reply", "label", "margin"] = "reply"
     is_share: bool = True
-    """Scores lie from 0 to 1, and higher is better."""
+    """Scores lie from 0 to 1."""
+    lower_is_better: bool = False
 
     @property
     def options(self) -> list[str]:

@@ -1,23 +1,61 @@
-"""Metrics that fit any task."""
+"""Metrics that fit any task. Those that read a reply can be rewards too."""
 
-from snaketune.tasks.metric import Metric, Prediction, Unscorable
+import json
+import math
+from collections.abc import Sequence
 
-
-def _answer(text: str) -> str:
-    return text.rpartition("</think>")[2].strip()
+from snaketune.errors import UserError
+from snaketune.tasks.metric import Metric, Prediction, Unscorable, without_reasoning
 
 
 def _reference(prediction: Prediction) -> str:
     if prediction.reference is None:
         raise Unscorable("no_reference")
-    return _answer(prediction.reference)
+    return without_reasoning(prediction.reference)
+
+
+def valid_json(prediction: Prediction, keys: Sequence[str] = ()) -> bool:
+    """The whole reply is one object or array. With `keys`, an object that has them."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(constant)
+
+    try:
+        value = json.loads(prediction.answer, parse_constant=refuse)
+    except (ValueError, RecursionError):
+        return False
+    wanted = {keys} if isinstance(keys, str) else set(keys)
+    return isinstance(value, dict) and wanted <= value.keys() if wanted else isinstance(value, dict | list)
+
+
+def length(prediction: Prediction, target: float = 64) -> float:
+    """1 for a reply of `target` tokens, and a half for one of twice or half as many."""
+    if type(target) not in (int, float) or not 0 < target < math.inf:
+        raise UserError(f"options.target: should be a number of tokens above 0, not {target!r}.")
+    return min(len(prediction.ids), target) / max(len(prediction.ids), target)
+
+
+def _sign(margin: float | None) -> float:
+    """A tie is half right."""
+    if margin is None:
+        raise Unscorable("no_pair")
+    return 0.5 if margin == 0 else float(margin > 0)
+
+
+def preference_accuracy(prediction: Prediction) -> float:
+    """Whether training moved the model towards the chosen reply: the sign of DPO's and KTO's implicit reward."""
+    return _sign(None if prediction.margin is None else prediction.margin - (prediction.margin_before or 0))
 
 
 METRICS = {
-    "loss": Metric(lambda prediction: prediction.loss, needs="loss", is_share=False),
-    "exact_match": Metric(lambda prediction: _answer(prediction.reply) == _reference(prediction)),
-    "label_accuracy": Metric(
-        lambda prediction: _answer(prediction.label or "") == _reference(prediction), needs="label"
-    ),
+    "loss": Metric(lambda prediction: prediction.loss, needs="loss", is_share=False, lower_is_better=True),
+    "exact_match": Metric(lambda prediction: prediction.answer == _reference(prediction)),
+    "label_accuracy": Metric(lambda made: without_reasoning(made.label or "") == _reference(made), needs="label"),
     "stop_rate": Metric(lambda prediction: prediction.stopped),
+    "valid_json": Metric(valid_json),
+    "json_format": Metric(valid_json),
+    "length": Metric(length),
+    "word_count": Metric(lambda prediction: len(prediction.reply.split()), is_share=False),
+    "preference_accuracy": Metric(preference_accuracy, needs="margin"),
+    "prefers_chosen": Metric(lambda made: _sign(made.margin if "chosen" in made.row else None), needs="margin"),
 }

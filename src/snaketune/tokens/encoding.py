@@ -37,6 +37,8 @@ class Encoded:
     cut: bool = False
     """Whether old turns were dropped, or plain text was split, to fit."""
     fault: BadRow | None = None
+    details: Row | None = None
+    """What the method needs beside the tokens, such as a label."""
 
 
 class _Turn(NamedTuple):
@@ -84,6 +86,20 @@ class Encoder:
         if len(ids) + room <= self.max_length:
             return ids, False
         return self._shortened(messages, row.get("tools"), room), True
+
+    def scored(self, messages: list[Message], tools: Any, checked: bool) -> tuple[list[int], bool]:
+        """A whole conversation up to the token that transformers scores, which is the last one that is no padding.
+
+        `checked` is for training rows. A generated reply is scored whatever it holds.
+        """
+        if checked:
+            self._turns({"messages": messages, "tools": tools})
+        ids = self.pieces.prompt(self.render(messages, tools, False))
+        if cut := len(ids) > self.max_length:
+            ids = self._shortened(messages, tools, 0, ask=False)
+        while len(ids) > 1 and ids[-1] == templates.padding_id(self.tokenizer):
+            ids.pop()
+        return ids, cut
 
     def reply(self, messages: list[Message], tools: Any) -> list[int]:
         """The tokens of the last message, with its stop token."""
@@ -140,14 +156,14 @@ class Encoder:
             encoded.sequences.append(Sequence(prompt + reply, earlier.ljust(len(prompt), b"\0") + b"\1" * len(reply)))
         return encoded
 
-    def _shortened(self, messages: list[Message], tools: Any, room: int) -> list[int]:
+    def _shortened(self, messages: list[Message], tools: Any, room: int, ask: bool = True) -> list[int]:
         """The longest prompt that leaves `room`: the system message, then whole turns up to the last."""
         opening = messages[:1] if messages[0]["role"] == "system" else []
         starts = [index for index in range(len(opening) + 1, len(messages)) if messages[index]["role"] == "user"]
         best, low, high = None, 0, len(starts)
         while low < high:
             middle = (low + high) // 2
-            ids = self.pieces.prompt(self.render(opening + messages[starts[middle] :], tools, True))
+            ids = self.pieces.prompt(self.render(opening + messages[starts[middle] :], tools, ask))
             if len(ids) + room <= self.max_length:
                 best, high = ids, middle
             else:

@@ -1,25 +1,35 @@
 """The tokens stage: a model's datasets as token arrays, beside the tokenizer and template that made them."""
 
-from itertools import tee
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from snaketune.config.methods import METHODS
 from snaketune.config.models import Model
 from snaketune.data.faults import Faults
+from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
+from snaketune.data.splits import sample
 from snaketune.errors import UserError
 from snaketune.stages.files import read_json, write_json
 from snaketune.terminal import Progress, count
-from snaketune.tokens import templates
+from snaketune.tokens import methods, templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 from snaketune.tokens.store import RowWriter, TokenRows
 
-SHAPE_FIXES = {
-    "prompt": "prompts with no reply. Name the column that holds it: `columns: {completion: COLUMN}`",
-    "preference": "preference pairs. To train on the better reply: `columns: {completion: chosen}`",
-    "labelled": "labelled replies, bad ones too. To train on them all, name `prompt` and `completion` in `columns:`",
+SHAPES = {
+    "messages": "conversations",
+    "text": "plain text",
+    "prompt": "prompts with no reply",
+    "preference": "preference pairs",
+    "labelled": "labelled replies",
+}
+SFT_FIXES = {
+    "prompt": "Name the column that holds the reply: `columns: {completion: COLUMN}`",
+    "preference": "Set `method: dpo`, or to train on the better reply, `columns: {completion: chosen}`",
+    "labelled": "Set `method: kto`, or to train on the bad ones too, name `prompt` and `completion` in `columns:`",
 }
 
 
@@ -30,34 +40,61 @@ def context_length(base: Path) -> int | None:
 
 
 def tokenize(
-    name: str, model: Model, tokenizer: Any, limit: int | None, datasets: dict[Path, bool], out: Path
+    name: str, model: Model, tokenizer: Any, limit: int | None, datasets: dict[Path, bool], seed: int, out: Path
 ) -> dict[str, Any]:
     """`datasets` has each prepared folder, and whether its bad rows may be skipped. `limit` is the base's context."""
     summaries = {folder: read_json(folder / "summary.json") for folder in datasets}
     for folder, found in summaries.items():
-        if shape := next((shape for shape in found["shapes"] if shape in SHAPE_FIXES), None):
-            raise UserError(f"models.{name}.data: sft cannot use '{folder.name}', which has {SHAPE_FIXES[shape]}.")
+        usable = METHODS[model.method].shapes
+        if shape := next((shape for shape in found["shapes"] if shape not in usable), None):
+            fix = SFT_FIXES[shape] if model.method == "sft" else f"Give it {SHAPES[usable[0]]}; see `columns`"
+            raise UserError(
+                f"models.{name}.data: {model.method} cannot use '{folder.name}', which has {SHAPES[shape]}. {fix}."
+            )
         if not found["train"]:
             raise UserError(f"datasets.{folder.name}: every row is held out. Lower `split.test`; 0 trains on all.")
-    max_length = model.setting("max_length") or limit or 2**31
-    if max_length < 2 or max_length > (limit or max_length):
-        raise UserError(f"models.{name}.train.max_length: the base takes from 2 to {limit:,} tokens. Stay within that.")
+    max_length = _max_length(name, model, limit or 2**31)
     notes: list[str] = []
     features = {feature for found in summaries.values() for feature in found["features"]["train"]}
     template = templates.choose(tokenizer, model.template, model.template_options, "reasoning" in features, notes)
     tokenizer.chat_template = templates.covering(tokenizer, template, features, notes)
+    if model.method == "reward":
+        tokenizer.pad_token_id = templates.padding_id(tokenizer)
     tokenizer.save_pretrained(out / "tokenizer")
-    summary: dict[str, Any] = {"max_length": max_length, "train_on": model.train_on, "notes": notes}
+    summary: dict[str, Any] = {
+        "max_length": max_length,
+        "method": model.method,
+        "train_on": model.train_on,
+        "notes": notes,
+    }
     faults = Faults(out / "left_out.jsonl")
     for split in ("train", "test"):
         features = {feature for found in summaries.values() for feature in found["features"][split]}
         tokenizer.chat_template = templates.covering(tokenizer, tokenizer.chat_template, features, [])
         encoder = Encoder(tokenizer, max_length, model.train_on)
-        total = sum(found[split] for found in summaries.values())
-        summary[split] = _write_split(name, model, encoder, datasets, split, total, faults, out)
+        total = sum(found[split] for folder, found in summaries.items() if folder.name in model.data)
+        summary[split] = _write_split(name, model, encoder, datasets, split, total, seed, faults, out)
     summary["stop_token"] = encoder.stop
     write_json(out / "summary.json", summary)
     return summary
+
+
+def _max_length(name: str, model: Model, limit: int) -> int:
+    """Of a whole row; for GRPO, of its prompt."""
+    reply = model.setting("max_completion_length") or 0
+    key = "max_prompt_length" if model.method == "grpo" else "max_length"
+    length = model.setting(key) or limit - reply
+    if limit - reply < 2:
+        raise UserError(
+            f"models.{name}.train.max_completion_length: {reply:,} leaves no room for a prompt, since the base takes "
+            f"{limit:,} tokens. Lower it."
+        )
+    if not 2 <= length <= limit - reply:
+        beside = f", the {reply:,} of `max_completion_length` included" if reply else ""
+        raise UserError(
+            f"models.{name}.train.{key}: the base takes from 2 to {limit:,} tokens{beside}. Stay within that."
+        )
+    return length
 
 
 def _write_split(
@@ -67,20 +104,26 @@ def _write_split(
     datasets: dict[Path, bool],
     split: str,
     total: int,
+    seed: int,
     faults: Faults,
     out: Path,
 ) -> dict[str, Any]:
     refused = Faults(out / "refused.jsonl")
     progress = Progress(f"tokenizing {split} rows", total)
     counts = {"cut": 0, "too_long": 0, "skipped": 0}
+    datasets = {folder: skip for folder, skip in datasets.items() if split == "train" or folder.name in model.data}
     kept = dict.fromkeys((folder.name for folder in datasets), 0)
     with RowWriter(out, split) as writer:
         for folder, may_skip in datasets.items():
-            places, rows = tee(placed_rows(folder, split))
-            for (place, _), encoded in zip(places, encoder.encode(row for _, row in rows), strict=True):
-                progress.advance()
+            rows: Iterable[tuple[str, Row]] = _counted(placed_rows(folder, split), progress)
+            if folder.name in model.replay:  # these come last, so the size of an epoch is known
+                wanted = _rows_per_epoch({data: max(1, number) for data, number in kept.items()}, model)
+                rows = sample(placed_rows(folder, split), wanted[folder.name], seed)
+            for place, encoded in methods.encode(model.method, encoder, rows):
                 if encoded.fault is None:
                     writer.add(encoded.sequences)
+                    if encoded.details is not None:
+                        writer.add_details(place, encoded.details)
                     kept[folder.name] += 1
                     counts["cut"] += encoded.cut
                 elif may_skip or encoded.fault.cause == TOO_LONG:
@@ -90,15 +133,17 @@ def _write_split(
                     refused.add(place, encoded.fault)
         if refused.causes:
             raise refused.stop("Mend them, or set `skip_bad_rows: true` on the dataset to go on without them.")
+        total = sum(kept.values()) + counts["too_long"] + counts["skipped"]
         if split == "train" and counts["too_long"] > model.max_too_long * total:
+            key = "max_prompt_length" if model.method == "grpo" else "max_length"
             raise UserError(
                 f"models.{name}: {counts['too_long']:,} of {total:,} rows do not fit {encoder.max_length:,} tokens, "
                 f"even without their older turns (first: {faults.first[0].partition(': ')[0]}). "
-                "Raise `train.max_length`, or `max_too_long` to train on the rest."
+                f"Raise `train.{key}`, or `max_too_long` to train on the rest."
             )
         if split == "train" and not all(kept.values()):
             raise faults.stop(f"No row of '{min(kept, key=kept.__getitem__)}' is left to train on.")
-        seen = _rows_per_epoch(kept, model.data) if split == "train" else kept
+        seen = _rows_per_epoch(kept, model) if split == "train" else kept
         writer.set_copies(np.concatenate([_spread(seen[data], rows) for data, rows in kept.items()]))
     stored = TokenRows(out, split)
     lengths = stored.lengths if len(stored) else np.zeros(1)
@@ -112,10 +157,18 @@ def _write_split(
     }
 
 
-def _rows_per_epoch(rows: dict[str, int], weights: dict[str, float | None]) -> dict[str, int]:
+def _counted(rows: Iterable[tuple[str, Row]], progress: Progress) -> Iterator[tuple[str, Row]]:
+    for row in rows:
+        progress.advance()
+        yield row
+
+
+def _rows_per_epoch(rows: dict[str, int], model: Model) -> dict[str, int]:
     """Weights are shares of an epoch. The dataset with most rows for its weight is seen once; the others repeat."""
-    scale = max(number / (weights[name] or number) for name, number in rows.items())
-    return {name: max(number, round(scale * (weights[name] or 0))) for name, number in rows.items()}
+    scale = max(rows[name] / (weight or rows[name]) for name, weight in model.data.items())
+    own = {name: max(rows[name], round(scale * (weight or 0))) for name, weight in model.data.items()}
+    epoch = sum(own.values()) / (1 - sum(model.replay.values()))
+    return own | {name: max(rows[name], round(epoch * share)) for name, share in model.replay.items()}
 
 
 def _spread(total: int, rows: int) -> np.ndarray:
@@ -126,8 +179,9 @@ def describe(summary: dict[str, Any]) -> list[str]:
     """A tokens summary in words."""
     train = summary["train"]
     lengths = train["length_percentiles"]
+    trained = "" if summary["method"] in ("grpo", "reward") else f", {train['trained_tokens']:,} trained"
     lines = [
-        f"{count(train['rows'], 'row')}, {train['tokens']:,} tokens, {train['trained_tokens']:,} trained; "
+        f"{count(train['rows'], 'row')}, {train['tokens']:,} tokens{trained}; "
         f"length median {lengths['50']:,}, p90 {lengths['90']:,}, p99 {lengths['99']:,}, longest {lengths['100']:,}"
     ]
     if len(train["rows_per_epoch"]) > 1:

@@ -1,11 +1,14 @@
 """Tokenized rows on disk: flat little-endian arrays, read through a memory map."""
 
+import json
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from snaketune.data.records import Row
 from snaketune.tokens.encoding import Sequence
 
 ARRAYS = {"ids": "<u4", "trained": "u1", "sequence_ends": "<i8", "row_ends": "<i8", "copies": "<u4"}
@@ -21,12 +24,24 @@ class Tokens(NamedTuple):
     def of(cls, sequence: Sequence) -> Self:
         return cls(np.array(sequence.ids, dtype=ARRAYS["ids"]), np.frombuffer(sequence.trained, dtype=np.uint8))
 
+    @classmethod
+    def joined(cls, prompt: list[int], reply: list[int]) -> Self:
+        return cls.of(Sequence(prompt + reply, b"\0" * len(prompt) + b"\1" * len(reply)))
+
 
 class RowWriter(ExitStack):
     def __init__(self, folder: Path, split: str) -> None:
         super().__init__()
         self.files = {name: self.enter_context((folder / f"{split}.{name}").open("wb")) for name in ARRAYS}
-        self.tokens = self.sequences = 0
+        self.folder, self.split, self.tokens, self.sequences = folder, split, 0, 0
+
+    def add_details(self, place: str, details: Row) -> None:
+        """Places stand apart, and out of a model's key, since moving a row in its file teaches nothing new."""
+        if "details" not in self.files:
+            for name, file in (("details", f"{self.split}.details"), ("places", f"places.{self.split}")):
+                self.files[name] = self.enter_context((self.folder / file).open("wb"))
+        self.files["details"].write(f"{json.dumps(details)}\n".encode())
+        self.files["places"].write(f"{place}\n".encode())
 
     def add(self, sequences: list[Sequence]) -> None:
         for ids, trained in sequences:
@@ -50,6 +65,8 @@ class TokenRows:
             path = folder / f"{split}.{name}"
             return np.asarray(np.memmap(path, ARRAYS[name], "r")) if path.stat().st_size else np.zeros(0, ARRAYS[name])
 
+        self._lines = cache(lambda name: (folder / name).read_bytes().splitlines())
+        self.split = split
         self.ids, self.trained, self.copies = read("ids"), read("trained"), read("copies")
         self.sequence_bounds = np.concatenate(([0], read("sequence_ends")))
         self.row_bounds = np.concatenate(([0], read("row_ends")))
@@ -60,6 +77,12 @@ class TokenRows:
     def __getitem__(self, row: int) -> list[Tokens]:
         bounds = self.sequence_bounds[self.row_bounds[row] : self.row_bounds[row + 1] + 1].tolist()
         return [Tokens(self.ids[a:b], self.trained[a:b]) for a, b in zip(bounds, bounds[1:], strict=False)]
+
+    def details(self, row: int) -> Row:
+        return json.loads(self._lines(f"{self.split}.details")[row])
+
+    def place(self, row: int) -> str:
+        return self._lines(f"places.{self.split}")[row].decode()
 
     @property
     def lengths(self) -> np.ndarray:

@@ -36,6 +36,10 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
+def padding_id(tokenizer: Any) -> int | None:
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
 def cannot_load(what: str, error: Exception) -> UserError:
     if "trust_remote_code" in str(error):
         return UserError(f"{what} needs its own code. Read that code, then set `trust_remote_code: true` on the model.")

@@ -1,1 +1,1 @@
-"""Trains a model. `sft.py` is the method; the other files are what any method needs."""
+"""Trains a model. Each method is a file with a `Trainer`; the other files are what any method needs."""

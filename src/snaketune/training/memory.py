@@ -11,10 +11,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from snaketune.config import Config
+from snaketune.config.hub import ADAPTER_CONFIG
+from snaketune.config.models import Model
 from snaketune.models import adapters, suitability
 from snaketune.models.hardware import Hardware
+from snaketune.stages import pins
+from snaketune.stages.files import read_json
 from snaketune.terminal import size
 from snaketune.tokens import tree
+from snaketune.tokens.store import TokenRows
 from snaketune.tokens.templates import cannot_load
 
 RUNTIME = {"cpu": 0.8e9, "cuda": 1.5e9}
@@ -48,19 +53,31 @@ class Estimate:
     step_tokens: int
     tokens_per_pass: int = 0
     checkpointing: bool = False
+    half_weights: bool = False
+    """Trained weights and gradients are bf16, with stochastic rounding."""
+    others: float = 0
+    """Bytes of a reference model, reward models and the cache for generating."""
 
     @property
     def parts(self) -> dict[str, float]:
         shape, half = self.shape, self.hardware.dtype.itemsize
         packed = shape.in_linear_layers if self.quantized else 0
         frozen = (shape.parameters - packed) * half + packed * NF4_BYTES if self.adapter else 0
-        copies = 0 if half == 4 or self.shards > 1 else half * min(shape.trainable, shape.in_linear_layers)
+        if self.hardware.device.type == "cpu":  # the file that was quantized stays mapped into memory
+            frozen += 2 * packed
+        trained = 2 if self.half_weights else 4
+        copies = 0 if half == trained or self.shards > 1 else half * min(shape.trainable, shape.in_linear_layers)
+        # The trainer keeps an embedding's optimizer state in fp32, and a rounded update needs the largest tensor twice.
+        optimizer = (
+            6 * shape.largest * ("8bit" in self.optimizer and not self.adapter) + 8 * shape.largest * self.half_weights
+        )
         return {
-            "weights": (frozen + 4 * shape.trainable) / self.shards + copies,
+            "weights": (frozen + trained * shape.trainable) / self.shards + copies,
             # A tied embedding gets two gradients in each pass before they are added to the step's.
-            "gradients": 4 * shape.trainable / self.shards + (0 if self.adapter else 8 * shape.largest),
-            "optimizer": _optimizer_bytes(self.optimizer) * shape.trainable / self.shards,
+            "gradients": trained * (shape.trainable / self.shards + (0 if self.adapter else 2 * shape.largest)),
+            "optimizer": _optimizer_bytes(self.optimizer) * shape.trainable / self.shards + optimizer,
             "activations": self._activations(),
+            **({"other models and cache": self.others} if self.others else {}),
             "runtime": RUNTIME[self.hardware.device.type],
         }
 
@@ -96,12 +113,14 @@ class Estimate:
         """The least drastic settings that would fit, each added to those before it."""
         adapted = replace(self.shape, trainable=self.shape.in_linear_layers // 100)
         shorter = max(256, 1 << (self.longest - 1).bit_length() - 1)
+        roundable = not (self.adapter or self.half_weights or self.shards > 1) and self.hardware.dtype == torch.bfloat16
         options: list[tuple[str, bool, dict[str, Any]]] = [
             ("train.activation_checkpointing: true", not self.checkpointing, {"checkpointing": True}),
             ("tokens_per_pass: 512", self.tokens_per_pass > 512 and not self.padded_rows, {"tokens_per_pass": 512}),
             ("train.per_device_train_batch_size: 1", self.padded_rows > 1, {"padded_rows": 1}),
             ("train.optim: adamw_8bit", not self.adapter and "8bit" not in self.optimizer, {"optimizer": "8bit"}),
-            ("lora: {r: 16}", not self.adapter, {"adapter": True, "shape": adapted}),
+            ("stochastic_rounding: true", roundable, {"half_weights": True}),
+            ("lora: {r: 16}", not self.adapter, {"adapter": True, "shape": adapted, "half_weights": False}),
             ("quantize: nf4", not self.quantized, {"quantized": True}),
             (f"train.max_length: {shorter}", shorter < self.longest, {"longest": shorter}),
         ]
@@ -145,22 +164,50 @@ def shape_of(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) -
     return Shape(config.get_text_config(), sum(sizes), sum(sizes) - sum(ends.values()), trainable, max(sizes))
 
 
+def longest_unit(model: Model, rows: TokenRows) -> int:
+    """The most tokens that cannot be divided among passes: a sequence, a pair, or a prompt and its longest reply."""
+    if model.method in ("dpo", "reward"):
+        pairs = (rows[row] for row in range(len(rows)))
+        return max(len(a.ids) + len(b.ids) - model.share_prefixes * tree.common_prefix(a.ids, b.ids) for a, b in pairs)
+    return int(rows.lengths.max()) + (model.setting("max_completion_length") or 0)
+
+
+def _for_grpo(config: Config, name: str, shape: Shape, longest: int, hardware: Hardware, full: bool) -> float:
+    model, layers, half = config.models[name], shape.config, hardware.dtype.itemsize
+    width = getattr(layers, "head_dim", None) or layers.hidden_size // layers.num_attention_heads
+    keys = width * (getattr(layers, "num_key_value_heads", None) or layers.num_attention_heads)
+    total = 2 * layers.num_hidden_layers * keys * half * longest * model.batch
+    total += (half * shape.parameters if full else 4 * shape.trainable) if model.setting("beta") else 0
+    for judge in config.reward_models(name):
+        other = shape_of(pins.base_folder(config.base_of(judge), weights=False), None, config.trusts_code(judge))
+        packed = other.in_linear_layers if config.quantized(judge) else 0
+        total += (other.parameters - packed) * (4 if hardware.device.type == "cpu" else 2) + packed * NF4_BYTES
+    return total
+
+
 def estimate(config: Config, name: str, base: Path, longest: int, hardware: Hardware) -> Estimate:
     """With the largest passes that fit, and activation checkpointing only if none does. It depends on the device's
     whole memory, never on what is free, so that a resumed run repeats the same arithmetic."""
     model, owner = config.models[name], config.adapter_owner(name)
-    shape = shape_of(base, config.models[owner].lora if owner else None, config.trusts_code(name))
+    lora = config.models[owner].lora if owner else None
+    if lora is None and (given := pins.adapter_folder(config.base_of(name), weights=False)):
+        lora = {
+            key: value for key, value in read_json(given / ADAPTER_CONFIG).items() if key in ("r", "target_modules")
+        }
+    shape = shape_of(base, lora, config.trusts_code(name))
     padded = not model.share_prefixes or suitability.obstacle(shape.config)
     start = Estimate(
         shape,
         hardware,
-        adapter=owner is not None,
+        adapter=lora is not None,
         quantized=config.quantized(name),
         optimizer=model.setting("optim"),
         shards=max(1, model.resources.gpu) if model.resources.strategy == "fsdp" else 1,
         longest=longest,
         padded_rows=model.setting("per_device_train_batch_size") if padded else 0,
-        step_tokens=longest * model.rows_per_step,
+        step_tokens=longest * model.batch,
+        half_weights=model.stochastic_rounding and lora is None,
+        others=_for_grpo(config, name, shape, longest, hardware, lora is None) if model.method == "grpo" else 0,
     )
     asked = model.setting("activation_checkpointing")
     sizes = [model.tokens_per_pass] if model.tokens_per_pass else PASS_SIZES[hardware.device.type]

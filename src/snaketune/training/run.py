@@ -1,5 +1,8 @@
 """One training run, from the newest whole checkpoint or from the start, on each of its processes."""
 
+import importlib
+import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,21 +16,22 @@ from snaketune.config import Config
 from snaketune.errors import UserError, first_line
 from snaketune.models import adapters, allocator, fused, hardware, in_place, loading, suitability
 from snaketune.stages import signals, store
-from snaketune.stages.files import RESULTS, read_json, write_json, write_text
+from snaketune.stages.files import LOGS, RESULTS, read_json, write_json, write_text
 from snaketune.terminal import count, say
 from snaketune.tokens import templates
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
-from snaketune.training import checkpoints, memory, settings, sft, sharding, start
+from snaketune.training import checkpoints, memory, settings, sharding, start, summaries
+from snaketune.training.stepwise import Run, Stepwise
 
 
 def train(config: Config, name: str, out: Path) -> None:
-    spec, tokens = config.models[name], RESULTS / "tokens" / name
+    spec, tokens = config.models[name], RESULTS / config.tokens_of(name)
     device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))
     schedule = Schedule(TokenRows(tokens, "train"), spec, config.seed_of(name))
     base = loading.base_weights(config, name, download=False).folder
-    estimate = memory.estimate(config, name, base, int(schedule.rows.lengths.max()), device)
-    say(f"training on {device}: {count(schedule.steps, 'step')} of {count(spec.rows_per_step, 'row')}")
+    estimate = memory.estimate(config, name, base, memory.longest_unit(spec, schedule.rows), device)
+    say(f"training on {device}: {count(schedule.steps, 'step')} of {summaries.step_size(spec)}")
     if not estimate.fits:
         say(f"warning: this may not fit: it needs {estimate}. {estimate.remedies()}")
     elif estimate.checkpointing and spec.setting("activation_checkpointing") is None:
@@ -38,9 +42,7 @@ def train(config: Config, name: str, out: Path) -> None:
         resumed = checkpoints.step_of(checkpoint) if checkpoint else 0
         if checkpoint:
             say(f"resuming from step {resumed}")
-        if device.device.type == "cpu":
-            allocator.keep_freed_memory()
-        with signals.deferred():
+        with signals.deferred(), trainer.held:
             if resumed < schedule.steps:
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
             elif checkpoint:
@@ -52,9 +54,10 @@ def train(config: Config, name: str, out: Path) -> None:
 
 def _trainer(
     config: Config, name: str, schedule: Schedule, estimate: memory.Estimate, work: Path, checkpoint: Path | None
-) -> sft.Trainer:
-    spec, tokens, device = config.models[name], RESULTS / "tokens" / name, estimate.hardware
+) -> Stepwise:
+    spec, tokens, device = config.models[name], RESULTS / config.tokens_of(name), estimate.hardware
     test = TokenRows(tokens, "test")
+    os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(LOGS / "tensorboard" / name))  # the work folder is deleted
     arguments = settings.for_trl(
         config,
         name,
@@ -66,8 +69,9 @@ def _trainer(
         activation_checkpointing=estimate.checkpointing,
     )
     tokenizer = templates.load_tokenizer(tokens / "tokenizer", config.trusts_code(name))
-    stop_id = tokenizer.convert_tokens_to_ids(read_json(tokens / "summary.json")["stop_token"])
-    trainee = start.Trainee(config, name, stop_id, work)
+    summary = read_json(tokens / "summary.json")
+    stop_id = tokenizer.convert_tokens_to_ids(summary["stop_token"])
+    trainee = start.Trainee(config, name, stop_id, templates.padding_id(tokenizer), work)
     host = replace(device, device=torch.device("cpu"))
     with arguments.main_process_first():
         trainee.merge_parent(host)
@@ -77,27 +81,47 @@ def _trainer(
         raise UserError(
             f"models.{name}: the tokenizer gives token {largest}, which the model lacks. Use its own tokenizer."
         )
-    trainer = sft.Trainer(model, arguments, tokenizer, schedule, test, device, sharded)
-    if spec.share_prefixes:
-        fused.install(model)
-    if sharded:
-        sharding.shard(model, device.device)
-    if spec.share_prefixes and trainer.aux_loss_enabled:
+    method = importlib.import_module(f"{__package__}.{spec.method}")
+    trainer: Stepwise = method.Trainer(
+        model, arguments, tokenizer, Run(trainee, schedule, test, device, sharded, summary["max_length"])
+    )
+
+    def made_ready(model: Any) -> bool:
+        """Whether it shares prefixes."""
+        if spec.share_prefixes:
+            fused.install(model)
+        if sharded:
+            sharding.shard(model, device.device)
+        share = spec.share_prefixes and not trainer.balance
+        share = share and suitability.shares_prefixes(model, schedule.sequences_of(0))
+        if sharded:
+            model.reshard()
+        if device.dtype != torch.float32:
+            adapters.leave_casts_to_autocast(model)
+        return share
+
+    def as_it_started() -> Any:
+        if checkpoint is None:
+            return model
+        earlier = trainee.load(host if sharded else device, None)
+        made_ready(earlier)
+        return earlier
+
+    if spec.share_prefixes and trainer.balance:
         say("prefixes are not shared, since the experts' balance loss counts every row's tokens")
-    elif spec.share_prefixes:
-        trainer.share = suitability.shares_prefixes(model, schedule.sequences_of(0))
-    if sharded:
-        model.reshard()
-    if trainer.share and device.device.type == "cpu" and arguments.world_size == 1:
+    trainer.share = made_ready(model)
+    if trainer.share and device.device.type == "cpu" and arguments.world_size == 1 and not spec.stochastic_rounding:
         trainer.buffers = in_place.Buffers(model)
-    if device.dtype != torch.float32:
-        adapters.leave_casts_to_autocast(model)
     trainer.pass_size = estimate.tokens_per_pass if trainer.share else spec.setting("per_device_train_batch_size")
     trainer.guard(trainee, checkpoint, spec.save_minutes)
+    if device.device.type == "cpu":
+        allocator.keep_freed_memory()
+    if not checkpoint or checkpoints.step_of(checkpoint) < schedule.steps:
+        trainer.prepare(as_it_started)
     return trainer
 
 
-def _write_result(trainer: sft.Trainer, out: Path, resumed: int) -> None:
+def _write_result(trainer: Stepwise, out: Path, resumed: int) -> None:
     changed, history = start.share_changed(trainer.model, trainer.start_sample), trainer.history
     if not changed:
         raise UserError(
@@ -129,12 +153,13 @@ def _write_result(trainer: sft.Trainer, out: Path, resumed: int) -> None:
         "peak_card_bytes": torch.cuda.max_memory_allocated() if trainer.hardware.device.type == "cuda" else None,
         "processes": trainer.args.world_size,
     }
-    write_json(out / "training.json", asdict(history) | details)
+    figures = asdict(history)
+    if samples := figures.pop("samples"):
+        write_text(out / "samples.jsonl", "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples))
+    write_json(out / "training.json", figures | details)
     write_text(out / "loss.csv", "step,loss\n" + "".join(f"{n},{loss}\n" for n, loss in enumerate(history.loss, 1)))
-    say(
-        f"loss {history.loss[0]:.3f} -> {history.loss[-1]:.3f} in {history.train_seconds:.0f} s; "
-        f"{history.tokens:,} tokens, {history.tokens_computed:,} computed"
-    )
+    for line in summaries.describe(figures):
+        say(line)
 
 
 @contextmanager

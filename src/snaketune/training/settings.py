@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from trl import SFTConfig
+import trl
 
 from snaketune.config import Config, training
+from snaketune.config.methods import METHODS
 from snaketune.errors import UserError, first_line
 
 
@@ -13,9 +14,10 @@ def asks_for_checkpoints(train: dict[str, Any]) -> bool:
     return train.get("save_strategy") != "no" and any(name.startswith("save_") for name in train)
 
 
-def for_trl(config: Config, name: str, work: Path, test_rows: int, **decided: Any) -> SFTConfig:
+def for_trl(config: Config, name: str, work: Path, test_rows: int, **decided: Any) -> Any:
     """`decided` holds what follows from the hardware and the schedule."""
-    train = config.models[name].train
+    spec = config.models[name]
+    train = {key: value for key, value in spec.train.items() if key != "max_prompt_length"}
     if not test_rows and (train.get("eval_strategy") or train.get("eval_on_start")):
         raise UserError(f"models.{name}.train: asks for a test loss, but its data has no test rows. Set `split.test`.")
     if train.get("metric_for_best_model", "loss") not in ("loss", "eval_loss"):
@@ -26,14 +28,21 @@ def for_trl(config: Config, name: str, work: Path, test_rows: int, **decided: An
         # A step's rows are one item to the trainer, and snaketune chooses where autocast is on.
         "gradient_accumulation_steps": 1,
         "bf16": False,
-        "dataset_kwargs": {"skip_prepare_dataset": True},
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
     }
-    defaults = {"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
+    if spec.method == "sft":
+        ours["dataset_kwargs"] = {"skip_prepare_dataset": True}
+    else:
+        ours["per_device_train_batch_size"] = spec.batch
+    if spec.method in ("dpo", "kto"):  # or else TRL would load a second model
+        ours["precompute_ref_log_probs"] = True
+    defaults: dict[str, Any] = {"run_name": name, "ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
+    if train.get("report_to") and "logging_steps" not in train:
+        defaults["logging_steps"] = 1
     if not asks_for_checkpoints(train) and not training.steered_by_test_loss(train):
         train = train | {"save_strategy": "no"}
     try:
-        return SFTConfig(**(defaults | train | ours | decided))
+        return getattr(trl, METHODS[spec.method].settings)(**(defaults | train | ours | decided))
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"models.{name}.train: TRL refuses these settings: {first_line(error)}") from error

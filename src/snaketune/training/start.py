@@ -23,12 +23,16 @@ SAMPLED = 1024
 
 
 class Trainee:
-    def __init__(self, config: Config, name: str, stop_id: int, work: Path) -> None:
+    def __init__(self, config: Config, name: str, stop_id: int, pad_id: int | None, work: Path) -> None:
         self.config, self.name, self.stop_id, self.work = config, name, stop_id, work
         self.owner = config.adapter_owner(name)
         self.start = loading.starting_weights(config, name)
-        self.stops = list(dict.fromkeys([stop_id, *loading.stop_ids(self.start.adapter or self.start.folder)]))
+        self.stops = list(dict.fromkeys([stop_id, *loading.stops_of(self.start)]))
         self.merges_parent = self.owner == name and self.start.adapter is not None
+        self.adapts = self.owner is not None or self.start.adapter is not None
+        self.pad_id = pad_id
+        if self.merges_parent and config.quantized(name):
+            raise UserError(f"models.{name}.lora: the base's adapter would be rounded away in 4 bits. Remove `lora:`.")
 
     def merge_parent(self, hardware: Hardware) -> None:
         """A new adapter needs the parent's own merged into the weights below it, which are then part of the result."""
@@ -40,23 +44,29 @@ class Trainee:
 
     def load(self, hardware: Hardware, checkpoint: Path | None) -> Any:
         """Weights that train are fp32, where small updates are not rounded away. Frozen ones need no more than half."""
-        if self.owner is None:
-            model = loading.load(replace(self.start, folder=checkpoint or self.start.folder), hardware, torch.float32)
+        scores = self.config.is_reward_model(self.name)
+        start = replace(self.start, reward_model=scores) if checkpoint else self.start
+        head: dict[str, Any] = {"pad_token_id": self.pad_id} if scores and not start.reward_model else {}
+        rounds = self.config.models[self.name].stochastic_rounding and not self.adapts
+        dtype = torch.bfloat16 if rounds else torch.float32
+        set_seed(self.config.seed_of(self.name))
+        if not self.adapts:
+            model = loading.load(replace(start, folder=checkpoint or start.folder), hardware, dtype, **head)
         else:
-            weights = replace(self.start, quantized=self.config.quantized(self.name))
+            weights = replace(start, quantized=self.config.quantized(self.name))
             if self.merges_parent:
                 weights = replace(weights, folder=self.work / loading.MERGED_START, adapter=None)
             weights = replace(weights, adapter=checkpoint or weights.adapter)
-            model = loading.load(weights, hardware, hardware.dtype, trainable_adapter=True)
+            model = loading.load(weights, hardware, hardware.dtype, trainable_adapter=True, **head)
             if weights.adapter is None:
-                known = self.stop_id in loading.stop_ids(weights.folder)
+                known = scores or self.stop_id in loading.stop_ids(weights.folder)
                 if not known:
                     say("the base never stops on this template's stop token, so that token's row trains too")
                 set_seed(self.config.seed_of(self.name))
                 model = adapters.add(model, self.config.models[self.name].lora or {}, None if known else self.stop_id)
             self._name_base(model.peft_config["default"])
         for parameter in trainable(model).values():
-            parameter.data = parameter.data.to(torch.float32, copy=parameter.is_cpu)
+            parameter.data = parameter.data.to(dtype, copy=parameter.is_cpu)
         if not trainable(model):
             raise UserError(f"models.{self.name}: no weight would be trained. Check `lora:`.")
         loading.causal_model(model).generation_config = GenerationConfig(eos_token_id=self.stops)
@@ -64,13 +74,14 @@ class Trainee:
 
     def _name_base(self, adapter: Any) -> None:
         """As a user would name it, and not by its place in this machine's cache."""
-        assert self.owner
-        parent, base = self.config.models[self.owner].parent, self.config.base_of(self.name)
-        ref = None if parent else hub_model(base)
-        if parent and self.config.adapter_owner(parent):
+        base = self.config.base_of(self.name)
+        if self.owner is None:
+            base = str(pins.below(base))
+        elif loading.starting_weights(self.config, self.owner).adapter:
             base = (RESULTS / "models" / self.owner / loading.MERGED_START).as_posix()
-        elif parent:
+        elif parent := self.config.models[self.owner].parent:
             base = (RESULTS / "models" / parent).as_posix()
+        ref = hub_model(base)
         adapter.base_model_name_or_path, adapter.revision = (ref.repo, pins.commit_of(ref)) if ref else (base, None)
         if isinstance(adapter.target_modules, set):
             adapter.target_modules = sorted(adapter.target_modules)
@@ -80,15 +91,15 @@ class Trainee:
         state = sharding.whole(model.state_dict())
         if not writes:
             return
-        if self.owner is None:
-            if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        if not self.adapts:
+            if loading.is_tied(model):
                 state = {name: value for name, value in state.items() if name not in model.all_tied_weights_keys}
             loading.save(model, folder, state)
         else:
             model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
             loading.causal_model(model).generation_config.save_pretrained(folder)
             (folder / "README.md").unlink(missing_ok=True)
-        shutil.copytree(RESULTS / "tokens" / self.name / "tokenizer", folder, dirs_exist_ok=True)
+        shutil.copytree(RESULTS / self.config.tokens_of(self.name) / "tokenizer", folder, dirs_exist_ok=True)
 
 
 def trainable(model: Any) -> dict[str, torch.nn.Parameter]:

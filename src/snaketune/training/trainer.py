@@ -27,6 +27,11 @@ class History:
     tokens: int = 0
     tokens_computed: int = 0
     train_seconds: float = 0.0
+    curves: dict[str, list[float | None]] = field(default_factory=dict)
+    """GRPO's rewards and the like, a value for each step."""
+    unscored: dict[str, int] = field(default_factory=dict)
+    """Replies to which a reward gave no number, by reward and cause."""
+    samples: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Guarded:
@@ -127,7 +132,8 @@ class _Steps(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = self.trainer
         trainer.history.train_seconds += time.perf_counter() - self.began
-        self.progress.advance(note=f"loss {trainer.history.loss[-1]:.3f}")
+        name = "reward" if "reward" in trainer.history.curves else "loss"
+        self.progress.advance(note=f"{name} {trainer.history.curves.get(name, trainer.history.loss)[-1]:.3f}")
         epoch_ends = args.save_strategy == "epoch" and state.epoch % 1 == 0
         trainer.save_was_asked = control.should_save or epoch_ends or args.save_strategy == "best"
         if (trainer.wants_save or trainer.wants_stop) and state.global_step < state.max_steps:

@@ -20,7 +20,7 @@ from snaketune.stages import dvc_cache, dvc_file, graph, locks, signals
 from snaketune.stages.files import discard, write_text
 from snaketune.stages.graph import Stage
 from snaketune.stages.plan import Plan
-from snaketune.workflow import cards, closing, failures, frozen, job, markers
+from snaketune.workflow import cards, closing, failures, frozen, job, markers, preflight
 
 ONLY_LOOKING = ("--dag", "--rulegraph", "--filegraph", "--d3dag", "--list", "--summary", "--lint", "--detailed-summary")
 WARNING_SECONDS = 300
@@ -123,6 +123,7 @@ class Driver:
                     )
                 cards.require(stage, present)
                 locks.hold_stage(stage.id).close()
+            preflight.require(self.plan.config, running)
             discard(frozen.FAILURES)
             signals.STOP_ALL.unlink(missing_ok=True)
             write_text(dvc_cache.UNCOMMITTED, "")
@@ -155,9 +156,11 @@ class Driver:
     def _close(self, plan: Plan) -> None:
         if not self.failures.messages:
             print(closing.summary(plan), file=sys.stderr)
-        if self.is_dvcs_config:
-            with _plainly():
+        rules = {job.rule.name for job in self.workflow.dag.jobs}
+        with _plainly():
+            if self.is_dvcs_config:
                 closing.commit(plan)
+            closing.require_released(plan, {stage.id for stage in self.stages.values() if stage.rule in rules})
 
     def _close_if_idle(self, record: logging.LogRecord) -> bool:
         """With nothing to do, Snakemake calls no hook."""

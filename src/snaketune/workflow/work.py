@@ -30,6 +30,14 @@ def do(config: Config, stage: Stage, out: Path, key: str) -> None:
 
         require_test_rows(config, stage.evaluation)
         run.evaluate(config, stage, out)
+    elif stage.kind == "cascades":
+        from snaketune.evaluation import cascade
+
+        cascade.evaluate(config, stage.name, out)
+    elif stage.kind == "pushes":
+        from snaketune.release import hub
+
+        hub.push(config, stage.name, out)
     elif stage.kind == "releases":
         from snaketune.release import export
 
@@ -42,7 +50,7 @@ def do(config: Config, stage: Stage, out: Path, key: str) -> None:
 
 def require_test_rows(config: Config, evaluation: str) -> None:
     data = config.evals[evaluation].data
-    if not read_json(RESULTS / "datasets" / data / "summary.json")["test"]:
+    if data and not read_json(RESULTS / "datasets" / data / "summary.json")["test"]:
         raise UserError(
             f"evals.{evaluation}: '{data}' has no test rows. Raise its `split.test`, or give `source.test`."
         )
@@ -54,7 +62,7 @@ def _fetch(stage: Stage) -> None:
     assert stage.ref
     say(f"getting {stage.ref.repo} at commit {pins.commit_of(stage.ref)[:8]}")
     if stage.ref.kind == "model":
-        pins.model_folder(stage.ref)
+        pins.base_folder(f"{stage.ref.repo}@{stage.ref.revision}")
     else:
         hub.download(stage.ref)
 
@@ -62,12 +70,14 @@ def _fetch(stage: Stage) -> None:
 def _prepare(config: Config, name: str, out: Path) -> None:
     from snaketune import tasks
     from snaketune.data import builders, prepare
+    from snaketune.tasks import episodes
 
     dataset = config.datasets[name]
     function = user_function(dataset.builder or "")
     builder = builders.user_builder(*function) if function else tasks.builders().get(dataset.builder or "")
     seed = config.seed if dataset.split.seed is None else dataset.split.seed
-    for line in prepare.describe(prepare.prepare(name, dataset, seed, builder, out)):
+    given = episodes.records(dataset, config.seed) if dataset.environment else None
+    for line in prepare.describe(prepare.prepare(name, dataset, seed, builder, out, given)):
         say(line)
 
 
@@ -75,8 +85,13 @@ def _tokenize(config: Config, name: str, out: Path) -> None:
     from snaketune.tokens import prepare, templates
 
     model, base = config.models[name], pins.base_folder(config.base_of(name), weights=False)
-    source = RESULTS / "tokens" / model.parent / "tokenizer" if model.parent else base
+    source = (
+        RESULTS / config.tokens_of(model.parent) / "tokenizer"
+        if model.parent
+        else pins.tokenizer_folder(config.base_of(name))
+    )
     tokenizer = templates.load_tokenizer(source, config.trusts_code(name))
-    datasets = {RESULTS / "datasets" / data: config.datasets[data].skip_bad_rows for data in model.data}
-    for line in prepare.describe(prepare.tokenize(name, model, tokenizer, prepare.context_length(base), datasets, out)):
+    datasets = {RESULTS / "datasets" / data: config.datasets[data].skip_bad_rows for data in model.datasets}
+    summary = prepare.tokenize(name, model, tokenizer, prepare.context_length(base), datasets, config.seed, out)
+    for line in prepare.describe(summary):
         say(line)

@@ -43,7 +43,7 @@ def sql_execution(
         rows = database.run(path, query, seconds, max_rows)
         return [tuple(float(f"{v:.12g}") if isinstance(v, float) and v % 1 else v for v in each) for each in rows]
 
-    gold_query = query_in(prediction.reference or "")
+    gold_query = query_in(prediction.reference or str(cell(row, "query") or ""))
     try:
         gold = result(gold_query)
     except database.QueryFailed:

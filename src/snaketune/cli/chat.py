@@ -1,0 +1,85 @@
+"""Try a model by hand, with the template that it was trained on. /new starts afresh, and Ctrl-D ends."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from snaketune import workflow
+from snaketune.cli.show import harmless
+from snaketune.errors import BadRow, UserError, nearest
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a model of the config")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--temperature", type=float, default=0, help="default: 0, which is greedy, as in evaluation")
+    parser.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="default: 512")
+    parser.add_argument("--configfile", type=Path, action="append", default=[], help="in place of config/config.yaml")
+
+
+def main(options: argparse.Namespace) -> None:
+    plan, name = workflow.plan(options.configfile), options.model
+    config = plan.config
+    if name not in config.models:
+        raise UserError(f"there is no model '{name}'. {nearest(name, config.models)}")
+    if config.is_reward_model(name):
+        raise UserError(f"'{name}' is a reward model, which scores replies and writes none. Name another.")
+    if not options.temperature >= 0 or options.max_new_tokens < 1:
+        raise UserError("give --temperature 0 or more, and --max-new-tokens 1 or more.")
+    trained = bool(config.models[name].data)
+    for ancestor in reversed(config.lineage(name)) if trained else ():
+        if reason := plan.verdicts[f"models/{ancestor}"].reason:
+            raise UserError(f"models/{ancestor} is not current ({reason}). Build it: snakemake --cores 1 train_{name}")
+
+    from snaketune.evaluation.run import tokenizer_for
+    from snaketune.models import hardware, inference, loading
+    from snaketune.tokens.encoding import Encoder
+    from snaketune.tokens.prepare import context_length
+
+    weights = (loading.trained_weights if trained else loading.starting_weights)(config, name)
+    encoder = Encoder(tokenizer_for(config, name, trained, []), context_length(weights.folder) or 2**31)
+    model, stops = inference.load(weights, hardware.for_evaluation()), [encoder.stop_id, *loading.stops_of(weights)]
+    opening = [{"role": "system", "content": options.system}] if options.system else []
+    messages = list(opening)
+    while (line := _read()) is not None:
+        if line.strip() == "/new":
+            messages = list(opening)
+        elif line.strip():
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                prompt, cut = encoder.prompt({"prompt": asked}, min(options.max_new_tokens, encoder.max_length // 2))
+            except BadRow as fault:
+                print(f"error: {fault}", file=sys.stderr)
+                continue
+            if cut:
+                print("(the oldest turns no longer fit, and are left out)", file=sys.stderr)
+            messages = [*asked, {"role": "assistant", "content": _reply(model, encoder, prompt, stops, options)}]
+
+
+def _read() -> str | None:
+    try:
+        return input("> " if sys.stdin.isatty() else "")
+    except EOFError:
+        return None
+
+
+def _reply(model: Any, encoder: Any, prompt: list[int], stops: list[int], options: argparse.Namespace) -> str:
+    import torch
+    from transformers import GenerationConfig, TextStreamer
+
+    class Streamer(TextStreamer):
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            print(harmless(text), end="\n" if stream_end else "", flush=True)
+
+    limit = min(options.max_new_tokens, encoder.max_length - len(prompt))
+    sampling = {"do_sample": True, "temperature": options.temperature, "top_k": 0} if options.temperature else {}
+    settings = GenerationConfig(max_new_tokens=limit, eos_token_id=stops, pad_token_id=stops[0], **sampling)
+    ids = torch.tensor([prompt], device=model.device)
+    streamer = Streamer(encoder.tokenizer, skip_prompt=True, skip_special_tokens=True)
+    made = model.generate(
+        input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=settings, streamer=streamer
+    )
+    if made[0, -1].item() not in stops:
+        print(f"(no stop token within {limit:,} tokens)", file=sys.stderr)
+    return encoder.tokenizer.decode(made[0, len(prompt) :], skip_special_tokens=True)

@@ -1,0 +1,46 @@
+"""A GRPO model's `rewards:` and `reward_sum:`."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from snaketune.config.section import Count, Number, Section, reject
+
+ENVIRONMENT = "environment"
+DEFAULT_TIMEOUT = 30.0
+
+
+def is_environments(name: str) -> bool:
+    """`environment` is the score that the row's environment gives, and `environment.PART` one part of it."""
+    return name.partition(".")[0] == ENVIRONMENT and ":" not in name
+
+
+class Reward(Section):
+    name: str
+    """A metric of replies, `my_code.py:function`, `environment[.PART]`, or a `method: reward` model of this config."""
+    weight: Number = 1.0
+    """Its factor in the sum."""
+    options: dict[str, Any] = {}
+    """Its own settings. One that names a file or folder makes its bytes an input."""
+    timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0)
+    """Seconds that one call may take."""
+
+
+class RewardSum(Section):
+    round: Count | None = None
+    """Decimal places to round the weighted sum to."""
+    min: Number | None = None
+    """The lowest that the sum may be."""
+    max: Number | None = None
+    """The highest that the sum may be."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min is not None and self.max is not None and self.min >= self.max:
+            reject([(("min",), "is not below `max`, so every reply would score the same. Lower it.")])
+        return self
+
+    def of(self, total: float) -> float:
+        total = total if self.round is None else round(total, self.round)
+        total = total if self.min is None else max(total, self.min)
+        return total if self.max is None else min(total, self.max)

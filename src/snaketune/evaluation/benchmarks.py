@@ -1,0 +1,83 @@
+"""Standard benchmarks, through lm-evaluation-harness. A metric is named TASK/METRIC."""
+
+import math
+import random
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from snaketune.config import Config
+from snaketune.errors import UserError, first_line, nearest
+from snaketune.evaluation import figures, intervals, scores
+from snaketune.models import hardware, inference, loading
+from snaketune.terminal import say
+
+
+def run(config: Config, name: str, weights: loading.Weights, tokenizer: Any, out: Path) -> tuple[Any, Any]:
+    """The metrics, and the evaluation's summary."""
+    import lm_eval
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    spec, device = config.evals[name], hardware.for_evaluation()
+    options = dict(spec.options)
+    manager = TaskManager(include_path=options.pop("include_path", None))
+    if unknown := next((task for task in spec.benchmarks if task not in manager.all_tasks), None):
+        raise UserError(f"evals.{name}.benchmarks: there is no task '{unknown}'. {nearest(unknown, manager.all_tasks)}")
+    try:
+        sizes = {task: len(loaded.eval_docs) for task, loaded in manager.load(spec.benchmarks)["tasks"].items()}
+    except Exception as error:
+        raise UserError(f"evals.{name}.benchmarks: cannot get a task's data: {first_line(error)}") from error
+    drawn = {task: random.Random(config.seed).sample(range(n), min(spec.limit or n, n)) for task, n in sizes.items()}
+    say(f"running {', '.join(spec.benchmarks)} on {device}")
+    model = inference.load(weights, device)
+    results = lm_eval.simple_evaluate(
+        HFLM(loading.causal_model(model), tokenizer=tokenizer, batch_size=options.pop("batch_size", 8)),
+        tasks=list(spec.benchmarks),
+        task_manager=manager,
+        samples={task: sorted(rows) for task, rows in drawn.items()} if spec.limit else None,
+        fewshot_random_seed=config.seed,
+        bootstrap_iters=1000,
+        **options,
+    )
+    entries = _entries(results["samples"])
+    found, lower = {}, []
+    for task, reported in results["results"].items():
+        for key, value in reported.items():
+            measure, _, kind = key.partition(",")
+            if not kind or measure.endswith("_stderr") or not isinstance(value, int | float):
+                continue
+            metric, spread = _name(task, measure, kind), reported.get(f"{measure}_stderr,{kind}")
+            if not math.isfinite(value):
+                raise UserError(f"evals.{name}: {metric} is not finite. Check the model's weights.")
+            rows = [entry["scores"][metric] for entry in entries if metric in entry["scores"]]
+            if rows and math.isclose(fmean(rows), value, abs_tol=1e-6):
+                found[metric] = figures.of(name, entries, metric)
+            else:  # no mean of rows, such as a perplexity or a group's score: it has the harness's error, and no pairs
+                low, high = (
+                    value + side * intervals.Z * spread if isinstance(spread, float) else None for side in (-1, 1)
+                )
+                found[metric] = {"value": value, "low": low, "high": high, "n": reported.get("sample_len", len(rows))}
+                for entry in entries:
+                    entry["scores"].pop(metric, None)
+            lower += [metric] * (results["higher_is_better"].get(task, {}).get(measure) is False)
+    scores.write(entries, out)
+    return found, {"parameters": inference.size(model), "lower_is_better": lower}
+
+
+def _entries(samples: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    entries: dict[str, dict[str, Any]] = {}
+    for task, sample in ((name, each) for name in sorted(samples) for each in samples[name]):
+        place = f"{task}:{sample['doc_id']}"
+        asked = [{"role": "user", "content": str(sample["arguments"][0][0])}]
+        entry = {"place": place, "group": place, "prompt": asked, "reference": str(sample["target"]), "scores": {}}
+        entries.setdefault(place, entry)["scores"] |= {
+            _name(task, measure, sample["filter"]): float(sample[measure])
+            for measure in sample["metrics"]
+            if hasattr(sample[measure], "__float__")
+        }
+    return list(entries.values())
+
+
+def _name(task: str, measure: str, kind: str) -> str:
+    return f"{task}/{measure}" + ("" if kind == "none" else f",{kind}")

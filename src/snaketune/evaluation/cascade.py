@@ -1,0 +1,96 @@
+"""A cascade's accuracy against its cost: a small model proposes, a verifier judges, a large one takes rejections."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from snaketune.config import Config
+from snaketune.config.evals import ROLES
+from snaketune.data.rows import read_rows
+from snaketune.errors import BadRow, UserError
+from snaketune.evaluation import intervals, predict, run
+from snaketune.models import hardware, inference, loading, suitability
+from snaketune.stages.files import RESULTS, read_json, write_json
+from snaketune.tasks.actions.verdicts import Form
+from snaketune.terminal import count, say
+from snaketune.tokens.encoding import Encoder
+from snaketune.tokens.prepare import context_length
+from snaketune.tokens.store import Tokens
+
+POINTS = 101
+
+
+def evaluate(config: Config, name: str, out: Path) -> None:
+    spec = config.evals[name]
+    cascade = spec.cascade
+    assert cascade
+    metric, field = spec.cascade_metric, "label" if spec.cascade_metric == "label_accuracy" else "reply"
+    folders = [RESULTS / "evals" / name / model for model in (cascade.proposer, cascade.large)]
+    everyone = list(zip(*(read_rows(folder / "predictions.jsonl") for folder in folders), strict=True))
+    rows = [pair for pair in everyone if not any(isinstance(entry["scores"][metric], str) for entry in pair)]
+    if not rows:
+        raise UserError(f"evals.{name}.cascade: no row was scored for both models. Give them one `max_length`.")
+    accepting, asking = _verify(config, cascade.verifier, [(small["prompt"], small[field]) for small, _ in rows])
+    right = np.array([[entry["scores"][metric] for entry in pair] for pair in rows]).T
+    sizes = [read_json(folder / "summary.json")["parameters"] for folder in folders]
+    small, large = (
+        np.array([[e["prompt_tokens"] + e["reply_tokens"] for e in pair] for pair in rows], float) * sizes
+    ).T
+    if cascade.costs:
+        small, asking, large = (np.full(len(rows), cascade.costs[role]) for role in ROLES)  # type: ignore[index]
+    references = [entry["reference"] for entry, _ in rows]
+    found = curve(accepting, right, np.array([small, asking, large]), [entry["group"] for entry, _ in rows])
+    found |= {"commonest": max(map(references.count, set(references))) / len(rows), "n": len(rows)}
+    write_json(out / "cascade.json", found | {"left_out": len(everyone) - len(rows), "accepting": accepting.tolist()})
+    if unasked := int((accepting < 0).sum()):
+        say(f"warning: the verifier could not read {count(unasked, 'proposal')}, which count as rejected")
+
+
+def curve(accepting: np.ndarray, right: np.ndarray, costs: np.ndarray, groups: list[Any]) -> dict[str, Any]:
+    """`right` has a line for the small and the large model, `costs` for each role. The large one alone costs 1."""
+
+    def point(accepted: np.ndarray, cost: np.ndarray) -> dict[str, Any]:
+        accuracy = intervals.of_share(np.where(accepted, right[0], right[1]).tolist(), groups)
+        shares = {"cost": float(cost.sum() / costs[2].sum()), "accepted": float(accepted.mean())}
+        return {"accuracy": accuracy.value, "low": accuracy.low, "high": accuracy.high} | shares
+
+    def at(threshold: float) -> dict[str, Any]:
+        accepted = accepting >= threshold
+        wrong = accepted[right[0] == 0]
+        found = point(accepted, costs[0] + costs[1] + costs[2] * ~accepted)
+        return {"threshold": threshold, **found, "false_accepts": float(wrong.mean()) if len(wrong) else None}
+
+    # A verifier's probabilities may crowd together, so the thresholds follow them.
+    between = np.quantile(accepting.clip(min=0), np.linspace(0, 1, POINTS), method="nearest").tolist()
+    every = np.ones(len(accepting), bool)
+    return {
+        "small": point(every, costs[0]),
+        "large": point(~every, costs[2]),
+        "at_half": at(0.5),
+        "curve": [at(threshold) for threshold in sorted({0.0, 0.5, *between, float(np.nextafter(1, 2))})],
+    }
+
+
+def _verify(config: Config, name: str, proposals: list[tuple[Any, str]]) -> tuple[np.ndarray, np.ndarray]:
+    """The probability of accepting each proposal, -1 where it cannot be asked; and the cost of asking."""
+    weights, dataset = loading.trained_weights(config, name), config.verifier_data(name)
+    form = Form.of(dataset.options if dataset else {})
+    limit = config.models[name].setting("max_length") or context_length(weights.folder) or 2**31
+    encoder = Encoder(run.tokenizer_for(config, name, True, ["tools"]), limit)
+    verdicts = [encoder.reply(form.row([], "-", right)["messages"], None) for right in (True, False)]
+    prompts: dict[int, list[int]] = {}
+    for index, (context, proposal) in enumerate(proposals):
+        try:
+            prompts[index], _ = encoder.prompt(form.row(context, proposal, True), max(map(len, verdicts)))
+        except BadRow:
+            continue
+    if not prompts:
+        raise UserError(f"models.{name}: can read none of the proposals. Raise its `train.max_length`.")
+    model = inference.load(weights, hardware.for_evaluation())
+    share = suitability.shares_prefixes(model, [Tokens(np.array(next(iter(prompts.values()))), np.zeros(0))])
+    scores = predict.label_scores(model, list(prompts.values()), share, verdicts)
+    accepting, costs = np.full(len(proposals), -1.0), np.zeros(len(proposals))
+    accepting[list(prompts)] = np.exp(scores[:, 0] - np.logaddexp(scores[:, 0], scores[:, 1]))
+    costs[list(prompts)] = [len(prompt) * inference.size(model) for prompt in prompts.values()]
+    return accepting, costs

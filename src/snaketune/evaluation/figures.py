@@ -1,0 +1,63 @@
+"""From the rows of predictions.jsonl to a metric's value and interval, and to paired comparisons. No torch."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from snaketune.errors import UserError
+from snaketune.evaluation import intervals
+from snaketune.tasks.metric import NOT_APPLICABLE
+from snaketune.tasks.scorer import TIMED_OUT
+
+Entries = list[dict[str, Any]]
+
+
+def _is_scored(entry: dict[str, Any], metric: str) -> bool:
+    return not isinstance(entry["scores"].get(metric, NOT_APPLICABLE), str)
+
+
+def _column(entries: Entries, metric: str) -> tuple[list[float], list[float]]:
+    """Scores and their weights: the loss is per token, and everything else per row."""
+    return [e["scores"][metric] for e in entries], [e["tokens"] if metric == "loss" else 1 for e in entries]
+
+
+def _are_shares(metric: str, scores: list[float]) -> bool:
+    return metric not in ("loss", "word_count") and all(score in (0, 0.5, 1) for score in scores)
+
+
+def of(evaluation: str, entries: Entries, metric: str) -> dict[str, Any]:
+    """A row that the metric cannot score is counted under its cause, beside `n`."""
+    kept = [entry for entry in entries if _is_scored(entry, metric)]
+    causes = Counter(score for entry in entries if isinstance(score := entry["scores"].get(metric), str))
+    causes.update(TIMED_OUT for entry in entries if metric in entry.get(TIMED_OUT, ()))
+    if not kept:
+        listed = ", ".join(f"{cause} ({number:,})" for cause, number in causes.items())
+        raise UserError(f"evals.{evaluation}: {metric} can score no row: {listed}. Check its data and `max_length`.")
+    (scores, weights), groups = _column(kept, metric), [entry["group"] for entry in kept]
+    if not all(map(math.isfinite, scores)):
+        raise UserError(f"evals.{evaluation}: {metric} is not finite. Check the model's weights.")
+    shares = _are_shares(metric, scores)
+    interval = intervals.of_share(scores, groups) if shares else intervals.of_mean(scores, weights, groups)
+    return {**interval._asdict(), "n": len(kept), **causes}
+
+
+def difference(ours: Entries, theirs: Entries, metric: str) -> dict[str, Any] | None:
+    """Ours less theirs, on the rows that both scored. It is noise if its interval holds 0."""
+    pairs = [pair for pair in zip(ours, theirs, strict=True) if all(_is_scored(entry, metric) for entry in pair)]
+    if not pairs:
+        return None
+    first, second = (_column([pair[side] for pair in pairs], metric) for side in (0, 1))
+    groups = [entry["group"] for entry, _ in pairs]
+    found = intervals.of_difference(first, second, groups, _are_shares(metric, first[0] + second[0]))
+    return found._asdict() | {"noise": found.low is None or found.high is None or found.low <= 0 <= found.high}
+
+
+def confusion(entries: Entries) -> dict[str, Any]:
+    """How often each right label was taken for each, and what always giving the commonest one would score."""
+    pairs = Counter((e["reference"], e["label"]) for e in entries if e.get("label") is not None and e["reference"])
+    totals = Counter(reference for reference, _ in pairs.elements())
+    if not totals:
+        return {}
+    ((label, number),) = totals.most_common(1)
+    table = {right: {given: n for (of, given), n in pairs.items() if of == right} for right, _ in totals.most_common()}
+    return {"confusion": table, "commonest": {"label": label, "accuracy": number / totals.total()}}

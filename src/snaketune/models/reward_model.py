@@ -1,0 +1,45 @@
+"""A trained reward model, as the judge of generated replies."""
+
+from typing import Any
+
+import numpy as np
+
+from snaketune.config import Config
+from snaketune.data.records import Row
+from snaketune.data.rows import before_last_reply
+from snaketune.errors import BadRow
+from snaketune.models import hardware, inference, loading, scoring, suitability
+from snaketune.tokens import templates
+from snaketune.tokens.encoding import TOO_LONG, Encoder
+from snaketune.tokens.prepare import context_length
+from snaketune.tokens.store import Tokens
+
+
+class RewardModel:
+    def __init__(self, config: Config, name: str) -> None:
+        weights = loading.trained_weights(config, name)
+        tokenizer = templates.load_tokenizer(weights.adapter or weights.folder, weights.trust_remote_code)
+        self.encoder = Encoder(tokenizer, context_length(weights.folder) or 2**31)
+        self.model: Any = inference.load(weights, hardware.for_evaluation())
+        self.share: bool | None = None
+
+    def score(self, rows: list[Row], replies: list[str]) -> list[float | str]:
+        """A score for each reply to its row's prompt, or why there is none."""
+        sequences: list[Tokens | str] = []
+        for row, reply in zip(rows, replies, strict=True):
+            messages = [*before_last_reply(row), {"role": "assistant", "content": reply}]
+            try:
+                ids, _ = self.encoder.scored(messages, row.get("tools"), checked=False)
+                sequences.append(after_last(np.array(ids, np.uint32)))
+            except BadRow as fault:
+                sequences.append("too_long" if fault.cause == TOO_LONG else "skipped")
+        scorable = [sequence for sequence in sequences if isinstance(sequence, Tokens)]
+        if self.share is None and scorable:
+            self.share = suitability.shares_prefixes(self.model, scorable)
+        scores = iter(scoring.summed_log_probs(self.model, scorable, bool(self.share)).tolist())
+        return [sequence if isinstance(sequence, str) else next(scores) for sequence in sequences]
+
+
+def after_last(ids: np.ndarray) -> Tokens:
+    """The forward pass scores the token before each target, so a stand-in target follows the last one."""
+    return Tokens(np.append(ids, ids[-1:]), np.arange(len(ids) + 1) == len(ids))

@@ -1,0 +1,111 @@
+"""The `verifier` builder: is a proposed action the right one? Only the verdict is trained."""
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from snaketune.data import splits
+from snaketune.data.messages import Message, conversation, text_of
+from snaketune.data.records import Record, Row, cell, each, fold
+from snaketune.data.shapes import VERDICTS
+from snaketune.errors import BadRow, LeftOut, UserError
+from snaketune.tasks.actions import proposals
+from snaketune.tasks.metric import NOT_APPLICABLE, Prediction, Unscorable
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a verifier is asked, in training and in a cascade."""
+
+    system: str = "You check an agent's next action. Answer {accept} if the proposed action is right, or else {reject}."
+    question: str = "Proposed action: {proposal}"
+    accept: str = "ACCEPT"
+    reject: str = "REJECT"
+    last_messages: int | None = 6
+    max_characters: int | None = 400
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> Self:
+        return cls(**{each.name: options[each.name] for each in fields(cls) if each.name in options})
+
+    def row(self, context: list[Message], proposal: str, right: bool) -> Row:
+        recent = [proposals.as_context(m, self.max_characters) for m in context[-(self.last_messages or 0) :]]
+        # Many templates take one system message only, so the agent's own follows the verifier's task.
+        task = [self.system.replace("{accept}", self.accept).replace("{reject}", self.reject)]
+        task += [message["content"] for message in recent if message["role"] == "system"]
+        messages = [
+            {"role": "system", "content": "\n\n".join(task)},
+            *(message for message in recent if message["role"] != "system"),
+            {"role": "user", "content": self.question.replace("{proposal}", proposal)},
+            {"role": "assistant", "content": self.accept if right else self.reject},
+        ]
+        return {"messages": messages, "proposal": proposal, "proposal_is_right": right}
+
+
+def verifier(
+    records: Iterable[Record],
+    system: str = Form.system,
+    question: str = Form.question,
+    accept: str = Form.accept,
+    reject: str = Form.reject,
+    last_messages: int | None = Form.last_messages,
+    max_characters: int | None = Form.max_characters,
+    arguments: bool = False,
+    wrong_proposals: int = 1,
+) -> Iterator[Record]:
+    """From rows of `context`, `proposal` and `label`, or from whole conversations.
+
+    Each turn of a conversation gives its right action and `wrong_proposals` others. Those are drawn as often as they
+    occur, so that a verifier cannot tell them by their rarity.
+    """
+    proposals.check_options(
+        arguments, last_messages=last_messages, max_characters=max_characters, wrong_proposals=wrong_proposals or 0
+    )
+    for name, text in (("system", system), ("question", question), ("accept", accept), ("reject", reject)):
+        if not isinstance(text, str) or not text.strip():
+            raise UserError(f"options.{name}: should be text, not {text!r}. Put quotes round it.")
+    if "{proposal}" not in question or accept == reject:
+        raise UserError("options: `question` must hold {proposal}, and `accept` must differ from `reject`.")
+    form, records = Form(system, question, accept, reject, last_messages, max_characters), list(records)
+    conversations = [r.row for r in records if not r.fault and "messages" in r.row and cell(r.row, "proposal") is None]
+    actions = Counter(action for row in conversations for _, action in proposals.turns(row, arguments))
+
+    def rows(row: Row) -> Iterator[Row]:
+        if cell(row, "proposal") is not None:
+            yield _judged(row, form)
+            return
+        turns = proposals.turns(row, arguments)
+        if not turns:
+            raise LeftOut("the agent takes no turn after the first message")
+        others = proposals.identified(row["messages"]) | {key: value for key, value in row.items() if key != "tools"}
+        for at, action in turns:
+            wrong = {other: actions[other] for other in sorted(actions) if other != action}
+            if not wrong:
+                raise UserError(f"every action in the source is '{action}', so no wrong proposal can be drawn.")
+            yield others | form.row(row["messages"][:at], action, True)
+            draw = random.Random(splits.digest([others[proposals.CONVERSATION], at]))
+            for _ in range(min(wrong_proposals, len(wrong))):
+                (drawn,) = draw.choices(list(wrong), list(wrong.values()))
+                del wrong[drawn]
+                yield others | form.row(row["messages"][:at], drawn, False)
+
+    return each(records, rows)
+
+
+def _judged(row: Row, form: Form) -> Row:
+    context = conversation(cell(row, "context"), "context")
+    if not (proposal := text_of(cell(row, "proposal"), "proposal")).strip():
+        raise BadRow("is empty", "proposal")
+    if (right := VERDICTS.get(str(cell(row, "label")).strip().lower())) is None:
+        raise BadRow("should be 1 for a right proposal, or 0", "label")
+    others = {key: value for key, value in row.items() if fold(key) not in ("context", "proposal", "label")}
+    return proposals.identified(context) | others | form.row(context, proposal, right)
+
+
+def false_accepts(prediction: Prediction) -> bool:
+    """Of the wrong proposals, the share that the model does not reject."""
+    if prediction.row.get("proposal_is_right", (prediction.reference or "").strip() != Form.reject):
+        raise Unscorable(NOT_APPLICABLE)
+    return prediction.label != prediction.reference

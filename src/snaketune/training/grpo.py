@@ -1,0 +1,141 @@
+"""GRPO, by TRL's advantages and loss. Generation, the reference and training each compute a prompt once."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from datasets import Dataset
+from trl import GRPOTrainer
+
+from snaketune.data.rows import before_last_reply, reference_reply
+from snaketune.models import forward, fused, generation, loading
+from snaketune.models.sampling import Sampler
+from snaketune.tasks.metric import Prediction
+from snaketune.tokens.store import TokenRows, Tokens
+from snaketune.training import start
+from snaketune.training.rewarding import Rewards
+from snaketune.training.stepwise import Batch, Stepwise, padded
+
+BY_REPLY = ("grpo", "sapo", "luspo", "dr_grpo")
+"""Losses that TRL averages over the replies that it is given. `bnpo` is over their tokens, the rest over the step's."""
+
+
+class Trainer(Stepwise, GRPOTrainer):
+    def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
+        weights = [reward.weight for reward in self.spec.rewards]
+        # The last column of the rewards is their sum, which TRL takes as it is if it was rounded or clamped.
+        settings.reward_weights = [0.0] * len(weights) + [1.0] if self.spec.reward_sum else [*weights, 0.0]
+        settings.steps_per_generation, settings.generation_batch_size = 1, self.spec.batch
+        # Without a KL term TRL makes no reference of its own, which after a resume would be the checkpoint.
+        self.kl_weight, settings.beta = settings.beta, 0.0
+        nothing, unused = Dataset.from_dict({"prompt": [""]}), [list] * len(settings.reward_weights)
+        GRPOTrainer.__init__(self, model, unused, settings, train_dataset=nothing, processing_class=tokenizer)
+        settings.beta, self.eos_token_ids = self.kl_weight, self.trainee.stops
+        self.reward_func_names = [*(reward.name for reward in self.spec.rewards), "sum"]
+
+    def prepare(self, as_it_started: Callable[[], Any]) -> None:
+        self.rewards = Rewards(self.trainee.config, self.trainee.name, self.held)
+        if self.kl_weight and self.trainee.adapts:
+            self.first_adapter = [weight.detach().clone() for weight in start.trainable(as_it_started()).values()]
+        elif self.kl_weight:
+            self.first_model = loading.load(self.trainee.start, self.hardware, self.hardware.dtype)
+            if self.share:
+                fused.install(self.first_model)
+                forward.enable_trees(self.first_model)
+
+    @contextmanager
+    def _reference(self) -> Iterator[Any]:
+        """The starting model. For an adapter that is the model itself, with the adapter's first values put in."""
+        if not self.trainee.adapts:
+            yield self.first_model
+            return
+        self._exchange_adapters()
+        yield self.model
+        self._exchange_adapters()
+
+    def _exchange_adapters(self) -> None:
+        for weight, other in zip(start.trainable(self.model).values(), self.first_adapter, strict=True):
+            weight.data, other.data = other.data, weight.data
+        if self.buffers:
+            self.buffers.refresh()
+
+    def batch(self, rows: TokenRows, chosen: list[int]) -> Batch:
+        size = self.num_generations
+        self.prompts = [rows[row][0].ids.tolist() for row in chosen for _ in range(size)]
+        details = [(rows.details(row), rows.place(row)) for row in chosen]
+        self.replies = [
+            Prediction(row, reference_reply(row), place=place) for row, place in details for _ in range(size)
+        ]
+        self.beta, self.processing_class = 0.0, self._tokenizer
+        with self.alone():
+            made = self._generate_and_score_completions([{"prompt": before_last_reply(r.row)} for r in self.replies])
+        self.beta, self.processing_class = self.kl_weight, None
+        lengths = made["completion_mask"].sum(1).cpu().numpy()
+        teaches = (made["advantages"].abs().cpu().numpy() > 0) & (lengths > 0) & self._differ().repeat(size)
+        self.rewards.record(
+            self.history, self.replies, self.table, ~teaches.reshape(-1, size).any(1), self.schedule.steps
+        )
+        # A reply with no advantage has a gradient only through the KL term.
+        kept = np.flatnonzero(lengths > 0 if self.kl_weight else teaches)
+        sequences = [Tokens.joined(self.prompts[index], self.replies[index].ids) for index in kept]
+        if self.kl_weight:
+            with self._reference() as model:
+                reference = self.scores_of(model, sequences)
+
+        def loss(members: list[int], flat: torch.Tensor) -> torch.Tensor:
+            taken, width = kept[members].tolist(), made["completion_ids"].shape[1]
+            inputs = {name: value[taken] if value.ndim else value for name, value in made.items()}
+            if self.kl_weight:
+                scores = forward.on(self.model, np.concatenate([reference[index] for index in members]))
+                inputs["ref_per_token_logps"] = padded(scores, lengths[taken].tolist(), width)[0]
+            with self.alone():
+                mean = self._compute_loss(padded(flat, lengths[taken].tolist(), width)[0], inputs)
+            if self.loss_type in BY_REPLY:
+                return mean * (len(taken) / len(lengths))
+            return mean * float(lengths[taken].sum() / lengths.sum()) if self.loss_type == "bnpo" else mean
+
+        return Batch([[sequence] for sequence in sequences], loss)
+
+    def _differ(self) -> np.ndarray:
+        """For each group. Equal rewards can leave advantages of rounding error, which are no signal."""
+        counted = self.table[:, -1:] if self.multi_objective_aggregation == "sum_then_normalize" else self.table
+        groups = counted.reshape(-1, self.num_generations, counted.shape[1])
+        return (np.fmax.reduce(groups, axis=1) > np.fmin.reduce(groups, axis=1)).any(axis=1)
+
+    @property
+    def _mine(self) -> slice:
+        """This rank's replies to generate and to score: whole groups."""
+        groups, ranks, rank = len(self.prompts) // self.num_generations, self.args.world_size, self.args.process_index
+        return slice(*(-(-groups * edge // ranks) * self.num_generations for edge in (rank, rank + 1)))
+
+    def _tokenize_prompts(self, prompts: Any) -> tuple[list[list[int]], None, dict[str, Any]]:
+        return self.prompts, None, {}
+
+    def _generate_single_turn(self, prompts: list[list[int]], *arguments: Any) -> tuple[list[list[int]], Any, None]:
+        own, scores = prompts[self._mine], None
+        if self.use_vllm:
+            replies, scores, _ = GRPOTrainer._generate_single_turn(self, own, *arguments)
+        else:
+            seeds = [(self.args.seed, self.state.global_step, number) for number in range(len(prompts))[self._mine]]
+            limits, sampler = [self.max_completion_length] * len(own), Sampler(self.args, seeds)
+            with self.not_training(self.model):
+                replies = generation.generate(self.model, own, limits, self.eos_token_ids, self.share, sampler=sampler)
+        return gather_object(replies), scores and gather_object(scores), None
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, replies: list[list[int]]) -> torch.Tensor:
+        for reply, ids in zip(self.replies, replies, strict=True):
+            reply.ids, reply.stopped = ids, ids[-1] in self.eos_token_ids
+            reply.reply = self._tokenizer.decode(ids, skip_special_tokens=True)
+        self.table = self.rewards.of(self.replies, self._mine, self.history, self.state)
+        for scorer in self.rewards.scorers.values():
+            for call, name, value in scorer.logged:
+                (self._log_metric if call == "log_metric" else self._log_completion_extra)(name, value)
+            scorer.logged.clear()
+        return torch.tensor(self.table, dtype=torch.float32, device=self.hardware.device)
+
+    def _get_per_token_logps_and_entropies(self, log_probs: torch.Tensor, *_: Any, **__: Any) -> tuple[Any, ...]:
+        """TRL's loss is given the log-probabilities in place of the model."""
+        return log_probs, torch.zeros_like(log_probs), None

@@ -1,0 +1,96 @@
+"""A GRPO model's rewards for one step's replies, and the record of them."""
+
+import math
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from accelerate.utils import gather_object
+
+from snaketune.config import Config
+from snaketune.data.rows import before_last_reply
+from snaketune.errors import UserError
+from snaketune.models.reward_model import RewardModel
+from snaketune.tasks.metric import NOT_APPLICABLE, Prediction
+from snaketune.tasks.scorer import Score, Scorer
+from snaketune.training.trainer import History
+
+SAMPLED_STEPS = 10
+SHOWN_CHARACTERS = 4000
+FLAT_GROUPS, FLAT_STEPS = 32, 4
+"""A run stops once it has made this many groups in this many steps, and every one was flat."""
+
+
+class Rewards:
+    def __init__(self, config: Config, name: str, held: ExitStack) -> None:
+        self.name, self.spec = name, config.models[name]
+        self.judges = {judge: RewardModel(config, judge) for judge in config.reward_models(name)}
+        self.scorers = {
+            reward.name: held.enter_context(Scorer(reward.name, reward.options, reward.timeout))
+            for reward in self.spec.rewards
+            if reward.name not in self.judges
+        }
+
+    def of(self, replies: list[Prediction], mine: slice, history: History, state: Any) -> np.ndarray:
+        """A row for each reply, a column for each reward, and last their sum. NaN where there is none."""
+        own, columns = replies[mine], []
+        plain_state = SimpleNamespace(**vars(state))  # or the scoring process would have to import transformers
+        for reward in self.spec.rewards:
+            if reward.name in self.judges:
+                part = self.judges[reward.name].score([each.row for each in own], [each.reply for each in own])
+            else:
+                part = self.scorers[reward.name].score(own, trainer_state=plain_state)
+            scores: list[Score] = gather_object(part)
+            for cause in (score for score in scores if isinstance(score, str) and score != NOT_APPLICABLE):
+                words = f"{reward.name} gave no score ({cause})"
+                history.unscored[words] = history.unscored.get(words, 0) + 1
+            columns.append(self._filled(scores, reward.weight))
+        table = np.array(columns).T
+        totals = np.nansum(table * [reward.weight for reward in self.spec.rewards], axis=1).tolist()
+        totals = list(map(self.spec.reward_sum.of, totals)) if self.spec.reward_sum else totals
+        return np.column_stack((table, np.where(np.isnan(table).all(axis=1), np.nan, totals)))
+
+    def _filled(self, scores: list[Score], weight: float) -> list[float]:
+        """A reply that could not be scored ties with the worst of its group, so that defeating a reward never pays."""
+        size, filled = self.spec.setting("num_generations"), []
+        for group in (scores[first : first + size] for first in range(0, len(scores), size)):
+            numbers = [score for score in group if not isinstance(score, str)]
+            worst = (min if weight >= 0 else max)(numbers, default=math.nan)
+            filled += [math.nan if s == NOT_APPLICABLE else worst if isinstance(s, str) else s for s in group]
+        return filled
+
+    def record(
+        self, history: History, replies: list[Prediction], table: np.ndarray, flat: np.ndarray, steps: int
+    ) -> None:
+        """`flat` says of each group whether it teaches nothing."""
+        names, step = [reward.name for reward in self.spec.rewards], len(history.loss) + 1
+        means = [float(known.mean()) if len(known := column[~np.isnan(column)]) else None for column in table.T]
+        figures = {
+            "reward": means[-1] or 0.0,
+            **{f"reward {name}": mean for name, mean in zip(names, means, strict=False)},
+            "reply tokens": float(np.mean([len(reply.ids) for reply in replies])),
+            "flat groups": float(flat.mean()),
+            "clipped replies": float(np.mean([not reply.stopped for reply in replies])),
+        }
+        for name, figure in figures.items():
+            history.curves.setdefault(name, []).append(figure)
+        if (step - 1) % -(-steps // SAMPLED_STEPS) == 0 or step == steps:
+            totals = np.nan_to_num(table[: len(replies) // len(flat), -1])
+            for index in dict.fromkeys((int(totals.argmax()), int(totals.argmin()))):
+                scores = [None if math.isnan(score) else score for score in table[index].tolist()]
+                asked, reply = before_last_reply(replies[index].row)[-1]["content"], replies[index].reply
+                texts = {"asked": asked[-SHOWN_CHARACTERS:], "reply": reply[:SHOWN_CHARACTERS]}
+                history.samples.append(
+                    {"step": step, **texts, "reward": scores[-1], "parts": dict(zip(names, scores, strict=False))}
+                )
+        enough = step == steps or (step >= FLAT_STEPS and step * len(flat) >= FLAT_GROUPS)
+        if enough and set(history.curves["flat groups"]) == {1}:
+            last = ", ".join(
+                f"{name} {'none' if mean is None else f'{mean:.3g}'}" for name, mean in zip(names, means, strict=False)
+            )
+            raise UserError(
+                f"models.{self.name}: no signal: in all {step * len(flat)} groups so far, every reply got the same "
+                f"reward ({last}), and {figures['clipped replies']:.0%} of the last ones were clipped. Nothing could "
+                "be learnt, so no model was saved. Check the rewards, give partial credit, or start from an SFT parent."
+            )

@@ -1,0 +1,30 @@
+"""A run in words, for the terminal and the report. It imports no torch."""
+
+from statistics import mean
+from typing import Any
+
+from snaketune.config.models import Model
+from snaketune.terminal import count
+
+
+def step_size(model: Model) -> str:
+    if model.method == "grpo":
+        return f"{count(model.rows_per_step, 'prompt')} with {model.setting('num_generations')} replies each"
+    return count(model.rows_per_step, "row")
+
+
+def describe(training: dict[str, Any]) -> list[str]:
+    """`training` is training.json."""
+    curves = training["curves"]
+    name, values = ("reward", curves["reward"]) if curves else ("loss", training["loss"])
+    lines = [
+        f"{name} {values[0]:.3f} -> {values[-1]:.3f} in {training['train_seconds']:.0f} s; "
+        f"{training['tokens']:,} tokens, {training['tokens_computed']:,} computed"
+    ]
+    if curves:
+        flat, clipped = mean(curves["flat groups"]), mean(curves["clipped replies"])
+        lines.append(
+            f"{'warning: ' if max(flat, clipped) > 0.5 else ''}{flat:.0%} of groups were flat, and taught nothing; "
+            f"{clipped:.0%} of replies were clipped at `max_completion_length`"
+        )
+    return lines + [f"warning: {cause}, for {n:,} of the replies" for cause, n in training["unscored"].items()]
