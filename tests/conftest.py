@@ -1,10 +1,15 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 from hub_server import Hub
+from huggingface_hub import constants
 from workspaces import Workspace
+
+from snaketune.stages import signals
+from snaketune.training.stepwise import Stepwise
 
 torch.set_num_threads(1)
 
@@ -28,3 +33,37 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("the public data is absent; set SNAKETUNE_TEST_DATA to its folder")
     return folder
+
+
+@pytest.fixture
+def local_hub(hub, monkeypatch):
+    """The Hub client of this very process talks to the local server."""
+    for name, value in hub.variables().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.variables()["HF_HUB_CACHE"])
+    return hub
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Calls a function once, as the given step begins."""
+
+    def arrange(step, action):
+        pending, own = [action], Stepwise.training_step
+
+        def training_step(trainer, *arguments):
+            if trainer.state.global_step + 1 == step and pending:
+                pending.pop()(trainer)
+            return own(trainer, *arguments)
+
+        monkeypatch.setattr(Stepwise, "training_step", training_step)
+
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
+    signals.listen()
+    yield arrange
+    signals.answered("stop", Path())
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""As much of the Hub as the real client needs: repos, commits, downloads, and jobs that really run."""
+"""As much of the Hub as the real client needs: repos, commits, tags, downloads, and jobs that really run."""
 
 import base64
 import hashlib
@@ -15,13 +15,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
+import yaml
+
 TOKEN = "hf_test_token_for_the_local_server"
+READ_TOKEN = "hf_test_token_that_may_only_read"
 
 
 class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.repos, self.jobs, self.requests = folder, {}, [], []
+        self.blobs, self.messages = {}, []
+        self.failures = {}
+        """For a part of a path, the statuses that its next requests get."""
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def __enter__(self):
@@ -40,7 +46,7 @@ class Hub(ThreadingHTTPServer):
         return settings | {"HF_HOME": str(self.folder / home), "HF_HUB_CACHE": str(self.folder / home / "hub")}
 
     def commit(self, repo, files, private=True):
-        entry = self.repos.setdefault(repo, {"private": private, "commits": {}})
+        entry = self.repos.setdefault(repo, {"private": private, "commits": {}, "tags": {}})
         entry["main"] = hashlib.sha1(f"{repo} {len(entry['commits'])}".encode()).hexdigest()
         entry["commits"][entry["main"]] = files
         return entry["main"]
@@ -68,6 +74,17 @@ class Hub(ThreadingHTTPServer):
         job["process"].wait()
 
 
+def upload_mode(path, files):
+    """With the hash of what the repo holds under that name: git's for a small file, SHA-256 for a large one."""
+    large, held = path.endswith(".safetensors"), files.get(path)
+    mode = {"path": path, "uploadMode": "lfs" if large else "regular", "shouldIgnore": False}
+    if held is None:
+        return mode
+    return mode | {
+        "oid": (hashlib.sha256(held) if large else hashlib.sha1(b"blob %d\0%b" % (len(held), held))).hexdigest()
+    }
+
+
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -84,8 +101,16 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlparse(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        allowed = self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        allowed = token in (TOKEN, READ_TOKEN)
         hub.requests.append(path)
+        if waiting := next((statuses for part, statuses in hub.failures.items() if part in path and statuses), None):
+            return self.reply({"error": "Not now"}, waiting.pop(0), Retry_After=0)
+        if token == READ_TOKEN and self.command not in ("GET", "HEAD"):
+            return self.reply({"error": "This token may not write"}, 403)
+        if path.startswith("/blobs/"):
+            hub.blobs[path.rpartition("/")[2]] = body
+            return self.reply({})
         if found := re.fullmatch(r"/api/(model|dataset)s/([^/]+/[^/]+)(?:/([\w-]+)/(.+))?", path):
             return self.repo(f"{found[1]}s/{found[2]}", found[3] or "revision", found[4] or "main", body, allowed)
         if found := re.fullmatch(r"/(datasets/)?([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
@@ -94,25 +119,35 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": "Invalid credentials"}, 401)
         if path == "/api/whoami-v2":
             return self.reply({"name": "me", "type": "user", "orgs": []})
+        if path == "/api/validate-yaml":
+            metadata = yaml.safe_load(json.loads(body)["content"].split("---")[1])
+            names = [metadata.get("base_model", "a/b"), *metadata.get("datasets", [])]
+            errors = [{"message": f"{name} is no Hub id"} for name in names if not re.fullmatch(r"\w\S*/[\w.-]+", name)]
+            return self.reply({"errors": errors}, 400 if errors else 200)
+        if path.endswith(".git/info/lfs/objects/batch"):
+            objects = json.loads(body)["objects"]
+            for each in (each for each in objects if each["oid"] not in hub.blobs):
+                each["actions"] = {"upload": {"href": f"{hub.url}/blobs/{each['oid']}"}}
+            return self.reply({"objects": objects})
         if path == "/api/repos/create":
             spec = json.loads(body)
-            name = f"{spec['type']}s/{spec['organization']}/{spec['name']}"
+            name = f"{spec.get('type', 'model')}s/{spec['organization']}/{spec['name']}"
             if name not in hub.repos:
                 hub.commit(name, {".gitattributes": b""}, spec.get("visibility") == "private" or spec.get("private"))
-            return self.reply({"url": f"{hub.url}/{name}"})
+            return self.reply({"url": f"{hub.url}/{name.removeprefix('models/')}"})
         if found := re.fullmatch(r"/api/jobs/me(?:/(\d+))?(/logs)?", path):
             if found[1] is None:
                 hub.start_job(json.loads(body))
             return self.job(int(found[1] or len(hub.jobs) - 1), found[2])
         return self.reply({"error": f"no route {path}"}, 404)
 
-    do_POST = do_HEAD = do_GET
+    do_POST = do_PUT = do_HEAD = do_GET
 
     def repo(self, name, action, revision, body, allowed):
         entry = self.server.repos.get(name)
         if entry is None or (entry["private"] and not allowed):
             return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
-        commit = entry["main"] if revision == "main" else revision
+        commit = entry["main"] if revision == "main" else entry["tags"].get(revision, revision)
         if (files := entry["commits"].get(commit)) is None:
             return self.reply({"error": "Revision not found"}, 404, X_Error_Code="RevisionNotFound")
         if action == "revision":
@@ -123,19 +158,26 @@ class Handler(BaseHTTPRequestHandler):
                 return self.reply({"error": "Entry not found"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
             return self.reply(files[body], ETag=f'"{hashlib.sha1(files[body]).hexdigest()}"', X_Repo_Commit=commit)
         if action == "preupload":
-            asked = json.loads(body)["files"]
-            return self.reply(
-                {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in asked]}
-            )
+            return self.reply({"files": [upload_mode(each["path"], files) for each in json.loads(body)["files"]]})
+        if action == "tag":
+            if (tag := json.loads(body)["tag"]) in entry["tags"]:
+                return self.reply({"error": "Tag exists"}, 409)
+            entry["tags"][tag] = commit
+            return self.reply({})
         if action == "commit":
             files = dict(files)
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
                     files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "lfsFile":
+                    files[line["value"]["path"]] = self.server.blobs[line["value"]["oid"]]
+                elif line["key"] == "header":
+                    self.server.messages.append(line["value"]["summary"])
                 elif line["key"] == "deletedFile":
                     del files[line["value"]["path"]]
             commit = self.server.commit(name, files)
-            return self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{commit}", "commitOid": commit})
+            url = f"{self.server.url}/{name.removeprefix('models/')}/commit/{commit}"
+            return self.reply({"commitUrl": url, "commitOid": commit})
         return self.reply({}, 200 if action == "super-squash" else 404)
 
     def job(self, number, logs):

@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 
 from snaketune import config, tasks
-from snaketune.config import library_table
+from snaketune.config import library_table, manual
 from snaketune.errors import UserError
 
 DATA = "datasets:\n  chat: {source: chat.jsonl}\n"
 MODEL = DATA + "models:\n  m:\n    base: a/b\n    data: chat\n"
+EVAL = "evals:\n  e: {data: chat}\n"
 
 
 @pytest.fixture
@@ -38,6 +39,13 @@ def load(tmp_path, monkeypatch):
         (MODEL.replace("data: chat", "data: chta"), ["c.yaml:6", "'chat'"]),
         (MODEL + "evals:\n  e: {data: chat, metrics: [exact_mach]}\n", ["c.yaml:8", "'exact_match'"]),
         (DATA + "models:\n  a: {parent: b, data: chat}\n  b: {parent: a, data: chat}\n", ["cycle: a -> b -> a"]),
+        (MODEL + "    method: grpo\n", ["models.m.rewards", "needs a reward"]),
+        (MODEL + "    method: grpo\n    rewards: [lenght]\n", ["c.yaml:8", "'length'"]),
+        (MODEL + "    method: dpo\n    train: {sync_ref_model: true}\n", ["c.yaml:8", "reference is always"]),
+        (MODEL + "    matrix: {learning_rat: [1, 2]}\n", ["c.yaml:7", "'learning_rate'"]),
+        (MODEL + EVAL + "releases:\n  r: {model: m, require: [{eval: e, metric: loss}]}\n", ["could never fail"]),
+        (MODEL + EVAL + "releases:\n  r: {model: m, require: [{eval: e, metric: los, max: 1}]}\n", [":10", "'loss'"]),
+        (MODEL + "releases:\n  r: {model: m, hub: {repo: a/b, token: x}}\n", ["c.yaml:8", "unknown key"]),
         (DATA + "model:\n  a: {}\n", ["c.yaml:3", "'models'"]),
         ("datasets:\n  ../up: {source: x}\n", ["becomes a folder"]),
         ("datasets:\n\tchat: x\n", ["c.yaml:2", "not valid YAML"]),
@@ -71,10 +79,11 @@ def test_the_table_of_settings_is_that_of_the_installed_libraries():
         assert table == library_table.stored(name), "run `make settings`"
 
 
-def test_the_reference_lists_every_key():
-    page = (Path(__file__).parents[1] / "docs/config.md").read_text()
+def test_the_reference_is_that_of_the_schema():
+    page = (Path(__file__).parents[1] / manual.PAGE).read_text()
+    assert page.partition(manual.MARK)[2] == manual.tables(), "run `make settings`"
     for section in config.Config.model_json_schema()["$defs"].values():
-        assert not [key for key in section["properties"] if f"{key}`" not in page and f"`{key}." not in page]
+        assert not [key for key in section["properties"] if f"{key}` |" not in page]
 
 
 def test_planning_imports_nothing_heavy():

@@ -13,7 +13,7 @@ from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.evaluation import intervals
 from snaketune.samples import shop
-from snaketune.tasks.actions import next_action
+from snaketune.tasks.actions.proposals import next_action
 from snaketune.tasks.metric import Prediction, Unscorable
 from snaketune.tasks.sql.execution import sql_execution
 

@@ -127,10 +127,13 @@ def test_keys_of_released_configs_never_change(tmp_path, monkeypatch):
     Path("snaketune.lock").write_text(json.dumps({"hub": {"models/a/b@main": "c0ffee"}}))
     config = Config.model_validate(
         {
-            "datasets": {"chat": {"source": "rows.jsonl"}},
-            "models": {"m": model(base="a/b", lora={"r": 4}), "n": model(parent="m")},
-            "evals": {"e": {"data": "chat", "limit": 5}},
-            "releases": {"r": {"model": "n"}},
+            "datasets": {name: {"source": "rows.jsonl"} for name in ("chat", "old")}
+            | {"sums": {"environment": "medication"}},
+            "models": {"m": model(base="a/b", lora={"r": 4}), "n": model(parent="m")}
+            | {method: model(parent="n", method=method, replay={"old": 0.1}) for method in ("dpo", "kto", "reward")}
+            | {"grpo": model(parent="n", method="grpo", data="sums", rewards=["reward", "length"])},
+            "evals": {"e": {"data": "chat", "models": ["m", "n"], "limit": 5}},
+            "releases": {"r": {"model": "n", "require": [{"eval": "e", "metric": "loss", "max": 1}], "hub": "a/c"}},
         }
     )
     keys = Keys(
@@ -139,7 +142,28 @@ def test_keys_of_released_configs_never_change(tmp_path, monkeypatch):
     found = {
         stage.id: keys.of(stage).key[:8] for stage in graph.build(config).values() if stage.kind in stamps.VERSIONS
     }
-    assert found == {"datasets/ch...f8b5843", ...}
+    assert found == {
+        "datasets/chat": "3b1214cd",
+        "datasets/old": "3b1214cd",
+        "datasets/sums": "8a56cbe7",
+        "tokens/m": "f04d3e0d",
+        "models/m": "534d7d52",
+        "tokens/n": "8f8b5843",
+        "models/n": "ca0e4c5e",
+        "tokens/dpo": "33c3e07f",
+        "models/dpo": "f3b6f5b6",
+        "tokens/kto": "d6d35534",
+        "models/kto": "0eac2cd0",
+        "tokens/reward": "5ebc5524",
+        "models/reward": "286fca58",
+        "tokens/grpo": "0aae3660",
+        "models/grpo": "47e0c5eb",
+        "baselines/e/a--b": "2e82f907",
+        "evals/e/m": "e3ee1b04",
+        "evals/e/n": "b76352e3",
+        "releases/r": "9a0b8a9a",
+        "pushes/r": "d0d8b7bd",
+    }
 
 
 def test_a_newer_stage_version_retrains_nothing_and_says_how_to(workspace, monkeypatch):

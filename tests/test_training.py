@@ -9,61 +9,16 @@ import tiny
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load, load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
-from workspaces import model
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from weights import distance, plain_loss
+from workspaces import crash, model
 
-from snaketune.data.rows import read_rows
 from snaketune.errors import Interrupted, UserError
 from snaketune.models.hardware import Hardware
-from snaketune.stages import signals
-from snaketune.training import memory, sft
+from snaketune.training import memory
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 MODES = {"full": {}, "lora": {"lora": {"r": 4}}, "qlora": {"lora": {"r": 4}, "quantize": "nf4"}}
-
-
-def plain_loss(loaded, folder):
-    """As a user would measure it, with no code of ours."""
-    tokenizer, total, count = AutoTokenizer.from_pretrained(folder), 0.0, 0
-    for module in loaded.modules():
-        module.support_avx512bf16_for_cpu = False
-    for row in read_rows(Path("results/datasets/chat/test.jsonl")):
-        prompt = tokenizer.apply_chat_template(row["messages"][:-1], add_generation_prompt=True)["input_ids"]
-        reply = tokenizer(row["messages"][-1]["content"] + "<|im_end|>")["input_ids"]
-        ids, labels = torch.tensor([prompt + reply]), torch.tensor([[-100] * len(prompt) + reply])
-        total, count = total + loaded(input_ids=ids, labels=labels).loss.item() * len(reply), count + len(reply)
-    return total / count
-
-
-def distance(workspace, first, second):
-    ours, theirs = load(workspace.weights(first)), load(workspace.weights(second))
-    return max((ours[name] - theirs[name]).abs().max().item() for name in ours)
-
-
-@pytest.fixture
-def at_step(monkeypatch):
-    """Calls a function once, as the given step begins."""
-
-    def arrange(step, action):
-        pending, own = [action], sft.Trainer.training_step
-
-        def training_step(trainer, *arguments):
-            if trainer.state.global_step + 1 == step and pending:
-                pending.pop()(trainer)
-            return own(trainer, *arguments)
-
-        monkeypatch.setattr(sft.Trainer, "training_step", training_step)
-
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
-    signals.listen()
-    yield arrange
-    signals.answered("stop", Path())
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-
-
-def crash(_):
-    raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -256,3 +211,23 @@ def test_the_estimate_names_settings_that_fit_an_8b_model_on_one_card(tmp_path):
     assert not estimate.fits
     assert "lora" in estimate.remedies()
     assert estimate.remedies().startswith("With")
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_8bit"])
+def test_stochastic_rounding_keeps_small_updates_in_bf16_and_resumes(workspace, at_step, optim):
+    tiny.model().bfloat16().save_pretrained("base")
+    train = {"learning_rate": 2e-5, "max_steps": 12, "bf16": True, "save_steps": 4, "optim": optim}
+    models = {"exact": model(train), "rounded": model(train, stochastic_rounding=True)}
+    workspace.build(models=models)
+    start = load_file("base/model.safetensors")
+    exact, rounded = (
+        torch.cat([(weights[name].float() - start[name].float()).flatten() for name in start if "proj" in name])
+        for weights in (load(workspace.weights(name)) for name in models)
+    )
+    assert rounded @ exact / (exact @ exact) == pytest.approx(1, abs=0.1)
+    assert {tensor.dtype for tensor in load(workspace.weights("rounded")).values()} == {torch.bfloat16}
+    at_step(7, crash)
+    with pytest.raises(KeyboardInterrupt):
+        workspace.build(models={"broken": models["rounded"]})
+    workspace.build()
+    assert workspace.weights("broken") == workspace.weights("rounded")

@@ -69,6 +69,16 @@ def rows(count=48, seed=0):
     return made
 
 
+def pairs(count=48, seed=0):
+    """Preference pairs in which the chosen reply always starts with "yes"."""
+    draw, made = random.Random(seed), []
+    for row in rows(count, seed):
+        replies = [" ".join([first, *draw.choices(WORDS, k=draw.randint(1, 4))]) for first in ("yes", "Repeat")]
+        sides = zip(("chosen", "rejected"), replies, strict=True)
+        made.append({"prompt": row["messages"][:2]} | {s: [{"role": "assistant", "content": r}] for s, r in sides})
+    return made
+
+
 def write_rows(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(record) + "\n" for record in records))

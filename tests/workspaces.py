@@ -23,6 +23,10 @@ def model(train=None, **settings):
     return start | {"data": "chat", "train": TRAIN | (train or {})} | settings
 
 
+def crash(_):
+    raise KeyboardInterrupt
+
+
 def environment(**others):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     identity = {f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}

@@ -1,0 +1,151 @@
+"""What each metric makes of a reply, and how two models are compared."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from workspaces import model
+
+from snaketune import tasks
+from snaketune.data.rows import read_rows
+from snaketune.errors import UserError
+from snaketune.evaluation import figures
+from snaketune.tasks.metric import Prediction, Unscorable
+
+CALL = {"name": "find", "arguments": {"id": 1, "tags": ["a"]}}
+LOCAL_TASK = """
+task: last_word
+dataset_path: json
+dataset_kwargs: {data_files: {test: tasks/rows.jsonl}, cache_dir: cache}
+test_split: test
+output_type: multiple_choice
+doc_to_text: "<|im_start|>user\\n{{question}}<|im_end|>\\n<|im_start|>assistant\\n"
+target_delimiter: ""
+doc_to_choice: [stone, "yes"]
+doc_to_target: right
+metric_list: [{metric: acc, aggregation: mean, higher_is_better: true}]
+"""
+
+
+def score(metric, reply, reference=None, row=None, **options):
+    return tasks.metrics()[metric].score(Prediction(row or {}, reference, reply), **options)
+
+
+@pytest.mark.parametrize(
+    ("reply", "reference", "right"),
+    [
+        ("3 boxes of 400 make $1,200.", "so\n#### 1200", True),
+        ("The answer is 18 eggs, over 7 days.", "#### 18", True),
+        (r"So \boxed{\frac{1}{2}}, not 3.", "0.5", True),
+        ("<think>5</think>It is 10-4", "-4", False),
+        ("It falls to -4.", "#### -4", True),
+        ("It is 18, or maybe 19", "#### 18", False),
+        ("1/0", "#### 1", False),
+        ("", "#### 0", False),
+    ],
+)
+def test_a_maths_answer_is_the_final_number(reply, reference, right):
+    assert score("math_answer", reply, reference) == right
+
+
+def test_every_gsm8k_solution_has_its_own_answer_and_no_other(public_data):
+    for row in read_rows(public_data / "gsm8k/test.jsonl"):
+        number = int(row["answer"].rpartition("####")[2].replace(",", ""))
+        assert [score("math_answer", f"It is {n}.", row["answer"]) for n in (number, number + 1)] == [True, False]
+
+
+def test_gold_sql_scores_one_on_every_spider_dev_query(public_data):
+    databases, scores = str(public_data / "spider/database"), []
+    for row in read_rows(public_data / "spider/dev.jsonl"):
+        scores.append(score("sql_execution", f"```sql\n{row['query']}\n```", row["query"], row, databases=databases))
+    assert set(scores) == {1}
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"), [('{"a": 1}', True), ("[1]", True), ('{"a": NaN}', False), ('{"a": 1} ok', False), ("4", False)]
+)
+def test_valid_json_is_one_whole_object_or_array(reply, right):
+    assert score("valid_json", reply) == right
+
+
+@pytest.mark.parametrize(
+    ("calls", "options", "right"),
+    [
+        ([{"arguments": {"tags": ["a"], "id": 1.0}, "name": "find"}], {}, True),
+        ([CALL | {"arguments": {"id": "1", "tags": ["a"]}}], {}, False),
+        ([CALL | {"arguments": {}}], {"arguments": False}, True),
+        ([CALL, CALL], {}, False),
+        ([], {}, False),
+    ],
+)
+def test_tool_calls_match_by_name_and_arguments(calls, options, right):
+    row = {"messages": [{"role": "assistant", "content": "", "tool_calls": [{"function": CALL}]}]}
+    reply = "".join(f"<tool_call>{json.dumps(call)}</tool_call>" for call in calls)
+    assert score("tool_call_match", reply, json.dumps(CALL), row, **options) == right
+
+
+def test_a_row_with_no_reference_is_counted_apart():
+    with pytest.raises(Unscorable, match="no_reference"):
+        score("math_answer", "4")
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_paired_intervals_cover_the_true_difference_95_times_in_100(size):
+    draw, covered = np.random.default_rng(1), np.zeros(2)
+    for _ in range(500):
+        hardness, gain = (draw.random(200 // size).repeat(size) for _ in range(2))
+        luck, tokens = draw.random(200), draw.integers(1, 30, 200).tolist()
+        sides = [
+            [
+                {"scores": {"right": float(right), "loss": loss}, "group": row // size, "tokens": tokens[row]}
+                for row, (right, loss) in enumerate(zip(rights, losses, strict=True))
+            ]
+            for rights, losses in (
+                (luck < 0.6 * hardness + 0.3 * gain, 3 * hardness + gain + draw.random(200)),
+                (luck < 0.6 * hardness, 3 * hardness + draw.random(200)),
+            )
+        ]
+        found = [(figures.difference(*sides, metric), truth) for metric, truth in (("right", 0.15), ("loss", 0.5))]
+        covered += [each["low"] <= truth <= each["high"] for each, truth in found]
+    assert all(0.92 <= rate <= 0.98 for rate in covered / 500), covered / 500
+
+
+def test_pairing_finds_a_small_steady_gain_and_calls_a_shuffle_noise():
+    draw = random.Random(0)
+    losses = [draw.uniform(1, 5) for _ in range(50)]
+    first, steady, shuffled = (
+        [{"scores": {"loss": loss}, "group": row, "tokens": 1} for row, loss in enumerate(column)]
+        for column in (losses, [x - draw.uniform(0, 0.1) for x in losses], [x - 0.05 for x in draw.sample(losses, 50)])
+    )
+    assert [figures.difference(other, first, "loss")["noise"] for other in (steady, shuffled)] == [False, True]
+
+
+def test_a_model_that_is_not_trained_here_is_scored_by_a_users_metric(workspace):
+    Path("mine.py").write_text("def size(reference, factor, **_):\n    return [factor * len(r) for r in reference]\n")
+    spec = {"data": "chat", "models": ["./base"], "metrics": ["loss", "mine.py:size"], "options": {"factor": 2}}
+    workspace.build(evals={"e": spec | {"max_new_tokens": 2, "limit": 5}})
+    rows = list(read_rows(Path("results/evals/e/base/predictions.jsonl")))
+    size = workspace.read("evals/e/base/metrics.json")["mine.py:size"]
+    assert (size["n"], size["value"]) == (5, pytest.approx(2 * sum(len(row["reference"]) for row in rows) / 5))
+    assert not Path("results/models").exists()
+
+
+def test_a_local_task_of_the_harness_is_run_paired_and_gated(workspace):
+    tiny.write_rows(Path("chat.jsonl"), [{"prompt": f"red {n}", "completion": "yes"} for n in range(30)])
+    tiny.write_rows(Path("tasks/rows.jsonl"), [{"question": f"red {n}", "right": 1} for n in range(30, 60)])
+    Path("tasks/last_word.yaml").write_text(LOCAL_TASK)
+    spec = {"benchmarks": ["last_word"], "options": {"include_path": "tasks"}, "limit": 20}
+    workspace.build(
+        models={"m": model({"max_steps": 12}, lora={})},
+        evals={"e": spec},
+        releases={"r": {"model": "m", "require": [{"eval": "e", "metric": "last_word/acc", "min": 0.9}]}},
+    )
+    found = workspace.read("evals/e/m/metrics.json")["last_word/acc"]
+    assert (found["value"], found["n"]) == (1, 20)
+    assert workspace.read("evals/e/m/summary.json")["changes"]["last_word/acc"]["value"] == 1 - found["baseline"]
+    assert "last_word/acc" in Path("results/releases/r/README.md").read_text()
+    with pytest.raises(UserError, match="Did you mean 'last_word'"):
+        workspace.build(evals={"e": spec | {"benchmarks": ["last_wort"]}})

@@ -1,0 +1,86 @@
+"""What people look at: the page in a real browser, live trackers, and chat."""
+
+import html
+import io
+import json
+import re
+import shutil
+import sqlite3
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import tiny
+from workspaces import model
+
+from snaketune.cli import main
+
+HOSTILE = "</td></table><script>document.title='x'</script><img src=x onerror=alert(1)> &lt;"
+# A page beside the report, since the report itself allows no script.
+INSPECTOR = """<iframe src="report.html" width="{width}" height="800" onload="
+const page = this.contentDocument, all = name => [...page.querySelectorAll(name)];
+document.body.textContent = JSON.stringify({{
+  title: page.title, foreign: all('script, img, link, [src]').length, texts: all('.texts td').map(e => e.textContent),
+  drawn: all('polyline, rect').map(e => e.getBBox().width), headings: all('h2').map(e => e.textContent),
+  overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth }})"></iframe>"""
+
+
+def test_in_chromium_the_page_stands_alone_fits_a_phone_and_text_stays_text(workspace, tmp_path):
+    if not shutil.which("chromium"):
+        pytest.skip("chromium is not installed")
+    tiny.write_rows(Path("chat.jsonl"), [{"prompt": f"{HOSTILE} {n}", "completion": "yes"} for n in range(30)])
+    workspace.build(
+        models={"good": model({"max_steps": 20}), "weak": model()},
+        evals={"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_tokens": 3}},
+        releases={"r": {"model": "good", "require": [{"eval": "e", "metric": "exact_match", "min": 0.5}]}},
+    )
+    shutil.copy("results/report.html", tmp_path)
+    (tmp_path / "look.html").write_text(INSPECTOR.format(width=400))
+    flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--allow-file-access-from-files"]
+    command = [
+        "chromium",
+        *flags,
+        f"--user-data-dir={tmp_path}/profile",
+        "--dump-dom",
+        (tmp_path / "look.html").as_uri(),
+    ]
+    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
+    assert (seen["title"], seen["foreign"], seen["overflow"]) == ("snaketune report", 0, 0)
+    assert seen["headings"] == ["Releases", "Evaluations", "Models", "Datasets", "Graph"]
+    assert "better" in seen["texts"]
+    assert any(text.startswith(HOSTILE) for text in seen["texts"])
+    assert sum(width > 100 for width in seen["drawn"]) >= 8  # two loss curves and six stages
+
+
+def test_trackers_get_every_step_and_upload_nothing(workspace, hub):
+    workspace.write(models={"m": model({"report_to": ["trackio", "tensorboard"]})})
+    workspace.snakemake("models", **hub.variables())
+    assert set(hub.requests) <= {"/api/whoami-v2"}  # trackio asks for the user's name
+    (database,) = (hub.folder / "home").rglob("*.db")
+    with closing(sqlite3.connect(database)) as connection:
+        logs = [json.loads(row) for (row,) in connection.execute("SELECT metrics FROM metrics ORDER BY step")]
+    losses = pytest.approx(workspace.read("models/m/training.json")["loss"], abs=1e-3)
+    assert [entry["train/loss"] for entry in logs if "train/loss" in entry] == losses
+
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (events,) = Path("logs").rglob("events.*")
+    assert [event.value for event in EventAccumulator(str(events)).Reload().Scalars("train/loss")] == losses
+
+
+def test_chat_answers_in_the_template_that_was_trained(workspace, monkeypatch, capsys):
+    answers = {"red": "apple stone", "blue": "river"}
+    tiny.write_rows(Path("chat.jsonl"), [{"prompt": asked, "completion": reply} for asked, reply in answers.items()])
+    workspace.config["datasets"]["chat"]["split"] = {"test": 0}
+    workspace.write(models={"m": model({"max_steps": 60, "learning_rate": 0.01}, template="llama3", lora={})})
+    assert main(["chat", "m"]) == 1
+    assert "not current" in capsys.readouterr().err
+    workspace.build()
+    capsys.readouterr()
+    monkeypatch.setattr("sys.stdin", io.StringIO("red\n/new\n<|eot_id|>\nblue\n"))
+    assert main(["chat", "m"]) == 0
+    said = capsys.readouterr()
+    assert said.out.splitlines() == list(answers.values())
+    assert "control token" in said.err
