@@ -1,0 +1,113 @@
+"""Whether each method moves held-out results the right way. Each check is an ordinary config, run by Snakemake."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import workloads
+
+from snaketune import workflow
+
+Json = dict[str, Any]
+LORA = {"r": 16, "lora_alpha": 32}
+THINGS = [f"a {thing}" for thing in ("river", "lamp", "horse", "window", "violin", "bridge", "clock", "forest", "boat")]
+ASKED = ("What is {}?", "Describe {}.", "Tell me about {}.", "Why do people like {}?", "What is {} good for?")
+
+
+def model(data: str, steps: int, rate: float, batch: int, train: Json | None = None, **others: Any) -> Json:
+    settings = {"max_steps": steps, "learning_rate": rate, "per_device_train_batch_size": batch} | (train or {})
+    return ({} if "parent" in others else {"base": workloads.BASE}) | {"data": data, "train": settings} | others
+
+
+def own_rows(rows: list[Json]) -> Json:
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {"source": "rows.jsonl", "split": {"test": 0.3}}
+
+
+def brevity(data: Path) -> Json:
+    """GRPO continues an SFT adapter, with a user's reward for short replies."""
+    reward = f"{Path(__file__).resolve().with_name('reward.py')}:brevity"
+    sampling = {"num_generations": 8, "max_completion_length": 96}
+    maths = workloads.datasets(data)["gsm8k"] | {"split": {"test": 0.1}}
+    return {
+        "datasets": {"maths": maths},
+        "models": {
+            "sft": model("maths", 8, 1e-3, 4, lora=LORA),
+            "grpo": model("maths", 16, 1e-3, 8, sampling, parent="sft", method="grpo", rewards=[reward]),
+        },
+        "evals": {"e": {"data": "maths", "models": "grpo", "metrics": reward, "limit": 32, "max_new_tokens": 128}},
+    }
+
+
+def planted(data: Path) -> Json:
+    """Replies of equal length that differ in the kind of one word: a colour is preferred to a size."""
+    draw, rows = random.Random(0), []
+    for thing, asked in ((thing, asked) for thing in THINGS for asked in ASKED):
+        for opening in ("I think of it as", "Most would call it"):
+            words = draw.choice(["red", "green", "blue", "yellow"]), draw.choice(["big", "small", "tall", "tiny"])
+            chosen, rejected = (f"{opening} {word}." for word in words)
+            rows.append({"prompt": asked.format(thing), "chosen": chosen, "rejected": rejected, "thing": thing})
+    return {
+        "datasets": {"pairs": own_rows(rows) | {"split": {"test": 0.3, "group_by": "thing"}}},
+        "models": {name: model("pairs", 16, 5e-4, 8, method=name, lora=LORA) for name in ("dpo", "kto", "reward")},
+        "evals": {"e": {"data": "pairs", "metrics": ["preference_accuracy", "prefers_chosen"]}},
+    }
+
+
+def oasst(data: Path) -> Json:
+    pairs = {"source": str(data / "oasst1/messages.jsonl"), "builder": "oasst_pairs", "split": {"test": 0.35}}
+    short = {"max_length": 384}
+    return {
+        "datasets": {"pairs": pairs | {"skip_bad_rows": True}},
+        "models": {name: model("pairs", 20, 3e-4, 4, short, method=name, lora=LORA) for name in ("dpo", "reward")},
+        "evals": {"e": {"data": "pairs", "metrics": ["preference_accuracy", "prefers_chosen"]}},
+    }
+
+
+def cascade(data: Path) -> Json:
+    """On real agent runs, split by task. A longer-trained model stands in for the large one."""
+    source = workloads.datasets(data)["agent"] | {"options": {"max_characters": 120, "last_messages": 2}}
+    roles = {"proposer": ("actions", 24), "verifier": ("verdicts", 24), "large": ("actions", 72)}
+    costs = {"proposer": 1.7, "verifier": 4, "large": 8}
+    return {
+        "datasets": {"actions": source, "verdicts": source | {"builder": "verifier"}},
+        "models": {role: model(rows, steps, 2e-4, 8) for role, (rows, steps) in roles.items()},
+        "evals": {
+            "actions": {
+                "data": "actions",
+                "metrics": "label_accuracy",
+                "limit": 200,
+                "cascade": {role: role for role in roles} | {"costs": costs},
+            },
+            "verdicts": {
+                "data": "verdicts",
+                "models": "verifier",
+                "metrics": ["label_accuracy", "false_accepts"],
+                "limit": 200,
+            },
+        },
+    }
+
+
+CHECKS = {check.__name__: check for check in (brevity, planted, oasst, cascade)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=lambda path: Path(path).resolve(), help="holds gsm8k, oasst1 and tau_airline")
+    parser.add_argument("folder", type=lambda path: Path(path).resolve(), help="gets a workspace for each check")
+    parser.add_argument("--check", nargs="+", default=list(CHECKS), choices=CHECKS)
+    options = parser.parse_args()
+    for name in options.check:
+        workloads.enter(options.folder / name, {})
+        Path("config/config.yaml").write_text(json.dumps(CHECKS[name](options.data), indent=2))
+        command = ["-m", "snakemake", "--snakefile", workflow.snakefile(), "--cores", "1", "--resources", "gpu=1"]
+        subprocess.run([sys.executable, *command], check=True)
+
+
+if __name__ == "__main__":
+    main()
