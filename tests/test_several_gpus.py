@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import tiny
 from safetensors.torch import load
 from workspaces import model
 
@@ -16,21 +17,28 @@ from snaketune.workflow import cards
         ("fsdp", {}),
         pytest.param("ddp", {"lora": {}, "quantize": "nf4"}, marks=pytest.mark.slow),
         pytest.param("fsdp", {"lora": {}}, marks=pytest.mark.slow),
+        ("ddp", {"method": "grpo", "rewards": ["word_count"], "lora": {}}),
+        pytest.param("ddp", {"method": "dpo"}, marks=pytest.mark.slow),
+        pytest.param("fsdp", {"method": "dpo", "lora": {}}, marks=pytest.mark.slow),
+        pytest.param("ddp", {"method": "kto", "lora": {}}, marks=pytest.mark.slow),
+        pytest.param("fsdp", {"method": "reward"}, marks=pytest.mark.slow),
     ],
 )
 def test_two_processes_give_one_processs_weights(workspace, strategy, settings):
     # An epoch's last step holds one row, which leaves a rank idle.
     workspace.config["datasets"]["chat"]["split"] = {"test": 0}
-    workspace.folder.joinpath("chat.jsonl").write_text(
-        "".join(workspace.folder.joinpath("chat.jsonl").open().readlines()[:25])
-    )
+    tiny.write_rows(workspace.folder / "chat.jsonl", (tiny.pairs if "method" in settings else tiny.rows)(25))
     train = {"max_steps": 6, "save_steps": 3, "learning_rate": 0.001}
+    if "method" in settings:  # these losses leave some gradients at rounding error, which Adam would magnify
+        train |= {"optim": "sgd", "learning_rate": 0.05}
+    if "rewards" in settings:
+        train |= {"num_generations": 4, "max_completion_length": 8, "beta": 0.1}
     workspace.build(models={"one": model(train, **settings)})
     workspace.write(models={"two": model(train, resources={"gpu": 2, "strategy": strategy}, **settings)})
     assert "training on" in workspace.run("snakemake", "--cores", "1", "--resources", "gpu=2")
     training = workspace.read("models/two/training.json")
     assert (training["processes"], training["shared_prefixes"]) == (2, True)
-    assert training["loss"] == pytest.approx(workspace.read("models/one/training.json")["loss"], rel=1e-4)
+    assert training["loss"] == pytest.approx(workspace.read("models/one/training.json")["loss"], rel=1e-4, abs=1e-6)
     one, two = load(workspace.weights("one")), load(workspace.weights("two"))
     assert one.keys() == two.keys()
     assert max((one[name] - two[name]).abs().max() for name in one) < 1e-4

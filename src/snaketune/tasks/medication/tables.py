@@ -1,5 +1,7 @@
 """The medication environment's tables: CSV files in one folder, each recognised by its columns."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,6 +54,8 @@ def load(folder: Path) -> Tables:
         return value
 
     def drug(place: str, identity: str) -> str:
+        if not identity:
+            raise UserError(f"{place}: a drug's id is empty. Fill it in, or remove the row.")
         if identity not in names:
             name = names[identity] = identity.removeprefix("drug_")
             treats.setdefault(name, set())
@@ -96,6 +100,8 @@ def _read(folder: Path) -> dict[str, list[Record]]:
                 records = list(read_csv(text, str(file), lambda cells: kind_of(cells) is not None, say))
         except UnicodeError:
             raise UserError(f"{file}: not UTF-8 text. Save it as CSV UTF-8.") from None
+        if not records:
+            raise UserError(f"{file}: has no rows. Fill it in, or remove it.")
         for place, row, fault in records:
             if fault or (kind := kind_of(row)) is None:
                 tables = "; ".join(f"{name}: {', '.join(sorted(columns))}" for name, columns in COLUMNS.items())
@@ -109,7 +115,7 @@ def _items(text: str) -> list[str]:
 
 
 def _number(place: str, row: dict[str, str], column: str) -> float:
-    text = row[column].replace(",", ".")
-    if not text.replace(".", "", 1).isdecimal():
-        raise UserError(f"{place}: {column} should be a number from 0 up, not '{row[column]}'.")
-    return float(text)
+    with suppress(ValueError):
+        if 0 <= (number := float(row[column].replace(",", "."))) < math.inf:
+            return number
+    raise UserError(f"{place}: {column} should be a number from 0 up, not '{row[column]}'.")
