@@ -35,11 +35,12 @@ def preferring(method, train=None, **settings):
 
 @pytest.mark.parametrize("settings", [{}, QLORA], ids=["full", "qlora"])
 def test_each_method_learns_a_planted_preference(workspace, settings):
-    models = {method: preferring(method, {"max_steps": 24}, **settings) for method in ("dpo", "kto", "reward")}
+    models = {method: preferring(method, {"max_steps": 24, "bf16": True}, **settings) for method in ("dpo", "kto", "reward")}
     workspace.build(models=models, evals={"e": {"data": "pairs", "metrics": ["preference_accuracy"]}})
     for name in models:
         accuracy = workspace.read(f"evals/e/{name}/metrics.json")["preference_accuracy"]
         assert accuracy["baseline"] == 0.5 < 0.8 < accuracy["value"], name
+        assert workspace.read(f"models/{name}/training.json")["shared_prefixes"]
 
 
 def test_a_child_continues_its_parents_adapter_and_the_parent_is_its_reference(workspace):

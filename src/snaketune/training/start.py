@@ -67,6 +67,8 @@ class Trainee:
             self._name_base(model.peft_config["default"])
         for parameter in trainable(model).values():
             parameter.data = parameter.data.to(dtype, copy=parameter.is_cpu)
+        if scores:  # the layers below it may be frozen in half precision
+            loading.causal_model(model).score.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
         if not trainable(model):
             raise UserError(f"models.{self.name}: no weight would be trained. Check `lora:`.")
         loading.causal_model(model).generation_config = GenerationConfig(eos_token_id=self.stops)

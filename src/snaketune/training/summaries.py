@@ -24,7 +24,7 @@ def describe(training: dict[str, Any]) -> list[str]:
     if curves:
         flat, clipped = mean(curves["flat groups"]), mean(curves["clipped replies"])
         lines.append(
-            f"{'warning: ' if max(flat, clipped) > 0.5 else ''}{flat:.0%} of groups were flat, and taught nothing; "
+            f"{'warning: ' if max(flat, clipped) > 0.5 else ''}{flat:.0%} of groups were flat; "
             f"{clipped:.0%} of replies were clipped at `max_completion_length`"
         )
     return lines + [f"warning: {cause}, for {n:,} of the replies" for cause, n in training["unscored"].items()]
