@@ -35,7 +35,9 @@ def preferring(method, train=None, **settings):
 
 @pytest.mark.parametrize("settings", [{}, QLORA], ids=["full", "qlora"])
 def test_each_method_learns_a_planted_preference(workspace, settings):
-    models = {method: preferring(method, {"max_steps": 24, "bf16": True}, **settings) for method in ("dpo", "kto", "reward")}
+    models = {
+        method: preferring(method, {"max_steps": 24, "bf16": True}, **settings) for method in ("dpo", "kto", "reward")
+    }
     workspace.build(models=models, evals={"e": {"data": "pairs", "metrics": ["preference_accuracy"]}})
     for name in models:
         accuracy = workspace.read(f"evals/e/{name}/metrics.json")["preference_accuracy"]
