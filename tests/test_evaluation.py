@@ -102,6 +102,17 @@ def test_rows_that_do_not_fit_are_counted_and_an_ancestors_leak_is_reported(work
     assert "its ancestor a trained on 9 of the 10" in Path("results/report.html").read_text()
 
 
+def test_a_start_that_reads_other_prompts_than_its_model_is_reported(workspace):
+    tiny.save(Path("base"), template="{% if enable_thinking %}red {% endif %}" + tiny.CHATML)
+    reply = {"role": "assistant", "content": "yes", "reasoning_content": "blue"}
+    tiny.write_rows(Path("r.jsonl"), [{"messages": [{"role": "user", "content": f"{n}"}, reply]} for n in range(9)])
+    workspace.config["datasets"]["thinks"] = {"source": "r.jsonl", "split": {"test": 0}}
+    models = {"m": model(data="thinks"), "set": model(data="thinks", template_options={"enable_thinking": True})}
+    workspace.build(models=models, evals={"e": {"data": "chat", "metrics": ["stop_rate"], "max_new_tokens": 2}})
+    warned = ["thinking on" in str(workspace.read(f"evals/e/{name}/summary.json")["warnings"]) for name in models]
+    assert warned == [True, False]
+
+
 def test_an_eval_with_no_test_rows_is_refused_before_training(workspace):
     workspace.config["datasets"]["chat"]["split"] = {"test": 0}
     with pytest.raises(UserError, match="no test rows"):

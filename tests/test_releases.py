@@ -1,6 +1,7 @@
 """Gates, sweeps, exports, and pushes by the real Hub client to a local server."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ from workspaces import model
 
 from snaketune import workflow
 from snaketune.errors import UserError
-from snaketune.stages import dvc_file, gates
+from snaketune.stages import dvc_file, gates, runner
+from snaketune.workflow import work
 
 EVALS = {"e": {"data": "chat"}}
 REPO = "models/me/out"
@@ -69,6 +71,8 @@ def test_a_gate_that_fails_during_a_run_stops_no_other_stage(workspace, hub):
         ({"value": 0.8}, False, {"max_regression": 0.05}, False),
         ({"value": float("nan")}, False, {"max": 1}, False),
         ({}, False, {"min": 0}, False),
+        ({"value": 1, "n": 5, "too_long": 5, "not_applicable": 99}, False, {"min": 0}, True),
+        ({"value": 1, "n": 5, "too_long": 5, "timed_out": 1}, False, {"min": 0}, False),
     ],
 )
 def test_gates_know_their_direction_and_fail_without_a_number(workspace, figures, lower, bound, passes):
@@ -83,6 +87,33 @@ def test_a_stricter_gate_stops_the_push_of_a_release_that_was_already_exported(w
     workspace.build(models={"m": model()}, evals=EVALS, releases={"r": {"model": "m"}})
     assert workspace.build(releases={"r": {"model": "m", "require": [gate(max=0.5)], "hub": "me/out"}}) == ["report"]
     assert not local_hub.repos
+
+
+def test_a_metric_that_is_nan_fails_its_gate_and_stops_nothing_else(workspace):
+    Path("mine.py").write_text("def odd(completions):\n    return [float('nan')] + [1] * len(completions[1:])\n")
+    workspace.build(
+        models={"m": model()},
+        evals={"e": {"data": "chat", "metrics": ["loss", "mine.py:odd"], "max_new_tokens": 2}},
+        releases={"bad": {"model": "m", "require": [gate(metric="mine.py:odd", min=0)]}, "free": {"model": "m"}},
+    )
+    assert workspace.read("evals/e/m/metrics.json")["mine.py:odd"]["value"] is None
+    assert [path.name for path in Path("results/releases").iterdir()] == ["free"]
+    assert "it returned NaN or an infinity for chat.jsonl:" in Path("results/report.html").read_text()
+
+
+def test_a_release_run_by_itself_is_never_judged_on_an_earlier_models_scores(workspace):
+    workspace.build(models={"m": model()}, evals=EVALS)
+    workspace.write(models={"m": model({"max_steps": 1})}, releases={"r": {"model": "m", "require": [gate(max=99)]}})
+    plan = workflow.plan()
+    runner.run(plan.config, plan.stages["models/m"], work.do)
+    with pytest.raises(UserError, match="evals/e/m, which is not current"):
+        runner.run(plan.config, plan.stages["releases/r"], work.do)
+
+
+def test_losses_over_different_tokens_choose_no_best_model(workspace):
+    releases = {"r": {"model": "m", "best": {"eval": "e", "metric": "loss"}}}
+    workspace.build(models={"m": model(matrix={"train_on": ["last", "all"]})}, evals=EVALS, releases=releases)
+    assert "over the same tokens" in workflow.plan().verdicts["releases/r"].withheld[0]
 
 
 def test_a_sweep_shares_its_data_and_a_release_takes_the_best(workspace):
@@ -146,6 +177,25 @@ def test_a_push_retries_loses_nothing_and_leaves_nothing_stale(workspace, local_
     assert local_hub.files(REPO) != first
     assert workspace.build(models={"m": model()}) == ["report", "pushes/r"]
     assert local_hub.files(REPO) == first
+
+
+def test_a_push_that_failed_after_its_commit_is_not_forgotten(workspace, local_hub):
+    workspace.build(models={"m": model()}, releases={"r": {"model": "m", "hub": {"repo": "me/out", "tag": "v1"}}})
+    first = local_hub.files(REPO)
+    with pytest.raises(UserError, match="a tag is never moved"):
+        workspace.build(models={"m": model({"max_steps": 2})})
+    with pytest.raises(UserError, match="the release is pushed"):
+        workspace.build(models={"m": model()})
+    assert local_hub.files(REPO) == first
+
+
+def test_an_adapter_on_local_weights_is_not_pushed_even_if_it_was_exported_first(workspace, local_hub):
+    workspace.build(models={"first": model(lora={})})
+    shutil.copytree("results/models/first", "adapter")
+    workspace.build(models={"m": model(base="adapter")}, releases={"r": {"model": "m", "adapter": True}})
+    with pytest.raises(UserError, match="not on the Hub"):
+        workspace.build(releases={"r": {"model": "m", "adapter": True, "hub": "me/out"}})
+    assert not local_hub.messages
 
 
 def test_nothing_is_uploaded_to_a_repo_that_is_public(workspace, local_hub):

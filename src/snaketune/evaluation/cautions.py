@@ -1,23 +1,35 @@
 """What a reader of an evaluation's scores must know."""
 
+import operator
 from typing import Any
 
 import numpy as np
 
 from snaketune.config import Config
+from snaketune.config.references import user_function
 from snaketune.data import leaks
 from snaketune.data.records import Row
 from snaketune.stages.files import RESULTS
-from snaketune.tasks.metric import NOT_APPLICABLE
+from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE
 
-FIGURES = ("value", "low", "high", "n", "baseline", NOT_APPLICABLE)
+FIGURES = ("value", "low", "high", "n", "tokens", "baseline")
 
 
-def find(config: Config, name: str, entries: list[Row], metrics: dict[str, dict[str, Any]]) -> list[str]:
+def find(config: Config, name: str, entries: list[Row], earlier: list[Row], metrics: dict[str, Any]) -> list[str]:
+    """`earlier` are the entries of the model's start."""
     found = []
     for metric, entry in metrics.items():
-        if apart := [f"{number:,} {cause}" for cause, number in entry.items() if cause not in FIGURES]:
+        plain = (*FIGURES, NOT_FINITE, *([] if user_function(metric) else [NOT_APPLICABLE]))
+        if apart := [f"{number:,} {cause}" for cause, number in entry.items() if cause not in plain]:
             found.append(f"{metric} could not score some rows: {', '.join(apart)}")
+        if place := next((each["place"] for each in entries if each["scores"].get(metric) == NOT_FINITE), None):
+            found.append(f"{metric} has no value: it returned NaN or an infinity for {place}")
+    lengths = ([(each.get("prompt_tokens"), each.get("tokens")) for each in side] for side in (entries, earlier))
+    if operator.ne(*lengths):
+        found.append(
+            "the model and its start read the rows differently, as when only one of them has thinking on. "
+            "Set the model's `template_options`, which then hold for both"
+        )
     asked = np.array([entry["prompt_digest"] for entry in entries if "prompt_digest" in entry], dtype="<u8")
     for ancestor in config.lineage(name):
         for data in config.models[ancestor].datasets:

@@ -6,7 +6,7 @@ from typing import Any
 
 from snaketune.errors import UserError
 from snaketune.evaluation import intervals
-from snaketune.tasks.metric import NOT_APPLICABLE
+from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE
 from snaketune.tasks.scorer import TIMED_OUT
 
 Entries = list[dict[str, Any]]
@@ -30,6 +30,8 @@ def of(evaluation: str, entries: Entries, metric: str) -> dict[str, Any]:
     kept = [entry for entry in entries if _is_scored(entry, metric)]
     causes = Counter(score for entry in entries if isinstance(score := entry["scores"].get(metric), str))
     causes.update(TIMED_OUT for entry in entries if metric in entry.get(TIMED_OUT, ()))
+    if NOT_FINITE in causes:
+        return {"value": None, "low": None, "high": None, "n": len(kept), **causes}
     if not kept:
         listed = ", ".join(f"{cause} ({number:,})" for cause, number in causes.items())
         raise UserError(f"evals.{evaluation}: {metric} can score no row: {listed}. Check its data and `max_length`.")
@@ -38,13 +40,13 @@ def of(evaluation: str, entries: Entries, metric: str) -> dict[str, Any]:
         raise UserError(f"evals.{evaluation}: {metric} is not finite. Check the model's weights.")
     shares = _are_shares(metric, scores)
     interval = intervals.of_share(scores, groups) if shares else intervals.of_mean(scores, weights, groups)
-    return {**interval._asdict(), "n": len(kept), **causes}
+    return {**interval._asdict(), "n": len(kept), **({"tokens": sum(weights)} if metric == "loss" else {}), **causes}
 
 
 def difference(ours: Entries, theirs: Entries, metric: str) -> dict[str, Any] | None:
     """Ours less theirs, on the rows that both scored. It is noise if its interval holds 0."""
     pairs = [pair for pair in zip(ours, theirs, strict=True) if all(_is_scored(entry, metric) for entry in pair)]
-    if not pairs:
+    if not pairs or any(entry["scores"].get(metric) == NOT_FINITE for entry in (*ours, *theirs)):
         return None
     first, second = (_column([pair[side] for pair in pairs], metric) for side in (0, 1))
     groups = [entry["group"] for entry, _ in pairs]

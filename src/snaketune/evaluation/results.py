@@ -14,9 +14,9 @@ def score_rows(evaluations: Iterable[Stage]) -> list[list[str]]:
     for stage in evaluations:
         summary = read_json(stage.result / "summary.json")
         for metric, entry in read_json(stage.result / "metrics.json").items():
-            before = f"{entry['baseline']:.3f}" if summary["trained"] else ""
+            before = shown(entry["baseline"]) if summary["trained"] else ""
             change = in_words(summary["changes"].get(metric), metric in summary["lower_is_better"])
-            figures = [before, f"{entry['value']:.3f}", interval(entry), change, f"{entry['n']:,}"]
+            figures = [before, shown(entry["value"]), interval(entry), change, f"{entry['n']:,}"]
             rows.append([stage.evaluation, stage.model, metric, *figures])
         if commonest := summary.get("commonest"):
             label = " ".join("".join(filter(str.isprintable, commonest["label"][:30])).split())
@@ -33,6 +33,10 @@ def score_rows(evaluations: Iterable[Stage]) -> list[list[str]]:
                 ]
             )
     return [row for index, row in enumerate(rows) if row not in rows[index + 1 :]]
+
+
+def shown(figure: float | None) -> str:
+    return "NaN" if figure is None else f"{figure:.3f}"
 
 
 def interval(entry: dict[str, Any]) -> str:

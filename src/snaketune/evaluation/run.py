@@ -11,7 +11,7 @@ from snaketune import tasks
 from snaketune.config import Config
 from snaketune.data.rows import read_rows
 from snaketune.errors import BadRow, UserError
-from snaketune.evaluation import cases, cautions, figures, predict, scores
+from snaketune.evaluation import cases, cautions, figures, predict, results, scores
 from snaketune.models import hardware, inference, loading, suitability
 from snaketune.stages import pins
 from snaketune.stages.files import RESULTS, read_json, write_json
@@ -41,13 +41,13 @@ def evaluate(config: Config, stage: Stage, out: Path) -> None:
             "trained": trained,
             "lower_is_better": sorted({*summary["lower_is_better"], *spec.lower_is_better}),
             "changes": {metric: figures.difference(entries, earlier, metric) for metric in found if trained},
-            "warnings": cautions.find(config, stage.model, entries, found),
+            "warnings": cautions.find(config, stage.model, entries, earlier, found),
         }
         for warning in summary["warnings"]:
             say(f"warning: {warning}")
     write_json(out / "summary.json", summary)
     write_json(out / "metrics.json", found)
-    say(", ".join(f"{metric} {entry['value']:.3f}" for metric, entry in found.items()))
+    say(", ".join(f"{metric} {results.shown(entry['value'])}" for metric, entry in found.items()))
 
 
 def _on_benchmarks(config: Config, stage: Stage, weights: loading.Weights, out: Path) -> tuple[Any, Any]:
@@ -86,7 +86,7 @@ def _on_rows(config: Config, stage: Stage, weights: loading.Weights, out: Path) 
         if paired:
             predict.margins(model, paired, share)
         if asked and "label" in needs:
-            predict.labels(model, asked, share, _labels(folder, encoder))
+            predict.labels(model, asked, share, _labels(folder, encoder, dataset.skip_bad_rows))
         if asked and "reply" in needs:
             stops = {encoder.stop_id, *loading.stops_of(weights)}
             predict.replies(model, asked, share, tokenizer, stops, spec.max_new_tokens, context)
@@ -125,12 +125,13 @@ def tokenizer_for(config: Config, name: str, trained: bool, features: list[str])
     return tokenizer
 
 
-def _labels(folder: Path, encoder: Encoder) -> dict[str, list[int]]:
+def _labels(folder: Path, encoder: Encoder, may_skip: bool) -> dict[str, list[int]]:
     found: dict[str, list[int]] = {}
     for number, row in enumerate(read_rows(folder / "test.jsonl"), 1):
         if "messages" in row and len(found) <= predict.MAX_LABELS:
             try:
                 found.setdefault(*cases.reference_of(row, encoder))
             except BadRow as fault:
-                raise UserError(f"{folder / 'test.jsonl'}:{number}: {fault}") from None
+                if not may_skip:
+                    raise UserError(f"{folder / 'test.jsonl'}:{number}: {fault}") from None
     return dict(sorted(found.items()))

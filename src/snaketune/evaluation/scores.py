@@ -7,10 +7,12 @@ from typing import Any
 
 from snaketune import tasks
 from snaketune.config import Config
+from snaketune.config.evals import Eval
+from snaketune.config.references import user_function
 from snaketune.data import leaks, splits
 from snaketune.data.rows import before_last_reply
 from snaketune.evaluation.cases import Case
-from snaketune.tasks.metric import Unscorable
+from snaketune.tasks.metric import Unscorable, finite
 from snaketune.tasks.scorer import TIMED_OUT, Score, Scorer
 
 SHOWN = {"reply": ("reply", "stopped"), "label": ("label",), "loss": ("tokens",), "margin": ("margin",)}
@@ -31,7 +33,7 @@ def column(config: Config, evaluation: str, metric: str, cases: list[Case]) -> l
 
         scores = RewardModel(config, metric).score([each.row for each in made], [each.reply for each in made])
     elif needs == "reply":
-        with Scorer(metric, spec.options, spec.timeout) as scorer:
+        with Scorer(metric, spec.options, spec.timeout, _own_options(spec, metric)) as scorer:
             scores = scorer.score(made)
     else:
         scores = []
@@ -40,8 +42,15 @@ def column(config: Config, evaluation: str, metric: str, cases: list[Case]) -> l
                 scores.append(float(tasks.metrics()[metric].score(prediction)))
             except Unscorable as cause:
                 scores.append(str(cause))
-    remaining = iter(scores)
+    remaining = (score if isinstance(score, str) else finite(score) for score in scores)
     return [cause or next(remaining) for cause in causes]
+
+
+def _own_options(spec: Eval, metric: str) -> set[str]:
+    """The options that none of the eval's other metrics could be meant by."""
+    others = [other for other in spec.metrics if other != metric]
+    taken = {option for other in others if other in tasks.metrics() for option in tasks.metrics()[other].options}
+    return set() if any(map(user_function, others)) else spec.options.keys() - taken
 
 
 def _lack(case: Case, needs: str) -> str:

@@ -61,6 +61,7 @@ def _metadata(config: Config, name: str, model: str, datasets: list[str], evalua
             "metrics": [
                 {"type": _without_folders(metric), "value": entry["value"]}
                 for metric, entry in read_json(stage.result / "metrics.json").items()
+                if entry["value"] is not None
             ],
         }
         for stage in evaluated

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import constants, get_token
 
 from snaketune.config import Config
 from snaketune.errors import UserError
 from snaketune.models import adapters, forward, hardware, loading
-from snaketune.release import card
+from snaketune.release import card, screening
 from snaketune.stages import gates, stamps
-from snaketune.stages.files import RESULTS, files_under, write_text
+from snaketune.stages.files import RESULTS, write_text
 from snaketune.stages.keys import NOT_WEIGHTS
 from snaketune.terminal import say
 from snaketune.tokens.store import TokenRows, Tokens
@@ -25,7 +24,6 @@ TOLERANCE = 2e-3
 """The mean difference in log-probability that fp32 rounding explains."""
 HALF_TOLERANCE = 0.01
 """The share by which half precision may change the loss."""
-TEXT_FILES = (".json", ".jinja", ".txt", ".md", ".py", ".tiktoken")
 TENSORS = re.compile(r"model.*\.safetensors(\.index\.json)?|config\.json")
 
 
@@ -60,23 +58,10 @@ def export(config: Config, name: str, out: Path) -> None:
         fix = "Remove `dtype`" if release.dtype else f"Use {source} as it is"
         raise UserError(f"releases.{name}: the export's scores differ from the model's by {difference:.2g}. {fix}.")
     write_text(out / "README.md", card.text(config, name, model_name))
-    _refuse_private_matter(name, out, pushed=release.hub is not None)
+    screening.screen(name, out, pushed=release.hub is not None)
     say(f"exported {model_name}, and reloaded it to the same scores")
 
 
 @torch.no_grad()
 def _scores(model: Any, ids: np.ndarray) -> torch.Tensor:
     return forward.log_probs(model, [Tokens(ids, np.arange(len(ids)) > 0)], share=False).log_probs
-
-
-def _refuse_private_matter(name: str, out: Path, pushed: bool) -> None:
-    """A template or a tokenizer's settings come from the user's own files, and may hold anything."""
-    secrets = {"your Hub token": get_token() or ""}
-    if pushed:
-        secrets |= {"this workspace's path": f"{Path.cwd()}/", "a path in your Hub cache": str(constants.HF_HUB_CACHE)}
-    for file in files_under(out):
-        text = file.read_bytes() if file.suffix in TEXT_FILES else b""
-        if found := next((what for what, words in secrets.items() if len(words) > 12 and words.encode() in text), None):
-            raise UserError(f"releases.{name}: {file.name} holds {found}. Remove it from the base or the template.")
-        if file.suffix not in (*TEXT_FILES, ".safetensors", ".model"):
-            raise UserError(f"releases.{name}: {file.name} is neither text nor safetensors, so it is not released.")

@@ -13,6 +13,7 @@ from huggingface_hub.errors import RevisionNotFoundError
 from snaketune.config import Config
 from snaketune.config.releases import Hub
 from snaketune.errors import UserError, first_line
+from snaketune.release import screening
 from snaketune.stages import stamps
 from snaketune.stages.files import RESULTS, write_json
 from snaketune.terminal import say
@@ -35,6 +36,7 @@ def require_access(config: Config, name: str) -> None:
 def push(config: Config, name: str, out: Path) -> None:
     hub, api, folder = _hub(config, name), HfApi(), RESULTS / "releases" / name
     files = list((stamps.read(folder) or {})["files"])
+    screening.screen(name, folder, pushed=True)
 
     def send() -> str:
         """Each attempt looks at the repo anew, since a commit may have landed though its answer was lost."""

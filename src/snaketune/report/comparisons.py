@@ -40,12 +40,13 @@ def _side_by_side(
 ) -> dict[str, Any]:
     found = {model: each[metric] for model, each in metrics.items()}
     lower = metric in next(iter(summaries.values()))["lower_is_better"]
-    best = (min if lower else max)(found, key=lambda model: found[model]["value"])
+    values = {model: entry["value"] for model, entry in found.items() if entry["value"] is not None}
+    best = (min if lower else max)(values, key=values.__getitem__, default="")
     ends = [0, *(entry[key] for entry in found.values() for key in ("value", "low", "high", "baseline") if entry[key])]
     span = (max(ends) - min(ends)) or 1
     rows = []
     for model, entry in found.items():
-        against = None if model == best else figures.difference(entries[model], entries[best], metric)
+        against = None if best in (model, "") else figures.difference(entries[model], entries[best], metric)
         at = {
             key: BAR * (entry[key] - min(ends)) / span
             for key in ("value", "low", "high", "baseline")
@@ -55,6 +56,8 @@ def _side_by_side(
             {
                 "model": model,
                 "entry": entry,
+                "before": results.shown(entry["baseline"]),
+                "after": results.shown(entry["value"]),
                 "interval": results.interval(entry),
                 "trained": summaries[model]["trained"],
                 "change": results.in_words(summaries[model]["changes"].get(metric), lower),

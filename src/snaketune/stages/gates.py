@@ -10,6 +10,8 @@ from snaketune.stages.files import RESULTS, read_json
 
 ROUNDING = 1e-9
 """So that 0.8 - 0.75 is no more than 0.05."""
+LOST = ("too_long", "skipped", "timed_out")
+"""Why a row that a metric is about may have no score."""
 
 
 class Check(NamedTuple):
@@ -37,10 +39,8 @@ def chosen(config: Config, name: str) -> str:
 
 def checks(config: Config, name: str) -> list[Check]:
     release, model = config.releases[name], chosen(config, name)
-    found = [check for gate in release.require for check in _checks(gate, model)]
-    if release.best and _figure(release.best, model, "value") is None:
-        found.append(Check(f"{release.best.eval}: {release.best.metric}", "missing", "there to choose by", False))
-    return found
+    found = [check for gate in release.require for check in (*_checks(gate, model), *_enough_rows(gate, model))]
+    return found + (_choice(release.best, model, release.model) if release.best else [])
 
 
 def failed(config: Config, name: str) -> tuple[str, ...]:
@@ -66,6 +66,22 @@ def _checks(gate: Gate, model: str) -> list[Check]:
         )
         for bound, side, origin in bounds
     ]
+
+
+def _enough_rows(gate: Gate, model: str) -> list[Check]:
+    scored, lost = _figure(gate, model, "n") or 0, sum(_figure(gate, model, cause) or 0 for cause in LOST)
+    value = f"from {scored:,} of {scored + lost:,} rows"
+    return [Check(f"{gate.eval}: {gate.metric}", value, "from at least half", False)] if lost > scored else []
+
+
+def _choice(best: Best, model: str, among: list[str]) -> list[Check]:
+    metric = f"{best.eval}: {best.metric}"
+    if _figure(best, model, "value") is None:
+        return [Check(metric, "missing", "there to choose by", False)]
+    part, unit = ("tokens", "tokens") if best.metric == "loss" else ("n", "rows")
+    sizes = {_figure(best, each, part) or 0 for each in among if _figure(best, each, "value") is not None}
+    value = f"over {min(sizes):,} {unit} for one model and {max(sizes):,} for another"
+    return [Check(metric, value, f"over the same {unit} to choose by", False)] if len(sizes) > 1 else []
 
 
 def _figure(reader: Gate | Best, model: str, part: str) -> float | None:

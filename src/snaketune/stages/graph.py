@@ -122,7 +122,8 @@ def build(config: Config) -> dict[str, Stage]:
         for name in sorted(config.models_of(evaluation), key=lambda name: len(config.lineage(name))):
             parent, seen = config.models[name].parent, view(config, name)
             resources = spec.resources or _one_card(config.models[name].resources)
-            if parent in scored and view(config, parent) == seen:
+            # A parent's own preference accuracy is measured from its start, not from itself.
+            if parent in scored and view(config, parent) == seen and "preference_accuracy" not in spec.metrics:
                 baseline = f"evals/{evaluation}/{parent}"
             else:
                 start = parent or config.base_of(name)

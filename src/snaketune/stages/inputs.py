@@ -8,7 +8,7 @@ from typing import Any
 
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.errors import UserError, nearest
-from snaketune.stages.files import RESULTS, files_under
+from snaketune.stages.files import LOGS, RESULTS, files_under
 
 WEIGHT_ENDINGS = (".safetensors", ".bin")
 
@@ -37,13 +37,19 @@ def source_files(source: str) -> list[Path]:
 
 
 def option_paths(options: Any) -> Iterator[str]:
-    """Those of a builder's or metric's options that name a file or folder of data."""
-    if isinstance(options, dict | list):
-        for value in options.values() if isinstance(options, dict) else options:
+    """Those of a builder's or metric's options that name a file or folder of data. A JSON object's `keys` are words."""
+    if isinstance(options, dict):
+        yield from option_paths([value for name, value in options.items() if name != "keys"])
+    elif isinstance(options, list):
+        for value in options:
             yield from option_paths(value)
     elif isinstance(options, str) and 0 < len(options) < 256 and options.strip("./~ ") and "\0" not in options:
         path = Path(options)
-        if path.exists() and not RESULTS.resolve().is_relative_to(path.resolve()):
+        if (
+            path.exists()
+            and path not in (LOGS, Path("config"))
+            and not RESULTS.resolve().is_relative_to(path.resolve())
+        ):
             yield options
 
 

@@ -141,7 +141,7 @@ class Keys:
         if self.config.models[stage.model].data:
             self._weights(found, "the model", stage.model)
         found.settings |= self.config.evals[stage.evaluation].changed("lower_is_better")
-        self._made(found, "the baseline's scores", stage.baseline, "predictions.jsonl")
+        self._made(found, "the baseline's scores", stage.baseline, "[mp]*.json*")
 
     def _cascades(self, stage: Stage, found: Identity) -> None:
         cascade = self.config.evals[stage.name].cascade

@@ -39,8 +39,12 @@ def run(config: Config, stage: Stage, work: Work, force: bool = False) -> None:
 
 def _withheld(config: Config, stage: Stage) -> bool:
     """A failed gate is no failure of the job, so that other releases and the report go on. The run ends non-zero."""
-    release = graph.build(config)[f"releases/{stage.name}"]
+    stages = graph.build(config)
+    release = stages[f"releases/{stage.name}"]
     key = _identify(config, release).key
+    for need in (stages[need] for need in release.needs if need.startswith(("models/", "evals/"))):
+        if not stamps.holds(need.result, _identify(config, need).key):
+            raise UserError(f"it needs {need.id}, which is not current. Run the whole workflow.")
     if failed := gates.failed(config, stage.name):
         say(f"withheld: {'; '.join(failed)}" if stage.kind == "releases" else "nothing is pushed")
     elif stage.kind == "pushes" and not stamps.holds(release.result, key):
@@ -90,6 +94,8 @@ def _make(config: Config, stage: Stage, identity: Identity, out: Path, work: Wor
     if stage.kind == "pushes" or not stamps.holds(out, identity.key):
         discard(out)
         out.mkdir(parents=True)
+        if stage.kind == "pushes":  # one that fails halfway has still changed what the Hub holds
+            (stage.result / stamps.NAME).unlink(missing_ok=True)
         work(config, stage, out, identity.key)
         after = _identify(config, stage)
         if after.key != identity.key:

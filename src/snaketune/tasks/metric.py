@@ -1,6 +1,7 @@
 """What a metric is."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,6 +10,8 @@ from snaketune.data.records import Row
 
 NOT_APPLICABLE = "not_applicable"
 """The cause for a row that a metric is not about, which needs no warning."""
+NOT_FINITE = "not_finite"
+"""The cause for NaN or an infinity. It stops training, and leaves an evaluation's metric without a value."""
 
 
 @dataclass
@@ -37,6 +40,10 @@ class Prediction:
     def answer(self) -> str:
         """The reply without its reasoning."""
         return without_reasoning(self.reply)
+
+
+def finite(score: float) -> float | str:
+    return float(score) if math.isfinite(score) else NOT_FINITE
 
 
 def without_reasoning(text: str) -> str:

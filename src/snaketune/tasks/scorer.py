@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, Self
@@ -24,8 +25,9 @@ Score = float | str
 
 
 class Scorer:
-    def __init__(self, name: str, options: dict[str, Any], timeout: float) -> None:
-        self.name, self.options, self.timeout = name, options, timeout
+    def __init__(self, name: str, options: dict[str, Any], timeout: float, own_options: Iterable[str] = ()) -> None:
+        """`own_options` are meant for no other metric, so a user's function must take them."""
+        self.name, self.options, self.timeout, self.own_options = name, options, timeout, list(own_options)
         self.process: subprocess.Popen[bytes] | None = None
         self.hangs = 0
         self.logged: list[tuple[str, str, Any]] = []
@@ -53,6 +55,8 @@ class Scorer:
             if kind == "scores":
                 scores += list(found)
                 continue
+            if kind == TIMED_OUT:
+                say(f"warning: {self.name} passed its `timeout` on {len(rows)} replies, which now go one at a time")
             scores += [self._alone(row, extras) for row in rows]
             if kind == "fault":
                 raise self._error(f"{rows[0].place} and the {len(rows) - 1} replies after it", found)
@@ -82,7 +86,7 @@ class Scorer:
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
             )
-        kind, found = self._ask((self.name, self.options, self.timeout), START_SECONDS)
+        kind, found = self._ask((self.name, self.options, self.own_options, self.timeout), START_SECONDS)
         if kind != "ready":
             self.__exit__()
             raise UserError(found or f"{self.name}: its file took over {START_SECONDS} s to import. Mend it.")

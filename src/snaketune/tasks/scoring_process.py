@@ -18,17 +18,20 @@ from snaketune.config.references import user_function
 from snaketune.config.rewards import is_environments
 from snaketune.data.builders import load_function, where
 from snaketune.data.rows import before_last_reply
-from snaketune.errors import BadRow, UserError, first_line
+from snaketune.errors import BadRow, UserError, first_line, nearest
 from snaketune.tasks import episodes
-from snaketune.tasks.metric import NOT_APPLICABLE, Prediction, Unscorable
+from snaketune.tasks.metric import NOT_APPLICABLE, Prediction, Unscorable, finite
 
 Logged = list[tuple[str, str, Any]]
 Function = Callable[[list[Prediction], dict[str, Any], Logged], Any]
 
 
-def _function(name: str, options: dict[str, Any]) -> Function:
+def _function(name: str, options: dict[str, Any], own_options: list[str]) -> Function:
     if found := user_function(name):
-        return partial(_as_trl_calls_it, load_function(*found), options)
+        function = load_function(*found)
+        if (taken := _names_taken(function)) is not None and (unknown := [o for o in own_options if o not in taken]):
+            raise UserError(f"{name} has no option '{unknown[0]}'. {nearest(unknown[0], taken)}")
+        return partial(_as_trl_calls_it, function, options)
     if is_environments(name):
         one: Callable[[Prediction], Any] = partial(episodes.score, part=name.partition(".")[2])
     else:
@@ -42,6 +45,12 @@ def _function(name: str, options: dict[str, Any]) -> Function:
             return cause
 
     return lambda predictions, *_: list(map(score, predictions))
+
+
+def _names_taken(function: Callable[..., Any]) -> list[str] | None:
+    """None if it takes any keyword."""
+    parameters = inspect.signature(function).parameters
+    return None if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else list(parameters)
 
 
 def _as_trl_calls_it(
@@ -61,9 +70,8 @@ def _as_trl_calls_it(
         **{call: partial(lambda *entry: logged.append(entry), call) for call in ("log_metric", "log_extra")},
         **extras,
     }
-    parameters = inspect.signature(function).parameters
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        given, options = ({key: value for key, value in part.items() if key in parameters} for part in (given, options))
+    if (taken := _names_taken(function)) is not None:
+        given, options = ({key: value for key, value in part.items() if key in taken} for part in (given, options))
     found = function(**given | options)
     return asyncio.run(found) if inspect.iscoroutine(found) else found
 
@@ -77,18 +85,17 @@ def _checked(found: Any, rows: int) -> list[float | str]:
     for value in found:
         if value is None or isinstance(value, Unscorable):
             scores.append(str(value or NOT_APPLICABLE))
-        elif hasattr(value, "__float__") and math.isfinite(value):
-            scores.append(float(value))
+        elif hasattr(value, "__float__"):
+            scores.append(finite(value))
         else:
-            shown = "NaN" if value != value else f"{value!r:.40}"
-            raise UserError(f"returned {shown}. Return a finite number, or None where it does not apply")
+            raise UserError(f"returned {value!r:.40}. Return a number, or None where it does not apply")
     return scores
 
 
 def _serve(pipe: Connection) -> None:
-    name, options, timeout = pipe.recv()
+    name, options, own_options, timeout = pipe.recv()
     try:
-        function = _function(name, options)
+        function = _function(name, options, own_options)
     except UserError as error:
         pipe.send(("fault", str(error)))
         return
