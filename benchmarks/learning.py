@@ -44,11 +44,11 @@ def brevity(data: Path) -> Json:
 
 
 def planted(data: Path) -> Json:
-    """Replies of equal length that differ in the kind of one word: a colour is preferred to a size."""
+    """Replies of equal length that differ in the kind of one word: a size is preferred to a colour, unlike in the base."""
     draw, rows = random.Random(0), []
     for thing, asked in ((thing, asked) for thing in THINGS for asked in ASKED):
         for opening in ("I think of it as", "Most would call it"):
-            words = draw.choice(["red", "green", "blue", "yellow"]), draw.choice(["big", "small", "tall", "tiny"])
+            words = draw.choice(["big", "small", "tall", "tiny"]), draw.choice(["red", "green", "blue", "yellow"])
             chosen, rejected = (f"{opening} {word}." for word in words)
             rows.append({"prompt": asked.format(thing), "chosen": chosen, "rejected": rejected, "thing": thing})
     return {

@@ -34,7 +34,9 @@ def load(tmp_path, monkeypatch):
         (MODEL + "    train: {hub_token: x}\n", ["hf auth login"]),
         (MODEL + "    train: {max_prompt_length: 9}\n", ["`max_length`"]),
         (MODEL + "    lora: {rank: 8}\n", ["lora.rank", "LoraConfig"]),
-        (MODEL + "    quantize: nf4\n", ["Add `lora:`"]),
+        (MODEL.replace("a/b", "./b") + "    quantize: nf4\n", ["Add `lora:`"]),
+        (MODEL + "    method: dpo\n    train: {f_divergence_type: forward}\n", ["c.yaml:8", "'forward_kl'"]),
+        (MODEL + "    method: dpo\n    train: {loss_type: exo_pair}\n", ["c.yaml:8", "`label_smoothing`"]),
         (MODEL + "    data: chat\n", ["c.yaml:7", "given twice"]),
         (MODEL.replace("data: chat", "data: chta"), ["c.yaml:6", "'chat'"]),
         (MODEL + "evals:\n  e: {data: chat, metrics: [exact_mach]}\n", ["c.yaml:8", "'exact_match'"]),
@@ -72,6 +74,12 @@ def test_a_number_in_scientific_notation_is_a_number(load):
 def test_dropped_names_are_translated(load):
     train = load(MODEL + "    train: {warmup_ratio: 0.1, gradient_checkpointing: true}\n").models["m"].train
     assert train == {"warmup_steps": 0.1, "activation_checkpointing": True}
+
+
+def test_a_sweep_over_many_settings_gets_names_that_fit(load):
+    axes = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "seed")
+    names = load(MODEL + "    matrix:\n" + "".join(f"      train.{axis}: [1, 2]\n" for axis in axes)).models
+    assert (len(names), max(map(len, names))) == (32, 100)
 
 
 def test_the_table_of_settings_is_that_of_the_installed_libraries():

@@ -26,6 +26,9 @@ def test_it_continues_a_hub_adapter_and_raises_a_users_reward_on_held_out_rows(w
         models={"sft": model(base="me/tiny", lora={})},
         releases={"r": {"model": "sft", "adapter": True, "hub": "me/adapter"}},
     )
+    with pytest.raises(UserError, match="Add `lora:`"):
+        workspace.build(models={"m": grpo(base="me/tiny", quantize="nf4")}, releases={})
+    assert "models/m" in workspace.build(models={"m": grpo(base="me/adapter", quantize="nf4")})
     rewards = ["mine.py:reward", {"name": "length", "weight": 0}]
     workspace.build(
         models={"m": grpo({"max_steps": 40, "learning_rate": 0.01, "beta": 0.001}, base="me/adapter", rewards=rewards)},
@@ -103,6 +106,14 @@ def test_a_reward_gets_every_column_and_is_named_with_the_row_that_breaks_it(wor
         workspace.build(models={"m": grpo(code=code)})
 
 
+def test_a_reward_of_nan_stops_training_and_so_does_an_option_that_it_lacks(workspace):
+    code = "def reward(completions, scale=1):\n    return [float('nan')] * len(completions)\n"
+    with pytest.raises(UserError, match=r"chat.jsonl:\d+: mine.py:reward returned NaN"):
+        workspace.build(models={"m": grpo(code=code)})
+    with pytest.raises(UserError, match="no option 'scael'.*'scale'"):
+        workspace.build(models={"m": grpo(code=code, rewards=[{"name": "mine.py:reward", "options": {"scael": 2}}])})
+
+
 def test_a_prompt_over_the_limit_is_counted(workspace):
     tiny.write_rows(Path("chat.jsonl"), [{"prompt": "red " * n} for n in (1, 2, 3, 99)])
     workspace.config["datasets"]["chat"]["split"] = {"test": 0}
@@ -122,7 +133,7 @@ def scores_of(body, replies, timeout=30):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("return [float(text) for text in texts]", "rows:2: mine.py:f returned NaN"),
+        ("return texts", "rows:1: mine.py:f returned '1'"),
         ("return [1.0 for text in texts if text != 'nan']", "rows:2: mine.py:f returned the wrong length"),
         ("return [1.0]", "rows:1 and the 2 replies after it: mine.py:f returned the wrong length: 1 scores for 3"),
         ("return 1.0", "not a list"),

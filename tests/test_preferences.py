@@ -20,6 +20,7 @@ from snaketune.errors import UserError
 from snaketune.tasks.oasst import oasst_pairs
 
 QLORA = {"lora": {"r": 4}, "quantize": "nf4"}
+SAVES_SCORE = {"lora": {"r": 4, "modules_to_save": ["score"]}}
 
 
 @pytest.fixture
@@ -45,6 +46,13 @@ def test_each_method_learns_a_planted_preference(workspace, settings):
         assert workspace.read(f"models/{name}/training.json")["shared_prefixes"]
 
 
+def test_a_childs_preference_is_measured_from_its_parent_though_that_is_scored_too(workspace):
+    models = {"a": preferring("dpo", {"max_steps": 12}), "b": preferring("dpo", parent="a")}
+    workspace.build(models=models, evals={"e": {"data": "pairs", "metrics": ["preference_accuracy"]}})
+    a, b = (workspace.read(f"evals/e/{name}/metrics.json")["preference_accuracy"] for name in models)
+    assert a["value"] > b["baseline"] == 0.5
+
+
 def test_a_child_continues_its_parents_adapter_and_the_parent_is_its_reference(workspace):
     still = {"learning_rate": 1e-7}
     workspace.build(
@@ -66,9 +74,11 @@ def test_a_child_continues_its_parents_adapter_and_the_parent_is_its_reference(w
     assert not [path for path in Path("results/models").glob("*/*") if path.is_dir()]
 
 
-@pytest.mark.parametrize(("method", "settings"), [("dpo", {}), ("kto", QLORA), ("reward", {"lora": {"r": 4}})])
-def test_after_a_resume_the_reference_is_still_the_start(workspace, at_step, method, settings):
-    spec = preferring(method, {"max_steps": 6, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 3}, **settings)
+@pytest.mark.parametrize(("method", "settings"), [("dpo", {}), ("kto", QLORA), ("reward", SAVES_SCORE)])
+def test_after_a_resume_the_reference_is_still_the_start(workspace, at_step, monkeypatch, method, settings):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    train = {"max_steps": 6, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 3, "bf16": method == "reward"}
+    spec = preferring(method, train, **settings)
     workspace.build(models={"whole": spec})
     at_step(5, crash)
     with pytest.raises(KeyboardInterrupt):

@@ -4,6 +4,7 @@ They are written out in the document, so that the schema and every stage see ord
 """
 
 import copy
+import hashlib
 import itertools
 import math
 import re
@@ -18,6 +19,7 @@ from snaketune.config.section import listed
 from snaketune.config.spelling import spell
 
 MAX_SWEEP = 1000
+LONGEST_NAME = 100
 
 Axes = dict[tuple[str, ...], list[Any]]
 
@@ -89,6 +91,8 @@ def _members(document: Document, name: str, model: dict[str, Any], axes: Axes) -
                 holder = holder[part]
             holder[key[-1]] = value
         label = "-".join([name, *(f"{key[-1]}-{_word(spell(value))}" for key, value in zip(axes, values, strict=True))])
+        if len(label) > LONGEST_NAME:
+            label = f"{label[: LONGEST_NAME - 9]}-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
         if label in members:
             raise ValueError(f"gives the values of '{label}' twice. Remove one.")
         members[label] = member

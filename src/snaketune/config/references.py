@@ -202,7 +202,7 @@ def _lineage_problems(config: Config, name: str) -> Iterator[Problem]:
     owner = config.adapter_owner(name)
     if model.parent and config.is_reward_model(model.parent) and model.method != "reward":
         yield ("models", name, "parent"), "a reward model has no output layer to write with. Name it in `rewards`."
-    if model.quantize and owner is None and not Path(config.base_of(name), ADAPTER_CONFIG).is_file():
+    if model.quantize and owner is None and not _may_be_adapter(config.base_of(name)):
         yield ("models", name, "quantize"), "4-bit weights cannot be trained themselves. Add `lora:`."
     if model.parent and owner == name and config.adapter_owner(model.parent) and config.quantized(name):
         yield (

@@ -45,6 +45,15 @@ _LOSS_TYPES = {
     "kto": "kto apo_zero_unpaired",
     "grpo": "grpo bnpo dr_grpo dapo luspo cispo sapo vespo",
 }
+# TRL types these as text, and would find a wrong one only at the first step.
+_CHOICES = {
+    "scale_rewards": "group batch none",
+    "importance_sampling_level": "token sequence",
+    "multi_objective_aggregation": "sum_then_normalize normalize_then_sum",
+    "f_divergence_type": "reverse_kl forward_kl js_divergence alpha_divergence",
+    "vllm_mode": "server colocate",
+    "vllm_importance_sampling_mode": "token_truncate token_mask sequence_truncate sequence_mask",
+}
 _SET_BY_US = "task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode"
 # These starts rewrite the base's weights, so the saved adapter would not fit the base that it names.
 _LORA_STARTS = (True, False, "gaussian", "orthogonal")
@@ -111,6 +120,8 @@ def check_train(given: dict[str, Any], method: str) -> dict[str, Any]:
         problems.append((("fp16",), "`bf16` is set too. Choose one."))
     if "eval_steps" in settings and settings.get("eval_strategy") != "steps":
         problems.append((("eval_steps",), "has no effect without `eval_strategy: steps`. Add that, or remove this."))
+    if method == "dpo" and "exo_pair" in settings.get("loss_type", ()) and not settings.get("label_smoothing"):
+        problems.append((("loss_type",), "exo_pair needs `label_smoothing` above 0, such as 0.001. Add that."))
     if not settings.get("use_vllm"):
         idle = [name for name in settings if name.startswith("vllm_")]
         problems += [((name,), "has no effect without `use_vllm: true`. Add that, or remove this.") for name in idle]
@@ -162,10 +173,11 @@ def check_lora(given: dict[str, Any]) -> dict[str, Any]:
 def _typed(name: str, value: Any, entry: dict[str, Any]) -> Any:
     if value is None:
         return DEFAULTS.get(name, entry["default"])
-    if "choices" in entry:
-        word = "no" if value is False else str(value)
-        if word not in entry["choices"]:
-            raise ValueError(f"'{word}' is not a choice. " + nearest(word, entry["choices"]))
+    if choices := entry.get("choices") or _CHOICES.get(name, "").split():
+        switches = {"True": "group", "False": "none"} if name == "scale_rewards" else {"False": "no"}
+        word = switches.get(str(value), str(value))
+        if word not in choices:
+            raise ValueError(f"'{word}' is not a choice. " + nearest(word, choices))
         return word
     kinds = [kind for kind in _READERS if kind in entry["kinds"]]
     for kind in kinds:
@@ -183,7 +195,8 @@ def _typed(name: str, value: Any, entry: dict[str, Any]) -> Any:
 
 def steered_by_test_loss(train: dict[str, Any]) -> bool:
     """Whether the test loss measured during training decides which weights come out."""
-    return bool(train.get("load_best_model_at_end") or train.get("metric_for_best_model"))
+    by_schedule = train.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+    return by_schedule or bool(train.get("load_best_model_at_end") or train.get("metric_for_best_model"))
 
 
 def learning_settings(train: dict[str, Any]) -> dict[str, Any]:

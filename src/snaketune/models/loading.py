@@ -111,6 +111,8 @@ def _with_adapter(model: Any, folder: Path, trainable: bool, new_head: bool) -> 
                     k: v for k, v in config.trainable_token_indices.items() if k != "lm_head"
                 } or None
         model = get_peft_model(model, config)
+        for parameter in (each for each in model.parameters() if each.requires_grad and trainable):
+            parameter.data = parameter.data.float()  # or saved copies of half-precision layers would be rounded
         saved, wanted = (
             load_peft_weights(str(folder), "cpu"),
             get_peft_model_state_dict(model, save_embedding_layers=False),

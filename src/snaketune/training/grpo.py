@@ -19,6 +19,7 @@ from snaketune.training import start
 from snaketune.training.rewarding import Rewards
 from snaketune.training.stepwise import Batch, Stepwise, padded
 
+FIRST_ADAPTER = "first_adapter.pt"
 BY_REPLY = ("grpo", "sapo", "luspo", "dr_grpo")
 """Losses that TRL averages over the replies that it is given. `bnpo` is over their tokens, the rest over the step's."""
 
@@ -39,12 +40,23 @@ class Trainer(Stepwise, GRPOTrainer):
     def prepare(self, as_it_started: Callable[[], Any]) -> None:
         self.rewards = Rewards(self.trainee.config, self.trainee.name, self.held)
         if self.kl_weight and self.trainee.adapts:
-            self.first_adapter = [weight.detach().clone() for weight in start.trainable(as_it_started()).values()]
+            self.first_adapter = self._first_adapter(as_it_started)
         elif self.kl_weight:
             self.first_model = loading.load(self.trainee.start, self.hardware, self.hardware.dtype)
             if self.share:
                 fused.install(self.first_model)
                 forward.enable_trees(self.first_model)
+
+    def _first_adapter(self, as_it_started: Callable[[], Any]) -> list[torch.Tensor]:
+        """It is kept beside the checkpoints, or a resumed run would need room for a second base."""
+        file = self.work / FIRST_ADAPTER
+        if file.exists():
+            return torch.load(file, map_location=self.hardware.device)
+        weights = [weight.detach().clone() for weight in start.trainable(as_it_started()).values()]
+        if self.accelerator.is_main_process:
+            torch.save(weights, draft := file.with_suffix(".draft"))
+            draft.replace(file)
+        return weights
 
     @contextmanager
     def _reference(self) -> Iterator[Any]:

@@ -18,10 +18,12 @@ class Trainer(Referenced, KTOTrainer):
         return super().needs(rows, chosen) + self._mismatched(rows, chosen)
 
     def _mismatched(self, rows: TokenRows, chosen: list[int]) -> list[Tokens]:
-        """Each prompt of the step before another row's reply. On these KTO measures how far the model has moved."""
+        """Each prompt of the step before another prompt's reply. On these KTO measures how far the model has moved."""
         sequences = [rows[row][0] for row in sorted(chosen)] if self.calculate_KL else []
-        found = []
-        for own, other in zip(sequences, sequences[-1:] + sequences[:-1], strict=True):
+        prompts, found = [each.ids[: each.trained.argmax()].tobytes() for each in sequences], []
+        for index, own in enumerate(sequences):
+            before = range(index - 1, index - len(sequences), -1)
+            other = sequences[next((each for each in before if prompts[each] != prompts[index]), index - 1)]
             end, start = int(own.trained.argmax()), int(other.trained.argmax())
             joined = (np.concatenate((first[:end], second[start:])) for first, second in zip(own, other, strict=True))
             found.append(Tokens(*(part[: self.max_length] for part in joined)))

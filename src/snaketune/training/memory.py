@@ -194,6 +194,8 @@ def estimate(config: Config, name: str, base: Path, longest: int, hardware: Hard
         lora = {
             key: value for key, value in read_json(given / ADAPTER_CONFIG).items() if key in ("r", "target_modules")
         }
+    if lora and model.method == "reward":  # the shape is a language model's, and a score layer is always saved
+        lora = lora | {"modules_to_save": [each for each in lora.get("modules_to_save", []) if each != "score"]}
     shape = shape_of(base, lora, config.trusts_code(name))
     padded = not model.share_prefixes or suitability.obstacle(shape.config)
     start = Estimate(

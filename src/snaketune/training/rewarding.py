@@ -12,7 +12,7 @@ from snaketune.config import Config
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
 from snaketune.models.reward_model import RewardModel
-from snaketune.tasks.metric import NOT_APPLICABLE, Prediction
+from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE, Prediction, finite
 from snaketune.tasks.scorer import Score, Scorer
 from snaketune.training.trainer import History
 
@@ -27,7 +27,7 @@ class Rewards:
         self.name, self.spec = name, config.models[name]
         self.judges = {judge: RewardModel(config, judge) for judge in config.reward_models(name)}
         self.scorers = {
-            reward.name: held.enter_context(Scorer(reward.name, reward.options, reward.timeout))
+            reward.name: held.enter_context(Scorer(reward.name, reward.options, reward.timeout, reward.options))
             for reward in self.spec.rewards
             if reward.name not in self.judges
         }
@@ -41,7 +41,12 @@ class Rewards:
                 part = self.judges[reward.name].score([each.row for each in own], [each.reply for each in own])
             else:
                 part = self.scorers[reward.name].score(own, trainer_state=plain_state)
-            scores: list[Score] = gather_object(part)
+            scores: list[Score] = [score if isinstance(score, str) else finite(score) for score in gather_object(part)]
+            if NOT_FINITE in scores:
+                raise UserError(
+                    f"{replies[scores.index(NOT_FINITE)].place}: {reward.name} returned NaN or an infinity. "
+                    "Return a finite number, or None where it does not apply."
+                )
             for cause in (score for score in scores if isinstance(score, str) and score != NOT_APPLICABLE):
                 words = f"{reward.name} gave no score ({cause})"
                 history.unscored[words] = history.unscored.get(words, 0) + 1

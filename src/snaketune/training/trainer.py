@@ -16,6 +16,8 @@ from snaketune.terminal import Progress, say
 from snaketune.training import checkpoints, sharding, start
 
 START_SAMPLE = "start_sample.pt"
+FP16_OVERFLOWS = 20
+"""Steps running. Each halves the loss scale, which starts at 2 ** 16."""
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Guarded:
     accelerator: Any
     optimizer: Any
     step_loss: torch.Tensor
+    overflows = 0
 
     def guard(self, trainee: start.Trainee, checkpoint: Path | None, save_minutes: float) -> None:
         self.trainee, self.work, self.save_minutes = trainee, trainee.work, save_minutes
@@ -74,7 +77,8 @@ class Guarded:
         shared = self.accelerator.reduce(torch.cat((self.step_loss[None], norm.float()[None], requests)), "sum")
         loss, length, saving, stopping = shared.tolist()
         # In fp16 the loss scaler finds its level by overflowing, and skips those steps itself.
-        if not math.isfinite(loss) or not (math.isfinite(length) or self.args.fp16):
+        self.overflows = 0 if math.isfinite(length) else self.overflows + 1
+        if not math.isfinite(loss) or self.overflows > FP16_OVERFLOWS * self.args.fp16:
             what = f"the loss is {loss}" if not math.isfinite(loss) else "the gradient is not finite"
             raise UserError(
                 f"{what} at step {self.state.global_step + 1}, so that step was not applied and no model was saved. "

@@ -8,6 +8,7 @@ from snaketune.config import Config
 from snaketune.config.references import user_function
 from snaketune.config.section import listed
 from snaketune.errors import UserError, nearest
+from snaketune.stages import pins
 from snaketune.stages.graph import Stage
 
 DEFINED = r"(?m)^(?:async )?def (\w+)"
@@ -27,11 +28,20 @@ def extra_packages(config: Config, stages: Iterable[Stage]) -> dict[str, str]:
     return found
 
 
+def require_adapter(config: Config, name: str) -> None:
+    """Whether a Hub base is an adapter, which could be continued in 4 bits, cannot be told from the config."""
+    bare = config.quantized(name) and not config.adapter_owner(name)
+    if bare and not pins.adapter_folder(config.base_of(name), weights=False):
+        raise UserError(f"models.{name}.quantize: 4-bit weights cannot be trained themselves. Add `lora:`.")
+
+
 def require(config: Config, stages: list[Stage], write_access: bool = True) -> None:
     """Trying `write_access` creates the repos that are to be pushed to."""
     for package, key in extra_packages(config, stages).items():
         if importlib.util.find_spec(package) is None:
             raise UserError(f"{key}: needs {package}, which is not installed. Run `pip install {package}`.")
+    for stage in (stage for stage in stages if stage.kind == "models"):
+        require_adapter(config, stage.name)
     code = [reward.name for stage in stages if stage.kind == "models" for reward in config.models[stage.name].rewards]
     code += [metric for stage in stages if stage.kind == "evals" for metric in config.evals[stage.evaluation].metrics]
     for file, function in filter(None, map(user_function, dict.fromkeys(code))):

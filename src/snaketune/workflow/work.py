@@ -9,6 +9,7 @@ from snaketune.stages import pins
 from snaketune.stages.files import RESULTS, read_json, write_text
 from snaketune.stages.graph import Stage
 from snaketune.terminal import say
+from snaketune.workflow import preflight
 
 
 def do(config: Config, stage: Stage, out: Path, key: str) -> None:
@@ -24,6 +25,7 @@ def do(config: Config, stage: Stage, out: Path, key: str) -> None:
         for evaluation in config.evals_of(stage.name):
             if config.evals[evaluation].data in config.models[stage.name].data:
                 require_test_rows(config, evaluation)
+        preflight.require_adapter(config, stage.name)
         launch.train(config, stage.name, out)
     elif stage.kind in ("baselines", "evals"):
         from snaketune.evaluation import run
