@@ -44,7 +44,7 @@ def brevity(data: Path) -> Json:
 
 
 def planted(data: Path) -> Json:
-    """Replies of equal length that differ in the kind of one word: a size is preferred to a colour, unlike in the base."""
+    """Replies of equal length that differ in the kind of one word. A size is preferred; the base prefers a colour."""
     draw, rows = random.Random(0), []
     for thing, asked in ((thing, asked) for thing in THINGS for asked in ASKED):
         for opening in ("I think of it as", "Most would call it"):

@@ -11,7 +11,7 @@ from datasets import Dataset
 from trl import GRPOTrainer
 
 from snaketune.data.rows import before_last_reply, reference_reply
-from snaketune.models import forward, fused, generation, loading
+from snaketune.models import forward, fused, generation, loading, products
 from snaketune.models.sampling import Sampler
 from snaketune.tasks.metric import Prediction
 from snaketune.tokens.store import TokenRows, Tokens
@@ -133,7 +133,7 @@ class Trainer(Stepwise, GRPOTrainer):
         else:
             seeds = [(self.args.seed, self.state.global_step, number) for number in range(len(prompts))[self._mine]]
             limits, sampler = [self.max_completion_length] * len(own), Sampler(self.args, seeds)
-            with self.not_training(self.model):
+            with self.not_training(self.model), products.installed(self.model):
                 replies = generation.generate(self.model, own, limits, self.eos_token_ids, self.share, sampler=sampler)
         return gather_object(replies), scores and gather_object(scores), None
 

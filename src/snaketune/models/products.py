@@ -1,0 +1,56 @@
+"""Quicker fp32 products on AMD's processors, where no gradient is needed.
+
+PyTorch gives those products to MKL, which keeps its best kernels for Intel's processors.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FEW_ROWS = 128
+"""Up to here, MKL on Zen 3 is quicker with the weights on the left: 1.6 times at 16 rows."""
+
+
+@cache
+def _is_amd() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "AuthenticAMD" in info.read_text()
+
+
+def install(model: Any) -> dict[torch.nn.Linear, Any]:
+    """Returns each changed layer with the forward pass that it had."""
+    if not _is_amd() or torch.is_autocast_enabled("cpu"):
+        return {}
+    wide = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    layers = [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
+    before = {layer: layer.forward for layer in layers if layer.weight.is_cpu and layer.weight.dtype == torch.float32}
+    for layer in before:
+        layer.forward = partial(_through_onednn if wide else _weights_first, layer)  # type: ignore[method-assign]
+    return before
+
+
+@contextmanager
+def installed(model: Any) -> Iterator[None]:
+    """For a model that trains before and after."""
+    before = install(model)
+    try:
+        yield
+    finally:
+        for layer, forward in before.items():
+            layer.forward = forward  # type: ignore[method-assign]
+
+
+def _through_onednn(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")
+
+
+def _weights_first(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if len(rows) > FEW_ROWS:
+        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+    outputs = (layer.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
+    return outputs if layer.bias is None else outputs + layer.bias
