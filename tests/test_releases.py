@@ -113,7 +113,19 @@ def test_a_release_run_by_itself_is_never_judged_on_an_earlier_models_scores(wor
 def test_losses_over_different_tokens_choose_no_best_model(workspace):
     releases = {"r": {"model": "m", "best": {"eval": "e", "metric": "loss"}}}
     workspace.build(models={"m": model(matrix={"train_on": ["last", "all"]})}, evals=EVALS, releases=releases)
-    assert "over the same tokens" in workflow.plan().verdicts["releases/r"].withheld[0]
+    assert "other rows or tokens" in workflow.plan().verdicts["releases/r"].withheld[0]
+
+
+def test_the_best_model_is_chosen_on_the_rows_that_all_scored(workspace):
+    release = {"model": ["skips", "tries"], "best": {"eval": "e", "metric": "loss"}}
+    workspace.write(models=dict.fromkeys(release["model"], model()), evals=EVALS, releases={"r": release})
+    config = workflow.plan().config
+    for name, value, n, scores in (("skips", 2, 1, [2, "too_long"]), ("tries", 5, 2, [1, 9])):
+        folder = Path("results/evals/e", name)
+        tiny.write_rows(folder / "metrics.json", [{"loss": {"value": value, "n": n}}])
+        tiny.write_rows(folder / "summary.json", [{"lower_is_better": ["loss"]}])
+        tiny.write_rows(folder / "predictions.jsonl", [{"scores": {"loss": each}, "tokens": 3} for each in scores])
+    assert (gates.chosen(config, "r"), gates.failed(config, "r")) == ("tries", ())
 
 
 def test_a_sweep_shares_its_data_and_a_release_takes_the_best(workspace):

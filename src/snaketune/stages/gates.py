@@ -1,6 +1,8 @@
 """A release's gates, and its choice among models. They read finished evaluations only, so planning can judge them."""
 
+import json
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from snaketune.config import Config
@@ -29,18 +31,17 @@ def chosen(config: Config, name: str) -> str:
     release = config.releases[name]
     if (best := release.best) is None:
         return release.model[0]
-
-    def merit(model: str) -> float:
-        value = _figure(best, model, "value")
-        return -math.inf if value is None else value * _direction(best, model)
-
-    return max(release.model, key=merit)
+    values = _comparable(best, release.model)
+    return max(values, key=lambda model: values[model] * _direction(best, model), default=release.model[0])
 
 
 def checks(config: Config, name: str) -> list[Check]:
     release, model = config.releases[name], chosen(config, name)
     found = [check for gate in release.require for check in (*_checks(gate, model), *_enough_rows(gate, model))]
-    return found + (_choice(release.best, model, release.model) if release.best else [])
+    if (best := release.best) and not _comparable(best, release.model):
+        value = "missing" if _figure(best, model, "value") is None else "over other rows or tokens for each model"
+        found.append(Check(f"{best.eval}: {best.metric}", value, "comparable, to choose by", False))
+    return found
 
 
 def failed(config: Config, name: str) -> tuple[str, ...]:
@@ -74,14 +75,23 @@ def _enough_rows(gate: Gate, model: str) -> list[Check]:
     return [Check(f"{gate.eval}: {gate.metric}", value, "from at least half", False)] if lost > scored else []
 
 
-def _choice(best: Best, model: str, among: list[str]) -> list[Check]:
-    metric = f"{best.eval}: {best.metric}"
-    if _figure(best, model, "value") is None:
-        return [Check(metric, "missing", "there to choose by", False)]
-    part, unit = ("tokens", "tokens") if best.metric == "loss" else ("n", "rows")
-    sizes = {_figure(best, each, part) or 0 for each in among if _figure(best, each, "value") is not None}
-    value = f"over {min(sizes):,} {unit} for one model and {max(sizes):,} for another"
-    return [Check(metric, value, f"over the same {unit} to choose by", False)] if len(sizes) > 1 else []
+def _comparable(best: Best, models: list[str]) -> dict[str, float]:
+    """The values to choose by. If the models scored different rows, they are means over those that all scored."""
+    values = {model: value for model in models if (value := _figure(best, model, "value")) is not None}
+    if len({(_figure(best, model, "n"), _figure(best, model, "tokens")) for model in values}) < 2:
+        return values
+    rows = zip(*(_scores(best, model) for model in values), strict=True)
+    shared = [row for row in rows if all(weight == row[0][1] > 0 for _, weight in row)]
+    total = sum(row[0][1] for row in shared)
+    return {model: sum(math.prod(row[n]) for row in shared) / total for n, model in enumerate(values) if shared}
+
+
+def _scores(best: Best, model: str) -> Iterator[tuple[float, int]]:
+    """Each row's score and weight, which is 0 if it has none."""
+    with (RESULTS / "evals" / best.eval / model / "predictions.jsonl").open("rb") as file:
+        for entry in map(json.loads, file):
+            score = entry["scores"].get(best.metric, "")
+            yield (0, 0) if isinstance(score, str) else (score, entry["tokens"] if best.metric == "loss" else 1)
 
 
 def _figure(reader: Gate | Best, model: str, part: str) -> float | None:
