@@ -74,7 +74,7 @@ def compare(work: str, options: argparse.Namespace, folder: Path) -> None:
     train = workloads.TRAIN | {"max_steps": options.steps}
     config = {
         "datasets": {work: workloads.datasets(options.data)[work]},
-        "models": {work: {"base": options.base, "data": work, "train": train}},
+        "models": {work: {"base": options.base, "data": work, "train": train, "group_size": options.group_size}},
     }
     plan, base = workloads.enter(folder, config), str(pins.base_folder(options.base))
     rows, model = TokenRows(Path("results/tokens", work), "train"), plan.config.models[work]
@@ -108,6 +108,7 @@ def main() -> None:
     parser.add_argument("--work", nargs="+", default=["spider", "agent", "gsm8k"])
     parser.add_argument("--trl", nargs="+", default=list(TRL), choices=TRL)
     parser.add_argument("--base", default=workloads.BASE, help="a Hub name, or a folder's absolute path")
+    parser.add_argument("--group-size", type=int, help="default: snaketune's own")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()

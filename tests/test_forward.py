@@ -6,7 +6,18 @@ import tiny
 import torch
 
 from snaketune.config.models import Model
-from snaketune.models import adapters, attention, forward, fused, generation, hardware, in_place, loading, suitability
+from snaketune.models import (
+    adapters,
+    attention,
+    forward,
+    fused,
+    generation,
+    hardware,
+    in_place,
+    loading,
+    products,
+    suitability,
+)
 from snaketune.tokens import tree
 from snaketune.tokens.encoding import Sequence
 from snaketune.tokens.order import Schedule
@@ -125,6 +136,21 @@ def test_an_evaluation_leaves_4_bit_gradients_as_they_were(tmp_path):
     with torch.no_grad():
         forward.log_probs(model.eval(), rows[:1], share=False)
     assert_same(alone(model.train(), rows), before, 1e-6)
+
+
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_products_for_amd_are_the_layers_own_and_come_off_again(monkeypatch, capability, bias):
+    monkeypatch.setattr(products, "_is_amd", lambda: True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(24, 40, bias=bias)
+    own, inputs = layer.forward, [torch.randn(*rows, 24) for rows in ((1,), (3, 5), (2, products.FEW_ROWS))]
+    with torch.no_grad(), products.installed(layer):
+        assert layer.forward != own
+        for each in inputs:
+            torch.testing.assert_close(layer(each), own(each))
+    assert layer.forward == own
 
 
 def test_the_cpus_bf16_attention_is_the_fused_kernels():
