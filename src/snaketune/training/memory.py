@@ -99,6 +99,9 @@ class Estimate:
         # Kept for each token: both norms' inputs and outputs; queries, keys, values and attention's output; the MLP's
         # gate, value and product.
         layer = 2 * residual + half * (2 * hidden + 2 * queries + 2 * keys + 3 * inner)
+        if self.adapter and self.hardware.device.type == "cpu":
+            # An adapter's passing results leave holes in glibc's heap: about one for each linear layer's output.
+            layer += half * (2 * hidden + queries + 2 * keys + 2 * inner)
         layers = config.num_hidden_layers
         token = layers * residual + 3 * layer if self.checkpointing else (layers + 2) * layer
         if self.padded_rows:
