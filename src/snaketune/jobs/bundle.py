@@ -22,7 +22,9 @@ import os, sys, tarfile, tempfile
 from huggingface_hub import hf_hub_download
 archive = hf_hub_download(os.environ["SNAKETUNE_REPO"], "{BUNDLE}", repo_type="dataset")
 os.chdir(tempfile.mkdtemp())
-tarfile.open(archive).extractall(filter="data")
+tar = tarfile.open(archive)
+tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python 3.11.2 has no filters
+tar.extractall()
 os.environ["PYTHONPATH"] = os.path.abspath("{RUNTIME}")
 os.execv(sys.executable, [sys.executable, "-m", "snaketune.jobs.machine"])
 """
