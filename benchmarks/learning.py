@@ -11,8 +11,10 @@ from typing import Any
 import workloads
 
 from snaketune import workflow
+from snaketune.config.document import Document
 
 Json = dict[str, Any]
+RECIPES = Path(__file__).resolve().parents[1] / "config/recipes"
 LORA = {"r": 16, "lora_alpha": 32}
 THINGS = [f"a {thing}" for thing in ("river", "lamp", "horse", "window", "violin", "bridge", "clock", "forest", "boat")]
 ASKED = ("What is {}?", "Describe {}.", "Tell me about {}.", "Why do people like {}?", "What is {} good for?")
@@ -58,6 +60,15 @@ def planted(data: Path) -> Json:
     }
 
 
+def spider(data: Path) -> Json:
+    """SFT of every weight, tested on databases that training has not seen."""
+    return {
+        "datasets": {"spider": workloads.datasets(data)["spider"]},
+        "models": {"sql": model("spider", 24, 2e-4, 16)},
+        "evals": {"e": {"data": "spider", "metrics": ["loss", "sql_execution"], "limit": 100}},
+    }
+
+
 def oasst(data: Path) -> Json:
     pairs = {"source": str(data / "oasst1/messages.jsonl"), "builder": "oasst_pairs", "split": {"test": 0.35}}
     short = {"max_length": 384}
@@ -93,12 +104,22 @@ def cascade(data: Path) -> Json:
     }
 
 
-CHECKS = {check.__name__: check for check in (brevity, planted, oasst, cascade)}
+def medication(data: Path) -> Json:
+    """The small recipe, with more steps and more test episodes. `environment` is the plain mean of its rewards."""
+    (document := Document()).read(RECIPES / "medication-grpo-small.yaml")
+    config = document.values
+    config["datasets"]["episodes"]["episodes"]["test"] = 96
+    config["models"]["grpo"]["train"]["max_steps"] = 16
+    config["evals"]["plans"] |= {"models": "grpo", "metrics": ["environment", *config["evals"]["plans"]["metrics"]]}
+    return config | {"releases": {}}
+
+
+CHECKS = {check.__name__: check for check in (spider, brevity, planted, oasst, cascade, medication)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=lambda path: Path(path).resolve(), help="holds gsm8k, oasst1 and tau_airline")
+    parser.add_argument("data", type=lambda path: Path(path).resolve(), help="holds the public datasets")
     parser.add_argument("folder", type=lambda path: Path(path).resolve(), help="gets a workspace for each check")
     parser.add_argument("--check", nargs="+", default=list(CHECKS), choices=CHECKS)
     options = parser.parse_args()
