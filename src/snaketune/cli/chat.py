@@ -2,17 +2,20 @@
 
 import argparse
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from snaketune import workflow
 from snaketune.cli.show import harmless
+from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.errors import BadRow, UserError, nearest
+from snaketune.stages.files import RESULTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a model of the config")
-    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--system", metavar="TEXT", help="default: the one that all its training rows have, if any")
     parser.add_argument("--temperature", type=float, default=0, help="default: 0, which is greedy, as in evaluation")
     parser.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="default: 512")
     parser.add_argument("--configfile", type=Path, action="append", default=[], help="in place of config/config.yaml")
@@ -40,7 +43,10 @@ def main(options: argparse.Namespace) -> None:
     weights = (loading.trained_weights if trained else loading.starting_weights)(config, name)
     encoder = Encoder(tokenizer_for(config, name, trained, []), context_length(weights.folder) or 2**31)
     model, stops = inference.load(weights, hardware.for_evaluation()), [encoder.stop_id, *loading.stops_of(weights)]
-    opening = [{"role": "system", "content": options.system}] if options.system else []
+    system = _system_of(config.models[name].data) if options.system is None else options.system
+    if system and options.system is None:
+        print("(with the system message of its training rows; --system '' leaves it out)", file=sys.stderr)
+    opening = [{"role": "system", "content": system}] if system else []
     messages = list(opening)
     while (line := _read()) is not None:
         if line.strip() == "/new":
@@ -55,6 +61,17 @@ def main(options: argparse.Namespace) -> None:
             if cut:
                 print("(the oldest turns no longer fit, and are left out)", file=sys.stderr)
             messages = [*asked, {"role": "assistant", "content": _reply(model, encoder, prompt, stops, options)}]
+
+
+def _system_of(datasets: Iterable[str]) -> str | None:
+    """The system message, if every training row opens with the same one."""
+    shared = None
+    for row in (row for name in datasets for row in read_rows(RESULTS / "datasets" / name / "train.jsonl")):
+        turns = before_last_reply(row)
+        if not turns or turns[0]["role"] != "system" or shared not in (None, turns[0]["content"]):
+            return None
+        shared = turns[0]["content"]
+    return shared
 
 
 def _read() -> str | None:
