@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from snaketune.config import Config
-from snaketune.config.releases import Best, Gate
+from snaketune.config.releases import Best, Gate, Release
 from snaketune.config.spelling import spell
 from snaketune.stages.files import RESULTS, read_json
 
@@ -28,20 +28,14 @@ class Check(NamedTuple):
 
 
 def chosen(config: Config, name: str) -> str:
-    release = config.releases[name]
-    if (best := release.best) is None:
-        return release.model[0]
-    values = _comparable(best, release.model)
-    return max(values, key=lambda model: values[model] * _direction(best, model), default=release.model[0])
+    return _choice(config.releases[name])[0]
 
 
 def checks(config: Config, name: str) -> list[Check]:
-    release, model = config.releases[name], chosen(config, name)
+    release = config.releases[name]
+    model, undecided = _choice(release)
     found = [check for gate in release.require for check in (*_checks(gate, model), *_enough_rows(gate, model))]
-    if (best := release.best) and not _comparable(best, release.model):
-        value = "missing" if _figure(best, model, "value") is None else "over other rows or tokens for each model"
-        found.append(Check(f"{best.eval}: {best.metric}", value, "comparable, to choose by", False))
-    return found
+    return found + undecided
 
 
 def failed(config: Config, name: str) -> tuple[str, ...]:
@@ -73,6 +67,17 @@ def _enough_rows(gate: Gate, model: str) -> list[Check]:
     scored, lost = _figure(gate, model, "n") or 0, sum(_figure(gate, model, cause) or 0 for cause in LOST)
     value = f"from {scored:,} of {scored + lost:,} rows"
     return [Check(f"{gate.eval}: {gate.metric}", value, "from at least half", False)] if lost > scored else []
+
+
+def _choice(release: Release) -> tuple[str, list[Check]]:
+    """The model to release, with a failed check if `best` has nothing to choose by."""
+    first = release.model[0]
+    if (best := release.best) is None:
+        return first, []
+    if values := _comparable(best, release.model):
+        return max(values, key=lambda model: values[model] * _direction(best, model)), []
+    value = "missing" if _figure(best, first, "value") is None else "over other rows or tokens for each model"
+    return first, [Check(f"{best.eval}: {best.metric}", value, "comparable, to choose by", False)]
 
 
 def _comparable(best: Best, models: list[str]) -> dict[str, float]:
