@@ -14,7 +14,7 @@ from snaketune import workflow
 from snaketune.config.document import Document
 
 Json = dict[str, Any]
-RECIPES = Path(__file__).resolve().parents[1] / "config/recipes"
+RECIPES = workflow.bundled() / "config/recipes"
 LORA = {"r": 16, "lora_alpha": 32}
 THINGS = [f"a {thing}" for thing in ("river", "lamp", "horse", "window", "violin", "bridge", "clock", "forest", "boat")]
 ASKED = ("What is {}?", "Describe {}.", "Tell me about {}.", "Why do people like {}?", "What is {} good for?")
