@@ -1,41 +1,106 @@
 """Adds a LoRA adapter that reaches what it was asked to reach, and merges one back."""
 
+import copy
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from transformers.pytorch_utils import Conv1D
 
 from snaketune.errors import UserError, first_line
+from snaketune.models import four_bits, reach, vocabulary
+from snaketune.terminal import say
+
+NOT_FOR_BARE_WEIGHTS = ("lora_dropout", "lora_bias", "use_dora", "fan_in_fan_out")
+"""PEFT adapts experts as weights and not as layers, and these settings need a layer."""
 
 
-def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None) -> Any:
-    """`new_stop_id` is a stop token that the base does not end on. LoRA cannot reach its row, so that is trained."""
+def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None, new_ids: Sequence[int] = ()) -> Any:
+    """On what text reaches. LoRA cannot reach a token's rows, so those of `new_ids` are trained themselves, as is that
+    of `new_stop_id`, a stop token that the base does not end on.
+    """
     scores = hasattr(model, "score")
     head = model.score if scores else model.get_output_embeddings()
-    modules = dict(model.named_modules())
-    linear = [name for name, m in modules.items() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
-    choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
     settings = {"target_modules": "all-linear"} | settings
+    kind = {"task_type": "SEQ_CLS" if scores else "CAUSAL_LM"}
+    try:
+        _check(model, head, settings)
+        stops = (
+            []
+            if new_stop_id is None or settings.keys() & {"modules_to_save", "trainable_token_indices"}
+            else [new_stop_id]
+        )
+        if new_ids:
+            before = vocabulary.size(model)
+            vocabulary.grow(model, max(new_ids) + 1)
+            settings["trainable_token_indices"] = vocabulary.trained_rows(model, settings, [*new_ids, *stops], before)
+        elif stops:
+            tied = head.weight is model.get_input_embeddings().weight
+            head_name = next(name for name, module in model.named_modules() if module is head)
+            settings["trainable_token_indices"] = stops if tied else {head_name: stops}
+        if apart := reach.of(model).apart:
+            settings["exclude_modules"] = _excluding(apart, settings.get("exclude_modules"))
+        with torch.device("meta" if model.device.type == "meta" else "cpu"):
+            adapted = get_peft_model(model, LoraConfig(**kind, **settings))
+    except (ValueError, TypeError, re.error) as error:
+        raise UserError(f"lora: PEFT refuses these settings: {first_line(error)}") from error
+    if apart and settings["target_modules"] == "all-linear":
+        _name_targets(adapted, model)
+    reach.freeze(model)
+    return adapted
+
+
+def _check(model: Any, head: Any, settings: dict[str, Any]) -> None:
+    modules = dict(model.named_modules())
+    text = {name: module for name, module in modules.items() if not reach.of(model).misses(name)}
+    linear = [name for name, m in text.items() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
+    choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+    # PEFT takes the names that experts have in a checkpoint for the stacked weights that they become.
+    converted = LoraConfig(**copy.deepcopy(settings))
+    convert_peft_config_for_transformers(converted, model, None)
+    bare = sorted(converted.target_parameters or ())
     for key in ("target_modules", "exclude_modules", "modules_to_save"):
         wanted = settings.get(key) or []
         for pattern in [wanted] if isinstance(wanted, str) else wanted:
             rule = pattern if isinstance(wanted, str) else rf"(.*\.)?{re.escape(pattern)}"
-            matched = [module for name, module in modules.items() if re.fullmatch(rule, name)]
-            if not matched and pattern != "all-linear":
+            matched = [name for name in modules if re.fullmatch(rule, name)]
+            taken = (
+                converted.target_modules != wanted
+                if isinstance(wanted, str)
+                else pattern not in converted.target_modules
+            )
+            if not matched and pattern != "all-linear" and not (key == "target_modules" and bare and taken):
                 raise UserError(f"lora.{key}: '{pattern}' matches no layer. List some of: {choices}.")
-            if key == "target_modules" and head in matched:
+            if key == "target_modules" and any(modules[name] is head for name in matched):
                 raise UserError(f"lora.{key}: '{pattern}' is the output layer. Put it in `modules_to_save` instead.")
-    if new_stop_id is not None and not settings.keys() & {"modules_to_save", "trainable_token_indices"}:
-        tied = head.weight is model.get_input_embeddings().weight
-        head_name = next(name for name, module in modules.items() if module is head)
-        settings["trainable_token_indices"] = [new_stop_id] if tied else {head_name: [new_stop_id]}
-    try:
-        adapted = get_peft_model(model, LoraConfig(task_type="SEQ_CLS" if scores else "CAUSAL_LM", **settings))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"lora: PEFT refuses these settings: {first_line(error)}") from error
-    return adapted
+            if key != "exclude_modules" and matched and not text.keys() & matched:
+                say(f"warning: lora.{key}: '{pattern}' matches only layers that text never reaches, which do not train")
+    weights = [name for name, _ in model.named_parameters()]
+    adapted = [each for each in bare if any(f".{name}".endswith(f".{each}") for name in weights)]
+    if adapted and (setting := next((name for name in NOT_FOR_BARE_WEIGHTS if settings.get(name)), None)):
+        raise UserError(
+            f"lora.{setting}: PEFT cannot apply it to this model's stacked weights ({', '.join(adapted)}). "
+            f"Remove it, or set `target_modules` to some of: {choices}."
+        )
+
+
+def _excluding(apart: Sequence[str], given: str | list[str] | None) -> str:
+    """One pattern for what the user excludes and what text does not reach."""
+    theirs = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given or ()]
+    return "|".join([*theirs, *(rf"{re.escape(part)}(\..*)?" for part in apart)])
+
+
+def _name_targets(adapted: Any, model: Any) -> None:
+    """PEFT lists the towers' layers among all linear ones, and a server refuses an adapter that names such."""
+    config, names = adapted.peft_config["default"], adapted.base_model.targeted_module_names
+    short = copy.copy(config)
+    short.target_modules = {name.rpartition(".")[2] for name in names}
+    matched = {name for name, _ in model.named_modules() if check_target_module_exists(short, name)}
+    config.target_modules = short.target_modules if matched == set(names) else set(names)
 
 
 def leave_casts_to_autocast(model: Any) -> None:
@@ -51,25 +116,11 @@ def merged(model: Any) -> Any:
     A 4-bit layer is first expanded to the very weights that the adapter was trained on. Merging into the 4-bit
     weights would round the update away, and merging into the original base would fit it to other weights.
     """
-    from bitsandbytes.functional import dequantize_4bit
-    from bitsandbytes.nn import Linear4bit
-
-    inner = model.get_base_model()
-    if not any(isinstance(module, Linear4bit) for module in inner.modules()):
+    if not four_bits.are_in(model.get_base_model()):
         return model.merge_and_unload(safe_merge=True)
-    from peft import get_peft_model_state_dict, set_peft_model_state_dict
-
     config, state = model.peft_config["default"], get_peft_model_state_dict(model, save_embedding_layers=False)
     inner = model.unload()
-    for name, module in list(inner.named_modules()):
-        if isinstance(module, Linear4bit):
-            plain = torch.nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
-            plain.weight = torch.nn.Parameter(dequantize_4bit(module.weight.data, module.weight.quant_state).float())
-            plain.bias = module.bias
-            inner.set_submodule(name, plain)
-    del inner.config.quantization_config, inner.hf_quantizer, inner.quantization_method
-    inner.is_quantized = inner.is_loaded_in_4bit = False
-    inner._weight_conversions = None
+    four_bits.expand(inner, torch.float32)
     model = get_peft_model(inner, config)
     set_peft_model_state_dict(model, state)
     return model.merge_and_unload(safe_merge=True)

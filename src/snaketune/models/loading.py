@@ -1,21 +1,26 @@
 """Loads a model whole, or fails. Nothing is ever put in the place of a part that is missing."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
 from snaketune.config import Config
-from snaketune.errors import UserError
+from snaketune.errors import UserError, first_line
+from snaketune.models import adapter_files, classes, four_bits, reach, saving, vocabulary
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
 from snaketune.stages.files import RESULTS, read_json
+from snaketune.terminal import say
 from snaketune.tokens.templates import cannot_load, load_tokenizer
 
 MERGED_START = "base"
 """Inside a model's folder: its parent with the adapter merged in, where a new adapter was trained on top of that."""
+
+_REACHES: dict[tuple[Any, str], reach.Reach] = {}
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class Weights:
     quantized: bool = False
     trust_remote_code: bool = False
     reward_model: bool = False
+    new_ids: tuple[int, ...] = ()
+    """Tokens that the weights may lack. They get rows, which an adapter that trains then holds."""
 
 
 def base_weights(config: Config, name: str, download: bool = True) -> Weights:
@@ -53,25 +60,115 @@ def starting_weights(config: Config, name: str) -> Weights:
     return replace(weights, trust_remote_code=config.trusts_code(name))
 
 
+def empty(folder: Path, trust_remote_code: bool) -> Any:
+    """What `load` would give, on the meta device and from the config alone."""
+    config = classes.config_of(folder, trust_remote_code)
+    return _empty(folder, classes.choices(folder, config)[0], config, trust_remote_code)
+
+
+def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32) -> Any:
+    build = partial(classes.bare, auto, config, trust_remote_code)
+    try:
+        model = build(dtype)
+    except Exception as error:
+        raise cannot_load(f"the model in {folder}", error) from error
+    if (key := (type(model), config.to_json_string())) not in _REACHES:
+        try:
+            _REACHES[key] = reach.find(build)
+        except Exception as error:
+            cause = first_line(error)[:200].rstrip(".")
+            if auto not in (AutoModelForCausalLM, AutoModelForSequenceClassification):
+                raise UserError(
+                    f"{folder}: {type(model).__name__} does not run on text alone ({cause}). Use another base."
+                ) from error
+            say(f"{type(model).__name__} fails a trial without weights ({cause}), so all of it is taken to read text")
+            _REACHES[key] = reach.Reach()
+    if attention := _REACHES[key].attention:
+        model = build(dtype, attn_implementation=attention)
+    model.text_reach = _REACHES[key]
+    reach.freeze(model)
+    return model
+
+
 def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_adapter: bool = False, **head: Any) -> Any:
     """In evaluation mode, with an empty generation config but for its stop tokens: only snaketune decides decoding.
 
+    What text does not reach is frozen. On the meta device no weight is read, and buffers have no values either.
     `head`, a `pad_token_id`, makes a language model a reward model, whose score layer starts at random.
     """
+    config, autos = _config_and_classes(weights, head)
     scores = weights.reward_model or bool(head)
-    options: dict[str, Any] = {"num_labels": 1, **head} if scores else {"generation_config": GenerationConfig()}
-    if weights.reward_model and weights.adapter:  # the model below may name no padding token, or another
-        options["pad_token_id"] = load_tokenizer(weights.adapter, weights.trust_remote_code).pad_token_id
-    if weights.quantized:
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    excused = "score." if scores and (head or weights.adapter) else "\0"
+    for auto in autos:
+        shape = _empty(weights.folder, auto, config, weights.trust_remote_code, dtype)
+        last = auto is autos[-1]
+        if not last and weights.adapter and not adapter_files.fits(weights.adapter, shape):
+            continue  # it was made for the class that holds the text alone
+        model, missing = _read(weights, auto, config, shape, hardware, dtype)
+        missing = sorted(key for key in missing if not key.startswith(excused))
+        if last or not missing or not all(map(reach.of(shape).misses, missing)):
+            break
+        say(f"{weights.folder} lacks the weights of its towers, so it is loaded as a model of text alone")
+    if scores and not hasattr(model, "score"):
+        raise UserError(f"{weights.folder}: {type(model).__name__} has no `score` layer. Use another base for rewards.")
+    if missing:
+        raise UserError(
+            f"{weights.folder}: lacks weights that would be left random: {', '.join(missing[:3])}"
+            f"{', ...' if len(missing) > 3 else ''}. Give a whole causal language model."
         )
+    model.generation_config = GenerationConfig(eos_token_id=stop_ids(weights.folder) or None)
+    model.text_reach = reach.of(shape)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # Otherwise one pass in evaluation mode repacks a 4-bit layer, and every later gradient is wrong.
+            module.support_avx512bf16_for_cpu = False
+    if weights.adapter:
+        model = adapter_files.attach(model, weights.adapter, trainable_adapter, bool(head), weights.new_ids)
+    else:
+        vocabulary.grow(model, max(weights.new_ids, default=0) + 1)
+    reach.freeze(causal_model(model))
+    return model.eval()
+
+
+def _config_and_classes(weights: Weights, head: dict[str, Any]) -> tuple[Any, list[Any]]:
+    if not weights.reward_model and not head:
+        config = classes.config_of(weights.folder, weights.trust_remote_code)
+        return config, classes.choices(weights.folder, config)
+    if weights.reward_model and weights.adapter:  # the model below may name no padding token, or another
+        head = {"pad_token_id": load_tokenizer(weights.adapter, weights.trust_remote_code).pad_token_id}
+    config = classes.config_of(weights.folder, weights.trust_remote_code, num_labels=1)
+    for part in (config, config.get_text_config()):
+        part.update(head)
+    auto = AutoModelForSequenceClassification
+    if type(config) not in auto._model_mapping and auto.__name__ not in (getattr(config, "auto_map", None) or {}):
+        raise UserError(
+            f"{weights.folder}: transformers has no class that scores with a '{config.model_type}' model. "
+            "Use another base for rewards."
+        )
+    return config, [auto]
+
+
+def _read(
+    weights: Weights, auto: Any, config: Any, shape: Any, hardware: Hardware, dtype: torch.dtype
+) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its files lack."""
+    packing = getattr(config, "quantization_config", None)
+    if packing and hardware.device.type == "meta":  # unpacking needs the values, and gives these plain layers
+        return shape, []
+    options: dict[str, Any] = {"generation_config": GenerationConfig()} if shape.can_generate() else {}
+    if weights.quantized and packing and not packing.get("load_in_4bit"):
+        raise UserError(f"{weights.folder}: is already quantized, as {packing.get('quant_method')}. Remove `quantize`.")
+    if weights.quantized:
+        options["quantization_config"] = four_bits.settings(shape, dtype)
     try:
-        model, report = (AutoModelForSequenceClassification if scores else AutoModelForCausalLM).from_pretrained(
+        model, report = auto.from_pretrained(
             weights.folder,
+            config=config,
             dtype=dtype,
             device_map={"": hardware.device},
             trust_remote_code=weights.trust_remote_code,
+            use_kernels=False,
+            attn_implementation=reach.of(shape).attention,
             output_loading_info=True,
             **options,
         )
@@ -79,54 +176,7 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
         raise
     except Exception as error:
         raise cannot_load(f"the model in {weights.folder}", error) from error
-    if scores and not hasattr(model, "score"):
-        raise UserError(f"{weights.folder}: {type(model).__name__} has no `score` layer. Use another base for rewards.")
-    excused = "score." if scores and (head or weights.adapter) else "\0"
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(excused)):
-        raise UserError(
-            f"{weights.folder}: lacks weights that would be left random: {', '.join(missing[:3])}"
-            f"{', ...' if len(missing) > 3 else ''}. Give a whole causal language model."
-        )
-    model.generation_config = GenerationConfig(eos_token_id=stop_ids(weights.folder) or None)
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            # Otherwise one pass in evaluation mode repacks a 4-bit layer, and every later gradient is wrong.
-            module.support_avx512bf16_for_cpu = False
-    if weights.adapter:
-        model = _with_adapter(model, weights.adapter, trainable_adapter, new_head=bool(head))
-    return model.eval()
-
-
-def _with_adapter(model: Any, folder: Path, trainable: bool, new_head: bool) -> Any:
-    from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
-
-    try:
-        config = PeftConfig.from_pretrained(folder)
-        config.inference_mode = not trainable
-        if new_head:  # what the adapter holds for the output layer has no place in a reward model
-            config.task_type = "SEQ_CLS"
-            config.modules_to_save = [name for name in config.modules_to_save or [] if name != "lm_head"]
-            if isinstance(config.trainable_token_indices, dict):
-                config.trainable_token_indices = {
-                    k: v for k, v in config.trainable_token_indices.items() if k != "lm_head"
-                } or None
-        model = get_peft_model(model, config)
-        for parameter in (each for each in model.parameters() if each.requires_grad and trainable):
-            parameter.data = parameter.data.float()  # or saved copies of half-precision layers would be rounded
-        saved, wanted = (
-            load_peft_weights(str(folder), "cpu"),
-            get_peft_model_state_dict(model, save_embedding_layers=False),
-        )
-        if missing := [key for key in wanted if key not in saved and not (new_head and ".score." in key)]:
-            raise UserError(
-                f"{folder}: the adapter lacks {missing[0]}. Give a whole one, or retrain with `snakemake -R`."
-            )
-        set_peft_model_state_dict(model, wanted | saved)
-    except (torch.OutOfMemoryError, UserError):
-        raise
-    except Exception as error:
-        raise cannot_load(f"the adapter in {folder}", error) from error
-    return model
+    return model, report["missing_keys"]
 
 
 def stop_ids(folder: Path) -> list[int]:
@@ -153,11 +203,12 @@ def is_reward_model(model: Any) -> bool:
 
 
 def is_tied(model: Any) -> bool:
-    return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
+    return saving.is_tied(model)
 
 
-def save(model: Any, folder: Path, state: dict[str, Any] | None = None) -> None:
-    """Save a whole model with a config that is true of it and holds no training-only setting."""
-    model.config.use_cache = True
-    model.config.tie_word_embeddings = is_tied(model)
-    model.save_pretrained(folder, state_dict=state)
+def save(model: Any, folder: Path, state: dict[str, Any] | None = None, source: Path | None = None) -> None:
+    """Save a whole model with a config that is true of it and holds no training-only setting.
+
+    `source` is the checkpoint that it came from, whose other tensors it keeps.
+    """
+    saving.whole(model, folder, state, source)

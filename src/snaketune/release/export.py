@@ -11,7 +11,7 @@ import torch
 
 from snaketune.config import Config
 from snaketune.errors import UserError
-from snaketune.models import adapters, forward, hardware, loading
+from snaketune.models import adapters, forward, hardware, loading, saving
 from snaketune.release import card, screening
 from snaketune.stages import gates, stamps
 from snaketune.stages.files import RESULTS, write_text
@@ -39,13 +39,14 @@ def export(config: Config, name: str, out: Path) -> None:
     rewritten = not release.adapter and (weights.adapter or release.dtype)
     if rewritten:
         model = adapters.merged(model) if weights.adapter else model
-        loading.save(model.to(getattr(torch, release.dtype or "float32")), out)
+        loading.save(model.to(getattr(torch, release.dtype or "float32")), out, source=weights.folder)
     del model
     for file in (stamps.read(source) or {})["files"]:
         replaced = rewritten and (file.startswith("adapter_") or TENSORS.fullmatch(file))
         if not replaced and file not in NOT_WEIGHTS and not file.startswith(f"{loading.MERGED_START}/"):
             (out / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / file, out / file)
+    saving.copy_side_files(weights.folder, out)
     whole = replace(weights, folder=out, adapter=None, quantized=False)
     found = _scores(
         loading.load(replace(weights, adapter=out) if release.adapter else whole, cpu, torch.float32), sample

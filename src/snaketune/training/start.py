@@ -11,22 +11,25 @@ from transformers import GenerationConfig, set_seed
 from snaketune.config import Config
 from snaketune.config.hub import hub_model
 from snaketune.errors import UserError
-from snaketune.models import adapters, loading
+from snaketune.models import adapters, four_bits, loading, saving
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
-from snaketune.stages.files import RESULTS, discard
+from snaketune.stages.files import RESULTS, discard, read_json
 from snaketune.terminal import say
 from snaketune.training import sharding
 
 SAMPLED = 1024
 """Values watched in each trainable tensor, to tell whether training moved it."""
+START_SAMPLE = "start_sample.pt"
+"""In a checkpoint: those values as the run began."""
 
 
 class Trainee:
     def __init__(self, config: Config, name: str, stop_id: int, pad_id: int | None, work: Path) -> None:
         self.config, self.name, self.stop_id, self.work = config, name, stop_id, work
         self.owner = config.adapter_owner(name)
-        self.start = loading.starting_weights(config, name)
+        new_ids = read_json(RESULTS / config.tokens_of(name) / "summary.json").get("added_token_ids", ())
+        self.start = replace(loading.starting_weights(config, name), new_ids=tuple(new_ids))
         self.stops = list(dict.fromkeys([stop_id, *loading.stops_of(self.start)]))
         self.merges_parent = self.owner == name and self.start.adapter is not None
         self.adapts = self.owner is not None or self.start.adapter is not None
@@ -39,7 +42,8 @@ class Trainee:
         if self.merges_parent and not (self.work / loading.MERGED_START).exists():
             draft = self.work / "merging"
             discard(draft)
-            loading.save(adapters.merged(loading.load(self.start, hardware, torch.float32)), draft)
+            parent = loading.load(replace(self.start, new_ids=()), hardware, torch.float32)
+            loading.save(adapters.merged(parent), draft, source=self.start.folder)
             draft.rename(self.work / loading.MERGED_START)
 
     def load(self, hardware: Hardware, checkpoint: Path | None) -> Any:
@@ -52,19 +56,25 @@ class Trainee:
         set_seed(self.config.seed_of(self.name))
         if not self.adapts:
             model = loading.load(replace(start, folder=checkpoint or start.folder), hardware, dtype, **head)
+            if four_bits.are_in(model):  # a base that was published so
+                four_bits.expand(model, dtype)
         else:
             weights = replace(start, quantized=self.config.quantized(self.name))
             if self.merges_parent:
                 weights = replace(weights, folder=self.work / loading.MERGED_START, adapter=None)
-            weights = replace(weights, adapter=checkpoint or weights.adapter)
+            adapter = checkpoint or weights.adapter
+            weights = replace(weights, adapter=adapter, new_ids=start.new_ids if adapter else ())
             model = loading.load(weights, hardware, hardware.dtype, trainable_adapter=True, **head)
             if weights.adapter is None:
                 known = scores or self.stop_id in loading.stop_ids(weights.folder)
                 if not known:
                     say("the base never stops on this template's stop token, so that token's row trains too")
                 set_seed(self.config.seed_of(self.name))
-                model = adapters.add(model, self.config.models[self.name].lora or {}, None if known else self.stop_id)
+                lora = self.config.models[self.name].lora or {}
+                model = adapters.add(model, lora, None if known else self.stop_id, start.new_ids)
             self._name_base(model.peft_config["default"])
+        if checkpoint and (checkpoint / START_SAMPLE).is_file():
+            _train_as_before(model, checkpoint)
         for parameter in trainable(model).values():
             parameter.data = parameter.data.to(dtype, copy=parameter.is_cpu)
         if scores:  # the layers below it may be frozen in half precision
@@ -94,14 +104,24 @@ class Trainee:
         if not writes:
             return
         if not self.adapts:
-            if loading.is_tied(model):
-                state = {name: value for name, value in state.items() if name not in model.all_tied_weights_keys}
-            loading.save(model, folder, state)
+            # A run that began in the class for text alone stays in it, since its checkpoints name weights by it.
+            source = None if saving.is_text_part(model, self.start.folder) else self.start.folder
+            loading.save(model, folder, state, source)
         else:
             model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
             loading.causal_model(model).generation_config.save_pretrained(folder)
             (folder / "README.md").unlink(missing_ok=True)
         shutil.copytree(RESULTS / self.config.tokens_of(self.name) / "tokenizer", folder, dirs_exist_ok=True)
+        for source in filter(None, (self.start.adapter, self.start.folder)):
+            saving.copy_side_files(source, folder)
+
+
+def _train_as_before(model: Any, checkpoint: Path) -> None:
+    """The saved optimizer has a place for each weight that the run began with, which once included towers."""
+    began_with = torch.load(checkpoint / START_SAMPLE, "meta")
+    for name, parameter in model.named_parameters():
+        if name in began_with:
+            parameter.requires_grad_(True)
 
 
 def trainable(model: Any) -> dict[str, torch.nn.Parameter]:

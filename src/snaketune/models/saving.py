@@ -1,0 +1,110 @@
+"""Saves a whole model as its base was laid out, with what the base holds beyond the weights of its class."""
+
+import copy
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+
+from snaketune.stages.files import read_json
+
+SIDE_FILES = ("*processor*.json", "*_config.json", "*.model")
+"""What prepares pictures and sound, and the vocabulary that converters read."""
+OURS = ("tokenizer_config.json", "generation_config.json", "adapter_config.json")
+PROCESSORS_TEMPLATE = "chat_template.json"
+
+
+def is_tied(model: Any) -> bool:
+    return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
+
+
+def is_text_part(model: Any, source: Path) -> bool:
+    """Whether the model is in a class that holds only the text's part of the checkpoint in `source`."""
+    saved = read_json(source / "config.json")
+    return "text_config" in saved and model.config.get_text_config() is model.config
+
+
+def whole(model: Any, folder: Path, state: dict[str, Any] | None, source: Path | None) -> None:
+    """With the tensors of `source` that the model's class has no place for, such as a head that drafts tokens."""
+    tied = is_tied(model)
+    for config in (model.config, model.config.get_text_config()):
+        config.use_cache, config.tie_word_embeddings = True, tied
+    state = model.state_dict() if state is None else state
+    held = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()  # a tied weight is named once
+    state = {name: value for name, value in state.items() if name in held or name not in model.all_tied_weights_keys}
+    places = _places(source) if source and not hasattr(model, "score") else {}
+    spare = _spare(model, places, source) if source and places else []
+    if not source or not spare:
+        model.save_pretrained(folder, state_dict=state)
+        return
+    published = {name: value.contiguous() for name, value in revert_weight_conversion(model, state).items()}
+    if (narrowed := is_text_part(model, source)) and not published.keys() <= places.keys():
+        model.save_pretrained(folder, state_dict=state)
+        return
+    kept = {name: _read(places[name], name) for name in spare if name not in published}
+    model.save_pretrained(folder, state_dict=published | kept, save_original_format=False)
+    if narrowed:
+        outer = AutoConfig.from_pretrained(source, dtype=model.dtype, tie_word_embeddings=tied)
+        outer.text_config = copy.deepcopy(model.config)
+        outer.text_config.architectures = None
+        outer.save_pretrained(folder)
+
+
+def _places(folder: Path) -> dict[str, Path]:
+    """The file of each tensor of the checkpoint that transformers reads from this folder."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (file := folder / name).is_file():
+            if file.suffix == ".bin":
+                return dict.fromkeys(torch.load(file, "meta", weights_only=True), file)
+            with safe_open(file, "pt") as tensors:
+                return dict.fromkeys(tensors.keys(), file)
+        if (index := folder / f"{name}.index.json").is_file():
+            return {tensor: folder / part for tensor, part in read_json(index)["weight_map"].items()}
+    return {}
+
+
+def _read(file: Path, name: str) -> torch.Tensor:
+    if file.suffix == ".bin":
+        return torch.load(file, "cpu", weights_only=True, mmap=True)[name].clone()
+    with safe_open(file, "pt") as tensors:
+        return tensors.get_tensor(name)
+
+
+def _spare(model: Any, places: dict[str, Path], source: Path) -> list[str]:
+    """The names that transformers' own renaming leads to no weight of the model."""
+    state, rules = dict.fromkeys(model.state_dict(), True), get_model_conversion_mapping(model)
+    renamings, converters = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
+    # The scales of a quantized checkpoint lie beside its weights, and were used up in expanding those.
+    packed = bool(read_json(source / "config.json").get("quantization_config"))
+    layers = tuple({name.rpartition(".")[0] + "." for name in state}) if packed else ()
+
+    def has_place(name: str) -> bool:
+        renamed = rename_source_key(name, renamings, converters, model.base_model_prefix, state)[0]
+        return name in state or renamed in state or renamed.startswith(layers)
+
+    return [name for name in places if not has_place(name)]
+
+
+def copy_side_files(source: Path, folder: Path) -> None:
+    """Into a folder that already has its tokenizer. Nothing there is replaced."""
+    files = {file for pattern in SIDE_FILES for file in source.glob(pattern) if file.name not in OURS}
+    files = {file for file in files if file.is_file() and "quant" not in file.name and not file.name.startswith(".")}
+    if any(b'"auto_map"' in file.read_bytes() for file in files if file.suffix == ".json"):
+        files |= set(source.glob("*.py"))
+    # A processor prefers this file to the tokenizer's template, and so would undo a change of template.
+    if (source / PROCESSORS_TEMPLATE).is_file() and _template(source) == _template(folder):
+        files.add(source / PROCESSORS_TEMPLATE)
+    for file in files:
+        if not (folder / file.name).exists():
+            shutil.copyfile(file, folder / file.name)
+
+
+def _template(folder: Path) -> Any:
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text("utf-8")
+    return read_json(file).get("chat_template") if (file := folder / OURS[0]).is_file() else None
