@@ -8,10 +8,16 @@ from hub_server import Hub
 from huggingface_hub import constants
 from workspaces import Workspace
 
+from snaketune.models import fast_paths
 from snaketune.stages import signals
 from snaketune.training.stepwise import Stepwise
 
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def no_path_is_proved_yet():
+    fast_paths.forget()
 
 
 @pytest.fixture

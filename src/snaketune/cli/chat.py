@@ -1,6 +1,7 @@
 """Try a model by hand, with the template that it was trained on. /new starts afresh, and Ctrl-D ends."""
 
 import argparse
+import secrets
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -36,9 +37,10 @@ def main(options: argparse.Namespace) -> None:
             raise UserError(f"models/{ancestor} is not current ({reason}). Build it: snakemake --cores 1 train_{name}")
 
     from snaketune.evaluation.run import tokenizer_for
-    from snaketune.models import hardware, inference, loading
+    from snaketune.models import hardware, inference, loading, suitability
     from snaketune.tokens.encoding import Encoder
     from snaketune.tokens.prepare import context_length
+    from snaketune.tokens.store import Tokens
 
     weights = (loading.trained_weights if trained else loading.starting_weights)(config, name)
     encoder = Encoder(tokenizer_for(config, name, trained, []), context_length(weights.folder) or 2**31)
@@ -47,7 +49,7 @@ def main(options: argparse.Namespace) -> None:
     if system and options.system is None:
         print("(with the system message of its training rows; --system '' leaves it out)", file=sys.stderr)
     opening = [{"role": "system", "content": system}] if system else []
-    messages = list(opening)
+    messages, share = list(opening), None
     while (line := _read()) is not None:
         if line.strip() == "/new":
             messages = list(opening)
@@ -60,7 +62,9 @@ def main(options: argparse.Namespace) -> None:
                 continue
             if cut:
                 print("(the oldest turns no longer fit, and are left out)", file=sys.stderr)
-            messages = [*asked, {"role": "assistant", "content": _reply(model, encoder, prompt, stops, options)}]
+            if share is None:
+                share = suitability.shares_prefixes(model, [Tokens.joined(prompt, [])])
+            messages = [*asked, {"role": "assistant", "content": _reply(model, encoder, prompt, stops, share, options)}]
 
 
 def _system_of(datasets: Iterable[str]) -> str | None:
@@ -81,22 +85,26 @@ def _read() -> str | None:
         return None
 
 
-def _reply(model: Any, encoder: Any, prompt: list[int], stops: list[int], options: argparse.Namespace) -> str:
+def _reply(
+    model: Any, encoder: Any, prompt: list[int], stops: list[int], share: bool, options: argparse.Namespace
+) -> str:
     import torch
-    from transformers import GenerationConfig, TextStreamer
+    from transformers import TextStreamer
+
+    from snaketune.models import generation, sampling
 
     class Streamer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             print(harmless(text), end="\n" if stream_end else "", flush=True)
 
     limit = min(options.max_new_tokens, encoder.max_length - len(prompt))
-    sampling = {"do_sample": True, "temperature": options.temperature, "top_k": 0} if options.temperature else {}
-    settings = GenerationConfig(max_new_tokens=limit, eos_token_id=stops, pad_token_id=stops[0], **sampling)
-    ids = torch.tensor([prompt], device=model.device)
-    streamer = Streamer(encoder.tokenizer, skip_prompt=True, skip_special_tokens=True)
-    made = model.generate(
-        input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=settings, streamer=streamer
+    seed = [[secrets.randbits(64)]]
+    sampler = sampling.Sampler(sampling.Settings(options.temperature), seed) if options.temperature else None
+    streamer = Streamer(encoder.tokenizer, skip_special_tokens=True)
+    (made,) = generation.generate(
+        model, [prompt], [limit], stops, share, sampler=sampler, heard=lambda _, new: streamer.put(torch.tensor(new))
     )
-    if made[0, -1].item() not in stops:
+    streamer.end()
+    if made[-1] not in stops:
         print(f"(no stop token within {limit:,} tokens)", file=sys.stderr)
-    return encoder.tokenizer.decode(made[0, len(prompt) :], skip_special_tokens=True)
+    return encoder.tokenizer.decode(made, skip_special_tokens=True)

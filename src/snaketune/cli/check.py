@@ -73,7 +73,7 @@ def _training(config: Config, name: str, card_gb: float | None) -> list[str]:
     import numpy as np
     import torch
 
-    from snaketune.models import forward, hardware, loading
+    from snaketune.models import forward, hardware
     from snaketune.tokens.order import Schedule
     from snaketune.tokens.store import TokenRows
     from snaketune.training import memory, settings, summaries
@@ -84,14 +84,14 @@ def _training(config: Config, name: str, card_gb: float | None) -> list[str]:
         dtype = torch.bfloat16 if spec.setting("bf16") or spec.setting("fp16") else torch.float32
         device = replace(device, device=torch.device("cuda"), dtype=dtype, name="a card", memory=int(card_gb * 1e9))
     schedule = Schedule(TokenRows(folder, "train"), spec, config.seed_of(name))
-    base = loading.base_weights(config, name, download=False).folder
-    estimate = memory.estimate(config, name, base, memory.longest_unit(spec, schedule.rows), device)
+    estimate = memory.of_run(config, name, schedule.rows, device)
     with tempfile.TemporaryDirectory() as scratch:
         settings.for_trl(config, name, Path(scratch), len(TokenRows(folder, "test")), use_cpu=True, fp16=False)
     first = min(schedule.steps, schedule.steps_per_epoch)
     steps = [_units(spec, schedule, step) for step in np.unique(np.linspace(0, first - 1, SAMPLED_STEPS).astype(int))]
     size = estimate.padded_rows or estimate.tokens_per_pass
-    computed = sum(n for step in steps for _, n in forward.passes_of_units(step, not estimate.padded_rows, size))
+    cutting = not estimate.padded_rows, size, forward.rules_for(estimate.shape.config)
+    computed = sum(n for step in steps for _, n in forward.passes_of_units(step, *cutting))
     ratio = sum(len(sequence.ids) for step in steps for unit in step for sequence in unit) / computed
     epochs = schedule.steps / schedule.steps_per_epoch
     return [
@@ -99,6 +99,7 @@ def _training(config: Config, name: str, card_gb: float | None) -> list[str]:
         f"tokens / tokens_computed about {ratio:.2f}x{', or more with shorter replies' * (spec.method == 'grpo')}",
         f"memory on {device}: {estimate}{', with activation checkpointing' if estimate.checkpointing else ''}",
         *([] if estimate.fits else [f"warning: that does not fit. {estimate.remedies()}"]),
+        *([f"warning: {problem}"] if spec.resources.gpu and (problem := hardware.unusable_card()) else []),
     ]
 
 

@@ -8,30 +8,82 @@ token's log-probability, its score for the text before that token.
 import functools
 import inspect
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from snaketune.models import attention, head
+from snaketune.models import attention, experts, head, long_rows, mixers
+from snaketune.models.hardware import to_device
 from snaketune.models.loading import causal_model, is_reward_model
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
+
+LOGIT_FACTORS = {"logit_scale": 1, "output_multiplier": 1, "lm_head_multiplier": 1, "logits_scaling": -1}
+"""Settings by which configs scale their logits, each with its exponent."""
 
 
 class Scores(NamedTuple):
     log_probs: torch.Tensor
     """Of every trained token, sequence after sequence."""
     balance_loss: torch.Tensor | None = None
-    """A mixture of experts' own loss for using them unevenly."""
+    """A mixture of experts' loss for using them unevenly, on these sequences alone."""
+    routing: experts.Routing | None = None
+
+
+@dataclass
+class State:
+    """What hooks inside a model need to know of the latest pass. It lasts through that pass's backward pass."""
+
+    own_attention: list[tuple[Any, str]]
+    mixers: list[Any] = field(default_factory=list)
+    paths: Any = None
+    long: torch.Tensor | None = None
+    positions: torch.Tensor | None = None
+    laid_out: bool = False
+
+    def begin(self, laid_out: bool, positions: torch.Tensor | None = None, long: Any = None, paths: Any = None) -> None:
+        """A pass with a layout goes through snaketune's attention, and any other through the model's own."""
+        self.positions, self.long, self.paths = positions, long, paths
+        if laid_out != self.laid_out:
+            for config, own in self.own_attention:
+                config._attn_implementation = attention.NAME if laid_out else own
+            self.laid_out = laid_out
+
+
+def state_of(model: Any) -> State:
+    inner = causal_model(getattr(model, "module", model))
+    if "latest_pass" not in vars(inner):
+        configs = {id(each.config): each.config for each in inner.modules() if hasattr(each, "config")}.values()
+        own = [(config, config._attn_implementation) for config in configs if hasattr(config, "_attn_implementation")]
+        inner.latest_pass = state = State(own)
+        if above := long_rows.threshold(inner.config):
+            long_rows.install(inner, above, lambda: state.long)
+    return inner.latest_pass
+
+
+def rules_for(config: Any, balance: bool = False) -> trees.Rules:
+    text = config.get_text_config()
+    mixes = mixers.LAYER_TYPES & set(getattr(text, "layer_types", None) or ()) or hasattr(text, "conv_kernel")
+    return trees.Rules(balance, long_rows.threshold(config), padded=bool(mixes))
+
+
+def logit_form(config: Any) -> tuple[float, float | None]:
+    """What the output layer's result is multiplied by, and its soft cap."""
+    text = config.get_text_config()
+    factors = (getattr(text, name) ** power for name, power in LOGIT_FACTORS.items() if getattr(text, name, None))
+    return next(factors, 1.0), getattr(text, "final_logit_softcapping", None)
 
 
 def enable_trees(model: Any) -> None:
     """Let the model take `tree=`. It still goes through `model(...)`, where DDP, FSDP and autocast hook in."""
-    inner = causal_model(model)
+    inner, state = causal_model(model), state_of(model)
     if getattr(inner, "takes_trees", False):
         return
-    inner.set_attn_implementation(attention.NAME)
+    state.mixers = mixers.find(inner)
+    for mixer in state.mixers:
+        mixers.install(mixer, lambda: state.paths)
     own_forward = inner.forward
 
     @functools.wraps(own_forward)
@@ -39,41 +91,73 @@ def enable_trees(model: Any) -> None:
         *arguments: Any, tree: trees.Tree | None = None, layout: Any = None, heat: float = 1.0, **keywords: Any
     ) -> Any:
         if tree is None:
+            if state.laid_out:
+                state.begin(False)
             return own_forward(*arguments, **keywords)
-        hidden = hidden_states(inner, tree, layout)[on(inner, tree.target_nodes)]
-        if is_reward_model(inner):
-            return inner.score(hidden)[:, 0].float()
-        layer, cap = inner.get_output_embeddings(), getattr(inner.config, "final_logit_softcapping", None)
-        bias = getattr(layer, "bias", None)
-        if heat != 1:  # dividing these divides the logits by the temperature
-            hidden, bias, cap = hidden / heat, None if bias is None else bias / heat, cap and cap / heat
-        return head.log_probs(hidden, layer.weight, bias, on(inner, tree.target_ids), cap)
+        routes = {"output_router_logits": True} if keywords.get("output_router_logits") else {}
+        output = _decode(inner, tree, layout, **routes)
+        scores = _scores(inner, output.last_hidden_state[0].index_select(0, on(inner, tree.target_nodes)), tree, heat)
+        return (scores, output.router_logits) if routes else scores
 
     inner.forward, inner.takes_trees = forward, True
 
 
+def _scores(inner: Any, hidden: torch.Tensor, tree: trees.Tree, heat: float) -> torch.Tensor:
+    if is_reward_model(inner):
+        return inner.score(hidden)[:, 0].float()
+    layer, (factor, cap) = inner.get_output_embeddings(), logit_form(inner.config)
+    bias = getattr(layer, "bias", None)
+    if (factor := factor / heat) != 1:  # scaling these scales the logits
+        hidden, bias = hidden * factor, None if bias is None else bias * factor
+    return head.log_probs(hidden, layer.weight, bias, on(inner, tree.target_ids), cap and cap / heat)
+
+
 def on(model: Any, values: np.ndarray) -> torch.Tensor:
     """The array on the model's device, without waiting for work that is queued there."""
-    tensor, device = torch.from_numpy(values), next(model.parameters()).device
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return to_device(values, next(model.parameters()).device)
 
 
 def tree_layout(model: Any, tree: trees.Tree) -> attention.TreeLayout:
     return attention.TreeLayout(tree.segments, on(model, tree.paths))
 
 
+def _decode(inner: Any, tree: trees.Tree, layout: attention.Layout, **options: Any) -> Any:
+    ids, positions, state = on(inner, tree.ids)[None], on(inner, tree.positions)[None], state_of(inner)
+    long = on(inner, tree.long)[None] if tree.long.any() else None
+    state.begin(True, positions, long, mixers.paths_of(tree, ids.device) if state.mixers else None)
+    return inner.base_model(ids, position_ids=positions, **attention.inputs(layout, ids.device), **options)
+
+
 def hidden_states(inner: Any, tree: trees.Tree, layout: attention.Layout) -> torch.Tensor:
-    ids, positions = on(inner, tree.ids)[None], on(inner, tree.positions)[None]
-    return inner.base_model(ids, position_ids=positions, **attention.inputs(layout, ids.device)).last_hidden_state[0]
+    return _decode(inner, tree, layout).last_hidden_state[0]
 
 
 def log_probs(
-    model: Any, sequences: Sequence[Tokens], share: bool, balance: bool = False, temperature: float = 1.0
+    model: Any,
+    sequences: Sequence[Tokens],
+    share: bool,
+    balance: bool = False,
+    temperature: float = 1.0,
+    tree: trees.Tree | None = None,
 ) -> Scores:
-    """With `share`, the model must have passed `suitability.shares_prefixes`."""
+    """With `share`, the model must have passed `suitability.shares_prefixes`. `tree` is theirs, if it is built."""
+    inner = causal_model(getattr(model, "module", model))
+    rules, options = rules_for(inner.config, balance), {"output_router_logits": True} if balance else {}
     if share:
-        tree = trees.build(sequences)
-        return Scores(model(input_ids=None, tree=tree, layout=tree_layout(model, tree), heat=temperature))
+        tree = tree or trees.build(sequences, rules)
+        result = model(input_ids=None, tree=tree, layout=tree_layout(model, tree), heat=temperature, **options)
+        scores, routers, rows_through = *(result if balance else (result, None)), tree.rows_through
+    else:
+        scores, routers, rows_through = _padded(model, inner, sequences, rules, temperature, options)
+    state_of(inner).long = None
+    if not balance or not (routing := experts.routing(routers, on(model, rows_through), inner.config)):
+        return Scores(scores)
+    return Scores(scores, experts.balance_loss(routing, routing.chosen, inner.config), routing)
+
+
+def _padded(
+    model: Any, inner: Any, sequences: Sequence[Tokens], rules: trees.Rules, temperature: float, options: dict[str, Any]
+) -> tuple[torch.Tensor, Any, np.ndarray]:
     width = max(len(sequence.ids) for sequence in sequences)
     ids, real, trained = (np.zeros((len(sequences), width), np.int64) for _ in range(3))
     for row, sequence in enumerate(sequences):
@@ -81,45 +165,50 @@ def log_probs(
         ids[row, :length], real[row, :length], trained[row, :length] = sequence.ids, 1, sequence.trained
     rows, columns = np.nonzero(trained)
     targets, predicting = ids[rows, columns], columns - 1
-    options: dict[str, Any] = {"output_router_logits": True} if balance else {}
-    inner = causal_model(getattr(model, "module", model))
+    long = np.array([[rules.is_long(sequence)] for sequence in sequences])
+    state_of(inner).begin(False, on(model, np.arange(width)[None]), on(model, long) if long.any() else None)
     inputs = {"input_ids": on(model, ids), "attention_mask": on(model, real), "use_cache": False}
     if is_reward_model(inner):
         everywhere: list[torch.Tensor] = []  # the model scores every token, and then returns the last one's only
         with inner.score.register_forward_hook(lambda *call: everywhere.append(call[-1])):
             pooled = model(**inputs).logits
         # DDP and FSDP hook into the backward pass through what the model returns.
-        return Scores(everywhere[0][on(model, rows), on(model, predicting), 0].float() + 0 * pooled.sum())
+        return everywhere[0][on(model, rows), on(model, predicting), 0].float() + 0 * pooled.sum(), None, real
     if "logits_to_keep" in inspect.signature(type(inner).forward).parameters:
         kept, predicting = np.unique(predicting, return_inverse=True)
-        options["logits_to_keep"] = on(model, kept)
+        inputs["logits_to_keep"] = on(model, kept)
     output = model(**inputs, **options)
     logits = output.logits[on(model, rows), on(model, predicting)].float()
     logits = logits if temperature == 1 else logits / temperature
     scores = -torch.nn.functional.cross_entropy(logits, on(model, targets), reduction="none")
-    return Scores(scores, output.aux_loss if balance else None)
+    return scores, getattr(output, "router_logits", None), real
 
 
-def passes(sequences: Sequence[Tokens], share: bool, size: int) -> list[tuple[list[int], int]]:
+def passes(
+    sequences: Sequence[Tokens], share: bool, size: int, rules: trees.Rules = trees.USUAL
+) -> list[tuple[list[int], int]]:
     """The sequences of each forward pass, and the tokens that it computes.
 
     `size` is in tokens for trees, and in sequences for padded batches.
     """
     if share:
-        return trees.cut(sequences, size)
+        return trees.cut(sequences, size, rules)
     batches = [list(range(start, min(start + size, len(sequences)))) for start in range(0, len(sequences), size)]
     return [(batch, len(batch) * max(len(sequences[index].ids) for index in batch)) for batch in batches]
 
 
-def passes_of_units(units: Sequence[Sequence[Tokens]], share: bool, size: int) -> list[tuple[list[int], int]]:
+def passes_of_units(
+    units: Sequence[Sequence[Tokens]], share: bool, size: int, rules: trees.Rules = trees.USUAL
+) -> list[tuple[list[int], int]]:
     """As `passes`, where the sequences of a unit, such as a pair, must meet in one pass."""
     if all(len(unit) == 1 for unit in units):
-        return passes([unit[0] for unit in units], share, size)
+        return passes([unit[0] for unit in units], share, size, rules)
     # A unit's own tree, laid end to end, is as long as the unit and starts with what it may share with others.
-    laid = [np.append(trees.build(unit).ids, 0) for unit in units]
+    laid = [np.append(trees.build(unit, rules).ids, 0) for unit in units]
+    stand_ins = [Tokens(ids, np.arange(len(ids)) == len(ids) - 1) for ids in laid]
     found = []
-    for members, _ in passes([Tokens(ids, np.arange(len(ids)) == len(ids) - 1) for ids in laid], share, size):
+    for members, _ in passes(stand_ins, share, size, trees.Rules(padded=rules.padded)):
         together = [sequence for index in members for sequence in units[index]]
         padded = len(together) * max(len(sequence.ids) for sequence in together)
-        found.append((members, len(trees.build(together).ids) if share else padded))
+        found.append((members, len(trees.build(together, rules).ids) if share else padded))
     return found

@@ -1,11 +1,15 @@
 """Chooses the device and the precision from what the machine has."""
 
 import os
+import subprocess
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
+
+from snaketune.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -30,19 +34,67 @@ def detect(bf16: bool = True, fp16: bool = False) -> Hardware:
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         card = torch.cuda.get_device_properties(device)
+        # cuDNN plans anew for each shape, at 40 ms or more, and rows of text seldom have the same shape twice.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if fp16 or (bf16 and not torch.cuda.is_bf16_supported(including_emulation=False)):
             dtype = torch.float16
         else:
             dtype = torch.bfloat16 if bf16 else torch.float32
         return Hardware(device, dtype, card.name, card.total_memory)
+    given = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip() not in ("", "-1")
+    if given and (problem := unusable_card()):
+        raise UserError(problem)
     native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     dtype = torch.bfloat16 if bf16 and not fp16 and native else torch.float32
     name = f"the CPU (no GPU; threads: {torch.get_num_threads()})"
     return Hardware(torch.device("cpu"), dtype, name, psutil.virtual_memory().total)
 
 
+def driver() -> str | None:
+    """The NVIDIA driver's version, or what `nvidia-smi` says in its place. None where there is no such program."""
+    try:
+        asked = subprocess.run(
+            ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"], capture_output=True, text=True
+        )
+    except OSError:
+        return None
+    return next(iter((asked.stdout + asked.stderr).strip().splitlines()), "unknown")
+
+
+def unusable_card() -> str | None:
+    """Where there is a driver and torch can use no card: why, and the cure."""
+    if torch.cuda.is_available() or (version := driver()) is None:
+        return None
+    if torch.version.cuda is None:
+        cause = f"torch {torch.__version__} is built without CUDA. Install a CUDA build of it"
+    else:
+        cause = (
+            f"torch {torch.__version__} is built for CUDA {torch.version.cuda}, and cannot start it. "
+            "Update the driver, or install the build of torch for the CUDA version that `nvidia-smi` shows"
+        )
+    return f"this machine has an NVIDIA driver ({version}), but {cause}. To use the CPU, set `resources: {{gpu: 0}}`."
+
+
+def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without waiting for work that is queued there."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def product_dtype(like: torch.Tensor) -> torch.dtype:
+    """Of a matrix product with this tensor, here and now."""
+    kind = like.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
+
+
+def free_bytes(card: torch.device) -> int:
+    """What PyTorch keeps from a training step is free too."""
+    return torch.cuda.mem_get_info(card)[0] + torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "t allocate memory" in str(error)
+    worded = any(words in str(error) for words in ("t allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or worded
 
 
 def for_evaluation() -> Hardware:

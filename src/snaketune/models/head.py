@@ -1,12 +1,20 @@
 """The output layer at the targets only, a slice of the vocabulary at a time.
 
-No more than one slice of logits exists at once, forward or backward: the backward pass computes each again.
+No more than one slice of logits exists at once, forward or backward: the backward pass computes each again. On a card
+the work is done by TRL's Triton kernels, once they have given the numbers of the plain operators here.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 
+from snaketune.models import fast_paths, products
+from snaketune.models.hardware import product_dtype
+
+NAME = "fused loss head"
+FUSED_SLICE = 8192
+"""Of the vocabulary. TRL's kernels take 4,096 tokens at a time."""
 LOGITS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
 """4 MB in fp32 stays in a CPU's cache; 268 MB keeps a card busy."""
 IN_PLACE = "adds_gradient_in_place"
@@ -16,10 +24,34 @@ def log_probs(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, cap: float | None
 ) -> torch.Tensor:
     """The log-probability of each target, in fp32. `cap` is the model's soft cap on logits."""
-    kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-    with torch.autocast(kind, enabled=False):
-        return _LogProbs.apply(hidden.to(dtype), weight, bias, targets, cap)
+    dtype = product_dtype(weight)
+    hidden, case = hidden.to(dtype), (dtype, weight.dtype, bias is None, cap is None)
+    with torch.autocast(hidden.device.type, enabled=False):
+        if hidden.is_cuda and fast_paths.proved(NAME, case, partial(prove, hidden, weight, bias, cap)):
+            fast_paths.taken[NAME] += 1
+            return fused(targets, cap, hidden, weight, bias)
+        return plain(targets, cap, hidden, weight, bias)
+
+
+def plain(targets: torch.Tensor, cap: float | None, hidden: torch.Tensor, weight: Any, bias: Any = None) -> Any:
+    return _LogProbs.apply(hidden, weight, bias, targets, cap)
+
+
+def fused(targets: torch.Tensor, cap: float | None, hidden: torch.Tensor, weight: Any, bias: Any = None) -> Any:
+    from trl.kernels import ChunkedLogProbFunction
+
+    return ChunkedLogProbFunction.apply(hidden, weight, bias, targets, 1.0, FUSED_SLICE, cap, 1.0, ())[0]
+
+
+def prove(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cap: float | None) -> None:
+    """On made-up values of the same precisions, over more than one slice, and under a cap that they reach."""
+    tokens, words, width = 40, FUSED_SLICE + 200, 16
+    inputs = [fast_paths.noise(tokens, width, like=hidden), fast_paths.noise(words, width, like=weight, seed=1) / 2]
+    inputs += [] if bias is None else [fast_paths.noise(words, like=bias, seed=2)]
+    targets = torch.linspace(0, words - 1, tokens, device=hidden.device).long()
+    results = (fast_paths.with_gradients(partial(way, targets, cap and 2.0), inputs) for way in (fused, plain))
+    allowed = fast_paths.ROUNDING[hidden.dtype]
+    fast_paths.require_within(fast_paths.difference(*results), allowed, "its results or gradients")
 
 
 def _slices(hidden: torch.Tensor, weight: torch.Tensor) -> list[slice]:
@@ -76,8 +108,9 @@ class _LogProbs(torch.autograd.Function):
             to_logits.mul_(-upstream[:, None] if slope is None else -upstream[:, None] * slope)
             if to_bias is not None:
                 to_bias[part] = to_logits.sum(0)
+            # In fp32: the slices' products cancel, so rounding each of them would swamp their sum.
+            to_hidden += products.exact(to_logits, weight[part].float())
             to_logits = to_logits.to(hidden.dtype)
-            to_hidden += to_logits @ rows
             if to_weight is not None:
                 to_weight[part] = to_logits.T @ hidden
             elif ctx.buffer is not None:

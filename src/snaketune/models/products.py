@@ -21,15 +21,25 @@ def _is_amd() -> bool:
     return info.exists() and "AuthenticAMD" in info.read_text()
 
 
+def _is_wide() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def exact(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Of two fp32 matrices."""
+    if left.is_cpu and _is_amd() and _is_wide():
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return left @ right
+
+
 def install(model: Any) -> dict[torch.nn.Linear, Any]:
     """Returns each changed layer with the forward pass that it had."""
     if not _is_amd() or torch.is_autocast_enabled("cpu"):
         return {}
-    wide = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     layers = [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
     before = {layer: layer.forward for layer in layers if layer.weight.is_cpu and layer.weight.dtype == torch.float32}
     for layer in before:
-        layer.forward = partial(_through_onednn if wide else _weights_first, layer)  # type: ignore[method-assign]
+        layer.forward = partial(_through_onednn if _is_wide() else _weights_first, layer)  # type: ignore[method-assign]
     return before
 
 

@@ -1,31 +1,60 @@
 """Draws tokens. Each reply has a random stream of its own, so it depends neither on its batch nor on its card."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from snaketune.models.hardware import to_device
+
+
+class Settings(NamedTuple):
+    """Under the names that GRPO has for them."""
+
+    temperature: float
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+
 
 class Sampler:
     def __init__(self, settings: Any, seeds: Sequence[Sequence[int]]) -> None:
-        """`settings` has GRPO's `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty`."""
+        """`settings` has the fields of `Settings`."""
         self.temperature, self.penalty = settings.temperature, settings.repetition_penalty
         self.streams = [np.random.default_rng(seed) for seed in seeds]
         self.filters: list[Any] = [TopKLogitsWarper(settings.top_k)] if settings.top_k else []
         self.filters += [TopPLogitsWarper(settings.top_p)] if settings.top_p < 1 else []
         self.filters += [MinPLogitsWarper(settings.min_p)] if settings.min_p else []
 
-    def pick(self, logits: torch.Tensor, rows: Sequence[int], texts: Sequence[Sequence[Sequence[int]]]) -> torch.Tensor:
-        """`rows` number the replies that the logits are for, and `texts` has each one's prompt and reply so far."""
-        logits = logits.to(torch.float32, copy=True)
-        for line, (prompt, reply) in zip(logits, texts, strict=True) if self.penalty != 1 else ():
-            seen = list({*prompt, *reply})
-            line[seen] = torch.where(line[seen] < 0, line[seen] * self.penalty, line[seen] / self.penalty)
-        logits /= self.temperature
+    def draws(self, rows: Sequence[int], count: int) -> np.ndarray:
+        """The next numbers of these replies' streams, one for each token."""
+        return np.array([self.streams[row].random(count) for row in rows])
+
+    def marks(self, texts: Sequence[Sequence[int]], vocabulary: int) -> np.ndarray:
+        """For each text, the tokens that the repetition penalty applies to."""
+        seen = np.zeros((len(texts), vocabulary), bool)
+        for line, text in zip(seen, texts, strict=True):
+            line[list(text)] = True
+        return seen
+
+    def choose(self, logits: torch.Tensor, draws: torch.Tensor, seen: torch.Tensor | None) -> torch.Tensor:
+        """`draws` is a column. Nothing here waits for the device."""
+        logits = logits.float()
+        if seen is not None:
+            logits = torch.where(seen, torch.where(logits < 0, logits * self.penalty, logits / self.penalty), logits)
+        logits = logits if self.temperature == 1 else logits / self.temperature
         for narrow in self.filters:
             logits = narrow(None, logits)
         totals = logits.softmax(-1).cumsum(-1, dtype=torch.float64)
-        drawn = totals.new_tensor([[self.streams[row].random()] for row in rows]) * totals[:, -1:]
-        return torch.searchsorted(totals, drawn, right=True)[:, 0].clamp_(max=logits.shape[-1] - 1)
+        return torch.searchsorted(totals, draws * totals[:, -1:], right=True)[:, 0].clamp_(max=logits.shape[-1] - 1)
+
+    def pick(self, logits: torch.Tensor, rows: Sequence[int], texts: Sequence[Sequence[Sequence[int]]]) -> torch.Tensor:
+        """`rows` number the replies that the logits are for, and `texts` has each one's prompt and reply so far."""
+        seen = None
+        if self.penalty != 1:
+            marks = self.marks([[*prompt, *reply] for prompt, reply in texts], logits.shape[-1])
+            seen = to_device(marks, logits.device)
+        return self.choose(logits, to_device(self.draws(rows, 1), logits.device), seen)

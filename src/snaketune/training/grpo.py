@@ -11,7 +11,7 @@ from datasets import Dataset
 from trl import GRPOTrainer
 
 from snaketune.data.rows import before_last_reply, reference_reply
-from snaketune.models import forward, fused, generation, loading, products
+from snaketune.models import fast_paths, forward, fused, generation, loading, products
 from snaketune.models.sampling import Sampler
 from snaketune.tasks.metric import Prediction
 from snaketune.tokens.store import TokenRows, Tokens
@@ -25,6 +25,8 @@ BY_REPLY = ("grpo", "sapo", "luspo", "dr_grpo")
 
 
 class Trainer(Stepwise, GRPOTrainer):
+    looks_ahead = False
+
     def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
         weights = [reward.weight for reward in self.spec.rewards]
         # The last column of the rewards is their sum, which TRL takes as it is if it was rounded or clamped.
@@ -43,8 +45,9 @@ class Trainer(Stepwise, GRPOTrainer):
             self.first_adapter = self._first_adapter(as_it_started)
         elif self.kl_weight:
             self.first_model = loading.load(self.trainee.start, self.hardware, self.hardware.dtype)
-            if self.share:
+            if fused.NAME not in fast_paths.dropped and self.spec.share_prefixes:
                 fused.install(self.first_model)
+            if self.share:
                 forward.enable_trees(self.first_model)
 
     def _first_adapter(self, as_it_started: Callable[[], Any]) -> list[torch.Tensor]:

@@ -12,7 +12,7 @@ from snaketune.training.stepwise import Batch
 
 
 class Trainer(Referenced, KTOTrainer):
-    trl = KTOTrainer
+    trl, looks_ahead = KTOTrainer, False
 
     def needs(self, rows: TokenRows, chosen: list[int]) -> list[Tokens]:
         return super().needs(rows, chosen) + self._mismatched(rows, chosen)

@@ -3,29 +3,33 @@
 docs/performance.md states the method and how close it comes.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from snaketune.config import Config
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.config.models import Model
-from snaketune.models import adapters, suitability
+from snaketune.errors import UserError
+from snaketune.models import adapters, generation, loading, reach, shapes, suitability
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
 from snaketune.stages.files import read_json
 from snaketune.terminal import size
 from snaketune.tokens import tree
 from snaketune.tokens.store import TokenRows
-from snaketune.tokens.templates import cannot_load
+from snaketune.training.activations import Pass
 
-RUNTIME = {"cpu": 0.8e9, "cuda": 1.5e9}
-"""Python and the libraries; on a card, its context, kernels' workspaces and one slice of logits."""
+RUNTIME = 0.8e9
+"""Python and the libraries; on a card, its context and the kernels' workspaces."""
 PASS_SIZES = {"cpu": (768, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024, 512)}
 """Tried in turn. On a CPU, passes beyond the first size are no faster."""
+EXPERTS_PASS_SIZES = (3072, 1536)
+"""Tried before those on a CPU: a pass reads every expert, and each sees only a few of its tokens."""
 USABLE = 0.92
 NF4_BYTES = 0.516
 
@@ -37,6 +41,8 @@ class Shape:
     in_linear_layers: int
     trainable: int
     largest: int
+    norms: int = 2
+    head_norms: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,28 +63,39 @@ class Estimate:
     """Trained weights and gradients are bf16, with stochastic rounding."""
     others: float = 0
     """Bytes of a reference model, reward models and the cache for generating."""
+    replicas: int = 1
+    """Processes under DDP, which keeps a second set of gradients to send."""
+    dropout: bool = False
 
     @property
     def parts(self) -> dict[str, float]:
-        shape, half = self.shape, self.hardware.dtype.itemsize
+        shape, half, on_card = self.shape, self.hardware.dtype.itemsize, self.hardware.device.type == "cuda"
         packed = shape.in_linear_layers if self.quantized else 0
         frozen = (shape.parameters - packed) * half + packed * NF4_BYTES if self.adapter else 0
-        if self.hardware.device.type == "cpu":  # the file that was quantized stays mapped into memory
+        if not on_card:  # the file that was quantized stays mapped into memory
             frozen += 2 * packed
         trained = 2 if self.half_weights else 4
-        copies = 0 if half == trained or self.shards > 1 else half * min(shape.trainable, shape.in_linear_layers)
+        frozen += 0 if self.adapter else trained * (shape.parameters - shape.trainable)
+        copies = 0 if half == trained else half * min(shape.trainable, shape.in_linear_layers)
+        if self.shards > 1:  # the embeddings and two layers are gathered at a time
+            gathered = shape.parameters - shape.in_linear_layers
+            copies = half * (gathered + 2 * shape.in_linear_layers / len(shapes.layers(shape.config)))
         # The trainer keeps an embedding's optimizer state in fp32, and a rounded update needs the largest tensor twice.
         optimizer = (
             6 * shape.largest * ("8bit" in self.optimizer and not self.adapter) + 8 * shape.largest * self.half_weights
         )
+        activations, gradients = self._activations(), trained * shape.trainable / self.shards
+        sent = gradients * (self.replicas > 1)
+        if on_card and not self.padded_rows and self.step_tokens <= self._tokens:
+            gradients = max(0, gradients - activations)  # in a step of one pass they take the activations' place
         return {
             "weights": (frozen + trained * shape.trainable) / self.shards + copies,
             # A tied embedding gets two gradients in each pass before they are added to the step's.
-            "gradients": trained * (shape.trainable / self.shards + (0 if self.adapter else 2 * shape.largest)),
+            "gradients": gradients + sent + (0 if self.adapter else 2 * trained * shape.largest),
             "optimizer": _optimizer_bytes(self.optimizer) * shape.trainable / self.shards + optimizer,
-            "activations": self._activations(),
+            "activations": activations,
             **({"other models and cache": self.others} if self.others else {}),
-            "runtime": RUNTIME[self.hardware.device.type],
+            "runtime": RUNTIME,
         }
 
     @property
@@ -89,24 +106,27 @@ class Estimate:
     def fits(self) -> bool:
         return self.total <= USABLE * self.hardware.memory
 
+    @property
+    def _tokens(self) -> int:
+        return min(self.step_tokens, tree.pass_limit(self.tokens_per_pass, self.longest))
+
     def _activations(self) -> float:
-        config, half = self.shape.config, self.hardware.dtype.itemsize
-        hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
-        width = getattr(config, "head_dim", None) or hidden // heads
-        queries, keys = heads * width, (getattr(config, "num_key_value_heads", None) or heads) * width
-        inner = getattr(config, "intermediate_size", None) or 4 * hidden
-        residual = hidden * (half if self.adapter else 4)
-        # Kept for each token: both norms' inputs and outputs; queries, keys, values and attention's output; the MLP's
-        # gate, value and product.
-        layer = 2 * residual + half * (2 * hidden + 2 * queries + 2 * keys + 3 * inner)
-        if self.adapter and self.hardware.device.type == "cpu":
-            # An adapter's passing results leave holes in glibc's heap: about one for each linear layer's output.
-            layer += half * (2 * hidden + queries + 2 * keys + 2 * inner)
-        layers = config.num_hidden_layers
-        token = layers * residual + 3 * layer if self.checkpointing else (layers + 2) * layer
+        half = self.hardware.dtype.itemsize
+        held = Pass(
+            self.shape.config,
+            on_card=self.hardware.device.type == "cuda",
+            half=half,
+            residual=half if self.adapter or self.half_weights else 4,
+            adapter=self.adapter,
+            dropout=self.dropout,
+            norms=self.shape.norms,
+            head_norms=self.shape.head_norms,
+            flash=self.hardware.dtype == torch.bfloat16,
+            checkpointing=self.checkpointing,
+        )
         if self.padded_rows:
-            return self.padded_rows * self.longest * (token + 10 * config.vocab_size)
-        return min(self.step_tokens, tree.pass_limit(self.tokens_per_pass, self.longest)) * token
+            return held.padded(self.padded_rows, self.longest)
+        return held.on_a_tree(self._tokens, self.step_tokens)
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {size(amount)}" for name, amount in self.parts.items())
@@ -149,22 +169,22 @@ def _optimizer_bytes(name: str) -> float:
 
 def shape_of(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) -> Shape:
     """Builds the model without tensors, which also proves that the adapter's settings reach its layers."""
-    try:
-        config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise cannot_load(f"the model in {base}", error) from error
-    sizes = [parameter.numel() for parameter in model.parameters()]
+    model = loading.empty(base, trust_remote_code)
+    config, sizes = model.config.get_text_config(), [parameter.numel() for parameter in model.parameters()]
     ends = {
         id(layer.weight): layer.weight.numel()
-        for layer in (model.get_input_embeddings(), model.get_output_embeddings())
+        for layer in (*model.modules(), model.get_output_embeddings())
+        if isinstance(layer, torch.nn.Embedding)
+        or (layer is model.get_output_embeddings() and hasattr(layer, "weight"))
     }
+    text = [name for name, _ in model.named_modules() if not reach.of(model).misses(name)]
+    norms = [name for name in text if name.endswith("norm") and ".layers.0." in name]
+    of_heads = [name for name in norms if name.endswith(("q_norm", "k_norm", "v_norm"))]
     if lora is not None:
-        with torch.device("meta"):
-            model = adapters.add(model, lora | {"init_lora_weights": False})
+        model = adapters.add(model, lora | {"init_lora_weights": False})
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    return Shape(config.get_text_config(), sum(sizes), sum(sizes) - sum(ends.values()), trainable, max(sizes))
+    counts = sum(sizes), sum(sizes) - sum(ends.values()), trainable, max(sizes)
+    return Shape(config, *counts, norms=max(2, len(norms) - len(of_heads)), head_norms=bool(of_heads))
 
 
 def longest_unit(model: Model, rows: TokenRows) -> int:
@@ -176,10 +196,10 @@ def longest_unit(model: Model, rows: TokenRows) -> int:
 
 
 def _for_grpo(config: Config, name: str, shape: Shape, longest: int, hardware: Hardware, full: bool) -> float:
-    model, layers, half = config.models[name], shape.config, hardware.dtype.itemsize
-    width = getattr(layers, "head_dim", None) or layers.hidden_size // layers.num_attention_heads
-    keys = width * (getattr(layers, "num_key_value_heads", None) or layers.num_attention_heads)
-    total = 2 * layers.num_hidden_layers * keys * half * longest * model.batch
+    model, half = config.models[name], hardware.dtype.itemsize
+    # On a card the cache takes what is free between two steps, and is gone before the passes begin.
+    cache = shapes.cached_values(shape.config) * half * longest * model.batch
+    total: float = min(cache, generation.CPU_CACHE_BYTES) if hardware.device.type == "cpu" else 0
     total += (half * shape.parameters if full else 4 * shape.trainable) if model.setting("beta") else 0
     for judge in config.reward_models(name):
         other = shape_of(pins.base_folder(config.base_of(judge), weights=False), None, config.trusts_code(judge))
@@ -188,7 +208,18 @@ def _for_grpo(config: Config, name: str, shape: Shape, longest: int, hardware: H
     return total
 
 
-def estimate(config: Config, name: str, base: Path, longest: int, hardware: Hardware) -> Estimate:
+def of_run(config: Config, name: str, rows: TokenRows, hardware: Hardware, share: bool = True) -> Estimate:
+    model, base = config.models[name], loading.base_weights(config, name, download=False).folder
+    if model.stochastic_rounding and hardware.dtype == torch.float16:
+        raise UserError(f"models.{name}.stochastic_rounding: needs bf16, which {hardware.name} lacks. Remove it.")
+    # A template or a length limit may make several sequences of a row.
+    per_row = int(np.diff(rows.row_bounds).max()) if model.method == "sft" else 1
+    return estimate(config, name, base, longest_unit(model, rows), hardware, per_row, share)
+
+
+def estimate(
+    config: Config, name: str, base: Path, longest: int, hardware: Hardware, per_row: int = 1, share: bool = True
+) -> Estimate:
     """With the largest passes that fit, and activation checkpointing only if none does. It depends on the device's
     whole memory, never on what is free, so that a resumed run repeats the same arithmetic."""
     model, owner = config.models[name], config.adapter_owner(name)
@@ -200,22 +231,31 @@ def estimate(config: Config, name: str, base: Path, longest: int, hardware: Hard
     if lora and model.method == "reward":  # the shape is a language model's, and a score layer is always saved
         lora = lora | {"modules_to_save": [each for each in lora.get("modules_to_save", []) if each != "score"]}
     shape = shape_of(base, lora, config.trusts_code(name))
-    padded = not model.share_prefixes or suitability.obstacle(shape.config)
+    padded = not (share and model.share_prefixes) or suitability.obstacle(shape.config)
+    cards, sharded = max(1, model.resources.gpu), model.resources.strategy == "fsdp"
     start = Estimate(
         shape,
         hardware,
         adapter=lora is not None,
         quantized=config.quantized(name),
         optimizer=model.setting("optim"),
-        shards=max(1, model.resources.gpu) if model.resources.strategy == "fsdp" else 1,
+        shards=cards if sharded else 1,
+        replicas=1 if sharded else cards,
+        dropout=bool(lora and lora.get("lora_dropout")),
         longest=longest,
         padded_rows=model.setting("per_device_train_batch_size") if padded else 0,
-        step_tokens=longest * model.batch,
+        step_tokens=longest * model.batch * per_row,
         half_weights=model.stochastic_rounding and lora is None,
         others=_for_grpo(config, name, shape, longest, hardware, lora is None) if model.method == "grpo" else 0,
     )
-    asked = model.setting("activation_checkpointing")
     sizes = [model.tokens_per_pass] if model.tokens_per_pass else PASS_SIZES[hardware.device.type]
+    if hardware.device.type == "cpu" and not model.tokens_per_pass and shapes.layers(shape.config)[0].experts:
+        sizes = (*EXPERTS_PASS_SIZES, *sizes)
+    return fitted(start, sizes, model.setting("activation_checkpointing"))
+
+
+def fitted(start: Estimate, sizes: Sequence[int], asked: bool | None = None) -> Estimate:
+    """`asked` is the setting for activation checkpointing."""
     trials = [
         replace(start, checkpointing=checkpointing, tokens_per_pass=tokens)
         for checkpointing in ([False, True] if asked is None else [asked])

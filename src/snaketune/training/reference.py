@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 
+from snaketune.models.hardware import to_device
 from snaketune.terminal import Progress
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training.stepwise import Stepwise, padded
@@ -70,7 +71,7 @@ class Referenced(Stepwise):
         return (entry for entry in keyed if entry[0] not in self.known)
 
     def reference(self, sequences: Iterable[Tokens]) -> torch.Tensor:
-        return torch.tensor([self.known[_key(sequence)] for sequence in sequences], device=self.hardware.device)
+        return to_device(np.array([self.known[_key(each)] for each in sequences], np.float32), self.hardware.device)
 
     def trl_loss(self, sequences: list[Tokens], flat: torch.Tensor, order: Any, **inputs: Any) -> torch.Tensor:
         """TRL's own mean loss of these sequences, in that order, with log-probabilities in place of a model."""

@@ -14,7 +14,7 @@ import torch
 
 from snaketune.config import Config
 from snaketune.errors import UserError, first_line
-from snaketune.models import adapters, allocator, fused, hardware, in_place, loading, suitability
+from snaketune.models import adapters, allocator, fast_paths, hardware, in_place, loading, suitability
 from snaketune.stages import signals, store
 from snaketune.stages.files import LOGS, RESULTS, read_json, write_json, write_text
 from snaketune.terminal import count, say
@@ -29,16 +29,13 @@ def train(config: Config, name: str, out: Path) -> None:
     spec, tokens = config.models[name], RESULTS / config.tokens_of(name)
     device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))
     schedule = Schedule(TokenRows(tokens, "train"), spec, config.seed_of(name))
-    base = loading.base_weights(config, name, download=False).folder
-    estimate = memory.estimate(config, name, base, memory.longest_unit(spec, schedule.rows), device)
+    estimate = memory.of_run(config, name, schedule.rows, device)
     say(f"training on {device}: {count(schedule.steps, 'step')} of {summaries.step_size(spec)}")
-    if not estimate.fits:
-        say(f"warning: this may not fit: it needs {estimate}. {estimate.remedies()}")
-    elif estimate.checkpointing and spec.setting("activation_checkpointing") is None:
-        say("activation checkpointing is on, since the run would not fit without it")
-    with _memory_explained(estimate):
+    _tell(estimate, spec.setting("activation_checkpointing"))
+    estimates = [estimate]
+    with _memory_explained(estimates):
         checkpoint = checkpoints.newest(out.parent)
-        trainer = _trainer(config, name, schedule, estimate, out.parent, checkpoint)
+        trainer = prepared(config, name, schedule, estimates, out.parent, checkpoint)
         resumed = checkpoints.step_of(checkpoint) if checkpoint else 0
         if checkpoint:
             say(f"resuming from step {resumed}")
@@ -52,9 +49,19 @@ def train(config: Config, name: str, out: Path) -> None:
         (out.parent / store.KEEP_CHECKPOINTS).touch()
 
 
-def _trainer(
-    config: Config, name: str, schedule: Schedule, estimate: memory.Estimate, work: Path, checkpoint: Path | None
+def _tell(estimate: memory.Estimate, checkpointing_asked: bool | None) -> None:
+    if not estimate.fits:
+        say(f"warning: this may not fit: it needs {estimate}. {estimate.remedies()}")
+    elif estimate.checkpointing and checkpointing_asked is None:
+        say("activation checkpointing is on, since the run would not fit without it")
+
+
+def prepared(
+    config: Config, name: str, schedule: Schedule, estimates: list[memory.Estimate], work: Path, checkpoint: Path | None
 ) -> Stepwise:
+    """A trainer whose fast paths are proved. If the model needs padded batches, their estimate is added to the list."""
+    fast_paths.forget()
+    estimate = estimates[-1]
     spec, tokens, device = config.models[name], RESULTS / config.tokens_of(name), estimate.hardware
     test = TokenRows(tokens, "test")
     os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(LOGS / "tensorboard" / name))  # the work folder is deleted
@@ -76,7 +83,8 @@ def _trainer(
     with arguments.main_process_first():
         trainee.merge_parent(host)
     sharded = spec.resources.strategy == "fsdp" and arguments.world_size > 1
-    model = trainee.load(host if sharded else device, checkpoint)
+    place = replace(device, device=sharding.place_of_loading()) if sharded else device
+    model = trainee.load(place, checkpoint)
     if (largest := int(schedule.rows.ids.max())) >= len(model.get_input_embeddings().weight):
         raise UserError(
             f"models.{name}: the tokenizer gives token {largest}, which the model lacks. Use its own tokenizer."
@@ -88,12 +96,10 @@ def _trainer(
 
     def made_ready(model: Any) -> bool:
         """Whether it shares prefixes."""
-        if spec.share_prefixes:
-            fused.install(model)
         if sharded:
-            sharding.shard(model, device.device)
-        share = spec.share_prefixes and not trainer.balance
-        share = share and suitability.shares_prefixes(model, schedule.sequences_of(0))
+            sharding.shard(model, device.device, device.dtype)
+        sample, balance = schedule.sequences_of(0), bool(trainer.balance)
+        share = spec.share_prefixes and suitability.shares_prefixes(model, sample, device, balance)
         if sharded:
             model.reshard()
         if device.dtype != torch.float32:
@@ -103,13 +109,15 @@ def _trainer(
     def as_it_started() -> Any:
         if checkpoint is None:
             return model
-        earlier = trainee.load(host if sharded else device, None)
+        earlier = trainee.load(place, None)
         made_ready(earlier)
         return earlier
 
-    if spec.share_prefixes and trainer.balance:
-        say("prefixes are not shared, since the experts' balance loss counts every row's tokens")
     trainer.share = made_ready(model)
+    if not trainer.share and not estimate.padded_rows:
+        estimates.append(memory.of_run(config, name, schedule.rows, device, share=False))
+        arguments.activation_checkpointing = estimates[-1].checkpointing
+        _tell(estimates[-1], spec.setting("activation_checkpointing"))
     if trainer.share and device.device.type == "cpu" and arguments.world_size == 1 and not spec.stochastic_rounding:
         trainer.buffers = in_place.Buffers(model)
     trainer.pass_size = estimate.tokens_per_pass if trainer.share else spec.setting("per_device_train_batch_size")
@@ -149,6 +157,7 @@ def _write_result(trainer: Stepwise, out: Path, resumed: int) -> None:
         "weights_changed": changed,
         "kept_step": best or len(history.loss),
         "shared_prefixes": trainer.share,
+        "fast_paths": fast_paths.report(),
         "hardware": str(trainer.hardware),
         "peak_card_bytes": torch.cuda.max_memory_allocated() if trainer.hardware.device.type == "cuda" else None,
         "processes": trainer.args.world_size,
@@ -163,12 +172,12 @@ def _write_result(trainer: Stepwise, out: Path, resumed: int) -> None:
 
 
 @contextmanager
-def _memory_explained(estimate: memory.Estimate) -> Iterator[None]:
+def _memory_explained(estimates: list[memory.Estimate]) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not hardware.is_out_of_memory(error):
             raise
         raise UserError(
-            f"out of memory ({first_line(error)[:80]}); expected {estimate}. {estimate.remedies()}"
+            f"out of memory ({first_line(error)[:80]}); expected {estimates[-1]}. {estimates[-1].remedies()}"
         ) from error

@@ -4,19 +4,37 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from snaketune.models.loading import causal_model
 
 
-def shard(model: Any, device: torch.device) -> None:
+def place_of_loading() -> torch.device:
+    """Only the first rank reads the weights. The others hold the model's shape until `shard`."""
+    return torch.device("meta" if torch.distributed.get_rank() else "cpu")
+
+
+def shard(model: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+    """A layer at a time. Ranks send each other weights in `dtype`, and sum gradients in fp32."""
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     layers = causal_model(model)._no_split_modules or ()
-    for module in list(model.modules()):
-        if type(module).__name__ in layers:
-            fully_shard(module, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+    for module in [*(each for each in reversed([*model.modules()]) if type(each).__name__ in layers), model]:
+        for tensor in (*module.parameters(), *module.buffers()):
+            if not isinstance(tensor, DTensor):
+                _receive(tensor, device)
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+
+
+def _receive(tensor: torch.Tensor, device: torch.device) -> None:
+    """The first rank's values, in the same object, so that tied weights stay tied."""
+    values = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device)
+    torch.distributed.broadcast(values := values.contiguous(), 0)
+    if isinstance(tensor, torch.nn.Parameter):
+        values = torch.nn.Parameter(values, tensor.requires_grad)
+    vars(values).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, values)
 
 
 def whole(state: Any) -> Any:

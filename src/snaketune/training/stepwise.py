@@ -4,6 +4,7 @@ One item of TRL's loader is one whole step, whose rows the schedule knows by the
 step holds and what each pass adds to its loss.
 """
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
@@ -13,17 +14,20 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 
-from snaketune.models import forward, in_place, loading, scoring
-from snaketune.models.hardware import Hardware
+from snaketune.models import experts, forward, in_place, loading, scoring
+from snaketune.models.hardware import Hardware, is_out_of_memory, to_device
 from snaketune.terminal import say
+from snaketune.tokens import tree as trees
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, Tokens
-from snaketune.training import rounding
+from snaketune.training import passes, rounding
+from snaketune.training.noise import Noise
 from snaketune.training.start import Trainee
 from snaketune.training.trainer import Guarded
 
 NOT_MEASURED = ("entropy", "mean_token_accuracy", "logits/chosen", "logits/rejected", "num_tokens")
 """TRL's logs that would need whole logits."""
+CHECKPOINTING = "activation_checkpointing"
 
 
 class Run(NamedTuple):
@@ -42,6 +46,14 @@ class Batch(NamedTuple):
     """From some units' numbers and their trained tokens' log-probabilities, to their part of the batch's loss."""
 
 
+class Step(NamedTuple):
+    batch: Batch
+    passes: list[passes.Pass]
+    """This rank's."""
+    tokens: int
+    """That all ranks compute."""
+
+
 class _Sharded(torch.nn.Module):
     def __init__(self, module: Any) -> None:
         super().__init__()
@@ -55,6 +67,8 @@ class Stepwise(Guarded):
     """A mixin, before one of TRL's trainers."""
 
     temperature = 1.0
+    looks_ahead = True
+    """`batch` does not use the model, so the next step can be made ready while the device works on this one."""
     processing_class: Any
     callback_handler: Any
     train: Callable[..., Any]
@@ -73,6 +87,9 @@ class Stepwise(Guarded):
         self.processing_class = None
         self.balance: float = getattr(self, "aux_loss_enabled", 0) and self.router_aux_loss_coef  # type: ignore[attr-defined]
         self.aux_loss_enabled = False
+        self.ahead: Step | None = None
+        self.noise = Noise(model, settings.neftune_noise_alpha) if settings.neftune_noise_alpha else None
+        self.neftune_noise_alpha = None
 
     def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
         raise NotImplementedError
@@ -113,45 +130,99 @@ class Stepwise(Guarded):
             self.optimizer.train()
         if self.buffers:
             self.buffers.begin_step()
-        batch = self.batch(self.schedule.rows, self.schedule.rows_of(self.state.global_step))
-        targets = sum(int(np.count_nonzero(sequence.trained)) for unit in batch.units for sequence in unit)
-        ranks, passes = self.args.world_size, self._my_passes(batch.units)
-        idle = [Tokens(self.schedule.rows.ids[:2], np.array([0, 1], np.uint8))]
+        step, self.ahead = self.ahead or self._plan(self.state.global_step), None
+        if self.noise:
+            self.noise.draw(self.args.seed, self.state.global_step, step.batch.units)
+        while not self._fits(model, step):
+            step = self._smaller(step)
+        self.history.tokens += sum(len(sequence.ids) for unit in step.batch.units for sequence in unit)
+        self.history.tokens_computed += step.tokens
+        return self.step_loss * self.args.world_size
+
+    def meanwhile(self) -> None:
+        if self.looks_ahead and self.state.global_step + 1 < self.schedule.steps:
+            self.ahead = self._plan(self.state.global_step + 1)
+
+    @property
+    def _rules(self) -> trees.Rules:
+        return forward.rules_for(loading.causal_model(self.model).config, bool(self.balance))
+
+    def _plan(self, number: int) -> Step:
+        batch, ranks = self.batch(self.schedule.rows, self.schedule.rows_of(number)), self.args.world_size
+        cut = passes.Cutter(batch.units, self.share, self._rules)
+        shares, tokens = cut.among(ranks, self.pass_size)
+        mine = shares[self.args.process_index]
+        # A rank with fewer passes than it must make adds empty ones.
+        mine += [[]] * (max(1, *map(len, shares if self.sharded else [mine])) - len(mine))
+        return Step(batch, [cut.made(members) for members in mine], tokens)
+
+    def _fits(self, model: Any, step: Step) -> bool:
+        """Makes the step's passes, unless memory runs out where they can be made again."""
+        self.alone_so_far = not self.sharded
+        try:
+            self._make_passes(model, step)
+        except (RuntimeError, MemoryError) as error:
+            divisible = any(len(each.members) > 1 for each in step.passes)
+            may_checkpoint = not self.args.activation_checkpointing and self.spec.setting(CHECKPOINTING) is None
+            if not (is_out_of_memory(error) and self.alone_so_far and (divisible or may_checkpoint)):
+                raise
+            return False
+        return True
+
+    def _smaller(self, step: Step) -> Step:
+        """The same rows in passes of half the size, from no gradients."""
+        self.model.zero_grad()
+        if self.buffers:
+            self.buffers.begin_step()
+        gc.collect()
+        self.history.out_of_memory += 1
+        if all(len(each.members) <= 1 for each in step.passes):
+            say("a single row ran out of memory, so activation checkpointing is on from here")
+            self.args.activation_checkpointing = True
+            self.model.activation_checkpointing_enable()
+            return step
+        cut = passes.Cutter(step.batch.units, self.share, self._rules)
+        if self.args.world_size == 1:  # ranks must divide later steps alike
+            sizes = (each.tokens if self.share else len(each.members) for each in step.passes)
+            self.pass_size = max(1, max(sizes) // 2)
+        halves = [cut.made(half) for each in step.passes for half in passes.halves(each.members)]
+        say(f"a pass ran out of memory, so the step is made again in {len(halves)} smaller ones")
+        before, after = (sum(each.tokens for each in some) for some in (step.passes, halves))
+        return Step(step.batch, halves, step.tokens + after - before)
+
+    def _make_passes(self, model: Any, step: Step) -> None:
+        ranks, config = self.args.world_size, loading.causal_model(self.model).config
         self.step_loss = torch.zeros((), device=self.hardware.device)
+        chosen = self._experts_chosen(model, step.passes[1:])
         # One autocast around all passes, so that each weight is cast once a step.
         with self.hardware.autocast(cache=not self.sharded):
-            for number, members in enumerate(passes, 1):
-                waits = ranks > 1 and not self.sharded and number < len(passes)
-                sequences = [sequence for index in members for sequence in batch.units[index]]
+            for number, each in enumerate(step.passes, 1):
+                waits = ranks > 1 and not self.sharded and number < len(step.passes)
                 with model.no_sync() if waits else nullcontext():
-                    scores = forward.log_probs(
-                        model, sequences or idle, self.share, bool(self.balance), self.temperature
-                    )
+                    scores = self._scores(model, each)
                     with self.hardware.autocast(enabled=False):
-                        loss = batch.loss(members, scores.log_probs) if members else 0 * scores.log_probs.sum()
-                        if members and scores.balance_loss is not None:
-                            loss = loss + self.balance * scores.balance_loss * len(scores.log_probs) / targets
+                        real = bool(each.members)
+                        loss = step.batch.loss(each.members, scores.log_probs) if real else 0 * scores.log_probs.sum()
+                        if scores.routing and number == 1:
+                            self.alone_so_far &= ranks == 1
+                            chosen = self.accelerator.reduce(chosen + real * scores.routing.chosen, "sum")
+                        if scores.routing and real:
+                            loss = loss + self.balance * experts.balance_loss(scores.routing, chosen, config)
+                        self.alone_so_far &= ranks == 1 or waits
                         # Each pass gives its part of the whole step's loss, and DDP and FSDP average the ranks.
                         self.accelerator.backward(loss * ranks)
                 self.step_loss += loss.detach()
-        self.history.tokens += sum(len(sequence.ids) for unit in batch.units for sequence in unit)
-        return self.step_loss * ranks
 
-    def _my_passes(self, units: list[list[Tokens]]) -> list[list[int]]:
-        """This rank's share of the step. A rank with fewer passes than it must make adds empty ones."""
-        ranks = self.args.world_size
-        passes = forward.passes_of_units(units, self.share, self.pass_size) if units else []
-        if self.share and 0 < len(passes) < ranks:
-            passes = forward.passes_of_units(units, True, sum(tokens for _, tokens in passes) * 9 // (8 * ranks))
-        self.history.tokens_computed += sum(tokens for _, tokens in passes)
-        shares: list[list[list[int]]] = [[] for _ in range(ranks)]
-        loads = [0] * ranks
-        for members, tokens in sorted(passes, key=lambda each: -each[1]):
-            rank = loads.index(min(loads))
-            shares[rank].append(members)
-            loads[rank] += tokens
-        mine = shares[self.args.process_index]
-        return mine + [[]] * (max(1, *map(len, shares if self.sharded else [mine])) - len(mine))
+    def _scores(self, model: Any, each: passes.Pass) -> forward.Scores:
+        return forward.log_probs(model, each.sequences, self.share, bool(self.balance), self.temperature, each.tree)
+
+    def _experts_chosen(self, model: Any, later: list[passes.Pass]) -> Any:
+        """A balance loss weighs each expert by how often the whole step chose it, so later passes are counted first."""
+        if not (self.balance and later):
+            return 0
+        with torch.no_grad(), self.hardware.autocast(cache=not self.sharded):
+            routings = [self._scores(model if self.sharded else self.model, each).routing for each in later]
+        return sum(routing.chosen for routing, each in zip(routings, later, strict=True) if routing and each.members)
 
     def scores_of(self, model: Any, sequences: Sequence[Tokens], advance: Any = lambda _: None) -> list[np.ndarray]:
         """Log-probabilities without gradients, on every rank. Ranks divide the work, unless they hold shards."""
@@ -213,6 +284,6 @@ class Stepwise(Guarded):
 
 def padded(flat: torch.Tensor, counts: Sequence[int], width: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
     """A row for each sequence's log-probabilities, as TRL's losses take them; and which entries are real."""
-    lengths = torch.tensor(counts, device=flat.device)
-    mask = torch.arange(max(width, *counts), device=flat.device) < lengths[:, None]
-    return flat.new_zeros(mask.shape).masked_scatter(mask, flat), mask.long()
+    mask = np.arange(max(width, *counts)) < np.array(counts)[:, None]
+    places, real = (to_device(each, flat.device) for each in (np.flatnonzero(mask), mask.astype(np.int64)))
+    return flat.new_zeros(mask.size).index_copy(0, places, flat).view(mask.shape), real

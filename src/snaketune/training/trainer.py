@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from snaketune.errors import Interrupted, UserError
+from snaketune.models.hardware import to_device
 from snaketune.stages import signals
 from snaketune.stages.files import discard
 from snaketune.terminal import Progress, say
@@ -34,6 +36,8 @@ class History:
     unscored: dict[str, int] = field(default_factory=dict)
     """Replies to which a reward gave no number, by reward and cause."""
     samples: list[dict[str, Any]] = field(default_factory=list)
+    out_of_memory: int = 0
+    """How often a pass ran out of memory, and the passes were made smaller."""
 
 
 class Guarded:
@@ -73,8 +77,9 @@ class Guarded:
         norm = super()._get_grad_norm(model, grad_norm)  # type: ignore[misc]
         norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
         due = time.monotonic() - self.last_saved > 60 * self.save_minutes or signals.asked("save", self.work)
-        requests = self.step_loss.new_tensor([due, signals.asked("stop", self.work)])
+        requests = to_device(np.array([due, signals.asked("stop", self.work)], np.float32), self.step_loss.device)
         shared = self.accelerator.reduce(torch.cat((self.step_loss[None], norm.float()[None], requests)), "sum")
+        self.meanwhile()
         loss, length, saving, stopping = shared.tolist()
         # In fp16 the loss scaler finds its level by overflowing, and skips those steps itself.
         self.overflows = 0 if math.isfinite(length) else self.overflows + 1
@@ -86,7 +91,10 @@ class Guarded:
             )
         self.history.loss.append(loss)
         self.wants_save, self.wants_stop = saving > 0, stopping > 0
-        return norm
+        return length / self.args.world_size
+
+    def meanwhile(self) -> None:
+        """Work for the host while the device finishes a step."""
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         draft, step, first = checkpoints.draft(self.work), self.state.global_step, self.accelerator.is_main_process

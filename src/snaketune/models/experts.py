@@ -1,0 +1,32 @@
+"""The balance loss of a mixture of experts, as TRL computes it, in parts that add up over a step's passes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Routing(NamedTuple):
+    """Sums over tokens and layers, for each expert."""
+
+    chosen: torch.Tensor
+    probability: torch.Tensor
+
+
+def routing(logits: Sequence[torch.Tensor], rows_through: torch.Tensor, config: Any) -> Routing | None:
+    """A token counts once for each row that holds it. None for a model that turns out to have no router."""
+    if not logits:
+        return None
+    most, weights = config.get_text_config().num_experts_per_tok, rows_through.reshape(-1, 1).float()
+    chosen = probability = weights.new_zeros(logits[0].shape[-1])
+    for layer in logits:
+        shares = layer.flatten(0, -2).float().softmax(-1)
+        picks = torch.zeros_like(shares).scatter_(1, shares.topk(most).indices, 1)
+        chosen, probability = chosen + (picks * weights).sum(0), probability + (shares * weights).sum(0)
+    return Routing(chosen, probability)
+
+
+def balance_loss(part: Routing, chosen: torch.Tensor, config: Any) -> torch.Tensor:
+    """A pass's part of the loss of a step in which the experts were `chosen` so often."""
+    routed = chosen.sum() / config.get_text_config().num_experts_per_tok
+    return len(chosen) * (chosen / routed * part.probability / routed).sum()

@@ -1,0 +1,103 @@
+"""Which fast paths this process has taken and which it has dropped, and the trial that each must pass first.
+
+A path is compared with the plain one on the device that will run it, in the run's precision. One that raises or
+differs is dropped with a message. Running out of memory is no verdict on a path.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from snaketune.errors import first_line
+from snaketune.models.hardware import is_out_of_memory
+from snaketune.terminal import say
+
+ROUNDING = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+"""The share of one operator's result that rounding may explain: about four of a half-precision type's last places."""
+
+taken: Counter[str] = Counter()
+dropped: dict[str, str] = {}
+_verdicts: dict[tuple[str, Hashable], bool] = {}
+
+
+class Unsuited(Exception):
+    """A fast path is not right for this model or device. The text completes "since ..."."""
+
+
+def forget() -> None:
+    for record in (taken, dropped, _verdicts):
+        record.clear()
+
+
+def report() -> dict[str, Any]:
+    return {"ran": sorted(taken), "dropped": dict(dropped)}
+
+
+def drop(name: str, reason: str) -> None:
+    if name not in dropped:
+        say(f"not using {name}, since {reason}")
+    dropped[name] = reason
+
+
+def failure(trial: Callable[[], Any]) -> str | None:
+    """Why the trial fails, if it does."""
+    try:
+        trial()
+    except Exception as error:
+        return reason_for(error)
+    return None
+
+
+def reason_for(error: Exception) -> str:
+    if is_out_of_memory(error):
+        raise error
+    if isinstance(error, Unsuited):
+        return str(error)
+    return f"it fails here ({type(error).__name__}: {first_line(error)[:200]})"
+
+
+def proved(name: str, case: Hashable, trial: Callable[[], Any]) -> bool:
+    """Runs the trial once for each case, such as a shape and a precision, also from inside a forward pass."""
+    if (name, case) not in _verdicts:
+        with _apart():
+            reason = failure(trial)
+        _verdicts[name, case] = reason is None
+        if reason:
+            drop(name, reason)
+    return _verdicts[name, case]
+
+
+@contextmanager
+def _apart() -> Iterator[None]:
+    """Undoes the caller's modes. The hooks hide the trial's tensors from checkpointing, which counts them."""
+    own_tensors = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    on_cpu, on_card = (torch.autocast(kind, enabled=False) for kind in ("cpu", "cuda"))
+    with torch.inference_mode(False), torch.enable_grad(), own_tensors, on_cpu, on_card:
+        yield
+
+
+def difference(ours: Sequence[torch.Tensor], plain: Sequence[torch.Tensor]) -> float:
+    """The largest relative distance between two lists of results. NaN if either holds one."""
+    pairs = [(a.detach().float(), b.detach().float()) for a, b in zip(ours, plain, strict=True)]
+    return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs]).max().item()
+
+
+def require_within(distance: float, allowed: float, what: str) -> None:
+    if not distance <= allowed:  # so written that NaN fails
+        raise Unsuited(f"{what} differ from the plain path's by {distance:.2g}, where rounding explains {allowed:.2g}")
+
+
+def noise(*shape: int, like: torch.Tensor, seed: int = 0) -> torch.Tensor:
+    """Normal values, drawn without touching the run's own random state."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(like.device, like.dtype)
+
+
+def with_gradients(function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Its result, and each input's gradient under a fixed upstream one."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    result = function(*leaves)
+    upstream = torch.arange(result.numel(), device=result.device).float().sin_().view(result.shape)
+    return [result, *torch.autograd.grad(result, leaves, upstream.to(result.dtype))]

@@ -1,0 +1,111 @@
+"""Generation for many prompts: a shared prefix is computed once, and waiting prompts replace finished ones."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from snaketune.models import forward, hardware, long_rows, shapes
+from snaketune.models.generation import proof
+from snaketune.models.generation.slots import Request, Slots, width_for
+from snaketune.models.loading import causal_model
+from snaketune.models.sampling import Sampler
+
+MAX_ROWS = 256
+PLAIN_ROWS = {"cpu": 16, "cuda": 64}
+CPU_CACHE_BYTES = 600_000_000
+BAND = 0.7
+"""Prompts that need less than this share of a slot wait for a cache with more and narrower slots."""
+
+
+def generate(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    limits: Sequence[int],
+    stops: Collection[int],
+    share: bool,
+    advance: Callable[[int], None] = lambda _: None,
+    sampler: Sampler | None = None,
+    heard: Callable[[int, list[int]], None] = lambda *_: None,
+) -> list[list[int]]:
+    """Each prompt's reply of at most its limit in tokens, with the stop token if it came. Greedy with no sampler.
+
+    `advance` hears of every token of the prompts and of the limits, as it is computed or found not to be needed.
+    `heard` gets a prompt's number and its reply's new tokens, as they come.
+    """
+    request = Request(prompts, limits, set(stops), sampler, advance, heard, [[] for _ in prompts])
+    # Not inference mode: a model that is being trained caches copies of its weights for its backward pass.
+    with torch.no_grad():
+        # A recurrent layer's state has no place in the slots' cache.
+        in_slots = share and prompts and not forward.state_of(model).mixers
+        ways = proof.ways_of(model, prompts) if in_slots else proof.Ways()
+        with proof.merging(model, ways):
+            for rows in _by_frequencies(model, request):
+                for band, count in _bands(model, request, rows):
+                    _answer(model, request, band, count, ways)
+    return request.replies
+
+
+def _answer(model: Any, request: Request, rows: list[int], count: int, ways: proof.Ways) -> None:
+    if ways.in_slots and not _crosses(model, request, rows[:1]):
+        Slots(model, request, sorted(rows, key=lambda row: list(request.prompts[row])), count, ways.replayed).run()
+        return
+    size = min(count, PLAIN_ROWS[model.device.type])
+    for batch in (rows[first : first + size] for first in range(0, len(rows), size)):
+        for part in [[row] for row in batch] if _crosses(model, request, batch) else [batch]:
+            _own_generate(model, request, part)
+
+
+def _crosses(model: Any, request: Request, rows: list[int]) -> bool:
+    """Whether a padded batch of these rows may change its rotary frequencies half way."""
+    above, width = long_rows.threshold(causal_model(model).config), max(len(request.prompts[row]) for row in rows)
+    return above is not None and width <= above < width + max(request.limits[row] for row in rows)
+
+
+def _by_frequencies(model: Any, request: Request) -> Iterable[list[int]]:
+    """Rows that are short throughout, long throughout, or first one and then the other."""
+    above, groups = long_rows.threshold(causal_model(model).config), dict[tuple[bool, bool], list[int]]()
+    for row, (prompt, limit) in enumerate(zip(request.prompts, request.limits, strict=True)):
+        long = (len(prompt) > above, len(prompt) + limit > above) if above else (False, False)
+        groups.setdefault(long, []).append(row)
+    return groups.values()
+
+
+def _bands(model: Any, request: Request, rows: list[int]) -> Iterator[tuple[list[int], int]]:
+    """Rows of like lengths, longest first, and how many of them the cache has room for at once."""
+    rows = sorted(rows, key=lambda row: -width_for(request, [row]))
+    weight, tokens = model.get_input_embeddings().weight, shapes.cached_values(causal_model(model).config)
+    budget = hardware.free_bytes(weight.device) // 3 if weight.is_cuda else CPU_CACHE_BYTES
+    while rows:
+        width = width_for(request, rows[:1])
+        count = max(1, min(MAX_ROWS, len(rows), budget // (width * tokens * hardware.product_dtype(weight).itemsize)))
+        alike = len(rows) if count == MAX_ROWS else sum(width_for(request, [row]) >= BAND * width for row in rows)
+        band, rows = rows[: max(count, alike)], rows[max(count, alike) :]
+        yield band, count
+
+
+def _own_generate(model: Any, request: Request, rows: list[int]) -> None:
+    prompts, limits = [request.prompts[row] for row in rows], [request.limits[row] for row in rows]
+    width, padding = max(map(len, prompts)), min(request.stops)
+    ids = np.array([[padding] * (width - len(prompt)) + list(prompt) for prompt in prompts])
+    real = np.array([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    greedy = GenerationConfig(
+        max_new_tokens=max(limits), do_sample=False, eos_token_id=sorted(request.stops), pad_token_id=padding
+    )
+    replies = [request.replies[row] for row in rows]
+
+    def leave_only_the_pick(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        texts = list(zip(prompts, replies, strict=True))
+        picked = request.sampler.pick(logits, rows, texts) if request.sampler else logits.argmax(-1)
+        for row, reply, limit, token in zip(rows, replies, limits, picked.tolist(), strict=True):
+            if len(reply) < limit and not (reply and reply[-1] in request.stops):
+                reply.append(token)
+                request.heard(row, [token])
+        return torch.full_like(logits, -torch.inf).scatter_(1, picked[:, None], 0)
+
+    forward.state_of(model).begin(False)
+    inputs = {"input_ids": forward.on(model, ids), "attention_mask": forward.on(model, real), "use_cache": True}
+    model.generate(**inputs, generation_config=greedy, logits_processor=[leave_only_the_pick])
+    request.advance(sum(map(len, prompts)) + sum(limits))

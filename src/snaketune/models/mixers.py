@@ -1,0 +1,83 @@
+"""Recurrent and convolution layers on a tree. Each runs on the tree's paths, padded, and its segments' tokens are kept.
+
+A path is a real row, so any causal layer gives on it what it always gives. Its linear layers look at one token at a
+time, so they still compute each node once: only the convolution and the recurrence repeat a shared prefix.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from snaketune.models import fast_paths
+from snaketune.models.hardware import to_device
+from snaketune.tokens.tree import Tree
+
+NAME = "mixers on paths"
+LAYER_TYPES = {"linear_attention", "conv", "mamba"}
+
+
+class Paths(NamedTuple):
+    nodes: torch.Tensor
+    """(paths, longest). A shorter path is padded at its end, where a causal layer cannot see it."""
+    own: torch.Tensor
+    """Where each node stands in its own segment's path, in `nodes` flattened."""
+
+    def spread(self, states: torch.Tensor) -> torch.Tensor:
+        return states.flatten(0, 1).index_select(0, self.nodes.flatten()).unflatten(0, self.nodes.shape)
+
+    def collect(self, states: torch.Tensor) -> torch.Tensor:
+        return states.flatten(0, 1).index_select(0, self.own)[None]
+
+
+def paths_of(tree: Tree, device: torch.device) -> Paths:
+    own, lengths = np.array(tree.segments).T
+    depth = np.arange(lengths.max())
+    real = depth < lengths[:, None]
+    nodes = np.zeros(real.shape, np.int64)
+    nodes[real] = tree.paths
+    return Paths(
+        to_device(nodes, device), to_device(np.flatnonzero(real & (depth >= (lengths - own)[:, None])), device)
+    )
+
+
+def find(decoder: Any) -> list[Any]:
+    """Modules that belong to a layer and hold a convolution over tokens, which recurrent ones start with too."""
+    return [
+        module
+        for module in decoder.modules()
+        if hasattr(module, "layer_idx")
+        and any(isinstance(getattr(child, "base_layer", child), torch.nn.Conv1d) for child in module.children())
+    ]
+
+
+def install(mixer: Any, current: Callable[[], Paths | None]) -> None:
+    """`current` gives the paths of the pass under way, or None for a pass that is no tree."""
+    mixer.forward = partial(_on_paths, mixer, mixer.forward, current)
+
+
+def _on_paths(mixer: Any, forward: Any, current: Callable[[], Paths | None], *arguments: Any, **keywords: Any) -> Any:
+    if (paths := current()) is None:
+        return forward(*arguments, **keywords)
+    fast_paths.taken[NAME] += 1
+    hidden, *others = arguments or [keywords.pop("hidden_states")]
+    keywords = {name: value for name, value in keywords.items() if name not in ("layout", "attention_mask")}
+    others = [None if torch.is_tensor(each) and not each.numel() else each for each in others]
+    linear = [child for child in mixer.children() if isinstance(getattr(child, "base_layer", child), torch.nn.Linear)]
+    before = [child.forward for child in linear]
+    try:
+        for child in linear:
+            child.forward = partial(_once_a_node, child.forward, paths)
+        result = forward(paths.spread(hidden), *others, **keywords)
+    finally:
+        for child, own in zip(linear, before, strict=True):
+            child.forward = own
+    return (paths.collect(result[0]), *result[1:]) if isinstance(result, tuple) else paths.collect(result)
+
+
+def _once_a_node(forward: Callable[[torch.Tensor], torch.Tensor], paths: Paths, inputs: torch.Tensor) -> torch.Tensor:
+    if inputs.ndim < 3 or inputs.shape[:2] != paths.nodes.shape:
+        return forward(inputs)
+    return paths.spread(forward(paths.collect(inputs)))

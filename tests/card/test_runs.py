@@ -1,0 +1,129 @@
+"""Whole stages on a card, in its half precision, with no network."""
+
+import socket
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from comparing import alone, assert_same, load, random_rows, shared
+from workspaces import model
+
+from snaketune.errors import UserError
+from snaketune.models import generation, hardware, head, regions, suitability
+from snaketune.models.fused import gate, lora, norm, rotary
+from snaketune.models.generation import cache, graphs, proof, slots
+from snaketune.models.kernels import efficient, flash
+
+HALF = {"bf16": True, "max_steps": 3}
+GRPO = HALF | {"num_generations": 4, "max_completion_length": 6, "beta": 0.1, "max_steps": 2}
+REWARD = "def high(completion_ids, **_):\n    return [sum(ids) / len(ids) / 100 for ids in completion_ids]\n"
+RUNS = {
+    "full": model(HALF),
+    "lora": model(HALF, lora={"r": 4}),
+    "qlora": model(HALF, lora={"r": 4}, quantize="nf4"),
+    "dpo": model(HALF, method="dpo", data="pairs"),
+    "grpo": model(GRPO, method="grpo", lora={"r": 4}, rewards=["mine.py:high"]),
+}
+
+
+def has_flash():
+    return torch.cuda.get_device_capability()[0] >= 8
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    def refuse(*_):
+        raise AssertionError("a stage used the network")
+
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_it_trains_on_every_fast_path_and_says_so(workspace, offline, name):
+    if name == "qlora":
+        pytest.importorskip("bitsandbytes")
+    Path("mine.py").write_text(REWARD)
+    tiny.write_rows(Path("pairs.jsonl"), tiny.pairs(24))
+    workspace.config["datasets"]["pairs"] = {"source": "pairs.jsonl", "split": {"test": 0}}
+    evals = {"e": {"data": "chat", "metrics": ["loss", "stop_rate"], "max_new_tokens": 4, "limit": 6}}
+    workspace.build(models={"m": RUNS[name]}, evals=evals if name in ("full", "qlora") else {})
+    training = workspace.read("models/m/training.json")
+    expected = [suitability, head, norm, gate, rotary, flash if has_flash() else efficient]
+    expected += [lora] * ("lora" in RUNS[name]) + [regions] * regions.compiles(torch.device("cuda"))
+    names = {each.NAME for each in expected}
+    if name == "grpo":
+        names |= {slots.NAME, graphs.NAME, proof.MERGED, cache.FLASH if has_flash() else cache.MASKED}
+    assert training["fast_paths"] == {"ran": sorted(names), "dropped": {}}
+    assert training["hardware"].endswith("in bf16" if has_flash() else "in fp16")
+    assert training["weights_changed"] > 0.3
+    if name in ("full", "qlora"):
+        loss = workspace.read("evals/e/m/metrics.json")["loss"]
+        assert loss["value"] < loss["baseline"]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3", {}),
+        ("mistral", {"sliding_window": 40}),
+        ("gemma2", {"sliding_window": 40, "attn_logit_softcapping": 2.0}),
+    ],
+)
+def test_half_precision_gives_the_gradients_of_fp32(tmp_path, family, changes):
+    card = hardware.detect()
+    network, rows = load(tmp_path, family, device=card, **changes), random_rows(0, count=5, longest=150)
+    plain = alone(network, rows)
+    assert suitability.shares_prefixes(network, rows, card)
+    with card.autocast():
+        assert_same(shared(network, rows, size=512), plain, 0.05)
+
+
+def test_cudnn_is_never_asked_to_plan_for_a_shape():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    hardware.detect()
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_stochastic_rounding_is_refused_without_bf16(workspace):
+    if has_flash():
+        pytest.skip("this card has bf16")
+    with pytest.raises(UserError, match="models.m.stochastic_rounding: needs bf16, which .* lacks"):
+        workspace.build(models={"m": model(HALF, stochastic_rounding=True)})
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": {"r": 4}}], ids=["full", "lora"])
+def test_a_step_makes_one_attention_call_a_layer_and_waits_once(workspace, at_step, simulated, settings):
+    noted = []
+    for step in (2, 3):
+        at_step(step, lambda trainer: noted.append((simulated.COUNTS.copy(), simulated.SYNCS.copy(), trainer.ahead)))
+    workspace.build(models={"m": model(HALF, **settings)})
+    (counts, waits, ahead), (later_counts, later_waits, _) = noted
+    kernel = "_flash_attention" if has_flash() else "_efficient_attention"
+    calls = {name: count for name, count in (later_counts - counts).items() if "attention" in name}
+    assert calls == {f"{kernel}_forward": 2, f"{kernel}_backward": 2}
+    assert len(ahead.passes[0].tree.segments) > 4
+    ours = Counter({place: n for place, n in (later_waits - waits).items() if "accelerate/" not in place})
+    assert ours.total() == 1, later_waits - waits
+    assert not has_flash() or ours == later_waits - waits, "only fp16's loss scaler may wait too"
+
+
+def test_a_generated_token_meets_no_new_shape_and_no_wait(tmp_path, simulated):
+    from simulated_card import attention
+
+    card = hardware.detect()
+    network, rows = load(tmp_path, "qwen3", "lora", device=card).to(card.dtype).eval(), random_rows(0, count=2)
+    assert suitability.shares_prefixes(network, rows)
+    costs, prompts = [], [row.ids.tolist() for row in rows]
+    for limit in (1, 9, 25):
+        attention.SHAPES.clear()
+        simulated.COUNTS.clear()
+        simulated.SYNCS.clear()
+        generation.generate(network, prompts, [limit] * len(prompts), [-1], share=True)
+        costs.append((len(attention.SHAPES), simulated.COUNTS.copy(), simulated.SYNCS.total()))
+    _, (shapes, counts, waits), (more_shapes, more_counts, more_waits) = costs
+    assert shapes == more_shapes <= 1
+    assert more_waits - waits == 2
+    assert (more_counts - counts).pop("graph") == 16
+    assert (more_counts - counts).total() < 2 * 16

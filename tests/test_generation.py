@@ -1,0 +1,110 @@
+"""Generation in slots gives transformers' own replies, on whichever device is here."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from comparing import DEVICE, load, random_rows
+
+from snaketune.models import fast_paths, generation, sampling, suitability
+from snaketune.models.generation import cache, graphs, proof, slots
+
+STOPS = list(range(0, tiny.VOCABULARY, 19))
+ON_CARD = DEVICE.device.type == "cuda"
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+FAMILIES = {
+    "llama": {},
+    "phi": {},
+    "mistral": {"sliding_window": 6},
+    "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 1.0},
+    "gpt_oss": {"sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite": {"logits_scaling": 4.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32},
+}
+
+
+def asked(seed=1, count=7):
+    rows = random_rows(seed, count)
+    return rows, [row.ids.tolist() for row in rows], [1 + 5 * index % 13 for index in range(len(rows))]
+
+
+def by_transformers(model, prompts, limits):
+    settings = {"eos_token_id": STOPS, "pad_token_id": STOPS[0]}
+    made = [
+        model.generate(input_ids=torch.tensor([ids], device=model.device), max_new_tokens=limit, **settings)
+        for ids, limit in zip(prompts, limits, strict=True)
+    ]
+    return [reply[0, len(ids) :].tolist() for reply, ids in zip(made, prompts, strict=True)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation_gives_transformers_greedy_text(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(generation, "MAX_ROWS", 4)
+    model, (rows, prompts, limits) = load(tmp_path, family, device=DEVICE, **FAMILIES[family]).eval(), asked()
+    expected = by_transformers(model, prompts, limits)
+    assert generation.generate(model, prompts, limits, STOPS, share=False) == expected
+    assert suitability.shares_prefixes(model, rows)
+    heard, progress = [[] for _ in prompts], []
+    listening = {"advance": progress.append, "heard": lambda row, tokens: heard[row].extend(tokens)}
+    assert generation.generate(model, prompts, limits, STOPS, share=True, **listening) == heard == expected
+    assert sum(progress) == sum(map(len, prompts)) + sum(limits)
+    assert (slots.NAME in fast_paths.taken) == (family != "lfm2")
+    assert family != "llama" or (graphs.NAME in fast_paths.taken) == ON_CARD
+
+
+@pytest.mark.parametrize("mode", ["lora", "4-bit"])
+def test_an_adapter_is_merged_on_a_card_except_into_4_bits_and_comes_out_again(tmp_path, mode):
+    model, (rows, prompts, limits) = load(tmp_path, "llama", mode, device=DEVICE).eval(), asked(count=3)
+    expected, weights = by_transformers(model, prompts, limits), [each.clone() for each in model.parameters()]
+    assert suitability.shares_prefixes(model, rows)
+    assert generation.generate(model, prompts, limits, STOPS, share=True) == expected
+    assert (proof.MERGED in fast_paths.taken) == (ON_CARD and mode == "lora")
+    assert all(torch.equal(*pair) for pair in zip(weights, model.parameters(), strict=True))
+    with model.disable_adapter():
+        assert by_transformers(model, prompts, limits) != expected
+
+
+def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_slot(tmp_path, monkeypatch):
+    model, (rows, prompts, limits) = load(tmp_path, "llama", device=DEVICE).eval(), asked()
+    assert suitability.shares_prefixes(model, rows)
+
+    def sample(share, penalty=30.0):
+        settings = sampling.Settings(0.3, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=penalty)
+        sampler = sampling.Sampler(settings, [[7, row] for row in range(len(prompts))])
+        return generation.generate(model, prompts, limits, STOPS, share, sampler=sampler)
+
+    expected = sample(share=False)
+    assert sample(share=True) == expected != sample(share=True, penalty=1.0)
+    monkeypatch.setattr(generation, "MAX_ROWS", 2)
+    assert sample(share=True) == expected
+
+
+def test_waiting_prompts_take_the_slots_of_finished_ones(tmp_path, monkeypatch):
+    model, steps = load(tmp_path, "llama", device=DEVICE).eval(), []
+    prompts, limits = [[4 + row, 5, 6] for row in range(9)], [80] + [9] * 8
+    assert suitability.shares_prefixes(model, random_rows(0))
+    generation.generate(model, prompts[:1], [2], [-1], share=True)
+    monkeypatch.setattr(generation, "MAX_ROWS", 2)
+    monkeypatch.setattr(slots.Slots, "_look", lambda self, own=slots.Slots._look: steps.append(1) or own(self))
+    assert list(map(len, generation.generate(model, prompts, limits, [-1], share=True))) == limits
+    assert len(steps) == np.ceil(79 / slots.TOKENS_BETWEEN_LOOKS[DEVICE.device.type])
+
+
+def test_a_cache_that_gives_other_numbers_is_dropped_for_transformers_own(tmp_path, monkeypatch, capsys):
+    model, (rows, prompts, limits) = load(tmp_path, "llama", device=DEVICE).eval(), asked(count=3)
+    expected = by_transformers(model, prompts, limits)
+    assert suitability.shares_prefixes(model, rows)
+    monkeypatch.setattr(cache.Cache, "attend", lambda *given, own=cache.Cache.attend, **more: 0 * own(*given, **more))
+    assert generation.generate(model, prompts, limits, STOPS, share=True) == expected
+    assert f"not using {slots.NAME}, since the log-probabilities" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not ON_CARD, reason="needs a GPU")
+def test_a_model_that_waits_for_the_device_generates_without_graphs(tmp_path):
+    model, (rows, prompts, limits) = load(tmp_path, "llama", device=DEVICE).eval(), asked(count=3)
+    model.model.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() != 0))
+    expected = by_transformers(model, prompts, limits)
+    assert suitability.shares_prefixes(model, rows)
+    assert generation.generate(model, prompts, limits, STOPS, share=True) == expected
+    assert list(fast_paths.dropped) == [graphs.NAME]

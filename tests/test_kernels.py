@@ -1,0 +1,176 @@
+"""Each attention kernel and fused operator against its formula, on whichever device is here, and their trials."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from comparing import DEVICE, alone, assert_same, load, random_rows, shared
+from torch.nn.attention import flex_attention
+
+from snaketune.models import fast_paths, forward, fused, hardware, head, kernels, regions, suitability
+from snaketune.models.fused import gate, lora, norm, rotary
+from snaketune.models.kernels import blocks, flex, segments
+from snaketune.models.kernels.terms import Branches, Kind
+from snaketune.tokens import tree
+
+HALF = hardware.detect().dtype if DEVICE.device.type == "cuda" else torch.bfloat16
+EXTRAS = [{}, {"windowed": True}, {"capped": True}, {"sinks": True, "windowed": True}, {"value_width": 32}]
+
+
+def by_rows(kind, built, query, key, value, sinks=None):
+    """In fp64, from a mask of every node's ancestors."""
+    call, seen = kernels.trial_call(kind), torch.zeros(len(query), len(query), dtype=torch.bool)
+    for path in np.split(built.paths, np.cumsum([length for _, length in built.segments])[:-1]):
+        for depth, node in enumerate(path):
+            seen[node, path[max(0, depth + 1 - (call.window or len(path))) : depth + 1]] = True
+    key, value = (each.repeat_interleave(kind.heads // kind.key_heads, 1) for each in (key, value))
+    scores = torch.einsum("qhw,khw->hqk", query, key) * call.scale
+    scores = ((scores / call.cap).tanh() * call.cap if call.cap else scores).masked_fill(~seen, -math.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks[:, None, None].expand(-1, len(query), 1)), 2)
+    return torch.einsum("hqk,khw->qhw", scores.softmax(-1)[..., : len(key)], value)
+
+
+def assert_right(kernel, kind, seed):
+    built = tree.build(random_rows(seed, count=6, longest=200))
+    inputs = kernels.trial_inputs(kind, len(built.ids))
+    exact = fast_paths.with_gradients(partial(by_rows, kind, built), [each.cpu().double() for each in inputs])
+    branches = Branches(built.segments, torch.from_numpy(built.paths).to(kind.device))
+    found = [each.cpu() for each in kernels.results(kernel, kind, branches, inputs)]
+    assert fast_paths.difference(found, exact) < fast_paths.ROUNDING[kind.dtype] / 2, kernel.NAME
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("extras", EXTRAS, ids=str)
+def test_every_kernel_that_takes_a_kind_of_attention_gets_it_right(monkeypatch, dtype, extras):
+    monkeypatch.setattr(segments, "MASKED_QUERIES", 50)
+    kind = Kind(DEVICE.device, dtype, 4, 2, 16, 16)._replace(**extras)
+    takers = [kernel for kernel in kernels.BEST_FIRST if kernel.takes(kind)] + [blocks]
+    for seed, kernel in enumerate(takers):
+        assert_right(kernel, kind, [seed, len(str(extras))])
+    assert kernels.choose(kind) is takers[0], fast_paths.dropped
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a card runs the compiled kernel, in the test above")
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("extras", [{"capped": True}, {"sinks": True, "capped": True, "windowed": True}], ids=str)
+def test_flex_attention_is_given_the_right_mask_cap_and_sinks(monkeypatch, extras):
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    monkeypatch.setattr(flex, "_compiled", lambda: flex_attention.flex_attention)
+    assert_right(flex, Kind(DEVICE.device, torch.float32, 4, 2, 16, 16)._replace(**extras), 1)
+
+
+@pytest.mark.parametrize("window", [None, 40, 300])
+@pytest.mark.parametrize("seed", range(3))
+def test_flex_attention_skips_no_block_that_counts_and_masks_none_that_it_calls_full(seed, window):
+    built = tree.build(random_rows(seed, longest=700))
+    size = -(-len(built.ids) // flex.BLOCK) * flex.BLOCK
+    mask, nodes = flex.block_mask(built.segments, size, window, torch.device("cpu")), torch.arange(size)
+    seen = mask.mask_mod(0, 0, nodes[:, None], nodes[None]).view(-1, flex.BLOCK, size // flex.BLOCK, flex.BLOCK)
+    some, every = seen.any(3).any(1), seen.all(3).all(1)
+    listed = mask.to_dense()[0, 0].bool()
+    assert not (some & ~listed).any()
+    assert listed.sum() < len(listed) * (len(listed) + 1) / 2
+    for row, count, full in zip(every, mask.full_kv_num_blocks[0, 0], mask.full_kv_indices[0, 0], strict=True):
+        assert row[full[:count].long()].all()
+    assert window or mask.full_kv_num_blocks.sum() > 0
+
+
+class WrongGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream / 2
+
+
+def fail(*_):
+    raise RuntimeError("no kernel image is available")
+
+
+SPOILERS = {"raises": fail, "nan": lambda result: result * math.nan, "gradient": WrongGradient.apply}
+
+
+@pytest.mark.parametrize("spoil", SPOILERS)
+def test_a_kernel_that_raises_or_differs_is_dropped_by_name(monkeypatch, capsys, spoil):
+    kind = Kind(DEVICE.device, HALF, 4, 2, 16, 16)
+    best = next(kernel for kernel in kernels.BEST_FIRST if kernel.takes(kind))
+    monkeypatch.setattr(best, "attend", lambda *given, own=best.attend: SPOILERS[spoil](own(*given)))
+    assert kernels.choose(kind) is not best
+    assert list(fast_paths.dropped) == [best.NAME]
+    assert f"not using {best.NAME}, since " in capsys.readouterr().err
+
+
+def test_a_kernel_that_ignores_the_window_is_dropped_though_no_row_reaches_it_yet(tmp_path, monkeypatch):
+    model = load(tmp_path, "mistral", device=DEVICE, sliding_window=400)
+    best = kernels.choose(Kind(DEVICE.device, torch.float32, 4, 2, 16, 16))
+    monkeypatch.setattr(best, "attend", lambda *given, own=best.attend: own(*given[:4], given[4]._replace(window=None)))
+    assert suitability.shares_prefixes(model, random_rows(0))
+    assert best.NAME in fast_paths.dropped
+
+
+@pytest.mark.parametrize("spoil", SPOILERS)
+def test_fused_operators_that_spoil_the_model_are_dropped_and_the_tree_stays(tmp_path, monkeypatch, spoil):
+    model, rows = load(tmp_path, "qwen3", device=DEVICE), random_rows(0)
+    plain = alone(model, rows)
+    monkeypatch.setattr(gate, "_mlp", lambda *given, own=gate._mlp: SPOILERS[spoil](own(*given)))
+    assert suitability.shares_prefixes(model, rows, DEVICE)
+    assert list(fast_paths.dropped) == [fused.NAME]
+    assert_same(shared(model, rows), plain)
+    assert gate.NAME not in fast_paths.taken
+
+
+def test_a_tree_that_gives_nan_is_not_taken(tmp_path, monkeypatch):
+    monkeypatch.setattr(head, "log_probs", lambda *given, own=head.log_probs: own(*given) * math.nan)
+    assert not suitability.shares_prefixes(load(tmp_path, "llama", device=DEVICE), random_rows(0))
+    assert "by nan" in fast_paths.dropped[suitability.NAME]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_fused_operators_run_both_ways_after_a_change_of_mode(tmp_path, monkeypatch, family):
+    model, rows, backward = load(tmp_path, family, "lora", device=DEVICE), random_rows(0), set()
+    assert suitability.shares_prefixes(model, rows, DEVICE)
+    for operator in (norm._Norm, gate._Gate, rotary._Turn):
+        noted = partial(lambda name, own, *given: backward.add(name) or own(*given), operator, operator.backward)
+        monkeypatch.setattr(operator, "backward", staticmethod(noted))
+    fast_paths.taken.clear()
+    forward.log_probs(model.train().eval().train(), rows, share=True).log_probs.sum().backward()
+    calls = [fast_paths.taken[part.NAME] for part in (norm, gate, rotary, lora)]
+    assert (calls, len(backward)) == ([9, 2, 2, 14], 3)
+
+
+@pytest.mark.parametrize("way", [head.plain, head.fused] if torch.cuda.is_available() else [head.plain])
+def test_the_loss_head_sums_its_slices_in_fp32(monkeypatch, way):
+    """Every row of the output layer has one large part, which cancels only in the sum over the whole vocabulary."""
+    monkeypatch.setitem(head.LOGITS_AT_ONCE, DEVICE.device.type, 1)
+    like = torch.empty(0, dtype=HALF, device=DEVICE.device)
+    hidden, weight = fast_paths.noise(8, 16, like=like) / 4, fast_paths.noise(20000, 16, like=like, seed=1)
+    hidden[:, 0], weight[:, 0], targets = 0, 200, torch.arange(8, device=like.device) * 2400
+    hidden.requires_grad_()
+    way(targets, None, hidden, weight).sum().backward()
+    assert hidden.grad[:, 0].abs().max() < 0.1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a card compiles them in every other test, if it can")
+def test_compiled_regions_give_the_plain_gradients_for_any_number_of_tokens(tmp_path, monkeypatch):
+    """By the real compiler, for this CPU."""
+    monkeypatch.setattr(regions, "compiles", lambda _: True)
+    model, rows = load(tmp_path, "llama"), random_rows(0)
+    plain = alone(model, rows)
+    assert suitability.shares_prefixes(model, rows, DEVICE)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(shared(model, rows), plain)
+    assert fast_paths.taken[regions.NAME] > 50
+    assert not fast_paths.dropped
+
+
+@pytest.mark.parametrize("spoil", ["raises", "nan"])
+def test_a_region_that_is_compiled_wrongly_runs_as_it_is_written(monkeypatch, spoil):
+    monkeypatch.setattr(regions, "compiles", lambda _: True)
+    monkeypatch.setattr(regions, "compiled", lambda own, **_: lambda values: (SPOILERS[spoil](*own(values)),))
+    assert regions.Region(lambda values: (2 * values,))(torch.ones(2, 3))[0].sum() == 12
+    assert regions.NAME in fast_paths.dropped
