@@ -1,4 +1,4 @@
-"""Puts a saved LoRA adapter on a model, whole or not at all."""
+"""Saves a LoRA adapter, and puts a saved one on a model, whole or not at all."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,12 +6,28 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from transformers import AutoModelForCausalLM
 
 from snaketune.errors import UserError
 from snaketune.models import vocabulary
 from snaketune.tokens.templates import cannot_load
 
 PREFIX = "base_model.model."
+
+
+def save(model: Any, folder: Path, state: dict[str, Any]) -> None:
+    """PEFT's auto classes choose the model's class by the task, or without one take the class that the file names."""
+    config, inner = model.peft_config["default"], model.get_base_model()
+    task, causal = config.task_type, AutoModelForCausalLM._model_mapping
+    is_causal = type(inner.config) in causal and isinstance(inner, causal[type(inner.config)])
+    if task == "CAUSAL_LM" and not is_causal and not inner.is_remote_code():
+        config.task_type = None
+    try:
+        model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+    finally:
+        config.task_type = task
+    inner.generation_config.save_pretrained(folder)
+    (folder / "README.md").unlink(missing_ok=True)
 
 
 def fits(folder: Path, model: Any) -> bool:
@@ -32,6 +48,7 @@ def attach(model: Any, folder: Path, trainable: bool, new_head: bool, new_ids: S
     try:
         config, saved = PeftConfig.from_pretrained(folder), _tensors(folder, meta)
         config.inference_mode = not trainable
+        config.task_type = config.task_type or "CAUSAL_LM"
         if new_head:  # what the adapter holds for the output layer has no place in a reward model
             config.task_type = "SEQ_CLS"
             config.modules_to_save = [name for name in config.modules_to_save or [] if name != "lm_head"]

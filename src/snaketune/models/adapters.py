@@ -42,7 +42,7 @@ def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None, ne
             tied = head.weight is model.get_input_embeddings().weight
             head_name = next(name for name, module in model.named_modules() if module is head)
             settings["trainable_token_indices"] = stops if tied else {head_name: stops}
-        if apart := reach.of(model).apart:
+        if apart := [name for name, _ in model.named_modules() if name in reach.of(model).apart]:
             settings["exclude_modules"] = _excluding(apart, settings.get("exclude_modules"))
         with torch.device("meta" if model.device.type == "meta" else "cpu"):
             adapted = get_peft_model(model, LoraConfig(**kind, **settings))

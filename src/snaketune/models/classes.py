@@ -45,7 +45,7 @@ def choices(folder: Path, config: Any) -> list[Any]:
     autos = (AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForImageTextToText)
     found: dict[Any, Any] = {}
     for auto in autos:
-        built_in = auto._model_mapping.get(type(config), None)
+        built_in = type(config) in auto._model_mapping and auto._model_mapping[type(config)]
         writes_alone = auto is AutoModelForCausalLM or not getattr(config, "is_encoder_decoder", False)
         if (built_in or auto.__name__ in own_code) and writes_alone:
             found.setdefault(built_in or own_code[auto.__name__], auto)

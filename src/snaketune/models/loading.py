@@ -71,7 +71,11 @@ def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype:
     try:
         model = build(dtype)
     except Exception as error:
-        raise cannot_load(f"the model in {folder}", error) from error
+        if "trust_remote_code" in str(error) or isinstance(error, OSError):
+            raise cannot_load(f"the model in {folder}", error) from error
+        fix = "Install what it names" if isinstance(error, ImportError) else "Mend that file, or use another base"
+        cause = first_line(error)[:200].rstrip(".:")
+        raise UserError(f"cannot build the model that {folder / 'config.json'} describes: {cause}. {fix}.") from error
     if (key := (type(model), config.to_json_string())) not in _REACHES:
         try:
             _REACHES[key] = reach.find(build)

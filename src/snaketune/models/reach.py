@@ -1,21 +1,26 @@
 """Finds the weights that text reaches, by running a few tokens through the model's own code.
 
-The trial has no weights: each is one number, stretched to its shape, and products are skipped. So it takes no memory
-to speak of, and gives the same answer from a config alone as on any process that holds the checkpoint.
+The trial has no weights: each is one number, stretched to its shape, and large results are made up. So it takes little
+memory, and gives the same answer from a config alone as on any process that holds the checkpoint.
 """
 
+import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.utils import logging
 
-TOKENS = 8
+SHORT, LONG = 8, 264
+"""Tokens in a trial. Some layers act only on a whole block of tokens, which the long one has."""
+LARGE = 1 << 14
 ROUTED = re.compile(r"(experts\.(expert_)?)\d+")
 """Of experts that are modules apart, one pass reaches a few, and other text reaches the others."""
 
@@ -50,17 +55,20 @@ def find(build: Callable[..., Any]) -> Reach:
         model = build()
         names = [name for name, _ in model.named_parameters()]
         try:
-            missed: set[str] | None = _missed(model)
+            missed: set[str] | None = _missed(model, SHORT)
         except Exception:  # fused attention may refuse what the model asks of it, such as a soft cap
             missed = None
         if missed is not None and not missed:
             return Reach()
-        plain = _missed(build(attn_implementation="eager"))
-    # Or it may pass over what it does not know, such as sinks, whose weights then go unused.
-    return Reach(_largest(plain, names), None if plain == missed else "eager")
+        # Or it may pass over what it does not know, such as sinks, whose weights then go unused.
+        plain = _missed(build(attn_implementation="eager"), SHORT)
+        attention = None if plain == missed else "eager"
+        if any(re.search(r"\.\d+(\.|$)", part) for part in _largest(plain, names)):  # among the text's own layers
+            plain &= _missed(build(attn_implementation="eager"), LONG)
+    return Reach(_largest(plain, names), attention)
 
 
-def _missed(model: Any) -> set[str]:
+def _missed(model: Any, tokens: int) -> set[str]:
     stand_ins: dict[int, torch.Tensor] = {}
     originals = [*model.parameters(), *model.buffers()]
     for tensor in originals:
@@ -70,8 +78,10 @@ def _missed(model: Any) -> set[str]:
     for module in model.modules():
         for held in (module._parameters, module._buffers):
             held.update({name: stand_ins[id(tensor)] for name, tensor in held.items() if tensor is not None})
-    ids = torch.arange(10, 10 + TOKENS)[None] % len(model.get_input_embeddings().weight)
-    with _WithoutProducts():
+    if 0 < (context := getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0) < 2 * tokens:
+        tokens = context // 2
+    ids = (10 + torch.arange(tokens)[None] % SHORT) % len(model.get_input_embeddings().weight)
+    with _WithoutWork():
         output = model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
     used, seen, waiting = set(), set(), [output.logits.grad_fn]
     while waiting:
@@ -93,19 +103,38 @@ def _largest(missed: set[str], names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted({next(part for part in enclosing(name) if part not in in_use) for name in missed}))
 
 
-class _WithoutProducts(TorchDispatchMode):
-    """Autograd still records a product, but its result is made up, since computing it would expand the weight."""
+class _WithoutWork(TorchDispatchMode):
+    """Autograd records every operator, but the large results are made up. Ids, masks and routes stay real."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        given = (arguments, keywords or {})
+        tensors = [each for each in tree_leaves(given) if isinstance(each, torch.Tensor)]
         name = operator.overloadpacket.__name__
         if name in ("mm", "bmm", "addmm", "_grouped_mm"):
             left, right = arguments[1:3] if name == "addmm" else arguments[:2]
-            return left.new_ones(*left.shape[:-1], right.shape[-1])
-        if name in ("_to_copy", "clone") and arguments[0].dim() > 1 and not any(arguments[0].stride()):
-            dtype = (keywords or {}).get("dtype") or arguments[0].dtype
-            if arguments[0].numel() > 1 << 20:
-                return torch.ones((), dtype=dtype).expand(arguments[0].shape)
-        return operator(*arguments, **keywords or {})
+            return _made_up((*left.shape[:-1], right.shape[-1]), left.dtype)
+        if name == "view_as_complex":  # the one view that a stretched number cannot give
+            return operator(arguments[0].contiguous())
+        if operator._schema.is_mutable:
+            target = arguments[0]
+            if isinstance(target, torch.Tensor) and (target.numel() > LARGE or 0 in target.stride()):
+                return target
+        elif torch.Tag.pointwise in operator.tags and tensors:
+            shape = np.broadcast_shapes(*(each.shape for each in tensors))
+            if math.prod(shape) > LARGE:
+                few, options = tree_map_only(torch.Tensor, lambda t: torch.ones([1] * t.dim(), dtype=t.dtype), given)
+                return tree_map_only(torch.Tensor, lambda t: _made_up(shape, t.dtype), operator(*few, **options))
+        elif not operator.is_view and any(each.numel() > LARGE and each.is_floating_point() for each in tensors):
+            hollow, options = tree_map_only(torch.Tensor, lambda t: t.to("meta"), given)
+            result = operator(*hollow, **options | ({"device": "meta"} if "device" in options else {}))
+            return tree_map_only(torch.Tensor, lambda t: _made_up(t.shape, t.dtype), result)
+        return operator(*given[0], **given[1])
+
+
+def _made_up(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Whole numbers may be used as indices, and 0 always is one."""
+    values = torch.full((), dtype.is_floating_point, dtype=dtype).expand(tuple(shape))
+    return values if values.numel() > LARGE else values.contiguous()
 
 
 @contextmanager

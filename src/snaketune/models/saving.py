@@ -35,8 +35,9 @@ def whole(model: Any, folder: Path, state: dict[str, Any] | None, source: Path |
     for config in (model.config, model.config.get_text_config()):
         config.use_cache, config.tie_word_embeddings = True, tied
     state = model.state_dict() if state is None else state
-    held = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()  # a tied weight is named once
-    state = {name: value for name, value in state.items() if name in held or name not in model.all_tied_weights_keys}
+    find = model.get_parameter_or_buffer
+    twins = {name for name, first in model.all_tied_weights_keys.items() if name in state and find(name) is find(first)}
+    state = {name: value for name, value in state.items() if name not in twins}
     places = _places(source) if source and not hasattr(model, "score") else {}
     spare = _spare(model, places, source) if source and places else []
     if not source or not spare:

@@ -11,7 +11,7 @@ from transformers import GenerationConfig, set_seed
 from snaketune.config import Config
 from snaketune.config.hub import hub_model
 from snaketune.errors import UserError
-from snaketune.models import adapters, four_bits, loading, saving
+from snaketune.models import adapter_files, adapters, four_bits, loading, saving
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
 from snaketune.stages.files import RESULTS, discard, read_json
@@ -108,9 +108,7 @@ class Trainee:
             source = None if saving.is_text_part(model, self.start.folder) else self.start.folder
             loading.save(model, folder, state, source)
         else:
-            model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-            loading.causal_model(model).generation_config.save_pretrained(folder)
-            (folder / "README.md").unlink(missing_ok=True)
+            adapter_files.save(model, folder, state)
         shutil.copytree(RESULTS / self.config.tokens_of(self.name) / "tokenizer", folder, dirs_exist_ok=True)
         for source in filter(None, (self.start.adapter, self.start.folder)):
             saving.copy_side_files(source, folder)
