@@ -143,7 +143,7 @@ def save(folder, name, template=tiny.CHATML):
     model.generation_config = GenerationConfig(eos_token_id=2, do_sample=True, temperature=0.6)
     model.to(torch.bfloat16).save_pretrained(folder)
     if name == "bnb4":
-        packing = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+        packing = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16")
         packed = AutoModelForCausalLM.from_pretrained(folder, quantization_config=packing, device_map="cpu")
         (folder / "model.safetensors").unlink()
         packed.save_pretrained(folder)

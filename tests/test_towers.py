@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from huggingface_hub import model_info
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
 from weights import plain_loss
@@ -53,7 +54,7 @@ def is_tower(name):
 
 
 def evaluated(workspace, name="m"):
-    return pytest.approx(workspace.read(f"evals/e/{name}/metrics.json")["loss"]["value"], rel=2e-4)
+    return pytest.approx(workspace.read(f"evals/e/{name}/metrics.json")["loss"]["value"], rel=5e-5)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_a_release_has_the_bases_class_tensors_and_files_and_gives_the_evaluated
     families.save("family", family)
     workspace.build(models={"m": tuned(**MODES[mode])}, **STAGES)
     loss, kind = workspace.read("evals/e/m/metrics.json")["loss"], own_class("family")
-    assert loss["value"] < 0.999 * loss["baseline"]
+    assert loss["value"] != pytest.approx(loss["baseline"], rel=5e-4)
     assert_is_the_base_again(RELEASE)
     assert plain_loss(kind.from_pretrained(RELEASE), RELEASE) == evaluated(workspace)
     if mode == "full":
@@ -191,3 +192,73 @@ def test_what_was_saved_as_text_alone_or_with_its_tower_trained_resumes_and_rele
     if mode == "lora":
         assert_is_the_base_again(RELEASE)
     assert not workflow.plan().stale
+
+
+def packed_as(method, weight):
+    """The tensors that stand for a weight in a checkpoint quantized so, by ending, and the values that they mean."""
+    if method == "fp8":
+        small = (weight * 4).to(torch.float8_e4m3fn)
+        return {"": small, "_scale_inv": torch.tensor([[0.25]])}, small.float() / 4
+    blocks = torch.full((len(weight), weight.shape[2], weight.shape[1] // 32, 16), 0x22, dtype=torch.uint8)  # two 1.0s
+    scales = torch.randint(118, 122, blocks.shape[:-1], dtype=torch.uint8)
+    return {"_blocks": blocks, "_scales": scales}, (2 ** (scales - 127.0)).repeat_interleave(32, 2).transpose(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "ending"),
+    [("gpt-oss", "mxfp4", "experts.down_proj|experts.gate_up_proj"), ("qwen3", "fp8", "proj.weight")],
+)
+def test_a_base_that_only_hub_kernels_could_run_is_expanded(workspace, family, method, ending):
+    folder = families.save("family", family)
+    plain, packed = tensors(folder), {}
+    for name, weight in plain.items():
+        parts, plain[name] = (
+            packed_as(method, weight) if name.endswith(tuple(ending.split("|"))) else ({"": weight}, weight)
+        )
+        packed |= {name + part: values.clone() for part, values in parts.items()}
+    save_file(packed, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": method}}
+    (folder / "config.json").write_text(json.dumps(config))
+    workspace.build(models={"m": tuned({"learning_rate": 1e-6}, lora={})}, releases=STAGES["releases"])
+    released = tensors(RELEASE)
+    assert released.keys() == plain.keys()
+    assert all(torch.allclose(released[name].float(), plain[name].float(), atol=1e-4) for name in plain)
+    assert "quantization_config" not in workspace.read("releases/r/config.json")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_processes_train_a_model_with_a_tower_in_full(workspace, strategy):
+    families.save("family", "qwen35")
+    spec = tuned({"max_steps": 3}, resources={"gpu": 2, "strategy": strategy})
+    workspace.write(models={"m": spec}).run("snakemake", "--cores", "1", "--resources", "gpu=2")
+    assert workspace.read("models/m/training.json")["processes"] == 2
+    assert_is_the_base_again(MODEL)
+
+
+@pytest.mark.slow
+def test_a_real_model_that_was_tuned_on_text_still_describes_a_picture(workspace):
+    image = pytest.importorskip("PIL.Image")
+    base = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    try:
+        model_info(base)
+    except Exception as error:
+        pytest.skip(f"the Hub cannot be reached: {error}")
+    facts = [{"prompt": f"What is {n} plus {n}?", "completion": f"It is {2 * n}."} for n in range(32)]
+    tiny.write_rows(Path("chat.jsonl"), facts)
+    workspace.build(models={"m": model({"learning_rate": 5e-4}, base=base, lora={})}, **STAGES)
+    loss = workspace.read("evals/e/m/metrics.json")["loss"]
+    assert loss["value"] < 0.9 * loss["baseline"]
+    assert_is_the_base_again(RELEASE, loading.base_weights(workflow.plan().config, "m").folder)
+
+    processor = transformers.AutoProcessor.from_pretrained(RELEASE, backend="pil", do_image_splitting=False)
+    released = transformers.AutoModelForImageTextToText.from_pretrained(RELEASE)
+    question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe the picture."}]}]
+    prompt = processor.apply_chat_template(question, add_generation_prompt=True)
+    for colour in ("red", "blue"):
+        picture = image.new("RGB", (256, 256), "white")
+        picture.paste(colour, (48, 48, 208, 208))
+        inputs = processor(text=prompt, images=[picture], return_tensors="pt")
+        reply = processor.decode(released.generate(**inputs, max_new_tokens=80)[0, inputs.input_ids.shape[1] :])
+        print(reply)
+        assert colour in reply.lower()

@@ -32,7 +32,8 @@ def expand(model: Any, dtype: torch.dtype) -> None:
 
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear4bit):
-            values = dequantize_4bit(module.weight.data, module.weight.quant_state).to(dtype)
+            module.weight.quant_state.dtype = dtype  # or they are rounded to the type that they were packed from
+            values = dequantize_4bit(module.weight.data, module.weight.quant_state)
             plain = torch.nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
             plain.weight, plain.bias = torch.nn.Parameter(values), module.bias
             model.set_submodule(name, plain)

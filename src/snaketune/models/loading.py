@@ -160,9 +160,11 @@ def _read(
     if packing and hardware.device.type == "meta":  # unpacking needs the values, and gives these plain layers
         return shape, []
     options: dict[str, Any] = {"generation_config": GenerationConfig()} if shape.can_generate() else {}
-    if weights.quantized and packing and not packing.get("load_in_4bit"):
+    if packing and packing.get("load_in_4bit"):
+        config.quantization_config = packing | {"bnb_4bit_compute_dtype": str(dtype).removeprefix("torch.")}
+    elif packing and weights.quantized:
         raise UserError(f"{weights.folder}: is already quantized, as {packing.get('quant_method')}. Remove `quantize`.")
-    if weights.quantized:
+    elif weights.quantized:
         options["quantization_config"] = four_bits.settings(shape, dtype)
     try:
         model, report = auto.from_pretrained(
@@ -180,6 +182,9 @@ def _read(
         raise
     except Exception as error:
         raise cannot_load(f"the model in {weights.folder}", error) from error
+    for parameter in model.parameters() if packing else ():  # a quantized checkpoint's come in the type of its files
+        if parameter.dtype in (torch.bfloat16, torch.float16) and not hasattr(parameter, "quant_state"):
+            parameter.data = parameter.data.to(dtype)
     return model, report["missing_keys"]
 
 

@@ -62,8 +62,8 @@ class Trainee:
             weights = replace(start, quantized=self.config.quantized(self.name))
             if self.merges_parent:
                 weights = replace(weights, folder=self.work / loading.MERGED_START, adapter=None)
-            adapter = checkpoint or weights.adapter
-            weights = replace(weights, adapter=adapter, new_ids=start.new_ids if adapter else ())
+            adapter, continues = checkpoint or weights.adapter, weights.adapter and not checkpoint
+            weights = replace(weights, adapter=adapter, new_ids=start.new_ids if continues else ())
             model = loading.load(weights, hardware, hardware.dtype, trainable_adapter=True, **head)
             if weights.adapter is None:
                 known = scores or self.stop_id in loading.stop_ids(weights.folder)
