@@ -1,16 +1,22 @@
 """The `datasets:` section."""
 
 import codecs
+import os
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from snaketune.config.hub import hub_dataset
 from snaketune.config.resources import Resources
-from snaketune.config.section import Count, Names, Number, Positive, Section, reject
+from snaketune.config.section import Count, Names, Number, Positive, Section, listed, reject
 from snaketune.errors import nearest
 
-COLUMNS = ("messages", "prompt", "input", "completion", "system", "tools", "text", "chosen", "rejected", "label")
+COLUMNS = (
+    *("messages", "prompt", "input", "context", "completion", "reasoning", "tool_calls"),
+    *("system", "tools", "text", "chosen", "rejected", "label"),
+)
+LIKE_A_PATH = re.compile(r"[^\n]*\.(txt|md|prompt)|[\w.~-]*(/[\w.-]+)+\.\w+", re.IGNORECASE | re.ASCII)
 MAX_EPISODES = 10_000_000
 
 
@@ -64,6 +70,12 @@ class Dataset(Section):
     """The configuration to read from a Hub dataset that has several."""
     columns: dict[str, str] = {}
     """Which of your columns holds each part of a row, as in `{prompt: Question, completion: Answer}`."""
+    where: dict[str, list[Any]] = {}
+    """`{column: value}`, or a list of values. Keeps the source's rows that have them, and counts the rest."""
+    system: str | None = Field(default=None, min_length=1)
+    """A system message for rows that have none: its text, or a file that holds it."""
+    tools: Any = None
+    """Tool schemas for rows that have none: a JSON file, or the list itself."""
     builder: str | None = None
     """Makes rows from the source's rows: a built-in name, or `my_code.py:function`."""
     environment: str | None = None
@@ -105,10 +117,38 @@ class Dataset(Section):
         reject([((part,), "not a part of a row. " + nearest(part, COLUMNS)) for part in columns if part not in COLUMNS])
         return columns
 
+    @field_validator("where", mode="before")
+    @classmethod
+    def _plain_values(cls, where: Any) -> Any:
+        if not isinstance(where, dict):
+            raise ValueError("should give columns and their values, as in {reward: 1} or {language: [en, de]}.")
+        values = {column: listed(wanted) for column, wanted in where.items()}
+        odd = [key for key, each in values.items() if not each or any(isinstance(one, dict | list) for one in each)]
+        reject([((column,), "should be a value, or a list of values to keep.") for column in odd])
+        return values
+
+    @field_validator("tools")
+    @classmethod
+    def _file_or_schemas(cls, tools: Any) -> Any:
+        if not tools or not (isinstance(tools, str) or all(isinstance(tool, dict) for tool in listed(tools))):
+            raise ValueError("should be one JSON file, or a list of tool schemas.")
+        return tools
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Which of `tools` and `system` name a file. A `system` spelt like a path must, or a typo would be trained."""
+        found = {"tools": self.tools} if isinstance(self.tools, str) else {}
+        if system := self.system:
+            exists = os.path.isfile(os.path.expanduser(system))  # noqa: PTH111, PTH113 - Path raises on a long text
+            if exists or (LIKE_A_PATH.fullmatch(system) and len(system.split()) <= 2):
+                found["system"] = system
+        return found
+
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
         if self.environment:
             reading = self.changed("source", "format", "encoding", "sheet", "subset", "columns", "builder", "split")
+            reading |= self.changed("where", "tools")
             reject([((key,), "does not go with `environment`. Remove it; see `episodes`.") for key in reading])
             if self.episodes.train + self.episodes.held_out > MAX_EPISODES:
                 reject([(("episodes",), f"{MAX_EPISODES:,} is the most. Ask for fewer.")])

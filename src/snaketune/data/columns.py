@@ -20,7 +20,11 @@ NAMES = {
     "tools": ("tools", "functions"),
     "history": ("history",),
     "text": ("text",),
+    **dict.fromkeys(("context", "reasoning", "tool_calls"), ()),
 }
+# Tried in this order, and only where the names above make no shape: beside `prompt`, an `answer` is for a reward.
+OTHER_PROMPTS = ("question", "problem", "inputs", "user", "human", "input_text")
+OTHER_REPLIES = ("solution", "answer", "answers", "reply", "target", "targets", "assistant", "output_text")
 
 
 class Layout:
@@ -56,32 +60,45 @@ class Layout:
                 taken |= {part: matches[0]} if matches else {}
             return taken
 
-        def context(*also: str) -> dict[str, str]:
-            parts = take("prompt", also=also)
+        def first(part: str, usual: tuple[str, ...]) -> dict[str, str]:
+            return next(({part: name} for word in usual for name in free if fold(name) == word), {})
+
+        def context(*also: str, others: tuple[str, ...] = ()) -> dict[str, str]:
+            # An `input` may be the whole prompt, but a `context` is not the question that stands beside it.
+            if not others and ("context" in given or "context" in map(fold, free)):
+                others = OTHER_PROMPTS[:1]
+            parts = take("prompt", also=also) or first("prompt", others)
             if not parts:
                 return {"prompt": take("input")["input"]} if take("input") else {}
             # A prompt that the user has named is the whole prompt, unless `input` is named too.
             return parts | (take("input", "history") if "prompt" not in given or "input" in given else {})
 
         label = take("label") if "label" in given or not given else {}
-        pair = {} if given.keys() & {"completion", "text"} else take("chosen", "rejected")
+        pair = {} if given.keys() & {"completion", "tool_calls", "text"} else take("chosen", "rejected")
         talk = take("messages") if "messages" in given or not given.keys() & {"prompt", "completion", "text"} else {}
+        said = given.keys() & {"reasoning", "tool_calls"}
         if "text" in given:
             parts = take("text")
         elif len(pair) == 2:
             parts = pair | (context("question") or talk)
         elif talk:
             parts = talk | label | (take("completion") if "completion" in given else {})
-        elif (reply := take("completion")) and context():
+        elif ((reply := take("completion")) or "tool_calls" in given) and context():
             parts = context() | reply | label
-        elif "prompt" in given or "prompt" in map(fold, free):
+        elif not said and ("prompt" in given or "prompt" in map(fold, free)):
             parts = context()
-        elif take("text") and not reply and not label and not context():
+        elif take("text") and not reply and not label and not context() and not said:
             parts = take("text")
         else:
-            raise BadRow(UNKNOWN_SHAPE, detail=_suggestion(names))
+            asked = context(others=OTHER_PROMPTS)
+            answered = reply or ({} if "tool_calls" in given else first("completion", OTHER_REPLIES))
+            if not asked or not (answered or "tool_calls" in given):
+                raise BadRow(UNKNOWN_SHAPE, detail=_suggestion(names))
+            parts = asked | answered | label
         if "text" not in parts:
-            parts |= take("system", "tools")
+            parts |= take("system", "tools") | (take("context") if "prompt" in parts else {})
+        if parts.keys() & {"messages", "completion"} or "tool_calls" in given:
+            parts |= take("reasoning", "tool_calls") if parts.keys().isdisjoint({"text", "chosen"}) else {}
         if unused := [part for part in given if part not in parts]:
             raise BadRow(UNKNOWN_SHAPE, f"columns.{unused[0]}", f"does not go with {', '.join(parts)}. Remove it")
         return parts

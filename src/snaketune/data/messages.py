@@ -1,6 +1,6 @@
 """Conversations in any usual spelling, as the messages that chat templates expect."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from snaketune.data.json_files import SpeltFloat, parse
 from snaketune.data.records import fold
@@ -15,6 +15,22 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
 }
 WEIGHT_KEYS = ("weight", "loss_weight", "train", "training")
+
+
+class Reply(NamedTuple):
+    """What a model generated, in its parts."""
+
+    content: str
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    text: str
+    """All of it as it was generated, but for the stop token."""
+    stopped: bool
+
+    @property
+    def message(self) -> Message:
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.content} | {key: part for key, part in extras.items() if part}
 
 
 def text_of(value: Any, field: str) -> str:
@@ -69,10 +85,10 @@ def _messages(item: Any, field: str) -> list[Message]:
     role = ROLES[spoken_as]
     content = item.get("content", item.get("value", item.get("text")))
     reasoning = text_of(item.get("reasoning_content", item.get("reasoning", item.get("thinking"))), field)
-    calls = _calls(item.get("tool_calls") or item.get("function_call"), f"{field}.tool_calls")
+    calls = calls_of(item.get("tool_calls") or item.get("function_call"), f"{field}.tool_calls")
     results: list[Message] = []
     if spoken_as == "function_call":
-        calls, content = _calls(content, field), ""
+        calls, content = calls_of(content, field), ""
     elif isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
         texts = []
         for part in content:
@@ -82,7 +98,7 @@ def _messages(item: Any, field: str) -> list[Message]:
             elif part["type"] in ("reasoning", "thinking"):
                 reasoning += text_of(payload, field)
             elif part["type"] in ("tool_call", "tool_use"):
-                calls += _calls(part if payload is None else payload, field)
+                calls += calls_of(part if payload is None else payload, field)
             elif part["type"] == "tool_result":
                 results += _messages({"role": "tool", "content": payload}, field)
             else:
@@ -108,7 +124,7 @@ def _messages(item: Any, field: str) -> list[Message]:
     return [*results, message]
 
 
-def _calls(value: Any, field: str) -> list[dict[str, Any]]:
+def calls_of(value: Any, field: str) -> list[dict[str, Any]]:
     given = structured(value, field) if value else []
     calls = []
     for call in given if isinstance(given, list) else [given]:

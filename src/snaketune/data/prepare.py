@@ -9,11 +9,14 @@ from typing import Any
 
 from snaketune.config.datasets import Dataset
 from snaketune.data import leaks, sources, splits
+from snaketune.data.additions import Additions
 from snaketune.data.builders import Builder
 from snaketune.data.columns import UNKNOWN_SHAPE, Layout
 from snaketune.data.faults import Faults
 from snaketune.data.records import MAX_ROW_CHARACTERS, Record, Row, cell, each, too_large
-from snaketune.data.shapes import messages_of, reshape, shape_of
+from snaketune.data.selection import Selection
+from snaketune.data.shapes import messages_of, reshape, shape_of, uses_tools
+from snaketune.data.spare_columns import SpareColumns
 from snaketune.errors import BadRow, LeftOut, UserError
 from snaketune.stages.files import write_json
 from snaketune.terminal import count
@@ -44,6 +47,7 @@ def prepare(
     files = sources.find(dataset, notes.append)
     share = splits.DEFAULT_TEST_SHARE if dataset.split.test is None else dataset.split.test
     group_by = dataset.split.group_by or (builder and builder.group_by)
+    selection, additions, spare = Selection(name, dataset.where), Additions(name, dataset), SpareColumns()
     with ExitStack() as stack:
         outputs = {
             side: [stack.enter_context((out / f"{side}.{kind}").open("wb")) for kind in ("jsonl", "places")]
@@ -52,7 +56,7 @@ def prepare(
         prompts = stack.enter_context((out / "train.prompts").open("wb"))
         for given_side in SIDES:
             read = given[given_side] if given else _read(files[given_side], dataset, notes)
-            for place, row, fault in _rows(read, dataset, builder, tally):
+            for place, row, fault in _rows(selection.of(read), dataset, builder, additions, tally):
                 if isinstance(fault, LeftOut):
                     unused[fault.cause] += 1
                     tally["left_out_by_builder"] += 1
@@ -60,8 +64,11 @@ def prepare(
                 try:
                     if fault:
                         raise fault
+                    # A row's side comes from the row as it was given, so that editing `system` moves none.
+                    as_given, row = row, row if builder and builder.takes_shaped_rows else additions.to(row, place)
                     line, content = _line(row), splits.content_digest(row)
-                    identity = splits.group_of(row, group_by) if group_by else content
+                    identity: int | str = content if row is as_given else splits.content_digest(as_given)
+                    identity = splits.group_of(row, group_by) if group_by else identity
                 except BadRow as bad:
                     faults.add(place, bad, row)
                     if not shapes and faults.causes[UNKNOWN_SHAPE] >= GIVE_UP_AFTER:
@@ -76,11 +83,14 @@ def prepare(
                 tally[side] += 1
                 shapes[shape_of(row)] += 1
                 features[side] |= _features(row, line)
+                if not builder and not given:
+                    spare.add(row)
                 outputs[side][0].write(line)
                 outputs[side][1].write(f"{place}\n".encode())
                 if side == "train":
                     prompts.write(leaks.prompt_digest(row).to_bytes(8, "little"))
     seen.clear()
+    selection.require_rows()
     if not shapes and faults.causes.keys() == {UNKNOWN_SHAPE}:
         raise UserError(faults.first[0])
     if faults.causes and not (dataset.skip_bad_rows and shapes):
@@ -91,8 +101,11 @@ def prepare(
         cause = "the builder left out every row of" if tally["read"] else "there are no rows in"
         raise UserError(f"datasets.{name}: {cause} {', '.join(dataset.source.train)}{by_cause}. Check the source.")
     notes += [f"left out by the builder{by_cause}"] if unused else []
+    notes[:0] = additions.notes() + spare.notes()
+    tally["read"] += selection.left_out
     summary = {
         **{key: tally[key] for key in ("read", "train", "test", "duplicates", "left_out_by_builder")},
+        **({"left_out_by_where": selection.left_out} if dataset.where else {}),
         "skipped": faults.causes.total(),
         "skipped_by_cause": dict(faults.causes),
         "shapes": dict(shapes),
@@ -107,12 +120,13 @@ def prepare(
 def describe(summary: dict[str, Any]) -> list[str]:
     """A dataset's summary in words."""
     removed = {
+        "left_out_by_where": "left out by `where`",
         "duplicates": "duplicates removed",
         "left_out_by_builder": "left out by the builder",
         "skipped": "bad rows skipped (see skipped.jsonl)",
     }
     counts = [f"{count(summary['read'], 'row')} read: {summary['train']:,} train, {summary['test']:,} test"]
-    lines = [", ".join(counts + [f"{summary[key]:,} {words}" for key, words in removed.items() if summary[key]])]
+    lines = [", ".join(counts + [f"{summary[key]:,} {words}" for key, words in removed.items() if summary.get(key)])]
     if (found := summary["leaks"])["examples"]:
         first = found["examples"][0]
         lines.append(
@@ -128,7 +142,9 @@ def _read(files: list[sources.File], dataset: Dataset, notes: list[str]) -> Iter
         yield from sources.read(file, dataset, Layout(dataset.columns).is_header, notes.append)
 
 
-def _rows(source: Iterable[Record], dataset: Dataset, builder: Builder | None, tally: Counter[str]) -> Iterator[Record]:
+def _rows(
+    source: Iterable[Record], dataset: Dataset, builder: Builder | None, additions: Additions, tally: Counter[str]
+) -> Iterator[Record]:
     layout = Layout(dataset.columns)
     source_row: Row = {}
 
@@ -147,10 +163,14 @@ def _rows(source: Iterable[Record], dataset: Dataset, builder: Builder | None, t
     if builder is None:
         records = shaped(read(), layout)
     elif builder.takes_shaped_rows:
-        records = shaped(
-            builder.build(shaped(read(), layout, "" if dataset.columns else builder.unshaped_with), **dataset.options),
-            Layout({}),
+        unless = "" if dataset.columns else builder.unshaped_with
+        completed = (
+            record
+            if record.fault or (unless and cell(record.row, unless) is not None)
+            else Record(record.place, additions.to(record.row, record.place))
+            for record in shaped(read(), layout, unless)
         )
+        records = shaped(builder.build(completed, **dataset.options), Layout({}))
     else:
         records = shaped(builder.build(read(), **dataset.options), layout)
     column = dataset.split.group_by
@@ -176,7 +196,7 @@ def _line(row: Row) -> bytes:
 def _features(row: Row, line: bytes) -> set[str]:
     """What a chat template must be able to show."""
     found = set()
-    if b'"tool' in line and ("tools" in row or any(m["role"] == "tool" or "tool_calls" in m for m in messages_of(row))):
+    if b'"tool' in line and uses_tools(row):
         found.add("tools")
     if b"</think>" in line or b'"reasoning_content"' in line:
         replies = [message for message in messages_of(row) if message["role"] == "assistant"]

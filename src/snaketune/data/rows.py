@@ -23,12 +23,16 @@ def last_reply(messages: list[Message]) -> int:
     return next(index for index in reversed(range(len(messages))) if is_trained(messages[index]))
 
 
-def reference_reply(row: Row) -> str | None:
-    """The text of the reply that a row gives as the right one, if it gives any."""
+def reference_message(row: Row) -> Message | None:
+    """The reply that a row gives as the right one, if it gives any."""
     if "messages" in row:
-        return row["messages"][last_reply(row["messages"])]["content"]
+        return row["messages"][last_reply(row["messages"])]
     reply = row.get("chosen") or (row.get("completion") if row.get("label") else None)
-    return reply[0]["content"] if reply else None
+    return reply[0] if reply else None
+
+
+def reference_reply(row: Row) -> str | None:
+    return (reference_message(row) or {}).get("content")
 
 
 def before_last_reply(row: Row) -> list[Message]:

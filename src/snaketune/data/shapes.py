@@ -4,11 +4,12 @@ import re
 from typing import Any
 
 from snaketune.data.columns import Layout
-from snaketune.data.messages import Message, conversation, is_trained, structured, text_of, tools_of
+from snaketune.data.messages import Message, calls_of, conversation, is_trained, structured, text_of, tools_of
 from snaketune.data.records import Row
 from snaketune.errors import BadRow
 
 CONTENT = ("messages", "text", "prompt", "chosen", "rejected", "completion", "label", "tools")
+MESSAGE_LISTS = ("messages", "prompt", "chosen", "rejected", "completion")
 VERDICTS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "bad"), False),
@@ -24,7 +25,11 @@ def shape_of(row: Row) -> str:
 
 
 def messages_of(row: Row) -> list[Message]:
-    return [message for key in CONTENT[:6] if isinstance(row.get(key), list) for message in row[key]]
+    return [message for key in MESSAGE_LISTS if isinstance(row.get(key), list) for message in row[key]]
+
+
+def uses_tools(row: Row) -> bool:
+    return bool(row.get("tools")) or any(m["role"] == "tool" or "tool_calls" in m for m in messages_of(row))
 
 
 def as_conversation(row: Row, side: str = "chosen") -> Row:
@@ -51,10 +56,12 @@ def _shaped(values: dict[str, Any], fields: dict[str, str]) -> Row:
     if "chosen" in values:
         row = _pair(context, values, fields)
     else:
-        if "completion" in values:
+        if answered := bool(values.keys() & {"completion", "tool_calls"}):
             earlier = [message | {"weight": 0} if message["role"] == "assistant" else message for message in context]
-            context = earlier + _turns(values["completion"], "assistant", fields["completion"])
-        if "completion" not in values and "messages" not in values:
+            context = earlier + _reply(values, fields)
+        if thought := text_of(values.get("reasoning"), fields.get("reasoning", "")).strip():
+            _add_reasoning(context, thought, fields["reasoning"])
+        if not answered and "messages" not in values:
             row = {"prompt": context}
         elif not any(map(is_trained, context)):
             raise BadRow("there is no reply to train on", fields.get("completion") or fields["messages"])
@@ -76,6 +83,31 @@ def _shaped(values: dict[str, Any], fields: dict[str, str]) -> Row:
     if tools := tools_of(values.get("tools") or inside, fields.get("tools", "tools")):
         row["tools"] = tools
     return row
+
+
+def _reply(values: dict[str, Any], fields: dict[str, str]) -> list[Message]:
+    given, said = values.get("tool_calls"), values.get("completion")
+    if not given and values.get("tools") and isinstance(said, list) and said and not _is_conversation(said):
+        given, said, fields = said, None, fields | {"tool_calls": fields["completion"]}
+    calls = calls_of(given.strip() if isinstance(given, str) else given, fields.get("tool_calls", ""))
+    if calls and not _is_conversation(said):
+        return [{"role": "assistant", "content": text_of(said, fields.get("completion", "")), "tool_calls": calls}]
+    if calls:
+        raise BadRow("the reply is a list of messages, which carry their own calls", fields["tool_calls"], "keep one")
+    return _turns(said, "assistant", fields.get("completion") or fields["tool_calls"])
+
+
+def _add_reasoning(messages: list[Message], thought: str, field: str) -> None:
+    """To the last reply. A column may keep the tags that it was written between."""
+    thought = thought.removeprefix("<think>").removesuffix("</think>").strip()
+    reply = next(filter(is_trained, reversed(messages)), None)
+    if reply is None or not thought:
+        return
+    own = reply.get("reasoning_content") or reply["content"].rpartition("</think>")[0].replace("<think>", "", 1)
+    if not own.strip():
+        reply["reasoning_content"] = thought
+    elif own.strip() != thought:
+        raise BadRow("the reply has other reasoning of its own", field, "keep one")
 
 
 def _unweighted(messages: list[Message]) -> list[Message]:
@@ -103,8 +135,11 @@ def _context(values: dict[str, Any], fields: dict[str, str]) -> list[Message]:
     if "prompt" not in values:
         return []
     prompt = values["prompt"]
-    if extra := text_of(values.get("input"), fields.get("input", "")):
-        prompt = "\n\n".join(filter(None, (text_of(prompt, fields["prompt"]), extra)))
+    extras = [(values.get("input"), fields.get("input", ""))]
+    passages = values.get("context")
+    extras += [(each, fields.get("context", "")) for each in (passages if isinstance(passages, list) else [passages])]
+    if any(texts := [text_of(*extra) for extra in extras]):
+        prompt = "\n\n".join(filter(None, (text_of(prompt, fields["prompt"]), *texts)))
     history = structured(values.get("history") or [], "history")
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         raise BadRow("should be a list of [prompt, reply] pairs", fields["history"])

@@ -67,7 +67,9 @@ class Keys:
     def _datasets(self, stage: Stage, found: Identity) -> None:
         dataset, at = self.config.datasets[stage.name], ("datasets", stage.name)
         names = "source format encoding sheet subset columns builder options split deduplicate skip_bad_rows"
-        found.settings = dataset.changed(*names.split())
+        found.settings = dataset.changed(*names.split(), "where", "system", "tools")
+        for key, file in dataset.files.items():
+            found.inputs |= self._files((*at, key), inputs.source_files, file)
         split = found.settings.pop("split", {})
         if (
             split.get("test") == DEFAULT_TEST_SHARE

@@ -1,0 +1,81 @@
+"""Completes shaped rows: calls written into their text are read, and they get the dataset's `tools` and `system`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from snaketune.config.datasets import Dataset
+from snaketune.data import written_calls
+from snaketune.data.json_files import parse
+from snaketune.data.messages import tools_of
+from snaketune.data.records import Row
+from snaketune.errors import BadRow, UserError
+from snaketune.terminal import count
+
+
+class Additions:
+    def __init__(self, name: str, dataset: Dataset) -> None:
+        self.name, self.tally = name, Counter[str]()
+        self.unread = ""
+        files = {key: self._text(key, file) for key, file in dataset.files.items()}
+        self.system = files["system"].strip() if "system" in files else dataset.system
+        self.tools: list[dict[str, Any]] = []
+        if dataset.tools is not None:
+            try:
+                self.tools = _schemas(files["tools"]) if "tools" in files else tools_of(dataset.tools, "")
+            except BadRow as fault:
+                place = dataset.files.get("tools", f"datasets.{name}.tools")
+                raise UserError(
+                    f'{place}: {fault}. Give a list such as [{{"name": ..., "parameters": ...}}].'
+                ) from None
+            if not self.tools:
+                raise UserError(f"datasets.{name}.tools: has no tool. Add one, or remove the key.")
+
+    def _text(self, key: str, file: str) -> str:
+        try:
+            text = Path(file).expanduser().read_text("utf-8-sig")
+        except UnicodeError:
+            raise UserError(f"{file}: not UTF-8 text. Save it as UTF-8.") from None
+        except OSError as error:
+            raise UserError(f"datasets.{self.name}.{key}: {file}: {error.strerror}. Name one file.") from None
+        if not text.strip():
+            raise UserError(f"datasets.{self.name}.{key}: {file} is empty. Fill it in, or remove the key.")
+        return text
+
+    def to(self, row: Row, place: str) -> Row:
+        opening = next((key for key in ("messages", "prompt") if isinstance(row.get(key), list)), None)
+        if opening is None:
+            return row
+        try:
+            given, row = row, written_calls.read(row, self.tools)
+            self.tally["read"] += row is not given and row != given
+        except BadRow as fault:
+            self.tally["unread"] += 1
+            self.unread = self.unread or f"{place}: {fault}"
+        if self.system and [message["role"] for message in row[opening][:1]] != ["system"]:
+            self.tally["system"] += 1
+            row = row | {opening: [{"role": "system", "content": self.system}, *row[opening]]}
+        if self.tools and "tools" not in row:
+            self.tally["tools"] += 1
+            row = row | {"tools": self.tools}
+        return row
+
+    def notes(self) -> list[str]:
+        found = [
+            f"{count(self.tally[key], 'row')} got the dataset's `{key}`"
+            if self.tally[key]
+            else f"warning: no row got the dataset's `{key}`, which is for conversations that have none of their own"
+            for key, given in (("system", self.system), ("tools", self.tools))
+            if given
+        ]
+        if read := self.tally["read"]:
+            found.append(f"{count(read, 'row')} had tools, calls or results in their text, and are read as such")
+        if unread := self.tally["unread"]:
+            found.append(f"warning: the tool tags of {count(unread, 'row')} stay plain text (first: {self.unread})")
+        return found
+
+
+def _schemas(text: str) -> list[dict[str, Any]]:
+    """A list, one schema, or the body of a request, which has them under `tools`."""
+    value = parse(text)
+    return tools_of(value["tools"] if isinstance(value, dict) and "tools" in value else value, "")

@@ -1,0 +1,30 @@
+"""Some datasets list a tool's parameters by name, with Python's types, where templates expect a JSON schema."""
+
+import re
+from typing import Any
+
+TYPES = {
+    **{"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"},
+    **dict.fromkeys(("list", "tuple", "set"), "array"),
+}
+
+
+def as_json_schemas(tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+    return tools and [tool | {"function": _function(tool["function"])} for tool in tools]
+
+
+def _function(function: dict[str, Any]) -> dict[str, Any]:
+    listed = function.get("parameters")
+    if not isinstance(listed, dict) or not listed or not all(isinstance(each, dict) for each in listed.values()):
+        return function
+    if "properties" in listed and not isinstance(listed["properties"].get("type"), str):
+        return function
+    properties, required = {}, []
+    for name, parameter in listed.items():
+        spelt = str(parameter.get("type", "str")).lower()
+        kind = re.split(r"\W", spelt.removeprefix("optional["))[0]
+        properties[name] = {key: value for key, value in parameter.items() if key != "required"}
+        properties[name]["type"] = TYPES.get(kind, kind)
+        if parameter.get("required", "optional" not in spelt and "default" not in parameter):
+            required.append(name)
+    return function | {"parameters": {"type": "object", "properties": properties, "required": required}}
