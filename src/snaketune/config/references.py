@@ -15,6 +15,7 @@ from snaketune.config.schema import PAIR_METRICS, Config
 from snaketune.errors import nearest
 
 USER_FUNCTION = "my_code.py:function"
+NEEDS_ADAPTER = "4-bit weights cannot be trained themselves. Add `lora:`."
 
 
 @dataclass(frozen=True)
@@ -203,7 +204,7 @@ def _lineage_problems(config: Config, name: str) -> Iterator[Problem]:
     if model.parent and config.is_reward_model(model.parent) and model.method != "reward":
         yield ("models", name, "parent"), "a reward model has no output layer to write with. Name it in `rewards`."
     if model.quantize and owner is None and not _may_be_adapter(config.base_of(name)):
-        yield ("models", name, "quantize"), "4-bit weights cannot be trained themselves. Add `lora:`."
+        yield ("models", name, "quantize"), NEEDS_ADAPTER
     if model.parent and owner == name and config.adapter_owner(model.parent) and config.quantized(name):
         yield (
             ("models", name, "lora"),

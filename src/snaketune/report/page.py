@@ -23,6 +23,7 @@ def render(config: Config, key: str) -> str:
         name: comparisons.section(
             [stages[f"evals/{name}/{model}"] for model in config.models_of(name)], stages.get(f"cascades/{name}")
         )
+        | {"baselines": [_baseline(config, model) for model in config.models_of(name) if config.models[model].data]}
         for name in config.evals
     }
     releases = {
@@ -45,6 +46,18 @@ def render(config: Config, key: str) -> str:
         datasets={n: datasets.describe(read_json(RESULTS / "datasets" / n / "summary.json")) for n in config.datasets},
         graph=charts.graph(stages.values()),
     )
+
+
+def _baseline(config: Config, name: str) -> str:
+    spec = config.models[name]
+    words = f"For {name}, Before is its {f'parent {spec.parent}' if spec.parent else f'base {spec.base}'}"
+    if spec.parent and config.quantized(spec.parent):
+        return f"{words}. Both are scored over 4-bit weights."
+    if config.quantized(name):
+        return (
+            f"{words}, unquantized. After is scored over 4-bit weights, so the change includes what quantizing costs."
+        )
+    return f"{words}."
 
 
 def _model(config: Config, name: str) -> dict[str, Any]:

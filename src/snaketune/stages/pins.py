@@ -107,6 +107,18 @@ def below(base: str, recorded: dict[str, str] | None = None) -> str | None:
     return _adapted(folder / ADAPTER_CONFIG) if is_adapter else None
 
 
+def known_as_adapter(ref: HubRef) -> bool | None:
+    """By its pin or the Hub client's cache, without the network. None if it has never been fetched on this machine."""
+    if ref.pin in record.read("hub"):
+        return bool(record.read("adapters").get(ref.pin))
+    from huggingface_hub import try_to_load_from_cache
+
+    for file, is_adapter in (("config.json", False), (ADAPTER_CONFIG, True)):
+        if isinstance(try_to_load_from_cache(ref.repo, file, revision=ref.revision), str):
+            return is_adapter
+    return None
+
+
 def _adapted(file: Path) -> str:
     try:
         adapter = read_json(file)

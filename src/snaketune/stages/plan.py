@@ -1,10 +1,13 @@
 """Judges every stage of a config: is its result current, and if not, why not. It uses no network."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from snaketune.config import Config
-from snaketune.config.document import Document
+from snaketune.config.document import Document, Problem
+from snaketune.config.hub import hub_model
+from snaketune.config.references import NEEDS_ADAPTER
 from snaketune.errors import UserError
 from snaketune.stages import gates, graph, pins, reasons, record, stamps, store
 from snaketune.stages.graph import Stage
@@ -40,6 +43,7 @@ class Plan:
                 self.verdicts[stage.id] = self._judge(stage, keys.of(stage))
             except MissingInput as error:
                 problems.append(document.describe(error.problem))
+        problems += map(document.describe, self._nothing_to_train())
         if problems:
             raise UserError("\n".join(dict.fromkeys(problems)))
         self._fetch_what_is_needed()
@@ -51,6 +55,20 @@ class Plan:
     @property
     def withheld(self) -> list[Stage]:
         return [s for s in self.stages.values() if s.kind == "releases" and self.verdicts[s.id].withheld]
+
+    def _nothing_to_train(self) -> Iterator[Problem]:
+        """`quantize` without `lora` needs a base that is an adapter, which a Hub name alone does not tell."""
+        for name, model in self.config.models.items():
+            ref = hub_model(self.config.base_of(name))
+            if not ref or not model.quantize or self.config.adapter_owner(name):
+                continue
+            if (is_adapter := pins.known_as_adapter(ref)) is None:
+                self.notices.append(
+                    f"models.{name}.quantize: 4-bit weights cannot be trained themselves, so this stops once "
+                    f"'{ref.repo}' is fetched, unless that is an adapter. Add `lora:`, or run `snaketune check`."
+                )
+            elif not is_adapter:
+                yield ("models", name, "quantize"), NEEDS_ADAPTER
 
     def _judge(self, stage: Stage, identity: Identity) -> Verdict:
         if stage.kind == "fetch":

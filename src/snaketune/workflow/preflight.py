@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from snaketune.config import Config
-from snaketune.config.references import user_function
+from snaketune.config.references import NEEDS_ADAPTER, user_function
 from snaketune.config.section import listed
 from snaketune.errors import UserError, nearest
 from snaketune.stages import pins
@@ -32,7 +32,7 @@ def require_adapter(config: Config, name: str) -> None:
     """Whether a Hub base is an adapter, which could be continued in 4 bits, cannot be told from the config."""
     bare = config.quantized(name) and not config.adapter_owner(name)
     if bare and not pins.adapter_folder(config.base_of(name), weights=False):
-        raise UserError(f"models.{name}.quantize: 4-bit weights cannot be trained themselves. Add `lora:`.")
+        raise UserError(f"models.{name}.quantize: {NEEDS_ADAPTER}")
 
 
 def require(config: Config, stages: list[Stage], write_access: bool = True) -> None:
