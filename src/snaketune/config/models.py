@@ -1,5 +1,6 @@
 """The `models:` section."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -7,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from snaketune.config import training
 from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import Reward, RewardSum
-from snaketune.config.section import Name, Number, Positive, Section, listed, reject
+from snaketune.config.section import Name, Names, Number, Positive, Section, listed, reject
 
 # Names of chat templates, and TRL's copy of each.
 TEMPLATES = {"qwen": "qwen2_5", "qwen3": "qwen3", "llama3": "llama3", "llama3.1": "llama3_1", "llama3.2": "llama3_2"}
@@ -51,6 +52,8 @@ class Model(Section):
     """A chat template: `qwen`, `qwen3`, `llama3`, `llama3.1`, `llama3.2`, `plain` or a file. Default: the start's."""
     template_options: dict[Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")], bool | int | str] = {}
     """Variables of the template, such as `enable_thinking`. They are saved with it."""
+    new_tokens: Names = []
+    """Spellings, such as `<ANSWER>`, that each become one token. Their embeddings are trained, with `lora` too."""
     train_on: Literal["replies", "last", "all"] = "replies"
     """Which tokens get a loss: every reply, the last reply, or everything."""
     max_too_long: Number = Field(default=0.5, ge=0, le=1)
@@ -90,6 +93,14 @@ class Model(Section):
         if len({weight is None for weight in data.values()}) > 1:
             raise ValueError("give every dataset a weight, or none.")
         return dict(sorted(data.items())) if len(data) > 1 else dict.fromkeys(data)
+
+    @field_validator("new_tokens")
+    @classmethod
+    def _distinct_words(cls, tokens: list[str]) -> list[str]:
+        reject([((at,), "is empty. Remove it.") for at, token in enumerate(tokens) if not token.strip()])
+        if twice := [token for token, times in Counter(tokens).items() if times > 1]:
+            raise ValueError(f"names {twice[0]} twice. Remove one.")
+        return tokens
 
     @field_validator("lora", mode="before")
     @classmethod
@@ -178,6 +189,7 @@ class Model(Section):
     def tokenizing(self) -> dict[str, Any]:
         """The settings that decide its tokens, beside its start."""
         found = self.changed("method", "data", "replay", "template", "template_options", "train_on", "max_too_long")
+        found |= self.changed("new_tokens")
         limits = ("max_length", "max_prompt_length", "max_completion_length")
         lengths = {name: self.train[name] for name in limits if name in self.train}
         return found | ({"train": lengths} if lengths else {})

@@ -31,7 +31,8 @@ def evaluate(config: Config, name: str, out: Path) -> None:
     rows = [pair for pair in everyone if not any(isinstance(entry["scores"][metric], str) for entry in pair)]
     if not rows:
         raise UserError(f"evals.{name}.cascade: no row was scored for both models. Give them one `max_length`.")
-    accepting, asking = _verify(config, cascade.verifier, [(small["prompt"], small[field]) for small, _ in rows])
+    proposals = [(e["prompt"], e["text" if field == "reply" and "tool_calls" in e else field]) for e, _ in rows]
+    accepting, asking = _verify(config, cascade.verifier, proposals)
     right = np.array([[entry["scores"][metric] for entry in pair] for pair in rows]).T
     sizes = [read_json(folder / "summary.json")["parameters"] for folder in folders]
     small, large = (

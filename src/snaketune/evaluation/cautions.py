@@ -27,7 +27,9 @@ def find(config: Config, name: str, entries: list[Row], earlier: list[Row], metr
     lengths = ([(each.get("prompt_tokens"), each.get("tokens")) for each in side] for side in (entries, earlier))
     if operator.ne(*lengths):
         found.append(
-            "the model and its start read the rows differently, as when only one of them has thinking on. "
+            "the model's start reads its `new_tokens` as several tokens each, so their losses per token do not compare"
+            if config.models[name].new_tokens
+            else "the model and its start read the rows differently, as when only one of them has thinking on. "
             "Set the model's `template_options`, which then hold for both"
         )
     asked = np.array([entry["prompt_digest"] for entry in entries if "prompt_digest" in entry], dtype="<u8")

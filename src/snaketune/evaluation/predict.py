@@ -1,6 +1,5 @@
 """Fills in what a model makes of each case: its loss, its margin, its reply, and the label that it finds likeliest."""
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from snaketune.evaluation.cases import Case
 from snaketune.models import generation, loading, scoring
 from snaketune.models.reward_model import after_last
 from snaketune.terminal import Progress
+from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import Tokens
 
 MAX_LABELS = 200
@@ -34,17 +34,14 @@ def margins(model: Any, cases: list[Case], share: bool) -> None:
         case.prediction.margin = float(sum(sign * next(sums) for _, sign in case.sides))
 
 
-def replies(
-    model: Any, cases: list[Case], share: bool, tokenizer: Any, stops: Collection[int], limit: int | None, context: int
-) -> None:
+def replies(model: Any, cases: list[Case], share: bool, reader: Reader, limit: int | None, context: int) -> None:
     longest = max(len(case.reference) for case in cases)
     limit = limit or (max(SHORTEST_LIMIT, 2 * longest) if longest else LIMIT_WITHOUT_REFERENCES)
     limits = [max(1, min(limit, context - len(case.prompt))) for case in cases]
     progress = Progress("replies", sum(map(len, (case.prompt for case in cases))) + sum(limits), as_share=True)
-    made = generation.generate(model, [case.prompt for case in cases], limits, stops, share, progress.advance)
+    made = generation.generate(model, [case.prompt for case in cases], limits, reader.stops, share, progress.advance)
     for case, ids in zip(cases, made, strict=True):
-        case.prediction.ids, case.prediction.stopped = ids, ids[-1] in stops
-        case.prediction.reply = tokenizer.decode(ids[:-1] if case.prediction.stopped else ids)
+        case.prediction.take(ids, reader.read(case.prompt, ids, case.prediction.row))
 
 
 def labels(model: Any, cases: list[Case], share: bool, choices: dict[str, list[int]]) -> None:

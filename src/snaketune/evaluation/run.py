@@ -17,9 +17,10 @@ from snaketune.stages import pins
 from snaketune.stages.files import RESULTS, read_json, write_json
 from snaketune.stages.graph import Stage
 from snaketune.terminal import count, say
-from snaketune.tokens import templates
+from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.prepare import context_length
+from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import Tokens
 
 
@@ -65,7 +66,8 @@ def _on_rows(config: Config, stage: Stage, weights: loading.Weights, out: Path) 
     context = context_length(weights.folder) or 2**31
     features = read_json(folder / "summary.json")["features"]["test"]
     tokenizer = tokenizer_for(config, stage.model, stage.kind == "evals", features)
-    encoder = Encoder(tokenizer, model_spec.setting("max_length") or context, model_spec.train_on)
+    limit, reserved = model_spec.setting("max_length") or context, added.reserved_by(weights.folder)
+    encoder = Encoder(tokenizer, limit, model_spec.train_on, reserved)
     needs = set(map(scores.needs_of, spec.metrics))
     prepared = cases.prepare(rows, encoder, needs, dataset.skip_bad_rows, judges, out)
     usable, parameters = [case for case in prepared if not case.left_out], 0
@@ -88,8 +90,8 @@ def _on_rows(config: Config, stage: Stage, weights: loading.Weights, out: Path) 
         if asked and "label" in needs:
             predict.labels(model, asked, share, _labels(folder, encoder, dataset.skip_bad_rows))
         if asked and "reply" in needs:
-            stops = {encoder.stop_id, *loading.stops_of(weights)}
-            predict.replies(model, asked, share, tokenizer, stops, spec.max_new_tokens, context)
+            reader = Reader(encoder, loading.stops_of(weights))
+            predict.replies(model, asked, share, reader, spec.max_new_tokens, context)
         del model  # a reward model may need its place
         gc.collect()
     _compare_with_start(stage, prepared, judges)
@@ -118,6 +120,9 @@ def tokenizer_for(config: Config, name: str, trained: bool, features: list[str])
     saved = name if trained else spec.parent
     folder = RESULTS / "models" / saved if saved else pins.tokenizer_folder(config.base_of(name))
     tokenizer = templates.load_tokenizer(folder, config.trusts_code(name))
+    if not trained:  # it has no embedding for a token that is really new, and reads that as its letters
+        known = {token.content for token in tokenizer.added_tokens_decoder.values()}
+        added.add(tokenizer, name, [token for token in spec.new_tokens if token in known], ())
     if not trained and (not spec.parent or spec.template or spec.template_options):
         reasons = "reasoning" in features
         tokenizer.chat_template = templates.choose(tokenizer, spec.template, spec.template_options, reasons, [])

@@ -31,7 +31,7 @@ def column(config: Config, evaluation: str, metric: str, cases: list[Case]) -> l
     if config.is_reward_model(metric):
         from snaketune.models.reward_model import RewardModel
 
-        scores = RewardModel(config, metric).score([each.row for each in made], [each.reply for each in made])
+        scores = RewardModel(config, metric).score([each.row for each in made], [each.said for each in made])
     elif needs == "reply":
         with Scorer(metric, spec.options, spec.timeout, _own_options(spec, metric)) as scorer:
             scores = scorer.score(made)
@@ -80,6 +80,8 @@ def entries(config: Config, evaluation: str, cases: list[Case]) -> list[dict[str
             "reference": made.reference,
             **({"prompt_tokens": len(case.prompt), "reply_tokens": len(made.ids)} if case.prompt else {}),
             **{field: getattr(made, field) for field in fields},
+            **{field: part for field in ("reasoning", "tool_calls") if (part := getattr(made, field))},
+            **({"text": made.text} if made.text not in ("", made.reply) else {}),
             "scores": scores | dict.fromkeys(late, 0.0),
         }
         found.append(entry | ({TIMED_OUT: late} if late else {}))

@@ -11,6 +11,8 @@ from snaketune.stages.graph import Stage
 EXAMPLES = 3
 SHOWN_CHARACTERS = 500
 BAR = 200
+PARTS = {"reasoning", "tool_calls"}
+"""A reply that has one of these is shown whole."""
 
 
 def section(stages: list[Stage], cascade: Stage | None) -> dict[str, Any]:
@@ -89,7 +91,8 @@ def _examples(stage: Stage, summary: dict[str, Any]) -> list[dict[str, Any]]:
         change = next(filter(None, moves), 0)
         kind = "better" if change > 0 else "worse" if change < 0 else "same"
         if len(kinds[kind]) < EXAMPLES:
-            texts = (after["prompt"][-1]["content"], after["reference"], before[field], after[field])
+            given = (each["text" if each.keys() & PARTS else field] for each in (before, after))
+            texts = (after["prompt"][-1]["content"], after["reference"], *given)
             kinds[kind].append({"kind": kind, "texts": [_cut(text or "") for text in texts]})
     return [example for examples in kinds.values() for example in examples][: 2 * EXAMPLES]
 

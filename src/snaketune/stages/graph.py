@@ -74,7 +74,8 @@ def dataset_refs(config: Config, name: str) -> list[HubRef]:
 def view(config: Config, name: str) -> dict[str, Any]:
     """The settings that decide how a model reads a test row. Its baseline must read the row in the same way."""
     model = config.models[name]
-    templates = [config.models[each].changed("template", "template_options") for each in config.lineage(name)]
+    reading = ("template", "template_options", "new_tokens")
+    templates = [config.models[each].changed(*reading) for each in config.lineage(name)]
     found = {"templates": [template for template in reversed(templates) if template], **model.changed("train_on")}
     found |= {"max_length": model.setting("max_length"), "reward_model": model.method == "reward"}
     return {key: value for key, value in found.items() if value}

@@ -4,8 +4,9 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from snaketune.data.messages import Message, Reply
 from snaketune.data.records import Row
 
 NOT_APPLICABLE = "not_applicable"
@@ -22,6 +23,7 @@ class Prediction:
     reference: str | None = None
     """The row's own last reply."""
     reply: str = ""
+    """The content of the model's reply, apart from its reasoning and its calls."""
     stopped: bool = False
     label: str | None = None
     """The likeliest of the test set's distinct replies."""
@@ -35,10 +37,27 @@ class Prediction:
     margin_before: float | None = None
     """The same for the model that it started from."""
     place: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    text: str = ""
+    """The whole reply as it was generated, but for its stop token."""
+
+    def take(self, ids: list[int], reply: Reply) -> None:
+        self.ids = ids
+        self.reply, self.reasoning, self.tool_calls, self.text, self.stopped = reply
+
+    @property
+    def message(self) -> Message:
+        return Reply(self.reply, self.reasoning, self.tool_calls, self.text, self.stopped).message
+
+    @property
+    def said(self) -> str:
+        """For a reader that takes text only. Calls are text only as the model wrote them."""
+        return self.text if self.tool_calls else self.reply
 
     @property
     def answer(self) -> str:
-        """The reply without its reasoning."""
+        """The content, less any reasoning in tags that the model's template does not know."""
         return without_reasoning(self.reply)
 
 

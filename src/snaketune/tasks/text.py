@@ -4,7 +4,9 @@ import json
 import math
 from collections.abc import Sequence
 
+from snaketune.data.rows import reference_reply
 from snaketune.errors import UserError
+from snaketune.tasks import tool_calls
 from snaketune.tasks.metric import Metric, Prediction, Unscorable, without_reasoning
 
 
@@ -12,6 +14,16 @@ def _reference(prediction: Prediction) -> str:
     if prediction.reference is None:
         raise Unscorable("no_reference")
     return without_reasoning(prediction.reference)
+
+
+def exact_match(prediction: Prediction) -> bool:
+    """The same content, and the same calls in the same order."""
+    reference = _reference(prediction)
+    if not tool_calls.reference_calls(prediction):
+        return prediction.answer == reference and not prediction.tool_calls
+    said = without_reasoning(reference_reply(prediction.row) or "")
+    copied = reference != said and tool_calls.is_verbatim(prediction)
+    return copied or (prediction.answer == said and tool_calls.has_the_same_calls(prediction))
 
 
 def valid_json(prediction: Prediction, keys: Sequence[str] = ()) -> bool:
@@ -49,7 +61,7 @@ def preference_accuracy(prediction: Prediction) -> float:
 
 METRICS = {
     "loss": Metric(lambda prediction: prediction.loss, needs="loss", is_share=False, lower_is_better=True),
-    "exact_match": Metric(lambda prediction: prediction.answer == _reference(prediction)),
+    "exact_match": Metric(exact_match),
     "label_accuracy": Metric(lambda made: without_reasoning(made.label or "") == _reference(made), needs="label"),
     "stop_rate": Metric(lambda prediction: prediction.stopped),
     "valid_json": Metric(valid_json),

@@ -7,7 +7,8 @@ prompt continues the tokens before it; where a template rewrites earlier turns, 
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -16,13 +17,12 @@ from snaketune.data.messages import Message, is_trained
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, last_reply
 from snaketune.errors import BadRow
-from snaketune.tokens import templates
+from snaketune.tokens import added, marks, templates
 from snaketune.tokens.pieces import Pieces
+from snaketune.tokens.turns import Turns
 
 BATCH = 256
 TOO_LONG = "the last question and its reply do not fit `max_length`"
-# Tags that replies are meant to contain, though some tokenizers class them as control tokens.
-REPLY_TAGS = re.compile(r"</?(think|tool_call|tool_response|unk)>")
 
 
 class Sequence(NamedTuple):
@@ -48,14 +48,19 @@ class _Turn(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, max_length: int, train_on: str = "replies") -> None:
+    def __init__(
+        self, tokenizer: Any, max_length: int, train_on: str = "replies", reserved: Collection[int] = ()
+    ) -> None:
+        """`reserved` are ids that the base gives a meaning, and that are therefore not the user's to write."""
         self.tokenizer, self.max_length, self.train_on = tokenizer, max_length, train_on
-        self.render = templates.renderer(tokenizer, tokenizer.chat_template)
-        self.stop = str(templates.stop_token(tokenizer, tokenizer.chat_template))
+        self.turns = Turns(tokenizer)
+        self.render, self.stop = self.turns.render, self.turns.stop
         self.stop_id: int = tokenizer.convert_tokens_to_ids(self.stop)
+        self.stop_ids = list(dict.fromkeys([self.stop_id, tokenizer.convert_tokens_to_ids(self.turns.call_stop)]))
         self.pieces = Pieces(tokenizer, self.stop)
-        controls = set(templates.control_tokens(tokenizer))
-        controls = {token for token in controls if not REPLY_TAGS.fullmatch(token)} | {self.stop}
+        self.users_own = added.users_own(tokenizer, reserved)
+        controls = set(marks.control_tokens(tokenizer)).difference(self.users_own.values())
+        controls = {token for token in controls if not added.REPLY_TAGS.fullmatch(token)} | {self.stop}
         self.control = re.compile("|".join(map(re.escape, sorted(controls))))
 
     def encode(self, rows: Iterable[Row]) -> Iterator[Encoded]:
@@ -92,9 +97,11 @@ class Encoder:
 
         `checked` is for training rows. A generated reply is scored whatever it holds.
         """
+        text = self.render(messages, tools, False)
         if checked:
             self._turns({"messages": messages, "tools": tools})
-        ids = self.pieces.prompt(self.render(messages, tools, False))
+            _require(text, _words(messages[-1], thinking=True), f"messages[{len(messages) - 1}]")
+        ids = self.pieces.prompt(text)
         if cut := len(ids) > self.max_length:
             ids = self._shortened(messages, tools, 0, ask=False)
         while len(ids) > 1 and ids[-1] == templates.padding_id(self.tokenizer):
@@ -120,6 +127,7 @@ class Encoder:
             for position in range(checked, index):
                 _require(turn.prompt, _words(messages[position], thinking=False), f"messages[{position}]")
             _require(turn.reply, _words(messages[index], thinking=True), f"messages[{index}]")
+            _require_each_call(turn.reply, messages[index], f"messages[{index}]")
             turns.append(turn)
             checked = index + 1
         return turns
@@ -127,13 +135,7 @@ class Encoder:
     def _turn(self, messages: list[Message], index: int, tools: Any) -> _Turn:
         if not index:
             raise BadRow("a reply has no message before it", "messages[0]", "add one, or give the reply weight 0")
-        prompt = self.render(messages[:index], tools, True)
-        whole = self.render(messages[: index + 1], tools, False)
-        end = whole.find(self.stop, len(prompt))
-        if end < 0 or not whole.startswith(prompt):
-            fix = "check `template_options`, or set `template:`"
-            raise BadRow("the chat template does not put the reply after its own prompt", f"messages[{index}]", fix)
-        return _Turn(index, prompt, whole[len(prompt) : end + len(self.stop)])
+        return _Turn(index, *self.turns.last(messages[: index + 1], tools))
 
     def _refuse_control_tokens(self, messages: list[Message], tools: Any) -> None:
         """Serving would read such a spelling as the token itself, so the row cannot be shown truthfully."""
@@ -191,6 +193,13 @@ def _words(message: Message, thinking: bool) -> Iterable[str]:
     thought, _, answer = content.rpartition("</think>")
     thoughts = [thought.rpartition("<think>")[2], message.get("reasoning_content", "")] if thinking else []
     return chain([answer], thoughts, (call["function"]["name"] for call in message.get("tool_calls", ())))
+
+
+def _require_each_call(text: str, message: Message, place: str) -> None:
+    """Some templates show a reply's first call only, which the name of a second call to the same tool would hide."""
+    for name, calls in Counter(call["function"]["name"] for call in message.get("tool_calls", ())).items():
+        if calls > 1 and text.count(name.strip()) < calls:
+            raise BadRow("the chat template leaves out part of the row", place, f"a call of {name}; set `template:`")
 
 
 def _require(text: str, words: Iterable[str], place: str) -> None:

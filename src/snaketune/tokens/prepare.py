@@ -1,6 +1,6 @@
 """The tokens stage: a model's datasets as token arrays, beside the tokenizer and template that made them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ from snaketune.data.splits import sample
 from snaketune.errors import UserError
 from snaketune.stages.files import read_json, write_json
 from snaketune.terminal import Progress, count
-from snaketune.tokens import methods, templates
+from snaketune.tokens import added, methods, templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 from snaketune.tokens.store import RowWriter, TokenRows
 
+TOKENS_AT_ONCE = 1 << 24
 SHAPES = {
     "messages": "conversations",
     "text": "plain text",
@@ -40,9 +41,19 @@ def context_length(base: Path) -> int | None:
 
 
 def tokenize(
-    name: str, model: Model, tokenizer: Any, limit: int | None, datasets: dict[Path, bool], seed: int, out: Path
+    name: str,
+    model: Model,
+    tokenizer: Any,
+    limit: int | None,
+    datasets: dict[Path, bool],
+    seed: int,
+    out: Path,
+    reserved: Collection[int] = (),
 ) -> dict[str, Any]:
-    """`datasets` has each prepared folder, and whether its bad rows may be skipped. `limit` is the base's context."""
+    """`datasets` has each prepared folder, and whether its bad rows may be skipped. `limit` is the base's context.
+
+    `reserved` are the ids that the base's config names.
+    """
     summaries = {folder: read_json(folder / "summary.json") for folder in datasets}
     for folder, found in summaries.items():
         usable = METHODS[model.method].shapes
@@ -56,6 +67,8 @@ def tokenize(
     max_length = _max_length(name, model, limit or 2**31)
     notes: list[str] = []
     features = {feature for found in summaries.values() for feature in found["features"]["train"]}
+    reserved = {*reserved, *added.framing(tokenizer)} if model.template else reserved
+    new = added.add(tokenizer, name, model.new_tokens, reserved)
     template = templates.choose(tokenizer, model.template, model.template_options, "reasoning" in features, notes)
     tokenizer.chat_template = templates.covering(tokenizer, template, features, notes)
     if model.method == "reward":
@@ -71,12 +84,31 @@ def tokenize(
     for split in ("train", "test"):
         features = {feature for found in summaries.values() for feature in found["features"][split]}
         tokenizer.chat_template = templates.covering(tokenizer, tokenizer.chat_template, features, [])
-        encoder = Encoder(tokenizer, max_length, model.train_on)
+        encoder = Encoder(tokenizer, max_length, model.train_on, reserved)
         total = sum(found[split] for folder, found in summaries.items() if folder.name in model.data)
         summary[split] = _write_split(name, model, encoder, datasets, split, total, seed, faults, out)
+        if split == "train":
+            summary |= _token_facts(model, encoder, new, "tools" in features, out, notes)
     summary["stop_token"] = encoder.stop
     write_json(out / "summary.json", summary)
     return summary
+
+
+def _token_facts(
+    model: Model, encoder: Encoder, new: list[int], tools: bool, out: Path, notes: list[str]
+) -> dict[str, Any]:
+    """The tokens whose embeddings must be trained, and the one that ends a call if it is not the stop token."""
+    wanted, ids = np.array([*new, *encoder.users_own], dtype=int), TokenRows(out, "train").ids
+    used: set[int] = set()
+    for start in range(0, len(ids) if len(wanted) else 0, TOKENS_AT_ONCE):
+        part = ids[start : start + TOKENS_AT_ONCE]
+        used.update(np.intersect1d(part[part >= wanted.min()], wanted).tolist())
+    if unused := [token for token, number in zip(model.new_tokens, new, strict=True) if number not in used]:
+        notes.append(f"warning: no training row has {', '.join(unused[:10])}, of `new_tokens`")
+    if own := [encoder.users_own[number] for number in sorted(used.difference(new))]:
+        notes.append(f"the rows use {count(len(own), 'token')} added to the base: {', '.join(own[:10])}")
+    facts: dict[str, Any] = {"added_token_ids": sorted(used.union(new))} if used or new else {}
+    return facts | ({"call_stop_token": encoder.turns.call_stop} if tools and len(encoder.stop_ids) > 1 else {})
 
 
 def _max_length(name: str, model: Model, limit: int) -> int:

@@ -38,7 +38,7 @@ class Rewards:
         plain_state = SimpleNamespace(**vars(state))  # or the scoring process would have to import transformers
         for reward in self.spec.rewards:
             if reward.name in self.judges:
-                part = self.judges[reward.name].score([each.row for each in own], [each.reply for each in own])
+                part = self.judges[reward.name].score([each.row for each in own], [each.said for each in own])
             else:
                 part = self.scorers[reward.name].score(own, trainer_state=plain_state)
             scores: list[Score] = [score if isinstance(score, str) else finite(score) for score in gather_object(part)]
@@ -84,7 +84,8 @@ class Rewards:
             totals = np.nan_to_num(table[: len(replies) // len(flat), -1])
             for index in dict.fromkeys((int(totals.argmax()), int(totals.argmin()))):
                 scores = [None if math.isnan(score) else score for score in table[index].tolist()]
-                asked, reply = before_last_reply(replies[index].row)[-1]["content"], replies[index].reply
+                made = replies[index]
+                asked, reply = before_last_reply(made.row)[-1]["content"], made.text if made.reasoning else made.said
                 texts = {"asked": asked[-SHOWN_CHARACTERS:], "reply": reply[:SHOWN_CHARACTERS]}
                 history.samples.append(
                     {"step": step, **texts, "reward": scores[-1], "parts": dict(zip(names, scores, strict=False))}

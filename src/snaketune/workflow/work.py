@@ -84,7 +84,7 @@ def _prepare(config: Config, name: str, out: Path) -> None:
 
 
 def _tokenize(config: Config, name: str, out: Path) -> None:
-    from snaketune.tokens import prepare, templates
+    from snaketune.tokens import added, prepare, templates
 
     model, base = config.models[name], pins.base_folder(config.base_of(name), weights=False)
     source = (
@@ -94,6 +94,7 @@ def _tokenize(config: Config, name: str, out: Path) -> None:
     )
     tokenizer = templates.load_tokenizer(source, config.trusts_code(name))
     datasets = {RESULTS / "datasets" / data: config.datasets[data].skip_bad_rows for data in model.datasets}
-    summary = prepare.tokenize(name, model, tokenizer, prepare.context_length(base), datasets, config.seed, out)
+    limit, reserved = prepare.context_length(base), added.reserved_by(base)
+    summary = prepare.tokenize(name, model, tokenizer, limit, datasets, config.seed, out, reserved)
     for line in prepare.describe(summary):
         say(line)

@@ -1,0 +1,133 @@
+"""Finds a response template, by which transformers parses the tool calls that a chat template writes.
+
+The candidates are the tokenizer's own, TRL's, and one read off the chat template. The one that gives most trial
+calls back is taken, so a template that was edited, or has never been seen, needs no entry anywhere.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from snaketune.data.messages import Message
+from snaketune.errors import BadRow
+from snaketune.tokens.rendering import QUESTION, SAID, calling, schema
+from snaketune.tokens.turns import Turns
+
+Format = dict[str, Any]
+
+NAME = r"[\w.\-]+"
+ARGUMENTS = {"probe_a": "probe_x", "probe_b": 7000, "probe_c": "probe_y"}
+HARD = {"text": "007", "line": 'a "b", c', "whole": 3, "part": 1.5, "flag": False, "many": ["a", "b"], "map": {"k": 1}}
+KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+PROPERTIES = {key: {"type": KINDS[type(value)], "description": "d"} for key, value in (ARGUMENTS | HARD).items()}
+TOOLS = [schema(name, {"type": "object", "properties": PROPERTIES}) for name in ("probe_one", "probe_two")]
+TRIALS = [
+    *(calling(("probe_one", arguments)) for arguments in ({}, ARGUMENTS, *({key: HARD[key]} for key in HARD))),
+    calling(("probe_one", ARGUMENTS), ("probe_two", {})),
+    calling(("probe_one", ARGUMENTS)) | {"content": SAID},
+]
+
+
+def parse(text: str, form: Format, tools: Any) -> Message:
+    """Raises ValueError for a call that is malformed."""
+    from transformers.utils.chat_parsing import parse_response
+
+    try:
+        message = parse_response(text, form, prefix="", tools=tools)
+        functions = [call["function"] for call in message.get("tool_calls") or []]
+        calls = [{"name": each["name"], "arguments": each.get("arguments") or {}} for each in functions]
+    except (TypeError, KeyError, AttributeError, SyntaxError, RecursionError) as error:
+        raise ValueError(error) from None
+    if not all(isinstance(call["name"], str) and isinstance(call["arguments"], dict) for call in calls):
+        raise ValueError("a call needs a name and arguments")
+    made = [{"type": "function", "function": call} for call in calls]
+    return {"content": message.get("content") or "", "tool_calls": made}
+
+
+def find(tokenizer: Any, turns: Turns) -> Format | None:
+    """None if the template writes no call that any of them can read."""
+    trials = [(text, message) for message in TRIALS if (text := _written(turns, message))]
+
+    def score(form: Format) -> int:
+        points = 0
+        for text, message in trials:
+            try:
+                found = parse(text, form, TOOLS)
+            except ValueError:
+                continue
+            if [call["function"] for call in found["tool_calls"]] == [c["function"] for c in message["tool_calls"]]:
+                content = turns.content_of(found["content"])
+                points += 2 + (content.strip() == message["content"])
+        return points
+
+    best = max(_candidates(tokenizer, turns), key=score, default=None)
+    return best if best and score(best) else None
+
+
+def _candidates(tokenizer: Any, turns: Turns) -> Iterator[Format]:
+    from trl import chat_template_utils
+
+    for form in (tokenizer.response_template, *vars(chat_template_utils).values()):
+        if isinstance(form, dict) and isinstance(form.get("fields"), dict) and "tool_calls" in form["fields"]:
+            yield form
+    if form := _read_off(turns):
+        yield form
+
+
+def _written(turns: Turns, message: Message) -> str:
+    """The reply after its reasoning, with its stop token."""
+    try:
+        return turns.split(*turns.last([QUESTION, message], TOOLS))[1]
+    except BadRow:
+        return ""
+
+
+def _read_off(turns: Turns) -> Format | None:
+    """Two calls with no arguments show what stands before, between and after calls; one with some, where they go."""
+    empty = _written(turns, calling(("probe_one", {}), ("probe_two", {})))
+    full = _written(turns, calling(("probe_one", ARGUMENTS)))
+    parts = re.fullmatch(r"(.*?)(probe_one(?:.*probe_one)?)(.*?)probe_two(?:.*probe_two)?(.*)", empty, re.DOTALL)
+    if not parts or "probe_y" not in full:
+        return None
+    before, names, between, after = parts.groups()
+    rest = full.rpartition("probe_one")[2]
+    bridge = re.sub(r"(\{|<[^<>\s]*)$", "", os.path.commonprefix([after, rest]))
+    is_json = rest[len(bridge) :].startswith("{")
+    between, after = (text.removeprefix(bridge).removeprefix("{}" if is_json else "") for text in (between, after))
+    pairs = None if is_json else _pairs(rest)
+    if not is_json and not pairs:
+        return None
+    head = _pattern(names + bridge).replace("probe_one", NAME)
+    first, later = _pattern(before.removeprefix(turns.marks.say).lstrip()), _pattern(between.lstrip())
+    calls = {
+        "open_pattern": f"(?:{first}|{later})" + head.replace(NAME, f"(?P<name>{NAME})", 1),
+        "close_pattern": rf"(?={later}{head})|{_pattern(after.removesuffix(turns.call_stop).lstrip())}"
+        rf"\s*(?:{re.escape(turns.call_stop)}|$)",
+        "repeats": True,
+        "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        **({"content": "xml-inline", "content_args": pairs} if pairs else {"content": "json"}),
+    }
+    return {"start_anchor": turns.stop, "fields": {"tool_calls": calls, "content": {"content": "text"}}}
+
+
+def _pairs(text: str) -> dict[str, Any] | None:
+    """For arguments that are written one by one."""
+    parts = re.search(r"probe_a(.*)probe_x.*probe_b(.*)7000(.*)probe_c.*probe_y(.*)", text, re.DOTALL)
+    if not parts:
+        return None
+    to_text, to_number, to_next, to_end = parts.groups()
+    key, as_json = f"(?P<key>{NAME})", {"name": "json", "args": {"allow_non_json": True}}
+    if to_text == to_number + '"':
+        following = rf"(?={_pattern(to_next)}{NAME}{_pattern(to_number)}|\s*$)"
+        value = rf'(?P<value>"(?:\\.|[^"\\])*"|.*?){following}'
+        return {"tag_pattern": key + _pattern(to_number) + value, "value_parser": as_json}
+    end = re.sub(r"<[^<>\s]*$", "", os.path.commonprefix([to_next, to_end])).rstrip()
+    pattern = f"{key}(?P<kind>{re.escape(to_text)}|{re.escape(to_number)})(?P<value>.*?){re.escape(end)}"
+    by_kind = {"value_parser_by": {"group": "kind", "parsers": {to_number: as_json}}} if to_text != to_number else {}
+    return {"tag_pattern": pattern, "value_parser": {"name": "text", "args": {"strip": False}}, **by_kind}
+
+
+def _pattern(text: str) -> str:
+    """Any spacing matches, and any call's id."""
+    return re.sub(r"probe000\d", lambda _: r"[\w\-]*", r"\s*".join(map(re.escape, re.split(r"\s+", text))))

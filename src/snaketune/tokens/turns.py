@@ -1,0 +1,133 @@
+"""One turn as text: the prompt that serving would build, and the reply that follows it there, with its stop token.
+
+A template renders a finished conversation and a prompt by different rules, so the one need not begin with the other.
+It may open or close the reasoning in the prompt only, drop it from the reply, or rewrite the turns before.
+"""
+
+import os
+import re
+from typing import Any
+
+from snaketune.data.messages import Message
+from snaketune.data.tool_schemas import as_json_schemas
+from snaketune.errors import BadRow
+from snaketune.tokens import marks, rendering
+from snaketune.tokens.rendering import QUESTION, REPLY, SAID, THOUGHT
+
+HERE = "probe-here"
+HALF_A_TAG = re.compile(r"<[^<>\s]*$")
+MISPLACED = "the chat template does not put the reply after its own prompt"
+FIX = "check `template_options`, or set `template:`"
+
+
+class Turns:
+    def __init__(self, tokenizer: Any) -> None:
+        template = tokenizer.chat_template
+        self._render = rendering.renderer(tokenizer, template)
+        self.marks = marks.of(tokenizer, template)
+        self.thinks = self.marks.own or "</think>" in template or "<think>" in template
+        self.stop = str(marks.stop_token(tokenizer, template))
+        self._closes = self.stop in marks.after_reply(tokenizer, template)
+        self.call_stop = marks.call_stop_token(tokenizer, self._render, self.stop, self._closes)
+        self._keeps_written_thoughts = self._shows_a_written_thought_once(tokenizer)
+        listed = rendering.schema("probe_schema", {"probe_parameter": {"type": "int", "description": "d"}})
+        self._takes_any_schema = "probe_parameter" in rendering.tried(self._render, [QUESTION], [listed], True)
+
+    def render(self, messages: list[Message], tools: Any, ask: bool) -> str:
+        if not self._keeps_written_thoughts:
+            messages = list(map(_with_thought_apart, messages))
+        return self._render(messages, tools if self._takes_any_schema else as_json_schemas(tools), ask)
+
+    def last(self, messages: list[Message], tools: Any) -> tuple[str, str]:
+        """The prompt and the reply."""
+        *context, message = messages
+        place = f"messages[{len(context)}]"
+        prompt, whole = self.render(context, tools, True), self.render(messages, tools, False)
+        reply = whole[len(prompt) :] if whole.startswith(prompt) else self._located(context, message, tools, place)
+        message = _with_thought_apart(message)
+        if message.keys() >= {"tool_calls", "reasoning_content"} and reply.lstrip().find("<think>") > 0:
+            # Reasoning that is written as text would follow the calls that it leads to.
+            bare = {key: part for key, part in message.items() if key != "reasoning_content"}
+            reply = self._located(context, bare, tools, place)
+        reply = self._reasoned(prompt, reply, message, place)
+        stop = self.call_stop if "tool_calls" in message else self.stop
+        if not self._closes:
+            return prompt, reply + stop
+        if (end := reply.find(stop)) < 0:
+            raise BadRow("the chat template ends the reply with no stop token", place, FIX)
+        return prompt, reply[: end + len(stop)]
+
+    def split(self, prompt: str, reply: str) -> tuple[str, str]:
+        """The reasoning and the rest. A reply that is cut off while it reasons has no rest."""
+        think, thought = self.marks.think.strip(), self.marks.thought.strip()
+        if not prompt.endswith(self.marks.header):
+            reply = reply.removeprefix(self.marks.header)
+        if not self.thinks or not (self.marks.is_open(prompt) or reply.lstrip().startswith(think)):
+            return "", reply
+        reasoning, _, rest = reply.lstrip().removeprefix(think).partition(thought)
+        return reasoning.strip(), rest.lstrip()
+
+    def content_of(self, text: str) -> str:
+        """Without the marks round it."""
+        say, said = self.marks.say, self.marks.said
+        if say.strip() and text.lstrip().startswith(say.lstrip()):
+            text = text.lstrip().removeprefix(say.lstrip())
+        text = text.removesuffix(self.call_stop).removesuffix(self.stop)
+        return text.removesuffix(said) if say.strip() else text.removeprefix(say).removesuffix(said)
+
+    def _located(self, context: list[Message], message: Message, tools: Any, place: str) -> str:
+        """The reply's own text, found from a mark at the end of the message before it."""
+        marked = [*context[:-1], context[-1] | {"content": context[-1]["content"] + HERE}]
+
+        def after_mark(*replies: Message) -> str:
+            _, found, text = self.render([*marked, *replies], tools, not replies).rpartition(HERE)
+            if not found:
+                raise BadRow(MISPLACED, place, FIX)
+            return text
+
+        asked, text = after_mark(), after_mark(message)
+        if text.startswith(asked):
+            return text[len(asked) :]
+        lead = after_mark(REPLY).rpartition(SAID)[0]
+        header = HALF_A_TAG.sub("", os.path.commonprefix([asked, lead]))
+        if not text.startswith(header) or lead[len(header) :].strip() not in ("", self.marks.thought.strip()):
+            thinks = "reasoning_content" in _with_thought_apart(message)
+            raise self._thinking_off(place) if thinks and self._is_closed(asked) else BadRow(MISPLACED, place, FIX)
+        return text[len(header) :]
+
+    def _reasoned(self, prompt: str, reply: str, message: Message, place: str) -> str:
+        """With reasoning that the template dropped, and with the end of any that the prompt began."""
+        if not self.thinks:
+            return reply
+        think, thought = self.marks.think, self.marks.thought
+        reasoning, opened = message.get("reasoning_content", "").strip(), self.marks.is_open(prompt)
+        if opened and reply.lstrip().startswith(think.strip()):
+            reply = reply.lstrip().removeprefix(think.strip()).lstrip()
+        if reasoning and reply.lstrip().startswith(thought.strip()):
+            reply = reply.lstrip().removeprefix(thought.strip())
+        if reasoning and not opened and not self.marks.say.strip() and self._is_closed(prompt):
+            raise self._thinking_off(place)
+        if thought.strip() in reply or not (reasoning or opened):
+            return reply
+        return ("" if opened else think) + reasoning + thought + (reply.lstrip("\n") if thought[-1] == "\n" else reply)
+
+    def _is_closed(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.marks.thought.strip())
+
+    def _thinking_off(self, place: str) -> BadRow:
+        return BadRow("the reply has reasoning, but the prompt turns thinking off", place, FIX)
+
+    def _shows_a_written_thought_once(self, tokenizer: Any) -> bool:
+        render = rendering.renderer(tokenizer, tokenizer.chat_template, enable_thinking=True)
+        text = rendering.after_question(render, REPLY | {"content": f"<think>\n{THOUGHT}\n</think>\n\n{SAID}"})
+        return "</think>" in self.marks.thought and THOUGHT in text and text.count("</think>") == 1
+
+
+def _with_thought_apart(message: Message) -> Message:
+    """Reasoning that was written into a reply's text, as a field of its own."""
+    if message["role"] != "assistant" or "</think>" not in message["content"]:
+        return message
+    thought, _, said = message["content"].partition("</think>")
+    thoughts = dict.fromkeys([message.get("reasoning_content", "").strip(), thought.replace("<think>", "", 1).strip()])
+    reasoning = "\n".join(filter(None, thoughts))
+    return message | {"content": said.lstrip()} | ({"reasoning_content": reasoning} if reasoning else {})

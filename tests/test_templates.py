@@ -1,0 +1,250 @@
+"""Every chat template that TRL ships, on plain chat, several turns, reasoning and tool calls."""
+
+import re
+from functools import lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import tiny
+
+from snaketune.errors import BadRow
+from snaketune.tokens import templates
+from snaketune.tokens.encoding import Encoder
+from snaketune.tokens.replies import Reader
+
+FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+# A template comes without its tokenizer. These spellings in it are taken for that tokenizer's control tokens.
+CONTROL = re.compile(
+    r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?(?:INST|THINK|TOOL_[A-Z]+|ARGS)\]|</assistant>"
+)
+PUT_TOGETHER = ["<|user|>", "<|assistant|>", "<|system|>"]
+PROPERTIES = {"item": "integer", "place": "string", "code": "string", "sizes": "array"}
+PARAMETERS = {key: {"type": kind, "description": "Which."} for key, kind in PROPERTIES.items()}
+SCHEMA = {"description": "Counts an item.", "parameters": {"type": "object", "properties": PARAMETERS}}
+TOOLS = [{"type": "function", "function": {"name": name} | SCHEMA} for name in ("stock", "price")]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def reply(text, thought=None, *calls):
+    made = [{"type": "function", "function": {"name": name, "arguments": arguments}} for name, arguments in calls]
+    extras = {"reasoning_content": thought, "tool_calls": made}
+    return {"role": "assistant", "content": text} | {key: value for key, value in extras.items() if value}
+
+
+def result(text, name="stock"):
+    return {"role": "tool", "name": name, "content": text}
+
+
+STOCK = ("stock", {"item": 2, "place": "north shed", "code": "75001", "sizes": [1, 2]})
+CASES = {
+    "plain chat": [user("Where is it?"), reply("Shelf 7")],
+    "several turns": [
+        user("Where?"),
+        reply("Shelf 7"),
+        user("Sure?"),
+        reply("Yes.\n\nIt is café."),
+        user("Bye"),
+        reply("Ok"),
+    ],
+    "reasoning": [
+        user("Wheels?"),
+        reply("Four", "Two times two."),
+        user("And 3?"),
+        reply("Six"),
+        user("4?"),
+        reply("Eight", "Twice 4."),
+    ],
+    "tool calls": [
+        user("Is 2 in?"),
+        reply("", None, STOCK),
+        result("seven left"),
+        reply("Yes, seven."),
+        user("Thanks"),
+        reply("Welcome"),
+    ],
+    "reasoning before a call": [
+        user("Is 2 in?"),
+        reply("", "Look it up.", STOCK),
+        result("seven left"),
+        reply("Yes.", "Some are."),
+    ],
+    "two calls": [
+        user("Both?"),
+        reply("", None, STOCK, ("stock", {"item": 3})),
+        result("seven left"),
+        result("none left"),
+        reply("One."),
+    ],
+}
+ONE_CALL = ("gptoss", "llama3_1", "llama3_2")
+REFUSED = {
+    **{(name, "two calls"): "leaves out part of the row|single tool-calls" for name in ONE_CALL},
+    ("diffusion_gemma", "reasoning before a call"): "does not put the reply after its own prompt",
+}
+# One for each way of ending a turn, of marking reasoning and of writing a call.
+SAMPLE = [
+    "cohere2",
+    "deepseek_r1_distill",
+    "deepseekv3_v5",
+    "deepseekv4_1_flash",
+    "gemma",
+    "gemma4_v2",
+    "gemma4_v10",
+    "glm4_7",
+    "gptoss",
+    "inkling",
+    "laguna",
+    "lfm2_2_5_v3",
+    "llama3_1",
+    "mistral_medium_3_5",
+    "muse_spark",
+    "nemotron_3_nano",
+    "olmo3_instruct",
+    "phi3",
+    "qwen3",
+    "qwen3_5_think",
+    "smolvlm",
+]
+
+
+@lru_cache(maxsize=4)
+def encoder_for(name, features=()):
+    tokenizer, text = tiny.tokenizer(None, eos="<|endoftext|>"), (FOLDER / f"{name}.jinja").read_text()
+    tokenizer.add_tokens(sorted({*CONTROL.findall(text), *PUT_TOGETHER}), special_tokens=True)
+    tokenizer.chat_template = text
+    chosen = templates.choose(tokenizer, None, {}, "reasoning" in features, [])
+    tokenizer.chat_template = templates.covering(tokenizer, chosen, features, [])
+    return Encoder(tokenizer, 100_000)
+
+
+def trained(encoder, row):
+    """The ids before each run of trained tokens, and its own."""
+    encoded = next(encoder.encode([row]))
+    if encoded.fault:
+        raise encoded.fault
+    runs = ((ids, found) for ids, marks in encoded.sequences for found in re.finditer(b"\1+", marks))
+    return [(ids[: found.start()], ids[found.start() : found.end()]) for ids, found in runs]
+
+
+def check(name, case):
+    messages = CASES[case]
+    tools = TOOLS if any("tool_calls" in message for message in messages) else None
+    features = ("tools",) * bool(tools) + ("reasoning",) * any("reasoning_content" in message for message in messages)
+    encoder = encoder_for(name, features)
+    tokenizer, reader, row = encoder.tokenizer, Reader(encoder), {"messages": messages, "tools": tools}
+    places = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    runs = trained(encoder, row)
+    assert len(runs) == len(places)
+    for at, (prompt, ids) in zip(places, runs, strict=True):
+        assert prompt == tokenizer.apply_chat_template(messages[:at], tools, add_generation_prompt=True)["input_ids"]
+        assert [token in reader.stops for token in ids] == [False] * (len(ids) - 1) + [True]
+        parsed = reader.read(prompt, ids, row)
+        assert parsed.message | {"content": parsed.content.strip()} == messages[at], parsed.text
+        for part in filter(None, (parsed.content.strip(), parsed.reasoning)):
+            assert parsed.text.count(part) == 1
+
+
+@pytest.mark.parametrize("name", [n if n in SAMPLE else pytest.param(n, marks=pytest.mark.slow) for n in NAMES])
+def test_replies_are_trained_after_the_served_prompt_and_parse_back(name):
+    for case in CASES:
+        if cause := REFUSED.get((name.removesuffix("_training"), case)):
+            with pytest.raises(BadRow, match=cause):
+                check(name, case)
+        else:
+            check(name, case)
+
+
+def texts(name, messages, features=(), tools=None):
+    encoder = encoder_for(name, features)
+    return [
+        tuple(map(encoder.tokenizer.decode, run)) for run in trained(encoder, {"messages": messages, "tools": tools})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt_end", "expected"),
+    [
+        ("gemma4_v10", "<|turn>model\n<|channel>thought\n<channel|>", "Shelf 7<turn|>"),
+        ("deepseek_r1_distill", "<｜Assistant｜><think>\n", "\n</think>\n\nShelf 7<｜end▁of▁sentence｜>"),
+        ("gptoss", "<|start|>assistant", "<|channel|>final<|message|>Shelf 7<|return|>"),
+        ("glm4_7", "<|assistant|></think>", "Shelf 7<|user|>"),
+        ("smolvlm", "User: Where is it?<end_of_utterance>\nAssistant:", " Shelf 7<end_of_utterance>"),
+    ],
+)
+def test_a_reply_is_what_the_model_must_write_after_that_prompt(name, prompt_end, expected):
+    ((prompt, text),) = texts(name, CASES["plain chat"])
+    assert (prompt[-len(prompt_end) :], text) == (prompt_end, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "stops"),
+    [
+        ("gptoss", ["<|call|>", "<|return|>", "<|return|>"]),
+        ("gemma4_v5", ["<|tool_response>", "<turn|>", "<turn|>"]),
+        ("glm4_7", ["<|observation|>", "<|user|>", "<|user|>"]),
+    ],
+)
+def test_a_call_ends_on_its_own_token(name, stops):
+    found = texts(name, CASES["tool calls"], ("tools",), TOOLS)
+    assert [text[text.rindex("<") :] for _, text in found] == stops
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("deepseek_r1_distill", "Two.\n</think>\n\nFour<｜end▁of▁sentence｜>"),
+        ("deepseekv4_1_flash", "Two.</think>Four<｜end▁of▁sentence｜>"),
+        ("gemma4_v10", "<|channel>thought\nTwo.\n<channel|>Four<turn|>"),
+        ("mistral_medium_3_5", "[THINK]Two.[/THINK]Four<|endoftext|>"),
+        ("qwen3", "<think>\nTwo.\n</think>\n\nFour<|im_end|>"),
+    ],
+)
+def test_reasoning_in_the_text_comes_out_once_in_the_models_own_form(name, expected):
+    ((_, text),) = texts(name, [user("Wheels?"), reply("<think>\nTwo.\n</think>\n\nFour")], ("reasoning",))
+    assert text == expected
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma4_v10", "gemma4_v7"])
+def test_reasoning_is_refused_after_a_prompt_that_turns_thinking_off(name):
+    with pytest.raises(BadRow, match="turns thinking off"):
+        texts(name, [user("Wheels?"), reply("Four", "Two.")])
+
+
+def test_a_template_whose_prompt_and_reply_have_different_headers_is_refused():
+    template = tiny.CHATML.replace("<|im_start|>assistant\n{% endif", "<|im_start|>bot\n{% endif")
+    with pytest.raises(BadRow, match="does not put the reply after its own prompt"):
+        trained(Encoder(tiny.tokenizer(template), 99), {"messages": CASES["plain chat"]})
+
+
+@pytest.mark.parametrize("name", ["gemma4_v5", "gptoss", "qwen3", "qwen3_coder"])
+def test_parameters_listed_by_name_reach_the_prompt_and_type_the_calls(name):
+    listed = {"name": "stock", "description": "d", "parameters": {"item": {"type": "int", "description": "Its number"}}}
+    row = {"messages": [user("In?"), reply("", None, ("stock", {"item": 2}))]}
+    row["tools"], encoder = [{"type": "function", "function": listed}], encoder_for(name, ("tools",))
+    ((prompt, ids),) = trained(encoder, row)
+    assert encoder.tokenizer.decode(prompt).count("Its number") == 1
+    assert Reader(encoder).read(prompt, ids, row).message == row["messages"][1]
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "reasoning"),
+    [
+        ("Still think", "", "Still think"),
+        ("So.\n</think>\n\n<tool_call>\n{broken\n</tool_call><|im_end|>", "<tool_call>\n{broken\n</tool_call>", "So."),
+        ("So.\n</think>\n\n<tool_call>\n[1]\n</tool_call><|im_end|>", "<tool_call>\n[1]\n</tool_call>", "So."),
+    ],
+)
+def test_a_reply_that_is_cut_off_or_malformed_has_no_call(text, content, reasoning):
+    encoder, row = encoder_for("qwen3_thinking_2507", ("tools",)), {"prompt": [user("In?")], "tools": TOOLS}
+    parsed = Reader(encoder).read(encoder.prompt(row, 0)[0], encoder.pieces.reply(text), row)
+    assert (parsed.content, parsed.reasoning, parsed.tool_calls) == (content, reasoning, [])
+
+
+def test_tags_stay_text_under_a_template_that_knows_no_reasoning():
+    encoder, text = encoder_for("qwen2_5"), "<think>So.</think> Four"
+    assert Reader(encoder).read([], encoder.pieces.reply(text)).content == text
