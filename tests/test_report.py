@@ -103,3 +103,11 @@ def test_chat_opens_with_the_system_message_that_every_training_row_has(
     monkeypatch.setattr("sys.stdin", io.StringIO("blue\n"))
     assert main(["chat", "m", "--max-new-tokens", "2", *flags]) == 0
     assert [turn["content"] for turn in asked[0]["prompt"]] == [*opening, "blue"]
+
+
+def test_it_says_what_each_baseline_was(workspace):
+    models = {"a": model(lora={}, quantize="nf4"), "b": model(parent="a"), "c": model()}
+    workspace.build(models=models, evals={"e": {"data": "chat"}})
+    page = Path("results/report.html").read_text()
+    assert "For a, Before is its base base, unquantized. After is scored over 4-bit weights" in page
+    assert "For b, Before is its parent a. Both are scored over 4-bit weights. For c, Before is its base base.<" in page

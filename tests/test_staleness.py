@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 import tiny
+from huggingface_hub import hf_hub_download
 from workspaces import Workspace, model
 
 from snaketune import workflow
 from snaketune.cli import main
 from snaketune.config import Config
+from snaketune.config.hub import hub_model
 from snaketune.errors import UserError
-from snaketune.stages import dvc_file, graph, stamps
+from snaketune.stages import dvc_file, graph, pins, stamps
 from snaketune.stages.keys import Keys
 
 BUILDER = (
@@ -221,3 +223,41 @@ def test_similar_names_get_stages_of_their_own_in_dvc():
 def test_the_projects_own_dvc_file_is_current(monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[1])
     assert dvc_file.FILE.read_text() == dvc_file.text(workflow.plan())
+
+
+def test_the_files_behind_system_and_tools_are_inputs_and_where_is_a_setting(workspace):
+    Path("system.txt").write_text("Be brief.")
+    Path("tools.json").write_text('[{"name": "stock"}]')
+    dataset = workspace.config["datasets"]["chat"]
+    dataset |= {"system": "system.txt", "tools": "tools.json"}
+
+    def reason():
+        workspace.write()
+        found = workflow.plan().verdicts["datasets/chat"].reason
+        workspace.build()
+        return found
+
+    assert [reason(), reason()] == ["not built yet", ""]
+    for file, old, new in (("system.txt", "brief", "quick"), ("tools.json", "stock", "price")):
+        edit_keeping_size_and_mtime(Path(file), old, new)
+        assert reason() == f"{file} changed"
+    dataset["where"] = {"reward": 1}
+    workspace.write()
+    assert "where.reward" in workflow.plan().verdicts["datasets/chat"].reason
+    dataset["system"] = "sistem.txt"
+    workspace.write()
+    with pytest.raises(UserError, match=r"config.yaml:\d+: datasets.chat.system: .*Did you mean 'system.txt'"):
+        workflow.plan()
+
+
+@pytest.mark.parametrize("known_by", ["its pin", "the cache"])
+def test_quantize_without_lora_on_a_whole_hub_model_is_refused_at_planning(workspace, local_hub, known_by):
+    local_hub.commit("models/me/tiny", {path.name: path.read_bytes() for path in Path("base").iterdir()})
+    workspace.write(models={"m": model(base="me/tiny", quantize="nf4")})
+    assert "Add `lora:`" in workflow.plan().notices[0]
+    if known_by == "its pin":
+        pins.commit_of(hub_model("me/tiny"))
+    else:
+        hf_hub_download("me/tiny", "config.json")
+    with pytest.raises(UserError, match=r"config.yaml:\d+: models.m.quantize: .*Add `lora:`"):
+        workflow.plan()

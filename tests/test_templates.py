@@ -248,3 +248,19 @@ def test_a_reply_that_is_cut_off_or_malformed_has_no_call(text, content, reasoni
 def test_tags_stay_text_under_a_template_that_knows_no_reasoning():
     encoder, text = encoder_for("qwen2_5"), "<think>So.</think> Four"
     assert Reader(encoder).read([], encoder.pieces.reply(text)).content == text
+
+
+@pytest.mark.parametrize("name", ["gemma4_v10", "muse_spark"])
+def test_a_result_with_no_name_gets_that_of_its_call(name):
+    named = [user("Both?"), reply("", None, STOCK, ("price", {})), result("7"), result("9", "price"), reply("Yes.")]
+    nameless = [{key: value for key, value in message.items() if key != "name"} for message in named]
+    assert texts(name, nameless, ("tools",), TOOLS) == texts(name, named, ("tools",), TOOLS)
+
+
+@pytest.mark.parametrize("name", ["lfm2_v2", "olmo3_instruct", "deepseekv4_1_flash", "mistral_medium_3_5", "smollm2"])
+def test_arguments_that_look_like_the_calls_own_syntax_parse_back(name):
+    arguments = {"place": 'it\'s (a), b="c" {d}', "open": False, "rows": [{"at": 1.5}], "code": "007"}
+    row = {"messages": [user("In?"), reply("", None, ("stock", arguments), ("price", {}))], "tools": TOOLS}
+    encoder = encoder_for(name, ("tools",))
+    ((prompt, ids),) = trained(encoder, row)
+    assert Reader(encoder).read(prompt, ids, row).message == row["messages"][1]

@@ -47,8 +47,9 @@ class Additions:
         if opening is None:
             return row
         try:
-            given, row = row, written_calls.read(row, self.tools)
-            self.tally["read"] += row is not given and row != given
+            if (read := written_calls.read(row, self.tools)) is not row and read != row:
+                self.tally["read"] += 1
+                row = read
         except BadRow as fault:
             self.tally["unread"] += 1
             self.unread = self.unread or f"{place}: {fault}"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,11 @@ def reserved_by(base: Path) -> set[int]:
 
 def framing(tokenizer: Any) -> set[int]:
     """The added tokens that the chat template writes, or that have a role in the tokenizer, such as `eos_token`."""
-    template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-    render = rendering.renderer(tokenizer, template)
+    text = str(tokenizer.chat_template or "")
     probes = [[{"role": "system", "content": "s"}, QUESTION, REPLY], [QUESTION, REPLY], [QUESTION, CALL, RESULT, REPLY]]
-    text = template + "".join(rendering.tried(render, messages, TOOLS, True) for messages in probes)
+    with suppress(UserError):  # the base's own template may be broken, and about to be replaced
+        render = rendering.renderer(tokenizer, text)
+        text += "".join(rendering.tried(render, messages, TOOLS, True) for messages in probes)
     roles = [token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)]
     added = tokenizer.added_tokens_decoder.items()
     return {number for number, token in added if token.content in roles or token.content in text}

@@ -18,7 +18,15 @@ Format = dict[str, Any]
 
 NAME = r"[\w.\-]+"
 ARGUMENTS = {"probe_a": "probe_x", "probe_b": 7000, "probe_c": "probe_y"}
-HARD = {"text": "007", "line": 'a "b", c', "whole": 3, "part": 1.5, "flag": False, "many": ["a", "b"], "map": {"k": 1}}
+HARD = {
+    "text": "007",
+    "line": 'it\'s "b", c',
+    "whole": 3,
+    "part": 1.5,
+    "flag": False,
+    "many": ["a", "b"],
+    "map": {"k": 1},
+}
 KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 PROPERTIES = {key: {"type": KINDS[type(value)], "description": "d"} for key, value in (ARGUMENTS | HARD).items()}
 TOOLS = [schema(name, {"type": "object", "properties": PROPERTIES}) for name in ("probe_one", "probe_two")]
@@ -71,8 +79,8 @@ def _candidates(tokenizer: Any, turns: Turns) -> Iterator[Format]:
     for form in (tokenizer.response_template, *vars(chat_template_utils).values()):
         if isinstance(form, dict) and isinstance(form.get("fields"), dict) and "tool_calls" in form["fields"]:
             yield form
-    if form := _read_off(turns):
-        yield form
+    if calls := _python_list(turns) or _read_off(turns):
+        yield {"start_anchor": turns.stop, "fields": {"tool_calls": calls, "content": {"content": "text"}}}
 
 
 def _written(turns: Turns, message: Message) -> str:
@@ -81,6 +89,20 @@ def _written(turns: Turns, message: Message) -> str:
         return turns.split(*turns.last([QUESTION, message], TOOLS))[1]
     except BadRow:
         return ""
+
+
+def _python_list(turns: Turns) -> Format | None:
+    text = _written(turns, calling(("probe_one", {}), ("probe_two", {}))).removesuffix(turns.call_stop)
+    if not (parts := re.fullmatch(r"(.+)\[probe_one\(\), ?probe_two\(\)\](.+)", text)):
+        return None
+    each = {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}}
+    return {
+        "open": parts[1],
+        "close": parts[2],
+        "content": "python-call-list",
+        "transform": each,
+        "transform_each": True,
+    }
 
 
 def _read_off(turns: Turns) -> Format | None:
@@ -100,7 +122,7 @@ def _read_off(turns: Turns) -> Format | None:
         return None
     head = _pattern(names + bridge).replace("probe_one", NAME)
     first, later = _pattern(before.removeprefix(turns.marks.say).lstrip()), _pattern(between.lstrip())
-    calls = {
+    return {
         "open_pattern": f"(?:{first}|{later})" + head.replace(NAME, f"(?P<name>{NAME})", 1),
         "close_pattern": rf"(?={later}{head})|{_pattern(after.removesuffix(turns.call_stop).lstrip())}"
         rf"\s*(?:{re.escape(turns.call_stop)}|$)",
@@ -108,7 +130,6 @@ def _read_off(turns: Turns) -> Format | None:
         "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
         **({"content": "xml-inline", "content_args": pairs} if pairs else {"content": "json"}),
     }
-    return {"start_anchor": turns.stop, "fields": {"tool_calls": calls, "content": {"content": "text"}}}
 
 
 def _pairs(text: str) -> dict[str, Any] | None:

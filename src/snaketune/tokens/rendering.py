@@ -46,7 +46,7 @@ def renderer(tokenizer: Any, template: str, **options: Any) -> Render:
             messages = templating._alias_reasoning_fields([dict(message) for message in messages])
         try:
             return compiled.render(variables, messages=messages, tools=tools, add_generation_prompt=ask)
-        except (TemplateError, TypeError, IndexError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             raise BadRow("the chat template refuses the row", detail=first_line(error)) from None
 
     return render

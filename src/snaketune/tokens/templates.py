@@ -107,6 +107,8 @@ def covering(tokenizer: Any, template: str, features: Collection[str], notes: li
         and "reasoning_as_text = true" not in template
         and not marks.of(tokenizer, template).own,
     }
+    if "tools" in features and not lacks["tools"] and _needs_named_results(tokenizer, template):
+        template = Path(__file__).with_name("named_results.jinja").read_text() + template
     if not any(lacks.values()):
         return template
     missing = " or ".join(feature for feature, lacking in lacks.items() if lacking)
@@ -117,6 +119,13 @@ def covering(tokenizer: Any, template: str, features: Collection[str], notes: li
         notes.append("the chat template takes no system message, so the saved one puts it before the first question")
         preamble += Path(__file__).with_name("as_user.jinja").read_text()
     return preamble + template
+
+
+def _needs_named_results(tokenizer: Any, template: str) -> bool:
+    """Whether it refuses a result that does not say whose it is, or makes up a name."""
+    nameless = {"role": "tool", "content": RESULT["content"]}
+    text = tried(renderer(tokenizer, template), [QUESTION, CALL, nameless, REPLY], TOOLS)
+    return not text or "unknown" in text.partition(ASKED)[2]
 
 
 def _with_known_stop(tokenizer: Any, template: str, notes: list[str]) -> str:
