@@ -42,6 +42,14 @@ def public_data():
 
 
 @pytest.fixture
+def simulator():
+    folder = Path(os.environ.get("SIMULATED_CARD") or Path(__file__).parents[2] / "shared" / "tools")
+    if not (folder / "simulated_card").is_dir():
+        pytest.skip("the simulated card is absent; set SIMULATED_CARD to the folder that holds `simulated_card`")
+    return folder.resolve()
+
+
+@pytest.fixture
 def local_hub(hub, monkeypatch):
     """The Hub client of this very process talks to the local server."""
     for name, value in hub.variables().items():

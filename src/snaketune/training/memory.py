@@ -76,7 +76,7 @@ class Estimate:
             frozen += 2 * packed
         trained = 2 if self.half_weights else 4
         frozen += 0 if self.adapter else trained * (shape.parameters - shape.trainable)
-        copies = 0 if half == trained else half * min(shape.trainable, shape.in_linear_layers)
+        copies: float = 0 if half == trained else half * min(shape.trainable, shape.in_linear_layers)
         if self.shards > 1:  # the embeddings and two layers are gathered at a time
             gathered = shape.parameters - shape.in_linear_layers
             copies = half * (gathered + 2 * shape.in_linear_layers / len(shapes.layers(shape.config)))

@@ -31,6 +31,6 @@ class Noise:
         self.table = to_device(uniform * np.float32(self.alpha / np.sqrt(longest * weight.shape[1])), weight.device)
 
     def _add(self, module: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-        if not module.training or self.table is None or inputs[0].ndim != 2:
+        if not module.training or self.table is None or self.state.positions is None or inputs[0].ndim != 2:
             return output
         return output + self.table[(inputs[0] * STRIDE + self.state.positions) % ROWS].to(output.dtype)

@@ -3,6 +3,8 @@
 The backward pass computes each block's weights again, so memory grows with a path's length and not with its square.
 """
 
+from typing import Any
+
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -33,7 +35,7 @@ def _block(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, path: to
 
 
 def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: Call) -> torch.Tensor:
-    options = {"use_reentrant": False, "preserve_rng_state": call.dropout > 0}
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": call.dropout > 0}
     return torch.cat(
         [
             checkpoint(_block, query[tokens], key, value, path, call, **options)

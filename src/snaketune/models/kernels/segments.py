@@ -21,11 +21,11 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
     paths = (branches.gather(states).split(branches.lengths) for states in (key, value))
     pieces = zip(query.split(branches.own), *paths, strict=True)
-    outputs = [_segment(*(states.transpose(0, 1)[None] for states in piece), branches, call) for piece in pieces]
+    outputs = [_segment(branches, call, *(states.transpose(0, 1)[None] for states in piece)) for piece in pieces]
     return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 
-def _segment(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: Call) -> Any:
+def _segment(branches: Branches, call: Call, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Any:
     own, length = query.shape[2], key.shape[2]
     before, window = length - own, call.window if call.window and call.window < length else None
     options: dict[str, Any] = {"scale": call.scale, "dropout_p": call.dropout}

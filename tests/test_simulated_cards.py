@@ -1,0 +1,33 @@
+"""The tests that take whichever device is there, on simulated cards. Each card needs a process of its own."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+ON_ANY_CARD = ["card", "test_generation.py"]
+ON_AN_H100 = ["test_kernels.py", "test_stock_sft.py", "test_passes.py"]
+
+
+def simulated(simulator, card):
+    paths = os.pathsep.join(filter(None, [str(simulator), str(TESTS), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": paths, "CARD": card, "HF_HUB_OFFLINE": "1"}
+
+
+@pytest.mark.parametrize(
+    ("card", "tests"),
+    [
+        ("H100", ON_ANY_CARD),
+        ("H100", ON_AN_H100),
+        ("A100", ["card"]),
+        ("T4", ON_ANY_CARD),
+        pytest.param("T4", ON_AN_H100, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_training_and_generation(workspace, simulator, card, tests):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulation", *(str(TESTS / each) for each in tests)]
+    output = workspace.run(*command, f"--basetemp={workspace.folder / 'inner'}", **simulated(simulator, card))
+    assert "needs a GPU" not in output
