@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import stock_trl
 import workloads
 
 from snaketune.models import forward, hardware
@@ -52,10 +53,7 @@ def fair_seed(rows: TokenRows, model: Any, steps: int, size: int) -> tuple[int, 
 
 def run_trl(name: str, schedule: Schedule, steps: int, base: str) -> tuple[float, float]:
     sequences = [sequence for step in range(steps) for sequence in schedule.sequences_of(step)]
-    rows = [
-        {"input_ids": s.ids.tolist(), "labels": np.where(s.trained, s.ids.astype(int), -100).tolist()}
-        for s in sequences
-    ]
+    rows = stock_trl.labelled(sequences)
     longest = max(len(sequence.ids) for sequence in sequences)
     precision = {"bf16": "bf16" in str(hardware.detect()), "learning_rate": workloads.TRAIN["learning_rate"]}
     settings = TRL[name] | precision | {"max_length": max(512, longest) if name == "packing" else None}

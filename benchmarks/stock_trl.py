@@ -3,9 +3,12 @@
 import json
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import peft
 import torch
 import trl
 from datasets import Dataset
@@ -15,7 +18,8 @@ RESULT = Path("stock_trl.json")
 
 
 class Clock(TrainerCallback):
-    seconds = 0.0
+    def __init__(self) -> None:
+        self.steps: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.began = time.perf_counter()
@@ -23,11 +27,19 @@ class Clock(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.seconds += time.perf_counter() - self.began
+        self.steps.append(time.perf_counter() - self.began)
 
 
-def main(job: dict[str, Any]) -> None:
-    method, clock = job.get("method", "sft").upper(), Clock()
+def labelled(sequences: Sequence[Any]) -> list[dict[str, list[int]]]:
+    return [
+        {"input_ids": s.ids.tolist(), "labels": np.where(s.trained, s.ids.astype(int), -100).tolist()}
+        for s in sequences
+    ]
+
+
+def train(job: dict[str, Any], clock: Any) -> Any:
+    """`base` is a folder or a model."""
+    method = job.get("method", "sft").upper()
 
     class Trainer(getattr(trl, f"{method}Trainer")):
         def _send_telemetry(self) -> None:
@@ -41,7 +53,7 @@ def main(job: dict[str, Any]) -> None:
 
     fixed = {"save_strategy": "no", "train_sampling_strategy": "sequential", "num_train_epochs": 1}
     settings = getattr(trl, f"{method}Config")("trl", use_cpu=not torch.cuda.is_available(), **fixed, **job["settings"])
-    others = {}
+    others: dict[str, Any] = {"peft_config": peft.LoraConfig(**job["lora"])} if job.get("lora") else {}
     if method == "GRPO":
         from reward import arbitrary
 
@@ -52,9 +64,14 @@ def main(job: dict[str, Any]) -> None:
         settings.gradient_accumulation_steps = -(-len(trainer.train_dataset) // job["steps"])
     trainer.train()
     assert trainer.state.global_step == job["steps"], trainer.state.global_step
+    return trainer
+
+
+def main(job: dict[str, Any]) -> None:
+    trainer = train(job, clock := Clock())
     card = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
     tokens = trainer.state.log_history[-1].get("num_tokens")
-    RESULT.write_text(json.dumps({"train_seconds": clock.seconds, "peak_card_bytes": card, "tokens": tokens}))
+    RESULT.write_text(json.dumps({"train_seconds": sum(clock.steps), "peak_card_bytes": card, "tokens": tokens}))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,42 @@
 """The bytes that a pass holds at the start of its backward pass, beside weights, gradients and the optimizer."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from snaketune.models import forward, head, shapes
 from snaketune.models.shapes import Layer
 from snaketune.tokens import tree
+from snaketune.tokens.order import Schedule
 
 HEAD_TOKENS = 4096
 """That the loss head takes at a time on a card."""
 MIXER_WIDTHS = 40
 """fp32 values, in units of the hidden size, that a recurrent layer without its own kernels keeps for a place."""
+
+
+STEPS_READ = 2000
+"""A longer run is sure to meet about the worst step that its rows allow."""
+
+
+class Load(NamedTuple):
+    """The most that a step holds."""
+
+    tokens: int
+    nodes: int
+    """Of its tree."""
+    targets: int
+
+
+def heaviest(schedule: Schedule) -> Load | None:
+    if schedule.steps > STEPS_READ:
+        return None
+    loads = []
+    for sequences in map(schedule.sequences_of, range(schedule.steps)):
+        tokens, (_, shared) = sum(len(each.ids) for each in sequences), tree.sort([each.ids for each in sequences])
+        loads.append((tokens, tokens - sum(shared), sum(np.count_nonzero(each.trained) for each in sequences)))
+    return Load(*np.max(loads, 0).tolist())
 
 
 @dataclass(frozen=True)
@@ -30,23 +56,25 @@ class Pass:
     flash: bool
     checkpointing: bool
 
-    def on_a_tree(self, tokens: int, step_tokens: int) -> float:
+    def on_a_tree(self, limit: int, step: Load) -> float:
+        tokens = min(limit, step.nodes)
         kept = tokens * self._kept([self._fused(layer) for layer in shapes.layers(self.config)])
         if forward.rules_for(self.config).padded:
             layers = 1 if self.checkpointing else len(shapes.layers(self.config))
-            kept += min(step_tokens, tree.PADDED_REACH * tokens) * layers * 4 * MIXER_WIDTHS * self._widest.hidden
+            kept += min(step.tokens, tree.PADDED_REACH * limit) * layers * 4 * MIXER_WIDTHS * self._widest.hidden
         if not self.on_card:
             return kept
         # Keys and values along the paths and their gradients, of one layer. Flash attention gathers each key once,
         # and makes its gradient for every head.
         width = 4 * self._widest.keys + 2 * self._widest.queries if self.flash else 5 * self._widest.queries
-        gathered = min(step_tokens, tree.REACH * tokens) * width * self.half
-        return kept + max(gathered, 18 * min(tokens, HEAD_TOKENS) * head.FUSED_SLICE)
+        gathered = min(step.tokens, tree.REACH * limit) * width * self.half
+        return kept + max(gathered, 18 * min(step.targets, HEAD_TOKENS) * head.FUSED_SLICE)
 
-    def padded(self, rows: int, longest: int) -> float:
+    def padded(self, rows: int, longest: int, step: Load) -> float:
         """With the model's own layers, their masks, and logits in both precisions with their gradients."""
         kept = self._kept([self._fused(layer) + self._own(layer, longest) for layer in shapes.layers(self.config)])
-        return rows * longest * (kept + 12 * self.config.vocab_size)
+        logits = 2 * self.half * rows * longest + 8 * min(rows * longest, step.targets)
+        return rows * longest * kept + logits * self.config.vocab_size
 
     @property
     def _widest(self) -> Layer:
@@ -56,7 +84,7 @@ class Pass:
         """For a token. The layer whose backward pass is under way needs about as much again."""
         if self.checkpointing:
             return len(layers) * self.residual * self._widest.hidden + (2 if self.on_card else 3) * max(layers)
-        return sum(layers) + (0.5 if self.on_card else 2) * max(layers)
+        return sum(layers) + (1.25 if self.on_card else 2) * max(layers)
 
     def _fused(self, layer: Layer) -> int:
         """Norms' inputs and outputs; queries, keys, values and attention's output; three widths of the MLP."""

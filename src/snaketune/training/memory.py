@@ -15,14 +15,15 @@ from snaketune.config import Config
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.config.models import Model
 from snaketune.errors import UserError
-from snaketune.models import adapters, generation, loading, reach, shapes, suitability
+from snaketune.models import adapters, forward, generation, loading, reach, shapes, suitability
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
 from snaketune.stages.files import read_json
 from snaketune.terminal import size
 from snaketune.tokens import tree
+from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
-from snaketune.training.activations import Pass
+from snaketune.training.activations import Load, Pass, heaviest
 
 RUNTIME = 0.8e9
 """Python and the libraries; on a card, its context and the kernels' workspaces."""
@@ -66,6 +67,8 @@ class Estimate:
     replicas: int = 1
     """Processes under DDP, which keeps a second set of gradients to send."""
     dropout: bool = False
+    known_load: Load | None = None
+    """Where the run's own steps were read."""
 
     @property
     def parts(self) -> dict[str, float]:
@@ -86,7 +89,7 @@ class Estimate:
         )
         activations, gradients = self._activations(), trained * shape.trainable / self.shards
         sent = gradients * (self.replicas > 1)
-        if on_card and not self.padded_rows and self.step_tokens <= self._tokens:
+        if on_card and self._is_one_pass:
             gradients = max(0, gradients - activations)  # in a step of one pass they take the activations' place
         return {
             "weights": (frozen + trained * shape.trainable) / self.shards + copies,
@@ -107,8 +110,20 @@ class Estimate:
         return self.total <= USABLE * self.hardware.memory
 
     @property
-    def _tokens(self) -> int:
-        return min(self.step_tokens, tree.pass_limit(self.tokens_per_pass, self.longest))
+    def _limit(self) -> int:
+        return tree.pass_limit(self.tokens_per_pass, self.longest)
+
+    @property
+    def _load(self) -> Load:
+        return self.known_load or Load(*[self.step_tokens] * 3)
+
+    @property
+    def _is_one_pass(self) -> bool:
+        if self.padded_rows:
+            return self.step_tokens <= self.padded_rows * self.longest
+        if forward.rules_for(self.shape.config).padded:
+            return self.step_tokens <= self._limit
+        return self._load.nodes <= self._limit and self._load.tokens <= tree.REACH * self._limit
 
     def _activations(self) -> float:
         half = self.hardware.dtype.itemsize
@@ -125,8 +140,8 @@ class Estimate:
             checkpointing=self.checkpointing,
         )
         if self.padded_rows:
-            return held.padded(self.padded_rows, self.longest)
-        return held.on_a_tree(self._tokens, self.step_tokens)
+            return held.padded(self.padded_rows, self.longest, self._load)
+        return held.on_a_tree(self._limit, self._load)
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {size(amount)}" for name, amount in self.parts.items())
@@ -214,11 +229,21 @@ def of_run(config: Config, name: str, rows: TokenRows, hardware: Hardware, share
         raise UserError(f"models.{name}.stochastic_rounding: needs bf16, which {hardware.name} lacks. Remove it.")
     # A template or a length limit may make several sequences of a row.
     per_row = int(np.diff(rows.row_bounds).max()) if model.method == "sft" else 1
-    return estimate(config, name, base, longest_unit(model, rows), hardware, per_row, share)
+    # On a CPU every pass is full. GRPO and KTO make sequences of their own.
+    reads = hardware.device.type == "cuda" and model.method in ("sft", "dpo", "reward")
+    load = heaviest(Schedule(rows, model, config.seed_of(name))) if reads else None
+    return estimate(config, name, base, longest_unit(model, rows), hardware, per_row, share, load)
 
 
 def estimate(
-    config: Config, name: str, base: Path, longest: int, hardware: Hardware, per_row: int = 1, share: bool = True
+    config: Config,
+    name: str,
+    base: Path,
+    longest: int,
+    hardware: Hardware,
+    per_row: int = 1,
+    share: bool = True,
+    load: Load | None = None,
 ) -> Estimate:
     """With the largest passes that fit, and activation checkpointing only if none does. It depends on the device's
     whole memory, never on what is free, so that a resumed run repeats the same arithmetic."""
@@ -242,6 +267,8 @@ def estimate(
         shards=cards if sharded else 1,
         replicas=1 if sharded else cards,
         dropout=bool(lora and lora.get("lora_dropout")),
+        # Rows with other rotary frequencies share nothing with the rest.
+        known_load=None if forward.rules_for(shape.config).long_above else load,
         longest=longest,
         padded_rows=model.setting("per_device_train_batch_size") if padded else 0,
         step_tokens=longest * model.batch * per_row,

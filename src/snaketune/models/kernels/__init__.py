@@ -49,10 +49,12 @@ def trial_call(kind: Kind, sinks: torch.Tensor | None = None) -> Call:
     return Call(1.5 * kind.width**-0.5, window, cap, sinks)
 
 
+def attended(kernel: ModuleType, kind: Kind, branches: Branches, *inputs: torch.Tensor) -> torch.Tensor:
+    return kernel.attend(*inputs[:3], branches, trial_call(kind, *inputs[3:]))
+
+
 def results(kernel: ModuleType, kind: Kind, branches: Branches, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    return fast_paths.with_gradients(
-        lambda *states: kernel.attend(*states[:3], branches, trial_call(kind, *states[3:])), inputs
-    )
+    return fast_paths.with_gradients(partial(attended, kernel, kind, branches), inputs)
 
 
 def prove(kernel: ModuleType, kind: Kind) -> None:

@@ -1,0 +1,90 @@
+"""A simulation of a step on an H100: its operators, its waits and their seconds on the card's roofline, beside TRL's.
+
+The roofline counts bytes moved and products' operations, with 2 microseconds at least for an operator. It knows nothing
+of Python's time, or of attention's operations. Needs the folder of `simulated_card` on PYTHONPATH.
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from dry_card import device  # isort: skip
+
+import argparse
+import contextlib
+import gc
+import tempfile
+from collections import Counter
+from typing import Any
+
+import card_steps
+import torch
+import trl.trainer.utils
+from simulation import BYTES_A_SECOND
+from transformers import TrainerCallback
+
+from snaketune.models import regions
+from snaketune.terminal import table
+
+SAVED: Counter[str] = Counter()
+"""By compiled regions, if each is one kernel that reads its inputs once and writes its results once."""
+
+
+def totals() -> Counter[str]:
+    attention = sum(count for name, count in device.COUNTS.items() if "attention" in name and "backward" not in name)
+    launched = sum(count for name, count in device.COUNTS.items() if "empty" not in name)
+    found = {"operators": launched, "waits": device.SYNCS.total(), "attention": attention}
+    return Counter(found | {"seconds": sum(device.SPENT.values())} | SAVED)
+
+
+class Meter(TrainerCallback):
+    """Leaves out the first step, which makes the optimizer's state."""
+
+    def __init__(self) -> None:
+        self.sums: Counter[str] = Counter()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.before = totals()
+
+    def on_step_end(self, arguments: Any, state: Any, *_: Any, **__: Any) -> None:
+        if state.global_step > 1:
+            self.sums += totals() - self.before
+
+
+def _counted(region: regions.Region, *arguments: Any) -> Any:
+    before, results = totals(), region.plain(*arguments)
+    spent, moved = totals() - before, sum(each.nbytes for each in (*arguments, *results) if torch.is_tensor(each))
+    SAVED.update(fewer=spent["operators"] - 1, sooner=spent["seconds"] - max(moved / BYTES_A_SECOND, 2e-6))
+    return results
+
+
+def line(name: str, side: str, sums: Counter[str], steps: int, peak: int) -> list[str]:
+    operators, seconds = sums["operators"] / steps, sums["seconds"] / steps
+    counts = [operators, sums["attention"] / steps, sums["waits"] / steps, 1000 * seconds]
+    fused = [operators - sums["fewer"] / steps, 1000 * (seconds - sums["sooner"] / steps)]
+    return [name, side, *(f"{each:,.0f}" for each in counts + fused), f"{peak / 1e9:.1f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", nargs="+", default=list(card_steps.RUNS), choices=card_steps.RUNS)
+    parser.add_argument("--trl", nargs="*", default=list(card_steps.TRL), choices=card_steps.TRL)
+    parser.add_argument("--steps", type=int, default=4)
+    options = parser.parse_args()
+    regions.Region.__call__ = _counted  # type: ignore[method-assign, assignment]
+    trl.trainer.utils._use_triton = lambda _: True  # as on a card, its output layer runs at trained tokens only
+    lines = [["Work", "Side", "Operators", "Attention", "Waits", "ms", "Operators, fused", "ms, fused", "Peak GB"]]
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        card_steps.enter(Path(folder), "1.7B", options.steps, hollow=True)
+        for name, label, trial in (*card_steps.trials("snaketune"), *card_steps.trials("trl")):
+            if name in options.work and label in ("defaults", *options.trl):
+                gc.collect()
+                torch.cuda.reset_peak_memory_stats()
+                found = trial(meter := Meter())
+                side = f"snaketune, token ratio {found['token_ratio']:.2f}" if found else f"TRL {label}"
+                lines.append(line(name, side, meter.sums, options.steps - 1, torch.cuda.max_memory_allocated()))
+    print(table([lines[0], *sorted(lines[1:], key=lambda each: options.work.index(each[0]))]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""The memory estimate against the simulated card's peak, for whole runs of full-size models without values."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from test_simulated_cards import simulated
+
+SCRIPT = Path(__file__).parents[1] / "benchmarks" / "card_memory.py"
+
+
+@pytest.mark.parametrize(
+    ("card", "case"),
+    [
+        ("H100", "replies"),
+        pytest.param("H100", "full", marks=pytest.mark.slow),
+        pytest.param("T4", "small-card", marks=pytest.mark.slow),
+        pytest.param("H100", "8B-lora", marks=pytest.mark.slow),
+        pytest.param("H100", "8B-qlora", marks=pytest.mark.slow),
+        pytest.param("A100", "8B-qlora", marks=pytest.mark.slow),
+        pytest.param("H100", "short", marks=pytest.mark.slow),
+        pytest.param("H100", "padded", marks=pytest.mark.slow),
+    ],
+)
+def test_the_estimate_is_never_low_and_at_most_15_percent_high(workspace, simulator, card, case):
+    output = workspace.run(sys.executable, str(SCRIPT), case, **simulated(simulator, card))
+    found = json.loads(output.splitlines()[-1])
+    assert found["peak_bytes"] <= found["estimated_bytes"] <= 1.15 * found["peak_bytes"]
