@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install run test test-slow lint settings
+.PHONY: install run test test-slow lint settings gpu-check gpu-wheels
 
 install: .venv/installed
 
@@ -19,6 +19,13 @@ test: install
 
 test-slow: install
 	.venv/bin/pytest -m slow
+
+# Installs nothing: it takes .venv if there is one, and else the machine's own Python with whatever is in wheels/.
+gpu-check:
+	python3 benchmarks/gpu_check.py $(OPTIONS)
+
+gpu-wheels: install
+	.venv/bin/python benchmarks/gpu_wheels.py $(OPTIONS)
 
 lint: install
 	.venv/bin/ruff check .

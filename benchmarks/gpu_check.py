@@ -35,7 +35,7 @@ class Parts:
     def __init__(self, folder: Path, seconds: float) -> None:
         self.folder, self.seconds, self.deadline = folder, seconds, time.monotonic() + seconds
         self.records: dict[str, dict[str, Any]] = {}
-        paths = [folder / "packages", HERE.parent / "src", HERE, *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [HERE.parent / "src", HERE, folder / "packages", *filter(None, [os.environ.get("PYTHONPATH")])]
         offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
         self.variables = os.environ | offline | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
@@ -68,7 +68,7 @@ class Parts:
 
 
 def tested(parts: Parts, files: list[str]) -> dict[str, Any]:
-    workers = ["-n", min(8, (os.cpu_count() or 1) // 2)] if find_spec("xdist") and (os.cpu_count() or 1) > 3 else []
+    workers = ["-n", min(8, (os.cpu_count() or 1) // 2)] if (os.cpu_count() or 1) > 3 else []
     chosen, report = [HERE.parent / "tests" / file for file in files], parts.folder / "tests.xml"
     parts.run("tests", "-m", "pytest", "-q", *workers, f"--junitxml={report}", "-p", "no:cacheprovider", *chosen)
     found: dict[str, Any] = {"passed": 0, "failed": {}, "skipped": {}}

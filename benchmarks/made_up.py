@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 WORDS = [f"w{number}" for number in range(2000)]
 MARKS = ["<pad>", "<stop>", "<system>", "<user>", "<assistant>"]
@@ -29,6 +29,28 @@ SHAPES = {
     "8B": _qwen3(4096, 12288, 36, 32),
     "tiny": _qwen3(32, 64, 1, 2, num_key_value_heads=1, head_dim=16, vocab_size=2048),
 }
+
+
+_SMALL = {"hidden_size": 512, "num_hidden_layers": 12, "vocab_size": 49152, "tie_word_embeddings": True}
+LAYOUTS = {
+    # Half as wide and deep as Qwen3.5-0.8B: three gated delta layers to each one of attention.
+    "hybrid": _SMALL
+    | {"model_type": "qwen3_5_text", "intermediate_size": 1792, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
+    | {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256},
+    # A quarter as wide and deep as Qwen3-30B-A3B, with a quarter of its experts, and half as many for a token.
+    "experts": _SMALL
+    | {"model_type": "qwen3_moe", "moe_intermediate_size": 192, "num_experts": 32, "num_experts_per_tok": 4}
+    | {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 128},
+}
+
+
+def save_layout(folder: Path, layout: str, tokenizer_of: str) -> None:
+    """With a real model's tokenizer, for real rows."""
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_of)
+    config = AutoConfig.for_model(**LAYOUTS[layout], eos_token_id=tokenizer.eos_token_id)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def save_base(folder: Path, shape: str, hollow: bool = False) -> None:

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import made_up
 import numpy as np
 import stock_trl
 import workloads
@@ -69,12 +70,16 @@ def figures(result: Path, resident: int) -> tuple[float, float]:
 
 
 def compare(work: str, options: argparse.Namespace, folder: Path) -> None:
+    base = options.base
+    if options.layout:
+        made_up.save_layout(folder / "base", options.layout, base)
+        base = str(folder / "base")
     train = workloads.TRAIN | {"max_steps": options.steps}
     config = {
         "datasets": {work: workloads.datasets(options.data)[work]},
-        "models": {work: {"base": options.base, "data": work, "train": train, "group_size": options.group_size}},
+        "models": {work: {"base": base, "data": work, "train": train, "group_size": options.group_size}},
     }
-    plan, base = workloads.enter(folder, config), str(pins.base_folder(options.base))
+    plan, base = workloads.enter(folder, config), str(pins.base_folder(base))
     rows, model = TokenRows(Path("results/tokens", work), "train"), plan.config.models[work]
     estimate = memory.estimate(plan.config, work, Path(base), int(rows.lengths.max()), hardware.detect())
     train["data_seed"], ratio = fair_seed(rows, model, options.steps, estimate.tokens_per_pass)
@@ -106,6 +111,7 @@ def main() -> None:
     parser.add_argument("--work", nargs="+", default=["spider", "agent", "gsm8k"])
     parser.add_argument("--trl", nargs="+", default=list(TRL), choices=TRL)
     parser.add_argument("--base", default=workloads.BASE, help="a Hub name, or a folder's absolute path")
+    parser.add_argument("--layout", choices=made_up.LAYOUTS, help="random weights, with the base's tokenizer")
     parser.add_argument("--group-size", type=int, help="default: snaketune's own")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=3)

@@ -61,6 +61,8 @@ def assert_same(ours, plain, tolerance=1e-4):
 
 
 def load(folder, family, mode="full", lora=None, stop=None, device=CPU, **changes):
+    if mode == "4-bit":
+        pytest.importorskip("bitsandbytes")
     tiny.model(family, **changes).save_pretrained(folder)
     model = loading.load(loading.Weights(folder, quantized=mode == "4-bit"), device, torch.float32)
     if mode != "full":

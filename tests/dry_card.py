@@ -71,8 +71,3 @@ with warnings.catch_warnings(action="ignore"):
     # PyTorch's own function for this operator's shapes takes other arguments than the operator.
     _shapes = lambda up, query, key, value, *_, **__: (*map(torch.empty_like, (query, key, value)), None)  # noqa: E731
     _library.impl("_efficient_attention_backward", _shapes, "Meta", allow_override=True)
-
-vars(torch.cuda).update(
-    reset_peak_memory_stats=lambda *_: device.MEMORY.update(peak=device.MEMORY["live"]),
-    max_memory_allocated=lambda *_: device.MEMORY["peak"],
-)

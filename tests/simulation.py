@@ -136,5 +136,7 @@ vars(torch.cuda).update(
     stream=lambda _: contextlib.nullcontext(),
     get_sync_debug_mode=lambda: "default",
     set_sync_debug_mode=_forbid_waits,
+    reset_peak_memory_stats=lambda *_: device.MEMORY.update(peak=device.MEMORY["live"]),
+    max_memory_allocated=lambda *_: device.MEMORY["peak"],
 )
 vars(torch.cuda.get_device_properties()).update(memory_clock_rate=2_619_000, memory_bus_width=5120)

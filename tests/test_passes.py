@@ -72,12 +72,10 @@ def test_a_single_row_that_runs_out_of_memory_turns_checkpointing_on(workspace, 
 
 
 def test_neftunes_noise_does_not_depend_on_the_cut(workspace):
-    noisy = SGD | {"neftune_noise_alpha": 15}
+    quiet = SGD | {"per_device_train_batch_size": 64}  # every row in each step, however they are ordered
+    noisy = quiet | {"neftune_noise_alpha": 15}
     ways = {"tree": {}, "cut": {"tokens_per_pass": 16}, "padded": {"share_prefixes": False}}
-    workspace.build(
-        models={"quiet": model(SGD, group_size=1)}
-        | {name: model(noisy, group_size=1, **way) for name, way in ways.items()}
-    )
+    workspace.build(models={"quiet": model(quiet)} | {name: model(noisy, **way) for name, way in ways.items()})
     assert distance(workspace, "tree", "quiet") > 0.1
     for one, other in itertools.combinations(ways, 2):
         assert distance(workspace, one, other) < 1e-4

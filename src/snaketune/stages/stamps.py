@@ -1,6 +1,6 @@
 """stamp.json: the key that a result was made for, what stood behind that key, and the hash of each file."""
 
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ def write(folder: Path, kind: str, identity: Identity) -> None:
         "inputs": identity.inputs,
         "earlier": identity.earlier,
         "files": files,
-        "libraries": {name: version(name) for name in LIBRARIES},
+        "libraries": {name: next((each.version for each in distributions(name=name)), None) for name in LIBRARIES},
     }
     write_json(folder / NAME, stamp)
     flush(folder)

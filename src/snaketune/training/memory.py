@@ -90,7 +90,7 @@ class Estimate:
         activations, gradients = self._activations(), trained * shape.trainable / self.shards
         sent = gradients * (self.replicas > 1)
         if on_card and self._is_one_pass:
-            gradients = max(0, gradients - activations)  # in a step of one pass they take the activations' place
+            gradients = max(0, gradients - 0.9 * activations)  # they take the place of the activations, as those go
         return {
             "weights": (frozen + trained * shape.trainable) / self.shards + copies,
             # A tied embedding gets two gradients in each pass before they are added to the step's.
