@@ -1,7 +1,8 @@
 """Recurrent and convolution layers on a tree. Each runs on the tree's paths, padded, and its segments' tokens are kept.
 
 A path is a real row, so any causal layer gives on it what it always gives. Its linear layers look at one token at a
-time, so they still compute each node once: only the convolution and the recurrence repeat a shared prefix.
+time, so they still compute each node once: only the convolution and the recurrence repeat a shared prefix. A gated
+delta layer repeats nothing, once it has given the same numbers that way.
 """
 
 from collections.abc import Callable
@@ -11,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from snaketune.models import fast_paths
-from snaketune.models.hardware import to_device
+from snaketune.models import delta_rule, fast_paths, kernels
+from snaketune.models.hardware import product_dtype, to_device
 from snaketune.tokens.tree import Tree
 
 NAME = "mixers on paths"
@@ -24,6 +25,7 @@ class Paths(NamedTuple):
     """(paths, longest). A shorter path is padded at its end, where a causal layer cannot see it."""
     own: torch.Tensor
     """Where each node stands in its own segment's path, in `nodes` flattened."""
+    runs: delta_rule.Runs
 
     def spread(self, states: torch.Tensor) -> torch.Tensor:
         return states.flatten(0, 1).index_select(0, self.nodes.flatten()).unflatten(0, self.nodes.shape)
@@ -33,14 +35,17 @@ class Paths(NamedTuple):
 
 
 def paths_of(tree: Tree, device: torch.device) -> Paths:
-    own, lengths = np.array(tree.segments).T
+    return _padded(tree.segments, tree.paths, device)
+
+
+def _padded(segments: list[tuple[int, int]], paths: np.ndarray, device: torch.device) -> Paths:
+    own, lengths = np.array(segments).T
     depth = np.arange(lengths.max())
     real = depth < lengths[:, None]
     nodes = np.zeros(real.shape, np.int64)
-    nodes[real] = tree.paths
-    return Paths(
-        to_device(nodes, device), to_device(np.flatnonzero(real & (depth >= (lengths - own)[:, None])), device)
-    )
+    nodes[real] = paths
+    places = np.flatnonzero(real & (depth >= (lengths - own)[:, None]))
+    return Paths(to_device(nodes, device), to_device(places, device), delta_rule.Runs(segments, paths, device))
 
 
 def find(decoder: Any) -> list[Any]:
@@ -55,22 +60,55 @@ def find(decoder: Any) -> list[Any]:
 
 def install(mixer: Any, current: Callable[[], Paths | None]) -> None:
     """`current` gives the paths of the pass under way, or None for a pass that is no tree."""
-    mixer.forward = partial(_on_paths, mixer, mixer.forward, current)
+    mixer.forward = partial(_mixed, mixer, mixer.forward, current)
 
 
-def _on_paths(mixer: Any, forward: Any, current: Callable[[], Paths | None], *arguments: Any, **keywords: Any) -> Any:
+def _mixed(mixer: Any, forward: Any, current: Callable[[], Paths | None], *arguments: Any, **keywords: Any) -> Any:
     if (paths := current()) is None:
         return forward(*arguments, **keywords)
-    fast_paths.taken[NAME] += 1
     hidden, *others = arguments or [keywords.pop("hidden_states")]
     keywords = {name: value for name, value in keywords.items() if name not in ("layout", "attention_mask")}
     others = [None if torch.is_tensor(each) and not each.numel() else each for each in others]
+
+    def own(states: torch.Tensor) -> Any:
+        return forward(states, *others, **keywords)
+
+    dtype = product_dtype(hidden)
+    trial = partial(_prove, mixer, own, hidden, dtype)
+    if delta_rule.may_take(mixer) and fast_paths.proved(delta_rule.NAME, (type(mixer), dtype), trial):
+        fast_paths.taken[delta_rule.NAME] += 1
+        return _on_runs(mixer, own, paths, hidden)
+    fast_paths.taken[NAME] += 1
+    return _on_paths(mixer, own, paths, hidden)
+
+
+def _prove(mixer: Any, forward: Any, like: torch.Tensor, dtype: torch.dtype) -> None:
+    branches = kernels.trial_branches(kernels.TRIAL_SEGMENTS, torch.device("cpu"))
+    paths = _padded(branches.segments, branches.paths.numpy(), like.device)
+
+    def result(way: Any, hidden: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(like.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+            found = way(mixer, forward, paths, hidden)
+        return found[0] if isinstance(found, tuple) else found
+
+    inputs = [fast_paths.noise(1, sum(branches.own), like.shape[-1], like=like)]
+    results = (fast_paths.with_gradients(partial(result, way), inputs) for way in (_on_runs, _on_paths))
+    allowed = 3 * fast_paths.ROUNDING[dtype]  # a whole layer of operators
+    fast_paths.require_within(fast_paths.difference(*results), allowed, "its results or gradients")
+
+
+def _on_runs(mixer: Any, forward: Any, paths: Paths, hidden: torch.Tensor) -> Any:
+    with delta_rule.along(mixer, paths.runs):
+        return forward(hidden)
+
+
+def _on_paths(mixer: Any, forward: Any, paths: Paths, hidden: torch.Tensor) -> Any:
     linear = [child for child in mixer.children() if isinstance(getattr(child, "base_layer", child), torch.nn.Linear)]
     before = [child.forward for child in linear]
     try:
         for child in linear:
             child.forward = partial(_once_a_node, child.forward, paths)
-        result = forward(paths.spread(hidden), *others, **keywords)
+        result = forward(paths.spread(hidden))
     finally:
         for child, own in zip(linear, before, strict=True):
             child.forward = own

@@ -5,7 +5,7 @@ A module is changed only if a copy of it, with made-up weights, gives the number
 
 from typing import Any
 
-from snaketune.models.fused import gate, lora, norm, rotary
+from snaketune.models.fused import experts, gate, lora, norm, rotary
 
 NAME = "fused operators"
 REPLACED = "forward_before_fusing"
@@ -13,7 +13,7 @@ REPLACED = "forward_before_fusing"
 
 def install(model: Any) -> None:
     for module in list(model.modules()):
-        found = (part.replacement(module) for part in (norm, gate, lora, rotary))
+        found = (part.replacement(module) for part in (norm, gate, lora, rotary, experts))
         if REPLACED not in vars(module) and (replacement := next(filter(None, found), None)):
             vars(module).update({REPLACED: module.forward, "forward": replacement})
 
