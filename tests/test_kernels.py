@@ -9,7 +9,7 @@ import torch
 from comparing import DEVICE, alone, assert_same, load, random_rows, shared
 from torch.nn.attention import flex_attention
 
-from snaketune.models import fast_paths, forward, fused, hardware, head, kernels, regions, suitability
+from snaketune.models import cpu_attention, fast_paths, forward, fused, hardware, head, kernels, regions, suitability
 from snaketune.models.fused import gate, lora, norm, rotary
 from snaketune.models.kernels import blocks, flex, segments
 from snaketune.models.kernels.terms import Branches, Kind
@@ -60,6 +60,14 @@ def test_flex_attention_is_given_the_right_mask_cap_and_sinks(monkeypatch, extra
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     monkeypatch.setattr(flex, "_compiled", lambda: flex_attention.flex_attention)
     assert_right(flex, Kind(DEVICE.device, torch.float32, 4, 2, 16, 16)._replace(**extras), 1)
+
+
+def test_attention_with_heads_first_is_still_offered():
+    kind, built = Kind(torch.device("cpu"), torch.float32, 4, 2, 16, 16), tree.build(random_rows(0))
+    inputs, paths = kernels.trial_inputs(kind, len(built.ids)), torch.from_numpy(built.paths)
+    states = (each.transpose(0, 1)[None] for each in inputs)
+    found = cpu_attention.attend(*states, built.segments, paths, kernels.trial_call(kind).scale)
+    torch.testing.assert_close(found[0], by_rows(kind, built, *inputs))
 
 
 @pytest.mark.parametrize("window", [None, 40, 300])

@@ -1,4 +1,6 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -51,6 +53,35 @@ def test_two_processes_give_one_processs_weights(workspace, strategy, settings):
     workspace.build(models={"three": model(train, **settings)})
     assert workspace.read("models/three/training.json")["resumed_from_step"] == 3
     assert max((one[name] - value).abs().max() for name, value in load(workspace.weights("three")).items()) < 1e-4
+
+
+SHARDED = """
+import sys
+from pathlib import Path
+import torch
+from snaketune.models import hardware, loading
+from snaketune.training import sharding
+
+rank, cpu = int(sys.argv[1]), torch.device("cpu")
+torch.distributed.init_process_group("gloo", f"file://{Path('meeting').resolve()}", rank=rank, world_size=2)
+place = hardware.Hardware(sharding.place_of_loading(), torch.float32, "", 0)
+model = loading.load(loading.Weights(Path("base")), place, torch.float32)
+held = sum(each.nbytes for each in model.parameters() if not each.is_meta)
+sharding.shard(model, cpu, torch.bfloat16)
+layer, sent = model.model.layers[0].mlp.up_proj, []
+layer.register_forward_hook(lambda *_: sent.append(layer.weight.dtype))
+with torch.autocast("cpu"):
+    model(torch.arange(8)[None]).logits.sum().backward()
+print("holds weights:", bool(held), "sent:", *sent, "sums:", layer.weight.grad.dtype)
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_fsdp_holds_one_copy_on_the_host_and_sends_half_precision(workspace):
+    Path("ranks.py").write_text(SHARDED)
+    ranks = [workspace.start(sys.executable, "ranks.py", rank) for rank in "01"]
+    for process, holds in zip(ranks, (True, False), strict=True):
+        assert f"holds weights: {holds} sent: torch.bfloat16 sums: torch.float32" in process.communicate(timeout=300)[0]
 
 
 def test_jobs_side_by_side_get_different_cards(workspace, monkeypatch):

@@ -63,7 +63,7 @@ class Runs:
 
     @cached_property
     def places(self) -> tuple[list[tuple[int, int]], torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Each batch's shape; for all of them end to end, each place's node and whether it is real; each node's place."""
+        """The batches' shapes; for them end to end, each place's node and whether it is real; each node's place."""
         grids = []
         for batch in self.batches:
             first, stop = np.array([run[:2] for run in batch]).T[..., None]

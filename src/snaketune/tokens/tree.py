@@ -6,7 +6,7 @@ is also the packer, and there is no padding.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -51,9 +51,9 @@ class Tree:
     target_nodes: np.ndarray
     """The node that predicts each target, in the order of the sequences given. A node may occur several times."""
     target_ids: np.ndarray
-    rows_through: np.ndarray
+    rows_through: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     """For each node, the sequences that hold it."""
-    long: np.ndarray
+    long: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
     """For each node, whether those sequences are long ones."""
 
 
