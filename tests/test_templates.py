@@ -41,6 +41,7 @@ def result(text, name="stock"):
 
 
 STOCK = ("stock", {"item": 2, "place": "north shed", "code": "75001", "sizes": [1, 2]})
+PROSE = 'Yes, stock(item=2) gave {"left": 7}.'
 CASES = {
     "plain chat": [user("Where is it?"), reply("Shelf 7")],
     "several turns": [
@@ -80,12 +81,22 @@ CASES = {
         result("none left"),
         reply("One."),
     ],
+    "words beside a call": [user("Is 2 in?"), reply("Looking.", None, STOCK), result("seven left"), reply(PROSE)],
+    "a system message": [{"role": "system", "content": "Be brief."}, user("Where?"), reply("Shelf 7")],
 }
-ONE_CALL = ("gptoss", "llama3_1", "llama3_2")
 REFUSED = {
-    **{(name, "two calls"): "leaves out part of the row|single tool-calls" for name in ONE_CALL},
-    ("diffusion_gemma", "reasoning before a call"): "does not put the reply after its own prompt",
+    (name, case): cause
+    for case, cause, names in [
+        ("two calls", "leaves out part of the row|single tool-calls", "gptoss llama3_1 llama3_2"),
+        ("reasoning before a call", "does not put the reply after its own prompt", "diffusion_gemma"),
+        ("words beside a call", "does not put the reply after its own prompt", "diffusion_gemma"),
+        ("words beside a call", "leaves out part of the row", "llama3_1 llama3_2 muse_glimmer muse_glimmer_v2"),
+        ("a system message", "System role not supported|roles must alternate", "gemma mistral_v3"),
+    ]
+    for name in names.split()
 }
+WORDS_AS_REASONING = "gptoss"
+"""It writes words beside a call exactly as it writes reasoning, so that is how they come back."""
 # One for each way of ending a turn, of marking reasoning and of writing a call.
 SAMPLE = [
     "cohere2",
@@ -144,9 +155,19 @@ def check(name, case):
         assert prompt == tokenizer.apply_chat_template(messages[:at], tools, add_generation_prompt=True)["input_ids"]
         assert [token in reader.stops for token in ids] == [False] * (len(ids) - 1) + [True]
         parsed = reader.read(prompt, ids, row)
-        assert parsed.message | {"content": parsed.content.strip()} == messages[at], parsed.text
+        expected = messages[at]
+        if name.startswith(WORDS_AS_REASONING) and expected["content"] and "tool_calls" in expected:
+            expected = expected | {"content": "", "reasoning_content": expected["content"]}
+        assert parsed.message | {"content": parsed.content.strip()} == expected, parsed.text
         for part in filter(None, (parsed.content.strip(), parsed.reasoning)):
             assert parsed.text.count(part) == 1
+        # Writing and parsing share their marks, so the template's own rendering is the witness for both.
+        whole = tokenizer.apply_chat_template(messages[: at + 1], tools, tokenize=False)
+        assert encoder.turns.split(tokenizer.decode(prompt), parsed.text)[1].strip() in whole
+        for length in range(len(ids) + 1):
+            reasoning, content = reader.so_far(prompt, ids[:length], row)
+            assert parsed.reasoning.startswith(reasoning) and expected["content"].startswith(content)
+        assert parsed.tool_calls or (reasoning, content) == (parsed.reasoning, expected["content"])
 
 
 @pytest.mark.parametrize("name", [n if n in SAMPLE else pytest.param(n, marks=pytest.mark.slow) for n in NAMES])
@@ -264,3 +285,8 @@ def test_arguments_that_look_like_the_calls_own_syntax_parse_back(name):
     encoder = encoder_for(name, ("tools",))
     ((prompt, ids),) = trained(encoder, row)
     assert Reader(encoder).read(prompt, ids, row).message == row["messages"][1]
+
+
+def test_a_second_call_that_the_template_drops_is_not_hidden_by_reasoning_that_names_it():
+    with pytest.raises(BadRow, match="first call only"):
+        texts("gptoss", [user("Both?"), reply("", "stock, then price.", STOCK, ("price", {}))], ("tools",), TOOLS)

@@ -34,6 +34,7 @@ TRIALS = [
     *(calling(("probe_one", arguments)) for arguments in ({}, ARGUMENTS, *({key: HARD[key]} for key in HARD))),
     calling(("probe_one", ARGUMENTS), ("probe_two", {})),
     calling(("probe_one", ARGUMENTS)) | {"content": SAID},
+    calling() | {"content": "No call, probe_one(whole=3) is prose."},
 ]
 
 
@@ -57,7 +58,7 @@ def find(tokenizer: Any, turns: Turns) -> Format | None:
     """None if the template writes no call that any of them can read."""
     trials = [(text, message) for message in TRIALS if (text := _written(turns, message))]
 
-    def score(form: Format) -> int:
+    def score(form: Format, trials: list[tuple[str, Message]]) -> int:
         points = 0
         for text, message in trials:
             try:
@@ -65,12 +66,17 @@ def find(tokenizer: Any, turns: Turns) -> Format | None:
             except ValueError:
                 continue
             if [call["function"] for call in found["tool_calls"]] == [c["function"] for c in message["tool_calls"]]:
-                content = turns.content_of(found["content"])
-                points += 2 + (content.strip() == message["content"])
+                points += 2 + (turns.beside_calls(found["content"]) == message["content"])
         return points
 
-    best = max(_candidates(tokenizer, turns), key=score, default=None)
-    return best if best and score(best) else None
+    best = max(_candidates(tokenizer, turns), key=lambda form: score(form, trials), default=None)
+    return best if best and score(best, [trial for trial in trials if trial[1]["tool_calls"]]) else None
+
+
+def opening(turns: Turns) -> str:
+    """The first word of what stands before a call's name."""
+    before = turns.content_of(_written(turns, calling(("probe_one", {}))).partition("probe_one")[0])
+    return next(iter(before.split()), "")
 
 
 def _candidates(tokenizer: Any, turns: Turns) -> Iterator[Format]:
@@ -80,13 +86,16 @@ def _candidates(tokenizer: Any, turns: Turns) -> Iterator[Format]:
         if isinstance(form, dict) and isinstance(form.get("fields"), dict) and "tool_calls" in form["fields"]:
             yield form
     if calls := _python_list(turns) or _read_off(turns):
-        yield {"start_anchor": turns.stop, "fields": {"tool_calls": calls, "content": {"content": "text"}}}
+        # Unless they are joined, what follows the calls takes the place of the words before them.
+        words = {"content": "text", "close": turns.call_stop, "repeats": True, "join": " "}
+        yield {"start_anchor": turns.stop, "fields": {"tool_calls": calls, "content": words}}
 
 
 def _written(turns: Turns, message: Message) -> str:
     """The reply after its reasoning, with its stop token."""
     try:
-        return turns.split(*turns.last([QUESTION, message], TOOLS))[1]
+        given = {key: part for key, part in message.items() if part != []}
+        return turns.split(*turns.last([QUESTION, given], TOOLS))[1]
     except BadRow:
         return ""
 

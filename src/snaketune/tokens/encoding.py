@@ -7,9 +7,9 @@ prompt continues the tokens before it; where a template rewrites earlier turns, 
 
 import json
 import re
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, last_reply
 from snaketune.errors import BadRow
 from snaketune.tokens import added, marks, templates
+from snaketune.tokens.added import REPLY_TAGS
 from snaketune.tokens.pieces import Pieces
 from snaketune.tokens.turns import Turns
 
@@ -57,11 +58,14 @@ class Encoder:
         self.render, self.stop = self.turns.render, self.turns.stop
         self.stop_id: int = tokenizer.convert_tokens_to_ids(self.stop)
         self.stop_ids = list(dict.fromkeys([self.stop_id, tokenizer.convert_tokens_to_ids(self.turns.call_stop)]))
-        self.pieces = Pieces(tokenizer, self.stop)
         self.users_own = added.users_own(tokenizer, reserved)
         controls = set(marks.control_tokens(tokenizer)).difference(self.users_own.values())
-        controls = {token for token in controls if not added.REPLY_TAGS.fullmatch(token)} | {self.stop}
+        controls = {token for token in controls if not REPLY_TAGS.fullmatch(token)} | {self.stop}
         self.control = re.compile("|".join(map(re.escape, sorted(controls))))
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        return Pieces(self.tokenizer, self.stop)
 
     def encode(self, rows: Iterable[Row]) -> Iterator[Encoded]:
         """One result for each row, in order."""
@@ -117,6 +121,10 @@ class Encoder:
             return []
         messages, tools = row["messages"], row.get("tools")
         self._refuse_control_tokens(messages, tools)
+        for index, message in enumerate(messages[: last_reply(messages) + 1] if self.turns.drops_calls else ()):
+            if len(message.get("tool_calls", ())) > 1:
+                fix = "it shows a reply's first call only; give each call a reply of its own, or set `template:`"
+                raise BadRow("the chat template leaves out part of the row", f"messages[{index}]", fix)
         replies = [index for index, message in enumerate(messages) if is_trained(message)]
         turns: list[_Turn] = []
         checked = 0
@@ -127,7 +135,6 @@ class Encoder:
             for position in range(checked, index):
                 _require(turn.prompt, _words(messages[position], thinking=False), f"messages[{position}]")
             _require(turn.reply, _words(messages[index], thinking=True), f"messages[{index}]")
-            _require_each_call(turn.reply, messages[index], f"messages[{index}]")
             turns.append(turn)
             checked = index + 1
         return turns
@@ -193,13 +200,6 @@ def _words(message: Message, thinking: bool) -> Iterable[str]:
     thought, _, answer = content.rpartition("</think>")
     thoughts = [thought.rpartition("<think>")[2], message.get("reasoning_content", "")] if thinking else []
     return chain([answer], thoughts, (call["function"]["name"] for call in message.get("tool_calls", ())))
-
-
-def _require_each_call(text: str, message: Message, place: str) -> None:
-    """Some templates show a reply's first call only, which the name of a second call to the same tool would hide."""
-    for name, calls in Counter(call["function"]["name"] for call in message.get("tool_calls", ())).items():
-        if calls > 1 and text.count(name.strip()) < calls:
-            raise BadRow("the chat template leaves out part of the row", place, f"a call of {name}; set `template:`")
 
 
 def _require(text: str, words: Iterable[str], place: str) -> None:

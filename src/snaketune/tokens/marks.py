@@ -20,6 +20,8 @@ class Marks(NamedTuple):
     """What a prompt ends with. After a tool's result, some templates leave that to the model."""
     own: bool = False
     """Whether the template has these marks for reasoning. Otherwise they are the usual ones of plain text."""
+    aside: tuple[str, str] = ("", "")
+    """What stands before and after words that lead up to a call."""
 
     def is_open(self, prompt: str) -> bool:
         """Whether the prompt has begun the reasoning."""
@@ -33,18 +35,20 @@ def of(tokenizer: Any, template: str) -> Marks:
     say = lead[len(asked) :] if lead.startswith(asked) else ""
     said = ending.partition(stop_token(tokenizer, template) or ending or " ")[0]
     header = asked.removeprefix(after_question(render)) if lead.startswith(asked) else ""
+    call = after_question(render, CALL).removeprefix(asked)
+    before, _, after = after_question(render, CALL | {"content": SAID}).removeprefix(asked).partition(SAID)
+    aside = (before.strip(), after.removesuffix(call).strip()) if call and after.endswith(call) else ("", "")
     before, shown, after = after_question(render, REPLY | {"reasoning_content": THOUGHT}).partition(THOUGHT)
     thought = after.partition(SAID)[0]
     if not shown:  # some templates keep the reasoning of calls only
         before, shown, after = after_question(render, CALL | {"reasoning_content": THOUGHT}).partition(THOUGHT)
-        call = after_question(render, CALL).removeprefix(asked)
         thought = after.removesuffix(call) if after.endswith(call) else ""
     tag = LAST_TAG.search(before)
     think = before[len(asked) :] if before.startswith(asked) and before[len(asked) :].strip() else tag and tag[0]
     if not shown or not think or not thought.strip():
-        return Marks(say="" if "</think>" in say else say, said=said, header=header)
+        return Marks(say="" if "</think>" in say else say, said=said, header=header, aside=aside)
     say = "" if thought.strip() in say else say
-    return Marks(think, thought.removesuffix(say) if say.strip() else thought, say, said, header, own=True)
+    return Marks(think, thought.removesuffix(say) if say.strip() else thought, say, said, header, True, aside)
 
 
 def control_tokens(tokenizer: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """Parses what a model generated into content, reasoning and tool calls, by the marks of its own template."""
 
+import re
 from collections.abc import Collection
 from functools import cached_property
 from typing import Any
@@ -22,7 +23,7 @@ class Reader:
         self.stops = list(dict.fromkeys([*encoder.stop_ids, *stops]))
 
     def read(self, prompt: list[int], ids: list[int], row: Row | None = None, controls: bool = True) -> Reply:
-        """Calls are looked for if the row has tools. Without `controls`, stray control tokens leave the content.
+        """Calls are looked for if the row has tools. Without `controls`, stray control tokens are left out.
 
         A call that is malformed stays in the content, as the text that it is.
         """
@@ -38,9 +39,25 @@ class Reader:
                 found = {"tool_calls": []}
             if calls := found["tool_calls"]:
                 content = found["content"]
-        content = self.turns.content_of(content)
-        content = content if controls else self.encoder.control.sub("", content)
-        return Reply(content.strip() if calls else content, reasoning, calls, text, stopped)
+        content = self.turns.beside_calls(content) if calls else self.turns.content_of(content)
+        if not controls:
+            reasoning, content = (self.encoder.control.sub("", part) for part in (reasoning, content))
+        return Reply(content, reasoning, calls, text, stopped)
+
+    def so_far(self, prompt: list[int], ids: list[int], row: Row | None = None) -> tuple[str, str]:
+        """The reasoning and the content of a reply that is still being written, up to what may yet become a mark."""
+        marks, opening = self.turns.marks, self._call_opening if row and uses_tools(row) else ""
+        text = self.encoder.tokenizer.decode([token for token in ids if token not in self.stops]).rstrip("\ufffd")
+        known = [mark.strip() for mark in (marks.header, marks.think, marks.thought, marks.say, marks.said, opening)]
+        begun = [size for mark in known for size in range(1, len(mark) + 1) if text.endswith(mark[:size])]
+        settled = text if ids and ids[-1] in self.stops else text[: len(text) - max(begun, default=0)]
+        reasoning, content = self.turns.split(self.encoder.tokenizer.decode(prompt[-PROMPT_END:]), settled)
+        until = re.compile("|".join(filter(None, (self.encoder.control.pattern, re.escape(opening)))))
+        return self.encoder.control.sub("", reasoning), until.split(self.turns.content_of(content))[0].strip()
+
+    @cached_property
+    def _call_opening(self) -> str:
+        return call_formats.opening(self.turns)
 
     @cached_property
     def call_format(self) -> dict[str, Any] | None:

@@ -14,7 +14,10 @@ from typing import Any
 from snaketune.config.models import PLAIN_TEMPLATE, TEMPLATES
 from snaketune.errors import UserError, first_line
 from snaketune.tokens import marks
+from snaketune.tokens.marks import control_tokens as control_tokens
+from snaketune.tokens.marks import stop_token
 from snaketune.tokens.rendering import ASKED, CALL, QUESTION, REPLY, RESULT, TOOLS, renderer, tried
+from snaketune.tokens.rendering import Render as Render
 
 FIXED_DATE = datetime.datetime(2024, 7, 26)
 """What Llama 3's templates print when they cannot read a clock."""
@@ -129,7 +132,7 @@ def _needs_named_results(tokenizer: Any, template: str) -> bool:
 
 
 def _with_known_stop(tokenizer: Any, template: str, notes: list[str]) -> str:
-    if marks.stop_token(tokenizer, template):
+    if stop_token(tokenizer, template):
         return template
     marker = re.match(r"\s*(<[^<>\s]+>)", marks.after_reply(tokenizer, template))
     if marker and tokenizer.eos_token and marker[1] in template:

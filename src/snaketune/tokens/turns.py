@@ -30,6 +30,8 @@ class Turns:
         self._closes = self.stop in marks.after_reply(tokenizer, template)
         self.call_stop = marks.call_stop_token(tokenizer, self._render, self.stop, self._closes)
         self._keeps_written_thoughts = self._shows_a_written_thought_once(tokenizer)
+        both = rendering.after_question(self._render, rendering.calling(("probe_one", {}), ("probe_two", {})))
+        self.drops_calls = "probe_one" in both and "probe_two" not in both
         listed = rendering.schema("probe_schema", {"probe_parameter": {"type": "int", "description": "d"}})
         self._takes_any_schema = "probe_parameter" in rendering.tried(self._render, [QUESTION], [listed], True)
 
@@ -74,6 +76,11 @@ class Turns:
             text = text.lstrip().removeprefix(say.lstrip())
         text = text.removesuffix(self.call_stop).removesuffix(self.stop)
         return text.removesuffix(said) if say.strip() else text.removeprefix(say).removesuffix(said)
+
+    def beside_calls(self, text: str) -> str:
+        """The content of a reply, from the text that its calls leave."""
+        before, after = self.marks.aside
+        return self.content_of(text).strip().removeprefix(before).removesuffix(after).strip()
 
     def _located(self, context: list[Message], message: Message, tools: Any, place: str) -> str:
         """The reply's own text, found from a mark at the end of the message before it."""
