@@ -1,16 +1,19 @@
-"""Metrics and rewards get a reply's content, reasoning and calls apart."""
+"""Metrics, rewards and `chat` get a reply's content, reasoning and calls apart."""
 
+import io
 from pathlib import Path
 
 import pytest
 import tiny
-from test_templates import STOCK, TOOLS, encoder_for, reply, user
+from test_templates import STOCK, TOOLS, encoder_for, reply, result, user
 from workspaces import model
 
 from snaketune import tasks
+from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import cases
 from snaketune.tasks.metric import Prediction
+from snaketune.tasks.scorer import Scorer
 from snaketune.tokens.replies import Reader
 
 PARTS = """
@@ -22,19 +25,22 @@ def parts(completions, completion_texts, **_):
     ]
 """
 PRICE = ("price", {"item": 2})
+THINKS, CALLS = reply("Four", "Two."), reply("", None, PRICE)
 
 
-def test_a_model_that_writes_channels_is_scored_by_what_it_says(workspace):
+def test_a_model_that_writes_channels_is_scored_by_what_it_says(workspace, monkeypatch, capsys):
     tokenizer = encoder_for("gptoss").tokenizer
     stop = tokenizer.convert_tokens_to_ids("<|return|>")
     tiny.model(vocab_size=len(tokenizer), eos_token_id=stop, max_position_embeddings=1024).save_pretrained("base")
     tokenizer.save_pretrained("base")
     answers = {"where": reply("Shelf 7", "red"), "cost": reply("", None, PRICE)}
     rows = [{"messages": [user(asked), answer], "tools": TOOLS[1:]} for asked, answer in answers.items()]
+    rows[1]["messages"] += [result("seven", "price"), reply("apple")]
     tiny.write_rows(Path("chat.jsonl"), rows)
+    tiny.write_rows(Path("asked.jsonl"), [row | {"messages": row["messages"][:2]} for row in rows])
     Path("mine.py").write_text(PARTS)
     workspace.build(
-        datasets={"chat": {"source": {"train": "chat.jsonl", "test": "chat.jsonl"}}},
+        datasets={"chat": {"source": {"train": "chat.jsonl", "test": "asked.jsonl"}}},
         models={"m": model({"max_steps": 150, "learning_rate": 0.005})},
         evals={"e": {"data": "chat", "metrics": ["exact_match", "tool_call_match", "stop_rate", "mine.py:parts"]}},
     )
@@ -43,6 +49,48 @@ def test_a_model_that_writes_channels_is_scored_by_what_it_says(workspace):
     right = {"exact_match": 1, "tool_call_match": 1, "stop_rate": 1}
     assert (said["scores"], called["scores"]) == (right | {"mine.py:parts": 1001}, right | {"mine.py:parts": 1010})
     assert workspace.read("tokens/m/summary.json")["call_stop_token"] == "<|call|>"
+
+    capsys.readouterr()
+    monkeypatch.setattr("sys.stdin", io.StringIO("where\n/new\ncost\nseven\n"))
+    assert main(["chat", "m", "--max-new-tokens", "80"]) == 0
+    heard = capsys.readouterr()
+    assert heard.out.splitlines() == ["Shelf 7", '(call) {"name": "price", "arguments": {"item": 2}}', "apple"]
+    assert heard.err.splitlines()[-2:] == ["(reasoning) red", "(type the result of price)"]
+
+    # Its replies hardly vary, so `place` tells those of a group apart, and only the decay moves a weight.
+    Path("place.py").write_text("def place(completions, **_):\n    return list(range(len(completions)))\n")
+    train = {"max_steps": 1, "num_generations": 4, "max_completion_length": 80, "temperature": 0.1, "weight_decay": 0.1}
+    rewards = ["exact_match", "tool_call_match", "mine.py:parts", "place.py:place"]
+    workspace.config["datasets"]["asked"] = {"source": "asked.jsonl", "split": {"test": 0}}
+    workspace.config["models"]["g"] = model(train, parent="m", method="grpo", data="asked", rewards=rewards)
+    workspace.build(evals={})
+    curves = workspace.read("models/g/training.json")["curves"]
+    assert [curves[f"reward {name}"] for name in rewards[:3]] == [[1], [1], [(1001 + 1010) / 2]]
+    assert curves["clipped replies"] == [0]
+
+
+@pytest.mark.parametrize(
+    ("test", "answer"),
+    [
+        ("content == 'Four'", THINKS),
+        ("re.fullmatch(r'<think>.+<\\/think>\\s*Four', content, re.S)", THINKS),
+        ("content == 'Four' and '<answer>' not in content", THINKS),
+        ("'<think>' not in content and message['reasoning_content'] == 'Two.'", THINKS),
+        ("'<tool_call>' in content and messages[0][-1]['tool_calls']", CALLS),
+        ("'<tool_call>' not in content and message.get('tool_calls')", CALLS),
+    ],
+)
+def test_a_reward_that_looks_for_tags_in_the_content_still_finds_them(tmp_path, monkeypatch, test, answer):
+    monkeypatch.chdir(tmp_path)
+    column = "messages, " * ("messages" in test)
+    code = f"import re\ndef f(completions, {column}**_):\n    ((message,),) = completions\n"
+    Path("mine.py").write_text(f"{code}    content = message['content']\n    return [bool({test})]\n")
+    encoder = encoder_for("qwen3", ("tools", "reasoning"))
+    row = {"messages": [user("In?"), answer], "tools": TOOLS}
+    ids, made = encoder.reply(row["messages"], TOOLS), Prediction(row)
+    made.take(ids, Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
+    with Scorer("mine.py:f", {}, 30) as scorer:
+        assert scorer.score([made]) == [1]
 
 
 @pytest.mark.parametrize("name", ["gemma4_v5", "qwen3_coder", "mistral_medium_3_5", "smollm2"])

@@ -15,32 +15,10 @@ from snaketune.terminal import count
 
 class Additions:
     def __init__(self, name: str, dataset: Dataset) -> None:
-        self.name, self.tally = name, Counter[str]()
-        self.unread = ""
-        files = {key: self._text(key, file) for key, file in dataset.files.items()}
-        self.system = files["system"].strip() if "system" in files else dataset.system
-        self.tools: list[dict[str, Any]] = []
-        if dataset.tools is not None:
-            try:
-                self.tools = _schemas(files["tools"]) if "tools" in files else tools_of(dataset.tools, "")
-            except BadRow as fault:
-                place = dataset.files.get("tools", f"datasets.{name}.tools")
-                raise UserError(
-                    f'{place}: {fault}. Give a list such as [{{"name": ..., "parameters": ...}}].'
-                ) from None
-            if not self.tools:
-                raise UserError(f"datasets.{name}.tools: has no tool. Add one, or remove the key.")
-
-    def _text(self, key: str, file: str) -> str:
-        try:
-            text = Path(file).expanduser().read_text("utf-8-sig")
-        except UnicodeError:
-            raise UserError(f"{file}: not UTF-8 text. Save it as UTF-8.") from None
-        except OSError as error:
-            raise UserError(f"datasets.{self.name}.{key}: {file}: {error.strerror}. Name one file.") from None
-        if not text.strip():
-            raise UserError(f"datasets.{self.name}.{key}: {file} is empty. Fill it in, or remove the key.")
-        return text
+        self.tally, self.unread = Counter[str](), ""
+        at, files = f"datasets.{name}", dataset.files
+        self.system = _text(f"{at}.system", files["system"]).strip() if "system" in files else dataset.system
+        self.tools = [] if dataset.tools is None else read_tools(f"{at}.tools", dataset.tools)
 
     def to(self, row: Row, place: str) -> Row:
         opening = next((key for key in ("messages", "prompt") if isinstance(row.get(key), list)), None)
@@ -76,7 +54,26 @@ class Additions:
         return found
 
 
-def _schemas(text: str) -> list[dict[str, Any]]:
-    """A list, one schema, or the body of a request, which has them under `tools`."""
-    value = parse(text)
-    return tools_of(value["tools"] if isinstance(value, dict) and "tools" in value else value, "")
+def read_tools(key: str, given: Any) -> list[dict[str, Any]]:
+    """Schemas, or a file that holds a list of them, one, or the body of a request, which has them under `tools`."""
+    try:
+        value = parse(_text(key, given)) if isinstance(given, str) else given
+        tools = tools_of(value["tools"] if isinstance(value, dict) and "tools" in value else value, "")
+    except BadRow as fault:
+        place = given if isinstance(given, str) else key
+        raise UserError(f'{place}: {fault}. Give a list such as [{{"name": ..., "parameters": ...}}].') from None
+    if not tools:
+        raise UserError(f"{key}: has no tool. Add one, or remove it.")
+    return tools
+
+
+def _text(key: str, file: str) -> str:
+    try:
+        text = Path(file).expanduser().read_text("utf-8-sig")
+    except UnicodeError:
+        raise UserError(f"{file}: not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UserError(f"{key}: {file}: {error.strerror}. Name one file.") from None
+    if not text.strip():
+        raise UserError(f"{key}: {file} is empty. Fill it in, or remove the setting.")
+    return text

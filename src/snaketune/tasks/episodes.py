@@ -12,7 +12,7 @@ from snaketune.config.references import user_function
 from snaketune.data.builders import load_function, where
 from snaketune.data.records import Record, Row
 from snaketune.errors import BadRow, UserError, first_line, nearest
-from snaketune.tasks.metric import Prediction
+from snaketune.tasks.metric import Prediction, without_reasoning
 
 
 class Environment(Protocol):
@@ -73,8 +73,8 @@ def records(dataset: Dataset, seed: int) -> dict[str, Iterable[Record]]:
 
 def score(prediction: Prediction, part: str) -> Any:
     """With no `part`, the environment's one number, or the mean of its parts."""
-    origin = prediction.row["environment"]
-    found = _made(origin["name"], origin["options"]).score(prediction.row["episode"], prediction.answer)
+    origin, reply = prediction.row["environment"], without_reasoning(prediction.said)
+    found = _made(origin["name"], origin["options"]).score(prediction.row["episode"], reply)
     parts = found if isinstance(found, Mapping) else {}
     if part and part not in parts:
         raise UserError(f"{origin['name']}: its score has no part '{part}'. {nearest(part, parts)}")

@@ -19,7 +19,7 @@ from snaketune.config.rewards import is_environments
 from snaketune.data.builders import load_function, where
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import BadRow, UserError, first_line, nearest
-from snaketune.tasks import episodes
+from snaketune.tasks import episodes, tag_readers
 from snaketune.tasks.metric import NOT_APPLICABLE, Prediction, Unscorable, finite
 
 Logged = list[tuple[str, str, Any]]
@@ -31,7 +31,7 @@ def _function(name: str, options: dict[str, Any], own_options: list[str]) -> Fun
         function = load_function(*found)
         if (taken := _names_taken(function)) is not None and (unknown := [o for o in own_options if o not in taken]):
             raise UserError(f"{name} has no option '{unknown[0]}'. {nearest(unknown[0], taken)}")
-        return partial(_as_trl_calls_it, function, options)
+        return partial(_as_trl_calls_it, function, options, tag_readers.tags_sought(found[0], function))
     if is_environments(name):
         one: Callable[[Prediction], Any] = partial(episodes.score, part=name.partition(".")[2])
     else:
@@ -56,6 +56,7 @@ def _names_taken(function: Callable[..., Any]) -> list[str] | None:
 def _as_trl_calls_it(
     function: Callable[..., Any],
     options: dict[str, Any],
+    tags: set[str],
     predictions: list[Prediction],
     extras: dict[str, Any],
     logged: Logged,
@@ -63,10 +64,10 @@ def _as_trl_calls_it(
     columns = dict.fromkeys(column for each in predictions for column in each.row if column != "prompt")
     given = {
         "reference": [each.reference for each in predictions],
+        "completion_texts": [each.text or each.reply for each in predictions],
         **{column: [each.row.get(column) for each in predictions] for column in columns},
         "prompts": [before_last_reply(each.row) for each in predictions],
-        "completions": [[each.message] for each in predictions],
-        "completion_texts": [each.text or each.reply for each in predictions],
+        "completions": [[tag_readers.message_for(each, tags)] for each in predictions],
         "completion_ids": [each.ids for each in predictions],
         **{call: partial(lambda *entry: logged.append(entry), call) for call in ("log_metric", "log_extra")},
         **extras,

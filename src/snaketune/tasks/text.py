@@ -33,7 +33,7 @@ def valid_json(prediction: Prediction, keys: Sequence[str] = ()) -> bool:
         raise ValueError(constant)
 
     try:
-        value = json.loads(prediction.answer, parse_constant=refuse)
+        value = json.loads(without_reasoning(prediction.said), parse_constant=refuse)
     except (ValueError, RecursionError):
         return False
     wanted = {keys} if isinstance(keys, str) else set(keys)

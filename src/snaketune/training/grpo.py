@@ -14,6 +14,9 @@ from snaketune.data.rows import before_last_reply, reference_reply
 from snaketune.models import fast_paths, forward, fused, generation, loading, products
 from snaketune.models.sampling import Sampler
 from snaketune.tasks.metric import Prediction
+from snaketune.tokens import added
+from snaketune.tokens.encoding import Encoder
+from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training import start
 from snaketune.training.rewarding import Rewards
@@ -36,7 +39,9 @@ class Trainer(Stepwise, GRPOTrainer):
         self.kl_weight, settings.beta = settings.beta, 0.0
         nothing, unused = Dataset.from_dict({"prompt": [""]}), [list] * len(settings.reward_weights)
         GRPOTrainer.__init__(self, model, unused, settings, train_dataset=nothing, processing_class=tokenizer)
-        settings.beta, self.eos_token_ids = self.kl_weight, self.trainee.stops
+        encoder = Encoder(tokenizer, 2**31, reserved=added.reserved_by(self.trainee.start.folder))
+        self.reader = Reader(encoder, self.trainee.stops)
+        settings.beta, self.eos_token_ids = self.kl_weight, self.reader.stops
         self.reward_func_names = [*(reward.name for reward in self.spec.rewards), "sum"]
 
     def prepare(self, as_it_started: Callable[[], Any]) -> None:
@@ -141,9 +146,8 @@ class Trainer(Stepwise, GRPOTrainer):
         return gather_object(replies), scores and gather_object(scores), None
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, replies: list[list[int]]) -> torch.Tensor:
-        for reply, ids in zip(self.replies, replies, strict=True):
-            reply.ids, reply.stopped = ids, ids[-1] in self.eos_token_ids
-            reply.reply = self._tokenizer.decode(ids, skip_special_tokens=True)
+        for reply, prompt, ids in zip(self.replies, self.prompts, replies, strict=True):
+            reply.take(ids, self.reader.read(prompt, ids, reply.row, controls=False))
         self.table = self.rewards.of(self.replies, self._mine, self.history, self.state)
         for scorer in self.rewards.scorers.values():
             for call, name, value in scorer.logged:
