@@ -1,5 +1,6 @@
 """Fills in what a model makes of each case: its loss, its margin, its reply, and the label that it finds likeliest."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from snaketune.evaluation.cases import Case
 from snaketune.models import generation, loading, scoring
 from snaketune.models.reward_model import after_last
 from snaketune.terminal import Progress
+from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import Tokens
 
@@ -34,7 +36,10 @@ def margins(model: Any, cases: list[Case], share: bool) -> None:
         case.prediction.margin = float(sum(sign * next(sums) for _, sign in case.sides))
 
 
-def replies(model: Any, cases: list[Case], share: bool, reader: Reader, limit: int | None, context: int) -> None:
+def replies(
+    model: Any, cases: list[Case], share: bool, tokenizer: Any, stops: Collection[int], limit: int | None, context: int
+) -> None:
+    reader = Reader(Encoder(tokenizer, context), stops)
     longest = max(len(case.reference) for case in cases)
     limit = limit or (max(SHORTEST_LIMIT, 2 * longest) if longest else LIMIT_WITHOUT_REFERENCES)
     limits = [max(1, min(limit, context - len(case.prompt))) for case in cases]

@@ -20,7 +20,6 @@ from snaketune.terminal import count, say
 from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.prepare import context_length
-from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import Tokens
 
 
@@ -90,8 +89,7 @@ def _on_rows(config: Config, stage: Stage, weights: loading.Weights, out: Path) 
         if asked and "label" in needs:
             predict.labels(model, asked, share, _labels(folder, encoder, dataset.skip_bad_rows))
         if asked and "reply" in needs:
-            reader = Reader(encoder, loading.stops_of(weights))
-            predict.replies(model, asked, share, reader, spec.max_new_tokens, context)
+            predict.replies(model, asked, share, tokenizer, loading.stops_of(weights), spec.max_new_tokens, context)
         del model  # a reward model may need its place
         gc.collect()
     _compare_with_start(stage, prepared, judges)

@@ -13,6 +13,8 @@ from snaketune.stages import gates, graph, pins, reasons, record, stamps, store
 from snaketune.stages.graph import Stage
 from snaketune.stages.keys import Identity, Keys, MissingInput
 
+OLDER_SHOWN = 8
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -36,6 +38,7 @@ class Plan:
         self.config, self.document, self.stages = config, document, graph.build(config)
         self.verdicts: dict[str, Verdict] = {}
         self.notices: list[str] = []
+        self._older: list[str] = []
         self._stamps: dict[str, stamps.Stamp] = {}
         keys, problems = Keys(config, self._stamps.get), []
         for stage in self.stages.values():
@@ -47,6 +50,14 @@ class Plan:
         if problems:
             raise UserError("\n".join(dict.fromkeys(problems)))
         self._fetch_what_is_needed()
+        if older := self._older:
+            named = ", ".join(older[:OLDER_SHOWN]) + (
+                f" and {more:,} more" if (more := len(older[OLDER_SHOWN:])) else ""
+            )
+            self.notices.append(
+                f"made by an older snaketune, and still current: {named}. "
+                f"To rebuild one: snaketune run --force {older[0]}"
+            )
 
     @property
     def stale(self) -> list[Stage]:
@@ -82,10 +93,7 @@ class Plan:
         if stamp and not identity.unknown and stamp["key"] == identity.key and not stamps.damage(stage.result, stamp):
             self._stamps[stage.id] = stamp
             if stamp["version"] < stamps.VERSIONS[stage.kind]:
-                self.notices.append(
-                    f"{stage.id} was made by an older snaketune, and stays current. "
-                    f"To rebuild it: snaketune run --force {stage.id}"
-                )
+                self._older.append(stage.id)
             return Verdict(identity)
         scored = stage.kind == "releases" and all(
             self.verdicts[need].current for need in stage.needs if need.startswith(("models/", "evals/"))

@@ -12,11 +12,11 @@ from snaketune.stages.keys import Identity
 NAME = "stamp.json"
 FORMAT = 1
 VERSIONS = {
-    "datasets": 1,
-    "tokens": 1,
+    "datasets": 2,
+    "tokens": 2,
     "models": 1,
-    "baselines": 1,
-    "evals": 1,
+    "baselines": 2,
+    "evals": 2,
     "cascades": 1,
     "releases": 1,
     "pushes": 1,
