@@ -184,7 +184,9 @@ def test_system_and_tools_go_to_the_rows_that_have_none(from_files):
     assert [note[:19] for note in of_rows([own], **given)[2]["notes"]] == ["warning: no row got"] * 2
 
 
-@pytest.mark.parametrize(("text", "words"), [("[{", "not valid JSON"), ("[{}]", "has no name"), ("[]", "has no tool")])
+@pytest.mark.parametrize(
+    ("text", "words"), [("[\n{", "JSON .* line 2"), ("[{}]", "has no name"), ("[]", "has no tool")]
+)
 def test_a_file_of_tools_that_has_none_is_refused(text, words):
     Path("tools.json").write_text(text)
     with pytest.raises(UserError, match=f"tools.*{words}"):

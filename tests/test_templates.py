@@ -290,3 +290,13 @@ def test_arguments_that_look_like_the_calls_own_syntax_parse_back(name):
 def test_a_second_call_that_the_template_drops_is_not_hidden_by_reasoning_that_names_it():
     with pytest.raises(BadRow, match="first call only"):
         texts("gptoss", [user("Both?"), reply("", "stock, then price.", STOCK, ("price", {}))], ("tools",), TOOLS)
+
+
+@pytest.mark.parametrize("name", ["gptoss", "muse_glimmer", "qwen3_coder_v2"])
+def test_a_tool_needs_no_description_and_no_parameters_and_may_have_pythons_types(name):
+    typed = {"name": "price", "parameters": {"type": "dict", "properties": {"item": {"type": "float"}}}}
+    tools = [{"type": "function", "function": function} for function in ({"name": "stock"}, typed)]
+    row = {"messages": [user("In?"), reply("", None, ("price", {"item": 2.5}))], "tools": tools}
+    encoder = encoder_for(name, ("tools",))
+    ((prompt, ids),) = trained(encoder, row)
+    assert Reader(encoder).read(prompt, ids, row).message == row["messages"][1]

@@ -43,7 +43,8 @@ def parse(text: str, field: str = "") -> Any:
     try:
         value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        raise BadRow("not valid JSON", field, f"{error.msg.removesuffix(' at')} at column {error.colno}") from None
+        place = f"line {error.lineno}, " * (error.lineno > 1) + f"column {error.colno}"
+        raise BadRow("not valid JSON", field, f"{error.msg.removesuffix(' at')} at {place}") from None
     except ValueError:
         raise BadRow("a number has too many digits", field, "write it as text") from None
     except RecursionError:

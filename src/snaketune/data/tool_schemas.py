@@ -13,6 +13,27 @@ def as_json_schemas(tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] 
     return tools and [tool | {"function": _function(tool["function"])} for tool in tools]
 
 
+def completed(tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+    """With an empty description, or no parameters, spelt out."""
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return tools and [
+        tool | {"function": tool["function"] | {key: tool["function"].get(key) or empty[key] for key in empty}}
+        for tool in tools
+    ]
+
+
+def with_json_types(value: Any) -> Any:
+    """Schemas in which Python's names of types are JSON's, by which a parser tells the number 2 from the text."""
+    if isinstance(value, list):
+        return list(map(with_json_types, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: TYPES.get(part.lower(), part) if key == "type" and isinstance(part, str) else with_json_types(part)
+        for key, part in value.items()
+    }
+
+
 def _function(function: dict[str, Any]) -> dict[str, Any]:
     listed = function.get("parameters")
     if not isinstance(listed, dict) or not listed or not all(isinstance(each, dict) for each in listed.values()):

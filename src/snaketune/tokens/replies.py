@@ -8,7 +8,7 @@ from typing import Any
 from snaketune.data.messages import Reply
 from snaketune.data.records import Row
 from snaketune.data.shapes import uses_tools
-from snaketune.data.tool_schemas import as_json_schemas
+from snaketune.data.tool_schemas import as_json_schemas, with_json_types
 from snaketune.tokens import call_formats
 from snaketune.tokens.encoding import Encoder
 
@@ -34,7 +34,7 @@ class Reader:
         if row and uses_tools(row) and self.call_format:
             try:
                 ended = content + self.turns.call_stop * stopped
-                found = call_formats.parse(ended, self.call_format, as_json_schemas(row.get("tools")))
+                found = call_formats.parse(ended, self.call_format, with_json_types(as_json_schemas(row.get("tools"))))
             except ValueError:
                 found = {"tool_calls": []}
             if calls := found["tool_calls"]:

@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from snaketune.data.messages import Message
-from snaketune.data.tool_schemas import as_json_schemas
+from snaketune.data.tool_schemas import as_json_schemas, completed
 from snaketune.errors import BadRow
 from snaketune.tokens import marks, rendering
 from snaketune.tokens.rendering import QUESTION, REPLY, SAID, THOUGHT
@@ -34,11 +34,14 @@ class Turns:
         self.drops_calls = "probe_one" in both and "probe_two" not in both
         listed = rendering.schema("probe_schema", {"probe_parameter": {"type": "int", "description": "d"}})
         self._takes_any_schema = "probe_parameter" in rendering.tried(self._render, [QUESTION], [listed], True)
+        bare = {"type": "function", "function": {"name": "probe_schema"}}
+        self._takes_bare_tools = bool(rendering.tried(self._render, [QUESTION], [bare], True))
 
     def render(self, messages: list[Message], tools: Any, ask: bool) -> str:
         if not self._keeps_written_thoughts:
             messages = list(map(_with_thought_apart, messages))
-        return self._render(messages, tools if self._takes_any_schema else as_json_schemas(tools), ask)
+        tools = tools if self._takes_any_schema else as_json_schemas(tools)
+        return self._render(messages, tools if self._takes_bare_tools else completed(tools), ask)
 
     def last(self, messages: list[Message], tools: Any) -> tuple[str, str]:
         """The prompt and the reply."""
