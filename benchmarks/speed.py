@@ -11,7 +11,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import made_up
 import numpy as np
+import stock_trl
 import workloads
 
 from snaketune.models import forward, hardware
@@ -52,10 +54,7 @@ def fair_seed(rows: TokenRows, model: Any, steps: int, size: int) -> tuple[int, 
 
 def run_trl(name: str, schedule: Schedule, steps: int, base: str) -> tuple[float, float]:
     sequences = [sequence for step in range(steps) for sequence in schedule.sequences_of(step)]
-    rows = [
-        {"input_ids": s.ids.tolist(), "labels": np.where(s.trained, s.ids.astype(int), -100).tolist()}
-        for s in sequences
-    ]
+    rows = stock_trl.labelled(sequences)
     longest = max(len(sequence.ids) for sequence in sequences)
     precision = {"bf16": "bf16" in str(hardware.detect()), "learning_rate": workloads.TRAIN["learning_rate"]}
     settings = TRL[name] | precision | {"max_length": max(512, longest) if name == "packing" else None}
@@ -71,12 +70,16 @@ def figures(result: Path, resident: int) -> tuple[float, float]:
 
 
 def compare(work: str, options: argparse.Namespace, folder: Path) -> None:
+    base = options.base
+    if options.layout:
+        made_up.save_layout(folder / "base", options.layout, base)
+        base = str(folder / "base")
     train = workloads.TRAIN | {"max_steps": options.steps}
     config = {
         "datasets": {work: workloads.datasets(options.data)[work]},
-        "models": {work: {"base": options.base, "data": work, "train": train, "group_size": options.group_size}},
+        "models": {work: {"base": base, "data": work, "train": train, "group_size": options.group_size}},
     }
-    plan, base = workloads.enter(folder, config), str(pins.base_folder(options.base))
+    plan, base = workloads.enter(folder, config), str(pins.base_folder(base))
     rows, model = TokenRows(Path("results/tokens", work), "train"), plan.config.models[work]
     estimate = memory.estimate(plan.config, work, Path(base), int(rows.lengths.max()), hardware.detect())
     train["data_seed"], ratio = fair_seed(rows, model, options.steps, estimate.tokens_per_pass)
@@ -108,6 +111,7 @@ def main() -> None:
     parser.add_argument("--work", nargs="+", default=["spider", "agent", "gsm8k"])
     parser.add_argument("--trl", nargs="+", default=list(TRL), choices=TRL)
     parser.add_argument("--base", default=workloads.BASE, help="a Hub name, or a folder's absolute path")
+    parser.add_argument("--layout", choices=made_up.LAYOUTS, help="random weights, with the base's tokenizer")
     parser.add_argument("--group-size", type=int, help="default: snaketune's own")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=3)
