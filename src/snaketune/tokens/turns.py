@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from snaketune.data.messages import Message
-from snaketune.data.tool_schemas import as_json_schemas
+from snaketune.data.tool_schemas import as_json_schemas, completed
 from snaketune.errors import BadRow
 from snaketune.tokens import marks, rendering
 from snaketune.tokens.rendering import QUESTION, REPLY, SAID, THOUGHT
@@ -30,13 +30,18 @@ class Turns:
         self._closes = self.stop in marks.after_reply(tokenizer, template)
         self.call_stop = marks.call_stop_token(tokenizer, self._render, self.stop, self._closes)
         self._keeps_written_thoughts = self._shows_a_written_thought_once(tokenizer)
+        both = rendering.after_question(self._render, rendering.calling(("probe_one", {}), ("probe_two", {})))
+        self.drops_calls = "probe_one" in both and "probe_two" not in both
         listed = rendering.schema("probe_schema", {"probe_parameter": {"type": "int", "description": "d"}})
         self._takes_any_schema = "probe_parameter" in rendering.tried(self._render, [QUESTION], [listed], True)
+        bare = {"type": "function", "function": {"name": "probe_schema"}}
+        self._takes_bare_tools = bool(rendering.tried(self._render, [QUESTION], [bare], True))
 
     def render(self, messages: list[Message], tools: Any, ask: bool) -> str:
         if not self._keeps_written_thoughts:
             messages = list(map(_with_thought_apart, messages))
-        return self._render(messages, tools if self._takes_any_schema else as_json_schemas(tools), ask)
+        tools = tools if self._takes_any_schema else as_json_schemas(tools)
+        return self._render(messages, tools if self._takes_bare_tools else completed(tools), ask)
 
     def last(self, messages: list[Message], tools: Any) -> tuple[str, str]:
         """The prompt and the reply."""
@@ -74,6 +79,11 @@ class Turns:
             text = text.lstrip().removeprefix(say.lstrip())
         text = text.removesuffix(self.call_stop).removesuffix(self.stop)
         return text.removesuffix(said) if say.strip() else text.removeprefix(say).removesuffix(said)
+
+    def beside_calls(self, text: str) -> str:
+        """The content of a reply, from the text that its calls leave."""
+        before, after = self.marks.aside
+        return self.content_of(text).strip().removeprefix(before).removesuffix(after).strip()
 
     def _located(self, context: list[Message], message: Message, tools: Any, place: str) -> str:
         """The reply's own text, found from a mark at the end of the message before it."""
