@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
+    AutoModelForSeq2SeqLM,
+)
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from snaketune.errors import UserError
@@ -42,15 +48,19 @@ def config_of(folder: Path, trust_remote_code: bool, **changes: Any) -> Any:
 def choices(folder: Path, config: Any) -> list[Any]:
     """The auto classes that can hold this checkpoint: its own first, and then any that holds its text alone."""
     own_code = getattr(config, "auto_map", None) or {}
-    autos = (AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForImageTextToText)
+    name = (config.architectures or [config.model_type])[0]
+    if getattr(config, "is_encoder_decoder", False):  # a causal class would keep its decoder and drop the rest
+        raise UserError(
+            f"{folder}: {name} is not a model that continues a text: it is an encoder-decoder. "
+            "Give a causal language model."
+        )
+    autos = (AutoModelForCausalLM, AutoModelForMultimodalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM)
     found: dict[Any, Any] = {}
     for auto in autos:
         built_in = type(config) in auto._model_mapping and auto._model_mapping[type(config)]
-        writes_alone = auto is AutoModelForCausalLM or not getattr(config, "is_encoder_decoder", False)
-        if (built_in or auto.__name__ in own_code) and writes_alone:
+        if built_in or auto.__name__ in own_code:
             found.setdefault(built_in or own_code[auto.__name__], auto)
     if not found:
-        name = (config.architectures or [config.model_type])[0]
         raise UserError(f"{folder}: {name} is not a model that continues a text. Give a causal language model.")
     # For a checkpoint with towers, the causal class may be one that takes only the text's part of the config.
     parts = [each for each in config.sub_configs.values() if each is not type(config)]

@@ -81,12 +81,18 @@ def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype:
             _REACHES[key] = reach.find(build)
         except Exception as error:
             cause = first_line(error)[:200].rstrip(".")
-            if auto not in (AutoModelForCausalLM, AutoModelForSequenceClassification):
+            is_text = auto in (AutoModelForCausalLM, AutoModelForSequenceClassification)
+            if isinstance(error, reach.NeedsMore) or not is_text:
                 raise UserError(
                     f"{folder}: {type(model).__name__} does not run on text alone ({cause}). Use another base."
                 ) from error
             say(f"{type(model).__name__} fails a trial without weights ({cause}), so all of it is taken to read text")
             _REACHES[key] = reach.Reach()
+    if _REACHES[key].sees_ahead:
+        raise UserError(
+            f"{folder}: in {type(model).__name__}, as its config sets it, a token sees the tokens after it, so training "
+            "would teach it to copy its targets. Give a causal language model."
+        )
     if attention := _REACHES[key].attention:
         model = build(dtype, attn_implementation=attention)
     model.text_reach = _REACHES[key]

@@ -1,0 +1,146 @@
+"""Each class that transformers generates text with trains as it does in plain transformers, or `check` says why not.
+
+With `-s`, the outcomes are listed at the end.
+"""
+
+import random
+from argparse import Namespace
+from collections import defaultdict
+from pathlib import Path
+
+import architectures
+import pytest
+import tiny
+import torch
+import transformers
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from workspaces import model
+
+from snaketune.cli import check
+from snaketune.errors import UserError
+from snaketune.models import suitability
+from snaketune.tokens.store import TokenRows
+
+QUICK = {
+    "BloomForCausalLM",
+    "DeepseekV3ForCausalLM",
+    "FalconH1ForCausalLM",
+    "GPT2LMHeadModel",
+    "JambaForCausalLM",
+    "Llama4ForConditionalGeneration",
+    "Mamba2ForCausalLM",
+    "Qwen3VLMoeForConditionalGeneration",
+    "Qwen2AudioForConditionalGeneration",
+    "Blip2ForConditionalGeneration",
+    "T5ForConditionalGeneration",
+    "XLNetLMHeadModel",
+}
+ONE_PLAIN_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1, "warmup_steps": 0}
+"""It takes each gradient from its weight, so the saved model shows the gradients."""
+TOLERANCE = 1e-3
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    found = defaultdict(list)
+    yield found
+    for outcome, names in sorted(found.items()):
+        print(f"\n{len(names)} {outcome}: {' '.join(names)}", end="")
+    for kind in ("shared", "not shared", "refused"):
+        print(f"\n{kind}: {sum(len(names) for outcome, names in found.items() if outcome.startswith(kind))}", end="")
+
+
+def conversations():
+    """They outgrow the tiny models' windows. Most share a long start, and one shares next to nothing."""
+    draw = random.Random(0)
+    system = " ".join(draw.choices(tiny.WORDS, k=architectures.WINDOW))
+    turns = [
+        {"system": system if number else "yes", "user": " ".join(draw.choices(tiny.WORDS, k=2 + 3 * number))}
+        | {"assistant": " ".join(draw.choices(tiny.WORDS, k=9 - number))}
+        for number in range(4)
+    ]
+    return [{"messages": [{"role": role, "content": text} for role, text in each.items()]} for each in turns]
+
+
+def plain_step(plain, rows):
+    """The loss of each row alone, and any balance loss as TRL asks for it. The gradients stay in the model."""
+    ids, trained = ([torch.tensor(row[part].astype(int)) for row in rows] for part in range(2))
+    loss = sum(
+        cross_entropy(plain(input_ids=row[None], use_cache=False).logits[0, :-1], row[1:], reduction="none")
+        @ targets[1:].float()
+        for row, targets in zip(ids, trained, strict=True)
+    ) / sum(map(sum, trained))
+    text = plain.config.get_text_config()
+    if hasattr(text, "output_router_logits") and getattr(text, "router_aux_loss_coef", 0):
+        batch = {"input_ids": ids, "attention_mask": [torch.ones_like(row) for row in ids]}
+        batch = {name: pad_sequence(values, batch_first=True) for name, values in batch.items()}
+        output = plain(**batch, output_router_logits=True, use_cache=False)
+        loss = loss + text.router_aux_loss_coef * (getattr(output, "aux_loss", None) or 0)
+    loss.backward()
+    return loss.item()
+
+
+@torch.no_grad()
+def sees_ahead(plain):
+    ids = torch.arange(20, 60)[None]
+    one, other = (plain(input_ids=each, use_cache=False).logits[0, :20] for each in (ids, ids.clamp(max=40)))
+    return not torch.allclose(one, other, atol=1e-4)
+
+
+def true_cause(name, refusal):
+    """What the refusal says, once plain transformers has shown it to be so."""
+    if "is an encoder-decoder" in refusal:
+        assert architectures.config_of(name).is_encoder_decoder
+        return "an encoder-decoder"
+    if "Install what it names" in refusal:
+        with pytest.raises(ImportError):
+            architectures.model(name)
+        return "needs a package"
+    plain = architectures.model(name).eval()
+    if "sees the tokens after it" in refusal:
+        assert sees_ahead(plain)
+        return "not causal"
+    assert "does not run on text alone" in refusal
+    with pytest.raises((TypeError, ValueError, RuntimeError, AttributeError)):
+        sees_ahead(plain)
+    return "needs more than text"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in architectures.NAMES]
+)
+def test_a_step_equals_plain_transformers_or_check_refuses_with_the_cause(workspace, capsys, outcomes, name):
+    base, kind = Path("family"), getattr(transformers, name)
+    architectures.config_of(name).save_pretrained(base)
+    tiny.tokenizer().save_pretrained(base)
+    tiny.write_rows(Path("chat.jsonl"), conversations())
+    workspace.write(
+        datasets={"chat": {"source": "chat.jsonl", "split": {"test": 0}}},
+        models={"m": model(ONE_PLAIN_STEP, base="family")},
+    )
+    try:
+        check.main(Namespace(configfile=[], gpu_gb=None))
+    except UserError as refusal:
+        outcomes[f"refused, {true_cause(name, str(refusal))}"].append(name)
+        return
+    architectures.model(name).save_pretrained(base)
+    workspace.build()
+
+    plain = kind.from_pretrained(base, attn_implementation="eager").eval()
+    assert not sees_ahead(plain)
+    rows, report = TokenRows(next(Path("results/tokens").iterdir()), "train"), workspace.read("models/m/training.json")
+    assert report["loss"] == [pytest.approx(plain_step(plain, [rows[row][0] for row in range(len(rows))]), rel=2e-5)]
+    after = dict(kind.from_pretrained("results/models/m").named_parameters())
+    for key, weight in plain.named_parameters():
+        gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        rounding = 2e-7 * weight.norm() + 1e-6
+        assert (weight - after[key] - gradient).norm() <= TOLERANCE * gradient.norm() + rounding, key
+
+    if report["shared_prefixes"]:
+        assert report["tokens_computed"] < 0.6 * report["tokens"]
+        outcomes["shared"].append(name)
+    else:
+        reason = report["fast_paths"]["dropped"][suitability.NAME]
+        assert reason in capsys.readouterr().err
+        outcomes[f"not shared, {reason}"].append(name)
