@@ -15,6 +15,7 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from workspaces import model
 
 from snaketune.cli import check
@@ -64,19 +65,29 @@ def conversations():
 
 
 def plain_step(plain, rows):
-    """The loss of each row alone, and any balance loss as TRL asks for it. The gradients stay in the model."""
+    """The loss of each row alone, and any balance loss as TRL defines it. The gradients stay in the model."""
     ids, trained = ([torch.tensor(row[part].astype(int)) for row in rows] for part in range(2))
+    batch = {"input_ids": ids, "attention_mask": [torch.ones_like(row) for row in ids]}
+    batch = {name: pad_sequence(values, batch_first=True) for name, values in batch.items()}
+
+    def run(**inputs):
+        types = {"mm_token_type_ids": 0 * inputs["input_ids"]} if plain.config.model_type == "molmo2" else {}
+        return plain(**inputs, **types, use_cache=False)
+
+    logits = [run(input_ids=row[None]).logits[0] for row in ids]
     loss = sum(
-        cross_entropy(plain(input_ids=row[None], use_cache=False).logits[0, :-1], row[1:], reduction="none")
-        @ targets[1:].float()
-        for row, targets in zip(ids, trained, strict=True)
+        cross_entropy(scores[:-1], row[1:], reduction="none") @ targets[1:].float()
+        for scores, row, targets in zip(logits, ids, trained, strict=True)
     ) / sum(map(sum, trained))
     text = plain.config.get_text_config()
     if hasattr(text, "output_router_logits") and getattr(text, "router_aux_loss_coef", 0):
-        batch = {"input_ids": ids, "attention_mask": [torch.ones_like(row) for row in ids]}
-        batch = {name: pad_sequence(values, batch_first=True) for name, values in batch.items()}
-        output = plain(**batch, output_router_logits=True, use_cache=False)
-        loss = loss + text.router_aux_loss_coef * (getattr(output, "aux_loss", None) or 0)
+        output = run(**batch, output_router_logits=True)
+        balance, routers = output.get("aux_loss"), output.get("router_logits")
+        if balance is None and routers:  # TRL takes Mixtral's
+            balance = load_balancing_loss_func(
+                routers, routers[0].shape[-1], text.num_experts_per_tok, batch["attention_mask"]
+            )
+        loss = loss + text.router_aux_loss_coef * (balance or 0)
     loss.backward()
     return loss.item()
 
@@ -101,6 +112,13 @@ def true_cause(name, refusal):
     if "sees the tokens after it" in refusal:
         assert sees_ahead(plain)
         return "not causal"
+    if "does not predict a next token" in refusal:
+        assert plain(input_ids=torch.arange(20, 60)[None]).logits.shape[:-1] != (1, 40)
+        return "not causal"
+    if "does not train on plain rows" in refusal:
+        with pytest.raises(ValueError, match="multiple of"):
+            plain.train()(input_ids=torch.arange(20, 165)[None])
+        return "trains only on rows of certain lengths"
     assert "does not run on text alone" in refusal
     with pytest.raises((TypeError, ValueError, RuntimeError, AttributeError)):
         sees_ahead(plain)
@@ -130,7 +148,8 @@ def test_a_step_equals_plain_transformers_or_check_refuses_with_the_cause(worksp
     plain = kind.from_pretrained(base, attn_implementation="eager").eval()
     assert not sees_ahead(plain)
     rows, report = TokenRows(next(Path("results/tokens").iterdir()), "train"), workspace.read("models/m/training.json")
-    assert report["loss"] == [pytest.approx(plain_step(plain, [rows[row][0] for row in range(len(rows))]), rel=2e-5)]
+    expected = plain_step(plain.train(), [rows[row][0] for row in range(len(rows))])
+    assert report["loss"] == [pytest.approx(expected, rel=2e-5)]
     after = dict(kind.from_pretrained("results/models/m").named_parameters())
     for key, weight in plain.named_parameters():
         gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad

@@ -78,14 +78,14 @@ def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    mask: torch.Tensor | None,
+    attention_mask: torch.Tensor | None,
     layout: Layout | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     if layout is None:
         raise Unsuited("its layers do not hand extra arguments on to attention")
     tensors = [name for name, option in options.items() if torch.is_tensor(option) and name not in HARMLESS]
-    if tensors or (mask is not None and mask.numel()):
+    if tensors or (attention_mask is not None and attention_mask.numel()):
         raise Unsuited(f"its attention takes {f'`{tensors[0]}`' if tensors else 'a mask of its own making'}")
     query, key, value = (states.to(product_dtype(value)) for states in (query, key, value))
     terms = {"scale": options.get("scaling"), "dropout_p": options.get("dropout", 0.0)}

@@ -18,6 +18,7 @@ from transformers import (
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from snaketune.errors import UserError
+from snaketune.models import ends
 from snaketune.tokens.templates import cannot_load
 
 # These are read while other libraries are imported, so they cannot wait for the first load. bitsandbytes asks for one
@@ -46,7 +47,7 @@ def config_of(folder: Path, trust_remote_code: bool, **changes: Any) -> Any:
 
 
 def choices(folder: Path, config: Any) -> list[Any]:
-    """The auto classes that can hold this checkpoint: its own first, and then any that holds its text alone."""
+    """The classes that can hold this checkpoint: its own first, and then any that holds its text alone."""
     own_code = getattr(config, "auto_map", None) or {}
     name = (config.architectures or [config.model_type])[0]
     if getattr(config, "is_encoder_decoder", False):  # a causal class would keep its decoder and drop the rest
@@ -61,6 +62,9 @@ def choices(folder: Path, config: Any) -> list[Any]:
         if built_in or auto.__name__ in own_code:
             found.setdefault(built_in or own_code[auto.__name__], auto)
     if not found:
+        own = getattr(transformers, name, None)  # the auto classes know some only as a part of another model
+        if getattr(own, "config_class", None) is type(config) and getattr(own, "can_generate", bool)():
+            return [own]
         raise UserError(f"{folder}: {name} is not a model that continues a text. Give a causal language model.")
     # For a checkpoint with towers, the causal class may be one that takes only the text's part of the config.
     parts = [each for each in config.sub_configs.values() if each is not type(config)]
@@ -77,4 +81,8 @@ def bare(auto: Any, config: Any, trust_remote_code: bool, dtype: torch.dtype = t
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):
-        return auto.from_config(config, trust_remote_code=trust_remote_code, dtype=dtype, **options)
+        if not hasattr(auto, "from_config"):
+            return ends.expose_output_layer(auto._from_config(config, dtype=dtype, **options))
+        return ends.expose_output_layer(
+            auto.from_config(config, trust_remote_code=trust_remote_code, dtype=dtype, **options)
+        )

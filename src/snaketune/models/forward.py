@@ -14,14 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from snaketune.models import attention, experts, head, long_rows, mixers
+from snaketune.models import attention, ends, experts, head, long_rows, mixers, reach
 from snaketune.models.hardware import to_device
 from snaketune.models.loading import causal_model, is_reward_model
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
-
-LOGIT_FACTORS = {"logit_scale": 1, "output_multiplier": 1, "lm_head_multiplier": 1, "logits_scaling": -1}
-"""Settings by which configs scale their logits, each with its exponent."""
 
 
 class Scores(NamedTuple):
@@ -37,6 +34,7 @@ class State:
     """What hooks inside a model need to know of the latest pass. It lasts through that pass's backward pass."""
 
     own_attention: list[tuple[Any, str]]
+    decoder: Any
     mixers: list[Any] = field(default_factory=list)
     paths: Any = None
     long: torch.Tensor | None = None
@@ -57,7 +55,7 @@ def state_of(model: Any) -> State:
     if "latest_pass" not in vars(inner):
         configs = {id(each.config): each.config for each in inner.modules() if hasattr(each, "config")}.values()
         own = [(config, config._attn_implementation) for config in configs if hasattr(config, "_attn_implementation")]
-        inner.latest_pass = state = State(own)
+        inner.latest_pass = state = State(own, ends.decoder(inner))
         if above := long_rows.threshold(inner.config):
             long_rows.install(inner, above, lambda: state.long)
     return inner.latest_pass
@@ -69,11 +67,8 @@ def rules_for(config: Any, balance: bool = False) -> trees.Rules:
     return trees.Rules(balance, long_rows.threshold(config), padded=bool(mixes))
 
 
-def logit_form(config: Any) -> tuple[float, float | None]:
-    """What the output layer's result is multiplied by, and its soft cap."""
-    text = config.get_text_config()
-    factors = (getattr(text, name) ** power for name, power in LOGIT_FACTORS.items() if getattr(text, name, None))
-    return next(factors, 1.0), getattr(text, "final_logit_softcapping", None)
+def logit_form(inner: Any) -> ends.Form:
+    return reach.of(inner).logits or ends.stated(inner.config)
 
 
 def enable_trees(model: Any) -> None:
@@ -105,7 +100,7 @@ def enable_trees(model: Any) -> None:
 def _scores(inner: Any, hidden: torch.Tensor, tree: trees.Tree, heat: float) -> torch.Tensor:
     if is_reward_model(inner):
         return inner.score(hidden)[:, 0].float()
-    layer, (factor, cap) = inner.get_output_embeddings(), logit_form(inner.config)
+    layer, (factor, cap, _) = inner.get_output_embeddings(), logit_form(inner)
     bias = getattr(layer, "bias", None)
     if (factor := factor / heat) != 1:  # scaling these scales the logits
         hidden, bias = hidden * factor, None if bias is None else bias * factor
@@ -125,7 +120,8 @@ def _decode(inner: Any, tree: trees.Tree, layout: attention.Layout, **options: A
     ids, positions, state = on(inner, tree.ids)[None], on(inner, tree.positions)[None], state_of(inner)
     long = on(inner, tree.long)[None] if tree.long.any() else None
     state.begin(True, positions, long, mixers.paths_of(tree, ids.device) if state.mixers else None)
-    return inner.base_model(ids, position_ids=positions, **attention.inputs(layout, ids.device), **options)
+    inputs = attention.inputs(layout, ids.device) | reach.of(inner).all_text(ids)
+    return state.decoder(input_ids=ids, position_ids=positions, **inputs, **options)
 
 
 def hidden_states(inner: Any, tree: trees.Tree, layout: attention.Layout) -> torch.Tensor:
@@ -167,7 +163,10 @@ def _padded(
     targets, predicting = ids[rows, columns], columns - 1
     long = np.array([[rules.is_long(sequence)] for sequence in sequences])
     state_of(inner).begin(False, on(model, np.arange(width)[None]), on(model, long) if long.any() else None)
-    inputs = {"input_ids": on(model, ids), "attention_mask": on(model, real), "use_cache": False}
+    inputs: dict[str, Any] = {"input_ids": on(model, ids), "use_cache": False}
+    # No token sees the padding after it, and some sparse attention takes all masked tokens to come first.
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    inputs |= reach.of(inner).all_text(inputs["input_ids"])
     if is_reward_model(inner):
         everywhere: list[torch.Tensor] = []  # the model scores every token, and then returns the last one's only
         with inner.score.register_forward_hook(lambda *call: everywhere.append(call[-1])):

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from snaketune.config import Config
 from snaketune.errors import UserError, first_line
-from snaketune.models import adapter_files, classes, four_bits, reach, saving, vocabulary
+from snaketune.models import adapter_files, classes, ends, four_bits, reach, saving, vocabulary
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
 from snaketune.stages.files import RESULTS, read_json
@@ -79,20 +79,16 @@ def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype:
     if (key := (type(model), config.to_json_string())) not in _REACHES:
         try:
             _REACHES[key] = reach.find(build)
+        except reach.Unfit as error:
+            raise UserError(f"{folder}: {type(model).__name__} {error}. Give a causal language model.") from error
         except Exception as error:
             cause = first_line(error)[:200].rstrip(".")
-            is_text = auto in (AutoModelForCausalLM, AutoModelForSequenceClassification)
-            if isinstance(error, reach.NeedsMore) or not is_text:
+            if auto not in (AutoModelForCausalLM, AutoModelForSequenceClassification):
                 raise UserError(
                     f"{folder}: {type(model).__name__} does not run on text alone ({cause}). Use another base."
                 ) from error
             say(f"{type(model).__name__} fails a trial without weights ({cause}), so all of it is taken to read text")
             _REACHES[key] = reach.Reach()
-    if _REACHES[key].sees_ahead:
-        raise UserError(
-            f"{folder}: in {type(model).__name__}, as its config sets it, a token sees the tokens after it, so training "
-            "would teach it to copy its targets. Give a causal language model."
-        )
     if attention := _REACHES[key].attention:
         model = build(dtype, attn_implementation=attention)
     model.text_reach = _REACHES[key]
@@ -191,7 +187,7 @@ def _read(
     for parameter in model.parameters() if packing else ():  # a quantized checkpoint's come in the type of its files
         if parameter.dtype in (torch.bfloat16, torch.float16) and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)
-    return model, report["missing_keys"]
+    return ends.expose_output_layer(model), report["missing_keys"]
 
 
 def stop_ids(folder: Path) -> list[int]:

@@ -1,33 +1,23 @@
-"""Finds the weights that text reaches, by running a few tokens through the model's own code.
+"""What text does in a model, found by running a few tokens through its own code, without weights."""
 
-The trial has no weights: each is one number, stretched to its shape, and large results are made up. So it takes little
-memory, and gives the same answer from a config alone as on any process that holds the checkpoint.
-"""
-
-import math
+import inspect
 import re
 import traceback
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers.utils import logging
 
 from snaketune.errors import first_line
+from snaketune.models import ends, hollow
 
 SHORT, LONG = 11, 264
 """Tokens in a trial. Some layers act only on a whole block of tokens, which the long one has."""
 LARGE = {SHORT: 1 << 20, LONG: 1 << 14}
 """Values in the largest result that is really computed. The short trial's attention scores are, with their mask."""
-MASKED = 1e3
-"""How far below the others a mask puts a score, at the least."""
 ROUTED = re.compile(r"(experts\.(expert_)?)\d+")
 """Of experts that are modules apart, one pass reaches a few, and other text reaches the others."""
 
@@ -38,15 +28,19 @@ class Reach:
     """The largest modules, and the single weights, that text never reaches."""
     attention: str | None = None
     """The implementation that computes the model's true maths, where the default one does not."""
-    sees_ahead: bool = False
-    """Some attention hides no token from any other."""
+    logits: ends.Form | None = None
+    token_types: tuple[str, ...] = ()
+    """Inputs that tell text from pictures, where the model does not train without them."""
 
     def misses(self, name: str) -> bool:
         return any(name == part or name.startswith(f"{part}.") for part in self.apart)
 
+    def all_text(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {name: torch.zeros_like(ids) for name in self.token_types}
 
-class NeedsMore(Exception):
-    """The model's own code refuses text alone."""
+
+class Unfit(Exception):
+    """The model cannot learn to continue a text. The words follow its name."""
 
 
 def of(model: Any) -> Reach:
@@ -63,63 +57,64 @@ def freeze(model: Any) -> None:
 
 
 def find(build: Callable[..., Any]) -> Reach:
-    """`build` makes the model on the meta device, and takes `attn_implementation`. Raises if text alone cannot run."""
-    with _unnoticed():
-        model = build()
-        names, usual = [name for name, _ in model.named_parameters()], _WithoutWork(SHORT)
+    """`build` makes the model on the meta device, and takes `attn_implementation`. Raises if the trial cannot run."""
+    with hollow.unnoticed():
+        model, eager = hollow.fill(build()), partial(build, attn_implementation="eager")
+        names, attention = [name for name, _ in model.named_parameters()], None
         try:
-            missed: set[str] | None = _missed(model, usual)
+            missed: set[str] | None = _missed(model, SHORT)
+        except Unfit:
+            raise
         except Exception:  # fused attention may refuse what the model asks of it, such as a soft cap
             missed = None
-        if missed is not None and not missed:
-            return Reach(sees_ahead=usual.sees_ahead)
-        # Or it may pass over what it does not know, such as sinks, whose weights then go unused.
-        eager = partial(build, attn_implementation="eager")
-        try:
-            plain = _missed(eager(), usual)
-        except Exception as error:
-            if _fails_alike(eager(), error):
-                raise NeedsMore(first_line(error)) from error
-            raise
-        attention = None if plain == missed else "eager"
-        if any(re.search(r"\.\d+(\.|$)", part) for part in _largest(plain, names)):  # among the text's own layers
-            plain &= _missed(eager(), _WithoutWork(LONG))
-    return Reach(_largest(plain, names), attention, usual.sees_ahead)
+        if missed is None or missed:  # or it may pass over what it does not know, such as sinks, which then go unused
+            model, by_default = hollow.fill(eager()), missed
+            try:
+                missed = _missed(model, SHORT)
+            except Exception as error:
+                if not isinstance(error, Unfit) and _fails_alike(eager(), error):
+                    raise Unfit(f"does not run on text alone ({first_line(error)[:200].rstrip('.')})") from error
+                raise
+            attention = None if missed == by_default else "eager"
+        if any(re.search(r"\.\d+(\.|$)", part) for part in _largest(missed, names)):  # among the text's own layers
+            missed &= _missed(hollow.fill(eager()), LONG)
+        return Reach(_largest(missed, names), attention, _logit_form(model), _token_types(model))
 
 
-def _fails_alike(model: Any, error: Exception) -> bool:
-    """On the meta device, where nothing is made up: then the fault is not the trial's."""
-    try:
-        _logits(model, torch.zeros(1, SHORT, dtype=torch.int64, device="meta"), mask=False)
-    except Exception as other:
-        places = (traceback.extract_tb(each.__traceback__)[-1] for each in (error, other))
-        return type(other) is type(error) and (str(other) == str(error) or next(places) == next(places))
-    return False
-
-
-def _logits(model: Any, ids: torch.Tensor, mask: bool = True) -> torch.Tensor:
+def _logits(model: Any, ids: torch.Tensor, zeros: Sequence[str] = ()) -> torch.Tensor:
     if type(model).forward is torch.nn.Module.forward:
-        raise TypeError("it has no forward pass")
-    return model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids) if mask else None, use_cache=False).logits
+        raise TypeError("it has no forward pass, and only generates")
+    inputs = {name: torch.zeros_like(ids) for name in zeros}
+    return model(input_ids=ids, attention_mask=None if ids.is_meta else ids**0, use_cache=False, **inputs).logits
 
 
-def _missed(model: Any, trial: "_WithoutWork") -> set[str]:
-    tokens = trial.tokens
-    stand_ins: dict[int, torch.Tensor] = {}
-    originals = [*model.parameters(), *model.buffers()]
-    for tensor in originals:
-        values = torch.ones((), dtype=tensor.dtype).expand(tensor.shape)
-        is_weight = isinstance(tensor, torch.nn.Parameter)
-        stand_ins[id(tensor)] = torch.nn.Parameter(values, values.is_floating_point()) if is_weight else values
-    for module in model.modules():
-        for held in (module._parameters, module._buffers):
-            held.update({name: stand_ins[id(tensor)] for name, tensor in held.items() if tensor is not None})
-    text = model.config.get_text_config()
+def _run(model: Any, tokens: int = SHORT, zeros: Sequence[str] = ()) -> tuple[torch.Tensor, hollow.Pass]:
+    text, large = model.config.get_text_config(), LARGE[tokens]
     if 0 < (context := getattr(text, "max_position_embeddings", None) or 0) < 2 * tokens:
         tokens = context // 2
     ids = (10 + torch.arange(tokens)[None] % SHORT) % (getattr(text, "vocab_size", None) or LONG)
-    with trial:
-        logits = _logits(model, ids)
+    with hollow.Pass(tokens, large) as trial:
+        return _logits(model, ids, zeros), trial
+
+
+def _fails_alike(model: Any, error: Exception) -> bool:
+    """On the meta device, where nothing is made up. Then the fault is the model's and not the trial's."""
+    try:
+        _logits(model.eval(), torch.zeros(1, SHORT, dtype=torch.int64, device="meta"))
+    except Exception as other:
+        here, there = (traceback.extract_tb(each.__traceback__)[-1] for each in (error, other))
+        return type(other) is type(error) and (str(other) == str(error) or here == there)
+    return False
+
+
+def _missed(model: Any, tokens: int) -> set[str]:
+    logits, trial = _run(model, tokens)
+    if not hasattr(model, "score") and logits.shape[:-1] != (1, trial.tokens):
+        raise Unfit("does not predict a next token for each token of its input")
+    # A mask that is kept in a buffer is all ones here.
+    keeps_mask = any(each.ndim > 1 and each.shape[-1] == each.shape[-2] >= tokens for each in model.buffers())
+    if trial.sees_ahead and not keeps_mask and tokens == SHORT:
+        raise Unfit("is not causal as its config sets it: a token sees the tokens after it, and would copy its target")
     used, seen, waiting = set(), set(), [logits.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -140,71 +135,22 @@ def _largest(missed: set[str], names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted({next(part for part in enclosing(name) if part not in in_use) for name in missed}))
 
 
-class _WithoutWork(TorchDispatchMode):
-    """Autograd records every operator, but the large results are made up. Ids, masks and routes stay real."""
-
-    def __init__(self, tokens: int) -> None:
-        super().__init__()
-        self.tokens, self.large, self.sees_ahead = tokens, LARGE[tokens], False
-
-    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        given = (arguments, keywords or {})
-        tensors = [each for each in tree_leaves(given) if isinstance(each, torch.Tensor)]
-        name = operator.overloadpacket.__name__
-        self.sees_ahead |= self._hides_nothing(name, *given)
-        if name in ("mm", "bmm", "addmm", "_grouped_mm"):
-            left, right = arguments[1:3] if name == "addmm" else arguments[:2]
-            return self._made_up((*left.shape[:-1], right.shape[-1]), left.dtype)
-        if name == "view_as_complex":  # the one view that a stretched number cannot give
-            return operator(arguments[0].contiguous())
-        if operator._schema.is_mutable:
-            target = arguments[0]
-            if isinstance(target, torch.Tensor) and (target.numel() > self.large or 0 in target.stride()):
-                return target
-        elif torch.Tag.pointwise in operator.tags and tensors:
-            shape = np.broadcast_shapes(*(each.shape for each in tensors))
-            if math.prod(shape) > self.large:
-                few, options = tree_map_only(torch.Tensor, lambda t: torch.ones([1] * t.dim(), dtype=t.dtype), given)
-                return tree_map_only(torch.Tensor, lambda t: self._made_up(shape, t.dtype), operator(*few, **options))
-        elif not operator.is_view and any(each.numel() > self.large and each.is_floating_point() for each in tensors):
-            hollow, options = tree_map_only(torch.Tensor, lambda t: t.to("meta"), given)
-            result = operator(*hollow, **options | ({"device": "meta"} if "device" in options else {}))
-            return tree_map_only(torch.Tensor, lambda t: self._made_up(t.shape, t.dtype), result)
-        return operator(*given[0], **given[1])
-
-    def _made_up(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Whole numbers may be used as indices, and 0 always is one."""
-        values = torch.full((), dtype.is_floating_point, dtype=dtype).expand(tuple(shape))
-        return values if values.numel() > self.large else values.contiguous()
-
-    def _hides_nothing(self, name: str, arguments: Any, keywords: Any) -> bool:
-        """Whether this is attention of the tokens to themselves, with no score masked."""
-        if name == "_scaled_dot_product_flash_attention_for_cpu":
-            causal, scores = any(arguments[4:5]), keywords.get("attn_mask")
-            among_tokens = not causal and arguments[0].shape[-2] == arguments[1].shape[-2] >= self.tokens
-        elif name in ("_softmax", "_safe_softmax"):
-            scores = arguments[0]
-            square = scores.ndim == 4 and scores.shape[-2] == scores.shape[-1] >= self.tokens
-            among_tokens = square and scores.numel() <= self.large
-        else:
-            return False
-        return among_tokens and (scores is None or bool(scores.max() - scores.min() < MASKED))
+def _logit_form(model: Any) -> ends.Form | None:
+    with suppress(Exception):  # it has no output layer, or does not call it
+        return ends.measure(model, lambda: _run(model)[0])
+    return None
 
 
-@contextmanager
-def _unnoticed() -> Iterator[None]:
-    """The trial draws none of the run's random numbers, says nothing, and ignores the caller's modes."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        with (
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.device("cpu"),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            yield
-    finally:
-        logging.set_verbosity(verbosity)
+def _token_types(model: Any) -> tuple[str, ...]:
+    """Models state some demands only in training, with a `ValueError`. Other errors come of the made-up values."""
+    names = tuple(name for name in inspect.signature(model.forward).parameters if name.endswith("token_type_ids"))
+    sources = {inspect.getfile(type(each)) for each in model.modules() if hasattr(each, "config")}
+    for given in dict.fromkeys(((), names)):
+        try:
+            _run(model.train(), LONG, given)
+        except Exception as error:
+            if isinstance(error, ValueError) and traceback.extract_tb(error.__traceback__)[-1].filename in sources:
+                demand = first_line(error)[:200].rstrip(".")
+                continue
+        return given
+    raise Unfit(f"does not train on plain rows of text ({demand})")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snaketune.models import fast_paths, forward, fused, mixers
+from snaketune.models import ends, fast_paths, forward, fused, mixers
 from snaketune.models.fast_paths import Unsuited
 from snaketune.models.hardware import Hardware
 from snaketune.models.loading import causal_model, is_reward_model
@@ -56,7 +56,12 @@ def _choose(model: Any, sample: list[Tokens], training: Hardware | None, balance
     inner = causal_model(model)
     fused.remove(model)
     measure = partial(_measure, model, training)
-    plain = measure(lambda: [forward.log_probs(model, [row], share=False).log_probs for row in sample])
+    plain: list[torch.Tensor] = []
+    if reason := _of_any_rank(
+        fast_paths.failure(lambda: plain.extend(measure(partial(_alone, model, sample)))), training
+    ):
+        _fall_back(model, f"there is nothing to compare with in evaluation mode: {reason}")
+        return False
     weights = inner.get_input_embeddings().weight.dtype
     dtype = training.dtype if training and training.dtype != torch.float32 else weights
 
@@ -78,14 +83,22 @@ def _choose(model: Any, sample: list[Tokens], training: Hardware | None, balance
         fast_paths.drop(fused.NAME, with_both)
         fast_paths.taken[NAME] += 1
         return True
-    say(f"prefixes are not shared for this model, since {with_tree}; using its own forward pass")
-    fast_paths.dropped[NAME] = with_tree
+    _fall_back(model, with_tree)
     if reason := fault(share=False, fuse=True):
         fused.remove(model)
         fast_paths.taken.clear()
         fast_paths.drop(fused.NAME, reason)
-    forward.state_of(model).begin(False)
     return False
+
+
+def _alone(model: Any, sample: list[Tokens]) -> list[torch.Tensor]:
+    return [forward.log_probs(model, [row], share=False).log_probs for row in sample]
+
+
+def _fall_back(model: Any, reason: str) -> None:
+    say(f"prefixes are not shared for this model, since {reason}; using its own forward pass")
+    fast_paths.dropped[NAME] = reason
+    forward.state_of(model).begin(False)
 
 
 def _of_any_rank(reason: str | None, training: Hardware | None) -> str | None:
@@ -101,9 +114,9 @@ def _of_any_rank(reason: str | None, training: Hardware | None) -> str | None:
 def _require_layers(model: Any, sample: list[Tokens], also_in_fp32: bool) -> None:
     """Under autocast, a pass in fp32 shows faults that half precision would pass as rounding."""
     inner = causal_model(model)
-    if reason := obstacle(inner.config):
+    if reason := obstacle(inner.config) or forward.logit_form(inner).obstacle:
         raise Unsuited(reason)
-    if not inner._can_set_attn_implementation():
+    if not ends.holder(inner, inner.get_input_embeddings())._can_set_attn_implementation():
         raise Unsuited("its attention cannot be replaced")
     forward.enable_trees(model)
     config = inner.config.get_text_config()
@@ -117,8 +130,7 @@ def _require_layers(model: Any, sample: list[Tokens], also_in_fp32: bool) -> Non
     if windowed and layout.windows_seen <= {None}:
         raise Unsuited("it applies its sliding window through a mask")
     if also_in_fp32 and not hasattr(model, "reshard"):  # shards are gathered in half precision
-        plain = torch.cat([forward.log_probs(model, [row], share=False).log_probs for row in sample])
-        _compare(inner, [scores], [plain], torch.float32)
+        _compare(inner, [scores], [torch.cat(_alone(model, sample))], torch.float32)
 
 
 def _measure(model: Any, training: Hardware | None, score: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:

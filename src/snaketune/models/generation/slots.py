@@ -105,7 +105,7 @@ class Slots:
         return forward.on(self.inner, values)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits, (factor, cap) = self.inner.get_output_embeddings()(hidden), forward.logit_form(self.inner.config)
+        logits, (factor, cap, _) = self.inner.get_output_embeddings()(hidden), forward.logit_form(self.inner)
         logits = logits if factor == 1 else logits * factor
         return (logits.float() / cap).tanh() * cap if cap else logits
 
@@ -128,9 +128,9 @@ class Slots:
         at, positions = self.cache.numbers[: self.live], self.positions[: self.live]
         ids = self.made[at, (self.counts[at] - 1).clamp_(min=0)]
         self.cache.begin(positions, self.cache.reach)
-        forward.state_of(self.inner).begin(True)
-        inputs = attention.inputs(self.cache, self.device)
-        output = self.inner.base_model(ids[:, None], position_ids=positions[:, None], **inputs)
+        state, inputs = forward.state_of(self.inner), attention.inputs(self.cache, self.device)
+        state.begin(True)
+        output = state.decoder(input_ids=ids[:, None], position_ids=positions[:, None], **inputs)
         self._extend(at, self.logits(output.last_hidden_state[:, 0]))
 
     def _look(self) -> None:

@@ -1,0 +1,78 @@
+"""The end of a model: which module gives its last hidden states, and what turns those into logits.
+
+A tree runs that module and then an output layer of its own, so it must know all that the model does in between and
+after. Configs name such things in many ways, and some wrappers ignore them, so they are measured.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+FAINT, LOUD = 2.0**-12, 2.0**40
+"""Logits that no soft cap changes, and that any soft cap stops."""
+
+
+class Form(NamedTuple):
+    factor: float = 1.0
+    """By which the output layer's result is multiplied."""
+    cap: float | None = None
+    obstacle: str | None = None
+    """Why these two do not describe it."""
+
+
+def holder(model: Any, layer: Any) -> Any:
+    """The innermost model that holds this layer."""
+    models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    return next((each for each in reversed(models) if any(part is layer for part in each.modules())), model)
+
+
+def decoder(model: Any) -> Any:
+    """A model with towers may hold a whole language model, output layer and all."""
+    owner = holder(model, model.get_output_embeddings())
+    return holder(model, model.get_input_embeddings()) if owner.base_model is owner else owner.base_model
+
+
+def expose_output_layer(model: Any) -> Any:
+    """Not every such model hands on the question for that layer."""
+    models = [each for each in model.modules() if isinstance(each, PreTrainedModel) and each.can_generate()]
+    owners = [each for each in models if each.get_output_embeddings() is not None]
+    if model in models and owners and owners[0] is not model:
+        model.get_output_embeddings = owners[0].get_output_embeddings
+        model.set_output_embeddings = owners[0].set_output_embeddings
+    return model
+
+
+def stated(config: Any) -> Form:
+    """For a model that could not be measured. The trial at a run's start shows whether it is right."""
+    return Form(cap=getattr(config.get_text_config(), "final_logit_softcapping", None))
+
+
+@torch.no_grad()
+def measure(model: Any, logits: Callable[[], torch.Tensor]) -> Form:
+    """`logits` runs the model. Known values are put in the place of its hidden states, and of its output layer's."""
+    head = model.get_output_embeddings()
+    seen: dict[str, torch.Tensor] = {}
+
+    def known_states(_: Any, __: Any, output: Any) -> None:
+        seen["given"] = torch.linspace(1, 2, output.last_hidden_state.shape[-1])
+        output.last_hidden_state = seen["given"].expand_as(output.last_hidden_state).clone()
+
+    def known_logits(_: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        seen["taken"] = inputs[0].flatten(0, -2)[0]
+        return torch.tensor([[[FAINT], [LOUD]]]).repeat(1, 1, output.shape[-1])
+
+    with ExitStack() as hooks:
+        hooks.enter_context(decoder(model).register_forward_hook(known_states))
+        hooks.enter_context(head.register_forward_hook(known_logits))
+        faint, loud = logits()[0, :, : len(head.weight)]
+    given, taken = seen["given"], seen["taken"]
+    if taken.shape != given.shape or not torch.allclose(taken, given * taken[0]):
+        return Form(obstacle="it has further layers before its output layer")
+    if len(faint) < len(head.weight) or (faint != faint[0]).any():
+        return Form(obstacle="it leaves out some of its output layer's logits")
+    after = faint[0].item() / FAINT
+    cap = loud[0].item() if loud[0] < after * LOUD / 2 else None
+    return Form(float(f"{taken[0].item() * after:.7g}"), cap)
