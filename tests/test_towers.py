@@ -67,7 +67,12 @@ def evaluated(workspace, name="m"):
 )
 def test_a_release_has_the_bases_class_tensors_and_files_and_gives_the_evaluated_loss(workspace, family, mode):
     families.save("family", family)
+    rows = tiny.rows()
+    one_system = [{"messages": [rows[0]["messages"][0], *row["messages"][1:]]} for row in rows]
+    tiny.write_rows(Path("chat.jsonl"), one_system)
     workspace.build(models={"m": tuned(**MODES[mode])}, **STAGES)
+    report = workspace.read("models/m/training.json")
+    assert report["tokens_computed"] < report["tokens"] / 2
     loss, kind = workspace.read("evals/e/m/metrics.json")["loss"], own_class("family")
     assert loss["value"] != pytest.approx(loss["baseline"], rel=5e-4)
     assert_is_the_base_again(RELEASE)

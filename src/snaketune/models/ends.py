@@ -69,7 +69,7 @@ def measure(model: Any, logits: Callable[[], torch.Tensor]) -> Form:
         hooks.enter_context(head.register_forward_hook(known_logits))
         faint, loud = logits()[0, :, : len(head.weight)]
     given, taken = seen["given"], seen["taken"]
-    if taken.shape != given.shape or not torch.allclose(taken, given * taken[0]):
+    if taken.shape != given.shape or not taken.any() or not torch.allclose(taken, given * taken[0]):
         return Form(obstacle="it has further layers before its output layer")
     if len(faint) < len(head.weight) or (faint != faint[0]).any():
         return Form(obstacle="it leaves out some of its output layer's logits")

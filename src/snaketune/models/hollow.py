@@ -102,6 +102,7 @@ def unnoticed() -> Iterator[None]:
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
             torch.device("cpu"),
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),  # no backward follows
             warnings.catch_warnings(action="ignore"),
         ):
             yield

@@ -14,9 +14,9 @@ import torch
 from snaketune.errors import first_line
 from snaketune.models import ends, hollow
 
-SHORT, LONG = 11, 264
-"""Tokens in a trial. Some layers act only on a whole block of tokens, which the long one has."""
-LARGE = {SHORT: 1 << 20, LONG: 1 << 14}
+SHORT, ODD, LONG = 11, 67, 264
+"""Tokens in a trial. Some layers act only on a whole block of tokens, and some demand a whole number of blocks."""
+LARGE = {SHORT: 1 << 20, ODD: 1 << 14, LONG: 1 << 14}
 """Values in the largest result that is really computed. The short trial's attention scores are, with their mask."""
 ROUTED = re.compile(r"(experts\.(expert_)?)\d+")
 """Of experts that are modules apart, one pass reaches a few, and other text reaches the others."""
@@ -147,7 +147,7 @@ def _token_types(model: Any) -> tuple[str, ...]:
     sources = {inspect.getfile(type(each)) for each in model.modules() if hasattr(each, "config")}
     for given in dict.fromkeys(((), names)):
         try:
-            _run(model.train(), LONG, given)
+            _run(model.train(), ODD, given)
         except Exception as error:
             if isinstance(error, ValueError) and traceback.extract_tb(error.__traceback__)[-1].filename in sources:
                 demand = first_line(error)[:200].rstrip(".")

@@ -19,6 +19,10 @@ CPU_CACHE_BYTES = 600_000_000
 BAND = 0.7
 """Prompts that need less than this share of a slot wait for a cache with more and narrower slots."""
 
+Advance = Callable[[int], None]
+Pick = Callable[[torch.Tensor, Sequence[int], Sequence[Sequence[int]]], torch.Tensor]
+"""From logits, their rows' numbers, and those rows' replies so far, to each row's next token."""
+
 
 def generate(
     model: Any,
@@ -26,7 +30,7 @@ def generate(
     limits: Sequence[int],
     stops: Collection[int],
     share: bool,
-    advance: Callable[[int], None] = lambda _: None,
+    advance: Advance = lambda _: None,
     sampler: Sampler | None = None,
     heard: Callable[[int, list[int]], None] = lambda *_: None,
 ) -> list[list[int]]:
