@@ -13,14 +13,16 @@ import pytest
 import tiny
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from workspaces import model
 
+from snaketune import workflow
 from snaketune.cli import check
 from snaketune.errors import UserError
-from snaketune.models import suitability
+from snaketune.models import generation, hardware, inference, loading, suitability
 from snaketune.tokens.store import TokenRows
 
 QUICK = {
@@ -62,6 +64,18 @@ def conversations():
         for number in range(4)
     ]
     return [{"messages": [{"role": role, "content": text} for role, text in each.items()]} for each in turns]
+
+
+def without_weights(workspace, name, **settings):
+    """The base's folder, in a workspace that is to take one step from it."""
+    architectures.config_of(name).save_pretrained(base := Path("family"))
+    tiny.tokenizer().save_pretrained(base)
+    tiny.write_rows(Path("chat.jsonl"), conversations())
+    workspace.write(
+        datasets={"chat": {"source": "chat.jsonl", "split": {"test": 0}}},
+        models={"m": model(ONE_PLAIN_STEP, base="family", **settings)},
+    )
+    return base
 
 
 def plain_step(plain, rows):
@@ -129,14 +143,7 @@ def true_cause(name, refusal):
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in architectures.NAMES]
 )
 def test_a_step_equals_plain_transformers_or_check_refuses_with_the_cause(workspace, capsys, outcomes, name):
-    base, kind = Path("family"), getattr(transformers, name)
-    architectures.config_of(name).save_pretrained(base)
-    tiny.tokenizer().save_pretrained(base)
-    tiny.write_rows(Path("chat.jsonl"), conversations())
-    workspace.write(
-        datasets={"chat": {"source": "chat.jsonl", "split": {"test": 0}}},
-        models={"m": model(ONE_PLAIN_STEP, base="family")},
-    )
+    base, kind = without_weights(workspace, name), getattr(transformers, name)
     try:
         check.main(Namespace(configfile=[], gpu_gb=None))
     except UserError as refusal:
@@ -163,3 +170,27 @@ def test_a_step_equals_plain_transformers_or_check_refuses_with_the_cause(worksp
         reason = report["fast_paths"]["dropped"][suitability.NAME]
         assert reason in capsys.readouterr().err
         outcomes[f"not shared, {reason}"].append(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", architectures.NAMES)
+def test_an_adapter_trains_and_its_release_has_every_tensor_and_gives_the_same_replies(workspace, name):
+    base, kind = without_weights(workspace, name, lora={"r": 2}), getattr(transformers, name)
+    try:
+        loading.empty(base, False)
+    except UserError:
+        pytest.skip("it is refused")
+    architectures.model(name).save_pretrained(base)
+    workspace.build(releases={"r": {"model": "m"}})
+    release = Path("results/releases/r")
+    assert load_file(release / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
+
+    ours = inference.load(loading.trained_weights(workflow.plan().config, "m"), hardware.for_evaluation())
+    stored, plain = TokenRows(Path("results/tokens/m"), "train"), kind.from_pretrained(release)
+    rows = [stored[row][0] for row in range(len(stored))]
+    prompts = [row.ids[:-1].tolist() for row in rows]
+    replies = generation.generate(ours, prompts, [3] * len(rows), [2], suitability.shares_prefixes(ours, rows))
+    for prompt, reply in zip(prompts, replies, strict=True):
+        with torch.no_grad():
+            logits = plain(input_ids=torch.tensor([prompt + reply]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+        assert logits[range(len(reply)), reply].tolist() == pytest.approx(logits.amax(1).tolist(), abs=1e-3)

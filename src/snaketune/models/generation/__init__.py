@@ -96,7 +96,11 @@ def _own_generate(model: Any, request: Request, rows: list[int]) -> None:
     ids = np.array([[padding] * (width - len(prompt)) + list(prompt) for prompt in prompts])
     real = np.array([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
     greedy = GenerationConfig(
-        max_new_tokens=max(limits), do_sample=False, eos_token_id=sorted(request.stops), pad_token_id=padding
+        max_new_tokens=max(limits),
+        do_sample=False,
+        use_cache=True,
+        eos_token_id=sorted(request.stops),
+        pad_token_id=padding,
     )
     replies = [request.replies[row] for row in rows]
 
@@ -110,6 +114,6 @@ def _own_generate(model: Any, request: Request, rows: list[int]) -> None:
         return torch.full_like(logits, -torch.inf).scatter_(1, picked[:, None], 0)
 
     forward.state_of(model).begin(False)
-    inputs = {"input_ids": forward.on(model, ids), "attention_mask": forward.on(model, real), "use_cache": True}
+    inputs = {"input_ids": forward.on(model, ids), "attention_mask": forward.on(model, real)}
     model.generate(**inputs, generation_config=greedy, logits_processor=[leave_only_the_pick])
     request.advance(sum(map(len, prompts)) + sum(limits))
