@@ -14,7 +14,7 @@ from snaketune.models.loading import causal_model
 from snaketune.models.sampling import Sampler
 
 MAX_ROWS = 256
-PLAIN_ROWS = {"cpu": 16, "cuda": 64}
+PLAIN_ROWS, PLAIN_ROWS_ON_A_CARD = 16, 64
 CPU_CACHE_BYTES = 600_000_000
 BAND = 0.7
 """Prompts that need less than this share of a slot wait for a cache with more and narrower slots."""
@@ -56,7 +56,7 @@ def _answer(model: Any, request: Request, rows: list[int], count: int, ways: pro
     if ways.in_slots and not _crosses(model, request, rows[:1]):
         Slots(model, request, sorted(rows, key=lambda row: list(request.prompts[row])), count, ways.replayed).run()
         return
-    size = min(count, PLAIN_ROWS[model.device.type])
+    size = min(count, PLAIN_ROWS_ON_A_CARD if model.device.type == "cuda" else PLAIN_ROWS)
     for batch in (rows[first : first + size] for first in range(0, len(rows), size)):
         for part in [[row] for row in batch] if _crosses(model, request, batch) else [batch]:
             _own_generate(model, request, part)
