@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from snaketune.config import Config
 from snaketune.errors import UserError, first_line
-from snaketune.models import adapter_files, classes, four_bits, reach, saving, vocabulary
+from snaketune.models import adapter_files, classes, ends, four_bits, reach, saving, vocabulary
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
 from snaketune.stages.files import RESULTS, read_json
@@ -79,6 +79,8 @@ def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype:
     if (key := (type(model), config.to_json_string())) not in _REACHES:
         try:
             _REACHES[key] = reach.find(build)
+        except reach.Unfit as error:
+            raise UserError(f"{folder}: {type(model).__name__} {error}. Give a causal language model.") from error
         except Exception as error:
             cause = first_line(error)[:200].rstrip(".")
             if auto not in (AutoModelForCausalLM, AutoModelForSequenceClassification):
@@ -185,7 +187,7 @@ def _read(
     for parameter in model.parameters() if packing else ():  # a quantized checkpoint's come in the type of its files
         if parameter.dtype in (torch.bfloat16, torch.float16) and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)
-    return model, report["missing_keys"]
+    return ends.expose_output_layer(model), report["missing_keys"]
 
 
 def stop_ids(folder: Path) -> list[int]:

@@ -14,10 +14,14 @@ from snaketune.models.loading import causal_model
 from snaketune.models.sampling import Sampler
 
 MAX_ROWS = 256
-PLAIN_ROWS = {"cpu": 16, "cuda": 64}
+PLAIN_ROWS, PLAIN_ROWS_ON_A_CARD = 16, 64
 CPU_CACHE_BYTES = 600_000_000
 BAND = 0.7
 """Prompts that need less than this share of a slot wait for a cache with more and narrower slots."""
+
+Advance = Callable[[int], None]
+Pick = Callable[[torch.Tensor, Sequence[int], Sequence[Sequence[int]]], torch.Tensor]
+"""From logits, their rows' numbers, and those rows' replies so far, to each row's next token."""
 
 
 def generate(
@@ -26,7 +30,7 @@ def generate(
     limits: Sequence[int],
     stops: Collection[int],
     share: bool,
-    advance: Callable[[int], None] = lambda _: None,
+    advance: Advance = lambda _: None,
     sampler: Sampler | None = None,
     heard: Callable[[int, list[int]], None] = lambda *_: None,
 ) -> list[list[int]]:
@@ -52,7 +56,7 @@ def _answer(model: Any, request: Request, rows: list[int], count: int, ways: pro
     if ways.in_slots and not _crosses(model, request, rows[:1]):
         Slots(model, request, sorted(rows, key=lambda row: list(request.prompts[row])), count, ways.replayed).run()
         return
-    size = min(count, PLAIN_ROWS[model.device.type])
+    size = min(count, PLAIN_ROWS_ON_A_CARD if model.device.type == "cuda" else PLAIN_ROWS)
     for batch in (rows[first : first + size] for first in range(0, len(rows), size)):
         for part in [[row] for row in batch] if _crosses(model, request, batch) else [batch]:
             _own_generate(model, request, part)
@@ -92,7 +96,11 @@ def _own_generate(model: Any, request: Request, rows: list[int]) -> None:
     ids = np.array([[padding] * (width - len(prompt)) + list(prompt) for prompt in prompts])
     real = np.array([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
     greedy = GenerationConfig(
-        max_new_tokens=max(limits), do_sample=False, eos_token_id=sorted(request.stops), pad_token_id=padding
+        max_new_tokens=max(limits),
+        do_sample=False,
+        use_cache=True,
+        eos_token_id=sorted(request.stops),
+        pad_token_id=padding,
     )
     replies = [request.replies[row] for row in rows]
 
@@ -106,6 +114,6 @@ def _own_generate(model: Any, request: Request, rows: list[int]) -> None:
         return torch.full_like(logits, -torch.inf).scatter_(1, picked[:, None], 0)
 
     forward.state_of(model).begin(False)
-    inputs = {"input_ids": forward.on(model, ids), "attention_mask": forward.on(model, real), "use_cache": True}
+    inputs = {"input_ids": forward.on(model, ids), "attention_mask": forward.on(model, real)}
     model.generate(**inputs, generation_config=greedy, logits_processor=[leave_only_the_pick])
     request.advance(sum(map(len, prompts)) + sum(limits))
