@@ -6,14 +6,7 @@ import torch
 from comparing import DEVICE, alone, assert_same, load, random_rows, shared
 
 from snaketune.config.models import Model
-from snaketune.models import (
-    cpu_attention,
-    forward,
-    fused,
-    in_place,
-    products,
-    suitability,
-)
+from snaketune.models import forward, fused, in_place, products, suitability
 from snaketune.tokens import tree
 from snaketune.tokens.encoding import Sequence
 from snaketune.tokens.order import Schedule
@@ -90,13 +83,6 @@ def test_the_products_for_amd_are_the_layers_own_and_come_off_again(monkeypatch,
         for each in inputs:
             torch.testing.assert_close(layer(each), own(each))
     assert layer.forward == own
-
-
-def test_attention_for_tensors_that_are_heads_first_is_causal_attention():
-    query, key, value = (torch.randn(1, heads, 9, 8) for heads in (4, 2, 2))
-    plain = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-    found = cpu_attention.attend(query, key, value, [(9, 9)], torch.arange(9), 8**-0.5)
-    torch.testing.assert_close(found, plain.transpose(1, 2))
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -23,7 +23,6 @@ from snaketune.stages import runner
 from snaketune.workflow import work
 
 RELEASED = "7debe3f"
-PACKAGES = ("cli", "config", "data", "evaluation", "report", "stages", "tasks", "tokens", "workflow")
 REWARD = "def reward(completions, **_):\n    return [len(each[0]['content']) for each in completions]\n"
 BUILD = """
 import sys
@@ -154,7 +153,7 @@ def lost(body, owner):
 
 
 def test_every_public_name_and_argument_is_still_there(released):
-    files = [file for package in PACKAGES for file in (released / "snaketune" / package).rglob("*.py")]
+    files = [file for file in (released / "snaketune").rglob("*.py") if file.stem != "__main__"]
     names = [".".join(file.relative_to(released).with_suffix("").parts).removesuffix(".__init__") for file in files]
     found = [
         each

@@ -25,7 +25,7 @@ CHECKED_TOKENS = 96
 SAMPLED = 1024
 """Values compared in each gradient."""
 # What rounding explains, by the precision of the products: the mean difference in log-probability, and the relative
-# distance between gradients. Two right ways through SmolLM2 in bf16 differ by about a fifth of these.
+# distance between gradients.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 GRADIENT_TOLERANCE = {torch.float32: 5e-3, torch.float16: 0.1, torch.bfloat16: 0.3}
 
