@@ -26,7 +26,8 @@ SIZES = {
     "(.*_)?(un)?(padded_)?vocab_size(_per_layer_input)?": ROWS,
     "(text_|out_|encoder_|decoder_|audio_|vision_|backbone_|thinker_|image_text_)?hidden_(size|dim)(_global)?"
     "|d_model|n_embd|emb(ed|edding)?_dim|(input_|output_)?embedding_size|word_embed_proj_dim|lru_width"
-    "|(projector_|vision_)?output_dim|projection_dim|adapter_(in|out)_dim|adapter_input_size|ple_embed_dim|(shape|pronunciation)_embed_dim": 64,
+    "|(projector_|vision_)?output_dim|projection_dim|adapter_(in|out)_dim|adapter_input_size"
+    "|(ple|shape|pronunciation)_embed_dim": 64,
     ".*intermediate_size.*|.*ffn_(dim|hidden_size)|dff|d_ff|dim_ff|d_inner|feed_forward_size|mlp_dim|share_expert_dim"
     "|(moe|projector|projection|merged|router)_hidden_(size|dim)|prompt_mid_dim": 32,
     "(swa_)?num_key_value_heads|num_kv_heads|num_query_groups|linear_num_key_heads|n_groups|o_groups": 2,

@@ -23,7 +23,12 @@ from snaketune.tokens.store import Tokens
 
 SIZES = {"cuda": (2048, 151936, 4096), "cpu": (512, 16384, 1024)}
 """Hidden size, vocabulary and tokens. On a card they are Qwen3-1.7B's and a step's, with two of its layers."""
-ATTENTION = {"": {}, "a window": {"windowed": True}, "a soft cap": {"capped": True}, "sinks": {"sinks": True}}
+ATTENTION: dict[str, dict[str, Any]] = {
+    "": {},
+    "a window": {"windowed": True},
+    "a soft cap": {"capped": True},
+    "sinks": {"sinks": True},
+}
 ROWS, REPLY, REPEATS = 16, 32, 3
 
 
@@ -110,8 +115,10 @@ class Checkup:
             plain = segments if segments.takes(kind) else blocks
             fast = next((kernel for kernel in kernels.BEST_FIRST if kernel.takes(kind)), plain)
             if fast is not plain:
-                ways = [partial(kernels.attended, kernel, kind, branches) for kernel in (fast, plain)]
-                measure = partial(self._compare, *ways, kernels.trial_inputs(kind, len(tree.ids)), autocast=False)
+                ours, theirs = (partial(kernels.attended, kernel, kind, branches) for kernel in (fast, plain))
+                measure = partial(
+                    self._compare, ours, theirs, kernels.trial_inputs(kind, len(tree.ids)), autocast=False
+                )
                 yield self._found(f"{fast.NAME}{words and ', with '}{words}", plain.NAME, measure)
 
     def _noise(self, *shape: int, half: bool = False) -> torch.Tensor:
@@ -141,7 +148,8 @@ class Checkup:
             )
 
         marked: Any = rotary.replacement(module)
-        return self._compare(*(partial(turn, way(self._noise(1), positions)) for way in (marked, module)), states)
+        ours, theirs = (partial(turn, way(self._noise(1), positions)) for way in (marked, module))
+        return self._compare(ours, theirs, states)
 
     def _head(self) -> dict[str, float]:
         inputs = [self._noise(self.tokens // 4, self.hidden), self.model.lm_head.weight]

@@ -116,7 +116,8 @@ def _recurred(own: Callable[..., Any], runs: Runs, *states: torch.Tensor, g: Any
     laid[-2:] = (each * real[:, None] for each in laid[-2:])  # padding neither decays the state nor writes to it
     pieces = zip(*(each.split([rows * width for rows, width in shapes]) for each in laid), strict=True)
     options |= {"output_final_state": True} | ({"chunk_size": CPU_CHUNK} if g.is_cpu else {})
-    outputs, after = [], {}
+    outputs = []
+    after: dict[int, torch.Tensor] = {}
     for batch, shape, piece in zip(runs.batches, shapes, pieces, strict=True):
         *inputs, decay, rate = (each.unflatten(0, shape) for each in piece)
         options["initial_state"] = torch.stack([after[run.parent] for run in batch]) if batch[0].level else None

@@ -142,7 +142,8 @@ def log_probs(
     if share:
         tree = tree or trees.build(sequences, rules)
         result = model(input_ids=None, tree=tree, layout=tree_layout(model, tree), heat=temperature, **options)
-        scores, routers, rows_through = *(result if balance else (result, None)), tree.rows_through
+        scores, routers = result if balance else (result, ())
+        rows_through = tree.rows_through
     else:
         scores, routers, rows_through = _padded(model, inner, sequences, rules, temperature, options)
     state_of(inner).long = None

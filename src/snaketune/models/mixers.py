@@ -75,7 +75,7 @@ def _mixed(mixer: Any, forward: Any, current: Callable[[], Paths | None], *argum
 
     dtype = product_dtype(hidden)
     trial = partial(_prove, mixer, own, hidden, dtype)
-    if delta_rule.may_take(mixer) and fast_paths.proved(delta_rule.NAME, (type(mixer), dtype), trial):
+    if delta_rule.may_take(mixer) and fast_paths.proved(delta_rule.NAME, (type(mixer).__name__, dtype), trial):
         fast_paths.taken[delta_rule.NAME] += 1
         return _on_runs(mixer, own, paths, hidden)
     fast_paths.taken[NAME] += 1

@@ -35,7 +35,7 @@ def heaviest(schedule: Schedule) -> Load | None:
     loads = []
     for sequences in map(schedule.sequences_of, range(schedule.steps)):
         tokens, (_, shared) = sum(len(each.ids) for each in sequences), tree.sort([each.ids for each in sequences])
-        loads.append((tokens, tokens - sum(shared), sum(np.count_nonzero(each.trained) for each in sequences)))
+        loads.append((tokens, tokens - sum(shared), sum(int(each.trained.sum()) for each in sequences)))
     return Load(*np.max(loads, 0).tolist())
 
 

@@ -67,8 +67,9 @@ class Cache:
                 fast_paths.taken[name] += 1
                 way = fast
                 break
+        keys, values = self.layers[layer]
         with torch.autocast(query.device.type, enabled=False):
-            return way(query, *self.layers[layer], call).reshape(len(query), 1, query.shape[1], -1)
+            return way(query, keys, values, call).reshape(len(query), 1, query.shape[1], -1)
 
     def by_flash(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: Call) -> torch.Tensor:
         states = query.contiguous(), keys.flatten(0, 1), values.flatten(0, 1)
@@ -77,7 +78,8 @@ class Cache:
         return torch.ops.aten._flash_attention_forward(*states, *spans, 0.0, False, False, **options)[0]
 
     def by_mask(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: Call) -> torch.Tensor:
-        return scaled_dot_product_attention(*self._grouped(query, keys, values, call), scale=call.scale)
+        grouped, keys, values, seen = self._grouped(query, keys, values, call)
+        return scaled_dot_product_attention(grouped, keys, values, seen, scale=call.scale)
 
     def by_formula(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: Call) -> torch.Tensor:
         grouped, keys, values, seen = self._grouped(query, keys, values, call)
