@@ -24,7 +24,7 @@ def test_show_marks_the_trained_tokens(workspace, capsys):
 def test_check_loads_no_weights_and_predicts_the_run(workspace, capsys):
     weights = Path("base/model.safetensors").rename("aside")
     workspace.write(models={"m": model({"max_steps": 5})})
-    assert main(["check", "--gpu-gb", "1"]) == 0
+    assert main(["check", "--gpu-gb", "0.5"]) == 0
     said = capsys.readouterr().out
     assert all(words in said for words in ("48 rows read", "p99", "5 steps of 8 rows", "does not fit", "models/m"))
     weights.rename("base/model.safetensors")

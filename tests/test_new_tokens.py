@@ -1,6 +1,5 @@
 """Tokens that the base lacks get rows, which train and go wherever the model goes."""
 
-import json
 from pathlib import Path
 
 import families
@@ -14,7 +13,6 @@ from workspaces import crash, model
 
 from snaketune.errors import UserError
 from snaketune.models import adapters, hardware, loading, vocabulary
-from snaketune.tokens import prepare
 from snaketune.training import start
 
 MODES = {"full": {}, "lora": {"lora": {"r": 4}}, "qlora": {"lora": {"r": 4}, "quantize": "nf4"}}
@@ -25,25 +23,21 @@ FIRST = tiny.VOCABULARY
 SLOW = pytest.mark.slow
 
 
+def fill_the_vocabulary():
+    """So that the next token needs a new row."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([f"<spare{number}>" for number in range(len(tokenizer), FIRST)])
+    tokenizer.save_pretrained("base")
+
+
 @pytest.fixture
-def tokens(workspace, monkeypatch):
-    """For each model, the tokens that its tokens stage adds. The rows use them in questions and in replies."""
-    added, own = {}, prepare.tokenize
-
-    def tokenize(name, spec, tokenizer, *others):
-        tokenizer.add_tokens([f"<spare{number}>" for number in range(len(tokenizer), FIRST)] + added[name])
-        ids = sorted(tokenizer.convert_tokens_to_ids(added[name]))
-        summary = own(name, spec, tokenizer, *others) | {"added_token_ids": ids}
-        (others[-1] / "summary.json").write_text(json.dumps(summary))
-        return summary
-
-    monkeypatch.setattr(prepare, "tokenize", tokenize)
+def tagged_rows(workspace):
+    fill_the_vocabulary()
     rows = tiny.rows()
     for row in rows:
         row["messages"][1]["content"] += "<ASK>"
         row["messages"][2]["content"] = f"<SAY>{row['messages'][2]['content']}<END>"
     tiny.write_rows(Path("chat.jsonl"), rows)
-    return added
 
 
 def assert_all_agree(workspace, mode):
@@ -73,10 +67,10 @@ def moved_rows(released, rows):
         *(pytest.param(*each, marks=SLOW) for each in [("full", False), ("lora", True), ("qlora", False)]),
     ],
 )
-def test_new_rows_train_resume_and_load_with_plain_libraries(workspace, tokens, at_step, mode, tied):
+def test_new_rows_train_resume_and_load_with_plain_libraries(workspace, tagged_rows, at_step, mode, tied):
     tiny.save(Path("base"), tie_word_embeddings=tied)
-    tokens["whole"] = tokens["m"] = ["<ASK>", "<SAY>"]
-    spec = model({"save_steps": 2}, **MODES[mode])
+    fill_the_vocabulary()
+    spec = model({"save_steps": 2}, new_tokens=["<ASK>", "<SAY>"], **MODES[mode])
     workspace.build(models={"whole": spec})
     at_step(4, crash)
     with pytest.raises(KeyboardInterrupt):
@@ -98,9 +92,11 @@ def test_new_rows_train_resume_and_load_with_plain_libraries(workspace, tokens, 
         pytest.param({"r": 4, "modules_to_save": ["embed_tokens", "lm_head"]}, None, marks=SLOW),
     ],
 )
-def test_a_child_keeps_its_parents_rows_and_adds_its_own(workspace, tokens, parent, child):
-    tokens |= {"first": ["<SAY>"], "m": ["<END>", "<ASK>"]}
-    models = {"first": model(lora=parent), "m": model({"learning_rate": 1e-6}, parent="first", lora=child)}
+def test_a_child_keeps_its_parents_rows_and_adds_its_own(workspace, tagged_rows, parent, child):
+    models = {
+        "first": model(lora=parent, new_tokens=["<SAY>"]),
+        "m": model({"learning_rate": 1e-6}, parent="first", lora=child, new_tokens=["<END>", "<ASK>"]),
+    }
     releases = STAGES["releases"] | {"first": {"model": "first"}}
     workspace.build(models=models, evals=STAGES["evals"], releases=releases)
     released, earlier = (
@@ -114,10 +110,11 @@ def test_a_child_keeps_its_parents_rows_and_adds_its_own(workspace, tokens, pare
 
 @pytest.mark.parametrize("family", ["gemma4", pytest.param("qwen35", marks=SLOW)])
 @pytest.mark.parametrize("mode", ["lora", pytest.param("full", marks=SLOW)])
-def test_rows_grow_in_every_table_of_a_model_with_towers(workspace, tokens, family, mode):
+def test_rows_grow_in_every_table_of_a_model_with_towers(workspace, tagged_rows, family, mode):
     families.save("base", family)
-    tokens["m"] = ["<ASK>", *(f"<unused{number}>" for number in range(families.ROWS - FIRST)), "<SAY>"]
-    workspace.build(models={"m": model({"max_steps": 2}, **MODES[mode])}, **STAGES)
+    fill_the_vocabulary()
+    tokens = ["<ASK>", *(f"<unused{number}>" for number in range(families.ROWS - FIRST)), "<SAY>"]
+    workspace.build(models={"m": model({"max_steps": 2}, new_tokens=tokens, **MODES[mode])}, **STAGES)
     moved = moved_rows(assert_all_agree(workspace, mode), families.ROWS + 2)
     assert len(moved) == (3 if family == "gemma4" else 2)
     assert all({FIRST, families.ROWS + 1} <= set(rows) for rows in moved)
@@ -147,8 +144,8 @@ def test_half_of_a_tied_pair_cannot_be_saved_beside_new_tokens(tmp_path):
 @SLOW
 @pytest.mark.parametrize("lora", [None, {}])
 @pytest.mark.parametrize("method", ["grpo", "dpo", "reward"])
-def test_references_and_judges_know_the_new_tokens_too(workspace, tokens, method, lora):
-    tokens["m"], train, more = ["<ASK>", "apple"], {"max_steps": 2}, {}
+def test_references_and_judges_know_the_new_tokens_too(workspace, tagged_rows, method, lora):
+    train, more = {"max_steps": 2}, {}
     if method == "grpo":
         Path("mine.py").write_text(
             "def length(completion_ids, **_):\n    return [sum(ids) for ids in completion_ids]\n"
@@ -159,5 +156,6 @@ def test_references_and_judges_know_the_new_tokens_too(workspace, tokens, method
         for row in rows:
             row["chosen"][0]["content"] += "<ASK>"
         tiny.write_rows(Path("chat.jsonl"), rows)
-    workspace.build(models={"m": model(train, method=method, lora=lora, **more)}, releases=STAGES["releases"])
+    spec = model(train, method=method, lora=lora, new_tokens=["<ASK>", "apple"], **more)
+    workspace.build(models={"m": spec}, releases=STAGES["releases"])
     assert workspace.read("releases/r/config.json")["vocab_size"] == FIRST + 1
