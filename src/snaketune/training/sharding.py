@@ -30,7 +30,8 @@ def shard(model: Any, device: torch.device, dtype: torch.dtype = torch.float32) 
 def _receive(tensor: torch.Tensor, device: torch.device) -> None:
     """The first rank's values, in the same object, so that tied weights stay tied."""
     values = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device)
-    torch.distributed.broadcast(values := values.contiguous(), 0)
+    values = values.contiguous()
+    torch.distributed.broadcast(values.detach(), 0)  # the backend may hold on to what it is given, which bars a swap
     if isinstance(tensor, torch.nn.Parameter):
         values = torch.nn.Parameter(values, tensor.requires_grad)
     vars(values).update(vars(tensor))
