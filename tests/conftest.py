@@ -14,6 +14,13 @@ from snaketune.training.stepwise import Stepwise
 
 torch.set_num_threads(1)
 
+LONG = ("test_staleness", "test_slurm", "test_simulated_cards", "test_interruptions", "test_submit")
+
+
+def pytest_collection_modifyitems(items):
+    """Files with long tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: (*LONG, item.path.stem).index(item.path.stem))
+
 
 @pytest.fixture(autouse=True)
 def no_path_is_proved_yet():

@@ -5,6 +5,7 @@ is documented, and not that a card's kernel does what is documented.
 """
 
 import contextlib
+import warnings
 from types import SimpleNamespace
 
 from simulated_card import attention, device  # isort: skip
@@ -64,6 +65,12 @@ for op, run in {
 }.items():
     device.LIB.impl(op.default, device.kernel(op.default, run), device.KEY)
 device.LIB.impl(aten.addmm.dtype_out, _add_product_in_fp32, device.KEY)
+
+# Experts count their tokens with this. A card takes whole numbers, and a CPU does not.
+_counts = torch.library.Library("aten", "IMPL")
+_histogram = device.kernel(aten.histc.default, lambda values, *bins: values.float().histc(*bins).to(values.dtype))
+with warnings.catch_warnings(action="ignore"):
+    _counts.impl(aten.histc.default, _histogram, device.KEY, allow_override=True)
 
 # bitsandbytes' CUDA kernels, as single operators that run its CPU ones.
 _four_bits = torch.library.Library("bitsandbytes", "IMPL")

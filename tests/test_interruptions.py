@@ -19,7 +19,7 @@ def newest(workspace):
 
 @pytest.mark.parametrize(
     ("method", "kills"),
-    [("sft", 2), ("grpo", 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in (("sft", 20), ("grpo", 4)))],
+    [("sft", 2), *(pytest.param(*case, marks=pytest.mark.slow) for case in (("sft", 20), ("grpo", 4)))],
 )
 def test_a_run_killed_at_random_ends_with_the_bytes_of_an_unbroken_one(workspace, method, kills):
     spec = model({"max_steps": 25 * kills + 50, "save_steps": 2, "save_total_limit": 2}, lora={"lora_dropout": 0.1})

@@ -19,7 +19,7 @@ from snaketune.workflow import cards
         ("fsdp", {}),
         pytest.param("ddp", {"lora": {}, "quantize": "nf4"}, marks=pytest.mark.slow),
         pytest.param("fsdp", {"lora": {}}, marks=pytest.mark.slow),
-        ("ddp", {"method": "grpo", "rewards": ["word_count"], "lora": {}}),
+        pytest.param("ddp", {"method": "grpo", "rewards": ["word_count"], "lora": {}}, marks=pytest.mark.slow),
         pytest.param("ddp", {"method": "dpo"}, marks=pytest.mark.slow),
         pytest.param("fsdp", {"method": "dpo", "lora": {}}, marks=pytest.mark.slow),
         pytest.param("ddp", {"method": "kto", "lora": {}}, marks=pytest.mark.slow),

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parent
-ON_ANY_CARD = ["card", "test_generation.py"]
 ON_AN_H100 = ["test_kernels.py", "test_stock_sft.py", "test_passes.py"]
 
 
@@ -19,11 +18,11 @@ def simulated(simulator, card):
 @pytest.mark.parametrize(
     ("card", "tests"),
     [
-        ("H100", ON_ANY_CARD),
+        ("H100", ["card", "test_generation.py"]),
         ("H100", ON_AN_H100),
-        ("A100", ["card"]),
-        ("T4", ON_ANY_CARD),
-        pytest.param("T4", ON_AN_H100, marks=pytest.mark.slow),
+        ("T4", ["card"]),
+        pytest.param("A100", ["card"], marks=pytest.mark.slow),
+        pytest.param("T4", ["test_generation.py", *ON_AN_H100], marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -170,7 +170,7 @@ def test_keys_of_released_configs_never_change(tmp_path, monkeypatch):
 
 def test_a_newer_stage_version_retrains_nothing_and_says_how_to(workspace, monkeypatch):
     workspace.build()
-    monkeypatch.setitem(stamps.VERSIONS, "datasets", 2)
+    monkeypatch.setitem(stamps.VERSIONS, "datasets", stamps.VERSIONS["datasets"] + 1)
     assert workspace.build() == []
     assert "snaketune run --force datasets/chat" in workflow.plan().notices[0]
 

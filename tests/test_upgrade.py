@@ -138,7 +138,7 @@ def lost(body, owner):
         names = [node.name] if hasattr(node, "name") else [each.id for each in targets if isinstance(each, ast.Name)]
         for name in (name for name in names if not name.startswith("_") or name == "__init__"):
             if not hasattr(owner, name):
-                if name not in getattr(owner, "__annotations__", ()):
+                if not any(name in getattr(each, "__annotations__", ()) for each in getattr(owner, "__mro__", [owner])):
                     yield f"{owner.__name__}.{name}"
             elif isinstance(node, ast.ClassDef):
                 yield from lost(node.body, getattr(owner, name))
