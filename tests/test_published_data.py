@@ -165,6 +165,11 @@ def test_where_keeps_rows_with_those_values_and_counts_the_rest(where, kept):
     assert prepare.describe(summary) == [f"6 rows read: {len(kept)} train, 0 test, {6 - len(kept)} left out by `where`"]
 
 
+def test_where_matches_a_word_however_it_was_typed():
+    rows = [{"prompt": f"{word}?", "language": word} for word in ("en", "EN", " En. ", "ｅｎ", "end", "de")]
+    assert [row["language"] for row in of_rows(rows, where={"language": "en"})[0]] == ["en", "EN", " En. ", "ｅｎ"]
+
+
 @pytest.mark.parametrize(
     ("where", "words"), [({"rewrad": 1}, "where.rewrad: .*Did you mean 'reward'"), ({"reward": 2}, "reward has 0, 1")]
 )

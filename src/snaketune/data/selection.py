@@ -1,5 +1,6 @@
 """A dataset's `where:`, which keeps the source's rows that have the given values."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -46,13 +47,19 @@ class Selection:
             raise UserError(f"datasets.{self.name}.where: no row has {wanted}. Ask for values that occur: {found}.")
 
 
+def _plain(value: Any) -> str:
+    """Without what varies among typists: letter case, full-width forms, outer spaces and a closing full stop."""
+    text = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip().casefold()
+    return text.removesuffix(".") or text
+
+
 def _same(value: Any, wanted: Any) -> bool:
     """A table's cells are all text, so 1 is also `1.0`, `1,0` and ` 1`, and true is also `TRUE` and `1`."""
-    text = "" if value is None else str(value).strip()
+    text = _plain(value)
     if wanted is None or isinstance(wanted, str):
-        return (text.lower() if isinstance(value, bool) else text) == (wanted or "").strip()
-    if text.lower() in ("true", "false"):
-        return (text.lower() == "true") == wanted
+        return text == _plain(wanted)
+    if text in ("true", "false"):
+        return (text == "true") == wanted
     if len(text.partition(",")[2]) != 3:  # 1,000 may be a thousand
         text = text.replace(",", ".")
     try:
