@@ -33,6 +33,7 @@ QUICK = {
     "JambaForCausalLM",
     "Llama4ForConditionalGeneration",
     "Mamba2ForCausalLM",
+    "ProphetNetForCausalLM",
     "Qwen3VLMoeForConditionalGeneration",
     "Qwen2AudioForConditionalGeneration",
     "Blip2ForConditionalGeneration",

@@ -40,6 +40,8 @@ class State:
     long: torch.Tensor | None = None
     positions: torch.Tensor | None = None
     laid_out: bool = False
+    pads: bool = True
+    """False for a model whose numbers change with the padding after a row."""
 
     def begin(self, laid_out: bool, positions: torch.Tensor | None = None, long: Any = None, paths: Any = None) -> None:
         """A pass with a layout goes through snaketune's attention, and any other through the model's own."""
@@ -145,7 +147,10 @@ def log_probs(
         scores, routers = result if balance else (result, ())
         rows_through = tree.rows_through
     else:
-        scores, routers, rows_through = _padded(model, inner, sequences, rules, temperature, options)
+        batches = [sequences] if state_of(inner).pads else [[each] for each in sequences]
+        scores, routers, rows_through = _joined(
+            [_padded(model, inner, each, rules, temperature, options) for each in batches]
+        )
     state_of(inner).long = None
     if not balance or not (routing := experts.routing(routers, on(model, rows_through), inner.config)):
         return Scores(scores)
@@ -182,6 +187,14 @@ def _padded(
     logits = logits if temperature == 1 else logits / temperature
     scores = -torch.nn.functional.cross_entropy(logits, on(model, targets), reduction="none")
     return scores, getattr(output, "router_logits", None), real
+
+
+def _joined(parts: list[tuple[torch.Tensor, Any, np.ndarray]]) -> tuple[torch.Tensor, Any, np.ndarray]:
+    if len(parts) == 1:
+        return parts[0]
+    scores, routers, real = zip(*parts, strict=True)
+    layers = zip(*(each or () for each in routers), strict=True)
+    return torch.cat(scores), [torch.cat([each.flatten(0, -2) for each in layer]) for layer in layers], np.hstack(real)
 
 
 def passes(

@@ -20,7 +20,7 @@ from snaketune.terminal import say
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
 
-NAME = "shared prefixes"
+NAME, PADDING = "shared prefixes", "padded batches"
 CHECKED_TOKENS = 96
 SAMPLED = 1024
 """Values compared in each gradient."""
@@ -84,7 +84,11 @@ def _choose(model: Any, sample: list[Tokens], training: Hardware | None, balance
         fast_paths.taken[NAME] += 1
         return True
     _fall_back(model, with_tree)
-    if reason := fault(share=False, fuse=True):
+    if (reason := fault(share=False, fuse=True)) and (with_padding := fault(share=False, fuse=False)):
+        forward.state_of(model).pads = False
+        fast_paths.drop(PADDING, with_padding)
+        reason = fault(share=False, fuse=True)
+    if reason:
         fused.remove(model)
         fast_paths.taken.clear()
         fast_paths.drop(fused.NAME, reason)

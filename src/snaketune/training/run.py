@@ -14,7 +14,7 @@ import torch
 
 from snaketune.config import Config
 from snaketune.errors import UserError, first_line
-from snaketune.models import adapters, allocator, fast_paths, hardware, in_place, loading, suitability
+from snaketune.models import adapters, allocator, fast_paths, forward, hardware, in_place, loading, suitability
 from snaketune.stages import signals, store
 from snaketune.stages.files import LOGS, RESULTS, read_json, write_json, write_text
 from snaketune.terminal import count, say
@@ -120,7 +120,8 @@ def prepared(
         _tell(estimates[-1], spec.setting("activation_checkpointing"))
     if trainer.share and device.device.type == "cpu" and arguments.world_size == 1 and not spec.stochastic_rounding:
         trainer.buffers = in_place.Buffers(model)
-    trainer.pass_size = estimate.tokens_per_pass if trainer.share else spec.setting("per_device_train_batch_size")
+    padded_rows = spec.setting("per_device_train_batch_size") if forward.state_of(model).pads else 1
+    trainer.pass_size = estimate.tokens_per_pass if trainer.share else padded_rows
     trainer.guard(trainee, checkpoint, spec.save_minutes)
     if device.device.type == "cpu":
         allocator.keep_freed_memory()

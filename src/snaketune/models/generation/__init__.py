@@ -57,6 +57,7 @@ def _answer(model: Any, request: Request, rows: list[int], count: int, ways: pro
         Slots(model, request, sorted(rows, key=lambda row: list(request.prompts[row])), count, ways.replayed).run()
         return
     size = min(count, PLAIN_ROWS_ON_A_CARD if model.device.type == "cuda" else PLAIN_ROWS)
+    size = size if forward.state_of(model).pads else 1
     for batch in (rows[first : first + size] for first in range(0, len(rows), size)):
         for part in [[row] for row in batch] if _crosses(model, request, batch) else [batch]:
             _own_generate(model, request, part)
