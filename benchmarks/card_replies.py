@@ -74,7 +74,7 @@ def main(side: str, count: int) -> None:
         began = time.perf_counter()
         try:
             answer(prompts, limits)
-            results[label] = {"seconds": [time.perf_counter() - began], "tokens": sum(limits)}
+            results[label] = {"seconds": [time.perf_counter() - began], "tokens": [sum(limits)]}
         except torch.OutOfMemoryError:
             results[label] = {"error": "out of memory"}
         Path(f"replies-{side}.json").write_text(json.dumps({"generation": results}))

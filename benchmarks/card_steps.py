@@ -65,6 +65,7 @@ def ours(name: str, clock: Any) -> dict[str, Any]:
         trainer.add_callback(clock)
         trainer.train()
     return {
+        "tokens": [sum(len(each.ids) for each in schedule.sequences_of(step)) for step in range(schedule.steps)],
         "token_ratio": trainer.history.tokens / trainer.history.tokens_computed,
         "estimated_bytes": estimates[-1].total - memory.RUNTIME,
         "estimate": f"{estimates[-1]}, in passes of {trainer.pass_size}",
@@ -85,8 +86,7 @@ def stock(name: str, settings: dict[str, Any], clock: Any, base: Callable[[], An
         loading = {"dtype": half if lora else torch.float32} | settings.get("model_init_kwargs", {})
         settings["model_init_kwargs"] = loading
     job = {"base": base() if base else "base", "rows": rows, "steps": schedule.steps, "settings": settings}
-    stock_trl.train(job | {"lora": None if base else lora}, clock)
-    return {}
+    return {"tokens": stock_trl.tokens_by_step(stock_trl.train(job | {"lora": None if base else lora}, clock))}
 
 
 def trl_settings() -> dict[str, dict[str, Any]]:

@@ -82,18 +82,24 @@ def tested(parts: Parts, files: list[str]) -> dict[str, Any]:
     return found
 
 
-def best(settings: dict[str, Any]) -> dict[str, Any] | None:
-    """The quickest setting that ran."""
-    timed = {label: found["seconds"] for label, found in settings.items() if "seconds" in found}
-    means = {label: statistics.mean(seconds[WARM_UP:] or seconds) for label, seconds in timed.items()}
+def mean(found: dict[str, Any], key: str) -> float:
+    values = found.get(key, [1])  # a setting that failed has no tokens
+    return statistics.mean(values[WARM_UP:] or values)
+
+
+def best(settings: dict[str, Any], tokens: float) -> dict[str, Any] | None:
+    """The quickest setting that ran, and its seconds for so many tokens: packing makes steps of another size."""
+    timed = {label: found for label, found in settings.items() if "seconds" in found}
+    means = {label: mean(found, "seconds") * tokens / mean(found, "tokens") for label, found in timed.items()}
     return {"setting": (label := min(means, key=means.__getitem__)), "seconds": means[label]} if means else None
 
 
 def compared(sides: dict[str, dict[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for work, settings in sides["snaketune"].items():
-        if own := best(settings):
-            others = {side: best(each.get(work, {})) for side, each in sides.items() if side != "snaketune"}
+        tokens = max(mean(each, "tokens") for each in settings.values())
+        if own := best(settings, tokens):
+            others = {side: best(each.get(work, {}), tokens) for side, each in sides.items() if side != "snaketune"}
             beside = {
                 side: each | {"speed_up": each["seconds"] / own["seconds"]} for side, each in others.items() if each
             }

@@ -13,6 +13,7 @@ from dry_card import device  # isort: skip
 import argparse
 import contextlib
 import gc
+import statistics
 import tempfile
 from collections import Counter
 from typing import Any
@@ -58,7 +59,7 @@ def _counted(region: regions.Region, *arguments: Any) -> Any:
     return results
 
 
-def line(name: str, side: str, sums: Counter[str], steps: int, peak: int) -> list[str]:
+def line(name: str, side: str, sums: Counter[str], steps: float, peak: int) -> list[str]:
     operators, seconds = sums["operators"] / steps, sums["seconds"] / steps
     counts = [operators, sums["attention"] / steps, sums["waits"] / steps, 1000 * seconds]
     fused = [operators - sums["fewer"] / steps, 1000 * (seconds - sums["sooner"] / steps)]
@@ -74,6 +75,7 @@ def main() -> None:
     regions.Region.__call__ = _counted  # type: ignore[method-assign, assignment]
     trl.trainer.utils._use_triton = lambda _: True  # as on a card, its output layer runs at trained tokens only
     lines = [["Work", "Side", "Operators", "Attention", "Waits", "ms", "Operators, fused", "ms, fused", "Peak GB"]]
+    sizes: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         card_steps.enter(Path(folder), "1.7B", options.steps, hollow=True)
         for name, label, trial in (*card_steps.trials("snaketune"), *card_steps.trials("trl")):
@@ -81,8 +83,11 @@ def main() -> None:
                 gc.collect()
                 torch.cuda.reset_peak_memory_stats()
                 found = trial(meter := Meter())
-                side = f"snaketune, token ratio {found['token_ratio']:.2f}" if found else f"TRL {label}"
-                lines.append(line(name, side, meter.sums, options.steps - 1, torch.cuda.max_memory_allocated()))
+                side = f"snaketune, token ratio {found['token_ratio']:.2f}" if label == "defaults" else f"TRL {label}"
+                # Packing makes steps of another size, so all are counted in snaketune's.
+                size = sizes.setdefault(name, statistics.mean(found["tokens"][1:]))
+                steps = sum(found["tokens"][1:]) / size
+                lines.append(line(name, side, meter.sums, steps, torch.cuda.max_memory_allocated()))
     print(table([lines[0], *sorted(lines[1:], key=lambda each: options.work.index(each[0]))]))
 
 

@@ -60,11 +60,17 @@ def train(job: dict[str, Any], clock: Any) -> Any:
         others["reward_funcs"] = arbitrary
     rows = Dataset.from_list(job["rows"])
     trainer = Trainer(job["base"], args=settings, train_dataset=rows, callbacks=[clock], **others)
-    if job["settings"].get("packing"):  # the same rows in the same number of optimizer steps
+    if packing := job["settings"].get("packing"):  # the same rows in as many optimizer steps, or in fewer
         settings.gradient_accumulation_steps = -(-len(trainer.train_dataset) // job["steps"])
     trainer.train()
-    assert trainer.state.global_step == job["steps"], trainer.state.global_step
+    assert packing or trainer.state.global_step == job["steps"], trainer.state.global_step
     return trainer
+
+
+def tokens_by_step(trainer: Any) -> list[int]:
+    lengths = [len(ids) for ids in trainer.train_dataset["input_ids"]]
+    rows = trainer.args.per_device_train_batch_size * trainer.args.gradient_accumulation_steps
+    return [sum(lengths[first : first + rows]) for first in range(0, len(lengths), rows)]
 
 
 def main(job: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -73,6 +74,14 @@ def test_doctor_says_why_a_card_is_idle(idle_card, monkeypatch, capsys):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a card")
 def test_gpu_check_refuses_a_machine_without_a_card(workspace):
     assert "no torch that can use a card" in workspace.run(sys.executable, str(CHECK), "--wheels=none", fails=True)
+
+
+def test_gpu_check_compares_the_same_tokens_though_packing_takes_fewer_steps():
+    ours = {"defaults": {"seconds": [9, 9, 1, 1], "tokens": [100] * 4}}
+    packing, plain = {"seconds": [9, 9, 3], "tokens": [125, 125, 150]}, {"seconds": [9, 9, 3, 2], "tokens": [100] * 4}
+    theirs = {"packing": packing, "4x4": plain, "16x1": {"error": "out of memory"}}
+    found = runpy.run_path(str(CHECK))["compared"]({"snaketune": {"spider": ours}, "trl": {"spider": theirs}})["spider"]
+    assert (found["beside"]["trl"], found["met"]) == ({"setting": "packing", "seconds": 2, "speed_up": 2}, False)
 
 
 @pytest.mark.slow
