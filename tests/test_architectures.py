@@ -40,6 +40,7 @@ QUICK = {
     "T5ForConditionalGeneration",
     "XLNetLMHeadModel",
 }
+QUICK_ADAPTERS = {"MambaForCausalLM", "MarianForCausalLM", "PhimoeForCausalLM", "RobertaForCausalLM"}
 ONE_PLAIN_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1, "warmup_steps": 0}
 """It takes each gradient from its weight, so the saved model shows the gradients."""
 TOLERANCE = 1e-3
@@ -173,8 +174,10 @@ def test_a_step_equals_plain_transformers_or_check_refuses_with_the_cause(worksp
         outcomes[f"not shared, {reason}"].append(name)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", architectures.NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in QUICK_ADAPTERS else pytest.mark.slow) for name in architectures.NAMES],
+)
 def test_an_adapter_trains_and_its_release_has_every_tensor_and_gives_the_same_replies(workspace, name):
     base, kind = without_weights(workspace, name, lora={"r": 2}), getattr(transformers, name)
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.tuners.tuners_utils import check_target_module_exists
+from peft.tuners.tuners_utils import _check_lora_target_modules_mamba, check_target_module_exists
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from transformers.pytorch_utils import Conv1D
 
@@ -42,8 +42,12 @@ def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None, ne
             tied = head.weight is model.get_input_embeddings().weight
             head_name = next(name for name, module in model.named_modules() if module is head)
             settings["trainable_token_indices"] = stops if tied else {head_name: stops}
-        if apart := [name for name, _ in model.named_modules() if name in reach.of(model).apart]:
-            settings["exclude_modules"] = _excluding(apart, settings.get("exclude_modules"))
+        apart = [name for name, _ in model.named_modules() if name in reach.of(model).apart]
+        if settings["target_modules"] == "all-linear" and (unfit := _unfit(model)):
+            say(f"LoRA cannot adapt this model's {', '.join(sorted({name.rpartition('.')[2] for name in unfit}))}")
+            apart += unfit
+        if apart:
+            settings["exclude_modules"] = _excluding(apart, settings.get("exclude_modules"), _namesakes(model))
         with torch.device("meta" if model.device.type == "meta" else "cpu"):
             adapted = get_peft_model(model, LoraConfig(**kind, **settings))
     except (ValueError, TypeError, re.error) as error:
@@ -58,7 +62,8 @@ def _check(model: Any, head: Any, settings: dict[str, Any]) -> None:
     modules = dict(model.named_modules())
     text = {name: module for name, module in modules.items() if not reach.of(model).misses(name)}
     linear = [name for name, m in text.items() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
-    choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+    unfit = set(_unfit(model))
+    choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear if name not in unfit}))
     # PEFT takes the names that experts have in a checkpoint for the stacked weights that they become.
     converted = LoraConfig(**copy.deepcopy(settings))
     convert_peft_config_for_transformers(converted, model, None)
@@ -77,6 +82,8 @@ def _check(model: Any, head: Any, settings: dict[str, Any]) -> None:
                 raise UserError(f"lora.{key}: '{pattern}' matches no layer. List some of: {choices}.")
             if key == "target_modules" and any(modules[name] is head for name in matched):
                 raise UserError(f"lora.{key}: '{pattern}' is the output layer. Put it in `modules_to_save` instead.")
+            if key == "target_modules" and unfit.intersection(matched) and not settings.get("exclude_modules"):
+                raise UserError(f"lora.{key}: '{pattern}' is a layer that LoRA cannot adapt. List some of: {choices}.")
             if key != "exclude_modules" and matched and not text.keys() & matched:
                 say(f"warning: lora.{key}: '{pattern}' matches only layers that text never reaches, which do not train")
     weights = [name for name, _ in model.named_parameters()]
@@ -88,10 +95,36 @@ def _check(model: Any, head: Any, settings: dict[str, Any]) -> None:
         )
 
 
-def _excluding(apart: Sequence[str], given: str | list[str] | None) -> str:
+@torch.no_grad()
+def _unfit(model: Any) -> list[str]:
+    """Linear layers that PEFT refuses, and those that do more than a product, such as some routers."""
+
+    def fits(name: str, layer: torch.nn.Linear) -> bool:
+        try:
+            _check_lora_target_modules_mamba(usual, model, name.rpartition(".")[2])
+            if type(layer).forward is torch.nn.Linear.forward or hasattr(layer.weight, "quant_state"):
+                return True
+            return layer(layer.weight.new_zeros(3, layer.in_features)).shape == (3, layer.out_features)
+        except (ValueError, RuntimeError, AttributeError, TypeError):
+            return False
+
+    usual, text = LoraConfig(), (each for each in model.named_modules() if not reach.of(model).misses(each[0]))
+    return [name for name, layer in text if isinstance(layer, torch.nn.Linear) and not fits(name, layer)]
+
+
+def _namesakes(model: Any) -> list[str]:
+    """PEFT may shorten a tower's layer `mlp.0` to `0`, which then also names the first of the text's blocks."""
+    numbered = [(name, layer) for name, layer in model.named_modules() if name.rpartition(".")[2].isdigit()]
+    if not any(isinstance(layer, torch.nn.Linear) and reach.of(model).misses(name) for name, layer in numbered):
+        return []
+    blocks = {name.rpartition(".")[0] for name, layer in numbered if any(layer.children())}
+    return [rf"{re.escape(name)}\.\d+" for name in sorted(blocks) if not reach.of(model).misses(name)]
+
+
+def _excluding(apart: Sequence[str], given: str | list[str] | None, others: Sequence[str]) -> str:
     """One pattern for what the user excludes and what text does not reach."""
     theirs = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given or ()]
-    return "|".join([*theirs, *(rf"{re.escape(part)}(\..*)?" for part in apart)])
+    return "|".join([*theirs, *others, *(rf"{re.escape(part)}(\..*)?" for part in apart)])
 
 
 def _name_targets(adapted: Any, model: Any) -> None:

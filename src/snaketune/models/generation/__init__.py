@@ -3,12 +3,10 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import GenerationConfig
 
 from snaketune.models import forward, hardware, long_rows, shapes
-from snaketune.models.generation import proof
+from snaketune.models.generation import proof, stock
 from snaketune.models.generation.slots import Request, Slots, width_for
 from snaketune.models.loading import causal_model
 from snaketune.models.sampling import Sampler
@@ -57,10 +55,11 @@ def _answer(model: Any, request: Request, rows: list[int], count: int, ways: pro
         Slots(model, request, sorted(rows, key=lambda row: list(request.prompts[row])), count, ways.replayed).run()
         return
     size = min(count, PLAIN_ROWS_ON_A_CARD if model.device.type == "cuda" else PLAIN_ROWS)
-    size = size if forward.state_of(model).pads else 1
+    form = stock.form_of(model, request.prompts[rows[0]], request.stops)
+    size = size if form.batched and forward.state_of(model).pads else 1
     for batch in (rows[first : first + size] for first in range(0, len(rows), size)):
         for part in [[row] for row in batch] if _crosses(model, request, batch) else [batch]:
-            _own_generate(model, request, part)
+            _own_generate(model, request, part, form.cached)
 
 
 def _crosses(model: Any, request: Request, rows: list[int]) -> bool:
@@ -91,30 +90,18 @@ def _bands(model: Any, request: Request, rows: list[int]) -> Iterator[tuple[list
         yield band, count
 
 
-def _own_generate(model: Any, request: Request, rows: list[int]) -> None:
+def _own_generate(model: Any, request: Request, rows: list[int], cached: bool) -> None:
     prompts, limits = [request.prompts[row] for row in rows], [request.limits[row] for row in rows]
-    width, padding = max(map(len, prompts)), min(request.stops)
-    ids = np.array([[padding] * (width - len(prompt)) + list(prompt) for prompt in prompts])
-    real = np.array([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    greedy = GenerationConfig(
-        max_new_tokens=max(limits),
-        do_sample=False,
-        use_cache=True,
-        eos_token_id=sorted(request.stops),
-        pad_token_id=padding,
-    )
     replies = [request.replies[row] for row in rows]
 
-    def leave_only_the_pick(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    def pick(logits: torch.Tensor) -> torch.Tensor:
         texts = list(zip(prompts, replies, strict=True))
         picked = request.sampler.pick(logits, rows, texts) if request.sampler else logits.argmax(-1)
         for row, reply, limit, token in zip(rows, replies, limits, picked.tolist(), strict=True):
             if len(reply) < limit and not (reply and reply[-1] in request.stops):
                 reply.append(token)
                 request.heard(row, [token])
-        return torch.full_like(logits, -torch.inf).scatter_(1, picked[:, None], 0)
+        return picked
 
-    forward.state_of(model).begin(False)
-    inputs = {"input_ids": forward.on(model, ids), "attention_mask": forward.on(model, real)}
-    model.generate(**inputs, generation_config=greedy, logits_processor=[leave_only_the_pick])
+    stock.run(model, prompts, max(limits), request.stops, cached, pick)
     request.advance(sum(map(len, prompts)) + sum(limits))
