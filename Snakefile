@@ -1,60 +1,31 @@
 """Raw data -> splits -> tokens -> models -> evaluations -> releases -> report and Hub.
 
 Each stage of config/config.yaml is a rule of its own. A rule's output is a marker that stands for its folder under
-results/; docs/architecture.md says why.
+results/; docs/architecture.md says why, and docs/own-rules.md how to add rules of your own.
 """
 
 from snaketune.workflow.driver import Driver
 
-driver = Driver(workflow)
-
-
-localrules:
-    all,
-    datasets,
-    models,
-    evals,
-    releases,
+driver = Driver.of_workflow(workflow)
 
 
 rule all:
     default_target: True
+    localrule: True
     input:
-        driver.all_done("report", "releases", "pushes"),
+        driver.target(),
 
 
-rule datasets:
-    input:
-        driver.all_done("datasets"),
+# datasets, models, evals and releases
+for target in driver.targets:
+
+    rule:
+        name:
+            target
+        localrule: True
+        input:
+            driver.target(target),
 
 
-rule models:
-    input:
-        driver.all_done("models"),
-
-
-rule evals:
-    input:
-        driver.all_done("evals", "cascades"),
-
-
-rule releases:
-    input:
-        driver.all_done("releases", "pushes"),
-
-
-include: "rules/data.smk"
-include: "rules/models.smk"
+include: "rules/stages.smk"
 include: "rules/results.smk"
-
-
-onstart:
-    driver.start()
-
-
-onsuccess:
-    driver.finish()
-
-
-onerror:
-    driver.finish()

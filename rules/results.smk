@@ -1,64 +1,10 @@
-# release_NAME: if its gates pass, merge, export and check.
-for stage in driver.of("releases"):
-
-    rule:
-        name:
-            stage.rule
-        input:
-            driver.inputs(stage),
-        output:
-            touch(driver.done(stage)),
-        log:
-            str(stage.log),
-        resources:
-            **driver.resources(stage),
-        priority: 1
-        params:
-            stage=stage.id,
-        message:
-            driver.reason(stage)
-        shell:
-            "exec {driver.run_stage} {params.stage}"
+# Behind result("models/sql"): once a stage is current, the rules that wait for it get its real folder as their input.
+checkpoint snaketune_result:
+    input:
+        lambda wildcards: driver.done(driver.known(wildcards.stage)),
+    output:
+        touch(".snaketune/done/{stage}.ready"),
+    localrule: True
 
 
-# report: results/report.html.
-for stage in driver.of("report"):
-
-    rule:
-        name:
-            stage.rule
-        input:
-            driver.inputs(stage),
-        output:
-            touch(driver.done(stage)),
-        log:
-            str(stage.log),
-        localrule: True
-        priority: 1
-        params:
-            stage=stage.id,
-        message:
-            driver.reason(stage)
-        shell:
-            "exec {driver.run_stage} {params.stage}"
-
-
-# push_NAME: beside the driver, which has the network, and last, so that a Hub that is down holds up nothing else.
-for stage in driver.of("pushes"):
-
-    rule:
-        name:
-            stage.rule
-        input:
-            driver.inputs(stage),
-        output:
-            touch(driver.done(stage)),
-        log:
-            str(stage.log),
-        localrule: True
-        params:
-            stage=stage.id,
-        message:
-            driver.reason(stage)
-        shell:
-            "exec {driver.run_stage} {params.stage}"
+driver.checkpoint = checkpoints.snaketune_result

@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -27,6 +28,8 @@ def test_a_run_killed_at_random_ends_with_the_bytes_of_an_unbroken_one(workspace
         spec |= {"method": method, "rewards": ["word_count"]}
         spec["train"] |= {"num_generations": 4, "max_completion_length": 6, "beta": 0.1}
     workspace.build(models={"whole": spec})
+    whole = workspace.weights("whole")
+    shutil.rmtree("results/models")
     workspace.write(models={"m": spec})
     draw, saving = random.Random(0), workspace.folder / ".snaketune/work/models/m"
     for number in range(kills):
@@ -48,7 +51,7 @@ def test_a_run_killed_at_random_ends_with_the_bytes_of_an_unbroken_one(workspace
     reached = newest(workspace)
     workspace.snakemake()
     assert workspace.read("models/m/training.json")["resumed_from_step"] == reached > 0
-    assert workspace.weights("m") == workspace.weights("whole")
+    assert workspace.weights("m") == whole
 
 
 def test_a_second_run_is_told_of_the_first_and_sigterm_saves(workspace):

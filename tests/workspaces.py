@@ -12,7 +12,7 @@ import yaml
 
 from snaketune import workflow
 from snaketune.cli.init import SNAKEFILE
-from snaketune.stages import runner
+from snaketune.stages import runner, store
 from snaketune.workflow import work
 
 TRAIN = {"learning_rate": 0.003, "max_steps": 4, "per_device_train_batch_size": 8, "bf16": False}
@@ -45,7 +45,7 @@ class Workspace:
     SNAKEMAKE = ("snakemake", "--cores", "1", "--resources", "gpu=1")
 
     def __init__(self, folder):
-        self.folder = folder
+        self.folder, self.by_key = folder, False
         self.config = {"datasets": {"chat": {"source": "chat.jsonl", "split": {"test": 0.25}}}, "models": {}}
 
     def fill(self):
@@ -56,13 +56,19 @@ class Workspace:
             (self.folder / "Snakefile").write_text(SNAKEFILE)
         return self
 
+    def add_rules(self, text):
+        (self.folder / "Snakefile").write_text(f"from snaketune.workflow import result\n{SNAKEFILE}\n\n{text}")
+
     def write(self, **sections):
         self.config |= sections
         (self.folder / "config/config.yaml").write_text(yaml.safe_dump(self.config, sort_keys=False))
         return self
 
     def build(self, **sections):
-        """In this process, which must stand in the workspace. Returns the stages that did their work."""
+        """In this process, which must stand in the workspace. Returns the stages that did their work.
+
+        Unless `by_key` is set, a model never takes another's result: tests compare two ways to the same weights.
+        """
         self.write(**sections)
         plan, done = workflow.plan(), []
 
@@ -71,7 +77,9 @@ class Workspace:
             work.do(config, stage, out, key)
 
         for stage in plan.stale:
-            runner.run(plan.config, stage, recorded)
+            found = stage.does.costly and store.Shelf().find(stage, runner.identify(plan.config, stage))
+            another = bool(found) and store.owner(found) != stage.id
+            runner.run(plan.config, stage, recorded, force=another and not self.by_key)
         return done
 
     def start(self, *command, **variables):

@@ -15,8 +15,9 @@ from snaketune.data.additions import read_tools
 from snaketune.data.messages import Message, Reply
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
-from snaketune.errors import BadRow, UserError, nearest
+from snaketune.errors import BadRow, UserError
 from snaketune.stages.files import RESULTS
+from snaketune.workspace import current_model
 
 if TYPE_CHECKING:
     from snaketune.tokens.replies import Reader
@@ -33,18 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> None:
     plan, name = workflow.plan(options.configfile), options.model
-    config = plan.config
-    if name not in config.models:
-        raise UserError(f"there is no model '{name}'. {nearest(name, config.models)}")
-    if config.is_reward_model(name):
+    lineage = current_model(plan, name)
+    if lineage.is_reward_model:
         raise UserError(f"'{name}' is a reward model, which scores replies and writes none. Name another.")
     if not options.temperature >= 0 or options.max_new_tokens < 1:
         raise UserError("give --temperature 0 or more, and --max-new-tokens 1 or more.")
-    trained = bool(config.models[name].data)
-    for ancestor in reversed(config.lineage(name)) if trained else ():
-        if reason := plan.verdicts[f"models/{ancestor}"].reason:
-            raise UserError(f"models/{ancestor} is not current ({reason}). Build it: snakemake --cores 1 train_{name}")
-    opening, tools = _setting(config.models[name], options)
+    trained = bool(lineage.spec.data)
+    opening, tools = _setting(lineage.spec, options)
 
     from snaketune.evaluation.run import tokenizer_for
     from snaketune.models import hardware, inference, loading, suitability
@@ -54,8 +50,8 @@ def main(options: argparse.Namespace) -> None:
     from snaketune.tokens.replies import Reader
     from snaketune.tokens.store import Tokens
 
-    weights = (loading.trained_weights if trained else loading.starting_weights)(config, name)
-    tokenizer = tokenizer_for(config, name, trained, ["tools"] if tools else [])
+    weights = (loading.trained_weights if trained else loading.starting_weights)(lineage)
+    tokenizer = tokenizer_for(lineage, trained, ["tools"] if tools else [])
     encoder = Encoder(tokenizer, context_length(weights.folder) or 2**31, reserved=added.reserved_by(weights.folder))
     model, reader = inference.load(weights, hardware.for_evaluation()), Reader(encoder, loading.stops_of(weights))
     messages, share = list(opening), None

@@ -4,6 +4,7 @@ It prepares datasets and tokens, which a run then reuses, and loads no weights.
 """
 
 import argparse
+import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import workflow
-from snaketune.config import Config
 from snaketune.config.models import Model
+from snaketune.data.rows import require_test_rows
 from snaketune.errors import UserError
 from snaketune.stages.files import RESULTS, read_json
+from snaketune.stages.lineage import Lineage
+from snaketune.stages.plan import Plan
 from snaketune.terminal import count, table
-from snaketune.workflow import early, preflight, work
+from snaketune.workflow import early, preflight
 
 SAMPLED_STEPS = 40
 
@@ -25,16 +28,26 @@ SAMPLED_STEPS = 40
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--configfile", type=Path, action="append", default=[], help="in place of config/config.yaml")
     parser.add_argument("--gpu-gb", type=float, metavar="GB", help="estimate for a card of this size, not this machine")
+    parser.add_argument("--json", action="store_true", help="print the same as one JSON object, for a program")
 
 
 def main(options: argparse.Namespace) -> None:
-    from snaketune.data import prepare as datasets
-    from snaketune.tokens import prepare as tokenized
+    try:
+        plan = workflow.plan(options.configfile)
+    except UserError as error:
+        if options.json:
+            print(json.dumps({"errors": {"config": str(error)}}, indent=2))
+        raise
+    plan, errors = early.build(options.configfile, plan, early.stages(plan))
+    found = _findings(plan, options.gpu_gb, errors)
+    print(json.dumps(found, indent=2) if options.json else "\n".join(_in_words(found)))
+    early.raise_all(errors)
 
-    plan = workflow.plan(options.configfile)
-    wanted = [stage.id for stage in plan.stages.values() if stage.kind in ("datasets", "tokens")]
-    plan, errors = early.build(options.configfile, plan, wanted)
-    config = plan.config
+
+def _findings(plan: Plan, card_gb: float | None, errors: dict[str, str]) -> dict[str, Any]:
+    """Adds to `errors`."""
+    from snaketune.data import prepare
+    from snaketune.tokens import prepare as tokenized
 
     @contextmanager
     def noted(stage: str) -> Iterator[None]:
@@ -43,33 +56,45 @@ def main(options: argparse.Namespace) -> None:
         except UserError as error:
             errors[stage] = str(error)
 
+    config, datasets, models = plan.config, {}, dict[str, Any]()
     for name in (name for name in config.datasets if plan.verdicts[f"datasets/{name}"].current):
         summary = read_json(RESULTS / "datasets" / name / "summary.json")
-        print("\n  ".join([f"Dataset {name}", *datasets.describe(summary)]))
+        datasets[name] = {"summary": summary, "lines": prepare.describe(summary)}
     for name, model in config.models.items():
         if not model.data:
-            print(f"Model {name}\n  has no `data`, so it is not trained, only evaluated")
+            models[name] = {"lines": ["has no `data`, so it is not trained, only evaluated"]}
         elif plan.verdicts[config.tokens_of(name)].current:
-            lines = tokenized.describe(read_json(RESULTS / config.tokens_of(name) / "summary.json"))
+            summary = read_json(RESULTS / config.tokens_of(name) / "summary.json")
+            models[name] = {"tokens": summary, "lines": tokenized.describe(summary)}
             with noted(f"models/{name}"):
-                lines += _training(config, name, options.gpu_gb)
-            print("\n  ".join([f"Model {name}", *lines]))
+                figures, lines = _training(Lineage.of(config, name), card_gb)
+                models[name] |= figures | {"lines": models[name]["lines"] + lines}
     for name, spec in config.evals.items():
         with noted(f"evals/{name}"):
-            if spec.data and plan.verdicts[f"datasets/{spec.data}"].current:
-                work.require_test_rows(config, name)
+            if spec.data in datasets:
+                require_test_rows(name, RESULTS / "datasets" / spec.data)
     with noted("before training"):
         preflight.require(config, plan.stale, write_access=False)
-    rows = [[f"  {stage.id}", plan.verdicts[stage.id].reason] for stage in plan.stale]
-    print(f"Will run\n{table(rows)}" if rows else "Nothing will run: every result is current.")
-    for stage in plan.withheld:
-        print(f"warning: {stage.id} is withheld: {'; '.join(plan.verdicts[stage.id].withheld)}")
-    for notice in plan.notices:
-        print(f"notice: {notice}")
-    early.raise_all(errors)
+    return {
+        "plan": {stage.id: plan.verdicts[stage.id].reason for stage in plan.stale},
+        "withheld": {stage.id: plan.verdicts[stage.id].withheld for stage in plan.withheld},
+        "datasets": datasets,
+        "models": models,
+        "notices": plan.notices,
+        "errors": errors,
+    }
 
 
-def _training(config: Config, name: str, card_gb: float | None) -> list[str]:
+def _in_words(found: dict[str, Any]) -> Iterator[str]:
+    for noun, entries in (("Dataset", found["datasets"]), ("Model", found["models"])):
+        yield from ("\n  ".join([f"{noun} {name}", *entry["lines"]]) for name, entry in entries.items())
+    rows = [[f"  {stage}", reason] for stage, reason in found["plan"].items()]
+    yield f"Will run\n{table(rows)}" if rows else "Nothing will run: every result is current."
+    yield from (f"warning: {stage} is withheld: {'; '.join(gates)}" for stage, gates in found["withheld"].items())
+    yield from (f"notice: {notice}" for notice in found["notices"])
+
+
+def _training(model: Lineage, card_gb: float | None) -> tuple[dict[str, Any], list[str]]:
     import numpy as np
     import torch
 
@@ -78,15 +103,15 @@ def _training(config: Config, name: str, card_gb: float | None) -> list[str]:
     from snaketune.tokens.store import TokenRows
     from snaketune.training import memory, settings, summaries
 
-    spec, folder = config.models[name], RESULTS / config.tokens_of(name)
+    spec, folder = model.spec, model.tokens
     device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))
     if card_gb:
         dtype = torch.bfloat16 if spec.setting("bf16") or spec.setting("fp16") else torch.float32
         device = replace(device, device=torch.device("cuda"), dtype=dtype, name="a card", memory=int(card_gb * 1e9))
-    schedule = Schedule(TokenRows(folder, "train"), spec, config.seed_of(name))
-    estimate = memory.of_run(config, name, schedule.rows, device)
+    schedule = Schedule(TokenRows(folder, "train"), spec, model.seed)
+    estimate = memory.of_run(model, schedule.rows, device)
     with tempfile.TemporaryDirectory() as scratch:
-        settings.for_trl(config, name, Path(scratch), len(TokenRows(folder, "test")), use_cpu=True, fp16=False)
+        settings.for_trl(model, Path(scratch), len(TokenRows(folder, "test")), use_cpu=True, fp16=False)
     first = min(schedule.steps, schedule.steps_per_epoch)
     steps = [_units(spec, schedule, step) for step in np.unique(np.linspace(0, first - 1, SAMPLED_STEPS).astype(int))]
     size = estimate.padded_rows or estimate.tokens_per_pass
@@ -94,7 +119,13 @@ def _training(config: Config, name: str, card_gb: float | None) -> list[str]:
     computed = sum(n for step in steps for _, n in forward.passes_of_units(step, *cutting))
     ratio = sum(len(sequence.ids) for step in steps for unit in step for sequence in unit) / computed
     epochs = schedule.steps / schedule.steps_per_epoch
-    return [
+    figures = {
+        "steps": schedule.steps,
+        "epochs": epochs,
+        "memory_bytes": int(estimate.total),
+        "fits": bool(estimate.fits),
+    }
+    return figures, [
         f"{count(schedule.steps, 'step')} of {summaries.step_size(spec)} ({epochs:.2f} epochs); "
         f"tokens / tokens_computed about {ratio:.2f}x{', or more with shorter replies' * (spec.method == 'grpo')}",
         f"memory on {device}: {estimate}{', with activation checkpointing' if estimate.checkpointing else ''}",

@@ -1,16 +1,16 @@
 """List displaced results and checkpoints that no stage will use, and free their space with --delete."""
 
 import argparse
+import re
 from pathlib import Path
 
 from snaketune import workflow
 from snaketune.stages import locks, store
 from snaketune.stages.files import STATE, discard
-from snaketune.stages.plan import Plan
+from snaketune.stages.plan import Plan, Verdict
 from snaketune.terminal import size, table
 
-DEPTH = {"baselines": 3, "evals": 3}
-"""Folders from a stage's kind down to its key, where that is not 2."""
+NAMED_BY_KEY = re.compile(r"([0-9a-f]{32}|unstamped)(-[0-9a-f]{8})?")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,15 +38,23 @@ def main(options: argparse.Namespace) -> None:
 
 
 def unused(plan: Plan) -> dict[Path, str]:
-    """Never anything under results/, nor what a stale stage is about to bring back or may resume."""
+    """Never anything under results/, what the config names, or what a stale stage is about to take or may resume."""
     found = dict.fromkeys(sorted(store.CHECKPOINTS.glob("*/*")), "checkpoints of a finished run")
+    unfinished = {verdict.identity.key for verdict in plan.verdicts.values() if verdict.reason}
     for root, what in ((store.KEPT, "displaced result"), (store.WORK, "unfinished work")):
-        for kind in sorted(root.glob("*")):
-            for folder in sorted(kind.glob("/".join("*" * DEPTH.get(kind.name, 2)))):
-                stage = folder.parent.relative_to(root).as_posix()
-                verdict = plan.verdicts.get(stage)
-                wanted = verdict and (folder.name == verdict.identity.key or verdict.identity.unknown)
-                if not (wanted and verdict and (verdict.reason or root == store.WORK)):
-                    locks.hold_stage(stage).close()
-                    found[folder] = what
+        for folder in sorted(path for path in root.rglob("*") if NAMED_BY_KEY.fullmatch(path.name)):
+            stage = folder.parent.relative_to(root).as_posix()
+            verdict = plan.verdicts.get(stage)
+            undecided = verdict and verdict.reason and verdict.identity.unknown
+            if not undecided and not (root == store.WORK and folder.name in unfinished):
+                locks.hold_stage(stage).close()
+                found[folder] = what
+    reached = {path for verdict in plan.verdicts.values() for path in _reached(verdict)}
+    needed = {folder for path in reached for folder in (path, *path.parents)}
+    found = {folder: what for folder, what in found.items() if folder.resolve() not in needed}
     return found | dict.fromkeys(STATE.glob(".deleting-*"), "half deleted")
+
+
+def _reached(verdict: Verdict) -> list[Path]:
+    files = [file for each in verdict.identity.paths.values() for file in each]
+    return [path.resolve() for path in (*files, verdict.found) if path]

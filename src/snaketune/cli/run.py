@@ -2,13 +2,13 @@
 
 import argparse
 import os
-from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from snaketune import config, tasks, terminal, workflow
 from snaketune.errors import UserError, nearest
-from snaketune.stages import dvc_cache, dvc_file, graph, locks, pins, signals
+from snaketune.stages import dvc_cache, dvc_file, graph, inputs, locks, pins, signals
 from snaketune.stages.files import write_text
 from snaketune.workflow import closing, job, preflight
 
@@ -40,32 +40,41 @@ def main(options: argparse.Namespace) -> None:
             raise UserError(f"there is no stage '{options.stage}'. {nearest(options.stage, stages)}")
         if options.force:
             write_text(dvc_cache.UNCOMMITTED, "")
-        job.run(settings, stages[options.stage], options.force)
-        if stages[options.stage].kind == "releases" and "DVC_STAGE" in os.environ:
-            # DVC would stop for want of a withheld release's folder. The last stage removes it again.
-            stages[options.stage].result.mkdir(parents=True, exist_ok=True)
-        elif stages[options.stage].kind in ("releases", "pushes"):
-            closing.require_released(workflow.plan(), {f"releases/{stages[options.stage].name}"})
+        stage = stages[options.stage]
+        if not job.run(settings, stage, options.force):
+            return
+        if "DVC_STAGE" not in os.environ:
+            closing.require_released(workflow.plan(), {stage.id, *stage.needs})
+        # DVC would stop for want of a withheld stage's folder. The last stage removes it again.
+        stage.result.mkdir(parents=True, exist_ok=True)
 
 
 def _plan_for_dvc(stages: dict[str, graph.Stage]) -> None:
     for stage in stages.values():
         if stage.ref:
             pins.commit_of(stage.ref)
-    plan = workflow.plan()
+    plan, made = workflow.plan(lenient=True), dvc_file.users_outputs()
+    plan.require_files(lambda named: any(inputs.covers(named, Path(file)) for file in made))
     dvc_file.write_fingerprints(plan)
-    if dvc_file.refresh(plan):
+    before = dvc_file.order()
+    if dvc_file.refresh(plan) and dvc_file.order() != before:
         raise UserError("the config's stages changed, so dvc.yaml was written anew. Run `dvc repro` again.")
     preflight.require(plan.config, plan.stale)
 
 
 def _close_for_dvc() -> None:
     for stage in (plan := workflow.plan()).stale:
-        if stage.kind == "pushes":
+        if stage.does.version and not stage.does.in_dvc:
             job.run(plan.config, stage, force=False)
     plan = workflow.plan()
-    for stage in plan.withheld:
-        with suppress(OSError):  # it is not empty if it holds an earlier release
-            stage.result.rmdir()
     print(closing.summary(plan), file=terminal.current())
-    closing.require_released(plan)
+    if dvc_cache.lacking([stage for stage in dvc_file.stored(plan) if plan.verdicts[stage.id].current]):
+        write_text(dvc_cache.UNCOMMITTED, "")
+        raise UserError("the results are whole, but DVC's cache lacks some. Free space there, and run `dvc commit`.")
+    try:
+        closing.require_released(plan)
+    except UserError as error:
+        if "DVC_EXP_BASELINE_REV" not in os.environ:
+            dvc_cache.remove_empty(plan.withheld)
+            raise
+        print(f"warning: {error}", file=terminal.current())  # DVC keeps no experiment whose command failed

@@ -54,7 +54,7 @@ def _submit(options: argparse.Namespace) -> None:
     if not running and not options.fetch:
         bundle.user_files(plan)
         # A fault in the data is found here, before a card is paid for.
-        plan, errors = early.build([], plan, [s.id for s in plan.stages.values() if s.kind in ("datasets", "tokens")])
+        plan, errors = early.build([], plan, early.stages(plan))
         early.raise_all(errors)
         preflight.require(plan.config, plan.stale)
         user, folder = whoami()["name"], re.sub(r"[^A-Za-z0-9]+", "-", Path.cwd().name).strip("-")[:80] or "workspace"

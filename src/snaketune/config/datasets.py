@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from snaketune.config.hub import hub_dataset
+from snaketune.config.hub import HubRef, hub_dataset
 from snaketune.config.resources import Resources
 from snaketune.config.section import Count, Names, Number, Positive, Section, listed, reject
 from snaketune.errors import nearest
@@ -133,6 +133,10 @@ class Dataset(Section):
         if not tools or not (isinstance(tools, str) or all(isinstance(tool, dict) for tool in listed(tools))):
             raise ValueError("should be one JSON file, or a list of tool schemas.")
         return tools
+
+    @property
+    def hub_refs(self) -> list[HubRef]:
+        return [ref for source in self.source.train + self.source.test if (ref := hub_dataset(source, self.subset))]
 
     @property
     def files(self) -> dict[str, str]:

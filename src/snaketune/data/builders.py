@@ -11,6 +11,7 @@ from typing import Any
 
 from snaketune.data.records import Record, Row, each
 from snaketune.errors import BadRow, UserError, first_line, nearest
+from snaketune.stages import imports
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,12 @@ class Builder:
 
 def load_function(file: Path, name: str) -> Callable[..., Any]:
     """A function of the user's, which may import modules that lie beside its file or in the workspace."""
+    imports.watch()
     sys.path[:0] = [str(file.parent.resolve()), str(Path.cwd())]
     # Python trusts a compiled copy by size and mtime, which an edit can keep.
     sys.pycache_prefix, prefix = str(Path.cwd() / ".snaketune" / "no-pycache"), sys.pycache_prefix
     sys.dont_write_bytecode, writes = True, sys.dont_write_bytecode
-    spec = importlib.util.spec_from_file_location(f"snaketune_user_{file.stem}", file)
+    spec = importlib.util.spec_from_file_location(imports.USERS_MODULE + file.stem, file)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from snaketune.data.messages import Message, is_trained
 from snaketune.data.records import Row
+from snaketune.errors import UserError
 
 
 def read_rows(file: Path) -> Iterator[Row]:
@@ -17,6 +18,13 @@ def placed_rows(folder: Path, split: str) -> Iterator[tuple[str, Row]]:
     """Each row with the file and line of the source that it came from."""
     with (folder / f"{split}.places").open(encoding="utf-8") as places:
         yield from zip(map(str.rstrip, places), read_rows(folder / f"{split}.jsonl"), strict=True)
+
+
+def require_test_rows(evaluation: str, folder: Path) -> None:
+    if not json.loads((folder / "summary.json").read_bytes())["test"]:
+        raise UserError(
+            f"evals.{evaluation}: '{folder.name}' has no test rows. Raise its `split.test`, or give `source.test`."
+        )
 
 
 def last_reply(messages: list[Message]) -> int:

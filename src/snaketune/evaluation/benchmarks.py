@@ -6,20 +6,22 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from snaketune.config import Config
+from snaketune import compat
 from snaketune.errors import UserError, first_line, nearest
 from snaketune.evaluation import figures, intervals, scores
+from snaketune.evaluation.setup import Evaluation
 from snaketune.models import hardware, inference, loading
 from snaketune.terminal import say
 
 
-def run(config: Config, name: str, weights: loading.Weights, tokenizer: Any, out: Path) -> tuple[Any, Any]:
+@compat.or_by_name
+def run(given: Evaluation, weights: loading.Weights, tokenizer: Any, out: Path) -> tuple[Any, Any]:
     """The metrics, and the evaluation's summary."""
     import lm_eval
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
-    spec, device = config.evals[name], hardware.for_evaluation()
+    name, spec, device = given.name, given.spec, hardware.for_evaluation()
     options = dict(spec.options)
     manager = TaskManager(include_path=options.pop("include_path", None))
     if unknown := next((task for task in spec.benchmarks if task not in manager.all_tasks), None):
@@ -28,7 +30,7 @@ def run(config: Config, name: str, weights: loading.Weights, tokenizer: Any, out
         sizes = {task: len(loaded.eval_docs) for task, loaded in manager.load(spec.benchmarks)["tasks"].items()}
     except Exception as error:
         raise UserError(f"evals.{name}.benchmarks: cannot get a task's data: {first_line(error)}") from error
-    drawn = {task: random.Random(config.seed).sample(range(n), min(spec.limit or n, n)) for task, n in sizes.items()}
+    drawn = {task: random.Random(given.seed).sample(range(n), min(spec.limit or n, n)) for task, n in sizes.items()}
     say(f"running {', '.join(spec.benchmarks)} on {device}")
     model = inference.load(weights, device)
     results = lm_eval.simple_evaluate(
@@ -36,7 +38,7 @@ def run(config: Config, name: str, weights: loading.Weights, tokenizer: Any, out
         tasks=list(spec.benchmarks),
         task_manager=manager,
         samples={task: sorted(rows) for task, rows in drawn.items()} if spec.limit else None,
-        fewshot_random_seed=config.seed,
+        fewshot_random_seed=given.seed,
         bootstrap_iters=1000,
         **options,
     )

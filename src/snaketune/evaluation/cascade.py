@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from snaketune.config import Config
-from snaketune.config.evals import ROLES
+from snaketune import compat
+from snaketune.config.evals import ROLES, Eval
 from snaketune.data.rows import read_rows
 from snaketune.errors import BadRow, UserError
 from snaketune.evaluation import intervals, predict, run
 from snaketune.models import hardware, inference, loading, suitability
-from snaketune.stages.files import RESULTS, read_json, write_json
+from snaketune.stages.files import read_json, write_json
+from snaketune.stages.lineage import Lineage
 from snaketune.tasks.actions.verdicts import Form
 from snaketune.terminal import count, say
 from snaketune.tokens.encoding import Encoder
@@ -21,18 +22,18 @@ from snaketune.tokens.store import Tokens
 POINTS = 101
 
 
-def evaluate(config: Config, name: str, out: Path) -> None:
-    spec = config.evals[name]
+@compat.or_by_name
+def evaluate(name: str, spec: Eval, folders: list[Path], verifier: Lineage, options: dict[str, Any], out: Path) -> None:
+    """`folders` are the evaluations of the proposer and the large model. `options` say how to ask the verifier."""
     cascade = spec.cascade
     assert cascade
     metric, field = spec.cascade_metric, "label" if spec.cascade_metric == "label_accuracy" else "reply"
-    folders = [RESULTS / "evals" / name / model for model in (cascade.proposer, cascade.large)]
     everyone = list(zip(*(read_rows(folder / "predictions.jsonl") for folder in folders), strict=True))
     rows = [pair for pair in everyone if not any(isinstance(entry["scores"][metric], str) for entry in pair)]
     if not rows:
         raise UserError(f"evals.{name}.cascade: no row was scored for both models. Give them one `max_length`.")
     proposals = [(e["prompt"], e["text" if field == "reply" and "tool_calls" in e else field]) for e, _ in rows]
-    accepting, asking = _verify(config, cascade.verifier, proposals)
+    accepting, asking = _verify(verifier, Form.of(options), proposals)
     right = np.array([[entry["scores"][metric] for entry in pair] for pair in rows]).T
     sizes = [read_json(folder / "summary.json")["parameters"] for folder in folders]
     small, large = (
@@ -73,12 +74,11 @@ def curve(accepting: np.ndarray, right: np.ndarray, costs: np.ndarray, groups: l
     }
 
 
-def _verify(config: Config, name: str, proposals: list[tuple[Any, str]]) -> tuple[np.ndarray, np.ndarray]:
+def _verify(verifier: Lineage, form: Form, proposals: list[tuple[Any, str]]) -> tuple[np.ndarray, np.ndarray]:
     """The probability of accepting each proposal, -1 where it cannot be asked; and the cost of asking."""
-    weights, dataset = loading.trained_weights(config, name), config.verifier_data(name)
-    form = Form.of(dataset.options if dataset else {})
-    limit = config.models[name].setting("max_length") or context_length(weights.folder) or 2**31
-    encoder = Encoder(run.tokenizer_for(config, name, True, ["tools"]), limit)
+    weights = loading.trained_weights(verifier)
+    limit = verifier.spec.setting("max_length") or context_length(weights.folder) or 2**31
+    encoder = Encoder(run.tokenizer_for(verifier, True, ["tools"]), limit)
     verdicts = [encoder.reply(form.row([], "-", right)["messages"], None) for right in (True, False)]
     prompts: dict[int, list[int]] = {}
     for index, (context, proposal) in enumerate(proposals):
@@ -87,7 +87,7 @@ def _verify(config: Config, name: str, proposals: list[tuple[Any, str]]) -> tupl
         except BadRow:
             continue
     if not prompts:
-        raise UserError(f"models.{name}: can read none of the proposals. Raise its `train.max_length`.")
+        raise UserError(f"models.{verifier.name}: can read none of the proposals. Raise its `train.max_length`.")
     model = inference.load(weights, hardware.for_evaluation())
     share = suitability.shares_prefixes(model, [Tokens(np.array(next(iter(prompts.values()))), np.zeros(0))])
     scores = predict.label_scores(model, list(prompts.values()), share, verdicts)

@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from snaketune.config import Config
+from snaketune import compat
 from snaketune.config.references import user_function
 from snaketune.data import leaks
 from snaketune.data.records import Row
-from snaketune.stages.files import RESULTS
+from snaketune.stages.lineage import Lineage
 from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE
 
 FIGURES = ("value", "low", "high", "n", "tokens", "baseline")
 
 
-def find(config: Config, name: str, entries: list[Row], earlier: list[Row], metrics: dict[str, Any]) -> list[str]:
+@compat.or_by_name
+def find(model: Lineage, entries: list[Row], earlier: list[Row], metrics: dict[str, Any]) -> list[str]:
     """`earlier` are the entries of the model's start."""
     found = []
     for metric, entry in metrics.items():
@@ -28,14 +29,14 @@ def find(config: Config, name: str, entries: list[Row], earlier: list[Row], metr
     if operator.ne(*lengths):
         found.append(
             "the model's start reads its `new_tokens` as several tokens each, so their losses per token do not compare"
-            if config.models[name].new_tokens
+            if model.spec.new_tokens
             else "the model and its start read the rows differently, as when only one of them has thinking on. "
             "Set the model's `template_options`, which then hold for both"
         )
     asked = np.array([entry["prompt_digest"] for entry in entries if "prompt_digest" in entry], dtype="<u8")
-    for ancestor in config.lineage(name):
-        for data in config.models[ancestor].datasets:
-            if seen := np.isin(asked, leaks.trained_prompts(RESULTS / "datasets" / data)).sum():
-                who = "the model" if ancestor == name else f"its ancestor {ancestor}"
+    for ancestor in model.ancestors:
+        for data, folder in ancestor.datasets.items():
+            if seen := np.isin(asked, leaks.trained_prompts(folder)).sum():
+                who = "the model" if ancestor is model else f"its ancestor {ancestor.name}"
                 found.append(f"leak: {who} trained on {seen:,} of the {len(asked):,} test prompts (dataset {data})")
     return found

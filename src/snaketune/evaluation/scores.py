@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from snaketune import tasks
-from snaketune.config import Config
+from snaketune import compat, tasks
 from snaketune.config.evals import Eval
 from snaketune.config.references import user_function
 from snaketune.data import leaks, splits
 from snaketune.data.rows import before_last_reply
 from snaketune.evaluation.cases import Case
+from snaketune.evaluation.setup import Evaluation
 from snaketune.tasks.metric import Unscorable, finite
 from snaketune.tasks.scorer import TIMED_OUT, Score, Scorer
 
@@ -23,15 +23,16 @@ def needs_of(metric: str) -> str:
     return tasks.metrics()[metric].needs if metric in tasks.metrics() else "reply"
 
 
-def column(config: Config, evaluation: str, metric: str, cases: list[Case]) -> list[Score]:
+@compat.or_by_name
+def column(given: Evaluation, metric: str, cases: list[Case]) -> list[Score]:
     """A row that the metric cannot score gets the cause."""
-    spec, needs = config.evals[evaluation], needs_of(metric)
+    spec, needs = given.spec, needs_of(metric)
     causes = [case.left_out or _lack(case, needs) for case in cases]
     made = [case.prediction for case, cause in zip(cases, causes, strict=True) if not cause]
-    if config.is_reward_model(metric):
+    if metric in given.judges:
         from snaketune.models.reward_model import RewardModel
 
-        scores = RewardModel(config, metric).score([each.row for each in made], [each.said for each in made])
+        scores = RewardModel(given.judges[metric]).score([each.row for each in made], [each.said for each in made])
     elif needs == "reply":
         with Scorer(metric, spec.options, spec.timeout, _own_options(spec, metric)) as scorer:
             scores = scorer.score(made)
@@ -61,10 +62,11 @@ def _lack(case: Case, needs: str) -> str:
     return "" if case.prompt else "no_prompt"
 
 
-def entries(config: Config, evaluation: str, cases: list[Case]) -> list[dict[str, Any]]:
-    spec = config.evals[evaluation]
-    columns = {metric: column(config, evaluation, metric, cases) for metric in spec.metrics}
-    group_by = tasks.group_column(config.datasets[str(spec.data)])
+@compat.or_by_name
+def entries(given: Evaluation, cases: list[Case]) -> list[dict[str, Any]]:
+    spec = given.spec
+    columns = {metric: column(given, metric, cases) for metric in spec.metrics}
+    group_by = given.dataset and tasks.group_column(given.dataset)
     needs = {*map(needs_of, spec.metrics), *("margin" for case in cases if case.sides)}
     fields = [field for need in sorted(needs) for field in SHOWN[need]]
     found = []

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from snaketune import workflow
 from snaketune.config import DEFAULT_CONFIG
-from snaketune.config.hub import hub_model
 from snaketune.errors import UserError
 from snaketune.jobs.mirror import BUNDLE
-from snaketune.stages import inputs, pins, record
+from snaketune.stages import record
 from snaketune.stages.files import files_under
 from snaketune.stages.plan import Plan
 from snaketune.workflow import preflight
@@ -41,12 +40,7 @@ def command(plan: Plan) -> list[str]:
 def user_files(plan: Plan) -> list[Path]:
     """Only what some stage reads leaves the machine."""
     found = {DEFAULT_CONFIG, *([record.RECORD] if record.RECORD.exists() else [])}
-    found |= {
-        Path(name) for verdict in plan.verdicts.values() for name in verdict.identity.inputs if Path(name).is_file()
-    }
-    for model in plan.config.models.values():
-        for base in filter(None, (model.base, model.base and pins.below(model.base))):
-            found |= set() if hub_model(base) else set(inputs.model_files(base, weights=True))
+    found |= {file for verdict in plan.verdicts.values() for files in verdict.identity.paths.values() for file in files}
     if outside := sorted(path for path in found if path.is_absolute() or ".." in path.parts):
         raise UserError(
             f"{outside[0]}: a job has only the workspace. Copy or link this into it, and name it by a relative path."

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from snaketune import workflow
 from snaketune.errors import first_line
-from snaketune.jobs.mirror import CHECKPOINTS, MIRRORED, Mirror
+from snaketune.jobs.mirror import CHECKPOINTS, Mirror
 from snaketune.stages import stamps, store
 from snaketune.stages.files import LOGS, files_under, read_json
 from snaketune.stages.graph import Stage
@@ -49,7 +49,7 @@ def _newest(stage: Stage) -> Path | None:
 def main() -> int:
     mirror = Mirror(os.environ["SNAKETUNE_REPO"])
     mirror.refresh()
-    stages = [stage for stage in workflow.plan().stages.values() if stage.kind in MIRRORED]
+    stages = [stage for stage in workflow.plan().stages.values() if stage.does.returns]
     for stage in stages:
         mirror.get(str(stage.result), stage.result)
     plan = workflow.plan()

@@ -14,8 +14,6 @@ from snaketune.stages.graph import Stage
 
 BUNDLE = "workspace.tar.gz"
 CHECKPOINTS = "checkpoints"
-MIRRORED = stamps.VERSIONS.keys() - {"pushes"}
-"""A push is tried again at home, where it finds the Hub up to date."""
 
 
 class Mirror:

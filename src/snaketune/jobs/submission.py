@@ -9,8 +9,8 @@ from huggingface_hub import get_token
 from snaketune import workflow
 from snaketune.errors import UserError
 from snaketune.jobs import bundle
-from snaketune.jobs.mirror import BUNDLE, MIRRORED, Mirror
-from snaketune.stages import dvc_cache, dvc_file, runner, stamps
+from snaketune.jobs.mirror import BUNDLE, Mirror
+from snaketune.stages import dvc_cache, runner, stamps
 from snaketune.stages.files import LOGS, STATE, read_json, write_json, write_text
 from snaketune.stages.plan import Plan
 from snaketune.terminal import say
@@ -25,7 +25,7 @@ def last() -> dict[str, str] | None:
 
 
 def has_work(plan: Plan) -> bool:
-    return any(stage.kind in MIRRORED for stage in plan.stale)
+    return any(stage.does.returns for stage in plan.stale)
 
 
 def start(plan: Plan, mirror: Mirror, flavor: str, timeout: str, image: str, namespace: str) -> dict[str, str]:
@@ -33,7 +33,7 @@ def start(plan: Plan, mirror: Mirror, flavor: str, timeout: str, image: str, nam
         bundle.write(plan, Path(scratch, BUNDLE))
         mirror.put({BUNDLE: Path(scratch, BUNDLE)})
     for stage in plan.stages.values():
-        current = stage.kind in MIRRORED and plan.verdicts[stage.id].current
+        current = stage.does.returns and plan.verdicts[stage.id].current
         if current and mirror.stamp(stage) != stamps.read(stage.result):
             say(f"sending {stage.id}")
             mirror.put_result(stage)
@@ -71,19 +71,17 @@ def bring_home(mirror: Mirror) -> Plan:
     plan = workflow.plan()
     for stage in list(plan.stages.values()):
         verdict = plan.verdicts[stage.id]
-        if not verdict.reason or verdict.identity.unknown or stage.kind == "fetch":
+        if not verdict.reason or verdict.identity.unknown or stage.ref:
             continue
-        if not verdict.kept and stage.kind in MIRRORED:
-            if (mirror.stamp(stage) or {}).get("key") != verdict.identity.key:
+        if not verdict.kept and stage.does.returns:
+            if not (stamp := mirror.stamp(stage)) or not stamps.is_of(stamp, verdict.identity):
                 continue
             say(f"bringing home {stage.id}")
-            mirror.get_result(stage, verdict.identity.key)
+            mirror.get_result(stage, stamp["key"])
         write_text(dvc_cache.UNCOMMITTED, "")
         runner.run(plan.config, stage, work.do)
         plan = workflow.plan()
     mirror.get(str(LOGS), LOGS)
-    if dvc_file.in_use():
-        dvc_file.refresh(plan)
     closing.commit(plan)
     return plan
 

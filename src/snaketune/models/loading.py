@@ -8,17 +8,15 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
-from snaketune.config import Config
+from snaketune import compat
 from snaketune.errors import UserError, first_line
 from snaketune.models import adapter_files, classes, ends, four_bits, reach, saving, vocabulary
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
-from snaketune.stages.files import RESULTS, read_json
+from snaketune.stages.files import read_json
+from snaketune.stages.lineage import MERGED_START, Lineage
 from snaketune.terminal import say
 from snaketune.tokens.templates import cannot_load, load_tokenizer
-
-MERGED_START = "base"
-"""Inside a model's folder: its parent with the adapter merged in, where a new adapter was trained on top of that."""
 
 _REACHES: dict[tuple[Any, str], reach.Reach] = {}
 
@@ -34,30 +32,28 @@ class Weights:
     """Tokens that the weights may lack. They get rows, which an adapter that trains then holds."""
 
 
-def base_weights(config: Config, name: str, download: bool = True) -> Weights:
+@compat.or_by_name
+def base_weights(model: Lineage, download: bool = True) -> Weights:
     """The base at the top of a model's lineage. Without `download`, the folder may hold no tensors."""
-    base = config.base_of(name)
-    return Weights(
-        pins.base_folder(base, download), pins.adapter_folder(base, download), False, config.trusts_code(name)
-    )
+    folder, adapter = pins.base_folder(model.base, download), pins.adapter_folder(model.base, download)
+    return Weights(folder, adapter, False, model.trusts_code)
 
 
-def trained_weights(config: Config, name: str) -> Weights:
-    folder, owner = RESULTS / "models" / name, config.adapter_owner(name)
-    own = Weights(folder, None, config.quantized(name), config.trusts_code(name), config.is_reward_model(name))
-    if owner is None:
-        continues = pins.below(config.base_of(name))
-        return replace(own, folder=base_weights(config, name).folder, adapter=folder) if continues else own
-    below = starting_weights(config, owner)
+@compat.or_by_name
+def trained_weights(model: Lineage) -> Weights:
+    own = Weights(model.folder, None, model.quantized, model.trusts_code, model.is_reward_model)
+    if model.owner is None:
+        return replace(own, folder=base_weights(model).folder, adapter=model.folder) if pins.below(model.base) else own
+    below = starting_weights(model.owner)
     return replace(
-        own, folder=RESULTS / "models" / owner / MERGED_START if below.adapter else below.folder, adapter=folder
+        own, folder=model.owner.folder / MERGED_START if below.adapter else below.folder, adapter=model.folder
     )
 
 
-def starting_weights(config: Config, name: str) -> Weights:
-    parent = config.models[name].parent
-    weights = base_weights(config, name) if parent is None else trained_weights(config, parent)
-    return replace(weights, trust_remote_code=config.trusts_code(name))
+@compat.or_by_name
+def starting_weights(model: Lineage) -> Weights:
+    weights = trained_weights(model.parent) if model.parent else base_weights(model)
+    return replace(weights, trust_remote_code=model.trusts_code)
 
 
 def empty(folder: Path, trust_remote_code: bool) -> Any:

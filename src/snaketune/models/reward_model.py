@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from snaketune.config import Config
+from snaketune import compat
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import BadRow
 from snaketune.models import hardware, inference, loading, scoring, suitability
+from snaketune.stages.lineage import Lineage
 from snaketune.tokens import templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 from snaketune.tokens.prepare import context_length
@@ -16,8 +17,9 @@ from snaketune.tokens.store import Tokens
 
 
 class RewardModel:
-    def __init__(self, config: Config, name: str) -> None:
-        weights = loading.trained_weights(config, name)
+    @compat.or_by_name
+    def __init__(self, judge: Lineage) -> None:
+        weights = loading.trained_weights(judge)
         tokenizer = templates.load_tokenizer(weights.adapter or weights.folder, weights.trust_remote_code)
         self.encoder = Encoder(tokenizer, context_length(weights.folder) or 2**31)
         self.model: Any = inference.load(weights, hardware.for_evaluation())

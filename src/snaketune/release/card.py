@@ -2,33 +2,49 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from snaketune.config import Config
+from snaketune import compat
+from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_model
+from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
 from snaketune.evaluation import results
-from snaketune.stages import gates, graph, pins, reasons, stamps
-from snaketune.stages.files import RESULTS, read_json
+from snaketune.stages import gates, pins, reasons, stamps
+from snaketune.stages.files import read_json
 from snaketune.stages.graph import Stage
+from snaketune.stages.lineage import Lineage
 
 FOLDERS = re.compile(r"[^\s\"'=:,\[{]*/(?=[^\s/\"',\]}]+)")
 
 
-def text(config: Config, name: str, model: str) -> str:
-    lineage = config.lineage(model)[::-1]
-    datasets = list(dict.fromkeys(data for ancestor in lineage for data in config.models[ancestor].datasets))
-    evaluated = [stage for stage in graph.build(config).values() if stage.kind == "evals" and stage.model == model]
-    ref = hub_model(config.base_of(model))
+@dataclass(frozen=True)
+class Subject:
+    """A release, with all that its card tells of."""
+
+    name: str
+    spec: Release
+    model: Lineage
+    datasets: dict[str, Dataset]
+    evaluated: list[Stage]
+
+
+@compat.or_by_name
+def text(release: Subject) -> str:
+    lineage, evaluated, ref = release.model.ancestors[::-1], release.evaluated, hub_model(release.model.base)
+    folders = {name: folder for each in lineage for name, folder in each.datasets.items()}
     start = f"`{ref.repo}` at `{pins.commit_of(ref)}`" if ref else "a local model"
-    metadata = yaml.safe_dump(_metadata(config, name, model, datasets, evaluated), sort_keys=False)
-    parts = [f"---\n{metadata}---", f"# {name}", "## Lineage", f"It starts from {start}."]
-    parts.append(_table(["Model", "Method", "Data", "Steps", "Settings"], (_model(config, each) for each in lineage)))
-    if config.releases[name].adapter and config.quantized(model):
+    metadata = yaml.safe_dump(_metadata(release), sort_keys=False)
+    parts = [f"---\n{metadata}---", f"# {release.name}", "## Lineage", f"It starts from {start}."]
+    parts.append(_table(["Model", "Method", "Data", "Steps", "Settings"], map(_model, lineage)))
+    if release.spec.adapter and release.model.quantized:
         parts.append("Load the base in 4-bit NF4 with double quantization, as it was in training.")
-    parts += ["## Data", _table(["Dataset", "Source", "Train rows", "Test rows"], (_data(config, d) for d in datasets))]
+    data = (_data(name, dataset, folders[name]) for name, dataset in release.datasets.items())
+    parts += ["## Data", _table(["Dataset", "Source", "Train rows", "Test rows"], data)]
     parts.append("## Results")
     if evaluated:
         parts.append(
@@ -39,10 +55,10 @@ def text(config: Config, name: str, model: str) -> str:
     else:
         parts.append("This model was not evaluated.")
     parts.append("## Gates")
-    if best := config.releases[name].best:
-        among = len(config.releases[name].model)
+    if best := release.spec.best:
+        among = len(release.spec.model)
         parts.append(f"It is the best of {among} models on `{best.eval}`, so its scores there are a little flattering.")
-    if checks := gates.checks(config, name):
+    if checks := gates.checks(release.spec):
         rows = ([_without_folders(check.metric), check.value, check.threshold, "passed"] for check in checks)
         parts.append(_table(["Metric", "Value", "Must be", "Result"], rows))
     else:
@@ -50,10 +66,10 @@ def text(config: Config, name: str, model: str) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _metadata(config: Config, name: str, model: str, datasets: list[str], evaluated: list[Stage]) -> dict[str, Any]:
-    release, ref = config.releases[name], hub_model(config.base_of(model))
-    task = "text-classification" if config.is_reward_model(model) else "text-generation"
-    methods = dict.fromkeys(config.models[ancestor].method for ancestor in config.lineage(model))
+def _metadata(release: Subject) -> dict[str, Any]:
+    ref = hub_model(release.model.base)
+    task = "text-classification" if release.model.is_reward_model else "text-generation"
+    methods = dict.fromkeys(ancestor.spec.method for ancestor in release.model.ancestors)
     scores = [
         {
             "task": {"type": task},
@@ -64,32 +80,32 @@ def _metadata(config: Config, name: str, model: str, datasets: list[str], evalua
                 if entry["value"] is not None
             ],
         }
-        for stage in evaluated
+        for stage in release.evaluated
     ]
     found: dict[str, Any] = {
-        "library_name": "peft" if release.adapter else "transformers",
+        "library_name": "peft" if release.spec.adapter else "transformers",
         "pipeline_tag": task,
         "tags": ["snaketune", *methods],
         "base_model": ref and ref.repo,
-        "datasets": sorted({source.repo for data in datasets for source in graph.dataset_refs(config, data)}),
-        "model-index": scores and [{"name": name, "results": scores}],
+        "datasets": sorted({source.repo for dataset in release.datasets.values() for source in dataset.hub_refs}),
+        "model-index": scores and [{"name": release.name, "results": scores}],
     }
     return {key: value for key, value in found.items() if value}
 
 
-def _model(config: Config, name: str) -> list[str]:
-    spec, folder = config.models[name], RESULTS / "models" / name
+def _model(model: Lineage) -> list[str]:
+    spec, folder = model.spec, model.folder
     settings = reasons.flat((stamps.read(folder) or {})["settings"])
     spelt = [FOLDERS.sub("", f"{key}: {spell(value)}") for key, value in settings.items() if key != "method"]
     data = [*spec.data, *(f"{each} (replayed, {share:.0%})" for each, share in spec.replay.items())]
     steps = len(read_json(folder / "training.json")["loss"])
-    return [name, spec.method, ", ".join(data), f"{steps:,}", ", ".join(spelt)]
+    return [model.name, spec.method, ", ".join(data), f"{steps:,}", ", ".join(spelt)]
 
 
-def _data(config: Config, name: str) -> list[str]:
-    summary = read_json(RESULTS / "datasets" / name / "summary.json")
-    on_hub = dict.fromkeys(f"{ref.repo} at {pins.commit_of(ref)[:12]}" for ref in graph.dataset_refs(config, name))
-    source = ", ".join(on_hub) or ("an environment" if config.datasets[name].environment else "local files")
+def _data(name: str, dataset: Dataset, folder: Path) -> list[str]:
+    summary = read_json(folder / "summary.json")
+    on_hub = dict.fromkeys(f"{ref.repo} at {pins.commit_of(ref)[:12]}" for ref in dataset.hub_refs)
+    source = ", ".join(on_hub) or ("an environment" if dataset.environment else "local files")
     return [name, source, f"{summary['train']:,}", f"{summary['test']:,}"]
 
 

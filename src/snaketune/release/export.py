@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from snaketune.config import Config
+from snaketune import compat
 from snaketune.errors import UserError
 from snaketune.models import adapters, forward, hardware, loading, saving
 from snaketune.release import card, screening
-from snaketune.stages import gates, stamps
-from snaketune.stages.files import RESULTS, write_text
+from snaketune.stages import stamps
+from snaketune.stages.files import write_text
 from snaketune.stages.keys import NOT_WEIGHTS
 from snaketune.terminal import say
 from snaketune.tokens.store import TokenRows, Tokens
@@ -27,14 +27,14 @@ HALF_TOLERANCE = 0.01
 TENSORS = re.compile(r"model.*\.safetensors(\.index\.json)?|config\.json")
 
 
-def export(config: Config, name: str, out: Path) -> None:
-    release, model_name = config.releases[name], gates.chosen(config, name)
-    weights, cpu = loading.trained_weights(config, model_name), hardware.detect(bf16=False)
-    source = RESULTS / "models" / model_name
+@compat.or_by_name
+def export(subject: card.Subject, out: Path) -> None:
+    name, release, model_name, source = subject.name, subject.spec, subject.model.name, subject.model.folder
+    weights, cpu = loading.trained_weights(subject.model), hardware.detect(bf16=False)
     if release.adapter and not weights.adapter:
         raise UserError(f"releases.{name}.adapter: '{model_name}' has no adapter. Remove this, or give it `lora:`.")
     model = loading.load(weights, cpu, torch.float32)
-    sample = TokenRows(RESULTS / config.tokens_of(model_name), "train")[0][-1].ids[-CHECKED_TOKENS:]
+    sample = TokenRows(subject.model.tokens, "train")[0][-1].ids[-CHECKED_TOKENS:]
     expected = _scores(model, sample)
     rewritten = not release.adapter and (weights.adapter or release.dtype)
     if rewritten:
@@ -58,7 +58,7 @@ def export(config: Config, name: str, out: Path) -> None:
     if not difference <= allowed:
         fix = "Remove `dtype`" if release.dtype else f"Use {source} as it is"
         raise UserError(f"releases.{name}: the export's scores differ from the model's by {difference:.2g}. {fix}.")
-    write_text(out / "README.md", card.text(config, name, model_name))
+    write_text(out / "README.md", card.text(subject))
     screening.screen(name, out, pushed=release.hub is not None)
     say(f"exported {model_name}, and reloaded it to the same scores")
 

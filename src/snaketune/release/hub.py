@@ -1,21 +1,21 @@
 """Pushes a release to the Hub: one commit, then a tag. The token comes from the Hub client's own login only."""
 
-import time
 from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import RevisionNotFoundError
+from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
-from snaketune.config import Config
+from snaketune import compat
 from snaketune.config.releases import Hub
 from snaketune.errors import UserError, first_line
 from snaketune.release import screening
 from snaketune.stages import stamps
-from snaketune.stages.files import RESULTS, write_json
+from snaketune.stages.files import write_json
 from snaketune.terminal import say
 
 PAUSES = (1, 2, 4, 8, 16)
@@ -26,16 +26,17 @@ LEFT_ALONE = (".gitattributes", "license*", "notice*", "*.png", "*.jpg", "*.jpeg
 T = TypeVar("T")
 
 
-def require_access(config: Config, name: str) -> None:
+@compat.or_by_name
+def require_access(name: str, hub: Hub) -> None:
     """Creates the repo, empty, and asks where a file would go, which only a token that may write is told."""
-    hub, api = _hub(config, name), HfApi()
+    api = _logged_in(name)
     _tried(name, partial(_open, api, hub, name))
     _tried(name, lambda: api.preupload_lfs_files(hub.repo, [CommitOperationAdd("README.md", b"\n")]))
 
 
-def push(config: Config, name: str, out: Path) -> None:
-    hub, api, folder = _hub(config, name), HfApi(), RESULTS / "releases" / name
-    files = list((stamps.read(folder) or {})["files"])
+@compat.or_by_name
+def push(name: str, hub: Hub, folder: Path, out: Path) -> None:
+    api, files = _logged_in(name), list((stamps.read(folder) or {})["files"])
     screening.screen(name, folder, pushed=True)
 
     def send() -> str:
@@ -65,12 +66,10 @@ def push(config: Config, name: str, out: Path) -> None:
     write_json(out / "push.json", {"repo": hub.repo, "commit": commit, "tag": tag})
 
 
-def _hub(config: Config, name: str) -> Hub:
-    hub = config.releases[name].hub
-    assert hub
+def _logged_in(name: str) -> HfApi:
     if not get_token():
         raise UserError(f"releases.{name}.hub: you are not logged in. Run `hf auth login` with a token that may write.")
-    return hub
+    return HfApi()
 
 
 def _open(api: HfApi, hub: Hub, name: str) -> tuple[str | None, list[str]]:
@@ -94,29 +93,39 @@ def _commit_of(api: HfApi, repo: str, tag: str) -> str | None:
 
 def _tried(name: str, call: Callable[[], T]) -> T:
     """Again after a 429, a 5xx or a broken connection."""
-    pauses = iter(PAUSES)
-    while True:
-        try:
-            return call()
-        except UserError:
-            raise
-        except Exception as error:
-            # The client wraps a failed upload, and a refused card, in errors of its own.
-            cause = next((each for each in (error, error.__cause__) if hasattr(each, "response")), error)
-            response = getattr(cause, "response", None)
-            status = getattr(response, "status_code", None)
-            broke = type(error.__cause__ or error).__module__.startswith(("httpx", "httpcore")) and status is None
-            said = getattr(cause, "server_message", None) or first_line(error)
-            problem = f"{said.rstrip('.')}{f' ({status})' if status else ''}"
-            if not (broke or status == 429 or (status or 0) >= 500) or (pause := next(pauses, None)) is None:
-                denied = status in (401, 403, 404)
-                fix = (
-                    "Check the repo's name, and `hf auth login` with a token that may write" if denied else "Run again"
-                )
-                raise UserError(
-                    f"releases.{name}.hub: cannot write to the Hub: {problem}. {fix}; nothing is lost."
-                ) from error
-            asked = response.headers.get("Retry-After", "") if response is not None else ""
-            pause = min(int(asked), LONGEST_PAUSE) if asked.isdigit() else pause
-            say(f"the Hub: {problem}; trying again in {pause} s")
-            time.sleep(pause)
+    again = Retrying(retry=retry_if_exception(_passing), stop=stop_after_attempt(len(PAUSES) + 1), wait=_pause)
+    try:
+        return again.copy(reraise=True, before_sleep=_announce)(call)
+    except UserError:
+        raise
+    except Exception as error:
+        denied = getattr(_response(error), "status_code", None) in (401, 403, 404)
+        fix = "Check the repo's name, and `hf auth login` with a token that may write" if denied else "Run again"
+        raise UserError(
+            f"releases.{name}.hub: cannot write to the Hub: {_problem(error)}. {fix}; nothing is lost."
+        ) from error
+
+
+def _response(error: Any) -> Any:
+    """The client wraps a failed upload, and a refused card, in errors of its own."""
+    return getattr(error, "response", getattr(error.__cause__, "response", None))
+
+
+def _passing(error: BaseException) -> bool:
+    if (response := _response(error)) is None:
+        return type(error.__cause__ or error).__module__.startswith(("httpx", "httpcore"))
+    return response.status_code == 429 or response.status_code >= 500
+
+
+def _problem(error: Any) -> str:
+    said = getattr(error, "server_message", getattr(error.__cause__, "server_message", None)) or first_line(error)
+    return said.rstrip(".") + ("" if _response(error) is None else f" ({_response(error).status_code})")
+
+
+def _pause(state: Any) -> int:
+    asked = getattr(_response(state.outcome.exception()), "headers", {}).get("Retry-After", "")
+    return min(int(asked), LONGEST_PAUSE) if asked.isdigit() else (*PAUSES, 0)[state.attempt_number - 1]
+
+
+def _announce(state: Any) -> None:
+    say(f"the Hub: {_problem(state.outcome.exception())}; trying again in {state.upcoming_sleep:g} s")

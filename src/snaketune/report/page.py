@@ -1,34 +1,47 @@
 """One self-contained page. Jinja escapes every value, so users' and models' text stays text."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from snaketune.config import Config
+from snaketune import compat
+from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
 from snaketune.data import prepare as datasets
 from snaketune.data.rows import read_rows
 from snaketune.report import charts, comparisons
-from snaketune.stages import gates, graph, reasons, stamps
-from snaketune.stages.files import RESULTS, read_json
+from snaketune.stages import gates, reasons, stamps
+from snaketune.stages.files import read_json
+from snaketune.stages.graph import Stage
+from snaketune.stages.lineage import Lineage
 from snaketune.terminal import count
 from snaketune.tokens import prepare as tokens
 from snaketune.training import summaries
 
 
-def render(config: Config, key: str) -> str:
-    stages = graph.build(config)
+@dataclass(frozen=True)
+class Contents:
+    stages: list[Stage]
+    datasets: dict[str, Path]
+    models: dict[str, Lineage]
+    """Those that are trained."""
+    evals: dict[str, list[Stage]]
+    cascades: dict[str, Stage | None]
+    releases: dict[str, Release]
+
+
+@compat.or_by_name
+def render(shown: Contents, key: str) -> str:
     evals = {
-        name: comparisons.section(
-            [stages[f"evals/{name}/{model}"] for model in config.models_of(name)], stages.get(f"cascades/{name}")
-        )
-        | {"baselines": [_baseline(config, model) for model in config.models_of(name) if config.models[model].data]}
-        for name in config.evals
+        name: comparisons.section(stages, shown.cascades[name])
+        | {"baselines": [_baseline(shown.models[stage.model]) for stage in stages if stage.model in shown.models]}
+        for name, stages in shown.evals.items()
     }
     releases = {
-        name: {"model": gates.chosen(config, name), "checks": gates.checks(config, name), "spec": release}
-        for name, release in config.releases.items()
+        name: {"model": gates.chosen(release), "checks": gates.checks(release), "spec": release}
+        for name, release in shown.releases.items()
     }
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
@@ -40,28 +53,27 @@ def render(config: Config, key: str) -> str:
     return environment.get_template("page.html").render(
         key=key,
         releases=releases,
-        withheld=[name for name in config.releases if gates.failed(config, name)],
+        withheld=[name for name, release in shown.releases.items() if gates.failed(release)],
         evals=evals,
-        models={name: _model(config, name) for name, model in config.models.items() if model.data},
-        datasets={n: datasets.describe(read_json(RESULTS / "datasets" / n / "summary.json")) for n in config.datasets},
-        graph=charts.graph(stages.values()),
+        models={name: _model(model) for name, model in shown.models.items()},
+        datasets={n: datasets.describe(read_json(folder / "summary.json")) for n, folder in shown.datasets.items()},
+        graph=charts.graph(shown.stages),
     )
 
 
-def _baseline(config: Config, name: str) -> str:
-    spec = config.models[name]
-    words = f"For {name}, Before is its {f'parent {spec.parent}' if spec.parent else f'base {spec.base}'}"
-    if spec.parent and config.quantized(spec.parent):
+def _baseline(model: Lineage) -> str:
+    words = f"For {model.name}, Before is its {f'parent {model.parent.name}' if model.parent else f'base {model.base}'}"
+    if model.parent and model.parent.quantized:
         return f"{words}. Both are scored over 4-bit weights."
-    if config.quantized(name):
+    if model.quantized:
         return (
             f"{words}, unquantized. After is scored over 4-bit weights, so the change includes what quantizing costs."
         )
     return f"{words}."
 
 
-def _model(config: Config, name: str) -> dict[str, Any]:
-    spec, folder = config.models[name], RESULTS / "models" / name
+def _model(model: Lineage) -> dict[str, Any]:
+    spec, folder = model.spec, model.folder
     training, samples = read_json(folder / "training.json"), folder / "samples.jsonl"
     settings = reasons.flat((stamps.read(folder) or {})["settings"])
     ran = f"{count(len(training['loss']), 'step')} on {training['hardware']}"
@@ -69,7 +81,7 @@ def _model(config: Config, name: str) -> dict[str, Any]:
         "spec": spec,
         "settings": ", ".join(f"{key}: {spell(value)}" for key, value in settings.items()),
         "lines": [
-            *tokens.describe(read_json(RESULTS / config.tokens_of(name) / "summary.json")),
+            *tokens.describe(read_json(model.tokens / "summary.json")),
             f"{ran}, which changed {training['weights_changed']:.0%} of the trainable weights",
             *summaries.describe(training),
         ],

@@ -3,9 +3,9 @@
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import yaml
 
 from snaketune.errors import UserError
 from snaketune.stages import dvc_file, stamps
@@ -19,38 +19,77 @@ LOG = LOGS / "dvc.log"
 
 
 def commit(plan: Plan) -> None:
-    """Only current stages: DVC would skip a stale one that it had on record."""
+    """No stale stage, which DVC would then skip."""
     dvc_file.write_fingerprints(plan)
-    names = [dvc_file.stage_name(stage) for stage in dvc_file.stored(plan) if plan.verdicts[stage.id].current]
+    done = [stage for stage in dvc_file.stored(plan) if not plan.verdicts[stage.id].reason]
     LOG.parent.mkdir(exist_ok=True)
-    with LOG.open("w") as log:
-        command = [sys.executable, "-m", "dvc", "commit", "--force", "--no-relink", dvc_file.GUARD, *names]
+    with LOG.open("w") as log, _folders_for(plan.withheld):
+        command = [sys.executable, "-m", "dvc", "commit", "--force", "--no-relink", dvc_file.GUARD]
+        command += map(dvc_file.stage_name, done)
         failed = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=False).returncode
-    if failed:
-        cause = next((line for line in LOG.read_text().splitlines() if line.startswith("ERROR")), "")
-        raise UserError(f"the results are whole, but DVC could not record them: {cause} See {LOG}, then run again.")
+    # DVC reports a file that it could not copy, and still ends with 0.
+    if failed or lacking(done):
+        said = LOG.read_text(errors="replace").splitlines()
+        cause = next((line for line in said if line.startswith("ERROR")), "its cache lacks files; is its disk full?")
+        raise UserError(
+            f"the results are whole, but DVC could not record them, so `dvc push` would leave them out: {cause} "
+            f"See {LOG}. The next run tries again."
+        )
     UNCOMMITTED.unlink(missing_ok=True)
 
 
-def restore(stage: Stage, key: str, target: Path) -> bool:
-    """Copies the result that dvc.lock names, if it has this key. It only reads, so it needs no lock of DVC's."""
-    lock = dvc_file.FILE.with_suffix(".lock")
-    entries = (yaml.safe_load(lock.read_bytes()) or {}).get("stages", {}) if lock.is_file() else {}
-    if not dvc_file.in_use() or dvc_file.stage_name(stage) not in entries:
-        return False
+@contextmanager
+def _folders_for(withheld: list[Stage]) -> Iterator[None]:
+    """`dvc pull` fails for a stage with nothing on record, so a withheld one is recorded as an empty folder."""
+    for stage in withheld:
+        stage.result.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        remove_empty(withheld)
+
+
+def remove_empty(withheld: list[Stage]) -> None:
+    for stage in withheld:
+        with suppress(OSError):  # it holds an earlier result
+            stage.result.rmdir()
+
+
+def _cached(stages: Iterable[Stage]) -> Iterator[dict[str, Path] | None]:
+    """Each stage's files as dvc.lock names them, or None if the cache lacks one. It takes no lock of DVC's."""
     from dvc.repo import Repo
 
+    entries = dvc_file.read(dvc_file.FILE.with_suffix(".lock")).get("stages", {})
     with Repo() as repo:
         locate = repo.cache.local.oid_to_path
-        try:
-            listing = read_json(Path(locate(entries[dvc_file.stage_name(stage)]["outs"][0]["md5"])))
-            files = {entry["relpath"]: Path(locate(entry["md5"])) for entry in listing}
-            if stamps.NAME not in files or read_json(files[stamps.NAME])["key"] != key:
-                return False
-            discard(target)
-            for name, cached in files.items():
-                (target / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(cached, target / name)
-        except FileNotFoundError:
-            return False
+        for stage in stages:
+            try:
+                digest = entries[dvc_file.stage_name(stage)]["outs"][0]["md5"]
+                listing = (
+                    read_json(Path(locate(digest))) if digest.endswith(".dir") else [{"relpath": "", "md5": digest}]
+                )
+                files = {entry["relpath"]: Path(locate(entry["md5"])) for entry in listing}
+            except (FileNotFoundError, KeyError):
+                yield None
+            except (ValueError, TypeError):
+                raise UserError(
+                    f"{locate(digest)}: DVC's listing of {stage.result} is damaged. Delete that file, and run again."
+                ) from None
+            else:
+                yield files if all(file.exists() for file in files.values()) else None
+
+
+def lacking(stages: list[Stage]) -> bool:
+    return None in list(_cached(stages))
+
+
+def restore(stage: Stage, key: str, target: Path) -> bool:
+    """Copies the result that dvc.lock names, if it has this key."""
+    (files,) = _cached([stage]) if dvc_file.in_use() else [None]
+    if not files or stamps.NAME not in files or key.encode() not in files[stamps.NAME].read_bytes():
+        return False
+    discard(target)
+    for name, cached in files.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(cached, target / name)
     return stamps.holds(target, key)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from snaketune.config import Config
+from snaketune import compat
 from snaketune.config.releases import Best, Gate, Release
 from snaketune.config.spelling import spell
 from snaketune.stages.files import RESULTS, read_json
@@ -27,19 +27,21 @@ class Check(NamedTuple):
         return f"{self.metric} is {self.value}, and must be {self.threshold}"
 
 
-def chosen(config: Config, name: str) -> str:
-    return _choice(config.releases[name])[0]
+@compat.or_by_name
+def chosen(release: Release) -> str:
+    return _choice(release)[0]
 
 
-def checks(config: Config, name: str) -> list[Check]:
-    release = config.releases[name]
+@compat.or_by_name
+def checks(release: Release) -> list[Check]:
     model, undecided = _choice(release)
     found = [check for gate in release.require for check in (*_checks(gate, model), *_enough_rows(gate, model))]
     return found + undecided
 
 
-def failed(config: Config, name: str) -> tuple[str, ...]:
-    return tuple(str(check) for check in checks(config, name) if not check.passed)
+@compat.or_by_name
+def failed(release: Release) -> tuple[str, ...]:
+    return tuple(str(check) for check in checks(release) if not check.passed)
 
 
 def _checks(gate: Gate, model: str) -> list[Check]:

@@ -1,34 +1,35 @@
-"""The stages that a config asks for, and what each needs before it."""
+"""Stages, what a kind of stage must say of itself, and the graph that a config asks for."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from snaketune import compat
 from snaketune.config import Config
-from snaketune.config.hub import HubRef, hub_dataset, hub_model
-from snaketune.config.resources import GpuResources, Resources
-from snaketune.stages import hashes, pins
+from snaketune.config.document import Document
+from snaketune.config.hub import HubRef
+from snaketune.config.resources import Resources
+from snaketune.stages import hashes
 from snaketune.stages.files import LOGS, RESULTS
 
-REPORT = "report"
-VERBS = {
-    "fetch": "fetch",
-    "datasets": "prepare",
-    "tokens": "tokenize",
-    "models": "train",
-    "baselines": "baseline",
-    "evals": "evaluate",
-    "cascades": "cascade",
-    "releases": "release",
-    "pushes": "push",
-}
+if TYPE_CHECKING:
+    from snaketune.stages.keys import Identity, Keys
+
+VERSIONS: dict[str, int] = {}
+"""Each kind's `version`, where it has one."""
+
+Job = Callable[[Path], None]
+"""Fills an empty folder. Checkpoints go beside that."""
 
 
 @dataclass(frozen=True)
 class Stage:
     kind: str
-    """One of VERBS, or the report. It is the folder under results/."""
+    """Its module in `snaketune.kinds`, and its folder under results/."""
     name: str
     needs: tuple[str, ...] = ()
     resources: Resources = Resources()
@@ -39,12 +40,16 @@ class Stage:
     ref: HubRef | None = None
 
     @property
+    def does(self) -> "Kind":
+        return kinds()[self.kind]
+
+    @property
     def id(self) -> str:
         return f"{self.kind}/{self.name}" if self.name else self.kind
 
     @property
     def result(self) -> Path:
-        return RESULTS / ("report.html" if self.kind == REPORT else self.id)
+        return RESULTS / f"{self.id}{self.does.suffix}"
 
     @property
     def log(self) -> Path:
@@ -53,7 +58,7 @@ class Stage:
     @property
     def rule(self) -> str:
         """Snakemake's name for it, as in `snakemake -R train_sql`."""
-        return f"{VERBS[self.kind]}_{self.name.replace('/', '+')}" if self.name else self.kind
+        return f"{self.does.verb}_{self.name.replace('/', '+')}" if self.name else self.kind
 
     @property
     def evaluation(self) -> str:
@@ -64,100 +69,116 @@ class Stage:
         return getattr(self.resources, "gpu", 0)
 
 
-def dataset_refs(config: Config, name: str) -> list[HubRef]:
-    dataset = config.datasets[name]
-    return [
-        ref for source in dataset.source.train + dataset.source.test if (ref := hub_dataset(source, dataset.subset))
-    ]
+@dataclass
+class Graph:
+    config: Config
+    stages: dict[str, Stage] = field(default_factory=dict)
+
+    def add(self, kind: str, name: str, needs: Sequence[str], resources: Resources | None = None, **more: Any) -> str:
+        stage = Stage(kind, name, tuple(dict.fromkeys(needs)), resources or Resources(), **more)
+        return self.stages.setdefault(stage.id, stage).id
 
 
-def view(config: Config, name: str) -> dict[str, Any]:
-    """The settings that decide how a model reads a test row. Its baseline must read the row in the same way."""
-    model = config.models[name]
-    reading = ("template", "template_options", "new_tokens")
-    templates = [config.models[each].changed(*reading) for each in config.lineage(name)]
-    found = {"templates": [template for template in reversed(templates) if template], **model.changed("train_on")}
-    found |= {"max_length": model.setting("max_length"), "reward_model": model.method == "reward"}
-    return {key: value for key, value in found.items() if value}
+class Kind:
+    """All that the planner, the runner and the engines know of a stage. A kind needs `add`, `identify` and `job`."""
+
+    verb = ""
+    """Begins its rules' names."""
+    target = ""
+    """The Snakemake target that builds it, beside `all`."""
+    version: int | None = 1
+    """Raise it when the results change: older ones stay current, with a notice. With None there is no stamp, and
+    `outdated` judges."""
+    suffix = ""
+    """Of a result that is one file."""
+    priority = 1
+    local = False
+    """It runs beside the driver, which has the network."""
+    in_dvc = True
+    any_name = True
+    """A result of the same work under another name will do."""
+    early = False
+    """It needs no weights, so `snaketune check` builds it."""
+    costly = False
+    """It saves checkpoints, and snaketune.lock records its key, so that a lost result is not made again unasked."""
+    gated = False
+    reported = True
+    """The report waits for it."""
+    drawn = True
+    """In the report's graph."""
+    listed = False
+    """The summary gives its results' paths."""
+
+    @property
+    def returns(self) -> bool:
+        """Whether a result can be put aside, or sent elsewhere, and then be used again."""
+        return self.in_dvc and self.version is not None
+
+    def add(self, graph: Graph) -> None:
+        """Adds the config's stages of this kind, each after those that it needs."""
+
+    def identify(self, keys: "Keys", stage: Stage, found: "Identity") -> None:
+        """Puts into `found` whatever can change the result."""
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        """The work function, given its own settings and its inputs' paths. It never gets the config."""
+        raise NotImplementedError
+
+    def outdated(self, stage: Stage, identity: "Identity", wanted: bool) -> str:
+        """Why a stage that has no stamp must run. `wanted` says that a stage which needs it will run."""
+        raise NotImplementedError
+
+    def failed_gates(self, config: Config, stage: Stage) -> tuple[str, ...]:
+        """Asked of a `gated` stage once all that it needs is current."""
+        return ()
+
+    def refusal(self, config: Config, stage: Stage) -> str:
+        """What the user is told of its failed gates."""
+        return ""
+
+    def notices(self, config: Config, document: Document) -> list[str]:
+        """For each plan. It may raise for a mistake that the config alone does not show."""
+        return []
+
+    def packages(self, config: Config, stage: Stage) -> dict[str, str]:
+        """Optional packages that it imports, each with the key that asks for it."""
+        return {}
+
+    def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
+        """Tries, before anything runs, what would otherwise fail after hours."""
+
+    def metrics(self, stage: Stage) -> list[str]:
+        """Files for `dvc metrics`."""
+        return []
+
+    def losses(self, stage: Stage) -> list[str]:
+        """Files with the columns `step` and `loss`, for `dvc plots`."""
+        return []
+
+    def summary(self, stages: list[Stage]) -> list[str]:
+        """Lines about its current stages, for the end of a run."""
+        return []
+
+
+@cache
+def kinds() -> dict[str, Kind]:
+    found = {name: import_module(f"snaketune.kinds.{name}").KIND for name in import_module("snaketune.kinds").NAMES}
+    VERSIONS.update({name: kind.version for name, kind in found.items() if kind.version})
+    return found
 
 
 def build(config: Config) -> dict[str, Stage]:
     """Every stage by its id, each after those that it needs."""
-    stages: dict[str, Stage] = {}
-
-    def add(kind: str, name: str, needs: list[str], resources: Resources, **details: Any) -> str:
-        stage = Stage(kind, name, tuple(dict.fromkeys(needs)), resources, **details)
-        return stages.setdefault(stage.id, stage).id
-
-    def fetch(ref: HubRef) -> str:
-        plain = (ref.kind, ref.revision, ref.part, ref.subset) == ("model", "main", "", "")
-        return add("fetch", _slug(ref.repo, None if plain else repr(ref)), [], Resources(), ref=ref)
-
-    def base(name: str) -> list[str]:
-        given = config.base_of(name)
-        ref = hub_model(given) or hub_model(pins.below(given) or "")
-        return [fetch(ref)] if ref else []
-
-    def weights(name: str) -> list[str]:
-        """What a stage that loads this model waits for."""
-        model = config.models[name]
-        if model.data and f"models/{name}" not in stages:
-            earlier = [need for each in config.reward_models(name) for need in weights(each)]
-            earlier += weights(model.parent) if model.parent else []
-            needs = [f"datasets/{data}" for data in model.datasets]
-            needs += [config.tokens_of(model.parent)] if model.parent else []
-            reading = config.datasets[model.datasets[0]].resources
-            tokens = add("tokens", config.tokens_of(name).partition("/")[2], needs + base(name), reading)
-            add("models", name, [tokens, *earlier, *base(name)], model.resources)
-        return [*([f"models/{name}"] if model.data else []), *base(name)]
-
-    for name, dataset in config.datasets.items():
-        add("datasets", name, list(map(fetch, dataset_refs(config, name))), dataset.resources)
-    for name in sorted(config.models, key=lambda name: len(config.lineage(name))):
-        if config.models[name].data:
-            weights(name)
-    for evaluation, spec in config.evals.items():
-        scored = set(config.models_of(evaluation))
-        inputs = [f"datasets/{spec.data}"] if spec.data else []
-        inputs += [need for judge in filter(config.is_reward_model, spec.metrics) for need in weights(judge)]
-        for name in sorted(config.models_of(evaluation), key=lambda name: len(config.lineage(name))):
-            parent, seen = config.models[name].parent, view(config, name)
-            resources = spec.resources or _one_card(config.models[name].resources)
-            # A parent's own preference accuracy is measured from its start, not from itself.
-            if parent in scored and view(config, parent) == seen and "preference_accuracy" not in spec.metrics:
-                baseline = f"evals/{evaluation}/{parent}"
-            else:
-                start = parent or config.base_of(name)
-                needs = [*inputs, *(weights(parent) if parent else base(name))]
-                plain = not seen and (parent or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", start))
-                label = _slug(start, None if plain else [start, seen, bool(parent)])
-                baseline = add("baselines", f"{evaluation}/{label}", needs, resources, model=name)
-            # A model that is not trained here is its own baseline, whose scores only need copying.
-            asked = resources if config.models[name].data else Resources()
-            needs = [*inputs, baseline, *weights(name)]
-            add("evals", f"{evaluation}/{name}", needs, asked, model=name, baseline=baseline)
-        if cascade := spec.cascade:
-            needs = [f"evals/{evaluation}/{name}" for name in (cascade.proposer, cascade.large)]
-            resources = spec.resources or _one_card(config.models[cascade.verifier].resources)
-            add("cascades", evaluation, [*inputs, *needs, *weights(cascade.verifier)], resources)
-    reported = [stage.id for stage in stages.values() if stage.kind not in ("fetch", "baselines")]
-    for name, release in config.releases.items():
-        evals = [f"evals/{evaluation}/{model}" for model in release.model for evaluation in config.evals_of(model)]
-        add(
-            "releases", name, [*(need for model in release.model for need in weights(model)), *evals], release.resources
-        )
-    add(REPORT, "", reported, Resources())
-    for name, release in config.releases.items():
-        if release.hub:
-            add("pushes", name, [f"releases/{name}"], Resources())
-    return stages
+    graph = Graph(config)
+    for kind in kinds().values():
+        kind.add(graph)
+    return graph.stages
 
 
-def _one_card(resources: GpuResources) -> GpuResources:
-    return resources.model_copy(update={"gpu": min(resources.gpu, 1)})
-
-
-def _slug(name: str, detail: Any) -> str:
-    """A folder's name. `detail` tells apart things that would otherwise share it."""
+def folder_name(name: str, detail: Any) -> str:
+    """`detail` tells apart things that would otherwise share it."""
     readable = re.sub(r"[^A-Za-z0-9_.-]+", "--", name).strip(".-")[-80:].lstrip(".-") or "base"
     return readable if detail is None else f"{readable}-{hashes.of_value(detail)[:8]}"
+
+
+compat.keep_names(globals())

@@ -27,6 +27,11 @@ def _remembered(memory: Path) -> dict[str, str]:
     return {line[65:]: line[:64] for line in lines}
 
 
+def read_again() -> None:
+    """For the hashes that other processes have added since."""
+    _remembered.cache_clear()
+
+
 def of_file(path: Path, ours: bool = False) -> str:
     """`ours` is a finished result, which nothing is still writing to."""
     known = _remembered(MEMORY.absolute())

@@ -1,27 +1,35 @@
 """The files that stand behind a name in the config."""
 
+# Any text may be asked about, and Path raises for one that is long or starts with an unknown ~user.
+# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH207
+
 import ast
 import glob
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from snaketune.config.hub import ADAPTER_CONFIG
+from snaketune.config.references import user_function
 from snaketune.errors import UserError, nearest
 from snaketune.stages.files import LOGS, RESULTS, files_under
 
 WEIGHT_ENDINGS = (".safetensors", ".bin")
 
 
+def _found(text: str) -> list[Path]:
+    path = str(Path(os.path.expanduser(text)))
+    return [Path(path)] if os.path.exists(path) else list(map(Path, sorted(glob.glob(path, recursive=True))))
+
+
 def matching(source: str) -> list[Path]:
     """The file or folder of that name, or else those that it matches as a glob."""
-    path = Path(source).expanduser()
-    if path.exists():
-        return [path]
-    if found := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 - Path.glob takes no absolute pattern
-        return list(map(Path, found))
-    hint = "Paths are relative to the workspace."
-    if path.parent.is_dir() and (beside := [str(other) for other in path.parent.iterdir()]):
+    if found := _found(source):
+        return found
+    path, hint = Path(os.path.expanduser(source)), "Paths are relative to the workspace."
+    if os.path.isdir(path.parent) and (beside := [str(other) for other in path.parent.iterdir()]):
         hint = nearest(str(path), beside)
     raise UserError(f"there is no file '{source}'. {hint}")
 
@@ -36,21 +44,32 @@ def source_files(source: str) -> list[Path]:
     ]
 
 
-def option_paths(options: Any) -> Iterator[str]:
-    """Those of a builder's or metric's options that name a file or folder of data. A JSON object's `keys` are words."""
+def option_texts(options: Any, but: str = "") -> Iterator[str]:
+    """Those of a builder's or metric's options that could be paths."""
     if isinstance(options, dict):
-        yield from option_paths([value for name, value in options.items() if name != "keys"])
+        yield from option_texts([value for name, value in options.items() if name != but], but)
     elif isinstance(options, list):
         for value in options:
-            yield from option_paths(value)
-    elif isinstance(options, str) and 0 < len(options) < 256 and options.strip("./~ ") and "\0" not in options:
-        path = Path(options)
-        if (
-            path.exists()
-            and path not in (LOGS, Path("config"))
-            and not RESULTS.resolve().is_relative_to(path.resolve())
-        ):
-            yield options
+            yield from option_texts(value, but)
+    elif isinstance(options, str) and len(options) < 4096 and re.search(r"[^./~*? ]", options) and "\0" not in options:
+        yield options
+
+
+def names_data(text: str) -> bool:
+    """Whether it is a file, folder or glob of the user's, and not one that takes in what a run itself writes."""
+    found, written = [] if text.startswith("/*") else _found(text), (LOGS, Path("config"))
+    return bool(found) and not any(p in written or RESULTS.resolve().is_relative_to(p.resolve()) for p in found)
+
+
+def option_paths(options: Any) -> Iterator[str]:
+    """The options whose files are in a key. The others that name data are watched beside it."""
+    return (t for t in option_texts(options, but="keys") if len(t) < 256 and os.path.exists(t) and names_data(t))
+
+
+def covers(text: str, path: Path) -> bool:
+    """Whether a file, folder or glob of the config reaches `path` or something in it, if that existed."""
+    named, path = Path(os.path.abspath(os.path.expanduser(text))), Path(os.path.abspath(path))
+    return path.is_relative_to(named) or named.is_relative_to(path) or path.match(str(named))
 
 
 def model_files(base: str, weights: bool) -> list[Path]:
@@ -67,9 +86,9 @@ def model_files(base: str, weights: bool) -> list[Path]:
     ]
 
 
-def code_files(file: Path) -> list[Path]:
+def code_files(file: Path | str) -> list[Path]:
     """A user's Python file, and the modules beside it or in the workspace that it imports, however indirectly."""
-    matching(str(file))
+    matching(str(file := Path(file)))
     found, waiting = set(), [file]
     while waiting:
         current = waiting.pop()
@@ -93,3 +112,12 @@ def code_files(file: Path) -> list[Path]:
                 stems = [root.joinpath(*parts[:length]) for root in roots for length in range(1, len(parts) + 1)]
                 waiting += [p for stem in stems for p in (stem.with_suffix(".py"), stem / "__init__.py") if p.is_file()]
     return sorted(found)
+
+
+def require_functions(names: Iterable[str]) -> None:
+    """Those that are a user's own must at least be spelt in their files."""
+    for file, function in filter(None, map(user_function, names)):
+        text = file.read_text(errors="replace") if file.exists() else function  # a user's rule has yet to make it
+        if not re.search(rf"\b{function}\b|import \*", text):
+            defined = re.findall(r"(?m)^(?:async )?def (\w+)", text)
+            raise UserError(f"{file}: has no function '{function}'. {nearest(function, defined)}")

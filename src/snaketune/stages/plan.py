@@ -1,19 +1,17 @@
 """Judges every stage of a config: is its result current, and if not, why not. It uses no network."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
+from snaketune import compat
 from snaketune.config import Config
-from snaketune.config.document import Document, Problem
-from snaketune.config.hub import hub_model
-from snaketune.config.references import NEEDS_ADAPTER
+from snaketune.config.document import Document
 from snaketune.errors import UserError
-from snaketune.stages import gates, graph, pins, reasons, record, stamps, store
+from snaketune.stages import graph, hashes, reasons, stamps, store
 from snaketune.stages.graph import Stage
-from snaketune.stages.keys import Identity, Keys, MissingInput
-
-OLDER_SHOWN = 8
+from snaketune.stages.keys import Identity, Keys
+from snaketune.terminal import first_few
 
 
 @dataclass(frozen=True)
@@ -24,9 +22,11 @@ class Verdict:
     certain: bool = True
     """False if it only waits for earlier stages, and will do nothing should they give the same bytes."""
     kept: bool = False
-    """A displaced result has its key, and only needs bringing back."""
+    """The workspace holds its result, displaced or under another name, and that only needs putting into place."""
     withheld: tuple[str, ...] = ()
-    """The failed gates of a release, or of the release that a push would send. Neither will run."""
+    """The failed gates of this stage, or of one that it needs."""
+    found: Path | None = None
+    """Where the `kept` result lies."""
 
     @property
     def current(self) -> bool:
@@ -34,28 +34,26 @@ class Verdict:
 
 
 class Plan:
-    def __init__(self, config: Config, document: Document) -> None:
+    def __init__(self, config: Config, document: Document, lenient: bool = False) -> None:
+        """If `lenient`, a missing file is no error until `require_files`, since a user's own rule may make it."""
         self.config, self.document, self.stages = config, document, graph.build(config)
         self.verdicts: dict[str, Verdict] = {}
-        self.notices: list[str] = []
         self._older: list[str] = []
         self._stamps: dict[str, stamps.Stamp] = {}
-        keys, problems = Keys(config, self._stamps.get), []
+        self._shelf = store.Shelf()
+        keys = Keys(config, self._stamps.get)
         for stage in self.stages.values():
-            try:
-                self.verdicts[stage.id] = self._judge(stage, keys.of(stage))
-            except MissingInput as error:
-                problems.append(document.describe(error.problem))
-        problems += map(document.describe, self._nothing_to_train())
-        if problems:
-            raise UserError("\n".join(dict.fromkeys(problems)))
-        self._fetch_what_is_needed()
+            self.verdicts[stage.id] = self._judge(stage, keys.of(stage))
+        self.notices = [notice for kind in graph.kinds().values() for notice in kind.notices(config, document)]
+        if not lenient:
+            self.require_files()
+        for need in {need for stage in self.stale if not self.verdicts[stage.id].kept for need in stage.needs}:
+            if not (stage := self.stages[need]).does.version:
+                identity = self.verdicts[need].identity
+                self.verdicts[need] = Verdict(identity, stage.does.outdated(stage, identity, wanted=True))
         if older := self._older:
-            named = ", ".join(older[:OLDER_SHOWN]) + (
-                f" and {more:,} more" if (more := len(older[OLDER_SHOWN:])) else ""
-            )
             self.notices.append(
-                f"made by an older snaketune, and still current: {named}. "
+                f"made by an older snaketune, and still current: {first_few(older)}. "
                 f"To rebuild one: snaketune run --force {older[0]}"
             )
 
@@ -65,58 +63,44 @@ class Plan:
 
     @property
     def withheld(self) -> list[Stage]:
-        return [s for s in self.stages.values() if s.kind == "releases" and self.verdicts[s.id].withheld]
+        """Those whose own gates failed."""
+        held = [stage for stage in self.stages.values() if self.verdicts[stage.id].withheld]
+        return [stage for stage in held if not any(self.verdicts[need].withheld for need in stage.needs)]
 
-    def _nothing_to_train(self) -> Iterator[Problem]:
-        """`quantize` without `lora` needs a base that is an adapter, which a Hub name alone does not tell."""
-        for name, model in self.config.models.items():
-            ref = hub_model(self.config.base_of(name))
-            if not ref or not model.quantize or self.config.adapter_owner(name):
-                continue
-            if (is_adapter := pins.known_as_adapter(ref)) is None:
-                self.notices.append(
-                    f"models.{name}.quantize: 4-bit weights cannot be trained themselves, so this stops once "
-                    f"'{ref.repo}' is fetched, unless that is an adapter. Add `lora:`, or run `snaketune check`."
-                )
-            elif not is_adapter:
-                yield ("models", name, "quantize"), NEEDS_ADAPTER
+    def require_files(self, to_be_made: Callable[[str], object] = lambda _: False) -> None:
+        missing = (entry for verdict in self.verdicts.values() for entry in verdict.identity.missing.items())
+        if problems := [self.document.describe(error.problem) for path, error in missing if not to_be_made(path)]:
+            raise UserError("\n".join(dict.fromkeys(problems)))
+
+    def twins(self) -> dict[str, str]:
+        """Each stage that would do the very work of an earlier one, and so should wait for that one's result."""
+        first: dict[str, str] = {}
+        work: dict[str, str] = {}
+        for stage in self.stages.values():
+            identity, needs = self.verdicts[stage.id].identity, [work[need] for need in stage.needs]
+            own = [stage.kind, identity.settings, identity.inputs, needs]
+            work[stage.id] = first.setdefault(hashes.of_value(own), stage.id) if stage.does.any_name else stage.id
+        return {stage: twin for stage, twin in work.items() if twin != stage}
 
     def _judge(self, stage: Stage, identity: Identity) -> Verdict:
-        if stage.kind == "fetch":
-            return Verdict(identity, "its commit is not pinned yet" if identity.unknown else "")
-        if stage.kind == graph.REPORT:
-            current = not identity.unknown and report_key(stage) == identity.key
-            return Verdict(identity, "" if current else "results changed" if stage.result.exists() else "not built yet")
-        if stage.kind == "pushes" and (withheld := self.verdicts[stage.needs[0]].withheld):
+        if not stage.does.version:
+            return Verdict(identity, stage.does.outdated(stage, identity, wanted=False))
+        needs = [self.verdicts[need] for need in stage.needs if self.stages[need].does.version]
+        if withheld := next((need.withheld for need in needs if need.withheld), None):
             return Verdict(identity, withheld=withheld)
-        stamp = stamps.read(stage.result)
-        if stamp and not identity.unknown and stamp["key"] == identity.key and not stamps.damage(stage.result, stamp):
+        if (stamp := stamps.serving(stage.result, identity)) and not stamps.mislabelled(stage.result, identity):
             self._stamps[stage.id] = stamp
             if stamp["version"] < stamps.VERSIONS[stage.kind]:
                 self._older.append(stage.id)
             return Verdict(identity)
-        scored = stage.kind == "releases" and all(
-            self.verdicts[need].current for need in stage.needs if need.startswith(("models/", "evals/"))
-        )
-        if scored and (withheld := gates.failed(self.config, stage.name)):
+        if all(need.current for need in needs) and (withheld := stage.does.failed_gates(self.config, stage)):
             return Verdict(identity, withheld=withheld)
-        reason = why(stage, identity)
-        kept = store.kept_folder(stage, identity.key)
-        if stage.kind != "pushes" and not identity.unknown and stamps.holds(kept, identity.key):
-            self._stamps[stage.id] = stamps.read(kept) or {}
-            return Verdict(identity, f"{reason}; the earlier result returns", kept=True)
-        if reason:
+        if found := self._shelf.find(stage, identity):
+            self._stamps[stage.id] = stamps.read(found) or {}
+            return Verdict(identity, how_found(stage, identity, found), kept=True, found=found)
+        if reason := why(stage, identity):
             return Verdict(identity, reason)
         return Verdict(identity, f"only if {' or '.join(identity.unknown[:3])} comes out differently", certain=False)
-
-    def _fetch_what_is_needed(self) -> None:
-        """A pinned input is downloaded again only if a stage may read it."""
-        wanted = {need for stage in self.stale if not self.verdicts[stage.id].kept for need in stage.needs}
-        commits = record.read("hub")
-        for stage in self.stages.values():
-            pinned = stage.ref and commits.get(stage.ref.pin)
-            if stage.ref and pinned and stage.id in wanted and not pins.downloaded(stage.ref, pinned):
-                self.verdicts[stage.id] = Verdict(self.verdicts[stage.id].identity, "not downloaded yet")
 
 
 def why(stage: Stage, identity: Identity) -> str:
@@ -130,10 +114,12 @@ def why(stage: Stage, identity: Identity) -> str:
     return ", ".join(found) or stamps.damage(stage.result, stamp) or ""
 
 
-def report_key(stage: Stage) -> str | None:
-    """The page is one file, so it carries its own key."""
-    if not stage.result.is_file():
-        return None
-    page = stage.result.read_bytes()
-    found = re.search(rb'name="snaketune-key" content="(\w+)"', page[:1000])
-    return found[1].decode() if found and page.rstrip().endswith(b"</html>") else None
+def how_found(stage: Stage, identity: Identity, found: Path) -> str:
+    if found == stage.result:
+        return "a path that it names has moved, and is rewritten"
+    if store.owner(found) == stage.id:
+        return f"{why(stage, identity)}; the earlier result returns"
+    return f"it takes the result of {store.owner(found)}, which is the same work"
+
+
+compat.keep_names(globals())

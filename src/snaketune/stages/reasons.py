@@ -4,6 +4,7 @@ from typing import Any
 
 from snaketune.config import training
 from snaketune.config.spelling import spell
+from snaketune.stages import imports
 from snaketune.stages.keys import Identity
 from snaketune.stages.stamps import Stamp
 
@@ -17,11 +18,13 @@ def differences(stamp: Stamp, now: Identity) -> list[str]:
         for name in sorted(before.keys() | after.keys())
         if before.get(name, ...) != after.get(name, ...)
     ]
+    before, after = stamp["inputs"] | stamp.get("watched", now.watched), now.inputs | now.watched
     files = [
-        f"{name} {'is new' if name not in stamp['inputs'] else 'changed' if name in now.inputs else 'is not used'}"
-        for name in sorted(stamp["inputs"].keys() | now.inputs.keys())
-        if stamp["inputs"].get(name) != now.inputs.get(name)
+        f"{name} {'is new' if name not in before else 'changed' if name in after else 'is not used'}"
+        for name in sorted(before.keys() | after.keys())
+        if before.get(name) != after.get(name)
     ]
+    files += [f"{name} changed" for name in imports.changed(stamp.get("imported", {})) if name not in after]
     found += files[:SHOWN] + ([f"{len(files) - SHOWN:,} more files differ"] if len(files) > SHOWN else [])
     parts = [part for part, digest in now.earlier.items() if stamp["earlier"].get(part) != digest]
     return found + [f"{part} changed" for part in parts[:SHOWN]]

@@ -3,6 +3,9 @@
 import json
 import subprocess
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
 
 from snaketune.errors import UserError
 from snaketune.stages.files import STATE, read_json, write_json
@@ -10,11 +13,15 @@ from snaketune.stages.files import STATE, read_json, write_json
 RECORD = Path("snaketune.lock")
 
 
-def read(section: str) -> dict[str, str]:
+def _sections() -> dict[str, Any]:
     try:
-        return read_json(RECORD).get(section, {}) if RECORD.exists() else {}
+        return read_json(RECORD) if RECORD.exists() else {}
     except ValueError as error:
         raise UserError(f"{RECORD}: not valid JSON ({error}). Finish the merge, or `git checkout {RECORD}`.") from None
+
+
+def read(section: str) -> dict[str, str]:
+    return _sections().get(section, {})
 
 
 def committed(section: str) -> dict[str, str]:
@@ -26,11 +33,6 @@ def committed(section: str) -> dict[str, str]:
 
 
 def write(section: str, name: str, value: str) -> None:
-    from filelock import FileLock
-
-    STATE.mkdir(exist_ok=True)
     with FileLock(STATE / "record.lock"):
-        sections = {each: read(each) for each in ("hub", "models", "adapters")}
-        if sections[section].get(name) != value:
-            sections[section] = dict(sorted((sections[section] | {name: value}).items()))
-            write_json(RECORD, {"format": 1} | {each: entries for each, entries in sections.items() if entries})
+        if (entries := read(section)).get(name) != value:
+            write_json(RECORD, {"format": 1} | _sections() | {section: dict(sorted((entries | {name: value}).items()))})

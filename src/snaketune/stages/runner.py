@@ -1,4 +1,4 @@
-"""The one runner, which Snakemake and DVC both call. If a stage's stamp has its key, it does nothing."""
+"""The one runner, which Snakemake and DVC both call. Work whose result the workspace holds is not done again."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -6,57 +6,55 @@ from pathlib import Path
 
 from snaketune.config import Config
 from snaketune.errors import UserError
-from snaketune.stages import dvc_cache, gates, graph, locks, plan, reasons, record, stamps, store
-from snaketune.stages.files import RESULTS, discard
+from snaketune.stages import dvc_cache, graph, imports, locks, plan, reasons, record, stamps, store
+from snaketune.stages.files import RESULTS, discard, read_json, write_json
 from snaketune.stages.graph import Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.terminal import say
 
 Work = Callable[[Config, Stage, Path, str], None]
-"""Given the config, the stage, an empty folder and the key, it fills the folder. Checkpoints go beside that."""
+"""Given the config, the stage, an empty folder and the key, it has the stage's kind fill the folder."""
+WATCHED = "watched.json"
 
 
-def run(config: Config, stage: Stage, work: Work, force: bool = False) -> None:
+def run(config: Config, stage: Stage, work: Work, force: bool = False) -> tuple[str, ...]:
+    """Returns the failed gates, if they withhold the stage."""
     with locks.hold_stage(stage.id):
-        if stage.kind == "fetch":
-            work(config, stage, Path(), "")
-            return
-        if stage.kind in ("releases", "pushes") and _withheld(config, stage):
-            return
-        identity = _identify(config, stage)
-        if stage.kind == graph.REPORT:
-            if force or plan.report_key(stage) != identity.key:
-                work(config, stage, RESULTS, identity.key)
-            return
+        if stage.does.gated and (failed := _failed_gates(config, graph.build(config), stage)):
+            say(f"withheld: {'; '.join(failed)}")
+            return failed
+        identity = identify(config, stage)
+        if not stage.does.version:
+            if force or stage.does.outdated(stage, identity, wanted=True):
+                work(config, stage, stage.result, identity.key)
+            return ()
         folder = store.work_folder(stage, identity.key)
         if force or not _found(stage, identity, folder / "result"):
             say(f"running: {'forced' if force else plan.why(stage, identity)}")
+            _take_up(config, stage, identity, folder)
             _make(config, stage, identity, folder / "result", work)
-        if stage.kind == "models":
-            record.write("models", stage.name, identity.key)
+        if stage.does.costly:
+            record.write(stage.kind, stage.name, identity.key)
         _tidy(stage, folder)
+    return ()
 
 
-def _withheld(config: Config, stage: Stage) -> bool:
-    """A failed gate is no failure of the job, so that other releases and the report go on. The run ends non-zero."""
-    stages = graph.build(config)
-    release = stages[f"releases/{stage.name}"]
-    key = _identify(config, release).key
-    for need in (stages[need] for need in release.needs if need.startswith(("models/", "evals/"))):
-        if not stamps.holds(need.result, _identify(config, need).key):
-            raise UserError(f"it needs {need.id}, which is not current. Run the whole workflow.")
-    if failed := gates.failed(config, stage.name):
-        say(f"withheld: {'; '.join(failed)}" if stage.kind == "releases" else "nothing is pushed")
-    elif stage.kind == "pushes" and not stamps.holds(release.result, key):
-        raise UserError(f"it needs {release.id}, which is not current. Run the whole workflow.")
-    return bool(failed)
-
-
-def _identify(config: Config, stage: Stage) -> Identity:
+def identify(config: Config, stage: Stage) -> Identity:
     identity = Keys(config, cache(partial(_whole_stamp, stage))).of(stage)
+    for error in identity.missing.values():
+        raise error
     if identity.unknown:
         raise UserError(f"it needs {identity.unknown[0]}, which is not there yet. Run the whole workflow.")
     return identity
+
+
+def _failed_gates(config: Config, stages: dict[str, Stage], stage: Stage) -> tuple[str, ...]:
+    for need in (stages[need] for need in stage.needs if stages[need].does.version):
+        if need.does.gated and (failed := _failed_gates(config, stages, need)):
+            return failed
+        if not stamps.serving(need.result, identify(config, need)):
+            raise UserError(f"it needs {need.id}, which is not current. Run the whole workflow.")
+    return stage.does.failed_gates(config, stage)
 
 
 def _whole_stamp(stage: Stage, earlier: str) -> stamps.Stamp | None:
@@ -67,20 +65,23 @@ def _whole_stamp(stage: Stage, earlier: str) -> stamps.Stamp | None:
 
 
 def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
-    """Looks for a result with this key: in place, displaced, or in DVC's cache."""
-    if stamps.holds(stage.result, identity.key):
+    """Looks for a result of this work: in place, displaced, under another name, or in DVC's cache."""
+    if stamps.serving(stage.result, identity) and not stamps.mislabelled(stage.result, identity):
         say("current: nothing that it depends on has changed")
-    elif stage.kind == "pushes":  # the Hub may hold something else by now
+    elif found := store.Shelf().find(stage, identity):
+        say(plan.how_found(stage, identity, found))
+        store.take(stage, identity, found, scratch)
+    elif not stage.does.costly or stamps.holds(stage.result, identity.key):  # a file beside the key has changed
         return False
-    elif stamps.holds(store.kept_folder(stage, identity.key), identity.key):
-        say(f"the earlier result returns: {plan.why(stage, identity)}")
-        store.bring_back(stage, identity.key)
-    elif stage.kind != "models" or record.read("models").get(stage.name) != identity.key:
-        return False
-    elif dvc_cache.restore(stage, identity.key, scratch):
+    elif any(
+        dvc_cache.restore(Stage(stage.kind, name), key, scratch) and stamps.serving(scratch, identity)
+        for name, key in record.read(stage.kind).items()
+        if key == identity.key
+    ):
         say("restored from DVC's cache")
+        stamps.relabel(scratch, identity)
         store.install(stage, identity.key, scratch)
-    elif record.committed("models").get(stage.name) == identity.key:
+    elif record.committed(stage.kind).get(stage.name) == record.read(stage.kind).get(stage.name) == identity.key:
         raise UserError(
             f"git records this model as trained, but {stage.result} is missing or damaged. Fetch it with `dvc pull`, "
             f"or train it anew with `snakemake -R {stage.rule}`."
@@ -90,20 +91,33 @@ def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
     return True
 
 
+def _take_up(config: Config, stage: Stage, identity: Identity, folder: Path) -> None:
+    """Unfinished work goes on, also from under a name that the config has dropped, unless what it read has changed."""
+    for other in store.WORK.glob(f"{store.pattern(stage)}/{identity.key}") if stage.does.costly else ():
+        name = other.parent.relative_to(store.WORK).as_posix()
+        if not folder.exists() and name not in graph.build(config):
+            with locks.hold_stage(name):
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                other.rename(folder)
+    watched = read_json(folder / WATCHED) if (folder / WATCHED).exists() else identity.watched
+    if watched != identity.watched or imports.changed(imports.listed(folder)):
+        discard(folder)
+    write_json(folder / WATCHED, identity.watched)
+
+
 def _make(config: Config, stage: Stage, identity: Identity, out: Path, work: Work) -> None:
-    if stage.kind == "pushes" or not stamps.holds(out, identity.key):
+    if not stage.does.returns or not stamps.serving(out, identity):
         discard(out)
-        out.mkdir(parents=True)
-        if stage.kind == "pushes":  # one that fails halfway has still changed what the Hub holds
+        out.mkdir()
+        if not stage.does.returns:  # it acts outside the workspace, where a failure halfway still changes things
             (stage.result / stamps.NAME).unlink(missing_ok=True)
-        work(config, stage, out, identity.key)
-        after = _identify(config, stage)
-        if after.key != identity.key:
-            # Its checkpoints, too, may have seen both versions.
-            discard(out.parent)
-            before = {"settings": identity.settings, "inputs": identity.inputs, "earlier": identity.earlier}
-            raise UserError(f"while it ran, {', '.join(reasons.differences(before, after))}. Run it again.")
-        stamps.write(out, stage.kind, identity)
+        with imports.listed_in(out.parent):
+            work(config, stage, out, identity.key)
+        imported = imports.listed(out.parent)
+        if changes := reasons.differences(vars(identity) | {"imported": imported}, identify(config, stage)):
+            discard(out.parent)  # its checkpoints, too, may have seen both versions
+            raise UserError(f"while it ran, {', '.join(changes)}. Run it again.")
+        stamps.write(out, stage.kind, identity, imported)
     store.install(stage, identity.key, out)
 
 

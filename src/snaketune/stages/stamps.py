@@ -1,33 +1,26 @@
 """stamp.json: the key that a result was made for, what stood behind that key, and the hash of each file."""
 
+from contextlib import suppress
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
-from snaketune.stages import hashes
-from snaketune.stages.files import files_under, flush, read_json, write_json
+from snaketune.stages import hashes, imports
+from snaketune.stages.files import STATE, files_under, flush, read_json, write_json
+from snaketune.stages.graph import VERSIONS
 from snaketune.stages.keys import Identity
 
 NAME = "stamp.json"
 FORMAT = 1
-VERSIONS = {
-    "datasets": 2,
-    "tokens": 2,
-    "models": 1,
-    "baselines": 2,
-    "evals": 2,
-    "cascades": 1,
-    "releases": 1,
-    "pushes": 1,
-}
-"""Raise one by hand when a stage's results change. Older results stay current, with a notice."""
+SUPPLEMENTS = STATE / "supplements"
+"""For stamps that lack `watched` and `nameless`: what those were when the stamp was first found current."""
 LIBRARIES = ("snaketune", "torch", "transformers", "trl", "peft", "bitsandbytes", "tokenizers")
 
 Stamp = dict[str, Any]
 
 
-def write(folder: Path, kind: str, identity: Identity) -> None:
+def write(folder: Path, kind: str, identity: Identity, imported: dict[str, str] | None = None) -> None:
     """It holds no time and no host, so that the same work gives the same bytes."""
     files = {path.relative_to(folder).as_posix(): hashes.of_file(path, ours=True) for path in files_under(folder)}
     stamp = {
@@ -37,6 +30,9 @@ def write(folder: Path, kind: str, identity: Identity) -> None:
         "settings": identity.settings,
         "inputs": identity.inputs,
         "earlier": identity.earlier,
+        "watched": identity.watched,
+        "nameless": identity.nameless,
+        "imported": imported or {},
         "files": files,
         "libraries": {name: next((each.version for each in distributions(name=name)), None) for name in LIBRARIES},
     }
@@ -53,7 +49,10 @@ def read(folder: Path) -> Stamp | None:
         return None
     if stamp["format"] > FORMAT:
         raise UserError(f"{folder / NAME}: written by a newer snaketune (format {stamp['format']}). Upgrade snaketune.")
-    return stamp if stamp.keys() >= {"version", "key", "settings", "inputs", "earlier", "files"} else None
+    if not stamp.keys() >= {"version", "key", "settings", "inputs", "earlier", "files"}:
+        return None
+    supplement = SUPPLEMENTS / f"{stamp['key']}.json"
+    return stamp | read_json(supplement) if "watched" not in stamp and supplement.exists() else stamp
 
 
 def damage(folder: Path, stamp: Stamp) -> str | None:
@@ -69,3 +68,37 @@ def damage(folder: Path, stamp: Stamp) -> str | None:
 def holds(folder: Path, key: str) -> bool:
     stamp = read(folder)
     return stamp is not None and stamp["key"] == key and not damage(folder, stamp)
+
+
+def is_of(stamp: Stamp, identity: Identity) -> bool:
+    """Whether it stands for this very work, under whatever names that was done."""
+    if stamp["key"] != identity.key and stamp.get("nameless") != (identity.nameless or "none"):
+        return False
+    if "watched" not in stamp and (identity.watched or identity.nameless):
+        with suppress(OSError):
+            write_json(
+                SUPPLEMENTS / f"{stamp['key']}.json", {"watched": identity.watched, "nameless": identity.nameless}
+            )
+    return stamp.get("watched", identity.watched) == identity.watched and not imports.changed(stamp.get("imported", {}))
+
+
+def serving(folder: Path, identity: Identity) -> Stamp | None:
+    """The folder's stamp, if it holds the whole result of this work."""
+    stamp = None if identity.unknown else read(folder)
+    return stamp if stamp and is_of(stamp, identity) and not damage(folder, stamp) else None
+
+
+def mislabelled(folder: Path, identity: Identity) -> dict[str, Any]:
+    """The files whose labels are out of date, each as it should be."""
+    found = {name: read_json(folder / name) for name in identity.labels if (folder / name).exists()}
+    return {name: right for name, now in found.items() if (right := now | identity.labels[name]) != now}
+
+
+def relabel(folder: Path, identity: Identity) -> None:
+    """`as_made` keeps the files' first hashes, so that later stages stay current."""
+    stamp = read_json(folder / NAME)
+    for name, content in mislabelled(folder, identity).items():
+        stamp.setdefault("as_made", {}).setdefault(name, stamp["files"][name])
+        write_json(folder / name, content)
+        stamp["files"][name] = hashes.of_file(folder / name, ours=True)
+        write_json(folder / NAME, stamp)

@@ -32,6 +32,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         raise cannot_load(f"the tokenizer in {folder}", error) from error
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UserError(f"{folder}: has no usable tokenizer. Save one there with tokenizer.save_pretrained.")
+    tokenizer.init_kwargs["local_files_only"] = False  # it is saved, and would follow HF_HUB_OFFLINE
     return tokenizer
 
 

@@ -45,7 +45,7 @@ class Trainer(Stepwise, GRPOTrainer):
         self.reward_func_names = [*(reward.name for reward in self.spec.rewards), "sum"]
 
     def prepare(self, as_it_started: Callable[[], Any]) -> None:
-        self.rewards = Rewards(self.trainee.config, self.trainee.name, self.held)
+        self.rewards = Rewards(self.trainee.lineage, self.held)
         if self.kl_weight and self.trainee.adapts:
             self.first_adapter = self._first_adapter(as_it_started)
         elif self.kl_weight:

@@ -8,26 +8,29 @@ import sys
 from pathlib import Path
 
 import psutil
+from pydantic import TypeAdapter
 
-from snaketune import terminal
-from snaketune.config import Config
+from snaketune import compat, terminal
 from snaketune.errors import Interrupted, UserError
 from snaketune.stages import signals
 from snaketune.stages.files import read_json, write_json
+from snaketune.stages.lineage import Lineage
 
 FAILURE = "failure.json"
+MODEL = "model.json"
 
 
-def train(config: Config, name: str, out: Path) -> None:
-    work, processes = out.parent, config.models[name].resources.gpu
+@compat.or_by_name
+def train(model: Lineage, out: Path) -> None:
+    work, processes = out.parent, model.spec.resources.gpu
     for leftover in ("save", "stop", FAILURE):
         (work / leftover).unlink(missing_ok=True)
     if processes <= 1:
         from snaketune.training import run
 
-        run.train(config, name, out)
+        run.train(model, out)
         return
-    write_json(work / "config.json", config.model_dump(mode="json", exclude_unset=True))
+    write_json(work / MODEL, TypeAdapter(Lineage).dump_python(model, mode="json", exclude_unset=True))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -36,7 +39,7 @@ def train(config: Config, name: str, out: Path) -> None:
     write_json(work / "accelerate.json", {"compute_environment": "LOCAL_MACHINE", "distributed_type": "MULTI_GPU"})
     command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", str(work / "accelerate.json")]
     command += ["--num_processes", str(processes), "--num_machines", "1", "--mixed_precision", "no"]
-    command += ["--main_process_port", str(port), "-m", __name__, name, str(out), str(os.getpid())]
+    command += ["--main_process_port", str(port), "-m", __name__, model.name, str(out), str(os.getpid())]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
     warned = signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # inherited, so that a time warning kills no launcher
     with signals.deferred(lambda request: (work / request).touch()):
@@ -63,7 +66,7 @@ def _work(name: str, out: Path, job: int) -> None:
     from snaketune.training import run
 
     try:
-        run.train(Config.model_validate(read_json(out.parent / "config.json")), name, out)
+        run.train(TypeAdapter(Lineage).validate_python(read_json(out.parent / MODEL)), out)
     except UserError as error:
         write_json(out.parent / FAILURE, {"message": str(error), "interrupted": isinstance(error, Interrupted)})
         raise

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snaketune.config import Config
+from snaketune import compat
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.config.models import Model
 from snaketune.errors import UserError
@@ -19,6 +19,7 @@ from snaketune.models import adapters, forward, generation, loading, reach, shap
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
 from snaketune.stages.files import read_json
+from snaketune.stages.lineage import Lineage
 from snaketune.terminal import size
 from snaketune.tokens import tree
 from snaketune.tokens.order import Schedule
@@ -210,34 +211,37 @@ def longest_unit(model: Model, rows: TokenRows) -> int:
     return int(rows.lengths.max()) + (model.setting("max_completion_length") or 0)
 
 
-def _for_grpo(config: Config, name: str, shape: Shape, longest: int, hardware: Hardware, full: bool) -> float:
-    model, half = config.models[name], hardware.dtype.itemsize
+def _for_grpo(lineage: Lineage, shape: Shape, longest: int, hardware: Hardware, full: bool) -> float:
+    model, half = lineage.spec, hardware.dtype.itemsize
     # On a card the cache takes what is free between two steps, and is gone before the passes begin.
     cache = shapes.cached_values(shape.config) * half * longest * model.batch
     total: float = min(cache, generation.CPU_CACHE_BYTES) if hardware.device.type == "cpu" else 0
     total += (half * shape.parameters if full else 4 * shape.trainable) if model.setting("beta") else 0
-    for judge in config.reward_models(name):
-        other = shape_of(pins.base_folder(config.base_of(judge), weights=False), None, config.trusts_code(judge))
-        packed = other.in_linear_layers if config.quantized(judge) else 0
+    for judge in lineage.judges.values():
+        other = shape_of(pins.base_folder(judge.base, weights=False), None, judge.trusts_code)
+        packed = other.in_linear_layers if judge.quantized else 0
         total += (other.parameters - packed) * (4 if hardware.device.type == "cpu" else 2) + packed * NF4_BYTES
     return total
 
 
-def of_run(config: Config, name: str, rows: TokenRows, hardware: Hardware, share: bool = True) -> Estimate:
-    model, base = config.models[name], loading.base_weights(config, name, download=False).folder
+@compat.or_by_name
+def of_run(lineage: Lineage, rows: TokenRows, hardware: Hardware, share: bool = True) -> Estimate:
+    model, base = lineage.spec, loading.base_weights(lineage, download=False).folder
     if model.stochastic_rounding and hardware.dtype == torch.float16:
-        raise UserError(f"models.{name}.stochastic_rounding: needs bf16, which {hardware.name} lacks. Remove it.")
+        raise UserError(
+            f"models.{lineage.name}.stochastic_rounding: needs bf16, which {hardware.name} lacks. Remove it."
+        )
     # A template or a length limit may make several sequences of a row.
     per_row = int(np.diff(rows.row_bounds).max()) if model.method == "sft" else 1
     # On a CPU every pass is full. GRPO and KTO make sequences of their own.
     reads = hardware.device.type == "cuda" and model.method in ("sft", "dpo", "reward")
-    load = heaviest(Schedule(rows, model, config.seed_of(name))) if reads else None
-    return estimate(config, name, base, longest_unit(model, rows), hardware, per_row, share, load)
+    load = heaviest(Schedule(rows, model, lineage.seed)) if reads else None
+    return estimate(lineage, base, longest_unit(model, rows), hardware, per_row, share, load)
 
 
+@compat.or_by_name
 def estimate(
-    config: Config,
-    name: str,
+    lineage: Lineage,
     base: Path,
     longest: int,
     hardware: Hardware,
@@ -247,22 +251,21 @@ def estimate(
 ) -> Estimate:
     """With the largest passes that fit, and activation checkpointing only if none does. It depends on the device's
     whole memory, never on what is free, so that a resumed run repeats the same arithmetic."""
-    model, owner = config.models[name], config.adapter_owner(name)
-    lora = config.models[owner].lora if owner else None
-    if lora is None and (given := pins.adapter_folder(config.base_of(name), weights=False)):
+    model, lora = lineage.spec, lineage.owner.spec.lora if lineage.owner else None
+    if lora is None and (given := pins.adapter_folder(lineage.base, weights=False)):
         lora = {
             key: value for key, value in read_json(given / ADAPTER_CONFIG).items() if key in ("r", "target_modules")
         }
     if lora and model.method == "reward":  # the shape is a language model's, and a score layer is always saved
         lora = lora | {"modules_to_save": [each for each in lora.get("modules_to_save", []) if each != "score"]}
-    shape = shape_of(base, lora, config.trusts_code(name))
+    shape = shape_of(base, lora, lineage.trusts_code)
     padded = not (share and model.share_prefixes) or suitability.obstacle(shape.config)
     cards, sharded = max(1, model.resources.gpu), model.resources.strategy == "fsdp"
     start = Estimate(
         shape,
         hardware,
         adapter=lora is not None,
-        quantized=config.quantized(name),
+        quantized=lineage.quantized,
         optimizer=model.setting("optim"),
         shards=cards if sharded else 1,
         replicas=1 if sharded else cards,
@@ -273,7 +276,7 @@ def estimate(
         padded_rows=model.setting("per_device_train_batch_size") if padded else 0,
         step_tokens=longest * model.batch * per_row,
         half_weights=model.stochastic_rounding and lora is None,
-        others=_for_grpo(config, name, shape, longest, hardware, lora is None) if model.method == "grpo" else 0,
+        others=_for_grpo(lineage, shape, longest, hardware, lora is None) if model.method == "grpo" else 0,
     )
     sizes = [model.tokens_per_pass] if model.tokens_per_pass else PASS_SIZES[hardware.device.type]
     if hardware.device.type == "cpu" and not model.tokens_per_pass and shapes.layers(shape.config)[0].experts:

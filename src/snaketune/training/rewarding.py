@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from accelerate.utils import gather_object
 
-from snaketune.config import Config
+from snaketune import compat
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
 from snaketune.models.reward_model import RewardModel
+from snaketune.stages.lineage import Lineage
 from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE, Prediction, finite
 from snaketune.tasks.scorer import Score, Scorer
 from snaketune.training.trainer import History
@@ -23,9 +24,10 @@ FLAT_GROUPS, FLAT_STEPS = 32, 4
 
 
 class Rewards:
-    def __init__(self, config: Config, name: str, held: ExitStack) -> None:
-        self.name, self.spec = name, config.models[name]
-        self.judges = {judge: RewardModel(config, judge) for judge in config.reward_models(name)}
+    @compat.or_by_name
+    def __init__(self, model: Lineage, held: ExitStack) -> None:
+        self.name, self.spec = model.name, model.spec
+        self.judges = {name: RewardModel(judge) for name, judge in model.judges.items()}
         self.scorers = {
             reward.name: held.enter_context(Scorer(reward.name, reward.options, reward.timeout, reward.options))
             for reward in self.spec.rewards

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from snaketune.config import Config
+from snaketune import compat
 from snaketune.errors import UserError, first_line
 from snaketune.models import adapters, allocator, fast_paths, forward, hardware, in_place, loading, suitability
 from snaketune.stages import signals, store
-from snaketune.stages.files import LOGS, RESULTS, read_json, write_json, write_text
+from snaketune.stages.files import LOGS, read_json, write_json, write_text
+from snaketune.stages.lineage import Lineage
 from snaketune.terminal import count, say
 from snaketune.tokens import templates
 from snaketune.tokens.order import Schedule
@@ -25,17 +26,18 @@ from snaketune.training import checkpoints, memory, settings, sharding, start, s
 from snaketune.training.stepwise import Run, Stepwise
 
 
-def train(config: Config, name: str, out: Path) -> None:
-    spec, tokens = config.models[name], RESULTS / config.tokens_of(name)
+@compat.or_by_name
+def train(lineage: Lineage, out: Path) -> None:
+    spec, tokens = lineage.spec, lineage.tokens
     device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))
-    schedule = Schedule(TokenRows(tokens, "train"), spec, config.seed_of(name))
-    estimate = memory.of_run(config, name, schedule.rows, device)
+    schedule = Schedule(TokenRows(tokens, "train"), spec, lineage.seed)
+    estimate = memory.of_run(lineage, schedule.rows, device)
     say(f"training on {device}: {count(schedule.steps, 'step')} of {summaries.step_size(spec)}")
     _tell(estimate, spec.setting("activation_checkpointing"))
     estimates = [estimate]
     with _memory_explained(estimates):
         checkpoint = checkpoints.newest(out.parent)
-        trainer = prepared(config, name, schedule, estimates, out.parent, checkpoint)
+        trainer = prepared(lineage, schedule, estimates, out.parent, checkpoint)
         resumed = checkpoints.step_of(checkpoint) if checkpoint else 0
         if checkpoint:
             say(f"resuming from step {resumed}")
@@ -57,17 +59,18 @@ def _tell(estimate: memory.Estimate, checkpointing_asked: bool | None) -> None:
 
 
 def prepared(
-    config: Config, name: str, schedule: Schedule, estimates: list[memory.Estimate], work: Path, checkpoint: Path | None
+    lineage: Lineage, schedule: Schedule, estimates: list[memory.Estimate], work: Path, checkpoint: Path | None
 ) -> Stepwise:
     """A trainer whose fast paths are proved. If the model needs padded batches, their estimate is added to the list."""
     fast_paths.forget()
     estimate = estimates[-1]
-    spec, tokens, device = config.models[name], RESULTS / config.tokens_of(name), estimate.hardware
+    spec, tokens, device = lineage.spec, lineage.tokens, estimate.hardware
     test = TokenRows(tokens, "test")
-    os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(LOGS / "tensorboard" / name))  # the work folder is deleted
+    os.environ.setdefault(
+        "TENSORBOARD_LOGGING_DIR", str(LOGS / "tensorboard" / lineage.name)
+    )  # the work folder is deleted
     arguments = settings.for_trl(
-        config,
-        name,
+        lineage,
         work,
         len(test),
         max_steps=schedule.steps,
@@ -75,10 +78,10 @@ def prepared(
         fp16=device.dtype == torch.float16,
         activation_checkpointing=estimate.checkpointing,
     )
-    tokenizer = templates.load_tokenizer(tokens / "tokenizer", config.trusts_code(name))
+    tokenizer = templates.load_tokenizer(tokens / "tokenizer", lineage.trusts_code)
     summary = read_json(tokens / "summary.json")
     stop_id = tokenizer.convert_tokens_to_ids(summary["stop_token"])
-    trainee = start.Trainee(config, name, stop_id, templates.padding_id(tokenizer), work)
+    trainee = start.Trainee(lineage, stop_id, templates.padding_id(tokenizer), work)
     host = replace(device, device=torch.device("cpu"))
     with arguments.main_process_first():
         trainee.merge_parent(host)
@@ -87,7 +90,7 @@ def prepared(
     model = trainee.load(place, checkpoint)
     if (largest := int(schedule.rows.ids.max())) >= len(model.get_input_embeddings().weight):
         raise UserError(
-            f"models.{name}: the tokenizer gives token {largest}, which the model lacks. Use its own tokenizer."
+            f"models.{lineage.name}: the tokenizer gives token {largest}, which the model lacks. Use its own tokenizer."
         )
     method = importlib.import_module(f"{__package__}.{spec.method}")
     trainer: Stepwise = method.Trainer(
@@ -115,7 +118,7 @@ def prepared(
 
     trainer.share = made_ready(model)
     if not trainer.share and not estimate.padded_rows:
-        estimates.append(memory.of_run(config, name, schedule.rows, device, share=False))
+        estimates.append(memory.of_run(lineage, schedule.rows, device, share=False))
         arguments.activation_checkpointing = estimates[-1].checkpointing
         _tell(estimates[-1], spec.setting("activation_checkpointing"))
     if trainer.share and device.device.type == "cpu" and arguments.world_size == 1 and not spec.stochastic_rounding:

@@ -5,18 +5,21 @@ from typing import Any
 
 import trl
 
-from snaketune.config import Config, training
+from snaketune import compat
+from snaketune.config import training
 from snaketune.config.methods import METHODS
 from snaketune.errors import UserError, first_line
+from snaketune.stages.lineage import Lineage
 
 
 def asks_for_checkpoints(train: dict[str, Any]) -> bool:
     return train.get("save_strategy") != "no" and any(name.startswith("save_") for name in train)
 
 
-def for_trl(config: Config, name: str, work: Path, test_rows: int, **decided: Any) -> Any:
+@compat.or_by_name
+def for_trl(model: Lineage, work: Path, test_rows: int, **decided: Any) -> Any:
     """`decided` holds what follows from the hardware and the schedule."""
-    spec = config.models[name]
+    name, spec = model.name, model.spec
     train = {key: value for key, value in spec.train.items() if key != "max_prompt_length"}
     if not test_rows and (train.get("eval_strategy") or train.get("eval_on_start")):
         raise UserError(f"models.{name}.train: asks for a test loss, but its data has no test rows. Set `split.test`.")
@@ -24,7 +27,7 @@ def for_trl(config: Config, name: str, work: Path, test_rows: int, **decided: An
         raise UserError(f"models.{name}.train.metric_for_best_model: only `loss` is measured in training. Use that.")
     ours = {
         "output_dir": str(work),
-        "seed": config.seed_of(name),
+        "seed": model.seed,
         # A step's rows are one item to the trainer, and snaketune chooses where autocast is on.
         "gradient_accumulation_steps": 1,
         "bf16": False,

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, set_seed
 
-from snaketune.config import Config
+from snaketune import compat
 from snaketune.config.hub import hub_model
 from snaketune.errors import UserError
 from snaketune.models import adapter_files, adapters, four_bits, loading, saving
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
-from snaketune.stages.files import RESULTS, discard, read_json
+from snaketune.stages.files import discard, read_json
+from snaketune.stages.lineage import Lineage
 from snaketune.terminal import say
 from snaketune.training import sharding
 
@@ -25,17 +26,20 @@ START_SAMPLE = "start_sample.pt"
 
 
 class Trainee:
-    def __init__(self, config: Config, name: str, stop_id: int, pad_id: int | None, work: Path) -> None:
-        self.config, self.name, self.stop_id, self.work = config, name, stop_id, work
-        self.owner = config.adapter_owner(name)
-        new_ids = read_json(RESULTS / config.tokens_of(name) / "summary.json").get("added_token_ids", ())
-        self.start = replace(loading.starting_weights(config, name), new_ids=tuple(new_ids))
+    @compat.or_by_name
+    def __init__(self, lineage: Lineage, stop_id: int, pad_id: int | None, work: Path) -> None:
+        self.lineage, self.stop_id, self.work = lineage, stop_id, work
+        self.name, self.owner = lineage.name, lineage.owner_name
+        new_ids = read_json(lineage.tokens / "summary.json").get("added_token_ids", ())
+        self.start = replace(loading.starting_weights(lineage), new_ids=tuple(new_ids))
         self.stops = list(dict.fromkeys([stop_id, *loading.stops_of(self.start)]))
-        self.merges_parent = self.owner == name and self.start.adapter is not None
+        self.merges_parent = self.owner == self.name and self.start.adapter is not None
         self.adapts = self.owner is not None or self.start.adapter is not None
         self.pad_id = pad_id
-        if self.merges_parent and config.quantized(name):
-            raise UserError(f"models.{name}.lora: the base's adapter would be rounded away in 4 bits. Remove `lora:`.")
+        if self.merges_parent and lineage.quantized:
+            raise UserError(
+                f"models.{self.name}.lora: the base's adapter would be rounded away in 4 bits. Remove `lora:`."
+            )
 
     def merge_parent(self, hardware: Hardware) -> None:
         """A new adapter needs the parent's own merged into the weights below it, which are then part of the result."""
@@ -48,18 +52,18 @@ class Trainee:
 
     def load(self, hardware: Hardware, checkpoint: Path | None) -> Any:
         """Weights that train are fp32, where small updates are not rounded away. Frozen ones need no more than half."""
-        scores = self.config.is_reward_model(self.name)
+        scores = self.lineage.is_reward_model
         start = replace(self.start, reward_model=scores) if checkpoint else self.start
         head: dict[str, Any] = {"pad_token_id": self.pad_id} if scores and not start.reward_model else {}
-        rounds = self.config.models[self.name].stochastic_rounding and not self.adapts
+        rounds = self.lineage.spec.stochastic_rounding and not self.adapts
         dtype = torch.bfloat16 if rounds else torch.float32
-        set_seed(self.config.seed_of(self.name))
+        set_seed(self.lineage.seed)
         if not self.adapts:
             model = loading.load(replace(start, folder=checkpoint or start.folder), hardware, dtype, **head)
             if four_bits.are_in(model):  # a base that was published so
                 four_bits.expand(model, dtype)
         else:
-            weights = replace(start, quantized=self.config.quantized(self.name))
+            weights = replace(start, quantized=self.lineage.quantized)
             if self.merges_parent:
                 weights = replace(weights, folder=self.work / loading.MERGED_START, adapter=None)
             adapter, continues = checkpoint or weights.adapter, weights.adapter and not checkpoint
@@ -69,8 +73,8 @@ class Trainee:
                 known = scores or self.stop_id in loading.stop_ids(weights.folder)
                 if not known:
                     say("the base never stops on this template's stop token, so that token's row trains too")
-                set_seed(self.config.seed_of(self.name))
-                lora = self.config.models[self.name].lora or {}
+                set_seed(self.lineage.seed)
+                lora = self.lineage.spec.lora or {}
                 model = adapters.add(model, lora, None if known else self.stop_id, start.new_ids)
             self._name_base(model.peft_config["default"])
         if checkpoint and (checkpoint / START_SAMPLE).is_file():
@@ -86,14 +90,7 @@ class Trainee:
 
     def _name_base(self, adapter: Any) -> None:
         """As a user would name it, and not by its place in this machine's cache."""
-        base = self.config.base_of(self.name)
-        if self.owner is None:
-            base = str(pins.below(base))
-        elif loading.starting_weights(self.config, self.owner).adapter:
-            base = (RESULTS / "models" / self.owner / loading.MERGED_START).as_posix()
-        elif parent := self.config.models[self.owner].parent:
-            base = (RESULTS / "models" / parent).as_posix()
-        ref = hub_model(base)
+        ref = hub_model(base := str(self.lineage.below_adapter()))
         adapter.base_model_name_or_path, adapter.revision = (ref.repo, pins.commit_of(ref)) if ref else (base, None)
         if isinstance(adapter.target_modules, set):
             adapter.target_modules = sorted(adapter.target_modules)
@@ -109,7 +106,7 @@ class Trainee:
             loading.save(model, folder, state, source)
         else:
             adapter_files.save(model, folder, state)
-        shutil.copytree(RESULTS / self.config.tokens_of(self.name) / "tokenizer", folder, dirs_exist_ok=True)
+        shutil.copytree(self.lineage.tokens / "tokenizer", folder, dirs_exist_ok=True)
         for source in filter(None, (self.start.adapter, self.start.folder)):
             saving.copy_side_files(source, folder)
 

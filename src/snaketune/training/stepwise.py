@@ -76,7 +76,7 @@ class Stepwise(Guarded):
 
     def __init__(self, model: Any, settings: Any, tokenizer: Any, run: Run) -> None:
         self.trainee, self.schedule, self.test, self.hardware, self.sharded, self.max_length = run
-        self.spec = self.trainee.config.models[self.trainee.name]
+        self.spec = self.trainee.lineage.spec
         self.share, self.pass_size, self.held = False, 1, ExitStack()
         self.buffers: in_place.Buffers | None = None
         inner = loading.causal_model(model)

@@ -1,6 +1,6 @@
-"""Joins the stages to the work that they do, and to the engines that schedule them."""
+"""Joins the stages to the engines that schedule them. A Snakefile takes `snakefile` and `result` from here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,5 +18,16 @@ def snakefile() -> str:
     return str(bundled() / "Snakefile")
 
 
-def plan(paths: Sequence[Path] = (), overrides: dict[str, Any] | None = None) -> Plan:
-    return Plan(*config.load(paths or [config.DEFAULT_CONFIG], tasks.catalog(), overrides))
+def result(stage: str) -> Callable[[Any], str]:
+    """An input for a rule: the stage's folder, once it is current. It may hold wildcards, as in `models/{name}`."""
+
+    def folder(wildcards: Any) -> str:
+        from snaketune.workflow.driver import Driver
+
+        return Driver.latest().folder(stage.format(**wildcards))
+
+    return folder
+
+
+def plan(paths: Sequence[Path] = (), overrides: dict[str, Any] | None = None, lenient: bool = False) -> Plan:
+    return Plan(*config.load(paths or [config.DEFAULT_CONFIG], tasks.catalog(), overrides), lenient)

@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 import time
-from typing import TextIO
+from contextlib import ExitStack
 
 from snaketune.errors import UserError
 from snaketune.stages import locks
@@ -32,7 +32,7 @@ def require(stage: Stage, cards: list[str]) -> None:
         )
 
 
-def take(stage: Stage) -> list[TextIO]:
+def take(stage: Stage) -> list[ExitStack]:
     """Hides every other card from this process. The cards are its own until the returned locks are closed."""
     cards = present() if stage.gpus else []
     if stage.gpus and "SLURM_JOB_ID" in os.environ and len(cards) == stage.gpus:
@@ -41,7 +41,7 @@ def take(stage: Stage) -> list[TextIO]:
     waited, folder = False, locks.LOCKS / "cards" / socket.gethostname()
     while True:
         with locks.hold("cards", "another job is choosing its cards", seconds=60):
-            held: dict[str, TextIO] = {}
+            held: dict[str, ExitStack] = {}
             for card in cards:
                 if len(held) < stage.gpus and (lock := locks.attempt(folder / card.replace("/", "-"))):
                     held[card] = lock

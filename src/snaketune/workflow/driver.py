@@ -1,176 +1,166 @@
 """What the Snakefile asks of the package. Snakemake schedules; the plan decides what is stale."""
 
-import logging
-import os
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import psutil
-from snakemake.logging import logger
+from snakemake.common.configfile import load_configfile
+from snakemake.io import ancient
 
 from snaketune import workflow as workflows
 from snaketune.config import DEFAULT_CONFIG, Config
-from snaketune.errors import UserError
-from snaketune.stages import dvc_cache, dvc_file, graph, locks, signals
-from snaketune.stages.files import discard, write_text
+from snaketune.errors import UserError, nearest
+from snaketune.stages import graph, hashes, locks, runner, store
 from snaketune.stages.graph import Stage
-from snaketune.stages.plan import Plan
-from snaketune.workflow import cards, closing, failures, frozen, job, markers, preflight
+from snaketune.workflow import frozen, markers
+from snaketune.workflow.events import Run, plainly
 
-ONLY_LOOKING = ("--dag", "--rulegraph", "--filegraph", "--d3dag", "--list", "--summary", "--lint", "--detailed-summary")
 WARNING_SECONDS = 300
 
 
-@contextmanager
-def _plainly() -> Iterator[None]:
-    try:
-        yield
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {job.cause(error)}")
-
-
 class Driver:
-    def __init__(self, workflow: Any) -> None:
-        self.workflow, self.markers = workflow, markers.DONE
-        if workflow.is_main_process:
-            with _plainly():
-                self._plan()
-            self.stages, self.stale = self.plan.stages, {stage.id for stage in self.plan.stale}
-        else:  # a cluster job, which reads the Snakefile again
-            plan = frozen.Frozen.load()
-            self.stages, self.stale = graph.build(Config.model_validate(plan.config)), set(plan.stale)
-            signal.signal(signal.SIGUSR1, _pass_warning_on)
+    made: ClassVar[list["Driver"]] = []
 
-    def _plan(self) -> None:
-        settings, output = self.workflow.config_settings, self.workflow.output_settings
+    def __init__(self, workflow: Any) -> None:
+        self.workflow = workflow
+        self.run: Run | None = None
+        self.checkpoint: Any = None
+        if workflow.is_main_process:
+            with plainly():
+                self.run = self._plan()
+            self.config, self.twins = self.run.plan.config, self.run.plan.twins()
+        else:  # a cluster job or a user's `run:`, which reads the Snakefile again
+            self.config, self.twins = Config.model_validate(frozen.Frozen.load().config), {}
+            signal.signal(signal.SIGUSR1, _pass_warning_on)
+        self.stages = graph.build(self.config)
+        workflow.config.setdefault("user", self.config.user)
+        self.made.append(self)
+
+    @classmethod
+    def of_workflow(cls, workflow: Any) -> "Driver":
+        """A `module` is read again for each `use rule`."""
+        return next((driver for driver in cls.made if driver.workflow is workflow), None) or cls(workflow)
+
+    @classmethod
+    def latest(cls) -> "Driver":
+        if not cls.made:
+            sys.exit("error: result() needs snaketune's rules. Add `include: snakefile()` to the Snakefile.")
+        return cls.made[-1]
+
+    def _plan(self) -> Run:
+        settings, dry = self.workflow.config_settings, self.workflow.output_settings.dryrun
         paths, overrides = list(map(Path, settings.configfiles)), dict(settings.config)
-        self.is_dvcs_config = not overrides and [p.resolve() for p in paths] in ([], [DEFAULT_CONFIG.resolve()])
-        if output.dryrun or any(word.startswith(ONLY_LOOKING) for word in sys.argv):
-            self.plan, self.markers = workflows.plan(paths, overrides), markers.PREVIEW
-            markers.match(self.markers, self.plan)
-            return
-        self.lock = locks.hold_workspace()
-        self.plan = workflows.plan(paths, overrides)
-        markers.forget_snakemakes_records()
-        markers.match(self.markers, self.plan)
-        if self.is_dvcs_config and dvc_file.in_use() and dvc_file.refresh(self.plan):
-            write_text(dvc_cache.UNCOMMITTED, "")
-        self.failures = failures.Failures(self.workflow, self.plan.stages)
-        logger.addFilter(self.failures)
-        logger.addFilter(self._close_if_idle)
-        for handler in logger.handlers:
-            if not output.verbose and not isinstance(handler, logging.FileHandler) and hasattr(handler, "stream"):
-                handler.addFilter(failures.worth_showing)
+        if self.workflow.modifier.skip_configfile:  # a `module` with a `config:`
+            filed = {key: value for path in paths or [DEFAULT_CONFIG] for key, value in load_configfile(path).items()}
+            overrides |= {key: value for key, value in self.workflow.config.items() if filed.get(key) != value}
+        # Whether this run will only look, as for --dag, is not known yet. One that looks needs no lock.
+        lock, busy = None, None
+        try:
+            lock = None if dry else locks.hold_workspace()
+        except UserError as error:
+            busy = error
+        plan = workflows.plan(paths, overrides, lenient=True)
+        if lock:
+            markers.match(markers.DONE, plan)
+        else:
+            with suppress(UserError), locks.hold_workspace():
+                markers.match(markers.DONE, plan)
+        usual = [path.resolve() for path in paths] in ([], [DEFAULT_CONFIG.resolve()]) and overrides.keys() <= {"user"}
+        return Run(self.workflow, plan, lock, busy, in_dvc=usual)
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(kind.target for kind in graph.kinds().values() if kind.target))
 
     def of(self, kind: str) -> list[Stage]:
         return [stage for stage in self.stages.values() if stage.kind == kind]
 
     def done(self, stage: Stage) -> str:
-        return str(markers.of(self.markers, stage.id))
+        return str(markers.of(markers.DONE, stage.id))
 
     def all_done(self, *kinds: str) -> list[str]:
         return [self.done(stage) for kind in kinds for stage in self.of(kind)]
 
-    def inputs(self, stage: Stage) -> list[str]:
+    def target(self, name: str = "") -> list[str]:
+        """With no name, everything but what is only fetched for others."""
+        kinds = graph.kinds().items()
+        return self.all_done(
+            *(n for n, kind in kinds if (kind.target == name if name else kind.version or kind.in_dvc))
+        )
+
+    def inputs(self, stage: Stage) -> list[Any]:
         """A download that another stage needs must not make a current one look stale."""
-        needs = [need for need in stage.needs if stage.id in self.stale or need not in self.stale]
-        return [self.done(self.stages[need]) for need in needs]
+        needs = [self.stages[need] for need in (*stage.needs, self.twins.get(stage.id)) if need]
+        earlier = [self.done(need) if need.does.version else ancient(self.done(need)) for need in needs]
+        return [str(markers.START), *earlier, partial(self._made_by_user, stage)]
+
+    def _made_by_user(self, stage: Stage, wildcards: Any) -> list[str]:
+        """Asked once every rule is known."""
+        paths = self.run.plan.verdicts[stage.id].identity.paths if self.run else {}
+        return (
+            [file for named, files in paths.items() for file in self.run.outputs_for(named, files)] if self.run else []
+        )
+
+    def known(self, stage_id: str) -> Stage:
+        if (stage := self.stages.get(stage_id.removeprefix("results/").rstrip("/"))) is None:
+            sys.exit(f"error: result(): there is no stage '{stage_id}'. {nearest(stage_id, self.stages)}")
+        return stage
+
+    def folder(self, stage_id: str) -> str:
+        """Until the stage is current, Snakemake is sent to the checkpoint that waits for it."""
+        self.checkpoint.get(stage=self.known(stage_id).id)
+        return str(self.known(stage_id).result)
 
     def reason(self, stage: Stage) -> str:
-        reason = self.plan.verdicts[stage.id].reason if self.workflow.is_main_process else ""
-        return f"{stage.id}: {reason or 'forced'}".replace("{", "{{").replace("}", "}}")
+        verdict = self.run and self.run.plan.verdicts[stage.id]
+        reason = verdict and (verdict.reason or "; ".join(verdict.withheld))
+        return f"{stage.id}: {reason or 'forced, or an input may change'}".replace("{", "{{").replace("}", "}}")
+
+    def is_local(self, stage: Stage) -> bool:
+        return stage.does.local or bool(self.run and self.run.plan.verdicts[stage.id].withheld)
 
     def resources(self, stage: Stage) -> dict[str, Any]:
         """Under the names of Snakemake's SLURM plugin. What the config leaves out, the profile's defaults give."""
         asked = stage.resources
-        # A stage that only brings back its earlier result must not wait in the queue for a card.
-        renames = self.workflow.is_main_process and self.plan.verdicts[stage.id].kept and not _forcing()
-        gpus = 0 if renames else stage.gpus
-        found = {
-            "gpu": gpus,
-            "gpu_model": gpus and getattr(asked, "gpu_model", None),
-            "cpus_per_task": asked.cpus,
-            "mem_mb": asked.mem_mb,
-            "runtime": asked.runtime,
-            "slurm_partition": asked.partition if gpus == stage.gpus else None,
-            "slurm_account": asked.account,
-        }
+        found: dict[str, Any] = {"gpu": stage.gpus, "slurm_partition": asked.partition}
+        if stage.gpus:
+            found["gpu_model"] = getattr(asked, "gpu_model", None)
+            found = {name: partial(self._if_it_works, stage, value) for name, value in found.items() if value}
+        found |= {"cpus_per_task": asked.cpus, "mem_mb": asked.mem_mb, "runtime": asked.runtime}
+        found["slurm_account"] = asked.account
         # SLURM may send its warning a minute early, which a very short job would get before it can listen.
-        if stage.kind == "models" and (asked.runtime or 60) > 2:
+        if stage.does.costly and (asked.runtime or 60) > 2:
             found["slurm_extra"] = f"--signal=USR1@{min(WARNING_SECONDS, (asked.runtime or 60) * 15)}"
         return {name: value for name, value in found.items() if value}
+
+    def _if_it_works(self, stage: Stage, value: Any, wildcards: Any) -> Any:
+        """Snakemake asks again once a job's inputs are there. One whose result is at hand waits for no card."""
+        if not self.run or stage.id in self.run.forced:
+            return value
+        if not self.run.started:
+            return None if self.run.plan.verdicts[stage.id].kept else value
+        hashes.read_again()
+        with suppress(UserError):  # the job will say it
+            return None if store.Shelf().find(stage, runner.identify(self.config, stage)) else value
+        return value
+
+    def environment(self, wildcards: Any) -> str | None:
+        """Stages run in the driver's own, whatever environments the user's rules have."""
+        return sys.prefix if Path(sys.prefix, "conda-meta").is_dir() else None
 
     @property
     def run_stage(self) -> str:
         return shlex.join([sys.executable, str(workflows.bundled() / "scripts" / "run_stage.py")])
 
     def start(self) -> None:
-        dag, local = self.workflow.dag, self.workflow.local_exec
-        jobs = {job.rule.name: job for job in dag.needrun_jobs()}
-        running = [stage for stage in self.stages.values() if stage.rule in jobs]
-        with _plainly():
-            granted, present = self.workflow.global_resources.get("gpu"), cards.present() if local else []
-            for stage in running:
-                if granted is not None and granted.value is not None and stage.gpus > granted.value:
-                    raise UserError(
-                        f"{stage.id} asks for `gpu: {stage.gpus}`, but --resources grants gpu={granted.value}. "
-                        "Grant more, or lower its `resources.gpu`."
-                    )
-                cards.require(stage, present)
-                locks.hold_stage(stage.id).close()
-            preflight.require(self.plan.config, running)
-            discard(frozen.FAILURES)
-            signals.STOP_ALL.unlink(missing_ok=True)
-            write_text(dvc_cache.UNCOMMITTED, "")
-            frozen.Frozen(
-                config=self.plan.document.values,
-                stale=sorted(self.stale),
-                forced=[stage.id for stage in running if dag.reason(jobs[stage.rule]).forced],
-                driver=os.getpid() if local else None,
-                threads={name: os.environ[name] for name in frozen.THREAD_VARIABLES if name in os.environ},
-            ).save()
-        wind_down = signal.getsignal(signal.SIGTERM)
+        """For a Snakefile that calls it from a hook. Nothing rests on that."""
 
-        def stop(*arguments: Any) -> None:
-            signals.STOP_ALL.touch()
-            if callable(wind_down):
-                wind_down(*arguments)
-
-        signal.signal(signal.SIGTERM, stop)
-
-    def finish(self) -> None:
-        """After success or failure: whatever was built is recorded and shown."""
-        self.failures.collect_the_rest()
-        try:
-            with _plainly():
-                self._close(Plan(self.plan.config, self.plan.document))
-        finally:
-            for message in self.failures.messages.values():
-                print(f"error: {message}", file=sys.stderr)
-
-    def _close(self, plan: Plan) -> None:
-        if not self.failures.messages:
-            print(closing.summary(plan), file=sys.stderr)
-        rules = {job.rule.name for job in self.workflow.dag.jobs}
-        with _plainly():
-            if self.is_dvcs_config:
-                closing.commit(plan)
-            closing.require_released(plan, {stage.id for stage in self.stages.values() if stage.rule in rules})
-
-    def _close_if_idle(self, record: logging.LogRecord) -> bool:
-        """With nothing to do, Snakemake calls no hook."""
-        if str(record.msg).startswith("Nothing to be done"):
-            self._close(self.plan)
-        return True
-
-
-def _forcing() -> bool:
-    return any(word.startswith(("-R", "-F", "-f", "--force")) for word in sys.argv)
+    finish = start
 
 
 def _pass_warning_on(*_: Any) -> None:

@@ -14,6 +14,10 @@ from snaketune.terminal import say
 from snaketune.workflow import work
 
 
+def stages(plan: Plan) -> list[str]:
+    return [stage.id for stage in plan.stages.values() if stage.does.early]
+
+
 def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[Plan, dict[str, str]]:
     """The plan afterwards, and the error of each stage that failed. Stages that need a failed one are left."""
     needed = set(wanted)

@@ -4,7 +4,8 @@ import errno
 import os
 import sys
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from snaketune import terminal
 from snaketune.config import Config
@@ -16,8 +17,11 @@ from snaketune.workflow import cards, frozen, work
 
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "true"}
 
+_held: list[ExitStack] = []
 
-def run(config: Config, stage: Stage, force: bool) -> None:
+
+def run(config: Config, stage: Stage, force: bool) -> tuple[str, ...]:
+    """Returns the failed gates, if they withhold the stage."""
     terminal.divert_to_log(stage.log, stage.id)
     signals.listen()
     for name, value in QUIET.items():
@@ -25,9 +29,7 @@ def run(config: Config, stage: Stage, force: bool) -> None:
     if cpus := stage.resources.cpus or os.environ.get("SLURM_CPUS_PER_TASK"):
         os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(cpus))
     try:
-        held = cards.take(stage)
-        runner.run(config, stage, work.do, force)
-        del held
+        return runner.run(config, stage, _on_its_cards, force)
     except KeyboardInterrupt:
         raise Interrupted(f"{stage.id}: stopped on request. The same command goes on from here.") from None
     except Exception as error:
@@ -35,6 +37,12 @@ def run(config: Config, stage: Stage, force: bool) -> None:
             traceback.print_exc()
         kind = Interrupted if isinstance(error, Interrupted) else UserError
         raise kind(f"{stage.id}: {cause(error)}\nIts log: {stage.log}") from error
+
+
+def _on_its_cards(config: Config, stage: Stage, out: Path, key: str) -> None:
+    """They stay its own until the process ends, which is when their memory is free."""
+    _held.extend(cards.take(stage))
+    work.do(config, stage, out, key)
 
 
 def cause(error: Exception) -> str:
@@ -56,12 +64,16 @@ def for_snakemake(stage_id: str) -> None:
         os.environ.pop(name, None)
     os.environ |= plan.threads
     config = Config.model_validate(plan.config)
+    stage = graph.build(config)[stage_id]
     try:
-        run(config, graph.build(config)[stage_id], stage_id in plan.forced)
+        if not run(config, stage, stage_id in plan.forced):
+            return
+        failure = {"message": stage.does.refusal(config, stage), "lasting": True, "withheld": True}
     except UserError as error:
         lasting = not isinstance(error, Interrupted) and isinstance(error.__cause__, UserError)
-        try:
-            write_json(frozen.FAILURES / f"{stage_id}.json", {"message": str(error), "lasting": lasting})
-        except OSError:
-            terminal.say(f"error: {error}")
-        sys.exit(1)
+        failure = {"message": str(error), "lasting": lasting}
+    try:
+        write_json(frozen.FAILURES / f"{stage_id}.json", failure)
+    except OSError:
+        terminal.say(f"error: {failure['message']}")
+    sys.exit(1)

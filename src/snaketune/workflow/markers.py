@@ -1,20 +1,22 @@
-"""Snakemake's declared outputs: an empty file for each current stage.
+"""Snakemake's declared outputs: a small file for each stage, matched to the stamps at every start.
 
-Snakemake deletes a job's outputs before it runs and after it fails, and judges them by their times. So it gets these
-instead of the results, and they are matched to the stamps at every start.
+Snakemake deletes a job's outputs before it runs and after it fails, so it gets these instead of the results. It judges
+them by their times. A stale stage's marker is older than START, which every rule takes as an input. A current one's
+has its result's time and hash, so that a user's rule which reads it reruns when the result has changed.
 """
 
 import os
-import shutil
+import uuid
 from pathlib import Path
 
+from snaketune import compat
+from snaketune.stages import hashes, stamps
 from snaketune.stages.files import STATE
 from snaketune.stages.plan import Plan
 
 DONE = STATE / "done"
-PREVIEW = STATE / "preview"
-"""For dry runs and drawings, which must not disturb a run that is at work."""
-SAME_TIME = (1_000_000_000, 1_000_000_000)
+START = DONE / "start"
+STALE, STARTED, CURRENT = (day * 86_400 * 10**9 for day in (10_000, 10_001, 10_002))
 
 
 def of(folder: Path, stage_id: str) -> Path:
@@ -22,18 +24,22 @@ def of(folder: Path, stage_id: str) -> Path:
 
 
 def match(folder: Path, plan: Plan) -> None:
-    for stage_id, verdict in plan.verdicts.items():
-        marker = of(folder, stage_id)
-        if verdict.reason:
-            marker.unlink(missing_ok=True)
-        else:
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
-            os.utime(marker, SAME_TIME)
+    _write(folder / START.name, uuid.uuid4().hex, STARTED)  # Snakemake ignores the time of a file that is the same
+    times: dict[str, int] = {}
+    twins = plan.twins()
+    for stage in plan.stages.values():
+        own = stage.result.stat().st_mtime_ns if stage.result.exists() else CURRENT
+        needs = [*stage.needs, *filter(None, [twins.get(stage.id)])]
+        times[stage.id] = max(CURRENT, own, *map(times.__getitem__, needs))
+        content = hashes.of_value((stamps.read(stage.result) or {}).get("files", own))
+        _write(of(folder, stage.id), content, times[stage.id] if plan.verdicts[stage.id].current else STALE)
+        _write(of(folder, stage.id).with_suffix(".ready"), "", times[stage.id])
 
 
-def forget_snakemakes_records() -> None:
-    """Its locks, and its notes of unfinished jobs and earlier settings. The caller holds the workspace."""
-    for name in ("locks", "incomplete", "metadata"):
-        for entry in Path(".snakemake", name).glob("*"):
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+def _write(file: Path, content: str, time: int) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(content)
+    os.utime(file, ns=(time, time))
+
+
+compat.keep_names(globals())

@@ -1,0 +1,23 @@
+"""What one evaluation is given."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from snaketune.config.datasets import Dataset
+from snaketune.config.evals import Eval
+from snaketune.stages.lineage import Lineage
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str
+    spec: Eval
+    seed: int
+    model: Lineage
+    judges: dict[str, Lineage]
+    """The reward models among its metrics."""
+    dataset: Dataset | None
+    """None for benchmarks."""
+    rows: Path
+    baseline: Path | None
+    """The scores of the model's start. None if that start is what is being scored."""

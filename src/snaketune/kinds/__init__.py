@@ -1,0 +1,15 @@
+"""One module for each kind of stage. Here, and nowhere later, a stage's own part is taken out of the config."""
+
+NAMES = (
+    "fetch",
+    "datasets",
+    "tokens",
+    "models",
+    "baselines",
+    "evals",
+    "cascades",
+    "releases",
+    "report",
+    "pushes",
+)
+"""A kind comes after those that it needs."""

@@ -1,0 +1,94 @@
+"""Scores the model that another starts from. It goes before training, so that an eval that cannot work costs none."""
+
+import re
+from functools import partial
+from typing import Any
+
+from snaketune.config import Config
+from snaketune.config.references import user_function
+from snaketune.config.resources import GpuResources
+from snaketune.evaluation.setup import Evaluation
+from snaketune.kinds import datasets, fetch, models, tokens
+from snaketune.stages import inputs
+from snaketune.stages.files import RESULTS
+from snaketune.stages.graph import Graph, Job, Kind, Stage, folder_name
+from snaketune.stages.keys import Identity, Keys
+from snaketune.stages.lineage import Lineage
+
+
+class Scoring(Kind):
+    """What a baseline and an evaluation have in common."""
+
+    version, priority = 2, 2
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        config, at = keys.config, ("evals", stage.evaluation)
+        spec = config.evals[stage.evaluation]
+        found.settings = spec.changed("benchmarks", "metrics", "limit", "max_new_tokens", "options", "timeout")
+        if spec.limit or spec.benchmarks:
+            found.settings["seed"] = config.seed
+        if spec.data:
+            dataset = config.datasets[spec.data]
+            found.settings |= dataset.split.changed("group_by") | dataset.changed("skip_bad_rows")
+            keys.made(found, "the test rows", f"datasets/{spec.data}", "test.*")
+            datasets.behind_rows(keys, found, spec.data)
+        for index, metric in enumerate(spec.metrics):
+            models.scorer(keys, found, (*at, "metrics", index), metric)
+        keys.options(found, (*at, "options"), spec.options, built_in=not any(map(user_function, spec.metrics)))
+        found.settings |= reading_of(config, stage.model)
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        from snaketune.evaluation import run
+
+        return partial(run.evaluate, setup(config, stage.evaluation, stage.model, stage.baseline))
+
+    def packages(self, config: Config, stage: Stage) -> dict[str, str]:
+        return {"lm_eval": f"evals.{stage.evaluation}.benchmarks"} if config.evals[stage.evaluation].benchmarks else {}
+
+    def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
+        inputs.require_functions(config.evals[stage.evaluation].metrics)
+
+
+class Baselines(Scoring):
+    verb, reported, drawn = "baseline", False, False
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        super().identify(keys, stage, found)
+        for name in keys.config.lineage(stage.model):
+            tokens.template(keys, found, name)
+        models.start(keys, found, stage.model)
+
+
+KIND = Baselines()
+
+
+def of(graph: Graph, evaluation: str, name: str, needs: list[str], resources: GpuResources) -> str:
+    """The stage that scores a model's start. Models that read rows alike share it."""
+    config = graph.config
+    parent, reading = config.models[name].parent, reading_of(config, name)
+    # A parent's own preference accuracy is measured from its start, not from itself.
+    reusable = parent and "preference_accuracy" not in config.evals[evaluation].metrics
+    if parent and reusable and evaluation in config.evals_of(parent) and reading_of(config, parent) == reading:
+        return f"evals/{evaluation}/{parent}"
+    start = parent or config.base_of(name)
+    needs = [*needs, *(models.to_load(graph, parent) if parent else fetch.of_base(graph, name))]
+    plain = not reading and (parent or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", start))
+    label = folder_name(start, None if plain else [start, reading, bool(parent)])
+    return graph.add("baselines", f"{evaluation}/{label}", needs, resources, model=name)
+
+
+def reading_of(config: Config, name: str) -> dict[str, Any]:
+    """The settings that decide how a model reads a test row. Its baseline must read the row in the same way."""
+    model, reading = config.models[name], ("template", "template_options", "new_tokens")
+    templates = [config.models[each].changed(*reading) for each in config.lineage(name)]
+    found = {"templates": [template for template in reversed(templates) if template], **model.changed("train_on")}
+    found |= {"max_length": model.setting("max_length"), "reward_model": model.method == "reward"}
+    return {key: value for key, value in found.items() if value}
+
+
+def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluation:
+    spec = config.evals[name]
+    judges = {judge: Lineage.of(config, judge) for judge in filter(config.is_reward_model, spec.metrics)}
+    dataset, rows = config.datasets.get(spec.data or ""), RESULTS / "datasets" / (spec.data or "")
+    before = RESULTS / baseline if baseline else None
+    return Evaluation(name, spec, config.seed, Lineage.of(config, model), judges, dataset, rows, before)

@@ -1,0 +1,49 @@
+"""Asks a verifier about a small model's answers, for a curve of accuracy against cost."""
+
+from functools import partial
+
+from snaketune.config import Config
+from snaketune.config.evals import ROLES
+from snaketune.evaluation import results
+from snaketune.kinds import evals, models
+from snaketune.stages import hashes
+from snaketune.stages.files import RESULTS
+from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.keys import Identity, Keys
+from snaketune.stages.lineage import Lineage
+
+
+class Cascades(Kind):
+    verb, target, priority = "cascade", "evals", 2
+
+    def add(self, graph: Graph) -> None:
+        for name, spec in graph.config.evals.items():
+            if cascade := spec.cascade:
+                answers = [f"evals/{name}/{model}" for model in (cascade.proposer, cascade.large)]
+                needs = [*evals.inputs_of(graph, name), *answers, *models.to_load(graph, cascade.verifier)]
+                graph.add("cascades", name, needs, evals.resources_of(graph.config, name, cascade.verifier))
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        cascade = keys.config.evals[stage.name].cascade
+        dataset = cascade and keys.config.verifier_data(cascade.verifier)
+        assert cascade and dataset
+        found.settings = cascade.model_dump(exclude_defaults=True) | dataset.changed("options")
+        models.weights(keys, found, "the verifier", cascade.verifier)
+        for name in (cascade.proposer, cascade.large):
+            keys.made(found, f"the answers of {name}", f"evals/{stage.name}/{name}")
+        found.nameless = hashes.of_value([found.settings | dict.fromkeys(ROLES), list(found.earlier.values())])
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        from snaketune.evaluation.cascade import evaluate
+
+        spec = config.evals[stage.name]
+        dataset = spec.cascade and config.verifier_data(spec.cascade.verifier)
+        assert spec.cascade and dataset
+        answers = [RESULTS / "evals" / stage.name / model for model in (spec.cascade.proposer, spec.cascade.large)]
+        return partial(evaluate, stage.name, spec, answers, Lineage.of(config, spec.cascade.verifier), dataset.options)
+
+    def summary(self, stages: list[Stage]) -> list[str]:
+        return [line for stage in stages for line in results.cascade_lines(stage)]
+
+
+KIND = Cascades()

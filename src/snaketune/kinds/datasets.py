@@ -1,0 +1,89 @@
+"""Raw data into train and test rows. It goes first, so that a fault in any dataset shows before anything trains."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from snaketune.config import Config
+from snaketune.config.datasets import Dataset
+from snaketune.config.hub import hub_dataset
+from snaketune.config.references import user_function
+from snaketune.data.splits import DEFAULT_TEST_SHARE
+from snaketune.kinds import fetch
+from snaketune.stages import hashes
+from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.keys import Identity, Keys
+from snaketune.terminal import say
+
+KEYED = "source format encoding sheet subset columns builder options split deduplicate skip_bad_rows where system tools"
+
+
+class Datasets(Kind):
+    verb, target, version, priority, early, listed = "prepare", "datasets", 2, 3, True, True
+
+    def add(self, graph: Graph) -> None:
+        for name, dataset in graph.config.datasets.items():
+            graph.add("datasets", name, [fetch.of(graph, ref) for ref in dataset.hub_refs], dataset.resources)
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        dataset, at = keys.config.datasets[stage.name], ("datasets", stage.name)
+        found.settings = dataset.changed(*KEYED.split())
+        found.settings |= _splitting(dataset, found.settings.get("split", {}), keys.config.seed)
+        keys.code(found, (*at, "builder"), dataset.builder)
+        behind_rows(keys, found, stage.name)
+        others = dict(found.inputs)
+
+        def content(key: str, source: str) -> Any:
+            """A file's ending says how it is read, and so may its place within a folder."""
+            if key == "source" and (ref := hub_dataset(source, dataset.subset)):
+                keys.pin(found, ref)
+                return [source, keys.commits.get(ref.pin)]
+            found.inputs |= (files := keys.files(found, (*at, key), source))
+            root = f"{Path(source).expanduser().as_posix()}/" if files else ""
+            return [
+                [path.removeprefix(root) if path.startswith(root) else Path(path).suffix, digest]
+                for path, digest in files.items()
+            ]
+
+        contents = {key: content(key, file) for key, file in dataset.files.items()}
+        contents["source"] = [[content("source", each) for each in side] for _, side in dataset.source]
+        found.nameless = hashes.of_value([found.settings | contents, others])
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        return partial(_prepare, stage.name, config.datasets[stage.name], config.seed)
+
+
+KIND = Datasets()
+
+
+def behind_rows(keys: Keys, found: Identity, name: str) -> None:
+    """Rows may name files that a metric or reward then opens: their database, or their environment."""
+    dataset = keys.config.datasets[name]
+    keys.code(found, ("datasets", name, "environment"), dataset.environment)
+    keys.options(found, ("datasets", name, "options"), dataset.options)
+
+
+def _splitting(dataset: Dataset, split: dict[str, Any], seed: int) -> dict[str, Any]:
+    # Any source but one file may bring test rows of its own, which a share that is written out replaces.
+    if split.get("test") == DEFAULT_TEST_SHARE and [Path(each).is_file() for each in dataset.source.train] == [True]:
+        del split["test"]
+    if dataset.environment:
+        episodes = dataset.episodes
+        drawn = {"train": episodes.train, "test": episodes.held_out, "seed": seed} | episodes.changed("seed")
+        return {"environment": dataset.environment, "episodes": drawn, "split": split}
+    if not dataset.source.test and dataset.split.test not in (0, 1):
+        split.setdefault("seed", seed)
+    return {"split": split}
+
+
+def _prepare(name: str, dataset: Dataset, seed: int, out: Path) -> None:
+    from snaketune import tasks
+    from snaketune.data import builders, prepare
+    from snaketune.tasks import episodes
+
+    function = user_function(dataset.builder or "")
+    builder = builders.user_builder(*function) if function else tasks.builders().get(dataset.builder or "")
+    given = episodes.records(dataset, seed) if dataset.environment else None
+    seed = seed if dataset.split.seed is None else dataset.split.seed
+    for line in prepare.describe(prepare.prepare(name, dataset, seed, builder, out, given)):
+        say(line)

@@ -1,0 +1,55 @@
+"""Scores a model's saved files, and compares them with its baseline."""
+
+from snaketune.config import Config
+from snaketune.config.resources import GpuResources
+from snaketune.evaluation import results
+from snaketune.kinds import baselines, models
+from snaketune.stages.graph import Graph, Stage
+from snaketune.stages.keys import Identity, Keys
+from snaketune.terminal import table
+
+
+class Evals(baselines.Scoring):
+    verb, target = "evaluate", "evals"
+
+    def add(self, graph: Graph) -> None:
+        config = graph.config
+        for evaluation in config.evals:
+            inputs = inputs_of(graph, evaluation)
+            for name in sorted(config.models_of(evaluation), key=lambda name: len(config.lineage(name))):
+                resources = resources_of(config, evaluation, name)
+                baseline = baselines.of(graph, evaluation, name, inputs, resources)
+                # A model that is not trained here is its own baseline, whose scores only need copying.
+                asked = resources if config.models[name].data else None
+                needs = [*inputs, baseline, *models.to_load(graph, name)]
+                graph.add("evals", f"{evaluation}/{name}", needs, asked, model=name, baseline=baseline)
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        super().identify(keys, stage, found)
+        if keys.config.models[stage.model].data:
+            models.weights(keys, found, "the model", stage.model)
+        found.settings |= keys.config.evals[stage.evaluation].changed("lower_is_better")
+        keys.made(found, "the baseline's scores", stage.baseline, "[mp]*.json*")
+
+    def metrics(self, stage: Stage) -> list[str]:
+        return [f"{stage.result}/metrics.json"]
+
+    def summary(self, stages: list[Stage]) -> list[str]:
+        warnings = [f"warning: {warning}" for warning in results.warnings(stages)]
+        return [table([results.HEADINGS, *results.score_rows(stages)]), "", *warnings]
+
+
+KIND = Evals()
+
+
+def inputs_of(graph: Graph, evaluation: str) -> list[str]:
+    spec = graph.config.evals[evaluation]
+    judges = [
+        need for judge in filter(graph.config.is_reward_model, spec.metrics) for need in models.to_load(graph, judge)
+    ]
+    return [f"datasets/{spec.data}", *judges] if spec.data else judges
+
+
+def resources_of(config: Config, evaluation: str, model: str) -> GpuResources:
+    own = config.models[model].resources
+    return config.evals[evaluation].resources or own.model_copy(update={"gpu": min(own.gpu, 1)})

@@ -1,0 +1,139 @@
+"""Training: a GPU job with the model's own resources."""
+
+from functools import partial
+from pathlib import Path
+
+from snaketune.config import Config, training
+from snaketune.config.document import Document, Key
+from snaketune.config.hub import ADAPTER_CONFIG, hub_model
+from snaketune.config.models import default_group_size
+from snaketune.config.references import NEEDS_ADAPTER, user_function
+from snaketune.config.section import listed
+from snaketune.data.rows import require_test_rows
+from snaketune.errors import UserError
+from snaketune.kinds import datasets, fetch, tokens
+from snaketune.stages import hashes, inputs, pins
+from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.keys import NOT_WEIGHTS, Identity, Keys
+from snaketune.stages.lineage import Lineage
+
+KEYED = ("method", "lora", "quantize", "share_prefixes", "stochastic_rounding", "reward_sum")
+TRACKERS = ("trackio", "wandb", "tensorboard", "mlflow", "dvclive", "comet_ml", "clearml", "swanlab")
+
+
+class Models(Kind):
+    verb, target, costly, listed = "train", "models", True, True
+
+    def add(self, graph: Graph) -> None:
+        for name in sorted(graph.config.models, key=lambda name: len(graph.config.lineage(name))):
+            if graph.config.models[name].data:
+                to_load(graph, name)
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        model = Lineage.of(keys.config, stage.name)
+        spec, rows = model.spec, keys.config.tokens_of(stage.name)
+        found.settings = spec.changed(*KEYED) | {"train": training.learning_settings(spec.train)}
+        found.settings |= {"rows_per_step": spec.rows_per_step, "seed": model.seed}
+        if spec.group_size not in (None, default_group_size(spec.rows_per_step)):
+            found.settings["group_size"] = spec.group_size
+        keys.made(found, "the training tokens", rows, "train.*")
+        keys.made(found, "the tokenizer or template", rows, "tokenizer/*")
+        if training.steered_by_test_loss(spec.train):
+            keys.made(found, "the test tokens", rows, "test.*")
+        start(keys, found, stage.name)
+        earlier, rewards = dict(found.earlier), []
+        for index, reward in enumerate(spec.rewards):
+            at, use = ("models", stage.name, "rewards", index), {"weight": reward.weight} | reward.changed("options")
+            found.settings.setdefault("rewards", {})[reward.name] = use
+            scorer(keys, found, (*at, "name"), reward.name)
+            keys.options(found, (*at, "options"), reward.options, built_in=not user_function(reward.name))
+            rewards.append([found.earlier.get(f"the reward model {reward.name}", reward.name), use])
+        for name in spec.datasets if spec.rewards else ():
+            datasets.behind_rows(keys, found, name)
+        if model.judges:
+            found.nameless = hashes.of_value([found.settings | {"rewards": rewards}, found.inputs, earlier])
+        if (below := model.below_adapter(keys.adapters)) and not hub_model(below):
+            found.labels = {ADAPTER_CONFIG: {"base_model_name_or_path": below}}
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        model = Lineage.of(config, stage.name)
+        evals = {name: config.evals[name].data for name in config.evals_of(stage.name)}
+        return partial(
+            _train, model, {name: model.datasets[data] for name, data in evals.items() if data in model.spec.data}
+        )
+
+    def notices(self, config: Config, document: Document) -> list[str]:
+        """`quantize` without `lora` needs a base that is an adapter, which a Hub name alone does not tell."""
+        found = []
+        for name, model in config.models.items():
+            if model.quantize and not config.adapter_owner(name) and (ref := hub_model(config.base_of(name))):
+                if (is_adapter := pins.known_as_adapter(ref)) is False:
+                    raise UserError(document.describe((("models", name, "quantize"), NEEDS_ADAPTER)))
+                if is_adapter is None:
+                    found.append(
+                        f"models.{name}.quantize: 4-bit weights cannot be trained themselves, so this stops once "
+                        f"'{ref.repo}' is fetched, unless that is an adapter. Add `lora:`, or run `snaketune check`."
+                    )
+        return found
+
+    def packages(self, config: Config, stage: Stage) -> dict[str, str]:
+        train, at = config.models[stage.name].train, f"models.{stage.name}.train"
+        found = {name: f"{at}.report_to" for name in listed(train.get("report_to")) if name in TRACKERS}
+        return found | ({"vllm": f"{at}.use_vllm"} if train.get("use_vllm") else {})
+
+    def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
+        require_adapter(Lineage.of(config, stage.name))
+        inputs.require_functions(reward.name for reward in config.models[stage.name].rewards)
+
+    def losses(self, stage: Stage) -> list[str]:
+        return [f"{stage.result}/loss.csv"]
+
+
+KIND = Models()
+
+
+def to_load(graph: Graph, name: str) -> list[str]:
+    """What a stage that loads this model waits for."""
+    model = graph.config.models[name]
+    if model.data and f"models/{name}" not in graph.stages:
+        others = filter(None, [*graph.config.reward_models(name), model.parent])
+        earlier = [need for each in others for need in to_load(graph, each)]
+        graph.add("models", name, [tokens.of(graph, name), *earlier, *fetch.of_base(graph, name)], model.resources)
+    return [*([f"models/{name}"] if model.data else []), *fetch.of_base(graph, name)]
+
+
+def weights(keys: Keys, found: Identity, part: str, name: str, labels: bool = False) -> None:
+    """An adapter's files say nothing of the weights below it, so the model's key counts too."""
+    if stamp := keys.stamps(f"models/{name}"):
+        files = stamp["files"] | ({} if labels else stamp.get("as_made", {}))
+        found.earlier[part] = hashes.of_value([stamp["key"], {f: files[f] for f in files if f not in NOT_WEIGHTS}])
+    else:
+        found.unknown.append(f"models/{name}")
+
+
+def start(keys: Keys, found: Identity, name: str) -> None:
+    if parent := keys.config.models[name].parent:
+        weights(keys, found, "the parent", parent)
+    else:
+        tokens.base(keys, found, name, weights=True)
+
+
+def scorer(keys: Keys, found: Identity, at: Key, name: str) -> None:
+    keys.code(found, at, name)
+    if keys.config.is_reward_model(name):
+        weights(keys, found, f"the reward model {name}", name)
+
+
+def require_adapter(model: Lineage) -> None:
+    """Whether a Hub base is an adapter, which could be continued in 4 bits, cannot be told from the config."""
+    if model.quantized and not model.owner and not pins.adapter_folder(model.base, weights=False):
+        raise UserError(f"models.{model.name}.quantize: {NEEDS_ADAPTER}")
+
+
+def _train(model: Lineage, tested: dict[str, Path], out: Path) -> None:
+    from snaketune.training import launch
+
+    for evaluation, folder in tested.items():
+        require_test_rows(evaluation, folder)
+    require_adapter(model)
+    launch.train(model, out)

@@ -1,0 +1,56 @@
+"""If its gates pass: merges, exports and checks a model."""
+
+from functools import partial
+
+from snaketune.config import Config
+from snaketune.kinds import models
+from snaketune.release.card import Subject
+from snaketune.stages import gates, graph, stamps
+from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.keys import Identity, Keys
+from snaketune.stages.lineage import Lineage
+
+
+class Releases(Kind):
+    verb, target, gated, listed, reported = "release", "releases", True, True, False
+    any_name = False  # its card holds the name
+
+    def add(self, graph: Graph) -> None:
+        for name, release in graph.config.releases.items():
+            needs = [need for model in release.model for need in models.to_load(graph, model)]
+            needs += [f"evals/{each}/{model}" for model in release.model for each in graph.config.evals_of(model)]
+            graph.add("releases", name, needs, release.resources)
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        release = keys.config.releases[stage.name]
+        found.settings = release.changed("model", "best", "require", "adapter", "dtype")
+        for model in release.model:
+            models.weights(keys, found, f"the model {model}", model, labels=release.adapter)
+            for name in keys.config.evals_of(model):
+                keys.made(found, f"{model}'s scores on {name}", f"evals/{name}/{model}", "[ms]*.json")
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        from snaketune.release import export
+
+        return partial(export.export, subject(config, stage.name, gates.chosen(config.releases[stage.name])))
+
+    def failed_gates(self, config: Config, stage: Stage) -> tuple[str, ...]:
+        return gates.failed(config.releases[stage.name])
+
+    def refusal(self, config: Config, stage: Stage) -> str:
+        failed = "".join(f"\n  {check}" for check in self.failed_gates(config, stage))
+        earlier = f" {stage.result} still holds the earlier release." if stamps.read(stage.result) else ""
+        return (
+            f"{stage.id} is withheld, since '{gates.chosen(config.releases[stage.name])}' fails a gate:{failed}\n"
+            f"Improve the model, or change releases.{stage.name}.require.{earlier}"
+        )
+
+
+KIND = Releases()
+
+
+def subject(config: Config, name: str, chosen: str) -> Subject:
+    model, stages = Lineage.of(config, chosen), graph.build(config)
+    datasets = {data: config.datasets[data] for each in reversed(model.ancestors) for data in each.datasets}
+    evaluated = [stages[f"evals/{evaluation}/{chosen}"] for evaluation in config.evals_of(chosen)]
+    return Subject(name, config.releases[name], model, datasets, evaluated)

@@ -1,0 +1,74 @@
+"""A model's rows as tokens, made on a CPU so that no card waits for them."""
+
+from functools import partial
+from pathlib import Path
+
+from snaketune.config import Config
+from snaketune.config.hub import hub_model
+from snaketune.kinds import fetch
+from snaketune.stages import hashes, inputs, pins
+from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.keys import Identity, Keys
+from snaketune.stages.lineage import Lineage
+from snaketune.terminal import say
+
+
+class Tokens(Kind):
+    verb, version, priority, early, drawn = "tokenize", 2, 3, True, False
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        config, model = keys.config, keys.config.models[stage.name]
+        found.settings = model.tokenizing | ({"seed": config.seed} if model.replay else {})
+        template(keys, found, stage.name)
+        base(keys, found, stage.name, weights=False)
+        if model.parent:
+            keys.made(found, "the parent's tokenizer", config.tokens_of(model.parent), "tokenizer/*")
+        others, uses = [found.settings | {"data": None, "replay": None}, found.inputs, dict(found.earlier)], []
+        for name in model.datasets:
+            keys.made(found, part := f"the rows of {name}", f"datasets/{name}")
+            if skips := config.datasets[name].skip_bad_rows:
+                found.settings.setdefault("skip_bad_rows", []).append(name)
+            uses.append(repr([found.earlier.get(part), model.data.get(name), model.replay.get(name), skips]))
+        found.nameless = hashes.of_value([*others, sorted(uses)])
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        model = Lineage.of(config, stage.name)
+        datasets = {folder: config.datasets[name].skip_bad_rows for name, folder in model.datasets.items()}
+        return partial(_tokenize, model, datasets, config.seed)
+
+
+KIND = Tokens()
+
+
+def of(graph: Graph, name: str) -> str:
+    config, model = graph.config, graph.config.models[name]
+    needs = [f"datasets/{data}" for data in model.datasets] + ([config.tokens_of(model.parent)] if model.parent else [])
+    reading = config.datasets[model.datasets[0]].resources
+    return graph.add("tokens", config.tokens_of(name).partition("/")[2], needs + fetch.of_base(graph, name), reading)
+
+
+def template(keys: Keys, found: Identity, name: str) -> None:
+    if file := keys.config.models[name].template_file:
+        found.inputs |= keys.files(found, ("models", name, "template"), file)
+
+
+def base(keys: Keys, found: Identity, name: str, weights: bool) -> None:
+    named, at = keys.config.base_of(name), ("models", keys.config.lineage(name)[-1], "base")
+    for whose, given in (("the base's", named), ("the adapter's base's", pins.below(named, keys.adapters))):
+        if given and (ref := hub_model(given)):
+            keys.pin(found, ref)
+        elif given:
+            files = keys.files(found, at, given, inputs.model_files, weights)
+            found.inputs |= {f"{whose} {Path(path).name}": digest for path, digest in files.items()}
+
+
+def _tokenize(model: Lineage, datasets: dict[Path, bool], seed: int, out: Path) -> None:
+    from snaketune.tokens import added, prepare, templates
+
+    folder = pins.base_folder(model.base, weights=False)
+    source = model.parent.tokens / "tokenizer" if model.parent else pins.tokenizer_folder(model.base)
+    tokenizer = templates.load_tokenizer(source, model.trusts_code)
+    limit, reserved = prepare.context_length(folder), added.reserved_by(folder)
+    summary = prepare.tokenize(model.name, model.spec, tokenizer, limit, datasets, seed, out, reserved)
+    for line in prepare.describe(summary):
+        say(line)

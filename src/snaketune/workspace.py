@@ -1,0 +1,86 @@
+"""A workspace for notebooks and programs."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import chdir
+from pathlib import Path
+from typing import Any
+
+from snaketune import workflow
+from snaketune.config import DEFAULT_CONFIG
+from snaketune.errors import UserError, nearest
+from snaketune.stages.files import read_json
+from snaketune.stages.lineage import Lineage
+from snaketune.stages.plan import Plan
+
+
+class Workspace:
+    """Each call reads the config anew. While one lasts, the workspace is the process's working directory."""
+
+    def __init__(self, folder: str | os.PathLike[str] = ".") -> None:
+        self.folder = Path(folder).expanduser().resolve()
+        if not (self.folder / DEFAULT_CONFIG).is_file():
+            raise UserError(f"{self.folder}: has no {DEFAULT_CONFIG}. Make a workspace with `snaketune init DIR`.")
+
+    def plan(self) -> dict[str, str]:
+        """Each stale stage, and why it would run."""
+        with chdir(self.folder):
+            plan = workflow.plan()
+        return {stage.id: plan.verdicts[stage.id].reason for stage in plan.stale}
+
+    def run(self, *targets: str, options: Sequence[str] = ()) -> None:
+        """Builds targets, or stages such as `models/sql`; with none, everything. `options` are Snakemake's."""
+        with chdir(self.folder):
+            stages = workflow.plan(lenient=True).stages
+        command = [sys.executable, "-m", "snakemake", *(stages[t].rule if t in stages else t for t in targets)]
+        command += options or ["--cores", "1"]
+        if not any((self.folder / name).exists() for name in ("Snakefile", "workflow/Snakefile")):
+            command += ["--snakefile", workflow.snakefile()]
+        said: list[str] = []
+        with subprocess.Popen(command, cwd=self.folder, stderr=subprocess.PIPE, text=True, errors="replace") as run:
+            try:
+                for line in run.stderr or ():
+                    print(line, end="", file=sys.stderr, flush=True)
+                    said.append(line)
+            except KeyboardInterrupt:
+                run.terminate()  # training saves a checkpoint first
+                run.communicate()
+                raise
+        if run.returncode:
+            first = next((number for number, line in enumerate(said) if line.startswith("error: ")), -20)
+            raise UserError("".join(said[first:]).removeprefix("error: ").strip())
+
+    def metrics(self, eval: str, model: str) -> dict[str, Any]:
+        """metrics.json, if it is current."""
+        with chdir(self.folder):
+            return read_json(current(workflow.plan(lenient=True), f"evals/{eval}/{model}") / "metrics.json")
+
+    def load(self, model: str) -> tuple[Any, Any]:
+        """A current model of the config and its tokenizer, as evaluation loads them: on a card if there is one."""
+        with chdir(self.folder):
+            lineage = current_model(workflow.plan(lenient=True), model)
+            from snaketune.evaluation.run import tokenizer_for
+            from snaketune.models import hardware, loading
+
+            trained, device = bool(lineage.spec.data), hardware.for_evaluation()
+            weights = (loading.trained_weights if trained else loading.starting_weights)(lineage)
+            return loading.load(weights, device, device.dtype), tokenizer_for(lineage, trained, [])
+
+
+def current(plan: Plan, stage: str) -> Path:
+    if stage not in plan.stages:
+        raise UserError(f"there is no stage '{stage}'. {nearest(stage, plan.stages)}")
+    if reason := plan.verdicts[stage].reason:
+        raise UserError(f"{stage} is not current ({reason}). Build it: snakemake --cores 1 {plan.stages[stage].rule}")
+    return plan.stages[stage].result
+
+
+def current_model(plan: Plan, name: str) -> Lineage:
+    if name not in plan.config.models:
+        raise UserError(f"there is no model '{name}'. {nearest(name, plan.config.models)}")
+    model = Lineage.of(plan.config, name)
+    for ancestor in reversed(model.ancestors) if model.spec.data else ():
+        current(plan, f"models/{ancestor.name}")
+    return model
