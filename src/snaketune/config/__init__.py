@@ -11,6 +11,7 @@ from snaketune.config.expansion import expand
 from snaketune.config.references import Catalog, dangling
 from snaketune.config.schema import Config
 from snaketune.config.section import problems_of
+from snaketune.config.spelling import plain
 from snaketune.errors import UserError
 
 __all__ = ["DEFAULT_CONFIG", "Catalog", "Config", "load"]
@@ -33,7 +34,8 @@ def load(paths: Sequence[Path], catalog: Catalog, overrides: dict[str, Any] | No
     explained = {key for key, _ in problems}
     problems += [problem for problem in dangling(document.values, config, catalog) if problem[0] not in explained]
     if problems:
-        raise UserError("\n".join(map(document.describe, problems)))
+        raise UserError("\n".join(map(document.describe, problems)) + document.slips())
+    document.values = plain(document.values)
     return config, document
 
 

@@ -9,7 +9,8 @@ from pydantic import Field, field_validator, model_validator
 
 from snaketune.config.hub import hub_dataset
 from snaketune.config.resources import Resources
-from snaketune.config.section import Count, Names, Number, Positive, Section, listed, reject
+from snaketune.config.section import Count, Free, Names, Number, Positive, Section, listed, reject
+from snaketune.config.spelling import PADDED, plain
 from snaketune.errors import nearest
 
 COLUMNS = (
@@ -74,7 +75,7 @@ class Dataset(Section):
     """`{column: value}`, or a list of values. Keeps the source's rows that have them, and counts the rest."""
     system: str | None = Field(default=None, min_length=1)
     """A system message for rows that have none: its text, or a file that holds it."""
-    tools: Any = None
+    tools: Free = None
     """Tool schemas for rows that have none: a JSON file, or the list itself."""
     builder: str | None = None
     """Makes rows from the source's rows: a built-in name, or `my_code.py:function`."""
@@ -82,7 +83,7 @@ class Dataset(Section):
     """Makes rows from episodes, in place of `source`: `medication`, or `my_code.py:Class`."""
     episodes: Episodes = Episodes()
     """How many episodes to draw from the environment."""
-    options: dict[str, Any] = {}
+    options: dict[str, Free] = {}
     """Arguments of the builder or environment. One that names a file or folder makes its bytes an input."""
     split: Split = Split()
     """How rows are held out."""
@@ -125,7 +126,7 @@ class Dataset(Section):
         values = {column: listed(wanted) for column, wanted in where.items()}
         odd = [key for key, each in values.items() if not each or any(isinstance(one, dict | list) for one in each)]
         reject([((column,), "should be a value, or a list of values to keep.") for column in odd])
-        return values
+        return plain(values, text=rf"{PADDED}|\d+\.\d+0")
 
     @field_validator("tools")
     @classmethod

@@ -1,12 +1,12 @@
 """The `evals:` section."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import DEFAULT_TIMEOUT
-from snaketune.config.section import Names, Number, Positive, Section, reject
+from snaketune.config.section import Free, Names, Number, Positive, Section, reject
 
 ROLES = ("proposer", "verifier", "large")
 BENCHMARK_OPTIONS = ("include_path", "num_fewshot", "apply_chat_template", "batch_size")
@@ -44,7 +44,7 @@ class Eval(Section):
     """Score a seeded sample of this many rows."""
     max_new_tokens: Positive | None = None
     """The longest reply to generate. Default: twice the longest reference reply, and at least 64; with none, 256."""
-    options: dict[str, Any] = {}
+    options: dict[str, Free] = {}
     """Settings of the metrics."""
     timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0)
     """Seconds that one call of a metric may take."""

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.config import training
-from snaketune.config.document import Document, Problem
+from snaketune.config.document import MAX_VALUES, Document, Problem
 from snaketune.config.library_table import stored
 from snaketune.config.models import Model
 from snaketune.config.section import listed
-from snaketune.config.spelling import spell
+from snaketune.config.spelling import as_text, spell
 
 MAX_SWEEP = 1000
 LONGEST_NAME = 100
@@ -53,7 +53,7 @@ def expand(document: Document) -> list[Problem]:
             if isinstance(entry, dict) and entry.get(key) is not None:
                 entry[key] = [each for given in listed(entry[key]) for each in sweeps.get(str(given), [given])]
                 if section == "evals":
-                    entry[key] = [_outside(document, name, given, expanded) for given in entry[key]]
+                    entry[key] = [_outside(document, name, given, expanded) for given in as_text(entry[key])]
     if expanded and isinstance(document.values.get("models"), dict | None):
         document.values["models"] = expanded
     return problems
@@ -81,6 +81,8 @@ def _members(document: Document, name: str, model: dict[str, Any], axes: Axes) -
         raise ValueError(f"would make {size:,} models, and {MAX_SWEEP:,} is the most. Give fewer values.")
     places = {key[2:]: place for key, place in document.places.items() if key[:2] == ("models", name)}
     places |= dict.fromkeys(axes, places.get(("matrix",), places[()]))
+    if len(document.places) + size * len(places) > MAX_VALUES:
+        raise ValueError(f"would take the config past {MAX_VALUES:,} values. Make fewer models.")
     members = {}
     for values in itertools.product(*axes.values()):
         member = copy.deepcopy(model) | {"sweep": name}
@@ -90,7 +92,7 @@ def _members(document: Document, name: str, model: dict[str, Any], axes: Axes) -
                 holder[part] = holder[part] if isinstance(holder.get(part), dict) else {}
                 holder = holder[part]
             holder[key[-1]] = value
-        label = "-".join([name, *(f"{key[-1]}-{_word(spell(value))}" for key, value in zip(axes, values, strict=True))])
+        label = "-".join([name, *map(_part, axes, values)])
         if len(label) > LONGEST_NAME:
             label = f"{label[: LONGEST_NAME - 9]}-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
         if label in members:
@@ -98,6 +100,12 @@ def _members(document: Document, name: str, model: dict[str, Any], axes: Axes) -
         members[label] = member
         document.places |= {("models", label, *key): place for key, place in places.items()}
     return members
+
+
+def _part(key: tuple[str, ...], value: Any) -> str:
+    """Of a member's name. A number has one spelling however it was written, unless it is itself a name."""
+    is_name = key[-1] in ("base", "parent", "data", "template")
+    return f"{key[-1]}-{_word(spell(as_text(value) if is_name else value))}"
 
 
 def _outside(document: Document, evaluation: str, given: Any, models: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from snaketune.config import training
 from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import Reward, RewardSum
 from snaketune.config.section import Name, Names, Number, Positive, Section, listed, reject
+from snaketune.config.spelling import plain
 
 # Names of chat templates, and TRL's copy of each.
 TEMPLATES = {"qwen": "qwen2_5", "qwen3": "qwen3", "llama3": "llama3", "llama3.1": "llama3_1", "llama3.2": "llama3_2"}
@@ -94,6 +95,15 @@ class Model(Section):
             raise ValueError("give every dataset a weight, or none.")
         return dict(sorted(data.items())) if len(data) > 1 else dict.fromkeys(data)
 
+    @field_validator("template_options", mode="before")
+    @classmethod
+    def _decimals_are_text(cls, options: Any) -> Any:
+        if not isinstance(options, dict):
+            return options
+        return {
+            key: str(one) if isinstance(one, float) and "." in str(one) else plain(one) for key, one in options.items()
+        }
+
     @field_validator("new_tokens")
     @classmethod
     def _distinct_words(cls, tokens: list[str]) -> list[str]:
@@ -120,7 +130,7 @@ class Model(Section):
     @field_validator("rewards", mode="before")
     @classmethod
     def _names_alone(cls, rewards: Any) -> Any:
-        return [{"name": reward} if isinstance(reward, str) else reward for reward in listed(rewards)]
+        return [reward if isinstance(reward, dict | Reward) else {"name": reward} for reward in listed(rewards)]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -26,7 +26,7 @@ class Resources(Section):
     @field_validator("runtime", mode="before")
     @classmethod
     def _minutes(cls, value: Any) -> Any:
-        match = re.fullmatch(r"(\d+) ?([mhd])", value) if isinstance(value, str) else None
+        match = re.fullmatch(r"(\d{1,9}) ?([mhd])", value) if isinstance(value, str) else None
         return int(match[1]) * MINUTES[match[2]] if match else value
 
 

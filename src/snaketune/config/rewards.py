@@ -1,10 +1,10 @@
 """A GRPO model's `rewards:` and `reward_sum:`."""
 
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
-from snaketune.config.section import Count, Number, Section, reject
+from snaketune.config.section import Count, Free, Number, Section, reject
 
 ENVIRONMENT = "environment"
 DEFAULT_TIMEOUT = 30.0
@@ -20,7 +20,7 @@ class Reward(Section):
     """A metric of replies, `my_code.py:function`, `environment[.PART]`, or a `method: reward` model of this config."""
     weight: Number = 1.0
     """Its factor in the sum."""
-    options: dict[str, Any] = {}
+    options: dict[str, Free] = {}
     """Its own settings. One that names a file or folder makes its bytes an input."""
     timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0)
     """Seconds that one call may take."""

@@ -6,7 +6,7 @@ from snaketune.config.datasets import Dataset
 from snaketune.config.evals import Eval
 from snaketune.config.models import Model
 from snaketune.config.releases import Release
-from snaketune.config.section import Count, Name, Section
+from snaketune.config.section import Count, Free, Name, Section
 
 PAIR_METRICS = ("loss", "preference_accuracy", "prefers_chosen")
 """All that a reward model can be scored by."""
@@ -23,6 +23,8 @@ class Config(Section):
     """What to measure."""
     releases: dict[Name, Release] = {}
     """What to export, if it passes its gates, and where to push it."""
+    user: dict[str, Free] = {}
+    """Anything, for your own Snakemake rules. It is in no key."""
 
     def lineage(self, name: str) -> list[str]:
         """The model, its parent, and so on up to the one with a base."""

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from snaketune.config.document import Problem
+from snaketune.config.spelling import plain
 from snaketune.errors import nearest
 
 
@@ -30,6 +31,8 @@ def problems_of(error: ValidationError) -> list[Problem]:
             message = f"'{given}' is not a choice. " + nearest(str(given), re.findall("'(.+?)'", item["msg"]))
         elif item["type"] in ("model_type", "dict_type"):
             message = f"should be settings written as `key: value`, not {given!r:.60}."
+        elif item["type"] == "string_type" and isinstance(given, bool | None):
+            message = "should be text. If this word is the text, put quotes round it."
         elif item["type"] not in ("setting", "value_error"):
             message = f"{message.removeprefix('Input ')}, not {given!r:.60}."
         problems.append((tuple(part for part in item["loc"] if part != "[key]"), message))
@@ -54,6 +57,8 @@ def listed(value: Any) -> Any:
 
 Name = Annotated[str, AfterValidator(_check_name)]
 Names = Annotated[list[str], BeforeValidator(listed)]
+Free = Annotated[Any, BeforeValidator(plain)]
+"""Of no declared type."""
 Count = Annotated[int, BeforeValidator(not_a_switch), Field(ge=0)]
 Positive = Annotated[int, BeforeValidator(not_a_switch), Field(gt=0)]
 Number = Annotated[float, BeforeValidator(not_a_switch), Field(allow_inf_nan=False)]
@@ -68,8 +73,10 @@ class Section(BaseModel):
         """An unknown key is an error that names the nearest known one. A key with no value is left at its default."""
         if not isinstance(values, dict):
             return handler(values)
+        known = cls.model_fields
+        advice = " Settings for your own rules go under `user:`." if "user" in known else ""
         problems: list[Problem] = [
-            ((key,), "unknown key. " + nearest(key, cls.model_fields)) for key in values if key not in cls.model_fields
+            ((key,), f"unknown key. {nearest(key, known)}{advice}") for key in values if key not in known
         ]
         try:
             section = handler({key: value for key, value in values.items() if value is not None})

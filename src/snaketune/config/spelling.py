@@ -1,8 +1,48 @@
 """Values as people write them in a config."""
 
 import json
+import math
 import re
 from typing import Any
+
+PADDED = r"0\d+"
+"""Such as 007, which is a code and not an amount."""
+
+
+class Written:
+    """A number that Python would spell otherwise. Pydantic takes `str` of it for a text setting, so that gets 1.10."""
+
+    def __init__(self, text: Any) -> None:
+        self.text = str(text)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class WrittenInt(Written, int):
+    pass
+
+
+class WrittenFloat(Written, float):
+    pass
+
+
+def as_text(value: Any) -> Any:
+    """A number, or those of a list, as written."""
+    if isinstance(value, list):
+        return list(map(as_text, value))
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def plain(value: Any, text: str = PADDED) -> Any:
+    """With ordinary numbers, but for those written like the pattern `text` or too large, which become text."""
+    if isinstance(value, dict):
+        return {key: plain(item, text) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain(item, text) for item in value]
+    if not isinstance(value, WrittenInt | WrittenFloat):
+        return value
+    return value.text if re.fullmatch(text, value.text) or math.isinf(value) else value.real
 
 
 def spell(value: Any) -> str:

@@ -13,6 +13,7 @@ from snaketune.config.document import Problem
 from snaketune.config.library_table import stored
 from snaketune.config.methods import METHODS
 from snaketune.config.section import Number, listed, not_a_switch, reject
+from snaketune.config.spelling import as_text, plain
 from snaketune.errors import nearest
 
 # Where snaketune's default is not TRL's. None means "decided from the model and the hardware".
@@ -54,6 +55,7 @@ _CHOICES = {
     "vllm_mode": "server colocate",
     "vllm_importance_sampling_mode": "token_truncate token_mask sequence_truncate sequence_mask",
 }
+_MODULE_NAMES = "*_modules modules_to_save target_parameters layers_pattern"
 _SET_BY_US = "task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode"
 # These starts rewrite the base's weights, so the saved adapter would not fit the base that it names.
 _LORA_STARTS = (True, False, "gaussian", "orthogonal")
@@ -180,6 +182,7 @@ def _typed(name: str, value: Any, entry: dict[str, Any]) -> Any:
             raise ValueError(f"'{word}' is not a choice. " + nearest(word, choices))
         return word
     kinds = [kind for kind in _READERS if kind in entry["kinds"]]
+    value = as_text(value) if kinds == ["str"] or _among(name, _MODULE_NAMES) else plain(value, text="")
     for kind in kinds:
         try:
             typed = _ADAPTERS[kind].validate_python(value)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from snaketune.config.document import FLOAT
 from snaketune.config.spelling import spell
 from snaketune.data.records import Record, cell, fold
 from snaketune.errors import UserError, nearest
@@ -56,6 +57,8 @@ def _plain(value: Any) -> str:
 def _same(value: Any, wanted: Any) -> bool:
     """A table's cells are all text, so 1 is also `1.0`, `1,0` and ` 1`, and true is also `TRUE` and `1`."""
     text = _plain(value)
+    if isinstance(wanted, str) and "." in wanted and FLOAT.fullmatch(wanted) and isinstance(value, int | float):
+        return value == float(wanted)  # a stored number has no spelling to match
     if wanted is None or isinstance(wanted, str):
         return text == _plain(wanted)
     if text in ("true", "false"):
