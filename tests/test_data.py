@@ -3,6 +3,7 @@ import gzip
 import json
 import random
 import re
+import zipfile
 from pathlib import Path
 
 import openpyxl
@@ -210,3 +211,31 @@ def test_a_users_builder_is_named_with_its_line_and_row():
     assert pairs(of_rows([{"n": 2}], builder=builder)[0]) == [("q", "3")]
     with pytest.raises(UserError, match=r"rows.jsonl:2: .*ZeroDivisionError.*mine.py:2"):
         of_rows([{"n": 2}, {"n": 0}], builder=builder)
+
+
+@pytest.mark.parametrize("number", [b"1" * 5000, b"1</c>"], ids=["endless", "broken"])
+def test_a_sheet_that_cannot_be_read_is_named_with_its_row(number):
+    with zipfile.ZipFile(write_book([*CLEAN, ("q", 98765)])) as whole, zipfile.ZipFile("b.xlsx", "w") as book:
+        for part in whole.namelist():
+            book.writestr(part, whole.read(part).replace(b"98765", number))
+    with pytest.raises(UserError, match=r"b.xlsx: the sheet 'Sheet' cannot be read after row \d"):
+        build("b.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ("a.jsonl", "a.jsonl:1: a number has too many"),
+        ("a.json", "endless number"),
+        ("dataset_dict.json", "the splits"),
+    ],
+)
+def test_an_endless_number_is_refused(file, words):
+    Path(file).write_text('{"prompt": "q", "completion": ' + "1" * 5000 + "}")
+    with pytest.raises(UserError, match=words):
+        build("." if file == "dataset_dict.json" else file)
+
+
+def test_where_tells_versions_apart_and_compares_stored_numbers_by_value():
+    rows = [{"prompt": f"q{n}", "v": value} for n, value in enumerate(["1.10", "1.1", 1.1, "007", "7"])]
+    assert [row["v"] for row in of_rows(rows, where={"v": ["1.10", "007"]})[0]] == ["1.10", 1.1, "007"]

@@ -49,7 +49,10 @@ def _splits(source: str, dataset: Dataset) -> dict[str, list[File]]:
             for split, files in hub.download(ref).items()
         }
     if (listing := Path(source).expanduser() / "dataset_dict.json").is_file():
-        names = json.loads(listing.read_text())["splits"]
+        try:
+            names = json.loads(listing.read_text())["splits"]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise UserError(f"{listing}: does not list the splits. Write the folder again with save_to_disk.") from None
         return {name: [File(f"{source}/{name}", listing.with_name(name))] for name in names}
     files = []
     for path in matching(source):

@@ -61,7 +61,15 @@ def read_xlsx(path: Path, name: str, sheet: str | None, is_header: IsHeader, not
 
     def lines(title: str) -> Lines:
         book[title].reset_dimensions()  # some programs record a wrong size, which would cut rows off
-        return enumerate(([_shown(cell) for cell in row] for row in book[title].iter_rows()), 1)
+        number = 0
+        try:
+            for number, row in enumerate(book[title].iter_rows(), 1):
+                yield number, [_shown(cell) for cell in row]
+        except Exception as error:  # a sheet is parsed only as it is read
+            raise UserError(
+                f"{name}: the sheet '{title}' cannot be read after row {number} ({first_line(error):.80}). "
+                "Mend it there, or save it again as .xlsx."
+            ) from None
 
     titles = [each.title for each in book.worksheets]
     if sheet is not None:
