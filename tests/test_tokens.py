@@ -7,8 +7,9 @@ import tiny
 from workspaces import model
 
 from snaketune.errors import UserError
+from snaketune.evaluation import cases
 from snaketune.stages.pins import base_folder
-from snaketune.tokens import templates
+from snaketune.tokens import methods, templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 from snaketune.tokens.store import TokenRows
 
@@ -96,6 +97,55 @@ def test_a_long_row_loses_old_turns_and_never_its_reply():
     ((prompt, reply),) = replies(tokenizer, row, max_length=40)
     assert (prompt, reply) == (served(tokenizer, row["messages"][2:3]), "the reply<|im_end|>")
     assert next(Encoder(tokenizer, 40).encode([chat("q", "red " * 60)])).fault.cause == TOO_LONG
+
+
+class Counting:
+    """A tokenizer's backend that adds up the characters that it is given."""
+
+    def __init__(self, backend):
+        self.backend, self.characters = backend, 0
+
+    def encode(self, text, **options):
+        return self.encode_batch_fast([text], **options)[0]
+
+    def encode_batch_fast(self, texts, **options):
+        self.characters += sum(map(len, texts))
+        return self.backend.encode_batch_fast(texts, **options)
+
+
+@pytest.mark.parametrize(
+    ("use", "place"),
+    [("grpo", 0), *((use, place) for use in ("sft", "dpo", "kto", "reward", "eval") for place in (0, 1))],
+)
+def test_a_huge_row_is_left_out_after_tokenizing_little_of_it(use, place, tmp_path):
+    encoder, texts = Encoder(with_template(None), 4096), ["q", "yes"]
+    counters = encoder.pieces.whole, encoder.pieces.continuing = [Counting(encoder.pieces.whole) for _ in range(2)]
+    texts[place] = "red apple " * 300_000
+    asked, reply = chat(*texts)["messages"]
+    pair = {"prompt": [asked], "chosen": [reply], "rejected": [reply | {"content": "no"}]}
+    if use == "eval":
+        (case,) = cases.prepare([("a:1", chat(*texts))], encoder, {"loss", "reply"}, False, False, tmp_path)
+        assert case.left_out == "too_long"
+    else:
+        _, encoded = next(methods.encode(use, encoder, [("a:1", chat(*texts) if use == "sft" else pair)]))
+        assert encoded.fault.cause == TOO_LONG
+    assert 0 < sum(counter.characters for counter in counters) < 300_000
+
+
+def test_long_texts_that_can_be_used_give_the_tokens_of_serving():
+    tokenizer, long = with_template(None), "red apple " * 25_000
+    row = chat(long, long, "short", "the reply")
+    exact = len(served(tokenizer, row["messages"][:1])) + len(tokenizer.encode(long)) + 1
+    assert replies(tokenizer, row, max_length=exact) == [
+        (served(tokenizer, row["messages"][:1]), long + "<|im_end|>"),
+        (served(tokenizer, row["messages"][2:3]), "the reply<|im_end|>"),
+    ]
+    row["messages"][1]["weight"] = 0
+    assert replies(tokenizer, row, max_length=40) == [(served(tokenizer, row["messages"][2:3]), "the reply<|im_end|>")]
+
+
+def test_a_row_of_too_many_replies_is_refused():
+    assert "5,000 replies" in next(Encoder(with_template(None), 99).encode([chat(*["q", "a"] * 5001)])).fault.cause
 
 
 def test_a_control_token_in_users_text_is_reported():

@@ -19,10 +19,12 @@ from snaketune.data.rows import before_last_reply, last_reply
 from snaketune.errors import BadRow
 from snaketune.tokens import added, marks, templates
 from snaketune.tokens.added import REPLY_TAGS
-from snaketune.tokens.pieces import Pieces
+from snaketune.tokens.pieces import LONG, Pieces
 from snaketune.tokens.turns import Turns
 
 BATCH = 256
+MAX_REPLIES = 5000
+"""Trained replies in one row. Each is rendered with all that precedes it, so the work grows with their square."""
 TOO_LONG = "the last question and its reply do not fit `max_length`"
 
 
@@ -45,6 +47,7 @@ class Encoded:
 class _Turn(NamedTuple):
     position: int
     prompt: str
+    """Empty if it is long, and so not worth its memory."""
     reply: str
 
 
@@ -65,7 +68,7 @@ class Encoder:
 
     @cached_property
     def pieces(self) -> Pieces:
-        return Pieces(self.tokenizer, self.stop)
+        return Pieces(self.tokenizer, self.stop, self.max_length)
 
     def encode(self, rows: Iterable[Row]) -> Iterator[Encoded]:
         """One result for each row, in order."""
@@ -114,7 +117,10 @@ class Encoder:
 
     def reply(self, messages: list[Message], tools: Any) -> list[int]:
         """The tokens of the last message, with its stop token."""
-        return self.pieces.reply(self._turn(messages, len(messages) - 1, tools).reply)
+        text = self._turn(messages, len(messages) - 1, tools).reply
+        if len(ids := self.pieces.reply(text)) > 2 * self.max_length and len(text) > LONG:
+            raise BadRow(TOO_LONG)
+        return ids
 
     def _turns(self, row: Row) -> list[_Turn]:
         if "text" in row:
@@ -126,6 +132,8 @@ class Encoder:
                 fix = "it shows a reply's first call only; give each call a reply of its own, or set `template:`"
                 raise BadRow("the chat template leaves out part of the row", f"messages[{index}]", fix)
         replies = [index for index, message in enumerate(messages) if is_trained(message)]
+        if len(replies) > MAX_REPLIES and self.train_on == "replies":
+            raise BadRow(f"the row has more than {MAX_REPLIES:,} replies", detail="split it into several rows")
         turns: list[_Turn] = []
         checked = 0
         for index in replies if self.train_on == "replies" else [last_reply(messages)]:
@@ -135,7 +143,7 @@ class Encoder:
             for position in range(checked, index):
                 _require(turn.prompt, _words(messages[position], thinking=False), f"messages[{position}]")
             _require(turn.reply, _words(messages[index], thinking=True), f"messages[{index}]")
-            turns.append(turn)
+            turns.append(turn if len(turn.prompt) <= LONG else turn._replace(prompt=""))
             checked = index + 1
         return turns
 
@@ -155,7 +163,8 @@ class Encoder:
     def _conversation(self, row: Row, turns: list[_Turn]) -> Encoded:
         encoded = Encoded()
         for turn in turns:
-            prompt, reply = self.pieces.prompt(turn.prompt), self.pieces.reply(turn.reply)
+            text = turn.prompt or self.render(row["messages"][: turn.position], row.get("tools"), True)
+            prompt, reply = self.pieces.prompt(text), self.pieces.reply(turn.reply)
             if len(prompt) + len(reply) > self.max_length:
                 prompt = self._shortened(row["messages"][: turn.position], row.get("tools"), len(reply))
                 encoded.cut = True

@@ -61,7 +61,7 @@ def _or_fault(method: str, encoder: Encoder, row: Row) -> Encoded:
         encoded = scored_pair(encoder, row)
         try:
             encoded.details = {"margin": float(row.get("margin") or 0)}
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             raise BadRow("should be a number", "margin") from None
         return encoded
     except BadRow as fault:

@@ -5,15 +5,19 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+LONG = 100_000
+"""Characters. Tokenizing takes some 150 bytes for each, so a longer text is first measured in parts of this size."""
+
 
 class Pieces:
     """No token spans a control token, so a prompt can be cut at each stop token and tokenized piece by piece.
 
     A system message under a thousand questions, or a conversation under each of its turns, then costs once.
+    Of a text far beyond `limit` tokens only the start is given, which is itself beyond `limit`.
     """
 
-    def __init__(self, tokenizer: Any, stop: str) -> None:
-        self.stop = stop
+    def __init__(self, tokenizer: Any, stop: str, limit: int = 2**31) -> None:
+        self.stop, self.limit = stop, limit
         self.whole = _copy(tokenizer, continuing=False)
         self.continuing = _copy(tokenizer, continuing=True)
         self.prompts: dict[str, list[int]] = {}
@@ -22,18 +26,29 @@ class Pieces:
     def load(self, prompts: Iterable[str], replies: Iterable[str]) -> None:
         """Tokenize a batch on all cores, in place of the last one."""
         pieces = chain.from_iterable(map(self._cut, prompts))
-        self.prompts, self.replies = _encode(self.whole, pieces), _encode(self.continuing, replies)
+        self.prompts = _encode(self.whole, (piece for piece in pieces if len(piece) <= LONG))
+        self.replies = _encode(self.continuing, (reply for reply in replies if len(reply) <= LONG))
 
     def prompt(self, text: str) -> list[int]:
         """The same as `apply_chat_template` gives: no BOS but the template's own."""
         ids: list[int] = []
         for piece in self._cut(text):
-            known = self.prompts.get(piece) or self.prompts.setdefault(piece, _encode(self.whole, [piece])[piece])
+            known = self.prompts.get(piece) or self.prompts.setdefault(piece, self._alone(self.whole, piece))
             ids += known[1:] if ids else known
+            if len(ids) > self.limit:
+                break
         return ids
 
     def reply(self, text: str) -> list[int]:
-        return self.replies.get(text) or _encode(self.continuing, [text])[text]
+        return self.replies.get(text) or self._alone(self.continuing, text)
+
+    def _alone(self, backend: Any, text: str) -> list[int]:
+        start: list[int] = []
+        for at in range(LONG, len(text), LONG):
+            start += backend.encode(text[at - LONG : at], add_special_tokens=False).ids
+            if len(start) > 2 * self.limit + at // 1000:  # a cut adds a few tokens, and this allows each a hundred
+                return start
+        return _encode(backend, [text])[text]
 
     def _cut(self, text: str) -> list[str]:
         """Neighbours both hold the stop token between them, which may swallow the spaces on either side."""
