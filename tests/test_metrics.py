@@ -12,8 +12,8 @@ from workspaces import model
 from snaketune import tasks
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.evaluation import figures
-from snaketune.tasks.metric import Prediction, Unscorable
+from snaketune.evaluation import figures, intervals
+from snaketune.tasks.metric import Metric, Prediction, Unscorable
 
 CALL = {"name": "find", "arguments": {"id": 1, "tags": ["a"]}}
 LOCAL_TASK = """
@@ -121,6 +121,21 @@ def test_pairing_finds_a_small_steady_gain_and_calls_a_shuffle_noise():
         for column in (losses, [x - draw.uniform(0, 0.1) for x in losses], [x - 0.05 for x in draw.sample(losses, 50)])
     )
     assert [figures.difference(other, first, "loss")["noise"] for other in (steady, shuffled)] == [False, True]
+
+
+def scored(metric, scores):
+    return figures.of("e", [{"scores": {metric: each}, "group": row} for row, each in enumerate(scores)], metric)
+
+
+def test_a_metric_says_whether_it_is_a_share_and_otherwise_its_scores_do(monkeypatch):
+    monkeypatch.setitem(tasks.metrics(), "calls", Metric(len, is_share=False))
+    highs = [scored(metric, [1, 1, 1, 0])["high"] for metric in ("exact_match", "mine.py:f", "calls")]
+    assert highs == pytest.approx([0.9544, 0.9544, 2.1666], abs=1e-3)
+    assert scored("length", [0.9, 1, 0.7])["high"] == 1 < scored("mine.py:f", [0.9, 1, 0.7])["high"]
+
+
+def test_students_t_is_that_of_the_tables():
+    assert [intervals.student(n) for n in (1, 5, 30)] == pytest.approx([12.706205, 2.570582, 2.042272], abs=1e-6)
 
 
 def test_a_model_that_is_not_trained_here_is_scored_by_a_users_metric(workspace):

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from typing import Any
 
+from snaketune import tasks
 from snaketune.errors import UserError
 from snaketune.evaluation import intervals
 from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE
@@ -22,7 +23,9 @@ def _column(entries: Entries, metric: str) -> tuple[list[float], list[float]]:
 
 
 def _are_shares(metric: str, scores: list[float]) -> bool:
-    return metric not in ("loss", "word_count") and all(score in (0, 0.5, 1) for score in scores)
+    """Each row is right, wrong or a tie. Users' functions and benchmarks declare nothing, so their scores decide."""
+    declared = tasks.metrics().get(metric)
+    return (declared is None or declared.is_share) and all(score in (0, 0.5, 1) for score in scores)
 
 
 def of(evaluation: str, entries: Entries, metric: str) -> dict[str, Any]:
@@ -40,6 +43,8 @@ def of(evaluation: str, entries: Entries, metric: str) -> dict[str, Any]:
         raise UserError(f"evals.{evaluation}: {metric} is not finite. Check the model's weights.")
     shares = _are_shares(metric, scores)
     interval = intervals.of_share(scores, groups) if shares else intervals.of_mean(scores, weights, groups)
+    if interval.high and metric in tasks.metrics() and tasks.metrics()[metric].is_share:
+        interval = interval._replace(high=min(interval.high, 1.0))
     return {**interval._asdict(), "n": len(kept), **({"tokens": sum(weights)} if metric == "loss" else {}), **causes}
 
 

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 Z = 1.959964
-T_FOR_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
 
 Column = tuple[Sequence[float], Sequence[float]]
 """Scores, and their weights."""
@@ -19,9 +18,10 @@ class Interval(NamedTuple):
 
 
 def student(freedom: int) -> float:
-    """The 97.5% point of Student's t, by Fisher's expansion."""
-    terms = [(Z**3 + Z) / 4, (5 * Z**5 + 16 * Z**3 + 3 * Z) / 96, (3 * Z**7 + 19 * Z**5 + 17 * Z**3 - 15 * Z) / 384]
-    return T_FOR_FEW.get(freedom) or Z + sum(term / freedom**power for power, term in enumerate(terms, 1))
+    """The 97.5% point of Student's t."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975))
 
 
 def _mean_and_variance(
