@@ -9,12 +9,15 @@ import sqlite3
 import subprocess
 from contextlib import closing
 from pathlib import Path
+from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 import tiny
 from workspaces import model
 
 from snaketune.cli import main
+from snaketune.report import charts
 from snaketune.tokens.encoding import Encoder
 
 HOSTILE = "</td></table><script>document.title='x'</script><img src=x onerror=alert(1)> &lt;"
@@ -23,7 +26,8 @@ INSPECTOR = """<iframe src="report.html" width="{width}" height="800" onload="
 const page = this.contentDocument, all = name => [...page.querySelectorAll(name)];
 document.body.textContent = JSON.stringify({{
   title: page.title, foreign: all('script, img, link, [src]').length, texts: all('.texts td').map(e => e.textContent),
-  drawn: all('polyline, rect').map(e => e.getBBox().width), headings: all('h2').map(e => e.textContent),
+  drawn: all('figure path[style*=&quot;#2a7fb8&quot;], g > rect').map(e => e.getBBox().width),
+  headings: all('h2').map(e => e.textContent),
   overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth }})"></iframe>"""
 
 
@@ -53,6 +57,17 @@ def test_in_chromium_the_page_stands_alone_fits_a_phone_and_text_stays_text(work
     assert "better" in seen["texts"]
     assert any(text.startswith(HOSTILE) for text in seen["texts"])
     assert sum(width > 100 for width in seen["drawn"]) >= 8  # two loss curves and six stages
+
+
+def test_a_chart_has_the_same_bytes_under_any_settings_and_its_text_stays_text():
+    def drawn():
+        return charts.lines("Loss", "step", {"a": [(1, 2.0), (2, 0.5)]}, {f"$x_$ {HOSTILE}": (1, 1)})["svg"]
+
+    with matplotlib.rc_context({"lines.linestyle": ":"}):
+        first = drawn()
+    assert first == drawn()
+    texts = [each.text for each in ElementTree.fromstring(first).iterfind(".//{*}text")]
+    assert (texts[:4], texts[-1]) == (["0", "1", "2", "step"], f"$x_$ {HOSTILE}")
 
 
 def test_trackers_get_every_step_and_upload_nothing(workspace, hub):

@@ -1,13 +1,33 @@
-"""The geometry of the report's drawings. The template turns it into SVG."""
+"""The report's drawings."""
 
-import math
+import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from snaketune.stages.graph import Stage
 
-WIDTH, HEIGHT = 400, 150
+WIDTH, HEIGHT = 475, 210
+STYLE = {
+    "svg.fonttype": "none",  # text stays text, and takes the page's colour
+    "svg.hashsalt": "snaketune",  # else the ids are random
+    "text.parse_math": False,
+    "font.size": 12,
+    "savefig.transparent": True,
+    "axes.prop_cycle": "cycler(color=['#2a7fb8', '#d08a00'])",  # the page's .series1 and .series2
+    "axes.autolimit_mode": "round_numbers",
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.linewidth": 0,
+    "grid.color": "#88888844",
+    "lines.linewidth": 2,
+    "lines.markersize": 4,
+    "axes.xmargin": 0,
+    "axes.ymargin": 0,
+    "xtick.bottom": False,
+    "ytick.left": False,
+}
 POINTS = 300
 NODE_WIDTH, NODE_HEIGHT, COLUMN, ROW, LETTERS = 150, 34, 190, 44, 22
 
@@ -25,35 +45,26 @@ def by_step(values: Sequence[float | None]) -> Points:
 def lines(
     title: str, x_name: str, series: dict[str, Points], marks: dict[str, tuple[float, float]] | None = None
 ) -> dict[str, Any]:
-    every = [*(point for points in series.values() for point in points), *(marks or {}).values()]
-    xs, ys = (_ticks([point[axis] for point in every]) for axis in (0, 1))
-    xs = [tick for tick in xs if x_name != "step" or float(tick).is_integer()]
+    """The title and the series' names, which may be the user's, stay out of the SVG: the template writes them."""
+    from matplotlib import style
+    from matplotlib.figure import Figure
 
-    def x_of(x: float) -> float:
-        return round(WIDTH * (x - xs[0]) / ((xs[-1] - xs[0]) or 1), 1)
-
-    def y_of(y: float) -> float:
-        return round(HEIGHT * (1 - (y - ys[0]) / (ys[-1] - ys[0])), 1)
-
-    return {
-        "title": title,
-        "x_name": x_name,
-        "width": WIDTH,
-        "height": HEIGHT,
-        "xs": [(x_of(x), f"{x:g}") for x in xs],
-        "ys": [(y_of(y), f"{y:g}") for y in ys],
-        "series": [(name, [(x_of(x), y_of(y)) for x, y in points]) for name, points in series.items() if points],
-        "marks": [(name, x_of(x), y_of(y)) for name, (x, y) in (marks or {}).items()],
-    }
-
-
-def _ticks(values: Sequence[float]) -> list[float]:
-    """Round numbers from 0, or below, to past the largest value."""
-    low, high = min([0, *values]), max([0, *values])
-    high = high if high > low else low + 1
-    power = 10 ** math.floor(math.log10((high - low) / 5))
-    step = next(power * each for each in (1, 2, 5, 10) if (high - low) / (power * each) <= 5)
-    return [round(n * step, 12) for n in range(math.floor(low / step), math.ceil(high / step - 1e-9) + 1)]
+    drawn, svg = {name: points for name, points in series.items() if points}, io.StringIO()
+    with style.context(["default", STYLE]):
+        figure = Figure(figsize=(WIDTH / 72, HEIGHT / 72))
+        axes = figure.add_axes((0.12, 0.19, 0.76, 0.71), xlabel=x_name)
+        for points in drawn.values():
+            axes.plot(*zip(*points, strict=True), marker="o" if len(points) < 13 else "", clip_on=False)
+        for name, point in (marks or {}).items():
+            axes.plot(*point, "o", color="grey", markersize=8, clip_on=False)
+            axes.annotate(name, point, (-4, 8), textcoords="offset points", annotation_clip=False)
+        axes.update_datalim([(0, 0)])
+        axes.locator_params(nbins=5, steps=[1, 2, 5, 10])
+        axes.locator_params("x", integer=x_name == "step")
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    # Every chart would have the same names for its groups.
+    body = re.sub(r'(?<=<g) id="[^"]*"', "", "<svg" + svg.getvalue().partition("<svg")[2])
+    return {"title": title, "x_name": x_name, "series": list(drawn), "svg": body}
 
 
 def graph(stages: Iterable[Stage]) -> dict[str, Any]:
