@@ -1,6 +1,6 @@
 """Gathers, in `wheels/`, what `gpu_check.py` needs on a machine with no network, at the versions installed here.
 
-That machine must have torch 2.11 or later, numpy, pandas and pyarrow, which are too large to bring.
+That machine must have torch 2.11 or later, numpy, pandas, pyarrow, scipy and matplotlib, which are too large to bring.
 """
 
 import argparse
@@ -14,8 +14,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 PROJECT = Path(__file__).resolve().parents[1]
-WANTED = ("trl", "peft", "pydantic", "pytest", "pytest-xdist")
-ASSUMED = ("torch", "numpy", "pandas", "pyarrow")
+WANTED = ("trl", "peft", "pydantic", "ruamel.yaml", "tenacity", "pytest", "pytest-xdist")
+ASSUMED = ("torch", "numpy", "pandas", "pyarrow", "scipy", "matplotlib")
 LIMIT = 64 << 20
 GLIBC = ("2_28", "2_27", "2_24", "2_17", "2_12", "2_5")
 

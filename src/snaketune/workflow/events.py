@@ -48,7 +48,7 @@ class Run(logging.Filter):
                 elif event == "progress" and real and vars(record)["done"] == vars(record)["total"]:
                     self._commit()  # before the user's `onsuccess`, which may push
         except SystemExit:
-            self.broken = True
+            self.broken = not self.started  # later, the scheduler takes it for a failure, and `_end` says why
             raise
         return True
 
