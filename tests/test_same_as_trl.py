@@ -1,6 +1,9 @@
 """Each method against stock TRL. With plain SGD on one fixed batch, equal updates mean equal gradients."""
 
+import ast
+import math
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,8 @@ from safetensors.torch import load
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from workspaces import model
 
+from snaketune.config.training import _LOSS_TYPES
+from snaketune.errors import UserError
 from snaketune.models import generation
 
 ROWS, GROUP = 6, 4
@@ -28,21 +33,25 @@ SHARING = {
     "several_passes": {"tokens_per_pass": 16},
     "plain": {"share_prefixes": False},
 }
+CUT = ("several_passes",)
+NOT_LOGGED = r"entropy|logits/|mean_token_accuracy|num_tokens|.*clip_ratio|vespo/|sampling/|step_time|grad_norm"
+BY_PASS = ("min_reward", "max_reward")
 
 
 @pytest.fixture
-def compare(workspace, monkeypatch):
+def compare(workspace, monkeypatch, capsys):
     # TRL also trains whatever follows the stop token, so here nothing does.
     tiny.save(Path("base"), template=tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>"), pad_token_id=0)
     tokenizer = AutoTokenizer.from_pretrained("base", pad_token="<|endoftext|>")
     tokenizer.save_pretrained("base")
     monkeypatch.setattr("trl.trainer.base_trainer._BaseTrainer._send_telemetry", lambda _: None)
 
-    def run(method, stock, settings, rows, train, start=None, batch=ROWS, spec=None, **arguments):
+    def run(method, stock, settings, rows, train, start=None, batch=ROWS, spec=None, ways=SHARING, **arguments):
         tiny.write_rows(Path("chat.jsonl"), rows)
-        shape = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": batch // 2}
-        ours = {n: model(SGD | train | shape, method=method, **(spec or {}), **how) for n, how in SHARING.items()}
+        shape = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": batch // 2, "logging_steps": 1}
+        ours = {n: model(SGD | train | shape, method=method, **(spec or {}), **SHARING[n]) for n in ways}
         workspace.build(datasets={"chat": {"source": "chat.jsonl", "split": {"test": 0}}}, models=ours)
+        logged = [ast.literal_eval(each) for each in re.findall(r"step \d: (\{'loss.*)", capsys.readouterr().out)]
 
         theirs = start() if start else AutoModelForCausalLM.from_pretrained("base")
         before = {name: value.clone() for name, value in theirs.state_dict().items()}
@@ -56,8 +65,9 @@ def compare(workspace, monkeypatch):
             **arguments,
         )
         trainer.train()
-        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-        for name in SHARING:
+        logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+        losses = [entry["loss"] for entry in logs]
+        for name in ways:
             training, weights = workspace.read(f"models/{name}/training.json"), load(workspace.weights(name))
             assert training["shared_prefixes"] == (name != "plain")
             assert training["loss"] == pytest.approx(losses, rel=1e-4, abs=1e-6), name
@@ -66,9 +76,16 @@ def compare(workspace, monkeypatch):
                 for state in (weights, theirs.state_dict())
             ]
             assert (updates[0] - updates[1]).norm() < 1e-4 * updates[1].norm(), name
-        shared = workspace.read("models/tree/training.json")
-        assert shared["tokens"] > 1.3 * shared["tokens_computed"]
-        return trainer.state.log_history
+            assert name != "tree" or training["tokens"] > 1.3 * training["tokens_computed"]
+        for mine, expected in zip(logged, logs * len(ways), strict=True):
+            names = {name for name in expected if not re.match(NOT_LOGGED, name)} - {"step", "epoch"}
+            if method == "grpo":  # snaketune names rewards by their files
+                names = {name for name in names if not name.startswith("rewards/")}
+            # In the first step DPO's rewards are rounding error, and so is its accuracy.
+            for name in names if expected["step"] > 1 else ():
+                assert name in mine
+                assert name in BY_PASS or mine[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-4), name
+        return logs
 
     return run
 
@@ -76,6 +93,39 @@ def compare(workspace, monkeypatch):
 @pytest.mark.parametrize("train", [{}, {"loss_type": ["ipo", "sft"], "loss_weights": [0.1, 0.5], "beta": 0.5}])
 def test_dpo(compare, train):
     compare("dpo", trl.DPOTrainer, trl.DPOConfig, tiny.pairs(ROWS), train)
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        *({"loss_type": [kind], "label_smoothing": 0.2} for kind in _LOSS_TYPES["dpo"].split()),
+        {"loss_type": ["udpo"]},
+        *(
+            {"loss_type": ["sigmoid", "sigmoid_norm"], "f_divergence_type": kind}
+            for kind in ("forward_kl", "js_divergence", "alpha_divergence")
+        ),
+        {"f_divergence_type": "alpha_divergence", "f_alpha_divergence_coef": 1.0},
+    ],
+    ids=str,
+)
+def test_every_loss_of_dpo(compare, train):
+    train = train | {"beta": 0.5, "learning_rate": 0.01}
+    compare("dpo", trl.DPOTrainer, trl.DPOConfig, tiny.pairs(ROWS), train, ways=CUT)
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        {"f_divergence_type": "forward_kl", "loss_type": ["sigmoid", "apo_zero"]},
+        {"label_smoothing": 0.5, "loss_type": ["udpo"]},
+        {"router_aux_loss_coef": 0.1},
+    ],
+    ids=str,
+)
+def test_what_trls_dpo_refuses_is_refused(workspace, train):
+    tiny.write_rows(Path("chat.jsonl"), tiny.pairs(ROWS * 4))
+    with pytest.raises(UserError, match=f"models.m.train.{next(iter(train))}: "):
+        workspace.build(models={"m": model(train, method="dpo")})
 
 
 @pytest.mark.parametrize("train", [{"undesirable_weight": 1.5}, {"loss_type": "apo_zero_unpaired"}])
@@ -104,29 +154,58 @@ def fixed_replies(prompts):
     return [([draw.randrange(270, 340) for _ in range(draw.randint(1, 7))] + [2])[:6] for draw in draws]
 
 
-@pytest.mark.parametrize(
-    "train",
-    [
-        {},
-        {"beta": 0.3, "temperature": 0.7, "loss_type": "grpo", "scale_rewards": "batch"},
-        {"beta": 0.3, "loss_type": "bnpo", "mask_truncated_completions": True},
-    ],
-)
-def test_grpo(compare, monkeypatch, train):
-    class Stock(trl.GRPOTrainer):
-        def _generate_single_turn(self, prompts, *_):
-            return fixed_replies(prompts), None, None
+def vllm_scores(replies):
+    """Near the tiny model's own, with some that are missing."""
+    return [[-math.log(tiny.VOCABULARY) + (id % 7 - 3) / 8 if id % 11 else None for id in ids] for ids in replies]
 
+
+VLLM = {"use_vllm": True, "vllm_importance_sampling_clip_min": 0.2, "vllm_importance_sampling_clip_max": 1.2}
+MODE = "vllm_importance_sampling_mode"
+
+
+@pytest.mark.parametrize(
+    ("train", "ways"),
+    [
+        ({}, SHARING),
+        ({"beta": 0.3, "temperature": 0.7, "loss_type": "grpo", "scale_rewards": "batch"}, SHARING),
+        ({"beta": 0.3, "loss_type": "bnpo", "mask_truncated_completions": True}, SHARING),
+        *(({"loss_type": kind, "beta": 0.3}, CUT) for kind in _LOSS_TYPES["grpo"].split()),
+        ({"loss_type": "cispo", "epsilon_high": 5.0, "multi_objective_aggregation": "normalize_then_sum"}, CUT),
+        ({"loss_type": "luspo", "importance_sampling_level": "sequence", "delta": 0.9}, CUT),
+        ({"beta": 0.3, "use_bias_correction_kl": not trl.GRPOConfig.use_bias_correction_kl}, CUT),
+        (VLLM | {MODE: "token_truncate", "importance_sampling_level": "sequence"}, CUT),
+        (VLLM | {MODE: "token_mask", "loss_type": "vespo"}, CUT),
+        (VLLM | {MODE: "sequence_truncate", "off_policy_mask_threshold": 0.0}, CUT),
+        (VLLM | {MODE: "sequence_mask", "beta": 0.3}, CUT),
+        ({"use_vllm": True, "vllm_importance_sampling_correction": False}, CUT),
+    ],
+    ids=lambda each: str(each) if each not in (SHARING, CUT) else "",
+)
+def test_grpo(compare, monkeypatch, train, ways):
+    construct = trl.GRPOTrainer.__init__
+
+    def without_starting_vllm(trainer, network, reward_funcs, args, **others):
+        asked, args.use_vllm = args.use_vllm, False
+        construct(trainer, network, reward_funcs, args, **others)
+        trainer.use_vllm = args.use_vllm = asked
+
+    def generate(trainer, prompts, *_):
+        replies = fixed_replies(prompts)
+        return replies, vllm_scores(replies) if trainer.use_vllm else None, None
+
+    monkeypatch.setattr(trl.GRPOTrainer, "__init__", without_starting_vllm)
+    monkeypatch.setattr(trl.GRPOTrainer, "_generate_single_turn", generate)
     monkeypatch.setattr(generation, "generate", lambda _, prompts, *__, **___: fixed_replies(prompts))
     Path("mine.py").write_text(REWARDS)
     exec(REWARDS, functions := {})
     compare(
         "grpo",
-        Stock,
+        trl.GRPOTrainer,
         trl.GRPOConfig,
         [{"prompt": row["messages"][:2], "level": n + 1} for n, row in enumerate(tiny.rows(3))],
         train | {"num_generations": GROUP, "max_completion_length": 6},
         batch=3 * GROUP,
+        ways=ways,
         spec={"rewards": [{"name": "mine.py:brevity", "weight": 0.8}, {"name": "mine.py:letters", "weight": 0.2}]},
         reward_funcs=[functions["brevity"], functions["letters"]],
         settings_too={"reward_weights": [0.8, 0.2]},

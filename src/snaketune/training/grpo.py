@@ -1,4 +1,4 @@
-"""GRPO, by TRL's advantages and loss. Generation, the reference and training each compute a prompt once."""
+"""GRPO, by TRL's advantages. Generation, the reference and training each compute a prompt once."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,13 +18,13 @@ from snaketune.tokens import added
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import TokenRows, Tokens
-from snaketune.training import start
+from snaketune.training import policy_loss, start
 from snaketune.training.rewarding import Rewards
 from snaketune.training.stepwise import Batch, Stepwise, padded
 
 FIRST_ADAPTER = "first_adapter.pt"
 BY_REPLY = ("grpo", "sapo", "luspo", "dr_grpo")
-"""Losses that TRL averages over the replies that it is given. `bnpo` is over their tokens, the rest over the step's."""
+"""Losses that are means over a step's replies. The rest are means over its tokens."""
 
 
 class Trainer(Stepwise, GRPOTrainer):
@@ -89,12 +89,9 @@ class Trainer(Stepwise, GRPOTrainer):
         self.replies = [
             Prediction(row, reference_reply(row), place=place) for row, place in details for _ in range(size)
         ]
-        self.beta, self.processing_class = 0.0, self._tokenizer
-        with self.alone():
-            made = self._generate_and_score_completions([{"prompt": before_last_reply(r.row)} for r in self.replies])
-        self.beta, self.processing_class = self.kl_weight, None
+        made, advantages = self._generated()
         lengths = made["completion_mask"].sum(1).cpu().numpy()
-        teaches = (made["advantages"].abs().cpu().numpy() > 0) & (lengths > 0) & self._differ().repeat(size)
+        teaches = (np.abs(advantages) > 0) & (lengths > 0) & self._differ().repeat(size)
         self.rewards.record(
             self.history, self.replies, self.table, ~teaches.reshape(-1, size).any(1), self.schedule.steps
         )
@@ -104,20 +101,35 @@ class Trainer(Stepwise, GRPOTrainer):
         if self.kl_weight:
             with self._reference() as model:
                 reference = self.scores_of(model, sequences)
+        tokens = {"dr_grpo": self.max_completion_length, "luspo": 1}.get(self.loss_type, lengths.clip(1))
+        divisors = np.full(len(lengths), tokens * len(lengths) if self.loss_type in BY_REPLY else lengths.sum(), "f")
 
         def loss(members: list[int], flat: torch.Tensor) -> torch.Tensor:
-            taken, width = kept[members].tolist(), made["completion_ids"].shape[1]
-            inputs = {name: value[taken] if value.ndim else value for name, value in made.items()}
+            taken, counts = kept[members], lengths[kept[members]].tolist()
+            log_probs, real = padded(flat, counts)
+            advantage, divisor = (forward.on(self.model, each[taken, None]) for each in (advantages, divisors))
+            sampled = made.get("sampling_per_token_logps")
+            if sampled is not None:
+                sampled = sampled[forward.on(self.model, taken), : max(counts)]
+            losses = policy_loss.of_tokens(self.args, log_probs, real, advantage, sampled)
             if self.kl_weight:
-                scores = forward.on(self.model, np.concatenate([reference[index] for index in members]))
-                inputs["ref_per_token_logps"] = padded(scores, lengths[taken].tolist(), width)[0]
-            with self.alone():
-                mean = self._compute_loss(padded(flat, lengths[taken].tolist(), width)[0], inputs)
-            if self.loss_type in BY_REPLY:
-                return mean * (len(taken) / len(lengths))
-            return mean * float(lengths[taken].sum() / lengths.sum()) if self.loss_type == "bnpo" else mean
+                first = padded(forward.on(self.model, np.concatenate([reference[n] for n in members])), counts)[0]
+                kl = policy_loss.kl(self.args, log_probs, first)
+                self.note(sum(counts), {"kl": kl * real})
+                losses = losses + self.kl_weight * kl
+            return (losses * real / divisor).sum()
 
         return Batch([[sequence] for sequence in sequences], loss)
+
+    def _generated(self) -> tuple[dict[str, Any], np.ndarray]:
+        """TRL's batch and advantages, of the whole step. Every rank gives it all the prompts, however they divide."""
+        seen, self.processing_class = self.state.num_input_tokens_seen, self._tokenizer
+        made = self._generate_and_score_completions([{"prompt": before_last_reply(r.row)} for r in self.replies])
+        self.processing_class = None
+        # TRL counts every rank's copy of the tokens, and hands each rank its own slice of the advantages.
+        self.state.num_input_tokens_seen = seen + (self.state.num_input_tokens_seen - seen) // self.args.world_size
+        self._metrics["train"]["num_tokens"] = [self.state.num_input_tokens_seen]
+        return made, np.array(gather_object(made["advantages"].tolist()), np.float32)
 
     def _differ(self) -> np.ndarray:
         """For each group. Equal rewards can leave advantages of rounding error, which are no signal."""
@@ -154,7 +166,3 @@ class Trainer(Stepwise, GRPOTrainer):
                 (self._log_metric if call == "log_metric" else self._log_completion_extra)(name, value)
             scorer.logged.clear()
         return torch.tensor(self.table, dtype=torch.float32, device=self.hardware.device)
-
-    def _get_per_token_logps_and_entropies(self, log_probs: torch.Tensor, *_: Any, **__: Any) -> tuple[Any, ...]:
-        """TRL's loss is given the log-probabilities in place of the model."""
-        return log_probs, torch.zeros_like(log_probs), None

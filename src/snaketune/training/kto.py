@@ -1,13 +1,12 @@
-"""KTO, on replies that are labelled good or bad, by TRL's loss."""
-
-from typing import Any
+"""KTO, on replies that are labelled good or bad, with TRL's choice of losses."""
 
 import numpy as np
 import torch
 from trl import KTOTrainer
 
+from snaketune.models.hardware import to_device
 from snaketune.tokens.store import TokenRows, Tokens
-from snaketune.training.reference import Referenced
+from snaketune.training.reference import Referenced, summed
 from snaketune.training.stepwise import Batch
 
 
@@ -19,7 +18,7 @@ class Trainer(Referenced, KTOTrainer):
 
     def _mismatched(self, rows: TokenRows, chosen: list[int]) -> list[Tokens]:
         """Each prompt of the step before another prompt's reply. On these KTO measures how far the model has moved."""
-        sequences = [rows[row][0] for row in sorted(chosen)] if self.calculate_KL else []
+        sequences = [rows[row][0] for row in sorted(chosen)] if self.args.loss_type == "kto" else []
         prompts, found = [each.ids[: each.trained.argmax()].tobytes() for each in sequences], []
         for index, own in enumerate(sequences):
             before = range(index - 1, index - len(sequences), -1)
@@ -30,25 +29,27 @@ class Trainer(Referenced, KTOTrainer):
         return found
 
     def batch(self, rows: TokenRows, chosen: list[int]) -> Batch:
-        units, labels = [rows[row] for row in chosen], [rows.details(row)["label"] for row in chosen]
-        mismatched = self._mismatched(rows, chosen)
-        scores = [float(each.sum(dtype=np.float64)) for each in self.scores_of(self.model, mismatched)]
+        units, good = [rows[row] for row in chosen], np.array([rows.details(row)["label"] for row in chosen], bool)
+        drift, device = torch.zeros((), device=self.hardware.device), self.hardware.device
+        if mismatched := self._mismatched(rows, chosen):
+            scores = np.array([each.sum(dtype=np.float64) for each in self.scores_of(self.model, mismatched)], "f")
+            drift = (to_device(scores, device) - self.reference(mismatched)).mean().clamp(min=0)
+        self.note(1, {"kl": drift})
+        weights = np.where(good, self.args.desirable_weight, self.args.undesirable_weight) / len(units)
+        # With these factors, the mean over the step is the good replies' mean less the bad ones'.
+        contrast = len(units) / np.where(good, good.sum(), -(~good).sum())
+        columns = np.array([good, weights, contrast], np.float32)
 
-        def loss(members: list[int], log_probs: torch.Tensor) -> torch.Tensor:
-            sequences = [units[index][0] for index in members]
-            mean = self.trl_loss(
-                sequences,
-                log_probs,
-                order=slice(None),
-                label=torch.tensor([labels[index] for index in members]),
-                ref_logps=self.reference(sequences),
-                KL_logps=log_probs.new_tensor(scores),
-                ref_KL_logps=self.reference(mismatched),
+        def loss(members: list[int], flat: torch.Tensor) -> torch.Tensor:
+            sequences, (is_good, weight, factor) = (
+                [units[n][0] for n in members],
+                to_device(columns[:, members], device),
             )
-            return mean * (len(members) / len(units))
+            log_probs = summed(sequences, flat)[0]
+            rewards = self.args.beta * (log_probs - self.reference(sequences))
+            for name, these, count in (("chosen", is_good, good[members]), ("rejected", 1 - is_good, ~good[members])):
+                self.note(int(count.sum()), {f"rewards/{name}": these * rewards, f"logps/{name}": these * log_probs})
+            self.note(len(members) if 0 < good.sum() < len(good) else 0, {"rewards/margins": factor * rewards})
+            return (weight * ((1 - 2 * is_good) * (rewards - self.args.beta * drift)).sigmoid()).sum()
 
         return Batch(units, loss)
-
-    def _compute_kl_logps(self, model: Any, batch: dict[str, Any]) -> torch.Tensor:
-        """The whole step's, whichever pass asks."""
-        return batch["KL_logps"]

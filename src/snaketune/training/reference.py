@@ -1,18 +1,17 @@
 """DPO's and KTO's reference: the starting model's scores, which cannot change, and so are computed once."""
 
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import blake2b
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from datasets import Dataset
+from trl.trainer.utils import disable_dropout_in_model
 
+from snaketune.errors import UserError
 from snaketune.models.hardware import to_device
 from snaketune.terminal import Progress
 from snaketune.tokens.store import TokenRows, Tokens
@@ -33,16 +32,23 @@ class Referenced(Stepwise):
         return [sequence for row in chosen for sequence in rows[row]]
 
     def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
+        """Without the method's own constructor, which copies the adapter, loads a second model or hashes this one."""
+        text, weight = model.config.get_text_config(), settings.router_aux_loss_coef
+        self.aux_loss_enabled = hasattr(text, "output_router_logits")
+        self.router_aux_loss_coef = getattr(text, "router_aux_loss_coef", 0.0) if weight is None else weight
+        if weight and not self.aux_loss_enabled:
+            self.refuse("router_aux_loss_coef", "the base has no experts to balance. Remove it.")
+        if settings.n_gpu > 1:
+            raise UserError("one process sees several cards. Set `resources.gpu`, or CUDA_VISIBLE_DEVICES to one card.")
+        if settings.disable_dropout:
+            disable_dropout_in_model(model)
         nothing = Dataset.from_dict({"prompt": [""]})
-        # TRL would add a `ref` adapter, hash every weight and replace the output layer, none of which is used here.
-        unused: Any = dict.fromkeys(("is_peft_model", "hash_module", "add_fused_lm_head"), lambda *_, **__: None)
-        with patch.multiple(sys.modules[self.trl.__module__], **unused):
-            self.trl.__init__(
-                self, model, args=settings, train_dataset=nothing, eval_dataset=nothing, processing_class=tokenizer
-            )
+        parent: Any = super(self.trl, self)
+        parent.__init__(model, settings, train_dataset=nothing, eval_dataset=nothing)
+        self._metrics: dict[str, Any] = {"train": {}, "eval": {}}
 
-    def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
-        return dataset
+    def refuse(self, setting: str, why: str) -> None:
+        raise UserError(f"models.{self.trainee.name}.train.{setting}: {why}")
 
     def prepare(self, as_it_started: Callable[[], Any]) -> None:
         file, began = self.work / FILE, time.perf_counter()
@@ -73,15 +79,11 @@ class Referenced(Stepwise):
     def reference(self, sequences: Iterable[Tokens]) -> torch.Tensor:
         return to_device(np.array([self.known[_key(each)] for each in sequences], np.float32), self.hardware.device)
 
-    def trl_loss(self, sequences: list[Tokens], flat: torch.Tensor, order: Any, **inputs: Any) -> torch.Tensor:
-        """TRL's own mean loss of these sequences, in that order, with log-probabilities in place of a model."""
-        log_probs, mask = padded(flat, [int(np.count_nonzero(sequence.trained)) for sequence in sequences])
-        zeros = torch.zeros_like(log_probs)
-        output = SimpleNamespace(log_probs=log_probs[order], entropy=zeros, mean_logits=zeros, is_top1=zeros.bool())
-        mask = torch.nn.functional.pad(mask[order], (1, 0))  # one token of prompt
-        inputs |= dict.fromkeys(("input_ids", "attention_mask", "completion_mask"), mask)
-        with self.alone():
-            return self.trl._compute_loss(self, lambda **_: output, inputs, False)
+
+def summed(sequences: list[Tokens], flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each sequence's log-probability, and its number of trained tokens."""
+    log_probs, real = padded(flat, [int(np.count_nonzero(sequence.trained)) for sequence in sequences])
+    return log_probs.sum(1), real.sum(1).clamp(min=1)
 
 
 def _key(sequence: Tokens) -> int:

@@ -1,12 +1,14 @@
-"""A reward model, from preference pairs, by TRL's loss. A pair's prompt is computed once."""
+"""A reward model, from preference pairs, by the Bradley-Terry loss. A pair's prompt is computed once."""
 
-from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import Dataset
+from torch.nn.functional import logsigmoid
 from trl import RewardTrainer
 
+from snaketune.models.hardware import to_device
 from snaketune.models.reward_model import after_last
 from snaketune.tokens.store import TokenRows
 from snaketune.training.stepwise import Batch, Stepwise
@@ -21,13 +23,14 @@ class Trainer(Stepwise, RewardTrainer):
 
     def batch(self, rows: TokenRows, chosen: list[int]) -> Batch:
         pairs = [[after_last(sequence.ids) for sequence in rows[row]] for row in chosen]
-        margins = [rows.details(row)["margin"] for row in chosen]
+        margins = np.array([rows.details(row)["margin"] for row in chosen], np.float32)
+        centring = self.args.center_rewards_coefficient or 0.0
 
         def loss(members: list[int], scores: torch.Tensor) -> torch.Tensor:
-            output = SimpleNamespace(logits=torch.cat((scores[::2], scores[1::2]))[:, None])
-            margin = scores.new_tensor([margins[index] for index in members])
-            with self.alone():
-                mean = self.compute_loss(lambda **_: output, {"attention_mask": torch.zeros(1), "margin": margin})
-            return mean * (len(members) / len(pairs))
+            good, bad = scores.view(-1, 2).T
+            self.note(len(members), {"accuracy": good > bad, "margin": good - bad, "mean_reward": scores / 2})
+            self.note(1, {"min_reward": scores.min(), "max_reward": scores.max()})
+            lead = good - bad - to_device(margins[members], scores.device)
+            return (centring * (good + bad).square() - logsigmoid(lead)).sum() / len(pairs)
 
         return Batch(pairs, loss)

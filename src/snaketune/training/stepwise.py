@@ -7,7 +7,6 @@ step holds and what each pass adds to its loss.
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +24,6 @@ from snaketune.training.noise import Noise
 from snaketune.training.start import Trainee
 from snaketune.training.trainer import Guarded
 
-NOT_MEASURED = ("entropy", "mean_token_accuracy", "logits/chosen", "logits/rejected", "num_tokens")
-"""TRL's logs that would need whole logits."""
 CHECKPOINTING = "activation_checkpointing"
 
 
@@ -72,7 +69,6 @@ class Stepwise(Guarded):
     processing_class: Any
     callback_handler: Any
     train: Callable[..., Any]
-    _metrics: dict[str, Any]
 
     def __init__(self, model: Any, settings: Any, tokenizer: Any, run: Run) -> None:
         self.trainee, self.schedule, self.test, self.hardware, self.sharded, self.max_length = run
@@ -86,7 +82,7 @@ class Stepwise(Guarded):
         inner.config.pad_token_id, inner.generation_config = padding, type(inner.generation_config)(**stops)
         self.processing_class = None
         self.balance: float = getattr(self, "aux_loss_enabled", 0) and self.router_aux_loss_coef  # type: ignore[attr-defined]
-        self.aux_loss_enabled = False
+        self.noted: dict[bool, dict[str, tuple[Any, int]]] = {True: {}, False: {}}
         self.ahead: Step | None = None
         self.noise = Noise(model, settings.neftune_noise_alpha) if settings.neftune_noise_alpha else None
         self.neftune_noise_alpha = None
@@ -244,19 +240,21 @@ class Stepwise(Guarded):
             model.reshard()
         model.train(was_training)
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """TRL's losses would wait for the other ranks to gather their logs, though those make other passes."""
-        accelerator = self.accelerator
-        calls = dict.fromkeys(("gather", "gather_for_metrics", "reduce"), lambda tensor, **_: tensor)
-        self.accelerator = SimpleNamespace(device=accelerator.device, num_processes=1, process_index=0, **calls)
-        try:
-            yield
-        finally:
-            self.accelerator = accelerator
-            for logs in self._metrics.values():
-                for name in NOT_MEASURED:
-                    logs.pop(name, None)
+    def note(self, count: int, figures: dict[str, torch.Tensor]) -> None:
+        """For the next log: `count` more values of each figure. Their sums stay on the device until then."""
+        noted = self.noted[self.model.training]
+        for name, values in figures.items() if count else ():
+            total, before = noted.get(name, (0, 0))
+            noted[name] = total + values.detach().sum(), before + count
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        noted, prefix = self.noted[self.model.training], "" if self.model.training else "eval_"
+        ranks = gather_object([{name: (float(total), count) for name, (total, count) in noted.items()}])
+        noted.clear()
+        for name in dict.fromkeys(name for rank in ranks for name in rank):
+            totals, counts = zip(*(rank[name] for rank in ranks if name in rank), strict=True)
+            logs[prefix + name] = sum(totals) / sum(counts)
+        super().log(logs, start_time)  # type: ignore[misc]
 
     def test_batches(self) -> list[list[int]]:
         size = self.schedule.rows_per_step
@@ -277,13 +275,13 @@ class Stepwise(Guarded):
         metrics = {"eval_loss": self.test_loss()}
         self.history.test_loss.append({"step": self.state.global_step, "loss": metrics["eval_loss"]})
         say(f"test loss {metrics['eval_loss']:.3f} at step {self.state.global_step}")
-        self.log(dict(metrics))  # type: ignore[attr-defined]
+        self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
 
 def padded(flat: torch.Tensor, counts: Sequence[int], width: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """A row for each sequence's log-probabilities, as TRL's losses take them; and which entries are real."""
+    """A row for each sequence's log-probabilities, and which entries are real."""
     mask = np.arange(max(width, *counts)) < np.array(counts)[:, None]
     places, real = (to_device(each, flat.device) for each in (np.flatnonzero(mask), mask.astype(np.int64)))
     return flat.new_zeros(mask.size).index_copy(0, places, flat).view(mask.shape), real

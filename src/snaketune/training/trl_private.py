@@ -1,0 +1,39 @@
+"""Every private name of TRL's trainers and of transformers' `Trainer` that snaketune depends on, and why.
+
+`tests/test_trl_private.py` fails when one of them changes in the installed library, or when the source uses another.
+"""
+
+OVERRIDDEN = {
+    "_send_telemetry": "Nothing leaves the machine that the config did not ask for.",
+    "_prepare_dataset": "The tokens stage has prepared the rows.",
+    "_move_model_to_device": "The model is loaded on its device, or goes there shard by shard.",
+    "_wrap_model": "A sharded model must not be wrapped in DDP.",
+    "_get_grad_norm": "The last moment before a step is applied, where a loss that is not finite stops it.",
+    "_save_checkpoint": "A checkpoint is renamed into place whole, and suits any number of cards.",
+    "_load_from_checkpoint": "The model is loaded from the checkpoint by the loader that refuses missing weights.",
+    "_load_optimizer_and_scheduler": "The optimizer's whole state is split like the sharded parameters.",
+    "_load_best_model": "The result is copied from the best checkpoint.",
+    "_tokenize_prompts": "GRPO's prompts come from the tokens stage.",
+    "_generate_single_turn": "GRPO's replies come from snaketune's generation. TRL's own is called for vLLM.",
+    "_calculate_rewards": "Rewards get parsed replies, in processes of their own.",
+}
+
+USED = {
+    "_save_rng_state": "Part of a checkpoint, in the form that the trainer resumes from.",
+    "_save_scaler": "The same, for fp16's loss scale.",
+    "_generate_and_score_completions": "Makes a GRPO step's masks, advantages and logs. Every rank calls it.",
+    "_tokenizer": "That call decodes replies with it.",
+    "_log_metric": "Takes what a reward gave to `log_metric`.",
+    "_log_completion_extra": "Takes what a reward gave to `log_extra`.",
+    "_metrics": "TRL's `log` reads it. DPO and KTO make it, and GRPO corrects its count of tokens.",
+}
+
+REPLACED = {
+    "DPOTrainer.__init__": "It holds a reference, or hashes every weight. `Referenced` calls its parent's instead.",
+    "KTOTrainer.__init__": "The same.",
+    "DPOTrainer._compute_loss": "It runs the model on a padded batch, and meets every other rank in each pass.",
+    "KTOTrainer._compute_loss": "The same.",
+    "GRPOTrainer._compute_loss": "The same.",
+    "RewardTrainer.compute_loss": "The same.",
+}
+"""Never called. snaketune has its own in their place, which must follow when they change."""
