@@ -113,6 +113,18 @@ def test_every_loss_of_dpo(compare, train):
     compare("dpo", trl.DPOTrainer, trl.DPOConfig, tiny.pairs(ROWS), train, ways=CUT)
 
 
+@pytest.mark.parametrize("train", [{}, {"router_aux_loss_coef": 0.5}])
+def test_dpo_adds_the_balance_loss_of_experts(workspace, train):
+    tiny.save(Path("base"), family="mixtral", router_aux_loss_coef=0.1)
+    tiny.write_rows(Path("chat.jsonl"), tiny.pairs(ROWS * 4))
+    workspace.build(models={"m": model(train | {"max_steps": 1}, method="dpo")})
+    # At first DPO's loss is log 2, and the balance loss a little over the two experts that a token takes.
+    balance = (workspace.read("models/m/training.json")["loss"][0] - math.log(2)) / train.get(
+        "router_aux_loss_coef", 0.1
+    )
+    assert 2 <= balance < 3
+
+
 @pytest.mark.parametrize(
     "train",
     [
