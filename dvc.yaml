@@ -4,19 +4,7 @@ stages:
     cmd: snaketune run --dvc-plan
     always_changed: true
     outs:
-    - .snaketune/fingerprints/datasets/shop.txt:
-        cache: false
-    - .snaketune/fingerprints/tokens/sql.txt:
-        cache: false
-    - .snaketune/fingerprints/models/sql.txt:
-        cache: false
-    - .snaketune/fingerprints/baselines/execution/HuggingFaceTB--SmolLM2-135M-Instruct.txt:
-        cache: false
-    - .snaketune/fingerprints/evals/execution/sql.txt:
-        cache: false
-    - .snaketune/fingerprints/releases/sql.txt:
-        cache: false
-    - .snaketune/fingerprints/report.txt:
+    - .snaketune/fingerprints:
         cache: false
   datasets_shop:
     cmd: snaketune run datasets/shop

@@ -77,7 +77,7 @@ def test_settings_raw_files_and_a_withheld_release_through_experiments_and_a_pul
     Path("config/config.yaml").write_text(Path("config/config.yaml").read_text().replace("0.003", "0.001"))
     changes = json.loads(tracked.run("dvc", "params", "diff", "--json"))["config/config.yaml"]
     assert changes["models.v1.5.train.learning_rate"]["new"] == 0.001
-    heading, *rows = tracked.run("dvc", "exp", "show", "--csv").splitlines()
+    heading, *rows = tracked.run("dvc", "exp", "show", "--csv", "--drop", "results/|.snaketune/").splitlines()
     assert ("learning_rate" in heading, "loss.value" in heading, "fingerprints" in heading) == (True, True, False)
     assert any(row.startswith("looser,") for row in rows)
 

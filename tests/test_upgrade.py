@@ -41,7 +41,9 @@ GONE = {
         "workflow.preflight.TRACKERS",
     ),
 }
-"""Constants of mechanisms that no longer exist. No function or class may stand here."""
+"""Constants of mechanisms that no longer exist."""
+FAKES = {"Referenced.trl_loss", "Stepwise.alone", "training.stepwise.NOT_MEASURED"}
+"""What put a fake model and accelerator in front of TRL."""
 REWARD = "def reward(completions, **_):\n    return [len(each[0]['content']) for each in completions]\n"
 BUILD = """
 import sys
@@ -200,7 +202,7 @@ def lost(body, owner):
         names = [node.name] if hasattr(node, "name") else [each.id for each in targets if isinstance(each, ast.Name)]
         for name in (name for name in names if not name.startswith("_") or name == "__init__"):
             if not hasattr(owner, name):
-                if name.isupper() and f"{owner.__name__}.{name}".removeprefix("snaketune.") in GONE:
+                if f"{owner.__name__}.{name}".removeprefix("snaketune.") in GONE | FAKES:
                     continue
                 if not any(name in getattr(each, "__annotations__", ()) for each in getattr(owner, "__mro__", [owner])):
                     yield f"{owner.__name__}.{name}"

@@ -84,7 +84,7 @@ def _raw_files(plan: Plan, stage: Stage) -> list[str]:
 
 def _merged(document: dict[str, Any], plan: Plan) -> dict[str, Any]:
     """Puts our part into the document, in place."""
-    fingerprints = [{str(_fingerprint(stage)): {"cache": False}} for stage in stored(plan)]
+    fingerprints = [{str(FINGERPRINTS): {"cache": False}}]
     ours: dict[str, Any] = {GUARD: {"cmd": "snaketune run --dvc-plan", "always_changed": True, "outs": fingerprints}}
     for stage in stored(plan):
         earlier = [str(plan.stages[need].result) for need in stage.needs if plan.stages[need].does.in_dvc]
