@@ -35,6 +35,7 @@ def test_models_are_jobs_with_their_own_resources_and_an_interrupted_one_resumes
         "long": model({"max_steps": 600, "logging_steps": 1}, resources=small | {"runtime": 30, "partition": "gpu"}),
         "child": model(parent="long", resources=small | {"gpu_model": "fake", "mem_mb": 2100}),
         "other": model(resources={"gpu": 0, "cpus": 1, "mem_mb": 2200, "runtime": "1h"}),
+        "same": model(resources=small | {"partition": "gpu"}),  # only once `other` has run is its work at hand
         "wrong": model(lora={"target_modules": ["nope"]}, resources=small),
     }
     workspace.write(models=models).run("snaketune", "check", fails=True)
@@ -57,7 +58,7 @@ def test_models_are_jobs_with_their_own_resources_and_an_interrupted_one_resumes
         driver.kill()
     assert driver.returncode
     assert "'nope' matches no layer" in said
-    assert [len(jobs(f"train_{name}")) for name in models] == [2, 1, 1, 1], said
+    assert [len(jobs(f"train_{name}")) for name in models] == [2, 1, 1, 1, 1], said
     assert workspace.read("models/long/training.json")["resumed_from_step"] >= 2
     expected = {
         "long": ["Partition=gpu", "TimeLimit=00:30:00", "MinMemoryNode=2000M", "TresPerJob=gres:gpu:1"],
@@ -66,4 +67,5 @@ def test_models_are_jobs_with_their_own_resources_and_an_interrupted_one_resumes
     }
     for name, words in expected.items():
         assert all(word in jobs(f"train_{name}")[-1] for word in [*words, "JobState=COMPLETED"]), jobs(f"train_{name}")
-    assert "gres" not in jobs("train_other")[0]
+    assert "gres" not in jobs("train_other")[0] + jobs("train_same")[0]
+    assert ("Partition=cpu" in jobs("train_same")[0], workspace.weights("same")) == (True, workspace.weights("other"))

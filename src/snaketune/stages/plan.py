@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from snaketune import compat
@@ -72,6 +73,7 @@ class Plan:
         if problems := [self.document.describe(error.problem) for path, error in missing if not to_be_made(path)]:
             raise UserError("\n".join(dict.fromkeys(problems)))
 
+    @cached_property
     def twins(self) -> dict[str, str]:
         """Each stage that would do the very work of an earlier one, and so should wait for that one's result."""
         first: dict[str, str] = {}

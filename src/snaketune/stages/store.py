@@ -56,7 +56,7 @@ class Shelf:
                 for key in filter(None, (stamp.get("key"), stamp.get("nameless"))):
                     self._kinds[stage.kind][key].append(folder)
         found = [folder for key in (identity.key, identity.nameless) for folder in self._kinds[stage.kind][key]]
-        own = [folder for folder in found if owner(folder) == stage.id]
+        own = [stage.result, *(KEPT / stage.id).glob("*")] if found else []
         return next((f for f in own + (found if stage.does.any_name else []) if stamps.serving(f, identity)), None)
 
 

@@ -1,10 +1,11 @@
 """What the Snakefile asks of the package. Snakemake schedules; the plan decides what is stale."""
 
+import gc
 import shlex
 import signal
 import sys
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,17 +28,18 @@ class Driver:
     made: ClassVar[list["Driver"]] = []
 
     def __init__(self, workflow: Any) -> None:
+        gc.freeze()  # or each collection, and the exit, would walk through all of Snakemake's imports
         self.workflow = workflow
         self.run: Run | None = None
         self.checkpoint: Any = None
         if workflow.is_main_process:
             with plainly():
                 self.run = self._plan()
-            self.config, self.twins = self.run.plan.config, self.run.plan.twins()
+            self.config, self.twins, self.stages = self.run.plan.config, self.run.plan.twins, self.run.plan.stages
         else:  # a cluster job or a user's `run:`, which reads the Snakefile again
             self.config, self.twins = Config.model_validate(frozen.Frozen.load().config), {}
+            self.stages = graph.build(self.config)
             signal.signal(signal.SIGUSR1, _pass_warning_on)
-        self.stages = graph.build(self.config)
         workflow.config.setdefault("user", self.config.user)
         self.made.append(self)
 
@@ -97,14 +99,10 @@ class Driver:
         """A download that another stage needs must not make a current one look stale."""
         needs = [self.stages[need] for need in (*stage.needs, self.twins.get(stage.id)) if need]
         earlier = [self.done(need) if need.does.version else ancient(self.done(need)) for need in needs]
-        return [str(markers.START), *earlier, partial(self._made_by_user, stage)]
-
-    def _made_by_user(self, stage: Stage, wildcards: Any) -> list[str]:
-        """Asked once every rule is known."""
-        paths = self.run.plan.verdicts[stage.id].identity.paths if self.run else {}
-        return (
-            [file for named, files in paths.items() for file in self.run.outputs_for(named, files)] if self.run else []
-        )
+        if self.run and (paths := self.run.plan.verdicts[stage.id].identity.paths):
+            made = self.run.outputs_for  # asked once every rule is known
+            earlier.append(lambda wildcards: [file for named in paths for file in made(named, paths[named])])
+        return [str(markers.START), *earlier]
 
     def known(self, stage_id: str) -> Stage:
         if (stage := self.stages.get(stage_id.removeprefix("results/").rstrip("/"))) is None:
@@ -130,7 +128,8 @@ class Driver:
         found: dict[str, Any] = {"gpu": stage.gpus, "slurm_partition": asked.partition}
         if stage.gpus:
             found["gpu_model"] = getattr(asked, "gpu_model", None)
-            found = {name: partial(self._if_it_works, stage, value) for name, value in found.items() if value}
+            lazy = not self.workflow.output_settings.dryrun
+            found = {n: partial(self._if_it_works, stage, each) if lazy and each else each for n, each in found.items()}
         found |= {"cpus_per_task": asked.cpus, "mem_mb": asked.mem_mb, "runtime": asked.runtime}
         found["slurm_account"] = asked.account
         # SLURM may send its warning a minute early, which a very short job would get before it can listen.
@@ -153,7 +152,7 @@ class Driver:
         """Stages run in the driver's own, whatever environments the user's rules have."""
         return sys.prefix if Path(sys.prefix, "conda-meta").is_dir() else None
 
-    @property
+    @cached_property
     def run_stage(self) -> str:
         return shlex.join([sys.executable, str(workflows.bundled() / "scripts" / "run_stage.py")])
 

@@ -26,10 +26,9 @@ def of(folder: Path, stage_id: str) -> Path:
 def match(folder: Path, plan: Plan) -> None:
     _write(folder / START.name, uuid.uuid4().hex, STARTED)  # Snakemake ignores the time of a file that is the same
     times: dict[str, int] = {}
-    twins = plan.twins()
     for stage in plan.stages.values():
         own = stage.result.stat().st_mtime_ns if stage.result.exists() else CURRENT
-        needs = [*stage.needs, *filter(None, [twins.get(stage.id)])]
+        needs = [*stage.needs, *filter(None, [plan.twins.get(stage.id)])]
         times[stage.id] = max(CURRENT, own, *map(times.__getitem__, needs))
         content = hashes.of_value((stamps.read(stage.result) or {}).get("files", own))
         _write(of(folder, stage.id), content, times[stage.id] if plan.verdicts[stage.id].current else STALE)
