@@ -37,7 +37,7 @@ def test_two_processes_give_one_processs_weights(workspace, strategy, settings):
         train |= {"num_generations": 4, "max_completion_length": 8, "beta": 0.1}
     workspace.build(models={"one": model(train, **settings)})
     workspace.write(models={"two": model(train, resources={"gpu": 2, "strategy": strategy}, **settings)})
-    assert "training on" in workspace.run("snakemake", "--cores", "1", "--resources", "gpu=2")
+    assert "training on" in workspace.run("snakemake", "-R", "train_two", "--cores", "1", "--resources", "gpu=2")
     training = workspace.read("models/two/training.json")
     assert (training["processes"], training["shared_prefixes"]) == (2, True)
     assert training["loss"] == pytest.approx(workspace.read("models/one/training.json")["loss"], rel=1e-4, abs=1e-6)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -14,6 +15,8 @@ REPO = "datasets/me/snaketune-ws"
 def test_a_job_that_dies_is_resumed_and_its_results_come_home(workspace, hub):
     spec = model({"max_steps": 400, "save_steps": 20, "save_total_limit": 1})
     workspace.build(models={"whole": spec})
+    whole = workspace.weights("whole")
+    shutil.rmtree("results/models")
     workspace.write(models={"m": spec})
     Path("private-notes.txt").write_text("not for the Hub")
     workspace.run("snaketune", "submit", "--flavor", "l4x1", "--timeout", "90m", "--detach", **hub.variables())
@@ -26,7 +29,7 @@ def test_a_job_that_dies_is_resumed_and_its_results_come_home(workspace, hub):
 
     workspace.run("snaketune", "submit", **hub.variables())
     assert workspace.read("models/m/training.json")["resumed_from_step"] >= 20
-    assert workspace.weights("m") == workspace.weights("whole")
+    assert workspace.weights("m") == whole
     assert "Nothing to be done" in workspace.snakemake()
     assert "Nothing to submit" in workspace.run("snaketune", "submit", **hub.variables())
 
