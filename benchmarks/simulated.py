@@ -24,7 +24,7 @@ import trl.trainer.utils
 from simulation import BYTES_A_SECOND
 from transformers import TrainerCallback
 
-from snaketune.models import regions
+from snaketune.models import compiled_regions
 from snaketune.terminal import table
 
 SAVED: Counter[str] = Counter()
@@ -52,7 +52,7 @@ class Meter(TrainerCallback):
             self.sums += totals() - self.before
 
 
-def _counted(region: regions.Region, *arguments: Any) -> Any:
+def _counted(region: compiled_regions.Region, *arguments: Any) -> Any:
     before, results = totals(), region.plain(*arguments)
     spent, moved = totals() - before, sum(each.nbytes for each in (*arguments, *results) if torch.is_tensor(each))
     SAVED.update(fewer=spent["operators"] - 1, sooner=spent["seconds"] - max(moved / BYTES_A_SECOND, 2e-6))
@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--trl", nargs="*", default=list(card_steps.TRL), choices=card_steps.TRL)
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
-    regions.Region.__call__ = _counted  # type: ignore[method-assign, assignment]
+    compiled_regions.Region.__call__ = _counted  # type: ignore[method-assign, assignment]
     trl.trainer.utils._use_triton = lambda _: True  # as on a card, its output layer runs at trained tokens only
     lines = [["Work", "Side", "Operators", "Attention", "Waits", "ms", "Operators, fused", "ms, fused", "Peak GB"]]
     sizes: dict[str, float] = {}

@@ -15,7 +15,7 @@ from workspaces import model
 
 from snaketune.cli import check
 from snaketune.errors import UserError
-from snaketune.models import forward, generation, loading, reach, scoring, suitability
+from snaketune.models import forward, generation, loading, scoring, suitability, text_reach
 from snaketune.tokens.store import TokenRows
 
 STOP = 2
@@ -26,7 +26,7 @@ def ours_and_plain(folder, family):
     ours = loading.load(loading.Weights(families.save(folder, family)), CPU, torch.float32)
     plain = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     plain.text_reach = ours.text_reach
-    reach.freeze(plain)
+    text_reach.freeze(plain)
     return ours, plain
 
 
@@ -34,7 +34,7 @@ def ours_and_plain(folder, family):
 def test_a_family_trains_scores_and_generates_many_rows_a_pass(tmp_path, family):
     (ours, plain), rows = ours_and_plain(tmp_path, family), random_rows(3, count=6)
     assert max(len(row.ids) for row in rows) > 24  # the windows
-    assert reach.of(ours).logits, "the trial without weights failed"
+    assert text_reach.of(ours).logits, "the trial without weights failed"
     expected = alone(plain, rows)
     assert suitability.shares_prefixes(ours, rows, CPU)
     assert_same(shared(ours.train(), rows), expected, 1e-3 if "loud" in family else 1e-4)
@@ -76,7 +76,7 @@ def test_short_and_long_rows_in_one_pass_each_get_their_own_rotary_frequencies(t
     ours = load(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=20)
     plain, rows = transformers.Phi3ForCausalLM.from_pretrained(tmp_path), random_rows(3)
     assert {len(row.ids) > 20 for row in rows} == {True, False}
-    assert reach.of(ours).logits is not None
+    assert text_reach.of(ours).logits is not None
     assert suitability.shares_prefixes(ours, rows)
     assert_same(shared(ours, rows, share, size=4096), alone(plain, rows))
 

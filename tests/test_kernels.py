@@ -9,7 +9,17 @@ import torch
 from comparing import DEVICE, alone, assert_same, load, random_rows, shared
 from torch.nn.attention import flex_attention
 
-from snaketune.models import cpu_attention, fast_paths, forward, fused, hardware, head, kernels, regions, suitability
+from snaketune.models import (
+    compiled_regions,
+    cpu_attention,
+    fast_paths,
+    forward,
+    fused,
+    hardware,
+    head,
+    kernels,
+    suitability,
+)
 from snaketune.models.fused import gate, lora, norm, rotary
 from snaketune.models.kernels import blocks, flex, segments
 from snaketune.models.kernels.terms import Branches, Kind
@@ -166,19 +176,19 @@ def test_the_loss_head_sums_its_slices_in_fp32(monkeypatch, way):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a card compiles them in every other test, if it can")
 def test_compiled_regions_give_the_plain_gradients_for_any_number_of_tokens(tmp_path, monkeypatch):
     """By the real compiler, for this CPU."""
-    monkeypatch.setattr(regions, "compiles", lambda _: True)
+    monkeypatch.setattr(compiled_regions, "compiles", lambda _: True)
     model, rows = load(tmp_path, "llama"), random_rows(0)
     plain = alone(model, rows)
     assert suitability.shares_prefixes(model, rows, DEVICE)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same(shared(model, rows), plain)
-    assert fast_paths.taken[regions.NAME] > 50
+    assert fast_paths.taken[compiled_regions.NAME] > 50
     assert not fast_paths.dropped
 
 
 @pytest.mark.parametrize("spoil", ["raises", "nan"])
 def test_a_region_that_is_compiled_wrongly_runs_as_it_is_written(monkeypatch, spoil):
-    monkeypatch.setattr(regions, "compiles", lambda _: True)
-    monkeypatch.setattr(regions, "compiled", lambda own, **_: lambda values: (SPOILERS[spoil](*own(values)),))
-    assert regions.Region(lambda values: (2 * values,))(torch.ones(2, 3))[0].sum() == 12
-    assert regions.NAME in fast_paths.dropped
+    monkeypatch.setattr(compiled_regions, "compiles", lambda _: True)
+    monkeypatch.setattr(compiled_regions, "compiled", lambda own, **_: lambda values: (SPOILERS[spoil](*own(values)),))
+    assert compiled_regions.Region(lambda values: (2 * values,))(torch.ones(2, 3))[0].sum() == 12
+    assert compiled_regions.NAME in fast_paths.dropped

@@ -14,7 +14,7 @@ from workspaces import model
 
 from snaketune import workflow
 from snaketune.errors import UserError
-from snaketune.models import loading, reach
+from snaketune.models import loading, text_reach
 from snaketune.models.hardware import Hardware
 from snaketune.training import start
 
@@ -66,7 +66,7 @@ def test_a_large_model_is_traced_without_its_weights(tmp_path):
     transformers.Gemma3Config(text_config=text).save_pretrained(tmp_path)
     found = loading.empty(tmp_path, False)
     assert found.num_parameters() > 1e11
-    assert reach.of(found).apart == ("model.multi_modal_projector", "model.vision_tower")
+    assert text_reach.of(found).apart == ("model.multi_modal_projector", "model.vision_tower")
 
 
 def test_training_and_evaluation_modes_leave_a_replaced_forward_in_place(tmp_path):

@@ -172,7 +172,7 @@ def test_a_reward_model_on_a_base_with_a_tower_trains_its_text(workspace):
 def as_once_saved(monkeypatch):
     """Earlier versions took every checkpoint's causal class, and trained all of that."""
     monkeypatch.setattr("snaketune.models.classes.choices", lambda *_: [transformers.AutoModelForCausalLM])
-    monkeypatch.setattr("snaketune.models.reach.find", lambda _: loading.reach.Reach())
+    monkeypatch.setattr("snaketune.models.text_reach.find", lambda _: loading.reach.Reach())
     monkeypatch.setattr(loading, "_REACHES", {})
 
 

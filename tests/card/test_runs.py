@@ -11,7 +11,7 @@ from comparing import alone, assert_same, load, random_rows, shared
 from workspaces import model
 
 from snaketune.errors import UserError
-from snaketune.models import generation, hardware, head, regions, suitability
+from snaketune.models import compiled_regions, generation, hardware, head, suitability
 from snaketune.models.fused import gate, lora, norm, rotary
 from snaketune.models.generation import cache, graphs, proof, slots
 from snaketune.models.kernels import efficient, flash
@@ -51,7 +51,7 @@ def test_it_trains_on_every_fast_path_and_says_so(workspace, offline, name):
     workspace.build(models={"m": RUNS[name]}, evals=evals if name in ("full", "qlora") else {})
     training = workspace.read("models/m/training.json")
     expected = [suitability, head, norm, gate, rotary, flash if has_flash() else efficient]
-    expected += [lora] * ("lora" in RUNS[name]) + [regions] * regions.compiles(torch.device("cuda"))
+    expected += [lora] * ("lora" in RUNS[name]) + [compiled_regions] * compiled_regions.compiles(torch.device("cuda"))
     names = {each.NAME for each in expected}
     if name == "grpo":
         names |= {slots.NAME, graphs.NAME, proof.MERGED, cache.FLASH if has_flash() else cache.MASKED}

@@ -12,7 +12,17 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.models.qwen3 import modeling_qwen3
 
-from snaketune.models import adapters, fast_paths, forward, fused, generation, head, kernels, regions, suitability
+from snaketune.models import (
+    adapters,
+    compiled_regions,
+    fast_paths,
+    forward,
+    fused,
+    generation,
+    head,
+    kernels,
+    suitability,
+)
 from snaketune.models.fused import gate, lora, norm, rotary
 from snaketune.models.generation import proof
 from snaketune.models.hardware import Hardware, is_out_of_memory
@@ -131,8 +141,8 @@ class Checkup:
         yield self._found(gate.NAME, "transformers'", partial(self._module, gate, layer.mlp))
         yield self._found(rotary.NAME, "transformers'", self._rotary)
         yield self._found(head.NAME, "whole logits", self._head)
-        if regions.compiles(self.hardware.device):
-            yield self._found(regions.NAME, "the same norm, as written", self._region)
+        if compiled_regions.compiles(self.hardware.device):
+            yield self._found(compiled_regions.NAME, "the same norm, as written", self._region)
 
     def _module(self, part: Any, module: Any, half: bool = True) -> dict[str, float]:
         inputs = [self._noise(1, self.tokens, self.hidden, half=half)]
@@ -165,7 +175,7 @@ class Checkup:
         given = self._noise(self.tokens, self.hidden), self._noise(self.hidden), 1e-6, 0.0, self.hardware.dtype
         ours, plain = partial(norm._forward, *given), partial(norm._forward.plain, *given)
         found = {"plain_seconds": self._seconds(plain), "seconds": self._seconds(ours)}
-        return _unless_dropped(regions.NAME, found | {"difference": fast_paths.difference(ours(), plain())})
+        return _unless_dropped(compiled_regions.NAME, found | {"difference": fast_paths.difference(ours(), plain())})
 
     def _tree(self) -> dict[str, float]:
         def step(share: bool) -> list[torch.Tensor]:

@@ -18,7 +18,7 @@ from transformers import (
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from snaketune.errors import UserError
-from snaketune.models import ends
+from snaketune.models import output_layers
 from snaketune.tokens.templates import cannot_load
 
 # These are read while other libraries are imported, so they cannot wait for the first load. bitsandbytes asks for one
@@ -82,7 +82,7 @@ def bare(auto: Any, config: Any, trust_remote_code: bool, dtype: torch.dtype = t
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):
         if not hasattr(auto, "from_config"):
-            return ends.expose_output_layer(auto._from_config(config, dtype=dtype, **options))
-        return ends.expose_output_layer(
+            return output_layers.expose_output_layer(auto._from_config(config, dtype=dtype, **options))
+        return output_layers.expose_output_layer(
             auto.from_config(config, trust_remote_code=trust_remote_code, dtype=dtype, **options)
         )

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from snaketune.models import attention, ends, experts, head, long_rows, mixers, reach
+from snaketune.models import attention, experts, head, long_rows, mixers, output_layers, text_reach
 from snaketune.models.hardware import to_device
 from snaketune.models.loading import causal_model, is_reward_model
 from snaketune.tokens import tree as trees
@@ -57,7 +57,7 @@ def state_of(model: Any) -> State:
     if "latest_pass" not in vars(inner):
         configs = {id(each.config): each.config for each in inner.modules() if hasattr(each, "config")}.values()
         own = [(config, config._attn_implementation) for config in configs if hasattr(config, "_attn_implementation")]
-        inner.latest_pass = state = State(own, ends.decoder(inner))
+        inner.latest_pass = state = State(own, output_layers.decoder(inner))
         if above := long_rows.threshold(inner.config):
             long_rows.install(inner, above, lambda: state.long)
     return inner.latest_pass
@@ -69,8 +69,8 @@ def rules_for(config: Any, balance: bool = False) -> trees.Rules:
     return trees.Rules(balance, long_rows.threshold(config), padded=bool(mixes))
 
 
-def logit_form(inner: Any) -> ends.Form:
-    return reach.of(inner).logits or ends.stated(inner.config)
+def logit_form(inner: Any) -> output_layers.Form:
+    return text_reach.of(inner).logits or output_layers.stated(inner.config)
 
 
 def enable_trees(model: Any) -> None:
@@ -122,7 +122,7 @@ def _decode(inner: Any, tree: trees.Tree, layout: attention.Layout, **options: A
     ids, positions, state = on(inner, tree.ids)[None], on(inner, tree.positions)[None], state_of(inner)
     long = on(inner, tree.long)[None] if tree.long.any() else None
     state.begin(True, positions, long, mixers.paths_of(tree, ids.device) if state.mixers else None)
-    inputs = attention.inputs(layout, ids.device) | reach.of(inner).all_text(ids)
+    inputs = attention.inputs(layout, ids.device) | text_reach.of(inner).all_text(ids)
     return state.decoder(input_ids=ids, position_ids=positions, **inputs, **options)
 
 
@@ -172,7 +172,7 @@ def _padded(
     inputs: dict[str, Any] = {"input_ids": on(model, ids), "use_cache": False}
     # No token sees the padding after it, and some sparse attention takes all masked tokens to come first.
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    inputs |= reach.of(inner).all_text(inputs["input_ids"])
+    inputs |= text_reach.of(inner).all_text(inputs["input_ids"])
     if is_reward_model(inner):
         everywhere: list[torch.Tensor] = []  # the model scores every token, and then returns the last one's only
         with inner.score.register_forward_hook(lambda *call: everywhere.append(call[-1])):

@@ -6,12 +6,12 @@ import torch
 from transformers import BitsAndBytesConfig
 from transformers.quantizers.base import get_keys_to_not_convert
 
-from snaketune.models import reach
+from snaketune.models import text_reach
 
 
 def settings(empty: Any, dtype: torch.dtype) -> Any:
     """Towers are left as they are, so that a release has them unrounded."""
-    apart = reach.of(empty).apart
+    apart = text_reach.of(empty).apart
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -41,4 +41,4 @@ def expand(model: Any, dtype: torch.dtype) -> None:
     model.is_quantized = model.is_loaded_in_4bit = False
     model._weight_conversions = None
     model.requires_grad_(True)
-    reach.freeze(model)
+    text_reach.freeze(model)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from snaketune import compat
 from snaketune.errors import UserError, first_line
-from snaketune.models import adapter_files, classes, ends, four_bits, reach, saving, vocabulary
+from snaketune.models import adapter_files, classes, four_bits, output_layers, saving, text_reach, vocabulary
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
 from snaketune.stages.files import read_json
@@ -18,7 +18,7 @@ from snaketune.stages.lineage import MERGED_START, Lineage
 from snaketune.terminal import say
 from snaketune.tokens.templates import cannot_load, load_tokenizer
 
-_REACHES: dict[tuple[Any, str], reach.Reach] = {}
+_REACHES: dict[tuple[Any, str], text_reach.Reach] = {}
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype:
         raise UserError(f"cannot build the model that {folder / 'config.json'} describes: {cause}. {fix}.") from error
     if (key := (type(model), config.to_json_string())) not in _REACHES:
         try:
-            _REACHES[key] = reach.find(build)
-        except reach.Unfit as error:
+            _REACHES[key] = text_reach.find(build)
+        except text_reach.Unfit as error:
             raise UserError(f"{folder}: {type(model).__name__} {error}. Give a causal language model.") from error
         except Exception as error:
             cause = first_line(error)[:200].rstrip(".")
@@ -84,11 +84,11 @@ def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype:
                     f"{folder}: {type(model).__name__} does not run on text alone ({cause}). Use another base."
                 ) from error
             say(f"{type(model).__name__} fails a trial without weights ({cause}), so all of it is taken to read text")
-            _REACHES[key] = reach.Reach()
+            _REACHES[key] = text_reach.Reach()
     if attention := _REACHES[key].attention:
         model = build(dtype, attn_implementation=attention)
     model.text_reach = _REACHES[key]
-    reach.freeze(model)
+    text_reach.freeze(model)
     return model
 
 
@@ -108,7 +108,7 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
             continue  # it was made for the class that holds the text alone
         model, missing = _read(weights, auto, config, shape, hardware, dtype)
         missing = sorted(key for key in missing if not key.startswith(excused))
-        if last or not missing or not all(map(reach.of(shape).misses, missing)):
+        if last or not missing or not all(map(text_reach.of(shape).misses, missing)):
             break
         say(f"{weights.folder} lacks the weights of its towers, so it is loaded as a model of text alone")
     if scores and not hasattr(model, "score"):
@@ -119,7 +119,7 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
             f"{', ...' if len(missing) > 3 else ''}. Give a whole causal language model."
         )
     model.generation_config = GenerationConfig(eos_token_id=stop_ids(weights.folder) or None)
-    model.text_reach = reach.of(shape)
+    model.text_reach = text_reach.of(shape)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # Otherwise one pass in evaluation mode repacks a 4-bit layer, and every later gradient is wrong.
@@ -128,7 +128,7 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
         model = adapter_files.attach(model, weights.adapter, trainable_adapter, bool(head), weights.new_ids)
     else:
         vocabulary.grow(model, max(weights.new_ids, default=0) + 1)
-    reach.freeze(causal_model(model))
+    text_reach.freeze(causal_model(model))
     return model.eval()
 
 
@@ -172,7 +172,7 @@ def _read(
             device_map={"": hardware.device},
             trust_remote_code=weights.trust_remote_code,
             use_kernels=False,
-            attn_implementation=reach.of(shape).attention,
+            attn_implementation=text_reach.of(shape).attention,
             output_loading_info=True,
             **options,
         )
@@ -183,7 +183,7 @@ def _read(
     for parameter in model.parameters() if packing else ():  # a quantized checkpoint's come in the type of its files
         if parameter.dtype in (torch.bfloat16, torch.float16) and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)
-    return ends.expose_output_layer(model), report["missing_keys"]
+    return output_layers.expose_output_layer(model), report["missing_keys"]
 
 
 def stop_ids(folder: Path) -> list[int]:

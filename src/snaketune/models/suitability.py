@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snaketune.models import ends, fast_paths, forward, fused, mixers
+from snaketune.models import fast_paths, forward, fused, mixers, output_layers
 from snaketune.models.fast_paths import Unsuited
 from snaketune.models.hardware import Hardware
 from snaketune.models.loading import causal_model, is_reward_model
@@ -120,7 +120,7 @@ def _require_layers(model: Any, sample: list[Tokens], also_in_fp32: bool) -> Non
     inner = causal_model(model)
     if reason := obstacle(inner.config) or forward.logit_form(inner).obstacle:
         raise Unsuited(reason)
-    if not ends.holder(inner, inner.get_input_embeddings())._can_set_attn_implementation():
+    if not output_layers.holder(inner, inner.get_input_embeddings())._can_set_attn_implementation():
         raise Unsuited("its attention cannot be replaced")
     forward.enable_trees(model)
     config = inner.config.get_text_config()

@@ -15,7 +15,7 @@ from snaketune import compat
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.config.models import Model
 from snaketune.errors import UserError
-from snaketune.models import adapters, forward, generation, loading, reach, shapes, suitability
+from snaketune.models import adapters, forward, generation, loading, shapes, suitability, text_reach
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
 from snaketune.stages.files import read_json
@@ -193,7 +193,7 @@ def shape_of(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) -
         if isinstance(layer, torch.nn.Embedding)
         or (layer is model.get_output_embeddings() and hasattr(layer, "weight"))
     }
-    text = [name for name, _ in model.named_modules() if not reach.of(model).misses(name)]
+    text = [name for name, _ in model.named_modules() if not text_reach.of(model).misses(name)]
     norms = [name for name in text if name.endswith("norm") and ".layers.0." in name]
     of_heads = [name for name in norms if name.endswith(("q_norm", "k_norm", "v_norm"))]
     if lora is not None:

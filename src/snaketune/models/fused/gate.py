@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import gelu, silu
 
 from snaketune.models import fast_paths
+from snaketune.models.compiled_regions import Region
 from snaketune.models.fused import trial
-from snaketune.models.regions import Region
 
 NAME = "fused MLPs"
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from snaketune.models import fast_paths
+from snaketune.models.compiled_regions import Region
 from snaketune.models.fused import trial
 from snaketune.models.hardware import product_dtype
-from snaketune.models.regions import Region
 
 NAME = "fused norms"
 

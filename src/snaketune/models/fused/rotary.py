@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from snaketune.models import fast_paths
+from snaketune.models.compiled_regions import Region
 from snaketune.models.fused import trial
-from snaketune.models.regions import Region
 
 NAME = "fused rotary embeddings"
 FUNCTION, MARK = "apply_rotary_pos_emb", "turns_fused"

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from snaketune.models import fast_paths, forward, hardware, reach, suitability
+from snaketune.models import fast_paths, forward, hardware, suitability, text_reach
 from snaketune.models.loading import causal_model
 from snaketune.tokens.store import Tokens
 
@@ -60,7 +60,7 @@ def run(
 def _by_whole_passes(
     model: Any, prompt: Sequence[int], limit: int, stops: Collection[int], pick: Callable[[torch.Tensor], torch.Tensor]
 ) -> None:
-    ids, text = forward.on(model, np.array([prompt], np.int64)), reach.of(causal_model(model))
+    ids, text = forward.on(model, np.array([prompt], np.int64)), text_reach.of(causal_model(model))
     for _ in range(limit):
         output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **text.all_text(ids))
         if (token := pick(output.logits[:, -1].float())).item() in stops:

@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from snaketune.models import regions
+from snaketune.models import compiled_regions
 from snaketune.models.hardware import to_device
 from snaketune.models.kernels.terms import Branches, Call, Kind
 
@@ -21,12 +21,12 @@ BLOCK = 128
 
 def takes(kind: Kind) -> bool:
     """Uncompiled, it would hold the square of the tree."""
-    return regions.compiles(kind.device) and (kind.capped or kind.sinks) and not kind.dropout
+    return compiled_regions.compiles(kind.device) and (kind.capped or kind.sinks) and not kind.dropout
 
 
 @cache
 def _compiled() -> Any:
-    return regions.compiled(flex_attention, dynamic=True)
+    return compiled_regions.compiled(flex_attention, dynamic=True)
 
 
 def _depths_and_ends(segments: list[tuple[int, int]], size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from snaketune.errors import first_line
-from snaketune.models import ends, hollow
+from snaketune.models import output_layers, weightless
 
 SHORT, ODD, LONG = 11, 67, 264
 """Tokens in a trial. Some layers act only on a whole block of tokens, and some demand a whole number of blocks."""
@@ -28,7 +28,7 @@ class Reach:
     """The largest modules, and the single weights, that text never reaches."""
     attention: str | None = None
     """The implementation that computes the model's true maths, where the default one does not."""
-    logits: ends.Form | None = None
+    logits: output_layers.Form | None = None
     token_types: tuple[str, ...] = ()
     """Inputs that tell text from pictures, where the model does not train without them."""
 
@@ -58,8 +58,8 @@ def freeze(model: Any) -> None:
 
 def find(build: Callable[..., Any]) -> Reach:
     """`build` makes the model on the meta device, and takes `attn_implementation`. Raises if the trial cannot run."""
-    with hollow.unnoticed():
-        model, eager = hollow.fill(build()), partial(build, attn_implementation="eager")
+    with weightless.unnoticed():
+        model, eager = weightless.fill(build()), partial(build, attn_implementation="eager")
         names, attention = [name for name, _ in model.named_parameters()], None
         try:
             missed: set[str] | None = _missed(model, SHORT)
@@ -68,7 +68,7 @@ def find(build: Callable[..., Any]) -> Reach:
         except Exception:  # fused attention may refuse what the model asks of it, such as a soft cap
             missed = None
         if missed is None or missed:  # or it may pass over what it does not know, such as sinks, which then go unused
-            model, by_default = hollow.fill(eager()), missed
+            model, by_default = weightless.fill(eager()), missed
             try:
                 missed = _missed(model, SHORT)
             except Exception as error:
@@ -77,7 +77,7 @@ def find(build: Callable[..., Any]) -> Reach:
                 raise
             attention = None if missed == by_default else "eager"
         if any(re.search(r"\.\d+(\.|$)", part) for part in _largest(missed, names)):  # among the text's own layers
-            missed &= _missed(hollow.fill(eager()), LONG)
+            missed &= _missed(weightless.fill(eager()), LONG)
         return Reach(_largest(missed, names), attention, _logit_form(model), _token_types(model))
 
 
@@ -88,12 +88,12 @@ def _logits(model: Any, ids: torch.Tensor, zeros: Sequence[str] = ()) -> torch.T
     return model(input_ids=ids, attention_mask=None if ids.is_meta else ids**0, use_cache=False, **inputs).logits
 
 
-def _run(model: Any, tokens: int = SHORT, zeros: Sequence[str] = ()) -> tuple[torch.Tensor, hollow.Pass]:
+def _run(model: Any, tokens: int = SHORT, zeros: Sequence[str] = ()) -> tuple[torch.Tensor, weightless.Pass]:
     text, large = model.config.get_text_config(), LARGE[tokens]
     if 0 < (context := getattr(text, "max_position_embeddings", None) or 0) < 2 * tokens:
         tokens = context // 2
     ids = (10 + torch.arange(tokens)[None] % SHORT) % (getattr(text, "vocab_size", None) or LONG)
-    with hollow.Pass(tokens, large) as trial:
+    with weightless.Pass(tokens, large) as trial:
         return _logits(model, ids, zeros), trial
 
 
@@ -135,9 +135,9 @@ def _largest(missed: set[str], names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted({next(part for part in enclosing(name) if part not in in_use) for name in missed}))
 
 
-def _logit_form(model: Any) -> ends.Form | None:
+def _logit_form(model: Any) -> output_layers.Form | None:
     with suppress(Exception):  # it has no output layer, or does not call it
-        return ends.measure(model, lambda: _run(model)[0])
+        return output_layers.measure(model, lambda: _run(model)[0])
     return None
 
 
