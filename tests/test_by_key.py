@@ -14,6 +14,9 @@ from workspaces import crash, model
 
 from snaketune import workflow
 from snaketune.cli import main
+from snaketune.errors import UserError
+from snaketune.stages import runner
+from snaketune.workflow import work
 
 
 @pytest.fixture
@@ -45,6 +48,26 @@ def test_renames_and_moves_repeat_no_work(workspace):
     assert workspace.build() == []
     sweep = {"s": model(data="talk", matrix={"learning_rate": [3e-3, 1e-3]})}
     assert workspace.build(models=sweep) == ["models/s-learning_rate-1e-3", "evals/f/s-learning_rate-1e-3", "report"]
+
+
+def test_a_result_that_a_forced_run_replaced_never_returns(workspace):
+    Path("mine.py").write_text("def rows(row):\n    return row | {'seen': open('unnamed').read()}\n")
+    workspace.config["datasets"]["chat"]["builder"] = "mine.py:rows"
+    for text in ("first", "second", "third", "last"):
+        Path("unnamed").write_text(text)
+        plan = workspace.write() and workflow.plan()
+        runner.run(plan.config, plan.stages["datasets/chat"], work.do, force=True)
+    workspace.build(seed=1)
+    workspace.build(seed=42)
+    workspace.build(datasets={"talk": workspace.config["datasets"]["chat"]})
+    assert all('"last"' in Path(f"results/datasets/{name}/train.jsonl").read_text() for name in ("chat", "talk"))
+
+
+def test_a_renamed_model_that_git_records_is_not_trained_unasked(workspace):
+    workspace.build(models={"m": model()})
+    workspace.run("sh", "-c", "git init -q && git add snaketune.lock && git commit -qm trained && rm -r results")
+    with pytest.raises(UserError, match="`dvc pull`, as 'm'"):
+        workspace.build(models={"n": model()})
 
 
 def test_a_renamed_reward_model_retrains_nothing(workspace):
@@ -84,13 +107,13 @@ def test_a_file_that_an_option_names_in_any_way_is_watched(workspace, monkeypatc
     monkeypatch.setenv("HOME", str(workspace.folder))
     Path("mine.py").write_text("def rows(row, **options):\n    return row\n")
     Path("notes").mkdir()
-    texts = {"long": "字" * 90, "user": "~nobody-at-all/x", "comment": "/**/ a", "pattern": ".*"}
+    texts = {"long": "字" * 90, "user": "~nobody-at-all/x", "comment": "/**/ a", "pattern": ".*", "all": "**/*.json"}
     workspace.config["datasets"]["chat"] |= {"builder": "mine.py:rows", "options": options | texts}
     done = []
     for text in ("one", "two", "one"):
         Path("notes/1.txt").write_text(text)
         done.append("datasets/chat" in workspace.build())
-    assert done == [True, True, False]
+    assert (done, workflow.plan().stale) == ([True, True, False], [])
 
 
 @pytest.mark.parametrize(

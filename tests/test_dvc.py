@@ -61,7 +61,7 @@ def test_settings_raw_files_and_a_withheld_release_through_experiments_and_a_pul
     tracked.write(releases={"r": {"model": "v1.5", "require": [gate]}})
     with Path("config/config.yaml").open("a") as file:
         file.write("user: {day: 2026-01-31}\n")
-    tracked.snakemake(fails=True)
+    assert "cannot read 2026-01-31. Put quotes" in tracked.snakemake(fails=True)
     assert {"chat.jsonl", "base"} <= {
         dep for each in dvc_file.read()["stages"].values() for dep in each.get("deps", [])
     }
@@ -94,6 +94,22 @@ def test_a_users_own_stage_is_kept_and_may_make_a_source(tracked):
     Path("dvc.yaml").write_text(f"stages:{OWN.replace('rows:', 'report:')}")
     with pytest.raises(UserError, match="your stage 'report'"):
         dvc_file.refresh(workflow.plan())
+
+
+def test_a_moved_file_asks_for_a_second_repro_and_repeats_nothing(tracked):
+    tracked.build()
+    dvc_file.refresh(workflow.plan())
+    Path("chat.jsonl").rename("moved.jsonl")
+    tracked.config["datasets"]["chat"]["source"] = "moved.jsonl"
+    assert "Run `dvc repro` again" in tracked.write().run("dvc", "repro", fails=True)
+    assert "running:" not in tracked.run("dvc", "repro", "datasets_chat")
+
+
+def test_a_result_made_outside_a_run_is_committed_by_the_next(tracked):
+    for seed in (1, 2):
+        tracked.build(seed=seed)
+        closing.commit(workflow.plan())
+    assert "datasets_chat" not in tracked.run("dvc", "status")
 
 
 def test_a_listing_that_is_cut_off_is_named(tracked):

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from workspaces import model, wait_for
 
+from snaketune.stages import inputs
+
 EVALS = {"e": {"data": "chat"}}
 DEPLOY = """
 rule deploy:
@@ -89,7 +91,33 @@ def test_a_rule_makes_a_source_from_the_users_own_settings(workspace):
     workspace.write(user={"rows": 5}).snakemake("chat.count")
     assert Path("chat.count").read_text() == "5"
     assert "Nothing to be done" in workspace.snakemake("chat.count")
-    assert "Did you mean 'datasets/chat'" in workspace.snakemake("chats.count", fails=True)
+    said = workspace.snakemake("chats.count", fails=True)
+    assert ("Did you mean 'datasets/chat'" in said, "Nothing to be done" in said) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("named", "output", "reached"),
+    [
+        *(("data/**/*.jsonl", output, True) for output in ("data/b.jsonl", "data/x/y/b.jsonl")),
+        ("data/*.jsonl", "data/x/b.jsonl", False),
+        ("data", "data/x/b.jsonl", True),
+        ("data/x/b.jsonl", "data", True),
+        ("data/b.jsonl", "data/c.jsonl", False),
+    ],
+)
+def test_which_outputs_a_source_waits_for(named, output, reached):
+    assert inputs.covers(named, Path(output)) == reached
+
+
+def test_a_word_in_the_options_waits_for_no_rule(workspace):
+    Path("mine.py").write_text("def rows(row, **options):\n    return row\n")
+    workspace.config["datasets"]["chat"] |= {"builder": "mine.py:rows", "options": {"a": "notes", "b": "made/words"}}
+    workspace.write().add_rules(
+        'rule after:\n    input: result("datasets/chat")\n    output: "notes/a"\n    shell: "touch {output}"\n\n'
+        'rule before:\n    output: "made/words"\n    shell: "touch {output}"\n'
+    )
+    said = workspace.snakemake("datasets", "-n")
+    assert ("rule before" in said, "rule after" in said) == (True, False)
 
 
 def test_a_rule_that_is_killed_edited_or_wrong_behaves_as_in_any_workflow(workspace):

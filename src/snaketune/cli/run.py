@@ -9,7 +9,6 @@ import psutil
 from snaketune import config, tasks, terminal, workflow
 from snaketune.errors import UserError, nearest
 from snaketune.stages import dvc_cache, dvc_file, graph, inputs, locks, pins, signals
-from snaketune.stages.files import write_text
 from snaketune.workflow import closing, job, preflight
 
 
@@ -38,8 +37,6 @@ def main(options: argparse.Namespace) -> None:
             return
         if options.stage not in stages:
             raise UserError(f"there is no stage '{options.stage}'. {nearest(options.stage, stages)}")
-        if options.force:
-            write_text(dvc_cache.UNCOMMITTED, "")
         stage = stages[options.stage]
         if not job.run(settings, stage, options.force):
             return
@@ -58,7 +55,7 @@ def _plan_for_dvc(stages: dict[str, graph.Stage]) -> None:
     dvc_file.write_fingerprints(plan)
     before = dvc_file.order()
     if dvc_file.refresh(plan) and dvc_file.order() != before:
-        raise UserError("the config's stages changed, so dvc.yaml was written anew. Run `dvc repro` again.")
+        raise UserError("the config's stages or files changed, so dvc.yaml was written anew. Run `dvc repro` again.")
     preflight.require(plan.config, plan.stale)
 
 
@@ -69,8 +66,9 @@ def _close_for_dvc() -> None:
     plan = workflow.plan()
     print(closing.summary(plan), file=terminal.current())
     if dvc_cache.lacking([stage for stage in dvc_file.stored(plan) if plan.verdicts[stage.id].current]):
-        write_text(dvc_cache.UNCOMMITTED, "")
+        dvc_cache.UNCOMMITTED.touch()
         raise UserError("the results are whole, but DVC's cache lacks some. Free space there, and run `dvc commit`.")
+    dvc_cache.UNCOMMITTED.unlink(missing_ok=True)
     try:
         closing.require_released(plan)
     except UserError as error:

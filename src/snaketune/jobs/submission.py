@@ -10,8 +10,8 @@ from snaketune import workflow
 from snaketune.errors import UserError
 from snaketune.jobs import bundle
 from snaketune.jobs.mirror import BUNDLE, Mirror
-from snaketune.stages import dvc_cache, runner, stamps
-from snaketune.stages.files import LOGS, STATE, read_json, write_json, write_text
+from snaketune.stages import runner, stamps
+from snaketune.stages.files import LOGS, STATE, read_json, write_json
 from snaketune.stages.plan import Plan
 from snaketune.terminal import say
 from snaketune.workflow import closing, work
@@ -78,7 +78,6 @@ def bring_home(mirror: Mirror) -> Plan:
                 continue
             say(f"bringing home {stage.id}")
             mirror.get_result(stage, stamp["key"])
-        write_text(dvc_cache.UNCOMMITTED, "")
         runner.run(plan.config, stage, work.do)
         plan = workflow.plan()
     mirror.get(str(LOGS), LOGS)

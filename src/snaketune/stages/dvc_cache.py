@@ -9,12 +9,11 @@ from pathlib import Path
 
 from snaketune.errors import UserError
 from snaketune.stages import dvc_file, stamps
-from snaketune.stages.files import LOGS, STATE, discard, read_json
+from snaketune.stages.files import LOGS, discard, read_json
 from snaketune.stages.graph import Stage
 from snaketune.stages.plan import Plan
+from snaketune.stages.store import UNCOMMITTED
 
-UNCOMMITTED = STATE / "uncommitted"
-"""Exists from the start of a run until DVC has its results, so that a killed run's are committed by the next."""
 LOG = LOGS / "dvc.log"
 
 

@@ -7,6 +7,7 @@ The last, `close`, always runs too: it pushes, which DVC must never take for don
 
 import io
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ FINGERPRINTS = STATE / "fingerprints"
 GUARD, LAST = "plan", "close"
 HEADER = "# snaketune rewrites the stages that call `snaketune run`, from config/config.yaml. Your own are kept.\n"
 CURVES = "training loss"
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def in_use() -> bool:
@@ -42,7 +44,7 @@ def stored(plan: Plan) -> list[Stage]:
 
 def read(file: Path = FILE) -> dict[str, Any]:
     try:
-        found = yaml.load(file.read_bytes() if file.exists() else "", getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        found = yaml.load(file.read_bytes() if file.exists() else "", LOADER)
     except yaml.YAMLError as error:
         raise UserError(f"{file}: not valid YAML: {first_line(error)}. Mend it, or `git checkout {file}`.") from None
     if not isinstance(found, dict | None):
@@ -63,10 +65,24 @@ def users_outputs() -> list[str]:
 
 
 def order() -> dict[str, list[str]]:
-    """Which of our stages waits for which result. DVC goes by what it read at its start."""
+    """Which of our stages waits for which result, or for a file that is gone. DVC goes by what it read at its start."""
     document, made = read(), (f"{RESULTS}/", *users_outputs())
     deps = {name: document["stages"][name].get("deps", []) for name in own_stages(document) if name != LAST}
-    return {name: sorted(dep for dep in each if dep.startswith(made)) for name, each in deps.items()}
+    return {
+        name: sorted(dep for dep in each if dep.startswith(made) or not Path(dep).exists())
+        for name, each in deps.items()
+    }
+
+
+def notices() -> list[str]:
+    """DVC reads the config for `params diff` and `exp show`, and fails on what YAML 1.1 takes for a date."""
+    events = yaml.parse(DEFAULT_CONFIG.read_bytes(), LOADER) if in_use() and DEFAULT_CONFIG.exists() else ()
+    with suppress(yaml.YAMLError):  # the run had another config
+        for event in (each for each in events if isinstance(each, yaml.ScalarEvent) and not each.style):
+            if event.start_mark and re.fullmatch(r"\d{4}-\d\d-\d\d([ T]\d+:\d\d:\d\d.*)?", event.value):
+                place = f"{DEFAULT_CONFIG}:{event.start_mark.line + 1}"
+                return [f"{place}: `dvc exp show` cannot read {event.value}. Put quotes round each date."]
+    return []
 
 
 def _fingerprint(stage: Stage) -> Path:

@@ -6,6 +6,7 @@ They are listed in the stage's work folder as they load, by whichever process lo
 import json
 import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from snaketune.stages import hashes
 LISTING = "imported.jsonl"
 VARIABLE = "SNAKETUNE_IMPORTED"
 USERS_MODULE = "snaketune_user_"
-INSTALLED = (sys.prefix, sys.base_prefix, Path(__file__).parents[1])
+INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), Path(__file__).parents[1])
 
 _seen: set[str] = set()
 
@@ -60,7 +61,11 @@ def _note(event: str, arguments: tuple[Any, ...]) -> None:
     if event != "exec" or VARIABLE not in os.environ:
         return
     file = Path(name := getattr(arguments[0], "co_filename", "")).absolute()
-    if any(file.is_relative_to(each) for each in INSTALLED) or "site-packages" in file.parts or not file.is_file():
+    if (
+        any(file.is_relative_to(each) for each in INSTALLED)
+        or {"site-packages", "dist-packages"} & {*file.parts}
+        or not file.is_file()
+    ):
         return
     callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
     if any(caller.startswith(USERS_MODULE) for caller in callers):

@@ -8,6 +8,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from snaketune.config.references import user_function
 from snaketune.errors import UserError, nearest
 from snaketune.stages.files import LOGS, RESULTS, files_under
 
+OWN_FILES = ("config", "dvc.yaml", "dvc.lock", "snaketune.lock")
 WEIGHT_ENDINGS = (".safetensors", ".bin")
 
 
@@ -55,10 +57,20 @@ def option_texts(options: Any, but: str = "") -> Iterator[str]:
         yield options
 
 
+def _data_at(text: str) -> list[Path]:
+    """Without what a run itself writes, which a glob would take in by chance."""
+    found, own = [] if text.startswith("/*") else _found(text), {LOGS.name, RESULTS.name, *OWN_FILES}
+    if any(path in (LOGS, Path("config")) or RESULTS.resolve().is_relative_to(path.resolve()) for path in found):
+        return []
+    return [path for path in found if path.parts[0] not in own or Path(text).parts[0] == path.parts[0]]
+
+
 def names_data(text: str) -> bool:
-    """Whether it is a file, folder or glob of the user's, and not one that takes in what a run itself writes."""
-    found, written = [] if text.startswith("/*") else _found(text), (LOGS, Path("config"))
-    return bool(found) and not any(p in written or RESULTS.resolve().is_relative_to(p.resolve()) for p in found)
+    return bool(_data_at(text))
+
+
+def option_files(text: str) -> list[Path]:
+    return [file for path in _data_at(text) for file in source_files(str(path))]
 
 
 def option_paths(options: Any) -> Iterator[str]:
@@ -69,6 +81,8 @@ def option_paths(options: Any) -> Iterator[str]:
 def covers(text: str, path: Path) -> bool:
     """Whether a file, folder or glob of the config reaches `path` or something in it, if that existed."""
     named, path = Path(os.path.abspath(os.path.expanduser(text))), Path(os.path.abspath(path))
+    if "**" in text:  # which Path.match takes for one level
+        return any(fnmatchcase(str(path), each) for each in (str(named), str(named).replace("**/", "")))
     return path.is_relative_to(named) or named.is_relative_to(path) or path.match(str(named))
 
 

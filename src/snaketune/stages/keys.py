@@ -89,11 +89,12 @@ class Keys:
         """The `keys` of a built-in metric are words."""
         keyed = set(inputs.option_paths(options))
         for text in inputs.option_texts({**options, "keys": None} if built_in else options):
-            found.paths.setdefault(text, [])
+            if "/" in text or "." in text:  # a user's rule may be about to make it
+                found.paths.setdefault(text, [])
             if text in keyed:
                 found.inputs |= self.files(found, at, text)
             elif inputs.names_data(text):
-                files = self.files(found, at, text)
+                files = self.files(found, at, text, inputs.option_files)
                 home = Path.home().as_posix() if text.startswith("~") else ""
                 found.watched[text] = hashes.of_value({path.removeprefix(home): each for path, each in files.items()})
 

@@ -66,6 +66,7 @@ def _whole_stamp(stage: Stage, earlier: str) -> stamps.Stamp | None:
 
 def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
     """Looks for a result of this work: in place, displaced, under another name, or in DVC's cache."""
+    now = record.read(stage.kind)
     if stamps.serving(stage.result, identity) and not stamps.mislabelled(stage.result, identity):
         say("current: nothing that it depends on has changed")
     elif found := store.Shelf().find(stage, identity):
@@ -75,15 +76,16 @@ def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
         return False
     elif any(
         dvc_cache.restore(Stage(stage.kind, name), key, scratch) and stamps.serving(scratch, identity)
-        for name, key in record.read(stage.kind).items()
+        for name, key in now.items()
         if key == identity.key
     ):
         say("restored from DVC's cache")
         stamps.relabel(scratch, identity)
         store.install(stage, identity.key, scratch)
-    elif record.committed(stage.kind).get(stage.name) == record.read(stage.kind).get(stage.name) == identity.key:
+    elif names := [name for name, key in record.committed(stage.kind).items() if key == identity.key == now.get(name)]:
+        pull = "`dvc pull`" if stage.name in names else f"`git checkout dvc.yaml` and `dvc pull`, as '{names[0]}'"
         raise UserError(
-            f"git records this model as trained, but {stage.result} is missing or damaged. Fetch it with `dvc pull`, "
+            f"git records this model as trained, but {stage.result} is missing or damaged. Fetch it with {pull}, "
             f"or train it anew with `snakemake -R {stage.rule}`."
         )
     else:

@@ -12,7 +12,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from snaketune.errors import UserError
+from snaketune.errors import Interrupted, UserError
 from snaketune.stages import stamps
 from snaketune.stages.files import RESULTS, STATE, discard, flush
 from snaketune.stages.graph import Stage
@@ -21,6 +21,8 @@ from snaketune.stages.keys import Identity
 WORK = STATE / "work"
 KEPT = STATE / "displaced"
 CHECKPOINTS = STATE / "checkpoints"
+UNCOMMITTED = STATE / "uncommitted"
+"""Exists from a result's arrival until DVC has it, so that the next run commits what a killed one left."""
 KEEP_CHECKPOINTS = "keep-checkpoints"
 """A file in a work folder: once the run is done, its checkpoints move to CHECKPOINTS."""
 
@@ -46,18 +48,26 @@ class Shelf:
         self._kinds: dict[str, dict[str, list[Path]]] = {}
 
     def find(self, stage: Stage, identity: Identity) -> Path | None:
-        """A folder that holds this stage's work, its own before any other."""
+        """A folder that holds this stage's work: its own before any other, and then the one that was made last."""
         if identity.unknown or not stage.does.returns:
             return None
         if stage.kind not in self._kinds:
             self._kinds[stage.kind] = defaultdict(list)
-            for folder in sorted([*RESULTS.glob(pattern(stage)), *KEPT.glob(f"{pattern(stage)}/*")]):
+            for folder in sorted([*RESULTS.glob(pattern(stage)), *KEPT.glob(f"{pattern(stage)}/*")], key=_age):
                 stamp = {} if folder.name.startswith(".") else stamps.read(folder) or {}
                 for key in filter(None, (stamp.get("key"), stamp.get("nameless"))):
                     self._kinds[stage.kind][key].append(folder)
-        found = [folder for key in (identity.key, identity.nameless) for folder in self._kinds[stage.kind][key]]
-        own = [stage.result, *(KEPT / stage.id).glob("*")] if found else []
+        found = [folder for key in (identity.nameless, identity.key) for folder in self._kinds[stage.kind][key]]
+        own = [stage.result, *sorted((KEPT / stage.id).glob("*"), key=_age)] if found else []
         return next((f for f in own + (found if stage.does.any_name else []) if stamps.serving(f, identity)), None)
+
+
+def _age(folder: Path) -> int:
+    """A forced run leaves two results of one work, and the user has rejected the older."""
+    try:
+        return -(folder / stamps.NAME).stat().st_mtime_ns
+    except OSError:
+        return 0
 
 
 def owner(folder: Path) -> str:
@@ -78,7 +88,10 @@ def take(stage: Stage, identity: Identity, found: Path, scratch: Path) -> None:
                 os.link(found / name, scratch / name)
                 continue
         shutil.copyfile(found / name, scratch / name)
+    if not stamps.serving(scratch, identity):
+        raise Interrupted(f"{found} was replaced while it was being taken. Run the same command again.")
     stamps.relabel(scratch, identity)
+    os.utime(scratch / stamps.NAME, ns=(-_age(found), -_age(found)))
     flush(scratch)
     install(stage, identity.key, scratch)
 
@@ -97,6 +110,7 @@ def _free_place(stage: Stage, key: str) -> Path:
 def bring_back(stage: Stage, key: str) -> None:
     """The folder's time becomes that of its arrival, which users' rules go by."""
     stage.result.parent.mkdir(parents=True, exist_ok=True)
+    UNCOMMITTED.touch()
     try:
         if stage.result.exists():
             stage.result.rename(_free_place(stage, (stamps.read(stage.result) or {}).get("key", "unstamped")))

@@ -20,7 +20,9 @@ def summary(plan: Plan) -> str:
         if stages := [s for s in plan.stages.values() if s.kind == name and plan.verdicts[s.id].current]:
             findings += kind.summary(stages)
             paths += [f"{name.capitalize() + ':':10}{first_few([str(s.result) for s in stages])}"] * kind.listed
-    return "\n".join(["", *findings, *(f"notice: {notice}" for notice in plan.notices), *paths, ""])
+    return "\n".join(
+        ["", *findings, *(f"notice: {notice}" for notice in plan.notices + dvc_file.notices()), *paths, ""]
+    )
 
 
 def require_released(plan: Plan, among: Container[str] | None = None) -> None:

@@ -106,6 +106,8 @@ class Driver:
 
     def known(self, stage_id: str) -> Stage:
         if (stage := self.stages.get(stage_id.removeprefix("results/").rstrip("/"))) is None:
+            if self.run:
+                self.run.broken = not self.run.started
             sys.exit(f"error: result(): there is no stage '{stage_id}'. {nearest(stage_id, self.stages)}")
         return stage
 

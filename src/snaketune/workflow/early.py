@@ -7,8 +7,7 @@ from pathlib import Path
 
 from snaketune import workflow
 from snaketune.errors import UserError
-from snaketune.stages import dvc_cache, locks, pins, runner
-from snaketune.stages.files import write_text
+from snaketune.stages import locks, pins, runner
 from snaketune.stages.plan import Plan
 from snaketune.terminal import say
 from snaketune.workflow import work
@@ -38,7 +37,6 @@ def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[P
                 continue
             say(f"building {stage.id}")
             with locks.hold_workspace(), redirect_stderr(StringIO()):
-                write_text(dvc_cache.UNCOMMITTED, "")
                 runner.run(plan.config, stage, work.do)
         except UserError as error:
             errors[stage.id] = str(error)

@@ -6,6 +6,7 @@ has its result's time and hash, so that a user's rule which reads it reruns when
 """
 
 import os
+import time
 import uuid
 from pathlib import Path
 
@@ -26,19 +27,21 @@ def of(folder: Path, stage_id: str) -> Path:
 def match(folder: Path, plan: Plan) -> None:
     _write(folder / START.name, uuid.uuid4().hex, STARTED)  # Snakemake ignores the time of a file that is the same
     times: dict[str, int] = {}
+    now = time.time_ns()
     for stage in plan.stages.values():
         own = stage.result.stat().st_mtime_ns if stage.result.exists() else CURRENT
         needs = [*stage.needs, *filter(None, [plan.twins.get(stage.id)])]
-        times[stage.id] = max(CURRENT, own, *map(times.__getitem__, needs))
+        read = (file.stat().st_mtime_ns for files in plan.verdicts[stage.id].identity.paths.values() for file in files)
+        times[stage.id] = min(now, max(CURRENT, own, *read, *map(times.__getitem__, needs)))
         content = hashes.of_value((stamps.read(stage.result) or {}).get("files", own))
         _write(of(folder, stage.id), content, times[stage.id] if plan.verdicts[stage.id].current else STALE)
         _write(of(folder, stage.id).with_suffix(".ready"), "", times[stage.id])
 
 
-def _write(file: Path, content: str, time: int) -> None:
+def _write(file: Path, content: str, when: int) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(content)
-    os.utime(file, ns=(time, time))
+    os.utime(file, ns=(when, when))
 
 
 compat.keep_names(globals())
