@@ -26,6 +26,7 @@ from speed import shape
 from snaketune import workflow
 from snaketune.errors import first_line
 from snaketune.models import fast_paths, hardware
+from snaketune.stages.lineage import Lineage
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory, run
@@ -59,9 +60,10 @@ def scheduled(name: str) -> tuple[Any, Schedule]:
 
 def ours(name: str, clock: Any) -> dict[str, Any]:
     config, schedule = scheduled(name)
-    estimates = [memory.of_run(config, name, schedule.rows, hardware.detect())]
+    model = Lineage.of(config, name)
+    estimates = [memory.of_run(model, schedule.rows, hardware.detect())]
     with tempfile.TemporaryDirectory() as work:
-        trainer = run.prepared(config, name, schedule, estimates, Path(work), None)
+        trainer = run.prepared(model, schedule, estimates, Path(work), None)
         trainer.add_callback(clock)
         trainer.train()
     return {

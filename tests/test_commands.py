@@ -1,5 +1,6 @@
 import errno
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -116,6 +117,10 @@ def test_hub_inputs_are_pinned_and_then_need_no_network(workspace, hub):
     hub.requests.clear()
     assert "Nothing to be done" in workspace.snakemake(**hub.variables())
     assert not hub.requests
+    shutil.rmtree(".snaketune/hub")  # as in a clone, where a new model must download the base of a current one
+    workspace.config["models"]["more"] = model({"max_steps": 1}, base="me/tiny")
+    said = workspace.write().snakemake("-n")
+    assert ["fetch_me--tiny" in said, "train_more" in said, "report" in said] == [True] * 3
 
 
 @pytest.mark.slow

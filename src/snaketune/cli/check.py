@@ -32,15 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
+    as_json = getattr(options, "json", False)
     try:
         plan = workflow.plan(options.configfile)
     except UserError as error:
-        if options.json:
+        if as_json:
             print(json.dumps({"errors": {"config": str(error)}}, indent=2))
         raise
     plan, errors = early.build(options.configfile, plan, early.stages(plan))
     found = _findings(plan, options.gpu_gb, errors)
-    print(json.dumps(found, indent=2) if options.json else "\n".join(_in_words(found)))
+    print(json.dumps(found, indent=2) if as_json else "\n".join(_in_words(found)))
     early.raise_all(errors)
 
 

@@ -19,7 +19,7 @@ from snaketune.stages import hashes
 LISTING = "imported.jsonl"
 VARIABLE = "SNAKETUNE_IMPORTED"
 USERS_MODULE = "snaketune_user_"
-INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), Path(__file__).parents[1])
+INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
 
 _seen: set[str] = set()
 

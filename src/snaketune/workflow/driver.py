@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 
 import psutil
 from snakemake.common.configfile import load_configfile
-from snakemake.io import ancient
 
 from snaketune import workflow as workflows
 from snaketune.config import DEFAULT_CONFIG, Config
@@ -97,8 +96,11 @@ class Driver:
 
     def inputs(self, stage: Stage) -> list[Any]:
         """A download that another stage needs must not make a current one look stale."""
-        needs = [self.stages[need] for need in (*stage.needs, self.twins.get(stage.id)) if need]
-        earlier = [self.done(need) if need.does.version else ancient(self.done(need)) for need in needs]
+        stale = {need for need in (stage.id, *stage.needs) if not self.run or not self.run.plan.verdicts[need].current}
+        needs = [
+            need for need in stage.needs if stage.id in stale or need not in stale or self.stages[need].does.version
+        ]
+        earlier: list[Any] = [self.done(self.stages[need]) for need in (*needs, self.twins.get(stage.id)) if need]
         if self.run and (paths := self.run.plan.verdicts[stage.id].identity.paths):
             made = self.run.outputs_for  # asked once every rule is known
             earlier.append(lambda wildcards: [file for named in paths for file in made(named, paths[named])])
@@ -140,10 +142,10 @@ class Driver:
         return {name: value for name, value in found.items() if value}
 
     def _if_it_works(self, stage: Stage, value: Any, wildcards: Any) -> Any:
-        """Snakemake asks again once a job's inputs are there. One whose result is at hand waits for no card."""
-        if not self.run or stage.id in self.run.forced:
+        """Snakemake asks again once a job's inputs are there, and in the job. A result at hand needs no card."""
+        if stage.id in (self.run.forced if self.run else frozen.Frozen.load().forced):
             return value
-        if not self.run.started:
+        if self.run and not self.run.started:
             return None if self.run.plan.verdicts[stage.id].kept else value
         hashes.read_again()
         with suppress(UserError):  # the job will say it

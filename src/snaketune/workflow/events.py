@@ -38,7 +38,7 @@ class Run(logging.Filter):
         logger.addFilter(self)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        event, real = getattr(record, "event", None), self.workflow.execution_settings and not self.workflow.dryrun
+        event, real = getattr(record, "event", None), not self.workflow.output_settings.dryrun
         try:
             with plainly():
                 if event == "workflow_started":
@@ -75,7 +75,7 @@ class Run(logging.Filter):
         # The kernel's lock on the workspace stands for Snakemake's, which a kill would leave behind.
         self.workflow.execution_settings.lock = False
         self.workflow.dag_settings.force_incomplete = True
-        if self.workflow.dryrun:
+        if self.workflow.output_settings.dryrun:
             return
         if self.busy:
             raise self.busy
