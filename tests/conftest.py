@@ -14,7 +14,7 @@ from snaketune.training.stepwise import Stepwise
 
 torch.set_num_threads(1)
 
-LONG = ("test_staleness", "test_slurm", "test_simulated_cards", "test_interruptions", "test_submit")
+LONG = ("test_slurm", "test_simulated_cards", "test_interruptions", "test_submit")
 
 
 def pytest_collection_modifyitems(items):

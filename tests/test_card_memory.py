@@ -10,17 +10,13 @@ from test_simulated_cards import simulated
 SCRIPT = Path(__file__).parents[1] / "benchmarks" / "card_memory.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("card", "case"),
     [
-        ("H100", "replies"),
-        pytest.param("H100", "full", marks=pytest.mark.slow),
-        pytest.param("T4", "small-card", marks=pytest.mark.slow),
-        pytest.param("H100", "8B-lora", marks=pytest.mark.slow),
-        pytest.param("H100", "8B-qlora", marks=pytest.mark.slow),
-        pytest.param("A100", "8B-qlora", marks=pytest.mark.slow),
-        pytest.param("H100", "short", marks=pytest.mark.slow),
-        pytest.param("H100", "padded", marks=pytest.mark.slow),
+        *(("H100", case) for case in ("replies", "full", "8B-lora", "8B-qlora", "short", "padded")),
+        ("T4", "small-card"),
+        ("A100", "8B-qlora"),
     ],
 )
 def test_the_estimate_is_never_low_and_at_most_15_percent_high(workspace, simulator, card, case):

@@ -148,6 +148,7 @@ def test_a_model_that_is_not_trained_here_is_scored_by_a_users_metric(workspace)
     assert not Path("results/models").exists()
 
 
+@pytest.mark.slow
 def test_a_local_task_of_the_harness_is_run_paired_and_gated(workspace):
     tiny.write_rows(Path("chat.jsonl"), [{"prompt": f"red {n}", "completion": "yes"} for n in range(30)])
     tiny.write_rows(Path("tasks/rows.jsonl"), [{"question": f"red {n}", "right": 1} for n in range(30, 60)])

@@ -19,7 +19,7 @@ def simulated(simulator, card):
     ("card", "tests"),
     [
         ("H100", ["card", "test_generation.py"]),
-        ("H100", ON_AN_H100),
+        pytest.param("H100", ON_AN_H100, marks=pytest.mark.slow),
         ("T4", ["card"]),
         pytest.param("A100", ["card"], marks=pytest.mark.slow),
         pytest.param("T4", ["test_generation.py", *ON_AN_H100], marks=pytest.mark.slow),

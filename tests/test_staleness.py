@@ -30,6 +30,7 @@ def edit_keeping_size_and_mtime(path, old, new):
     assert path.stat().st_size == status.st_size
 
 
+@pytest.mark.slow
 def test_the_matrix_of_changes_through_both_engines(tmp_path):
     ws = Workspace(tmp_path)
     ws.run("snaketune", "init", "ws")
