@@ -19,6 +19,7 @@ MAX_VALUES = 500_000
 MAX_DEPTH = 32
 MAX_MERGES = 100
 MAX_DIGITS = 100
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 Key = tuple[str | int, ...]
 Problem = tuple[Key, str]
@@ -51,7 +52,7 @@ class Document:
             if path.stat().st_size > MAX_BYTES:
                 raise UserError(f"{path}: a config may hold {MAX_BYTES:,} bytes at most. Keep data in its own file.")
             self.texts[path] = path.read_bytes()
-            node = yaml.compose(self.texts[path], getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            node = yaml.compose(self.texts[path], LOADER)
         except OSError as error:
             raise UserError(f"{path}: {error.strerror}. Run this in a workspace: `snaketune init DIR`.") from None
         except yaml.MarkedYAMLError as error:

@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from snaketune.config import DEFAULT_CONFIG
+from snaketune.config.document import LOADER
 from snaketune.errors import UserError, first_line
 from snaketune.stages import hashes, imports, stamps
 from snaketune.stages.files import RESULTS, STATE, write_text
@@ -25,7 +26,6 @@ FINGERPRINTS = STATE / "fingerprints"
 GUARD, LAST = "plan", "close"
 HEADER = "# snaketune rewrites the stages that call `snaketune run`, from config/config.yaml. Your own are kept.\n"
 CURVES = "training loss"
-LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def in_use() -> bool:

@@ -90,7 +90,7 @@ class Plan:
         needs = [self.verdicts[need] for need in stage.needs if self.stages[need].does.version]
         if withheld := next((need.withheld for need in needs if need.withheld), None):
             return Verdict(identity, withheld=withheld)
-        if (stamp := stamps.serving(stage.result, identity)) and not stamps.mislabelled(stage.result, identity):
+        if stamp := stamps.current(stage.result, identity):
             self._stamps[stage.id] = stamp
             if stamp["version"] < stamps.VERSIONS[stage.kind]:
                 self._older.append(stage.id)

@@ -67,7 +67,7 @@ def _whole_stamp(stage: Stage, earlier: str) -> stamps.Stamp | None:
 def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
     """Looks for a result of this work: in place, displaced, under another name, or in DVC's cache."""
     now = record.read(stage.kind)
-    if stamps.serving(stage.result, identity) and not stamps.mislabelled(stage.result, identity):
+    if stamps.current(stage.result, identity):
         say("current: nothing that it depends on has changed")
     elif found := store.Shelf().find(stage, identity):
         say(plan.how_found(stage, identity, found))

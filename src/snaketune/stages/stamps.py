@@ -88,6 +88,12 @@ def serving(folder: Path, identity: Identity) -> Stamp | None:
     return stamp if stamp and is_of(stamp, identity) and not damage(folder, stamp) else None
 
 
+def current(folder: Path, identity: Identity) -> Stamp | None:
+    """The same, if its labels are right too, so that nothing is left to do."""
+    stamp = serving(folder, identity)
+    return stamp if stamp and not mislabelled(folder, identity) else None
+
+
 def mislabelled(folder: Path, identity: Identity) -> dict[str, Any]:
     """The files whose labels are out of date, each as it should be."""
     found = {name: read_json(folder / name) for name in identity.labels if (folder / name).exists()}

@@ -115,8 +115,9 @@ class Driver:
 
     def folder(self, stage_id: str) -> str:
         """Until the stage is current, Snakemake is sent to the checkpoint that waits for it."""
-        self.checkpoint.get(stage=self.known(stage_id).id)
-        return str(self.known(stage_id).result)
+        stage = self.known(stage_id)
+        self.checkpoint.get(stage=stage.id)
+        return str(stage.result)
 
     def reason(self, stage: Stage) -> str:
         verdict = self.run and self.run.plan.verdicts[stage.id]

@@ -15,7 +15,7 @@ from snakemake.logging import logger
 
 from snaketune.errors import UserError
 from snaketune.stages import dvc_cache, hashes, inputs, locks, signals
-from snaketune.stages.files import discard, write_text
+from snaketune.stages.files import discard
 from snaketune.stages.graph import Stage
 from snaketune.stages.plan import Plan
 from snaketune.workflow import cards, closing, failures, frozen, job, markers, preflight
@@ -105,7 +105,7 @@ class Run(logging.Filter):
         preflight.require(self.plan.config, running)
         signals.STOP_ALL.unlink(missing_ok=True)
         if running:
-            write_text(dvc_cache.UNCOMMITTED, "")
+            dvc_cache.UNCOMMITTED.touch()
         self.forced = {self.by_rule[rule.name].id for rule in dag.forcerules if rule.name in self.by_rule}
         frozen.Frozen(
             config=self.plan.config.model_dump(mode="json", exclude_unset=True),
