@@ -1,6 +1,8 @@
 """The ways to train: TRL's settings for each, and the shapes of row that it takes."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+MethodName = Literal["sft", "dpo", "kto", "reward", "grpo"]
 
 
 class Method(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from snaketune.config import training
+from snaketune.config.methods import MethodName
 from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import Reward, RewardSum
 from snaketune.config.section import Name, Names, Number, Positive, Section, listed, reject
@@ -27,8 +28,10 @@ class Model(Section):
     """The model to start from: a Hub `NAME[@REV]` or a folder, holding a whole model or a LoRA adapter."""
     parent: str | None = None
     """A model of this config to continue, in place of `base`."""
-    method: Literal["sft", "dpo", "kto", "reward", "grpo"] = "sft"
+    method: MethodName = "sft"
     """How to train."""
+    teacher: str | None = None
+    """For `distill`: the model of this config whose token probabilities are learnt."""
     data: dict[str, Annotated[Number, Field(gt=0)] | None] = Field(default={}, min_length=1)
     """A dataset, a list, or `{name: weight}` for their shares of an epoch. A `base` with none is only evaluated."""
     replay: dict[str, Annotated[Number, Field(gt=0, lt=1)]] = {}
@@ -155,8 +158,12 @@ class Model(Section):
         return self
 
     def _suits_its_method(self) -> None:
-        if self.method != "sft" and self.train_on != "replies":
-            reject([(("train_on",), f"applies to sft, not to {self.method}. Remove it.")])
+        if self.method not in ("sft", "distill") and self.train_on != "replies":
+            reject([(("train_on",), f"applies to sft and distill, not to {self.method}. Remove it.")])
+        if self.teacher and self.method != "distill":
+            reject([(("teacher",), "only `method: distill` has a teacher. Set that, or remove this.")])
+        if self.method == "distill" and not self.teacher:
+            reject([(("teacher",), "is required for `method: distill`. Name a model of this config.")])
         if self.method == "kto" and self.setting("loss_type") == "kto" and self.batch < 2:
             reject([(("train",), "KTO compares the rows of a step, so it needs two or more. Raise the batch size.")])
         if self.method != "grpo":

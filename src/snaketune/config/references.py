@@ -75,6 +75,12 @@ class _Check:
                 yield from _refer((*at, key), data, "dataset", self.names["datasets"])
         if model.parent is not None:
             yield from self._trained((*at, "parent"), model.parent, "Give this model the same `base` instead.")
+        if model.teacher is not None:
+            yield from _refer((*at, "teacher"), model.teacher, "model", self.names["models"])
+            if self.config.is_reward_model(model.teacher):
+                yield (*at, "teacher"), "a reward model has no token probabilities. Name a language model."
+            elif _needs(self.config, model.teacher, name):
+                yield (*at, "teacher"), f"'{model.teacher}' is itself trained from '{name}'. Name another model."
         if model.template_file and not Path(model.template_file).is_file():
             yield from _refer((*at, "template"), model.template_file, "template or file", [*TEMPLATES, PLAIN_TEMPLATE])
         for index, reward in enumerate(model.rewards):
@@ -177,12 +183,13 @@ def _whole(config: Config, name: str) -> bool:
 
 
 def _needs(config: Config, name: str, other: str) -> bool:
-    """Whether a model waits for another, as its parent or its reward model, however indirectly."""
+    """Whether a model waits for another, as its parent, teacher or reward model, however indirectly."""
     found, waiting = set(), [name]
     while waiting:
         if (current := waiting.pop()) in config.models and current not in found:
             found.add(current)
-            waiting += [config.models[current].parent or "", *(each.name for each in config.models[current].rewards)]
+            model = config.models[current]
+            waiting += [model.parent or "", model.teacher or "", *(each.name for each in model.rewards)]
     return other in found
 
 

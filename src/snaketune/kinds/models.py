@@ -41,6 +41,8 @@ class Models(Kind):
         if training.steered_by_test_loss(spec.train):
             keys.made(found, "the test tokens", rows, "test.*")
         start(keys, found, stage.name)
+        if spec.teacher:
+            asked(keys, found, "the teacher", spec.teacher)
         earlier, rewards = dict(found.earlier), []
         for index, reward in enumerate(spec.rewards):
             at, use = ("models", stage.name, "rewards", index), {"weight": reward.weight} | reward.changed("options")
@@ -96,7 +98,7 @@ def to_load(graph: Graph, name: str) -> list[str]:
     """What a stage that loads this model waits for."""
     model = graph.config.models[name]
     if model.data and f"models/{name}" not in graph.stages:
-        others = filter(None, [*graph.config.reward_models(name), model.parent])
+        others = filter(None, [*graph.config.reward_models(name), model.parent, model.teacher])
         earlier = [need for each in others for need in to_load(graph, each)]
         graph.add("models", name, [tokens.of(graph, name), *earlier, *fetch.of_base(graph, name)], model.resources)
     return [*([f"models/{name}"] if model.data else []), *fetch.of_base(graph, name)]
@@ -109,6 +111,17 @@ def weights(keys: Keys, found: Identity, part: str, name: str, labels: bool = Fa
         found.earlier[part] = hashes.of_value([stamp["key"], {f: files[f] for f in files if f not in NOT_WEIGHTS}])
     else:
         found.unknown.append(f"models/{name}")
+
+
+def asked(keys: Keys, found: Identity, part: str, name: str) -> None:
+    """A model that the stage only reads, whether it is trained here or not."""
+    if (spec := keys.config.models[name]).data:
+        weights(keys, found, part, name)
+        return
+    own = Identity(unknown=found.unknown, paths=found.paths, missing=found.missing)
+    tokens.template(keys, own, name)
+    tokens.base(keys, own, name, weights=True)
+    found.earlier[part] = hashes.of_value([own.inputs, spec.changed("template", "template_options")])
 
 
 def start(keys: Keys, found: Identity, name: str) -> None:

@@ -27,6 +27,7 @@ class Lineage:
     tokens: Path
     folder: Path
     datasets: dict[str, Path]
+    teacher: "Lineage | None" = None
 
     @classmethod
     def of(cls, config: Config, name: str) -> "Lineage":
@@ -44,6 +45,7 @@ class Lineage:
             RESULTS / config.tokens_of(name),
             RESULTS / "models" / name,
             {data: RESULTS / "datasets" / data for data in spec.datasets},
+            cls.of(config, spec.teacher) if spec.teacher else None,
         )
 
     @property
