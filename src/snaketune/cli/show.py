@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model")
     parser.add_argument("--rows", "-n", type=int, default=3, help="how many (default: 3)")
     parser.add_argument("--first", type=int, default=1, metavar="ROW", help="the row to start from (default: 1)")
-    parser.add_argument("--split", choices=("train", "test"), default="train")
+    parser.add_argument("--split", choices=("train", "validation", "test"), default="train")
     parser.add_argument("--configfile", type=Path, action="append", default=[], help="in place of config/config.yaml")
 
 

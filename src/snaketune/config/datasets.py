@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -19,6 +20,7 @@ COLUMNS = (
 )
 LIKE_A_PATH = re.compile(r"[^\n]*\.(txt|md|prompt)|[\w.~-]*(/[\w.-]+)+\.\w+", re.IGNORECASE | re.ASCII)
 MAX_EPISODES = 10_000_000
+DEFAULT_TEST_SHARE = 0.1
 
 
 class Source(Section):
@@ -26,8 +28,10 @@ class Source(Section):
     """Files, globs, folders or `hf://datasets/...` names."""
     test: Names = []
     """Held-out rows, given in the same way."""
+    validation: Names = []
+    """Held-out rows by which training stops and models are chosen."""
 
-    @field_validator("train", "test")
+    @field_validator("train", "test", "validation")
     @classmethod
     def _supported(cls, sources: list[str]) -> list[str]:
         for source in sources:
@@ -43,6 +47,10 @@ class Split(Section):
     """A column. Rows with the same value stay on one side, and count as one unit in intervals."""
     seed: Count | None = None
     """Fixes this split, whatever the top-level `seed` is."""
+    validation: Number | None = Field(default=None, ge=0, lt=1)
+    """A further share, by which training stops and models are chosen. It moves no test row. Default: the source's."""
+    drop_leaks: bool = False
+    """Remove, and count, training rows whose prompt is that of a held-out row."""
 
 
 class Episodes(Section):
@@ -52,6 +60,8 @@ class Episodes(Section):
     """Further episodes to hold out. Default: a quarter as many."""
     seed: Count | None = None
     """Episode i comes from `reset(seed + i)`. Default: the top-level `seed`."""
+    validation: Count = 0
+    """Episodes after the test ones, by which training stops and models are chosen."""
 
     @property
     def held_out(self) -> int:
@@ -137,7 +147,14 @@ class Dataset(Section):
 
     @property
     def hub_refs(self) -> list[HubRef]:
-        return [ref for source in self.source.train + self.source.test if (ref := hub_dataset(source, self.subset))]
+        return [ref for _, side in self.source for source in side if (ref := hub_dataset(source, self.subset))]
+
+    @property
+    def lacks_validation(self) -> bool:
+        """As far as the config tells: a Hub dataset or a folder may bring its own."""
+        if self.source.validation or self.split.validation or self.episodes.validation:
+            return False
+        return self.split.validation == 0 or all(Path(each).is_file() for each in self.source.train)
 
     @property
     def files(self) -> dict[str, str]:
@@ -155,7 +172,7 @@ class Dataset(Section):
             reading = self.changed("source", "format", "encoding", "sheet", "subset", "columns", "builder", "split")
             reading |= self.changed("where", "tools")
             reject([((key,), "does not go with `environment`. Remove it; see `episodes`.") for key in reading])
-            if self.episodes.train + self.episodes.held_out > MAX_EPISODES:
+            if self.episodes.train + self.episodes.held_out + self.episodes.validation > MAX_EPISODES:
                 reject([(("episodes",), f"{MAX_EPISODES:,} is the most. Ask for fewer.")])
             return self
         if not self.source.train:
@@ -166,6 +183,11 @@ class Dataset(Section):
             reject([(("options",), "these are a builder's arguments. Add `builder:`, or remove them.")])
         if self.source.test and self.split.test is not None:
             reject([(("split", "test"), "`source.test` already gives the test rows. Remove one of the two.")])
-        if self.subset and not any(map(hub_dataset, self.source.train + self.source.test)):
+        if self.source.validation and self.split.validation is not None:
+            reject([(("split", "validation"), "`source.validation` already gives these rows. Remove one of the two.")])
+        test = 0 if self.source.test else DEFAULT_TEST_SHARE if self.split.test is None else self.split.test
+        if test + (self.split.validation or 0) > 1:
+            reject([(("split", "validation"), f"with a test share of {test:g} it is more than all rows. Lower it.")])
+        if self.subset and not self.hub_refs:
             reject([(("subset",), "applies to hf://datasets/ sources only. Remove it.")])
         return self

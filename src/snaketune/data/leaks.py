@@ -9,6 +9,7 @@ import string
 from collections import Counter
 from collections.abc import Iterable
 from hashlib import blake2b
+from itertools import compress
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -37,6 +38,22 @@ def trained_prompts(folder: Path) -> np.ndarray:
     return np.fromfile(folder / "train.prompts", dtype="<u8")
 
 
+def held_out_prompts(folder: Path, sides: Iterable[str]) -> set[int]:
+    return {prompt_digest(row) for side in sides for row in read_rows(folder / f"{side}.jsonl")}
+
+
+def remove(folder: Path, sides: Iterable[str]) -> int:
+    """Takes the training rows out whose prompt is exactly one of these sides', and says how many they were."""
+    trained = trained_prompts(folder)
+    kept = ~np.isin(trained, np.array(list(held_out_prompts(folder, sides)), dtype="<u8"))
+    for file in (folder / "train.jsonl", folder / "train.places"):
+        with file.open("rb") as lines, (draft := folder / "kept").open("wb") as others:
+            others.writelines(compress(lines, kept))
+        draft.replace(file)
+    trained[kept].tofile(folder / "train.prompts")
+    return int((~kept).sum())
+
+
 def _asked(row: Row) -> str:
     return row.get("text") or "\n".join(m["content"] for m in before_last_reply(row) if m["role"] == "user")
 
@@ -50,10 +67,10 @@ def _overlap(ours: set[int], theirs: set[int]) -> float:
     return 2 * len(ours & theirs) / (len(ours) + len(theirs))
 
 
-def find(folder: Path) -> dict[str, Any]:
-    """Counts and examples. Lines are those of test.jsonl and train.jsonl. Time is linear in the rows."""
+def find(folder: Path, side: str = "test") -> dict[str, Any]:
+    """Counts and examples. Lines are those of the side's file and of train.jsonl. Time is linear in the rows."""
     asked, digests = [], []
-    for row in read_rows(folder / "test.jsonl"):
+    for row in read_rows(folder / f"{side}.jsonl"):
         asked.append(_asked(row))
         digests.append(prompt_digest(row))
     trained = trained_prompts(folder)

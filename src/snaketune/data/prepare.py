@@ -1,4 +1,4 @@
-"""The dataset stage: sources in; train.jsonl, test.jsonl and summary.json out. Rows stream through."""
+"""The dataset stage: sources in; a JSONL file for each side, and summary.json, out. Rows stream through."""
 
 import json
 from collections import Counter
@@ -41,20 +41,23 @@ def prepare(
     notes: list[str] = []
     tally: Counter[str] = Counter()
     shapes: Counter[str] = Counter()
-    features: dict[str, set[str]] = {side: set() for side in SIDES}
-    seen: dict[str, set[int]] = {side: set() for side in SIDES}
     faults = Faults(out / "skipped.jsonl")
     files = sources.find(dataset, notes.append)
     share = splits.DEFAULT_TEST_SHARE if dataset.split.test is None else dataset.split.test
+    shares = 0 if given or files["test"] else share, dataset.split.validation or 0
+    validates = shares[1] or files["validation"] or "validation" in (given or ())
+    sides = (*SIDES, "validation") if validates else SIDES
+    features: dict[str, set[str]] = {side: set() for side in sides}
+    seen: dict[str, set[int]] = {side: set() for side in sides}
     group_by = dataset.split.group_by or (builder and builder.group_by)
     selection, additions, spare = Selection(name, dataset.where), Additions(name, dataset), SpareColumns()
     with ExitStack() as stack:
         outputs = {
             side: [stack.enter_context((out / f"{side}.{kind}").open("wb")) for kind in ("jsonl", "places")]
-            for side in SIDES
+            for side in sides
         }
         prompts = stack.enter_context((out / "train.prompts").open("wb"))
-        for given_side in SIDES:
+        for given_side in sides:
             read = given[given_side] if given else _read(files[given_side], dataset, notes)
             for place, row, fault in _rows(selection.of(read), dataset, builder, additions, tally):
                 if isinstance(fault, LeftOut):
@@ -74,7 +77,7 @@ def prepare(
                     if not shapes and faults.causes[UNKNOWN_SHAPE] >= GIVE_UP_AFTER:
                         break
                     continue
-                side = given_side if given or files["test"] else SIDES[splits.held_out(identity, seed, share)]
+                side = splits.side_of(identity, seed, *shares) if given_side == "train" else given_side
                 if dataset.deduplicate:
                     if content in seen[side]:
                         tally["duplicates"] += 1
@@ -103,14 +106,20 @@ def prepare(
     notes += [f"left out by the builder{by_cause}"] if unused else []
     notes[:0] = additions.notes() + spare.notes()
     tally["read"] += selection.left_out
+    if validates and not tally["validation"]:
+        raise UserError(f"datasets.{name}: no row is a validation row. Raise `split.validation`, or remove it.")
+    leaked = leaks.remove(out, sides[1:]) if dataset.split.drop_leaks else 0
+    tally["train"] -= leaked
     summary = {
-        **{key: tally[key] for key in ("read", "train", "test", "duplicates", "left_out_by_builder")},
+        **{key: tally[key] for key in ("read", *sides, "duplicates", "left_out_by_builder")},
+        **({"leaks_removed": leaked} if dataset.split.drop_leaks else {}),
         **({"left_out_by_where": selection.left_out} if dataset.where else {}),
         "skipped": faults.causes.total(),
         "skipped_by_cause": dict(faults.causes),
         "shapes": dict(shapes),
         "features": {side: sorted(found) for side, found in features.items()},
         "leaks": leaks.find(out),
+        **({"validation_leaks": leaks.find(out, "validation")} if validates else {}),
         "notes": notes[:50],
     }
     write_json(out / "summary.json", summary)
@@ -123,17 +132,19 @@ def describe(summary: dict[str, Any]) -> list[str]:
         "left_out_by_where": "left out by `where`",
         "duplicates": "duplicates removed",
         "left_out_by_builder": "left out by the builder",
+        "leaks_removed": "training rows removed for having a held-out prompt",
         "skipped": "bad rows skipped (see skipped.jsonl)",
     }
-    counts = [f"{count(summary['read'], 'row')} read: {summary['train']:,} train, {summary['test']:,} test"]
-    lines = [", ".join(counts + [f"{summary[key]:,} {words}" for key, words in removed.items() if summary.get(key)])]
-    if (found := summary["leaks"])["examples"]:
-        first = found["examples"][0]
-        lines.append(
-            f"warning: test prompts leak: {found['exact']:,} are in training too, and {found['near']:,} nearly "
-            f"(first: test.jsonl:{first['test_line']} and train.jsonl:{first['train_line']}). "
-            "`split.group_by` keeps related rows on one side."
-        )
+    sides = [f"{summary[side]:,} {side}" for side in ("train", "validation", "test") if side in summary]
+    others = [f"{summary[key]:,} {words}" for key, words in removed.items() if summary.get(key)]
+    lines = [f"{count(summary['read'], 'row')} read: {', '.join(sides + others)}"]
+    for side, found in (("test", summary["leaks"]), ("validation", summary.get("validation_leaks"))):
+        for first in found["examples"][:1] if found else ():
+            lines.append(
+                f"warning: {side} prompts leak: {found['exact']:,} are in training too, and {found['near']:,} nearly "
+                f"(first: {side}.jsonl:{first['test_line']} and train.jsonl:{first['train_line']}). "
+                "`split.group_by` keeps related rows on one side, and `split.drop_leaks` removes exact repeats."
+            )
     return lines + summary["notes"]
 
 

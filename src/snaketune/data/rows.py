@@ -20,10 +20,14 @@ def placed_rows(folder: Path, split: str) -> Iterator[tuple[str, Row]]:
         yield from zip(map(str.rstrip, places), read_rows(folder / f"{split}.jsonl"), strict=True)
 
 
-def require_test_rows(evaluation: str, folder: Path) -> None:
-    if not json.loads((folder / "summary.json").read_bytes())["test"]:
+def held_out_sides(folder: Path) -> list[str]:
+    return [side for side in ("test", "validation") if (folder / f"{side}.jsonl").exists()]
+
+
+def require_test_rows(evaluation: str, folder: Path, side: str = "test") -> None:
+    if not json.loads((folder / "summary.json").read_bytes()).get(side):
         raise UserError(
-            f"evals.{evaluation}: '{folder.name}' has no test rows. Raise its `split.test`, or give `source.test`."
+            f"evals.{evaluation}: '{folder.name}' has no {side} rows. Raise its `split.{side}`, or give `source.{side}`."
         )
 
 

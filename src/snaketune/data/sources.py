@@ -25,18 +25,23 @@ class File(NamedTuple):
 
 
 def find(dataset: Dataset, note: tables.Note) -> dict[str, list[File]]:
-    """The files of each split. `test` is empty if rows are still to be held out."""
-    found: dict[str, list[File]] = {"train": [], "test": []}
-    for side, sources in (("train", dataset.source.train), ("test", dataset.source.test)):
+    """The files of each split. `test` and `validation` are empty if rows are still to be held out."""
+    found: dict[str, list[File]] = {"train": [], "test": [], "validation": []}
+    for side, sources in dataset.source:
         for source in sources:
             splits = _splits(source, dataset)
-            held_out = next((name for name in HELD_OUT if name in splits), None)
+            held_out = next((name for name in HELD_OUT[side == "validation" :] if name in splits), None)
             main = next(iter(splits)) if len(splits) == 1 else "train" if side == "train" else held_out
             if main is None or main not in splits:
                 raise UserError(f"{source}: has the splits {', '.join(splits)}. Name one, as in {source}/SPLIT.")
             found[side] += splits.pop(main)
+            given = dataset.source.validation or dataset.split.validation is not None
             if held_out in splits and not dataset.source.test and dataset.split.test is None:
-                found["test"] += splits.pop(held_out)
+                found["test"] += splits.pop(held_out) if held_out == "test" or not dataset.source.validation else []
+            # Where the test rows are named apart, a split that is left over may be those very rows.
+            own = next((name for name in HELD_OUT[1:] if name in splits), None)
+            if own and side == "train" and not given and not dataset.source.test:
+                found["validation"] += splits.pop(own)
             if splits:
                 note(f"{source}: the splits {', '.join(splits)} are not used")
     return found

@@ -5,11 +5,10 @@ import json
 from collections.abc import Iterable
 from hashlib import blake2b
 
+from snaketune.config.datasets import DEFAULT_TEST_SHARE as DEFAULT_TEST_SHARE
 from snaketune.data.records import Row, cell
 from snaketune.data.shapes import CONTENT, shape_of
 from snaketune.errors import BadRow, nearest
-
-DEFAULT_TEST_SHARE = 0.1
 
 _canonical = json.JSONEncoder(sort_keys=True, default=str).encode
 
@@ -39,4 +38,14 @@ def sample(rows: Iterable[tuple[str, Row]], limit: int, seed: int) -> list[tuple
 
 
 def held_out(identity: int | str, seed: int, share: float) -> bool:
-    return int.from_bytes(blake2b(f"{seed}:{identity}".encode(), digest_size=8).digest()) < share * 2**64
+    return _drawn(identity, seed) < share * 2**64
+
+
+def side_of(identity: int | str, seed: int, test: float, validation: float) -> str:
+    """The two shares are taken from opposite ends, so neither moves a row of the other."""
+    drawn = _drawn(identity, seed)
+    return "test" if drawn < test * 2**64 else "validation" if 2**64 - drawn <= validation * 2**64 else "train"
+
+
+def _drawn(identity: int | str, seed: int) -> int:
+    return int.from_bytes(blake2b(f"{seed}:{identity}".encode(), digest_size=8).digest())

@@ -46,7 +46,8 @@ class Datasets(Kind):
             ]
 
         contents = {key: content(key, file) for key, file in dataset.files.items()}
-        contents["source"] = [[content("source", each) for each in side] for _, side in dataset.source]
+        sides = [side for name, side in dataset.source if side or name != "validation"]
+        contents["source"] = [[content("source", each) for each in side] for side in sides]
         found.nameless = hashes.of_value([found.settings | contents, others])
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
@@ -69,9 +70,10 @@ def _splitting(dataset: Dataset, split: dict[str, Any], seed: int) -> dict[str, 
         del split["test"]
     if dataset.environment:
         episodes = dataset.episodes
-        drawn = {"train": episodes.train, "test": episodes.held_out, "seed": seed} | episodes.changed("seed")
+        drawn = {"train": episodes.train, "test": episodes.held_out, "seed": seed}
+        drawn |= episodes.changed("seed", "validation")
         return {"environment": dataset.environment, "episodes": drawn, "split": split}
-    if not dataset.source.test and dataset.split.test not in (0, 1):
+    if dataset.split.validation or (not dataset.source.test and dataset.split.test not in (0, 1)):
         split.setdefault("seed", seed)
     return {"split": split}
 

@@ -68,7 +68,11 @@ def records(dataset: Dataset, seed: int) -> dict[str, Iterable[Record]]:
                 yield Record(f"{name}:seed {each}", {}, fault)
 
     first = seed if count.seed is None else count.seed
-    return {"train": side(first, count.train), "test": side(first + count.train, count.held_out)}
+    found: dict[str, Iterable[Record]] = {"train": side(first, count.train)}
+    found["test"] = side(first + count.train, count.held_out)
+    if count.validation:
+        found["validation"] = side(first + count.train + count.held_out, count.validation)
+    return found
 
 
 def score(prediction: Prediction, part: str) -> Any:

@@ -81,11 +81,12 @@ def tokenize(
         "notes": notes,
     }
     faults = Faults(out / "left_out.jsonl")
-    for split in ("train", "test"):
-        features = {feature for found in summaries.values() for feature in found["features"][split]}
+    validates = any("validation" in found for folder, found in summaries.items() if folder.name in model.data)
+    for split in ("train", "test", "validation")[: 2 + validates]:
+        features = {feature for found in summaries.values() for feature in found["features"].get(split, ())}
         tokenizer.chat_template = templates.covering(tokenizer, tokenizer.chat_template, features, [])
         encoder = Encoder(tokenizer, max_length, model.train_on, reserved)
-        total = sum(found[split] for folder, found in summaries.items() if folder.name in model.data)
+        total = sum(found.get(split, 0) for folder, found in summaries.items() if folder.name in model.data)
         summary[split] = _write_split(name, model, encoder, datasets, split, total, seed, faults, out)
         if split == "train":
             summary |= _token_facts(model, encoder, new, "tools" in features, out, notes)
@@ -144,6 +145,7 @@ def _write_split(
     progress = Progress(f"tokenizing {split} rows", total)
     counts = {"cut": 0, "too_long": 0, "skipped": 0}
     datasets = {folder: skip for folder, skip in datasets.items() if split == "train" or folder.name in model.data}
+    datasets = {folder: skip for folder, skip in datasets.items() if (folder / f"{split}.jsonl").exists()}
     kept = dict.fromkeys((folder.name for folder in datasets), 0)
     with RowWriter(out, split) as writer:
         for folder, may_skip in datasets.items():
@@ -218,7 +220,7 @@ def describe(summary: dict[str, Any]) -> list[str]:
     ]
     if len(train["rows_per_epoch"]) > 1:
         lines.append("an epoch holds " + ", ".join(f"{n:,} rows of {d}" for d, n in train["rows_per_epoch"].items()))
-    for split in ("train", "test"):
+    for split in (split for split in ("train", "validation", "test") if split in summary):
         if cut := summary[split]["cut"]:
             lines.append(f"{count(cut, f'{split} row')} cut to fit {summary['max_length']:,} tokens; no reply is cut")
         for key, words in (("too_long", f"too long for {summary['max_length']:,} tokens"), ("skipped", "bad")):
