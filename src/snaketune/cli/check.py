@@ -14,8 +14,8 @@ from typing import Any
 
 from snaketune import workflow
 from snaketune.config.models import Model
-from snaketune.data.rows import require_test_rows
 from snaketune.errors import UserError
+from snaketune.evaluation import turns
 from snaketune.stages.files import RESULTS, read_json
 from snaketune.stages.lineage import Lineage
 from snaketune.stages.plan import Plan
@@ -73,7 +73,7 @@ def _findings(plan: Plan, card_gb: float | None, errors: dict[str, str]) -> dict
     for name, spec in config.evals.items():
         with noted(f"evals/{name}"):
             if spec.data in datasets:
-                require_test_rows(name, RESULTS / "datasets" / spec.data)
+                turns.checked(name, spec, RESULTS / "datasets" / spec.data, config.seed)
     with noted("before training"):
         preflight.require(config, plan.stale, write_access=False)
     return {
@@ -101,7 +101,7 @@ def _training(model: Lineage, card_gb: float | None) -> tuple[dict[str, Any], li
 
     from snaketune.models import forward, hardware
     from snaketune.tokens.order import Schedule
-    from snaketune.tokens.store import TokenRows
+    from snaketune.tokens.store import TokenRows, held_out
     from snaketune.training import memory, settings, summaries
 
     spec, folder = model.spec, model.tokens
@@ -112,7 +112,7 @@ def _training(model: Lineage, card_gb: float | None) -> tuple[dict[str, Any], li
     schedule = Schedule(TokenRows(folder, "train"), spec, model.seed)
     estimate = memory.of_run(model, schedule.rows, device)
     with tempfile.TemporaryDirectory() as scratch:
-        settings.for_trl(model, Path(scratch), len(TokenRows(folder, "test")), use_cpu=True, fp16=False)
+        settings.for_trl(model, Path(scratch), len(held_out(folder)), use_cpu=True, fp16=False)
     first = min(schedule.steps, schedule.steps_per_epoch)
     steps = [_units(spec, schedule, step) for step in np.unique(np.linspace(0, first - 1, SAMPLED_STEPS).astype(int))]
     size = estimate.padded_rows or estimate.tokens_per_pass

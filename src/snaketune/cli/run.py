@@ -61,7 +61,7 @@ def _plan_for_dvc(stages: dict[str, graph.Stage]) -> None:
 
 def _close_for_dvc() -> None:
     for stage in (plan := workflow.plan()).stale:
-        if stage.does.version and not stage.does.in_dvc:
+        if stage.does.wanted and not stage.does.in_dvc:
             job.run(plan.config, stage, force=False)
     plan = workflow.plan()
     print(closing.summary(plan), file=terminal.current())

@@ -40,6 +40,8 @@ def main(options: argparse.Namespace) -> None:
     plan, errors = early.build(options.configfile, plan, [plan.config.tokens_of(options.model)])
     early.raise_all(errors)
     folder = RESULTS / plan.config.tokens_of(options.model)
+    if not (folder / f"{options.split}.ids").exists():
+        raise UserError(f"there are no {options.split} rows. Give the dataset a `split.{options.split}`.")
     rows = TokenRows(folder, options.split)
     if not 1 <= options.first <= len(rows) or options.rows < 1:
         raise UserError(f"there are {len(rows):,} {options.split} rows. Give --first and --rows from 1 to that.")

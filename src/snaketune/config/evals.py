@@ -11,6 +11,41 @@ from snaketune.config.section import Free, Names, Number, Positive, Section, rej
 ROLES = ("proposer", "verifier", "large")
 BENCHMARK_OPTIONS = ("include_path", "num_fewshot", "apply_chat_template", "batch_size")
 
+Turns = Literal["last", "all"] | None
+
+
+class EarlyStopping(Section):
+    metric: str = "loss"
+    """The method's own `loss`, or any metric that an eval can have."""
+    patience: Positive = 3
+    """Checks in a row without a better value, after which training stops."""
+    every: Positive | None = None
+    """Steps between checks. Default: as `train.eval_strategy` says, or a tenth of the run, and an epoch at most."""
+    min_delta: Number = Field(default=0, ge=0)
+    """How much better a value must be to count."""
+    lower_is_better: bool = False
+    """For a metric of your own that counts faults."""
+    limit: Positive | None = None
+    """As for an eval."""
+    turns: Turns = None
+    """As for an eval."""
+    max_new_tokens: Positive | None = None
+    """As for an eval."""
+    options: dict[str, Free] = {}
+    """As for an eval."""
+    timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0)
+    """As for an eval."""
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        unused = self.changed("limit", "turns", "max_new_tokens", "options", "timeout") if self.metric == "loss" else {}
+        reject([((key,), "has no effect on `loss`, which covers every validation row. Remove it.") for key in unused])
+        return self
+
+    def as_eval(self, data: str) -> "Eval":
+        shared = self.model_dump(include={"limit", "turns", "max_new_tokens", "options", "timeout"})
+        return Eval(data=data, metrics=[self.metric], **shared)
+
 
 class Cascade(Section):
     proposer: str
@@ -31,7 +66,11 @@ class Cascade(Section):
 
 class Eval(Section):
     data: str | None = None
-    """The dataset whose test rows are scored."""
+    """The dataset whose held-out rows are scored."""
+    split: Literal["test", "validation"] = "test"
+    """Which of them. A gate reads test rows only."""
+    turns: Turns = None
+    """Which replies of a conversation are scored. Default: all for a metric of calls, and else the last."""
     benchmarks: Names = []
     """Tasks of lm-evaluation-harness, in place of `data` and `metrics`."""
     models: Names = []
@@ -58,7 +97,7 @@ class Eval(Section):
         if not self.data and not self.benchmarks:
             reject([(("data",), "is required, unless the eval has `benchmarks`. Add it.")])
         if self.benchmarks:
-            others = self.changed("data", "metrics", "max_new_tokens", "timeout", "cascade")
+            others = self.changed("data", "split", "turns", "metrics", "max_new_tokens", "timeout", "cascade")
             reject([((key,), "does not go with `benchmarks`. Move it to an eval of its own.") for key in others])
         if self.cascade and not self.cascade_metric:
             reject([(("metrics",), "a cascade needs label_accuracy or exact_match. Add one.")])

@@ -1,4 +1,4 @@
-"""Short forms that stand for models: a `matrix:`, and a Hub name or folder among an eval's models.
+"""Short forms that stand for models: a `matrix:`, and a Hub name or folder among an eval's models or in a gate.
 
 They are written out in the document, so that the schema and every stage see ordinary models.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.config import training
-from snaketune.config.document import MAX_VALUES, Document, Problem
+from snaketune.config.document import MAX_VALUES, Document, Key, Problem
 from snaketune.config.library_table import stored
 from snaketune.config.models import Model
 from snaketune.config.section import listed
@@ -53,7 +53,13 @@ def expand(document: Document) -> list[Problem]:
             if isinstance(entry, dict) and entry.get(key) is not None:
                 entry[key] = [each for given in listed(entry[key]) for each in sweeps.get(str(given), [given])]
                 if section == "evals":
-                    entry[key] = [_outside(document, name, given, expanded) for given in as_text(entry[key])]
+                    entry[key] = [
+                        _outside(document, (section, name, key), given, expanded) for given in as_text(entry[key])
+                    ]
+    for name, release in sections.get("releases", {}).items():
+        for gate in listed(release.get("require")) if isinstance(release, dict) else ():
+            if isinstance(gate, dict) and gate.get("against") is not None:
+                gate["against"] = _outside(document, ("releases", name), as_text(gate["against"]), expanded)
     if expanded and isinstance(document.values.get("models"), dict | None):
         document.values["models"] = expanded
     return problems
@@ -108,14 +114,14 @@ def _part(key: tuple[str, ...], value: Any) -> str:
     return f"{key[-1]}-{_word(spell(as_text(value) if is_name else value))}"
 
 
-def _outside(document: Document, evaluation: str, given: Any, models: dict[str, Any]) -> Any:
+def _outside(document: Document, at: Key, given: Any, models: dict[str, Any]) -> Any:
     """A model that is not trained here gets a name that can be a folder's."""
     if not isinstance(given, str) or given in models or not ("/" in given or Path(given, "config.json").is_file()):
         return given
     name, entry = _word(given.replace("/", "--"))[-90:].lstrip("._-"), {"base": given}
     while models.setdefault(name, entry) != entry:
         name += "_"
-    document.places["models", name] = document.places[("evals", evaluation, "models")]
+    document.places["models", name] = document.places[at]
     return name
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from snaketune.config import training
+from snaketune.config.evals import EarlyStopping
 from snaketune.config.methods import MethodName
 from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import Reward, RewardSum
@@ -42,6 +43,8 @@ class Model(Section):
     """Hold the frozen weights in 4 bits (QLoRA)."""
     train: dict[str, Any] = {}
     """TRL's settings for the method, such as those of `SFTConfig`."""
+    early_stopping: EarlyStopping | None = None
+    """Stops once a metric no longer improves on the validation rows, and keeps the best step."""
     rewards: list[Reward] = []
     """What GRPO raises: their weighted sum."""
     reward_sum: RewardSum | None = None
@@ -115,7 +118,7 @@ class Model(Section):
             raise ValueError(f"names {twice[0]} twice. Remove one.")
         return tokens
 
-    @field_validator("lora", mode="before")
+    @field_validator("lora", "early_stopping", mode="before")
     @classmethod
     def _switch(cls, lora: Any) -> Any:
         return ({} if lora else None) if isinstance(lora, bool) else lora
@@ -150,6 +153,7 @@ class Model(Section):
         ):
             reject([(("stochastic_rounding",), "needs bf16, and does not go with FSDP. Remove it, or those settings.")])
         self._suits_its_method()
+        self._can_stop_early()
         for name in ("group_size", "tokens_per_pass"):
             if not self.share_prefixes and getattr(self, name):
                 reject([((name,), "has no effect with `share_prefixes: false`. Remove one of the two.")])
@@ -183,6 +187,35 @@ class Model(Section):
             reject([(("resources", "strategy"), "GRPO generates from whole weights. Use ddp, with `lora` if need be.")])
         if self.setting("use_vllm") and self.rows_per_step % max(1, self.resources.gpu):
             reject([(("resources", "gpu"), f"with vLLM it must divide the {self.rows_per_step} prompts of a step.")])
+
+    def _can_stop_early(self) -> None:
+        if not (stopping := self.early_stopping):
+            return
+        twice = [key for key in ("load_best_model_at_end", "metric_for_best_model") if key in self.train]
+        reject([(("train", key), "`early_stopping` already keeps the best step. Remove this.") for key in twice])
+        at = ("early_stopping", "metric")
+        if self.method == "grpo" and stopping.metric == "loss":
+            reject([(at, "GRPO has no loss on held-out rows. Name one of its rewards.")])
+        if self.resources.strategy == "fsdp" and stopping.metric != "loss":
+            reject([(at, "under FSDP only `loss` can be measured during training. Use that, or ddp.")])
+
+    @property
+    def checks_every(self) -> float | str | None:
+        """For `early_stopping`: a number of steps, a share of the run, `epoch`, or None for the default."""
+        strategy = self.train.get("eval_strategy")
+        by_steps = self.setting("eval_steps") or self.setting("logging_steps")
+        return (self.early_stopping and self.early_stopping.every) or (by_steps if strategy == "steps" else strategy)
+
+    @property
+    def scorers(self) -> list[str]:
+        """Its rewards, and the metric that stops it."""
+        stopping = [self.early_stopping.metric] if self.early_stopping else []
+        return list(dict.fromkeys([*(reward.name for reward in self.rewards), *stopping]))
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether held-out rows decide which weights come out."""
+        return bool(self.early_stopping) or training.steered_by_test_loss(self.train)
 
     def setting(self, name: str) -> Any:
         """A `train:` setting, or its default."""

@@ -27,6 +27,8 @@ class Catalog:
     metrics: dict[str, Collection[str]]
     rewards: Collection[str]
     """The metrics that judge a generated reply."""
+    faults: Collection[str] = ()
+    """The metrics of which lower is better."""
 
 
 def user_function(name: str) -> tuple[Path, str] | None:
@@ -89,16 +91,28 @@ class _Check:
             for option in () if user_function(reward.name) else reward.options:
                 known = self.catalog.metrics.get(reward.name, ())
                 yield from _refer((*key_of, "options", option), option, f"{reward.name} option", known)
+            if reward.name in self.catalog.faults and reward.weight > 0:
+                yield (*key_of, "name"), f"{reward.name} counts faults, which this would reward. Give a weight below 0."
             if self.config.is_reward_model(reward.name) and _needs(self.config, reward.name, name):
                 yield (*key_of, "name"), f"'{reward.name}' is itself trained from '{name}'. Give it another start."
+        if stopping := model.early_stopping:
+            key_of, metric, known = (*at, "early_stopping"), stopping.metric, self.catalog.metrics
+            yield from self._scorer((*key_of, "metric"), metric, "metric", known, list(model.data))
+            for option in () if user_function(metric) else stopping.options:
+                yield from _refer((*key_of, "options", option), option, f"{metric} option", known.get(metric, ()))
+            if model.method == "reward" and metric not in PAIR_METRICS:
+                yield (*key_of, "metric"), f"a reward model writes nothing. Use one of {', '.join(PAIR_METRICS)}."
+            elif self.config.is_reward_model(metric) and _needs(self.config, metric, name):
+                yield (*key_of, "metric"), f"'{metric}' is itself trained from '{name}'. Give it another start."
         yield from _lineage_problems(self.config, name)
 
     def evals(self, name: str, at: Key) -> Iterator[Problem]:
         spec, config = self.config.evals[name], self.config
         if spec.data:
             yield from _refer((*at, "data"), spec.data, "dataset", self.names["datasets"])
-        if spec.data in config.datasets and config.datasets[spec.data].split.test == 0:
-            yield (*at, "data"), f"'{spec.data}' has no test rows. Raise its `split.test` above 0."
+        dataset = config.datasets.get(spec.data or "")
+        if dataset and (dataset.split.test == 0 if spec.split == "test" else dataset.lacks_validation):
+            yield (*at, "data"), f"'{spec.data}' has no {spec.split} rows. Raise its `split.{spec.split}` above 0."
         for index, scored in enumerate(spec.models):
             yield from _refer((*at, "models", index), scored, "model", self.names["models"])
             if config.is_reward_model(scored) and not config.suits_reward_models(name):
@@ -133,6 +147,8 @@ class _Check:
                 scored = config.models_of(reader.eval)
                 for model in [model for model in release.model if model in config.models and model not in scored][:1]:
                     yield (*key, "eval"), f"'{reader.eval}' does not score '{model}'. Add it to that eval's `models`."
+        for index, gate in enumerate(release.require):
+            yield from self._gate((*at, "require", index), gate, release.model)
         others = [other for other, entry in config.releases.items() if entry.hub and release.hub and other < name]
         for other in others:
             if release.hub and getattr(config.releases[other].hub, "repo", "").lower() == release.hub.repo.lower():
@@ -145,6 +161,18 @@ class _Check:
                 yield (*at, "adapter"), f"'{model}' has no adapter. Remove this, or give it `lora:`."
             elif release.hub and owner and (config.models[owner].parent or not hub_model(config.base_of(model))):
                 yield (*at, "adapter"), "the weights below it are not on the Hub, so nobody could load it. Remove this."
+
+    def _gate(self, at: Key, gate: Gate, released: list[str]) -> Iterator[Problem]:
+        config = self.config
+        if gate.eval in config.evals and config.evals[gate.eval].split != "test":
+            yield (*at, "eval"), f"'{gate.eval}' scores validation rows, by which models are chosen. Gate on test rows."
+        if gate.against is None:
+            return
+        yield from _refer((*at, "against"), gate.against, "model", self.names["models"])
+        if released == [gate.against]:
+            yield (*at, "against"), "is the model that is released. Name another, or remove this."
+        elif config.is_reward_model(gate.against) != config.is_reward_model(released[0]):
+            yield (*at, "against"), "a reward model's scores do not compare with a language model's. Name another."
 
     def _trained(self, key: Key, name: str, fix: str) -> Iterator[Problem]:
         yield from _refer(key, name, "model", self.names["models"])
@@ -189,7 +217,7 @@ def _needs(config: Config, name: str, other: str) -> bool:
         if (current := waiting.pop()) in config.models and current not in found:
             found.add(current)
             model = config.models[current]
-            waiting += [model.parent or "", model.teacher or "", *(each.name for each in model.rewards)]
+            waiting += [model.parent or "", model.teacher or "", *model.scorers]
     return other in found
 
 

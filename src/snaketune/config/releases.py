@@ -22,11 +22,15 @@ class Gate(Section):
     """The highest value that passes."""
     max_regression: Number | None = None
     """How much worse than the model's start it may be, in the metric's own units. Below 0 it must be better."""
+    against: str | None = None
+    """A model to compare with in place of the start, by a paired test on the same rows."""
 
     @model_validator(mode="after")
     def _can_fail_and_pass(self) -> Self:
         if self.min is None and self.max is None and self.max_regression is None:
             reject([((), "needs `min`, `max` or `max_regression`, or it could never fail.")])
+        if self.against and self.max_regression is None:
+            reject([(("against",), "needs `max_regression`: how much worse than that model it may be. Add it.")])
         if self.min is not None and self.max is not None and self.min > self.max:
             reject([(("min",), "is above `max`, so no model could pass. Swap them.")])
         return self
@@ -36,7 +40,7 @@ class Best(Section):
     eval: str
     """The eval that compares the models."""
     metric: str
-    """One of its metrics. The best value wins; of equal ones, the first."""
+    """One of its metrics. The best value on the validation rows, if there are any, wins; of equal ones, the first."""
 
 
 class Hub(Section):

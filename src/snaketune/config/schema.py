@@ -63,11 +63,19 @@ class Config(Section):
     def evals_of(self, model: str) -> list[str]:
         return [name for name in self.evals if model in self._scored[name]]
 
+    def rivals(self, evaluation: str) -> list[str]:
+        """The models that gates on this eval compare with. It scores them, whether it lists them or not."""
+        gates = (gate for release in self.releases.values() for gate in release.require if gate.eval == evaluation)
+        return list(dict.fromkeys(gate.against for gate in gates if gate.against))
+
+    def chooses_by(self, evaluation: str) -> bool:
+        return any(release.best and release.best.eval == evaluation for release in self.releases.values())
+
     def is_reward_model(self, name: str) -> bool:
         return name in self.models and self.models[name].method == "reward"
 
     def reward_models(self, name: str) -> list[str]:
-        return [reward.name for reward in self.models[name].rewards if self.is_reward_model(reward.name)]
+        return list(filter(self.is_reward_model, self.models[name].scorers))
 
     def suits_reward_models(self, evaluation: str) -> bool:
         spec = self.evals[evaluation]
@@ -100,5 +108,5 @@ class Config(Section):
             else:
                 pairs = self.suits_reward_models(name) and spec.metrics != ["loss"]
                 models = spec.models or [model for model in self.models if pairs or not self.is_reward_model(model)]
-            found[name] = dict.fromkeys(models)
+            found[name] = dict.fromkeys([*models, *(each for each in self.rivals(name) if each in self.models)])
         return found

@@ -138,8 +138,8 @@ def describe(summary: dict[str, Any]) -> list[str]:
     sides = [f"{summary[side]:,} {side}" for side in ("train", "validation", "test") if side in summary]
     others = [f"{summary[key]:,} {words}" for key, words in removed.items() if summary.get(key)]
     lines = [f"{count(summary['read'], 'row')} read: {', '.join(sides + others)}"]
-    for side, found in (("test", summary["leaks"]), ("validation", summary.get("validation_leaks"))):
-        for first in found["examples"][:1] if found else ():
+    for side, found in (("test", summary["leaks"]), ("validation", summary.get("validation_leaks", {}))):
+        for first in found.get("examples", [])[:1]:
             lines.append(
                 f"warning: {side} prompts leak: {found['exact']:,} are in training too, and {found['near']:,} nearly "
                 f"(first: {side}.jsonl:{first['test_line']} and train.jsonl:{first['train_line']}). "

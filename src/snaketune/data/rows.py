@@ -8,6 +8,8 @@ from snaketune.data.messages import Message, is_trained
 from snaketune.data.records import Row
 from snaketune.errors import UserError
 
+VALIDATION = "validation"
+
 
 def read_rows(file: Path) -> Iterator[Row]:
     with file.open(encoding="utf-8", newline="\n") as lines:
@@ -21,14 +23,13 @@ def placed_rows(folder: Path, split: str) -> Iterator[tuple[str, Row]]:
 
 
 def held_out_sides(folder: Path) -> list[str]:
-    return [side for side in ("test", "validation") if (folder / f"{side}.jsonl").exists()]
+    return [side for side in ("test", VALIDATION) if (folder / f"{side}.jsonl").exists()]
 
 
 def require_test_rows(evaluation: str, folder: Path, side: str = "test") -> None:
     if not json.loads((folder / "summary.json").read_bytes()).get(side):
-        raise UserError(
-            f"evals.{evaluation}: '{folder.name}' has no {side} rows. Raise its `split.{side}`, or give `source.{side}`."
-        )
+        fix = f"Raise its `split.{side}`, or give `source.{side}`"
+        raise UserError(f"evals.{evaluation}: '{folder.name}' has no {side} rows. {fix}.")
 
 
 def last_reply(messages: list[Message]) -> int:

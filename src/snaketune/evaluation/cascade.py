@@ -29,7 +29,7 @@ def evaluate(name: str, spec: Eval, folders: list[Path], verifier: Lineage, opti
     assert cascade
     metric, field = spec.cascade_metric, "label" if spec.cascade_metric == "label_accuracy" else "reply"
     everyone = list(zip(*(read_rows(folder / "predictions.jsonl") for folder in folders), strict=True))
-    rows = [pair for pair in everyone if not any(isinstance(entry["scores"][metric], str) for entry in pair)]
+    rows = [pair for pair in everyone if not any(isinstance(entry["scores"].get(metric, ""), str) for entry in pair)]
     if not rows:
         raise UserError(f"evals.{name}.cascade: no row was scored for both models. Give them one `max_length`.")
     proposals = [(e["prompt"], e["text" if field == "reply" and "tool_calls" in e else field]) for e, _ in rows]

@@ -1,15 +1,18 @@
 """The test rows of an evaluation, as the tokens that training would have made of them."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from snaketune.data import splits
+import numpy as np
+
 from snaketune.data.faults import Faults
 from snaketune.data.records import Row
-from snaketune.data.rows import last_reply, placed_rows
+from snaketune.data.rows import last_reply
 from snaketune.data.shapes import as_conversation
-from snaketune.errors import BadRow
+from snaketune.errors import BadRow, UserError
+from snaketune.evaluation.turns import Turn, needs_of
+from snaketune.evaluation.turns import chosen as chosen
 from snaketune.tasks.metric import Prediction
 from snaketune.tokens import methods
 from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder
@@ -27,11 +30,14 @@ class Case:
     reference: list[int] = field(default_factory=list)
     left_out: str = ""
     """The name under which a row that cannot be scored is counted."""
+    turn: Turn | None = None
+    """Without one, it is a whole row that every metric is about."""
 
+    def is_for(self, metric: str) -> bool:
+        return self.turn is None or metric in self.turn.metrics
 
-def chosen(folder: Path, limit: int | None, seed: int) -> list[tuple[str, Row]]:
-    rows = placed_rows(folder, "test")
-    return list(rows) if limit is None else splits.sample(rows, limit, seed)
+    def needs(self, part: str) -> bool:
+        return self.turn is None or part in map(needs_of, self.turn.metrics)
 
 
 def reference_of(row: Row, encoder: Encoder) -> tuple[str, list[int]]:
@@ -71,6 +77,33 @@ def prepare(
     if refused.causes:
         raise refused.stop("Mend them, or set `skip_bad_rows: true` on the dataset to count them apart.")
     return cases
+
+
+def of_turns(turns: list[Turn], encoder: Encoder, may_skip: bool, scores: bool, out: Path) -> list[Case]:
+    needs = {needs_of(metric) for turn in turns for metric in turn.metrics}
+    cases = prepare([(turn.place, turn.row) for turn in turns], encoder, needs, may_skip, scores, out)
+    return [replace(case, turn=turn) for case, turn in zip(cases, turns, strict=True)]
+
+
+def sample(cases: list[Case]) -> list[Tokens]:
+    """Sequences to try the shared prefixes on. None if no case is for a model."""
+    usable = [case for case in cases if not case.left_out]
+    prompts = [Tokens(np.array(case.prompt), np.zeros(0)) for case in usable if case.prompt][:2]
+    others = (case.sequences or [side for side, _ in case.sides[:1]] for case in usable)
+    return prompts or next(filter(None, others), [])
+
+
+def labels(turns: Iterable[Turn], encoder: Encoder, may_skip: bool, most: int) -> dict[str, list[int]]:
+    """The rows' distinct replies, up to one more than `most`."""
+    found: dict[str, list[int]] = {}
+    for place, row, *_, metrics in turns:
+        if "messages" in row and "label" in map(needs_of, metrics) and len(found) <= most:
+            try:
+                found.setdefault(*reference_of(row, encoder))
+            except BadRow as fault:
+                if not may_skip and fault.cause != TOO_LONG:
+                    raise UserError(f"{place}: {fault}") from None
+    return dict(sorted(found.items()))
 
 
 def _answered(row: Row) -> Row | None:

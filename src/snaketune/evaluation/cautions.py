@@ -1,18 +1,22 @@
 """What a reader of an evaluation's scores must know."""
 
 import operator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
-from snaketune import compat
+from snaketune import compat, tasks
 from snaketune.config.references import user_function
 from snaketune.data import leaks
 from snaketune.data.records import Row
+from snaketune.data.rows import VALIDATION, held_out_sides
+from snaketune.evaluation.figures import CUT_OFF
+from snaketune.evaluation.setup import Evaluation
 from snaketune.stages.lineage import Lineage
 from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE
 
-FIGURES = ("value", "low", "high", "n", "tokens", "baseline")
+FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", CUT_OFF)
 
 
 @compat.or_by_name
@@ -40,3 +44,27 @@ def find(model: Lineage, entries: list[Row], earlier: list[Row], metrics: dict[s
                 who = "the model" if ancestor is model else f"its ancestor {ancestor.name}"
                 found.append(f"leak: {who} trained on {seen:,} of the {len(asked):,} test prompts (dataset {data})")
     return found
+
+
+def no_better(floors: dict[str, Any], lower_is_better: Container[str]) -> Iterator[str]:
+    """`floors` has each metric's best trivial reply."""
+    for metric, floor in floors.items():
+        lead, lower, known = floor["lead"], metric in lower_is_better, tasks.metrics().get(metric)
+        if known and known.is_share and floor["value"] == (not lower):
+            yield f"{floor['reply']} gets the best possible {metric}, so read that beside another metric"
+        elif lead and (lead["noise"] or (lead["value"] < 0) != lower):
+            side = "below" if lower else "above"
+            yield f"{metric} is not clearly {side} trivial: {floor['reply']} scores {floor['value']:.3f}"
+
+
+def optimistic(given: Evaluation) -> Iterator[str]:
+    """Where the rows that are scored also chose the weights."""
+    for model in given.model.ancestors:
+        folders = [model.datasets[name] for name in model.spec.data]
+        side = VALIDATION if any(VALIDATION in held_out_sides(folder) for folder in folders) else "test"
+        if model.spec.is_steered and given.rows in folders and side == given.spec.split == "test":
+            who = "the model" if model is given.model else f"its ancestor {model.name}"
+            yield (
+                f"the scores are optimistic: these test rows also chose the weights of {who}. "
+                f"Give datasets.{given.rows.name} a `split.validation`"
+            )

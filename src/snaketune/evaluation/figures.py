@@ -7,13 +7,16 @@ from typing import Any
 from snaketune import tasks
 from snaketune.errors import UserError
 from snaketune.evaluation import intervals
+from snaketune.evaluation.turns import needs_of
 from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE
 from snaketune.tasks.scorer import TIMED_OUT
 
 Entries = list[dict[str, Any]]
+CUT_OFF = "cut_off"
+"""Counts the scored replies that reached `max_new_tokens`."""
 
 
-def _is_scored(entry: dict[str, Any], metric: str) -> bool:
+def is_scored(entry: dict[str, Any], metric: str) -> bool:
     return not isinstance(entry["scores"].get(metric, NOT_APPLICABLE), str)
 
 
@@ -28,35 +31,48 @@ def _are_shares(metric: str, scores: list[float]) -> bool:
     return (declared is None or declared.is_share) and all(score in (0, 0.5, 1) for score in scores)
 
 
-def of(evaluation: str, entries: Entries, metric: str) -> dict[str, Any]:
+def of(evaluation: str, entries: Entries, metric: str, section: str = "evals") -> dict[str, Any]:
     """A row that the metric cannot score is counted under its cause, beside `n`."""
-    kept = [entry for entry in entries if _is_scored(entry, metric)]
+    kept, at = [entry for entry in entries if is_scored(entry, metric)], f"{section}.{evaluation}"
     causes = Counter(score for entry in entries if isinstance(score := entry["scores"].get(metric), str))
     causes.update(TIMED_OUT for entry in entries if metric in entry.get(TIMED_OUT, ()))
     if NOT_FINITE in causes:
         return {"value": None, "low": None, "high": None, "n": len(kept), **causes}
     if not kept:
         listed = ", ".join(f"{cause} ({number:,})" for cause, number in causes.items())
-        raise UserError(f"evals.{evaluation}: {metric} can score no row: {listed}. Check its data and `max_length`.")
+        raise UserError(f"{at}: {metric} can score no row: {listed}. Check its data and `max_length`.")
     (scores, weights), groups = _column(kept, metric), [entry["group"] for entry in kept]
     if not all(map(math.isfinite, scores)):
-        raise UserError(f"evals.{evaluation}: {metric} is not finite. Check the model's weights.")
+        raise UserError(f"{at}: {metric} is not finite. Check the model's weights.")
     shares = _are_shares(metric, scores)
     interval = intervals.of_share(scores, groups) if shares else intervals.of_mean(scores, weights, groups)
     if interval.high and metric in tasks.metrics() and tasks.metrics()[metric].is_share:
         interval = interval._replace(high=min(interval.high, 1.0))
-    return {**interval._asdict(), "n": len(kept), **({"tokens": sum(weights)} if metric == "loss" else {}), **causes}
+    counts = {"tokens": sum(weights)} if metric == "loss" else {}
+    if needs_of(metric) == "reply" and "stopped" in kept[0]:
+        counts[CUT_OFF] = sum(not entry["stopped"] for entry in kept)
+    return {**interval._asdict(), "n": len(kept), **counts, **causes}
 
 
 def difference(ours: Entries, theirs: Entries, metric: str) -> dict[str, Any] | None:
     """Ours less theirs, on the rows that both scored. It is noise if its interval holds 0."""
-    pairs = [pair for pair in zip(ours, theirs, strict=True) if all(_is_scored(entry, metric) for entry in pair)]
+    pairs = [pair for pair in zip(ours, theirs, strict=True) if all(is_scored(entry, metric) for entry in pair)]
     if not pairs or any(entry["scores"].get(metric) == NOT_FINITE for entry in (*ours, *theirs)):
         return None
     first, second = (_column([pair[side] for pair in pairs], metric) for side in (0, 1))
     groups = [entry["group"] for entry, _ in pairs]
     found = intervals.of_difference(first, second, groups, _are_shares(metric, first[0] + second[0]))
     return found._asdict() | {"noise": found.low is None or found.high is None or found.low <= 0 <= found.high}
+
+
+def between_models(ours: Entries, theirs: Entries, metric: str) -> dict[str, Any] | None:
+    """None unless they share half of their rows. For `loss`, a row must be of as many tokens for both."""
+    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if is_scored(a, metric) and is_scored(b, metric)]
+    alike = [(a, b) for a, b in pairs if metric != "loss" or a["tokens"] == b["tokens"]]
+    if any(entry["scores"].get(metric) == NOT_FINITE for entry in (*ours, *theirs)):
+        return None
+    scored = max(sum(is_scored(entry, metric) for entry in side) for side in (ours, theirs))
+    return difference([a for a, _ in alike], [b for _, b in alike], metric) if 2 * len(alike) >= scored else None
 
 
 def confusion(entries: Entries) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Fills in what a model makes of each case: its loss, its margin, its reply, and the label that it finds likeliest."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,32 @@ from snaketune.tokens.store import Tokens
 MAX_LABELS = 200
 SHORTEST_LIMIT = 64
 LIMIT_WITHOUT_REFERENCES = 256
+
+
+def measure(model: Any, cases: list[Case], share: bool, choices: Callable[[], dict[str, list[int]]]) -> None:
+    """All that the cases' metrics need of log-probabilities."""
+    usable = [case for case in cases if not case.left_out]
+    if answered := [case for case in usable if case.sequences and case.needs("loss")]:
+        losses(model, answered, share)
+    if paired := [case for case in usable if case.sides]:
+        margins(model, paired, share)
+    if asked := [case for case in usable if case.prompt and case.needs("label")]:
+        labels(model, asked, share, choices())
+
+
+def to_answer(cases: list[Case]) -> list[Case]:
+    return [case for case in cases if not case.left_out and case.prompt and case.needs("reply")]
+
+
+def compare_with_start(cases: list[Case], earlier: Iterable[float | None] | None, judges: bool) -> None:
+    """A language model's preference is how far it has moved from its start. A reward model's is its own score."""
+    for case, before in zip(cases, earlier or [None] * len(cases), strict=True):
+        made = case.prediction
+        if judges and case.sides:
+            made.margin = made.margin or 0.0
+            made.loss, made.tokens = float(np.logaddexp(0, -made.margin)), 1
+        elif case.sides:
+            made.margin_before = made.margin if before is None else before
 
 
 def losses(model: Any, cases: list[Case], share: bool) -> None:
@@ -44,7 +70,8 @@ def replies(
     limit = limit or (max(SHORTEST_LIMIT, 2 * longest) if longest else LIMIT_WITHOUT_REFERENCES)
     limits = [max(1, min(limit, context - len(case.prompt))) for case in cases]
     progress = Progress("replies", sum(map(len, (case.prompt for case in cases))) + sum(limits), as_share=True)
-    made = generation.generate(model, [case.prompt for case in cases], limits, reader.stops, share, progress.advance)
+    prompts, families = [case.prompt for case in cases], [case.turn and case.turn.conversation for case in cases]
+    made = generation.generate(model, prompts, limits, reader.stops, share, progress.advance, families=families)
     for case, ids in zip(cases, made, strict=True):
         case.prediction.take(ids, reader.read(case.prompt, ids, case.prediction.row))
 

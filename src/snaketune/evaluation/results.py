@@ -6,7 +6,7 @@ from typing import Any
 from snaketune.stages.files import read_json
 from snaketune.stages.graph import Stage
 
-HEADINGS = ["Eval", "Model", "Metric", "Before", "After", "95% interval", "Change", "Rows"]
+HEADINGS = ["Eval", "Model", "Metric", "Trivial", "Before", "After", "95% interval", "Change", "Rows"]
 
 
 def score_rows(evaluations: Iterable[Stage]) -> list[list[str]]:
@@ -16,23 +16,19 @@ def score_rows(evaluations: Iterable[Stage]) -> list[list[str]]:
         for metric, entry in read_json(stage.result / "metrics.json").items():
             before = shown(entry["baseline"]) if summary["trained"] else ""
             change = in_words(summary["changes"].get(metric), metric in summary["lower_is_better"])
-            figures = [before, shown(entry["value"]), interval(entry), change, f"{entry['n']:,}"]
-            rows.append([stage.evaluation, stage.model, metric, *figures])
-        if commonest := summary.get("commonest"):
-            label = " ".join("".join(filter(str.isprintable, commonest["label"][:30])).split())
-            rows.append(
-                [
-                    stage.evaluation,
-                    f"(always '{label}')",
-                    "label_accuracy",
-                    "",
-                    f"{commonest['accuracy']:.3f}",
-                    "",
-                    "",
-                    "",
-                ]
-            )
-    return [row for index, row in enumerate(rows) if row not in rows[index + 1 :]]
+            figures = [trivial(metric, entry, summary), before, shown(entry["value"]), interval(entry), change]
+            rows.append([stage.evaluation, stage.model, metric, *figures, counted(entry)])
+    return rows
+
+
+def trivial(metric: str, entry: dict[str, Any], summary: dict[str, Any]) -> str:
+    """Format 1's first results have it for labels alone, in the summary."""
+    older = summary.get("commonest", {}).get("accuracy") if metric == "label_accuracy" else None
+    return "" if (value := entry.get("trivial", older)) is None else shown(value)
+
+
+def counted(entry: dict[str, Any]) -> str:
+    return f"{entry['n']:,}" + (f", {entry['cut_off']:,} cut off" if entry.get("cut_off") else "")
 
 
 def shown(figure: float | None) -> str:

@@ -2,15 +2,14 @@
 
 import gc
 import shutil
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from snaketune import compat, tasks
-from snaketune.data.rows import read_rows, require_test_rows
-from snaketune.errors import BadRow, UserError
-from snaketune.evaluation import cases, cautions, figures, predict, results, scores
+from snaketune.data.rows import VALIDATION, held_out_sides, placed_rows, read_rows
+from snaketune.evaluation import cases, cautions, figures, predict, results, scores, trivial, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.models import hardware, inference, loading, suitability
 from snaketune.stages import pins
@@ -18,98 +17,99 @@ from snaketune.stages.files import read_json, write_json
 from snaketune.stages.lineage import Lineage
 from snaketune.terminal import count, say
 from snaketune.tokens import added, templates
-from snaketune.tokens.encoding import TOO_LONG, Encoder
+from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.prepare import context_length
-from snaketune.tokens.store import Tokens
 
 
 @compat.or_by_name
 def evaluate(given: Evaluation, out: Path) -> None:
+    found = _score(given, out)
+    say(", ".join(f"{metric} {results.shown(entry['value'])}" for metric, entry in found.items()))
+    if given.chooses and VALIDATION in held_out_sides(given.rows):
+        (out / VALIDATION).mkdir()
+        spec, before = given.spec.model_copy(update={"split": VALIDATION}), given.baseline
+        _score(replace(given, spec=spec, baseline=before and before / VALIDATION), out / VALIDATION)
+
+
+def _score(given: Evaluation, out: Path) -> dict[str, Any]:
     spec, baseline = given.spec, given.baseline
     trained = bool(baseline and given.model.spec.data)
-    if given.dataset:
-        require_test_rows(given.name, given.rows)
     if baseline and not trained:
         shutil.copyfile(baseline / "predictions.jsonl", out / "predictions.jsonl")
         found, summary = (read_json(baseline / name) for name in ("metrics.json", "summary.json"))
     else:
-        weights = (loading.trained_weights if trained else loading.starting_weights)(given.model)
-        found, summary = (_on_benchmarks if spec.benchmarks else _on_rows)(given, weights, out)
+        found, summary = (_on_benchmarks if spec.benchmarks else _on_rows)(given, out)
     if baseline:
         entries, earlier = (list(read_rows(folder / "predictions.jsonl")) for folder in (out, baseline))
-        before = read_json(baseline / "metrics.json")
-        found = {metric: entry | {"baseline": before[metric]["value"]} for metric, entry in found.items()}
+        before, lower = read_json(baseline / "metrics.json"), {*summary["lower_is_better"], *spec.lower_is_better}
+        floors = {metric: best for metric in found if (best := trivial.best(entries, metric, metric in lower))}
+        for metric, entry in found.items():
+            entry["baseline"] = before[metric]["value"]
+            entry |= {"trivial": floors[metric]["value"]} if metric in floors else {}
         summary |= {
             "trained": trained,
-            "lower_is_better": sorted({*summary["lower_is_better"], *spec.lower_is_better}),
+            "split": spec.split,
+            "lower_is_better": sorted(lower),
             "changes": {metric: figures.difference(entries, earlier, metric) for metric in found if trained},
-            "warnings": cautions.find(given.model, entries, earlier, found),
+            "trivial": floors,
+            "warnings": [
+                *cautions.find(given.model, entries, earlier, found),
+                *cautions.no_better(floors, lower),
+                *cautions.optimistic(given),
+            ],
         }
         for warning in summary["warnings"]:
             say(f"warning: {warning}")
     write_json(out / "summary.json", summary)
     write_json(out / "metrics.json", found)
-    say(", ".join(f"{metric} {results.shown(entry['value'])}" for metric, entry in found.items()))
+    return found
 
 
-def _on_benchmarks(given: Evaluation, weights: loading.Weights, out: Path) -> tuple[Any, Any]:
+def _weights(given: Evaluation) -> loading.Weights:
+    return (loading.trained_weights if given.baseline else loading.starting_weights)(given.model)
+
+
+def _on_benchmarks(given: Evaluation, out: Path) -> tuple[Any, Any]:
     from snaketune.evaluation import benchmarks
 
-    return benchmarks.run(given, weights, tokenizer_for(given.model, bool(given.baseline), []), out)
+    return benchmarks.run(given, _weights(given), tokenizer_for(given.model, bool(given.baseline), []), out)
 
 
-def _on_rows(given: Evaluation, weights: loading.Weights, out: Path) -> tuple[Any, Any]:
-    spec, model_spec, dataset, folder = given.spec, given.model.spec, given.dataset, given.rows
-    assert dataset
-    rows, judges = cases.chosen(folder, spec.limit, given.seed), given.model.is_reward_model
-    context = context_length(weights.folder) or 2**31
-    features = read_json(folder / "summary.json")["features"]["test"]
-    tokenizer = tokenizer_for(given.model, bool(given.baseline), features)
-    limit, reserved = model_spec.setting("max_length") or context, added.reserved_by(weights.folder)
-    encoder = Encoder(tokenizer, limit, model_spec.train_on, reserved)
-    needs = set(map(scores.needs_of, spec.metrics))
-    prepared = cases.prepare(rows, encoder, needs, dataset.skip_bad_rows, judges, out)
-    usable, parameters = [case for case in prepared if not case.left_out], 0
-    answered, asked = [case for case in usable if case.sequences], [case for case in usable if case.prompt]
-    paired = [case for case in usable if case.sides]
-    # A reward model's start has no score layer yet, and so prefers neither reply.
-    if (answered or asked or paired) and judges == weights.reward_model:
-        device = hardware.for_evaluation()
-        say(f"scoring {count(len(rows), 'row')} on {device}")
-        model = inference.load(weights, device)
-        parameters = inference.size(model)
-        sample = [Tokens(np.array(case.prompt), np.zeros(0)) for case in asked[:2]]
-        share = suitability.shares_prefixes(
-            model, sample or (answered[0].sequences if answered else [paired[0].sides[0][0]])
-        )
-        if answered and "loss" in needs:
-            predict.losses(model, answered, share)
-        if paired:
-            predict.margins(model, paired, share)
-        if asked and "label" in needs:
-            predict.labels(model, asked, share, _labels(folder, encoder, dataset.skip_bad_rows))
-        if asked and "reply" in needs:
-            predict.replies(model, asked, share, tokenizer, loading.stops_of(weights), spec.max_new_tokens, context)
-        del model  # a reward model may need its place
-        gc.collect()
-    _compare_with_start(given.baseline, prepared, judges)
-    entries = scores.entries(given, prepared)
+def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
+    spec, asked = given.spec, turns.checked(given.name, given.spec, given.rows, given.seed)
+    earlier = list(read_rows(given.baseline / "predictions.jsonl")) if given.baseline else []
+    prepared, encode, parameters = _predicted(given, asked, out)
+    gc.collect()  # a reward model may need the model's place
+    predict.compare_with_start(prepared, [entry.get("margin") for entry in earlier], given.model.is_reward_model)
+    entries = scores.entries(given, prepared, encode, earlier)
     scores.write(entries, out)
     lower = [name for name, metric in tasks.metrics().items() if metric.lower_is_better and name in spec.metrics]
     summary = {"parameters": parameters, "lower_is_better": lower} | figures.confusion(entries)
     return {metric: figures.of(given.name, entries, metric) for metric in spec.metrics}, summary
 
 
-def _compare_with_start(baseline: Path | None, prepared: list[cases.Case], judges: bool) -> None:
-    """A language model's preference is how far it has moved from its start. A reward model's is its own score."""
-    earlier = read_rows(baseline / "predictions.jsonl") if baseline else None
-    for case, before in zip(prepared, earlier or [{}] * len(prepared), strict=True):
-        made = case.prediction
-        if judges and case.sides:
-            made.margin = made.margin or 0.0
-            made.loss, made.tokens = float(np.logaddexp(0, -made.margin)), 1
-        elif case.sides:
-            made.margin_before = before.get("margin", made.margin)
+def _predicted(given: Evaluation, asked: list[turns.Turn], out: Path) -> tuple[list[cases.Case], trivial.Encode, int]:
+    """The cases, filled in; how the model would spell a reply; and its size."""
+    spec, model_spec, weights, judges = given.spec, given.model.spec, _weights(given), given.model.is_reward_model
+    context, may_skip = context_length(weights.folder) or 2**31, bool(given.dataset and given.dataset.skip_bad_rows)
+    features = read_json(given.rows / "summary.json")["features"][spec.split]
+    tokenizer = tokenizer_for(given.model, bool(given.baseline), features)
+    limit, reserved = model_spec.setting("max_length") or context, added.reserved_by(weights.folder)
+    encoder = Encoder(tokenizer, limit, model_spec.train_on, reserved)
+    prepared, parameters = cases.of_turns(asked, encoder, may_skip, judges, out), 0
+    # A reward model's start has no score layer yet, and so prefers neither reply.
+    if (sample := cases.sample(prepared)) and judges == weights.reward_model:
+        device = hardware.for_evaluation()
+        say(f"scoring {count(len(asked), 'turn' if any(turn.number for turn in asked) else 'row')} on {device}")
+        model = inference.load(weights, device)
+        parameters, share = inference.size(model), suitability.shares_prefixes(model, sample)
+        every = turns.of(placed_rows(given.rows, spec.split), spec)
+        predict.measure(model, prepared, share, partial(cases.labels, every, encoder, may_skip, predict.MAX_LABELS))
+        if unanswered := predict.to_answer(prepared):
+            predict.replies(
+                model, unanswered, share, tokenizer, loading.stops_of(weights), spec.max_new_tokens, context
+            )
+    return prepared, lambda text: [*tokenizer.encode(text, add_special_tokens=False), encoder.stop_id], parameters
 
 
 @compat.or_by_name
@@ -127,15 +127,3 @@ def tokenizer_for(model: Lineage, trained: bool, features: list[str]) -> Any:
         tokenizer.chat_template = templates.choose(tokenizer, spec.template, spec.template_options, reasons, [])
     tokenizer.chat_template = templates.covering(tokenizer, tokenizer.chat_template, features, [])
     return tokenizer
-
-
-def _labels(folder: Path, encoder: Encoder, may_skip: bool) -> dict[str, list[int]]:
-    found: dict[str, list[int]] = {}
-    for number, row in enumerate(read_rows(folder / "test.jsonl"), 1):
-        if "messages" in row and len(found) <= predict.MAX_LABELS:
-            try:
-                found.setdefault(*cases.reference_of(row, encoder))
-            except BadRow as fault:
-                if not may_skip and fault.cause != TOO_LONG:
-                    raise UserError(f"{folder / 'test.jsonl'}:{number}: {fault}") from None
-    return dict(sorted(found.items()))

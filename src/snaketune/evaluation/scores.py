@@ -1,7 +1,9 @@
 """Scores each prediction, and writes predictions.jsonl, from which every figure is then taken."""
 
 import json
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,42 +11,74 @@ from snaketune import compat, tasks
 from snaketune.config.evals import Eval
 from snaketune.config.references import user_function
 from snaketune.data import leaks, splits
+from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
+from snaketune.errors import UserError
+from snaketune.evaluation import trivial
 from snaketune.evaluation.cases import Case
 from snaketune.evaluation.setup import Evaluation
-from snaketune.tasks.metric import Unscorable, finite
+from snaketune.evaluation.turns import needs_of as needs_of
+from snaketune.tasks.metric import NOT_APPLICABLE, Prediction, Unscorable, finite
 from snaketune.tasks.scorer import TIMED_OUT, Score, Scorer
+from snaketune.terminal import say
 
 SHOWN = {"reply": ("reply", "stopped"), "label": ("label",), "loss": ("tokens",), "margin": ("margin",)}
 
+Scoring = Callable[[list[Prediction]], list[Score]]
 
-def needs_of(metric: str) -> str:
-    """A reward model, an environment and a user's function all judge a reply."""
-    return tasks.metrics()[metric].needs if metric in tasks.metrics() else "reply"
+
+@contextmanager
+def scoring(given: Evaluation, metric: str) -> Iterator[Scoring]:
+    spec = given.spec
+    if metric in given.judges:
+        from snaketune.models.reward_model import RewardModel
+
+        judge = RewardModel(given.judges[metric])
+        yield lambda made: judge.score([each.row for each in made], [each.said for each in made])
+    elif needs_of(metric) == "reply":
+        with Scorer(metric, spec.options, spec.timeout, _own_options(spec, metric)) as scorer:
+            yield scorer.score
+    else:
+        yield lambda made: [_plain(metric, each) for each in made]
+
+
+def _plain(metric: str, prediction: Prediction) -> Score:
+    try:
+        return float(tasks.metrics()[metric].score(prediction))
+    except Unscorable as cause:
+        return str(cause)
 
 
 @compat.or_by_name
 def column(given: Evaluation, metric: str, cases: list[Case]) -> list[Score]:
     """A row that the metric cannot score gets the cause."""
-    spec, needs = given.spec, needs_of(metric)
-    causes = [case.left_out or _lack(case, needs) for case in cases]
-    made = [case.prediction for case, cause in zip(cases, causes, strict=True) if not cause]
-    if metric in given.judges:
-        from snaketune.models.reward_model import RewardModel
+    with scoring(given, metric) as score:
+        return _column(score, metric, cases)
 
-        scores = RewardModel(given.judges[metric]).score([each.row for each in made], [each.said for each in made])
-    elif needs == "reply":
-        with Scorer(metric, spec.options, spec.timeout, _own_options(spec, metric)) as scorer:
-            scores = scorer.score(made)
-    else:
-        scores = []
-        for prediction in made:
-            try:
-                scores.append(float(tasks.metrics()[metric].score(prediction)))
-            except Unscorable as cause:
-                scores.append(str(cause))
+
+def _column(score: Scoring, metric: str, cases: list[Case]) -> list[Score]:
+    needs = needs_of(metric)
+    causes = [(case.left_out or _lack(case, needs)) if case.is_for(metric) else NOT_APPLICABLE for case in cases]
+    scores = score([case.prediction for case, cause in zip(cases, causes, strict=True) if not cause])
     remaining = (score if isinstance(score, str) else finite(score) for score in scores)
     return [cause or next(remaining) for cause in causes]
+
+
+def _trivial(
+    score: Scoring, metric: str, cases: dict[int, Case], encode: trivial.Encode
+) -> dict[int, dict[str, float]]:
+    """A user's function may fail on a reply that no model gave. That way of answering then has no score."""
+    found: dict[int, dict[str, float]] = {}
+    for way, made in trivial.replies(list(cases.values()), needs_of(metric), encode).items():
+        try:
+            scores = score(made)
+        except UserError as error:
+            say(f"warning: `trivial` leaves out {way}: {error}")
+            continue
+        for index, each in zip(cases, scores, strict=True):
+            if not isinstance(each, str) and math.isfinite(each):
+                found.setdefault(index, {})[way] = float(each)
+    return found
 
 
 def _own_options(spec: Eval, metric: str) -> set[str]:
@@ -63,31 +97,47 @@ def _lack(case: Case, needs: str) -> str:
 
 
 @compat.or_by_name
-def entries(given: Evaluation, cases: list[Case]) -> list[dict[str, Any]]:
-    spec = given.spec
-    columns = {metric: column(given, metric, cases) for metric in spec.metrics}
-    group_by = given.dataset and tasks.group_column(given.dataset)
-    needs = {*map(needs_of, spec.metrics), *("margin" for case in cases if case.sides)}
-    fields = [field for need in sorted(needs) for field in SHOWN[need]]
-    found = []
-    for index, case in enumerate(cases):
-        made, scores = case.prediction, {metric: scored[index] for metric, scored in columns.items()}
-        # A reply that hangs its checker is not right, and leaving it out would flatter the model.
-        late = [metric for metric, score in scores.items() if score == TIMED_OUT and is_share(metric)]
-        entry = {
-            "place": made.place,
-            "group": splits.group_of(made.row, group_by) if group_by else index,
-            "prompt": before_last_reply(made.row),
-            "prompt_digest": leaks.prompt_digest(made.row),
-            "reference": made.reference,
-            **({"prompt_tokens": len(case.prompt), "reply_tokens": len(made.ids)} if case.prompt else {}),
-            **{field: getattr(made, field) for field in fields},
-            **{field: part for field in ("reasoning", "tool_calls") if (part := getattr(made, field))},
-            **({"text": made.text} if made.text not in ("", made.reply) else {}),
-            "scores": scores | dict.fromkeys(late, 0.0),
-        }
-        found.append(entry | ({TIMED_OUT: late} if late else {}))
+def entries(
+    given: Evaluation, cases: list[Case], encode: trivial.Encode | None = None, earlier: Sequence[Row] = ()
+) -> list[dict[str, Any]]:
+    """With `encode`, trivial replies are scored too, unless the `earlier` entries of the baseline have those scores."""
+    group_by = tasks.group_column(given.dataset) if given.dataset else None
+    pairs = any(case.sides for case in cases)
+    found = [_entry(case, index, group_by, given.spec.metrics, pairs) for index, case in enumerate(cases)]
+    for metric in given.spec.metrics:
+        known = {index: e["trivial"][metric] for index, e in enumerate(earlier) if metric in e.get("trivial", ())}
+        with scoring(given, metric) as score:
+            scores = _column(score, metric, cases)
+            if encode and not known and needs_of(metric) in ("reply", "label"):
+                scored = {index: cases[index] for index, each in enumerate(scores) if not isinstance(each, str)}
+                known = _trivial(score, metric, scored, encode)
+        for index, (case, entry, each) in enumerate(zip(cases, found, scores, strict=True)):
+            # A reply that hangs its checker is not right, and leaving it out would flatter the model.
+            if late := each == TIMED_OUT and is_share(metric):
+                entry.setdefault(TIMED_OUT, []).append(metric)
+            if case.is_for(metric):
+                entry["scores"][metric] = float(tasks.metrics()[metric].lower_is_better) if late else each
+            if index in known:
+                entry.setdefault("trivial", {})[metric] = known[index]
     return found
+
+
+def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pairs: bool) -> dict[str, Any]:
+    made, turn = case.prediction, case.turn
+    needs = {*map(needs_of, filter(case.is_for, metrics)), *["margin"] * pairs}
+    return {
+        "place": made.place,
+        **({"turn": turn.number} if turn and turn.number else {}),
+        "group": splits.group_of(made.row, group_by) if group_by else turn.conversation if turn else index,
+        "prompt": before_last_reply(made.row),
+        "prompt_digest": leaks.prompt_digest(made.row),
+        "reference": made.reference,
+        **({"prompt_tokens": len(case.prompt), "reply_tokens": len(made.ids)} if case.prompt else {}),
+        **{field: getattr(made, field) for need in sorted(needs) for field in SHOWN[need]},
+        **{field: part for field in ("reasoning", "tool_calls") if (part := getattr(made, field))},
+        **({"text": made.text} if made.text not in ("", made.reply) else {}),
+        "scores": {},
+    }
 
 
 def is_share(metric: str) -> bool:

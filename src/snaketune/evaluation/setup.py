@@ -21,3 +21,5 @@ class Evaluation:
     rows: Path
     baseline: Path | None
     """The scores of the model's start. None if that start is what is being scored."""
+    chooses: bool = False
+    """A release takes its best model, so the validation rows are scored too, if there are any."""

@@ -8,6 +8,8 @@ NAMES = (
     "baselines",
     "evals",
     "cascades",
+    "comparisons",
+    "gates",
     "releases",
     "report",
     "pushes",

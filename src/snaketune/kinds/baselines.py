@@ -7,6 +7,7 @@ from typing import Any
 from snaketune.config import Config
 from snaketune.config.references import user_function
 from snaketune.config.resources import GpuResources
+from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.kinds import datasets, fetch, models, tokens
 from snaketune.stages import inputs
@@ -19,18 +20,23 @@ from snaketune.stages.lineage import Lineage
 class Scoring(Kind):
     """What a baseline and an evaluation have in common."""
 
-    version, priority = 2, 2
+    version, priority = 3, 2
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         config, at = keys.config, ("evals", stage.evaluation)
         spec = config.evals[stage.evaluation]
         found.settings = spec.changed("benchmarks", "metrics", "limit", "max_new_tokens", "options", "timeout")
+        found.settings |= spec.changed("split", "turns")
+        if spec.turns is None and any(map(turns.picks_its_turns, spec.metrics)):
+            found.settings["turns"] = "those with calls"
         if spec.limit or spec.benchmarks:
             found.settings["seed"] = config.seed
         if spec.data:
             dataset = config.datasets[spec.data]
             found.settings |= dataset.split.changed("group_by") | dataset.changed("skip_bad_rows")
-            keys.made(found, "the test rows", f"datasets/{spec.data}", "test.*")
+            keys.made(found, f"the {spec.split} rows", rows := f"datasets/{spec.data}", f"{spec.split}.*")
+            if _chooses(config, stage.evaluation) and keys.has(rows, "validation.*"):
+                keys.made(found, "the validation rows", rows, "validation.*")
             datasets.behind_rows(keys, found, spec.data)
         for index, metric in enumerate(spec.metrics):
             models.scorer(keys, found, (*at, "metrics", index), metric)
@@ -91,4 +97,10 @@ def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluati
     judges = {judge: Lineage.of(config, judge) for judge in filter(config.is_reward_model, spec.metrics)}
     dataset, rows = config.datasets.get(spec.data or ""), RESULTS / "datasets" / (spec.data or "")
     before = RESULTS / baseline if baseline else None
-    return Evaluation(name, spec, config.seed, Lineage.of(config, model), judges, dataset, rows, before)
+    return Evaluation(
+        name, spec, config.seed, Lineage.of(config, model), judges, dataset, rows, before, _chooses(config, name)
+    )
+
+
+def _chooses(config: Config, name: str) -> bool:
+    return config.chooses_by(name) and config.evals[name].split == "test" and not config.evals[name].benchmarks

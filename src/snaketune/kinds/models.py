@@ -5,12 +5,13 @@ from pathlib import Path
 
 from snaketune.config import Config, training
 from snaketune.config.document import Document, Key
+from snaketune.config.evals import Eval
 from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.config.models import default_group_size
 from snaketune.config.references import NEEDS_ADAPTER, user_function
 from snaketune.config.section import listed
-from snaketune.data.rows import require_test_rows
 from snaketune.errors import UserError
+from snaketune.evaluation import turns
 from snaketune.kinds import datasets, fetch, tokens
 from snaketune.stages import hashes, inputs, pins
 from snaketune.stages.graph import Graph, Job, Kind, Stage
@@ -38,8 +39,18 @@ class Models(Kind):
             found.settings["group_size"] = spec.group_size
         keys.made(found, "the training tokens", rows, "train.*")
         keys.made(found, "the tokenizer or template", rows, "tokenizer/*")
-        if training.steered_by_test_loss(spec.train):
-            keys.made(found, "the test tokens", rows, "test.*")
+        side = "validation" if keys.has(rows, "validation.*") else "test"
+        if spec.is_steered:
+            keys.made(found, f"the {side} tokens", rows, f"{side}.*")
+        if stopping := spec.early_stopping:
+            at: Key = ("models", stage.name, "early_stopping")
+            found.settings["early_stopping"] = stopping.model_dump(exclude_defaults=True, exclude={"timeout"})
+            found.settings["early_stopping"] |= {"every": spec.checks_every}
+            scorer(keys, found, (*at, "metric"), stopping.metric)
+            keys.options(found, (*at, "options"), stopping.options, built_in=not user_function(stopping.metric))
+            for number, name in enumerate(spec.data if stopping.metric != "loss" else (), 1):
+                keys.made(found, f"the {side} rows of dataset {number}", f"datasets/{name}", f"{side}.jsonl")
+                datasets.behind_rows(keys, found, name)
         start(keys, found, stage.name)
         if spec.teacher:
             asked(keys, found, "the teacher", spec.teacher)
@@ -59,10 +70,9 @@ class Models(Kind):
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         model = Lineage.of(config, stage.name)
-        evals = {name: config.evals[name].data for name in config.evals_of(stage.name)}
-        return partial(
-            _train, model, {name: model.datasets[data] for name, data in evals.items() if data in model.spec.data}
-        )
+        evals = {name: config.evals[name] for name in config.evals_of(stage.name)}
+        tested = {name: spec for name, spec in evals.items() if spec.data in model.spec.data}
+        return partial(_train, model, tested, config.seed)
 
     def notices(self, config: Config, document: Document) -> list[str]:
         """`quantize` without `lora` needs a base that is an adapter, which a Hub name alone does not tell."""
@@ -85,7 +95,7 @@ class Models(Kind):
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
         require_adapter(Lineage.of(config, stage.name))
-        inputs.require_functions(reward.name for reward in config.models[stage.name].rewards)
+        inputs.require_functions(config.models[stage.name].scorers)
 
     def losses(self, stage: Stage) -> list[str]:
         return [f"{stage.result}/loss.csv"]
@@ -143,10 +153,10 @@ def require_adapter(model: Lineage) -> None:
         raise UserError(f"models.{model.name}.quantize: {NEEDS_ADAPTER}")
 
 
-def _train(model: Lineage, tested: dict[str, Path], out: Path) -> None:
+def _train(model: Lineage, tested: dict[str, Eval], seed: int, out: Path) -> None:
     from snaketune.training import launch
 
-    for evaluation, folder in tested.items():
-        require_test_rows(evaluation, folder)
+    for name, spec in tested.items():
+        turns.checked(name, spec, model.datasets[str(spec.data)], seed)
     require_adapter(model)
     launch.train(model, out)

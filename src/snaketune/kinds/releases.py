@@ -3,7 +3,7 @@
 from functools import partial
 
 from snaketune.config import Config
-from snaketune.kinds import models
+from snaketune.kinds import comparisons, models
 from snaketune.release.card import Subject
 from snaketune.stages import gates, graph, stamps
 from snaketune.stages.graph import Graph, Job, Kind, Stage
@@ -18,8 +18,7 @@ class Releases(Kind):
     def add(self, graph: Graph) -> None:
         for name, release in graph.config.releases.items():
             needs = [need for model in release.model for need in models.to_load(graph, model)]
-            needs += [f"evals/{each}/{model}" for model in release.model for each in graph.config.evals_of(model)]
-            graph.add("releases", name, needs, release.resources)
+            graph.add("releases", name, needs + scores_for(graph.config, name), release.resources)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         release = keys.config.releases[stage.name]
@@ -28,6 +27,10 @@ class Releases(Kind):
             models.weights(keys, found, f"the model {model}", model, labels=release.adapter)
             for name in keys.config.evals_of(model):
                 keys.made(found, f"{model}'s scores on {name}", f"evals/{name}/{model}", "[ms]*.json")
+                if release.best and keys.has(f"evals/{name}/{model}", "validation/*"):
+                    keys.made(found, f"{model}'s validation scores on {name}", f"evals/{name}/{model}", "validation/*")
+        for need in comparisons.of(keys.config, stage.name):
+            keys.made(found, need, need)
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         from snaketune.release import export
@@ -47,6 +50,13 @@ class Releases(Kind):
 
 
 KIND = Releases()
+
+
+def scores_for(config: Config, name: str) -> list[str]:
+    """The stages that its gates and its card read."""
+    evaluated = [f"evals/{each}/{model}" for model in config.releases[name].model for each in config.evals_of(model)]
+    paired = comparisons.of(config, name)
+    return evaluated + [need.replace("comparisons", "evals", 1) for need in paired] + paired
 
 
 def subject(config: Config, name: str, chosen: str) -> Subject:

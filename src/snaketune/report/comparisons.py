@@ -1,25 +1,38 @@
-"""An eval's part of the report: its models side by side, its confusion tables, and rows that got better or worse."""
+"""An eval's part of the report: its models side by side, its confusion tables, and the rows on which they differ."""
 
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from snaketune.data.rows import read_rows
-from snaketune.evaluation import figures, results
+from snaketune.evaluation import differences, figures, results
+from snaketune.evaluation.differences import PARTS as PARTS
 from snaketune.report import charts
 from snaketune.stages.files import RESULTS, read_json
 from snaketune.stages.graph import Stage
 
 EXAMPLES = 3
+"""Rows that two models score alike."""
+DIFFERENCES = 400
+"""Rows shown for an eval, among all its pairs of models."""
 SHOWN_CHARACTERS = 500
 BAR = 200
-PARTS = {"reasoning", "tool_calls"}
-"""A reply that has one of these is shown whole."""
 
 
-def section(stages: list[Stage], cascade: Stage | None) -> dict[str, Any]:
+def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple[str, str]] = ()) -> dict[str, Any]:
+    """`rivals` are models, each with one that a gate compares it with."""
     summaries = {stage.model: read_json(stage.result / "summary.json") for stage in stages}
     metrics = {stage.model: read_json(stage.result / "metrics.json") for stage in stages}
     entries = {stage.model: _scores_only(stage) for stage in stages}
-    tables = {name: _side_by_side(name, metrics, summaries, entries) for name in metrics[stages[0].model]}
+    names = dict.fromkeys(name for each in metrics.values() for name in each)
+    tables = {name: _side_by_side(name, metrics, summaries, entries) for name in names}
+    folders, telling = {stage.model: stage.result for stage in stages}, differences.telling(names)
+    pairs = {(s.model, "start"): RESULTS / s.baseline for s in stages if summaries[s.model]["trained"]}
+    others = [*rivals, *((model, tables[telling[0]]["best"]) for model in folders)]
+    pairs |= {(a, b): folders[b] for a, b in others if b not in (a, "") and (b, a) not in rivals}
+    lower, most = (
+        {each for found in summaries.values() for each in found["lower_is_better"]},
+        DIFFERENCES // (2 * len(pairs) or 1),
+    )
     return {
         "tables": tables,
         "warnings": results.warnings(stages),
@@ -27,7 +40,10 @@ def section(stages: list[Stage], cascade: Stage | None) -> dict[str, Any]:
         "confusions": {
             model: _confusion(each["confusion"]) for model, each in summaries.items() if "confusion" in each
         },
-        "examples": {s.model: _examples(s, summaries[s.model]) for s in stages if summaries[s.model]["trained"]},
+        "differences": {
+            pair: _differences(differences.between(folders[pair[0]], other, telling, lower), max(most, 1))
+            for pair, other in (pairs.items() if telling != ["loss"] else ())
+        },
         "cascade": cascade and _cascade(read_json(cascade.result / "cascade.json")),
     }
 
@@ -40,15 +56,15 @@ def _scores_only(stage: Stage) -> figures.Entries:
 def _side_by_side(
     metric: str, metrics: dict[str, Any], summaries: dict[str, Any], entries: dict[str, Any]
 ) -> dict[str, Any]:
-    found = {model: each[metric] for model, each in metrics.items()}
-    lower = metric in next(iter(summaries.values()))["lower_is_better"]
+    found = {model: each[metric] for model, each in metrics.items() if metric in each}
+    lower = any(metric in each["lower_is_better"] for each in summaries.values())
     values = {model: entry["value"] for model, entry in found.items() if entry["value"] is not None}
     best = (min if lower else max)(values, key=values.__getitem__, default="")
     ends = [0, *(entry[key] for entry in found.values() for key in ("value", "low", "high", "baseline") if entry[key])]
     span = (max(ends) - min(ends)) or 1
     rows = []
     for model, entry in found.items():
-        against = None if best in (model, "") else figures.difference(entries[model], entries[best], metric)
+        against = None if best in (model, "") else figures.between_models(entries[model], entries[best], metric)
         at = {
             key: BAR * (entry[key] - min(ends)) / span
             for key in ("value", "low", "high", "baseline")
@@ -58,6 +74,8 @@ def _side_by_side(
             {
                 "model": model,
                 "entry": entry,
+                "trivial": results.trivial(metric, entry, summaries[model]),
+                "counted": results.counted(entry),
                 "before": results.shown(entry["baseline"]),
                 "after": results.shown(entry["value"]),
                 "interval": results.interval(entry),
@@ -67,7 +85,7 @@ def _side_by_side(
                 "at": at,
             }
         )
-    return {"rows": rows, "lower": lower, "bar": BAR}
+    return {"rows": rows, "lower": lower, "bar": BAR, "best": best}
 
 
 def _confusion(table: dict[str, dict[str, int]]) -> dict[str, Any]:
@@ -75,26 +93,18 @@ def _confusion(table: dict[str, dict[str, int]]) -> dict[str, Any]:
     return {"labels": labels, "rows": {right: [row.get(label, 0) for label in labels] for right, row in table.items()}}
 
 
-def _examples(stage: Stage, summary: dict[str, Any]) -> list[dict[str, Any]]:
+def _differences(rows: Iterable[differences.Difference], most: int) -> dict[str, Any]:
     """Replies that got worse come first, since they are what a table hides."""
     kinds: dict[str, list[dict[str, Any]]] = {"worse": [], "better": [], "same": []}
-    files = [folder / "predictions.jsonl" for folder in (RESULTS / stage.baseline, stage.result)]
-    for before, after in zip(*map(read_rows, files), strict=True):
-        field = next((field for field in ("reply", "label") if after.get(field) is not None), None)
-        if field is None or not after["prompt"] or not after.get("prompt_tokens"):
-            continue
-        moves = [
-            (score - before["scores"][metric]) * (-1 if metric in summary["lower_is_better"] else 1)
-            for metric, score in after["scores"].items()
-            if metric != "loss" and not isinstance(score, str) and not isinstance(before["scores"][metric], str)
-        ]
-        change = next(filter(None, moves), 0)
-        kind = "better" if change > 0 else "worse" if change < 0 else "same"
-        if len(kinds[kind]) < EXAMPLES:
-            given = (each["text" if each.keys() & PARTS else field] for each in (before, after))
-            texts = (after["prompt"][-1]["content"], after["reference"], *given)
-            kinds[kind].append({"kind": kind, "texts": [_cut(text or "") for text in texts]})
-    return [example for examples in kinds.values() for example in examples][: 2 * EXAMPLES]
+    counts = dict.fromkeys(kinds, 0)
+    for row in rows:
+        kind = "better" if row.ahead > 0 else "worse" if row.ahead else "same"
+        counts[kind] += 1
+        if len(kinds[kind]) < (most if row.ahead else min(most, EXAMPLES)):
+            texts = [_cut(text) for text in (row.asked, row.expected, *row.replies[::-1])]
+            kinds[kind].append({"kind": kind, "metric": row.metric, "place": row.place, "texts": texts})
+    cut = any(counts[kind] > len(kinds[kind]) for kind in ("worse", "better"))
+    return {"rows": [row for each in kinds.values() for row in each], "counts": counts, "cut": cut}
 
 
 def _cut(text: str) -> str:

@@ -35,12 +35,13 @@ class Contents:
 @compat.or_by_name
 def render(shown: Contents, key: str) -> str:
     evals = {
-        name: comparisons.section(stages, shown.cascades[name])
+        name: comparisons.section(stages, shown.cascades[name], _rivals(shown.releases, name))
         | {"baselines": [_baseline(shown.models[stage.model]) for stage in stages if stage.model in shown.models]}
         for name, stages in shown.evals.items()
     }
     releases = {
         name: {"model": gates.chosen(release), "checks": gates.checks(release), "spec": release}
+        | {"warnings": list(gates.cautions(release)), "validated": gates.chosen_on_validation_rows(release)}
         for name, release in shown.releases.items()
     }
     environment = Environment(
@@ -59,6 +60,11 @@ def render(shown: Contents, key: str) -> str:
         datasets={n: datasets.describe(read_json(folder / "summary.json")) for n, folder in shown.datasets.items()},
         graph=charts.graph(shown.stages),
     )
+
+
+def _rivals(releases: dict[str, Release], evaluation: str) -> list[tuple[str, str]]:
+    held = ((release, gate) for release in releases.values() for gate in release.require if gate.eval == evaluation)
+    return [(gates.chosen(release), gate.against) for release, gate in held if gate.against]
 
 
 def _baseline(model: Lineage) -> str:
@@ -93,7 +99,8 @@ def _model(model: Lineage) -> dict[str, Any]:
 def _curves(training: dict[str, Any]) -> list[dict[str, Any]]:
     curves = {name: charts.by_step(values) for name, values in training["curves"].items()}
     tested = [(entry["step"], entry["loss"]) for entry in training["test_loss"]]
-    drawn = {"Loss": {"training": charts.by_step(training["loss"]), "test": tested}}
+    side = training.get("held_out", "test")
+    drawn = {"Loss": {"training": charts.by_step(training["loss"]), side: tested}}
     if curves:
         drawn = {
             **{f"R{name[1:]}": {name: points} for name, points in curves.items() if name.startswith("reward")},
@@ -101,4 +108,6 @@ def _curves(training: dict[str, Any]) -> list[dict[str, Any]]:
             "Share": {name: curves[name] for name in ("flat groups", "clipped replies")},
             **drawn,
         }
+    if (metric := training.get("early_stopping", {}).get("metric", "loss")) != "loss":
+        drawn[metric] = {side: [(check["step"], check["value"]) for check in training["checks"]]}
     return [charts.lines(title, "step", series) for title, series in drawn.items()]

@@ -110,6 +110,11 @@ class Kind:
     """The summary gives its results' paths."""
 
     @property
+    def wanted(self) -> bool:
+        """A run makes it for its own sake, and not only for a stage that needs it."""
+        return bool(self.version or self.in_dvc)
+
+    @property
     def returns(self) -> bool:
         """Whether a result can be put aside, or sent elsewhere, and then be used again."""
         return self.in_dvc and self.version is not None

@@ -104,6 +104,10 @@ class Keys:
         else:
             found.unknown.append(ref.repo)
 
+    def has(self, stage: str, pattern: str) -> bool:
+        """Whether an earlier stage made such files. False if it has yet to run."""
+        return any(fnmatchcase(file, pattern) for file in (self.stamps(stage) or {}).get("files", ()))
+
     def made(self, found: Identity, part: str, stage: str, pattern: str = "*") -> None:
         if stamp := self.stamps(stage):
             files = {file: digest for file, digest in stamp["files"].items() if fnmatchcase(file, pattern)}

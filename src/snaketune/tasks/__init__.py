@@ -46,4 +46,5 @@ def catalog() -> Catalog:
         metrics={name: metric.options for name, metric in metrics().items()},
         environments={name: list(inspect.signature(make).parameters) for name, make in environments().items()},
         rewards=[name for name, metric in metrics().items() if metric.needs == "reply"],
+        faults=[name for name, metric in metrics().items() if metric.lower_is_better],
     )

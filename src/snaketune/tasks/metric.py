@@ -81,6 +81,8 @@ class Metric:
     is_share: bool = True
     """Scores lie from 0 to 1."""
     lower_is_better: bool = False
+    about: Callable[[Row], bool] | None = None
+    """Whether it is about a row's last reply. An eval then looks at every such turn of a conversation, and no other."""
 
     @property
     def options(self) -> list[str]:

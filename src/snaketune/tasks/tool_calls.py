@@ -1,14 +1,17 @@
-"""The `tool_call_match` metric: does the reply call the tools that the reference calls?"""
+"""Metrics of calls: does the reply call the tools that the reference calls, and none where that calls none?"""
 
 import json
 import re
 from collections import Counter
 from typing import Any
 
+from snaketune.data.records import Row
 from snaketune.data.rows import reference_message
-from snaketune.tasks.metric import Metric, Prediction, Unscorable, without_reasoning
+from snaketune.tasks.actions.proposals import CONVERSATION
+from snaketune.tasks.metric import NOT_APPLICABLE, Metric, Prediction, Unscorable, without_reasoning
 
 CALL_MARK = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<function=")
+ACTION = re.compile(r"^([\w.-]+)(?: (\{.*))?$", re.MULTILINE)
 
 
 def calls_in(reply: str) -> list[tuple[str, Any]]:
@@ -25,17 +28,56 @@ def calls_in(reply: str) -> list[tuple[str, Any]]:
     return calls
 
 
+def _written(text: str, row: Row) -> list[tuple[str, Any]]:
+    """The calls in a text. In the rows of `next_action` a call is a line: the tool's name, and perhaps arguments."""
+    names = {tool["function"]["name"] for tool in row.get("tools") or ()}
+    lines = ACTION.findall(text) if CONVERSATION in row else []
+    actions = [(name, _parsed(arguments)) for name, arguments in lines if arguments or name in names]
+    return actions or calls_in(text)
+
+
+def _parsed(arguments: str) -> Any:
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def expected_calls(row: Row) -> list[tuple[str, Any]]:
+    message = reference_message(row) or {}
+    return _pairs(message.get("tool_calls", [])) or _written(without_reasoning(message.get("content", "")), row)
+
+
+def _made(prediction: Prediction) -> list[tuple[str, Any]]:
+    return _pairs(prediction.tool_calls) or _written(prediction.answer, prediction.row)
+
+
+def _tries_a_call(prediction: Prediction) -> bool:
+    return bool(_made(prediction) or CALL_MARK.search(prediction.answer))
+
+
 def tool_call_match(prediction: Prediction, arguments: bool = True) -> bool:
-    """In any order. Where the reference calls nothing, neither may the reply."""
-    if "messages" not in prediction.row or prediction.reference is None:
+    """In any order. As a reward it also meets turns whose reference calls nothing, where neither may the reply."""
+    if prediction.reference is None:
         raise Unscorable("no_reference")
-    expected = reference_calls(prediction) or calls_in(prediction.reference)
-    made = _pairs(prediction.tool_calls) or calls_in(prediction.answer)
     if is_verbatim(prediction):
         return True
-    if not expected:
-        return not made and not CALL_MARK.search(prediction.answer)
-    return Counter(_spelt(made, arguments)) == Counter(_spelt(expected, arguments))
+    if not (expected := expected_calls(prediction.row)):
+        return not _tries_a_call(prediction)
+    return Counter(_spelt(_made(prediction), arguments)) == Counter(_spelt(expected, arguments))
+
+
+def false_calls(prediction: Prediction) -> bool:
+    """Of the turns that call nothing, the share in which the reply makes a call or begins one."""
+    if prediction.reference is None:
+        raise Unscorable("no_reference")
+    if expected_calls(prediction.row):
+        raise Unscorable(NOT_APPLICABLE)
+    return _tries_a_call(prediction)
+
+
+def _has_calls(row: Row) -> bool:
+    return bool(expected_calls(row))
 
 
 def reference_calls(prediction: Prediction) -> list[tuple[str, Any]]:
@@ -62,4 +104,8 @@ def _spelt(calls: list[tuple[str, Any]], arguments: bool) -> list[str]:
     return [json.dumps(call, sort_keys=True) for call in same_numbers]
 
 
-METRICS = {"tool_call_match": Metric(tool_call_match)}
+METRICS = {
+    "tool_call_match": Metric(tool_call_match, about=_has_calls),
+    "tool_name": Metric(lambda prediction: tool_call_match(prediction, arguments=False), about=_has_calls),
+    "false_calls": Metric(false_calls, lower_is_better=True, about=lambda row: not _has_calls(row)),
+}

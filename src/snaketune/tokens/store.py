@@ -88,3 +88,8 @@ class TokenRows:
     def lengths(self) -> np.ndarray:
         """Of the sequences."""
         return np.diff(self.sequence_bounds)
+
+
+def held_out(folder: Path) -> TokenRows:
+    """What training may look at: the validation rows, or for want of them the test rows."""
+    return TokenRows(folder, "validation" if (folder / "validation.ids").exists() else "test")

@@ -27,7 +27,8 @@ class Rewards:
     @compat.or_by_name
     def __init__(self, model: Lineage, held: ExitStack) -> None:
         self.name, self.spec = model.name, model.spec
-        self.judges = {name: RewardModel(judge) for name, judge in model.judges.items()}
+        names = {reward.name for reward in self.spec.rewards}
+        self.judges = {name: RewardModel(judge) for name, judge in model.judges.items() if name in names}
         self.scorers = {
             reward.name: held.enter_context(Scorer(reward.name, reward.options, reward.timeout, reward.options))
             for reward in self.spec.rewards

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from snaketune import compat
+from snaketune.config.models import Model
 from snaketune.errors import UserError, first_line
 from snaketune.models import adapters, allocator, fast_paths, forward, hardware, in_place, loading, suitability
 from snaketune.stages import signals, store
@@ -21,9 +22,10 @@ from snaketune.stages.lineage import Lineage
 from snaketune.terminal import count, say
 from snaketune.tokens import templates
 from snaketune.tokens.order import Schedule
-from snaketune.tokens.store import TokenRows
+from snaketune.tokens.store import TokenRows, held_out
 from snaketune.training import checkpoints, memory, settings, sharding, start, summaries
 from snaketune.training.stepwise import Run, Stepwise
+from snaketune.training.stopping import Stopper
 
 
 @compat.or_by_name
@@ -42,7 +44,7 @@ def train(lineage: Lineage, out: Path) -> None:
         if checkpoint:
             say(f"resuming from step {resumed}")
         with signals.deferred(), trainer.held:
-            if resumed < schedule.steps:
+            if resumed < schedule.steps and not (trainer.stopper and trainer.stopper.is_over):
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
             elif checkpoint:
                 trainer.state = trainer.state.load_from_json(str(checkpoint / "trainer_state.json"))
@@ -65,7 +67,7 @@ def prepared(
     fast_paths.forget()
     estimate = estimates[-1]
     spec, tokens, device = lineage.spec, lineage.tokens, estimate.hardware
-    test = TokenRows(tokens, "test")
+    test = held_out(tokens)
     os.environ.setdefault(
         "TENSORBOARD_LOGGING_DIR", str(LOGS / "tensorboard" / lineage.name)
     )  # the work folder is deleted
@@ -77,6 +79,7 @@ def prepared(
         use_cpu=device.device.type == "cpu",
         fp16=device.dtype == torch.float16,
         activation_checkpointing=estimate.checkpointing,
+        **_loss_checks(spec, schedule),
     )
     tokenizer = templates.load_tokenizer(tokens / "tokenizer", lineage.trusts_code)
     summary = read_json(tokens / "summary.json")
@@ -128,9 +131,18 @@ def prepared(
     trainer.guard(trainee, checkpoint, spec.save_minutes)
     if device.device.type == "cpu":
         allocator.keep_freed_memory()
+    trainer.stopper = spec.early_stopping and Stopper(trainer)
     if not checkpoint or checkpoints.step_of(checkpoint) < schedule.steps:
-        trainer.prepare(as_it_started)
+        for part in filter(None, (trainer, trainer.stopper)):
+            part.prepare(as_it_started)
     return trainer
+
+
+def _loss_checks(spec: Model, schedule: Schedule) -> dict[str, Any]:
+    """So that trackers get the loss that early stopping measures, and a reference scores its rows."""
+    if not spec.early_stopping or spec.early_stopping.metric != "loss" or "eval_strategy" in spec.train:
+        return {}
+    return {"eval_strategy": "steps", "eval_steps": settings.steps_between_checks(spec, schedule)}
 
 
 def _write_result(trainer: Stepwise, out: Path, resumed: int) -> None:
@@ -143,7 +155,7 @@ def _write_result(trainer: Stepwise, out: Path, resumed: int) -> None:
     if not all(values.isfinite().all() for values in start.sample(trainer.model).values()):
         raise UserError(f"step {len(history.loss)} left weights that are not finite. Lower `train.learning_rate`.")
     writes = trainer.accelerator.is_main_process
-    best = trainer.state.best_global_step if trainer.args.load_best_model_at_end else None
+    best = trainer.state.best_global_step if trainer.args.load_best_model_at_end or trainer.stopper else None
     if best is None or best == len(history.loss):
         trainer.trainee.save(trainer.model, out, writes)
     elif writes:
@@ -160,18 +172,21 @@ def _write_result(trainer: Stepwise, out: Path, resumed: int) -> None:
         "resumed_from_step": resumed,
         "weights_changed": changed,
         "kept_step": best or len(history.loss),
+        "held_out": trainer.test.split,
         "shared_prefixes": trainer.share,
         "fast_paths": fast_paths.report(),
         "hardware": str(trainer.hardware),
         "peak_card_bytes": torch.cuda.max_memory_allocated() if trainer.hardware.device.type == "cuda" else None,
         "processes": trainer.args.world_size,
     }
+    if trainer.stopper:
+        details["early_stopping"] = {"metric": trainer.stopper.spec.metric, "planned_steps": trainer.schedule.steps}
     figures = asdict(history)
     if samples := figures.pop("samples"):
         write_text(out / "samples.jsonl", "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples))
     write_json(out / "training.json", figures | details)
     write_text(out / "loss.csv", "step,loss\n" + "".join(f"{n},{loss}\n" for n, loss in enumerate(history.loss, 1)))
-    for line in summaries.describe(figures):
+    for line in summaries.describe(figures | details):
         say(line)
 
 

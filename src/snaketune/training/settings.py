@@ -1,5 +1,6 @@
 """A model's `train:` as TRL's own settings."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,21 @@ import trl
 from snaketune import compat
 from snaketune.config import training
 from snaketune.config.methods import METHODS
+from snaketune.config.models import Model
 from snaketune.errors import UserError, first_line
 from snaketune.stages.lineage import Lineage
+from snaketune.tokens.order import Schedule
 
 
 def asks_for_checkpoints(train: dict[str, Any]) -> bool:
     return train.get("save_strategy") != "no" and any(name.startswith("save_") for name in train)
+
+
+def steps_between_checks(spec: Model, schedule: Schedule) -> int:
+    every = spec.checks_every
+    if isinstance(every, int | float):
+        return math.ceil(every * schedule.steps if every < 1 else every)
+    return schedule.steps_per_epoch if every else min(schedule.steps_per_epoch, math.ceil(schedule.steps / 10))
 
 
 @compat.or_by_name
@@ -23,8 +33,12 @@ def for_trl(model: Lineage, work: Path, test_rows: int, **decided: Any) -> Any:
     train = {key: value for key, value in spec.train.items() if key != "max_prompt_length"}
     if not test_rows and (train.get("eval_strategy") or train.get("eval_on_start")):
         raise UserError(f"models.{name}.train: asks for a test loss, but its data has no test rows. Set `split.test`.")
+    if not test_rows and spec.early_stopping:
+        raise UserError(f"models.{name}.early_stopping: its data has no held-out rows. Set `split.validation`.")
     if train.get("metric_for_best_model", "loss") not in ("loss", "eval_loss"):
-        raise UserError(f"models.{name}.train.metric_for_best_model: only `loss` is measured in training. Use that.")
+        raise UserError(
+            f"models.{name}.train.metric_for_best_model: takes only `loss`. For another metric, see `early_stopping`."
+        )
     ours = {
         "output_dir": str(work),
         "seed": model.seed,

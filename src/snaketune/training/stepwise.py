@@ -268,13 +268,20 @@ class Stepwise(Guarded):
             total += len(rows) * float(batch.loss(list(range(len(batch.units))), forward.on(self.model, scores)))
         return total / len(self.test)
 
+    def held_out_loss(self) -> float:
+        """It is measured once for a step, whoever asks."""
+        step, known = self.state.global_step, self.history.test_loss
+        if not known or known[-1]["step"] != step:
+            self.model.eval()
+            if self.buffers:
+                self.buffers.refresh()
+            known.append({"step": step, "loss": self.test_loss()})
+            say(f"{self.test.split} loss {known[-1]['loss']:.3f} at step {step}")
+        return known[-1]["loss"]
+
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         self.model.eval()
-        if self.buffers:
-            self.buffers.refresh()
-        metrics = {"eval_loss": self.test_loss()}
-        self.history.test_loss.append({"step": self.state.global_step, "loss": metrics["eval_loss"]})
-        say(f"test loss {metrics['eval_loss']:.3f} at step {self.state.global_step}")
+        metrics = {"eval_loss": self.held_out_loss()}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics

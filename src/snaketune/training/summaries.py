@@ -21,6 +21,14 @@ def describe(training: dict[str, Any]) -> list[str]:
         f"{name} {values[0]:.3f} -> {values[-1]:.3f} in {training['train_seconds']:.0f} s; "
         f"{training['tokens']:,} tokens, {training['tokens_computed']:,} computed"
     ]
+    if stopping := training.get("early_stopping"):
+        kept, steps = training["kept_step"], len(training["loss"])
+        value = next(check["value"] for check in training["checks"] if check["step"] == kept)
+        how = f"stopped early, after {steps:,} of {stopping['planned_steps']:,} steps; "
+        lines.append(
+            f"{how * (steps < stopping['planned_steps'])}kept step {kept:,}, "
+            f"whose {training['held_out']} {stopping['metric']} of {value:.3f} was the best"
+        )
     if curves:
         flat, clipped = mean(curves["flat groups"]), mean(curves["clipped replies"])
         lines.append(

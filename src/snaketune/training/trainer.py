@@ -38,6 +38,8 @@ class History:
     samples: list[dict[str, Any]] = field(default_factory=list)
     out_of_memory: int = 0
     """How often a pass ran out of memory, and the passes were made smaller."""
+    checks: list[dict[str, float]] = field(default_factory=list)
+    """The values that early stopping has measured, each with its step."""
 
 
 class Guarded:
@@ -51,6 +53,7 @@ class Guarded:
     optimizer: Any
     step_loss: torch.Tensor
     overflows = 0
+    stopper: Any = None
 
     def guard(self, trainee: start.Trainee, checkpoint: Path | None, save_minutes: float) -> None:
         self.trainee, self.work, self.save_minutes = trainee, trainee.work, save_minutes
@@ -148,6 +151,8 @@ class _Steps(TrainerCallback):
         self.progress.advance(note=f"{name} {trainer.history.curves.get(name, trainer.history.loss)[-1]:.3f}")
         epoch_ends = args.save_strategy == "epoch" and state.epoch % 1 == 0
         trainer.save_was_asked = control.should_save or epoch_ends or args.save_strategy == "best"
+        if trainer.stopper:
+            trainer.stopper.after_step(state, control)
         if (trainer.wants_save or trainer.wants_stop) and state.global_step < state.max_steps:
             control.should_save = True
             # The epoch's own evaluation comes after this save, and a resumed run would miss it.

@@ -90,9 +90,7 @@ class Driver:
     def target(self, name: str = "") -> list[str]:
         """With no name, everything but what is only fetched for others."""
         kinds = graph.kinds().items()
-        return self.all_done(
-            *(n for n, kind in kinds if (kind.target == name if name else kind.version or kind.in_dvc))
-        )
+        return self.all_done(*(n for n, kind in kinds if (kind.target == name if name else kind.wanted)))
 
     def inputs(self, stage: Stage) -> list[Any]:
         """A download that another stage needs must not make a current one look stale."""

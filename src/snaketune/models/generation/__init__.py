@@ -1,6 +1,6 @@
 """Generation for many prompts: a shared prefix is computed once, and waiting prompts replace finished ones."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,13 +31,15 @@ def generate(
     advance: Advance = lambda _: None,
     sampler: Sampler | None = None,
     heard: Callable[[int, list[int]], None] = lambda *_: None,
+    families: Sequence[Hashable] = (),
 ) -> list[list[int]]:
     """Each prompt's reply of at most its limit in tokens, with the stop token if it came. Greedy with no sampler.
 
     `advance` hears of every token of the prompts and of the limits, as it is computed or found not to be needed.
     `heard` gets a prompt's number and its reply's new tokens, as they come.
+    Prompts of one of the `families`, such as a conversation's turns, are read together however their lengths differ.
     """
-    request = Request(prompts, limits, set(stops), sampler, advance, heard, [[] for _ in prompts])
+    request = Request(prompts, limits, set(stops), sampler, advance, heard, [[] for _ in prompts], families)
     # Not inference mode: a model that is being trained caches copies of its weights for its backward pass.
     with torch.no_grad():
         # A recurrent layer's state has no place in the slots' cache.
@@ -79,13 +81,14 @@ def _by_frequencies(model: Any, request: Request) -> Iterable[list[int]]:
 
 def _bands(model: Any, request: Request, rows: list[int]) -> Iterator[tuple[list[int], int]]:
     """Rows of like lengths, longest first, and how many of them the cache has room for at once."""
-    rows = sorted(rows, key=lambda row: -width_for(request, [row]))
+    widths = {row: width_for(request, family) for family in request.by_family(rows) for row in family}
+    rows = sorted(widths, key=lambda row: -widths[row])
     weight, tokens = model.get_input_embeddings().weight, shapes.cached_values(causal_model(model).config)
     budget = hardware.free_bytes(weight.device) // 3 if weight.is_cuda else CPU_CACHE_BYTES
     while rows:
-        width = width_for(request, rows[:1])
+        width = widths[rows[0]]
         count = max(1, min(MAX_ROWS, len(rows), budget // (width * tokens * hardware.product_dtype(weight).itemsize)))
-        alike = len(rows) if count == MAX_ROWS else sum(width_for(request, [row]) >= BAND * width for row in rows)
+        alike = len(rows) if count == MAX_ROWS else sum(widths[row] >= BAND * width for row in rows)
         band, rows = rows[: max(count, alike)], rows[max(count, alike) :]
         yield band, count
 

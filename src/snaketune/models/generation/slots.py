@@ -5,8 +5,9 @@ of finished replies to waiting prompts, whose shared prefixes are computed once.
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -36,11 +37,21 @@ class Request:
     advance: Callable[[int], None]
     heard: Callable[[int, list[int]], None]
     replies: list[list[int]]
+    families: Sequence[Hashable] = ()
+
+    def by_family(self, rows: Sequence[int]) -> list[list[int]]:
+        found: dict[Hashable, list[int]] = {}
+        for row in rows:
+            family = self.families[row] if self.families else None
+            found.setdefault((row,) if family is None else family, []).append(row)
+        return list(found.values())
 
 
 class Slots:
     def __init__(self, model: Any, request: Request, rows: Sequence[int], count: int, replayed: bool) -> None:
-        self.inner, self.request, self.waiting = causal_model(model), request, deque(rows)
+        families = request.by_family(rows)
+        self.inner, self.request, self.waiting = causal_model(model), request, deque(chain(*families))
+        self.ends = {family[-1] for family in families}
         self.device = self.inner.device
         self.longest = max(request.limits[row] for row in rows)
         self.cache = Cache(count, width_for(request, rows), self.device)
@@ -60,7 +71,10 @@ class Slots:
         while True:
             free = [slot for slot, row in enumerate(self.rows) if row is None]
             if self.waiting and len(free) >= min(len(self.waiting), REFILL * len(self.rows)):
-                self._admit(free[: len(self.waiting)])
+                # A family waits until it fits whole, unless it never will.
+                whole = [count for count, row in enumerate(islice(self.waiting, len(free)), 1) if row in self.ends]
+                if whole or len(free) == len(self.rows):
+                    self._admit(free[: max(whole, default=len(free))])
             if not (busy := [row for row in self.rows if row is not None]):
                 return
             if self.device.type == "cpu":

@@ -1,0 +1,80 @@
+"""Which replies of the held-out rows are scored, and by which metrics. It needs no tokenizer."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from snaketune import tasks
+from snaketune.config.evals import Eval
+from snaketune.data import splits
+from snaketune.data.messages import is_trained
+from snaketune.data.records import Row
+from snaketune.data.rows import placed_rows, require_test_rows
+from snaketune.errors import UserError
+
+
+class Turn(NamedTuple):
+    place: str
+    row: Row
+    """It ends with the reply that is scored, after the true history."""
+    conversation: int
+    number: int
+    """Among the conversation's replies, from 1. It is 0 where there is only one to score."""
+    metrics: list[str]
+
+
+def needs_of(metric: str) -> str:
+    """A reward model, a judge, an environment and a user's function all read a reply."""
+    return tasks.metrics()[metric].needs if metric in tasks.metrics() else "reply"
+
+
+def picks_its_turns(metric: str) -> bool:
+    return metric in tasks.metrics() and tasks.metrics()[metric].about is not None
+
+
+def chosen(folder: Path, limit: int | None, seed: int, side: str = "test") -> list[tuple[str, Row]]:
+    rows = placed_rows(folder, side)
+    return list(rows) if limit is None else splits.sample(rows, limit, seed)
+
+
+def of(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[Turn]:
+    """The loss is taken once, over the whole row."""
+    wanted = (each for each in spec.metrics if needs_of(each) in ("reply", "label") and spec.turns != "last")
+    everywhere = [metric for metric in wanted if spec.turns == "all" or picks_its_turns(metric)]
+    for conversation, (place, row) in enumerate(rows):
+        shown = [*((each, everywhere) for each in (_earlier(row) if everywhere else ())), (row, spec.metrics)]
+        for number, (part, metrics) in enumerate(shown, len(shown) > 1):
+            if about := [metric for metric in metrics if _is_about(metric, part)]:
+                yield Turn(place, part, conversation, number, about)
+
+
+def require(at: str, spec: Eval, turns: Iterable[Turn]) -> None:
+    """A metric with nothing to judge must not pass for a score."""
+    met = {metric for turn in turns for metric in turn.metrics}
+    if idle := next((metric for metric in spec.metrics if metric not in met), None):
+        which = "has no call" if tasks.metrics()[idle].lower_is_better else "has a call"
+        last = spec.turns == "last"
+        fix = "Set `turns: all`" if last else "Raise `limit`" if spec.limit else "Use other data"
+        raise UserError(
+            f"{at}: {idle} has no row to judge: it looks at each turn that {which}, and the "
+            f"{'last turns' if last else 'rows'} hold none. {fix}, or remove the metric."
+        )
+
+
+def checked(name: str, spec: Eval, folder: Path, seed: int) -> list[Turn]:
+    require_test_rows(name, folder, spec.split)
+    found = list(of(chosen(folder, spec.limit, seed, spec.split), spec))
+    require(f"evals.{name}", spec, found)
+    return found
+
+
+def _earlier(row: Row) -> Iterator[Row]:
+    messages = row.get("messages", [])
+    context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+    for at in [at for at, message in enumerate(messages) if is_trained(message)][:-1]:
+        yield row | {"messages": [*context[:at], messages[at]]}
+
+
+def _is_about(metric: str, row: Row) -> bool:
+    about = tasks.metrics()[metric].about if metric in tasks.metrics() else None
+    return about is None or about(row)

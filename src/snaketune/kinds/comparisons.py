@@ -1,0 +1,50 @@
+"""Pairs, row by row, the models that may be released with the one that a gate holds them against."""
+
+from functools import partial
+from pathlib import Path
+
+from snaketune.config import Config
+from snaketune.data.rows import read_rows
+from snaketune.stages.files import RESULTS, read_json, write_json
+from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.keys import Identity, Keys
+
+
+class Comparisons(Kind):
+    verb, target, local = "compare", "releases", True
+    any_name = drawn = False
+
+    def add(self, graph: Graph) -> None:
+        for evaluation in graph.config.evals:
+            for rival in graph.config.rivals(evaluation):
+                wanted = f"comparisons/{evaluation}/{rival}"
+                models = [
+                    m for name, r in graph.config.releases.items() if wanted in of(graph.config, name) for m in r.model
+                ]
+                graph.add("comparisons", f"{evaluation}/{rival}", [f"evals/{evaluation}/{m}" for m in (rival, *models)])
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        for need in stage.needs:
+            keys.made(found, need, need, "predictions.jsonl")
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        return partial(_compare, [RESULTS / need for need in stage.needs])
+
+
+KIND = Comparisons()
+
+
+def of(config: Config, release: str) -> list[str]:
+    return [f"comparisons/{gate.eval}/{gate.against}" for gate in config.releases[release].require if gate.against]
+
+
+def _compare(folders: list[Path], out: Path) -> None:
+    """The first is the rival's."""
+    from snaketune.evaluation import figures
+
+    theirs, found = list(read_rows(folders[0] / "predictions.jsonl")), {}
+    for folder in folders:
+        ours = list(read_rows(folder / "predictions.jsonl"))
+        metrics = read_json(folder / "metrics.json")
+        found[folder.name] = {metric: figures.between_models(ours, theirs, metric) for metric in metrics}
+    write_json(out / "differences.json", found)

@@ -1,0 +1,63 @@
+"""results/gates.json: what passed, for CI and for users' rules. It is small, so it is judged by making it again."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from snaketune.config import Config
+from snaketune.config.releases import Release
+from snaketune.kinds import releases
+from snaketune.stages import gates, stamps
+from snaketune.stages.files import RESULTS, read_json, write_json
+from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.keys import Identity, Keys
+
+
+class Gates(Kind):
+    target, version, suffix, local, wanted = "releases", None, ".json", True, True
+    in_dvc = any_name = drawn = reported = False
+
+    def add(self, graph: Graph) -> None:
+        if names := graph.config.releases:
+            graph.add("gates", "", [need for name in names for need in releases.scores_for(graph.config, name)])
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        for need in stage.needs:
+            keys.made(found, need, need)
+        # A result that is about to return is not in its place yet.
+        if not found.unknown and all(stamps.read(RESULTS / need) == keys.stamps(need) for need in stage.needs):
+            with suppress(OSError):
+                found.settings = _verdicts(keys.config.releases)
+
+    def outdated(self, stage: Stage, identity: Identity, wanted: bool) -> str:
+        with suppress(OSError, ValueError):
+            return "" if read_json(stage.result) == identity.settings != {} else "scores or gates changed"
+        return "not built yet"
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        return partial(_write, config.releases)
+
+    def summary(self, stages: list[Stage]) -> list[str]:
+        found = read_json(stages[0].result).items()
+        return [f"warning: releases/{name}: {warning}" for name, each in found for warning in each["warnings"]]
+
+
+KIND = Gates()
+
+
+def _verdicts(specs: dict[str, Release]) -> dict[str, Any]:
+    found = {}
+    for name, release in specs.items():
+        figures = [finding.figures for finding in gates.findings(release)]
+        found[name] = {
+            "passed": all(each["passed"] for each in figures),
+            "model": gates.chosen(release),
+            "gates": figures,
+            "warnings": list(gates.cautions(release)),
+        }
+    return found
+
+
+def _write(specs: dict[str, Release], out: Path) -> None:
+    write_json(out, _verdicts(specs))

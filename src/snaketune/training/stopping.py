@@ -1,0 +1,105 @@
+"""Early stopping: measures a metric on held-out rows now and then, and says when it has ceased to improve."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from snaketune import tasks
+from snaketune.data.rows import held_out_sides, placed_rows
+from snaketune.data.splits import sample
+from snaketune.errors import UserError
+from snaketune.evaluation import cases, figures, predict, scores, turns
+from snaketune.evaluation.setup import Evaluation
+from snaketune.models import products
+from snaketune.terminal import say
+from snaketune.tokens import added, templates
+from snaketune.tokens.encoding import Encoder
+from snaketune.tokens.prepare import context_length
+from snaketune.training import settings
+from snaketune.training.stepwise import Stepwise
+
+
+class Stopper:
+    """All that it knows is in the history's `checks`, which each checkpoint holds."""
+
+    def __init__(self, trainer: Stepwise) -> None:
+        self.trainer, self.lineage = trainer, trainer.trainee.lineage
+        assert self.lineage.spec.early_stopping
+        self.spec, self.checks = self.lineage.spec.early_stopping, trainer.history.checks
+        self.every = settings.steps_between_checks(self.lineage.spec, trainer.schedule)
+        known = tasks.metrics().get(self.spec.metric)
+        self.sign = -1 if self.spec.lower_is_better or (known and known.lower_is_better) else 1
+        self.measure: Callable[[], float] = trainer.held_out_loss
+
+    @property
+    def best(self) -> dict[str, Any]:
+        best = self.checks[0]
+        for check in self.checks:
+            best = check if self.sign * (check["value"] - best["value"]) > self.spec.min_delta else best
+        return best
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.checks) and len(self.checks) - 1 - self.checks.index(self.best) >= self.spec.patience
+
+    def prepare(self, as_it_started: Callable[[], Any]) -> None:
+        if self.spec.metric != "loss":
+            self.measure = _Metric(self.trainer, as_it_started).value
+
+    def after_step(self, state: Any, control: Any) -> None:
+        step = state.global_step
+        if step % self.every and step < state.max_steps:
+            return
+        self.checks.append({"step": step, "value": gather_object([self.measure()])[0]})
+        state.best_global_step = self.best["step"]
+        if self.spec.metric != "loss":
+            say(f"{self.trainer.test.split} {self.spec.metric} {self.checks[-1]['value']:.3f} at step {step}")
+        control.should_save |= state.best_global_step == step < state.max_steps
+        control.should_training_stop |= self.is_over
+
+
+class _Metric:
+    """An eval of one metric, on the model as it is in memory."""
+
+    def __init__(self, trainer: Stepwise, as_it_started: Callable[[], Any]) -> None:
+        self.trainer, lineage, side = trainer, trainer.trainee.lineage, trainer.test.split
+        assert lineage.spec.early_stopping
+        self.name, self.metric = f"{lineage.name}.early_stopping", lineage.spec.early_stopping.metric
+        folders = [lineage.datasets[name] for name in lineage.spec.data]
+        spec = lineage.spec.early_stopping.as_eval(folders[0].name)
+        self.given = Evaluation(self.name, spec, lineage.seed, lineage, lineage.judges, None, folders[0], None)
+        rows = [row for folder in folders if side in held_out_sides(folder) for row in placed_rows(folder, side)]
+        asked = list(turns.of(sample(rows, spec.limit, lineage.seed) if spec.limit else rows, spec))
+        turns.require(f"models.{self.name}", spec, asked)
+        start = trainer.trainee.start.folder
+        self.tokenizer = templates.load_tokenizer(lineage.tokens / "tokenizer", lineage.trusts_code)
+        self.context = context_length(start) or 2**31
+        encoder = Encoder(self.tokenizer, trainer.max_length, reserved=added.reserved_by(start))
+        # The tokens stage has refused or counted the bad rows.
+        self.cases = cases.of_turns(asked, encoder, True, lineage.is_reward_model, trainer.work)
+        self.choices = partial(cases.labels, list(turns.of(rows, spec)), encoder, True, predict.MAX_LABELS)
+        self.margins: list[float | None] = []
+        if self.metric == "preference_accuracy" and not lineage.is_reward_model:
+            self._predict(as_it_started())
+            self.margins = [case.prediction.margin for case in self.cases]
+
+    def _predict(self, model: Any) -> None:
+        trainer = self.trainer
+        if trainer.buffers:
+            trainer.buffers.refresh()
+        with trainer.not_training(model):
+            predict.measure(model, self.cases, trainer.share, self.choices)
+            if asked := predict.to_answer(self.cases):
+                stops, limit = trainer.trainee.stops, self.given.spec.max_new_tokens
+                with products.installed(model):
+                    predict.replies(model, asked, trainer.share, self.tokenizer, stops, limit, self.context)
+
+    def value(self) -> float:
+        self._predict(self.trainer.model)
+        predict.compare_with_start(self.cases, self.margins, self.given.model.is_reward_model)
+        value = figures.of(self.name, scores.entries(self.given, self.cases), self.metric, "models")["value"]
+        if value is None:
+            raise UserError(f"models.{self.name}: {self.metric} returned NaN or an infinity. Return finite numbers.")
+        return value

@@ -1,0 +1,181 @@
+"""Choices are made on validation rows, and the test rows stay for the gates."""
+
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+from datasets import Dataset, DatasetDict
+from workspaces import crash, model
+
+from snaketune import workflow
+from snaketune.data.rows import read_rows
+from snaketune.errors import UserError
+from snaketune.stages import gates
+from snaketune.stages.files import read_json, write_json
+
+SIDES = ("train", "validation", "test")
+
+
+def lines(side, name="chat"):
+    return Path(f"results/datasets/{name}/{side}.jsonl").read_text().splitlines()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_adding_validation_rows_moves_no_test_row(workspace, seed):
+    draw = random.Random(seed)
+    tiny.write_rows(Path("chat.jsonl"), [row | {"shop": draw.randrange(40)} for row in tiny.rows(200, seed)])
+    split = {"test": draw.uniform(0.05, 0.4), "seed": seed} | ({"group_by": "shop"} if seed % 2 else {})
+    workspace.build(datasets={"chat": {"source": "chat.jsonl", "split": split}})
+    train, test = lines("train"), lines("test")
+    workspace.build(
+        datasets={"chat": {"source": "chat.jsonl", "split": split | {"validation": draw.uniform(0.1, 0.4)}}}
+    )
+    assert (lines("test"), sorted(lines("train") + lines("validation"))) == (test, sorted(train))
+    shops = [{row["shop"] for row in read_rows(Path(f"results/datasets/chat/{side}.jsonl"))} for side in SIDES]
+    assert lines("validation") and (not seed % 2 or sum(map(len, shops)) == len(set.union(*shops)))
+
+
+def test_a_source_brings_its_own_validation_rows(workspace):
+    rows = {side: [{"prompt": f"{side} {n}", "completion": "x"} for n in range(9)] for side in SIDES}
+    DatasetDict({side: Dataset.from_list(each) for side, each in rows.items()}).save_to_disk("three")
+    DatasetDict({side: Dataset.from_list(rows[side]) for side in SIDES[:2]}).save_to_disk("two")
+    files = {side: tiny.write_rows(Path(f"{side}.jsonl"), each).name for side, each in rows.items()}
+    datasets = {"three": {"source": "three"}, "two": {"source": "two"}, "files": {"source": files}}
+    workspace.build(
+        datasets=datasets | {"drawn": {"environment": "medication", "episodes": {"train": 4, "validation": 2}}}
+    )
+    for name in ("three", "files"):
+        assert [sum(f"{side} " in line for line in lines(side, name)) for side in SIDES] == [9, 9, 9]
+    assert "validation 0" in lines("test", "two")[0] and not Path("results/datasets/two/validation.jsonl").exists()
+    assert [row["seed"] for row in read_rows(Path("results/datasets/drawn/validation.jsonl"))] == [47, 48]
+
+
+def test_training_rows_with_a_held_out_prompt_can_be_removed(workspace):
+    tiny.write_rows(Path("chat.jsonl"), [{"prompt": f"red {n % 50}", "completion": f"{n}"} for n in range(100)])
+    workspace.build()
+    before, test = workspace.read("datasets/chat/summary.json"), lines("test")
+    workspace.config["datasets"]["chat"]["split"]["drop_leaks"] = True
+    workspace.build()
+    after = workspace.read("datasets/chat/summary.json")
+    assert (after["leaks"]["exact"], after["leaks_removed"], lines("test")) == (0, before["leaks"]["exact"], test)
+    places = Path("results/datasets/chat/train.places").read_text().split()
+    replies = [row["messages"][-1]["content"] for row in read_rows(Path("results/datasets/chat/train.jsonl"))]
+    assert (
+        places == [f"chat.jsonl:{int(reply) + 1}" for reply in replies]
+        and len(places) == after["train"] < before["train"]
+    )
+
+
+@pytest.fixture
+def noise(workspace):
+    """Replies that nothing foretells: a model learns which words occur, and then only the training rows by heart."""
+    draw = random.Random(0)
+    rows = [{"prompt": f"{n} red", "completion": " ".join(draw.choices(tiny.WORDS, k=4))} for n in range(40)]
+    tiny.write_rows(Path("chat.jsonl"), rows)
+    workspace.config["datasets"]["chat"]["split"]["validation"] = 0.3
+    return workspace
+
+
+OVERFITS = {"max_steps": 200, "learning_rate": 0.01, "lr_scheduler_type": "constant"}
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_run_that_overfits_stops_and_keeps_its_best_step_also_after_a_kill(noise, at_step, late):
+    stopping = {"early_stopping": {"patience": 3, "every": 4}}
+    noise.build(models={"whole": model(OVERFITS, **stopping)}, evals={"v": {"data": "chat", "split": "validation"}})
+    run = noise.read("models/whole/training.json")
+    best = min(run["checks"], key=lambda check: check["value"])
+    assert (run["kept_step"], len(run["loss"]), run["held_out"]) == (best["step"], best["step"] + 12, "validation")
+    assert (
+        run["checks"][-1]["value"]
+        > best["value"]
+        == pytest.approx(noise.read("evals/v/whole/metrics.json")["loss"]["value"], abs=1e-4)
+    )
+
+    at_step(best["step"] + (11 if late else -1), crash)
+    killed = {"killed": model(OVERFITS, save_minutes=1e-9 if late else 15, **stopping)}
+    shutil.rmtree("results/models")
+    Path("snaketune.lock").unlink()
+    with pytest.raises(KeyboardInterrupt):
+        noise.build(models=killed, evals={})
+    noise.build()
+    again = noise.read("models/killed/training.json")
+    assert again["resumed_from_step"] > 0
+    assert [again[key] for key in ("checks", "kept_step", "loss")] == [
+        run[key] for key in ("checks", "kept_step", "loss")
+    ]
+    noise.build(evals={"v": {"data": "chat", "split": "validation"}})
+    assert noise.read("evals/v/killed/metrics.json")["loss"]["value"] == pytest.approx(best["value"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("method", "metric"),
+    [
+        ("sft", "exact_match"),
+        ("sft", "label_accuracy"),
+        ("dpo", "preference_accuracy"),
+        ("dpo", "loss"),
+        ("grpo", "length"),
+    ],
+)
+def test_any_metric_stops_any_method_and_equals_the_evals(workspace, method, metric):
+    words = [{"prompt": f"{n} {word}", "completion": word} for n in range(30) for word in ("red", "blue")]
+    tiny.write_rows(Path("chat.jsonl"), tiny.pairs() if method == "dpo" else words)
+    workspace.config["datasets"]["chat"]["split"]["validation"] = 0.25
+    how = {} if metric == "loss" else {"max_new_tokens": 4}
+    grpo = {"num_generations": 4, "max_completion_length": 4, "max_steps": 4} if method == "grpo" else {}
+    settings = {"method": method, "early_stopping": {"metric": metric, "patience": 2, "every": 2 if grpo else 8} | how}
+    settings |= {"rewards": ["word_count"]} if grpo else {}
+    spec = {"data": "chat", "split": "validation", "metrics": [metric]} | how
+    workspace.build(models={"m": model({"max_steps": 40} | grpo, **settings)}, evals={"v": spec})
+    run = workspace.read("models/m/training.json")
+    best = (min if metric == "loss" else max)(run["checks"], key=lambda check: check["value"])
+    assert run["kept_step"] == best["step"]
+    assert metric == "loss" or workspace.read("evals/v/m/metrics.json")[metric]["value"] == pytest.approx(best["value"])
+
+
+def test_a_sweeps_winner_is_chosen_on_validation_rows_and_gated_on_test_rows(workspace):
+    release = {
+        "model": ["a", "b"],
+        "best": {"eval": "e", "metric": "loss"},
+        "require": {"eval": "e", "metric": "loss", "max": 9},
+    }
+    steered = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "load_best_model_at_end": True}
+    workspace.build(
+        models={"a": model({"max_steps": 1}), "b": model(steered)},
+        evals={"e": {"data": "chat"}},
+        releases={"r": release},
+    )
+    page = Path("results/report.html").read_text()
+    assert "the same rows chose b among 2 models" in page and "evals/e/b: the scores are optimistic" in page
+
+    workspace.config["datasets"]["chat"]["split"]["validation"] = 0.25
+    workspace.build()
+    assert "optimistic" not in Path("results/report.html").read_text()
+    run, verdict = workspace.read("models/b/training.json"), workspace.read("gates.json")["r"]
+    on_validation, on_test = (
+        workspace.read(f"evals/e/b/{part}metrics.json")["loss"]["value"] for part in ("validation/", "")
+    )
+    assert run["test_loss"][-1]["loss"] == pytest.approx(on_validation, abs=1e-4) != on_test
+    assert (verdict["model"], verdict["gates"][0]["value"]) == ("b", on_test)
+    spec, file = workflow.plan().config.releases["r"], Path("results/evals/e/a/validation/metrics.json")
+    write_json(file, {"loss": read_json(file)["loss"] | {"value": 0.1}})
+    assert gates.chosen(spec) == "a"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"early_stopping": {"metric": "exact_mach"}}, "Did you mean 'exact_match'"),
+        ({"early_stopping": {"limit": 5}}, "has no effect on `loss`"),
+        ({"early_stopping": True, "train": {"load_best_model_at_end": True}}, "already keeps the best step"),
+        ({"early_stopping": True, "method": "grpo", "rewards": ["length"]}, "Name one of its rewards"),
+        ({"method": "grpo", "rewards": ["false_calls"]}, "Give a weight below 0"),
+    ],
+)
+def test_a_way_to_stop_or_reward_that_cannot_work_is_refused(workspace, settings, message):
+    workspace.write(models={"m": model(**settings)})
+    with pytest.raises(UserError, match=message):
+        workflow.plan()
