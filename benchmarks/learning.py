@@ -79,14 +79,45 @@ def oasst(data: Path) -> Json:
     }
 
 
+def calls(data: Path) -> Json:
+    """On real tool conversations, beside a model of random weights, which the gate must withhold."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
+
+    if not Path("random").exists():
+        set_seed(0)
+        shape = AutoConfig.from_pretrained(workloads.BASE, num_hidden_layers=2)
+        AutoModelForCausalLM.from_config(shape).save_pretrained("random")
+        AutoTokenizer.from_pretrained(workloads.BASE).save_pretrained("random")
+    train = {"learning_rate": 2e-4, "num_train_epochs": 1, "per_device_train_batch_size": 4, "max_length": 1024}
+    gate = {"eval": "e", "metric": "tool_call_match", "min": 0.5}
+    return {
+        "datasets": {"glaive": {"source": str(data / "glaive/conversations.json"), "split": {"test": 0.25}}},
+        "models": {
+            "tuned": {"base": workloads.BASE, "data": "glaive", "train": train | {"bf16": False}},
+            "random": model("glaive", 1, 1e-5, 1, {"max_length": 1024}) | {"base": "random"},
+        },
+        "evals": {"e": {"data": "glaive", "metrics": ["tool_name", "tool_call_match"], "max_new_tokens": 96}},
+        "releases": {name: {"model": name, "require": gate} for name in ("tuned", "random")},
+    }
+
+
 def cascade(data: Path) -> Json:
     """On real agent runs, split by task. A longer-trained model stands in for the large one."""
-    source = workloads.datasets(data)["agent"] | {"options": {"max_characters": 120, "last_messages": 2}}
-    roles = {"proposer": ("actions", 24), "verifier": ("verdicts", 24), "large": ("actions", 72)}
+    source = workloads.datasets(data)["agent"] | {"options": {"max_characters": 100, "last_messages": 1}}
+    source["split"] = source["split"] | {"drop_leaks": True}
+    form = {"system": "Is the proposed action right?", "question": "{proposal}?", "accept": "Yes", "reject": "No"}
+    roles = {
+        "proposer": ("actions", 16, 2e-4, 8),
+        "verifier": ("verdicts", 150, 1e-4, 16),
+        "large": ("actions", 72, 2e-4, 8),
+    }
     costs = {"proposer": 1.7, "verifier": 4, "large": 8}
     return {
-        "datasets": {"actions": source, "verdicts": source | {"builder": "verifier"}},
-        "models": {role: model(rows, steps, 2e-4, 8) for role, (rows, steps) in roles.items()},
+        "datasets": {
+            "actions": source,
+            "verdicts": source | {"builder": "verifier", "options": source["options"] | form},
+        },
+        "models": {role: model(*run, {"warmup_steps": 0.05}) for role, run in roles.items()},
         "evals": {
             "actions": {
                 "data": "actions",
@@ -98,7 +129,7 @@ def cascade(data: Path) -> Json:
                 "data": "verdicts",
                 "models": "verifier",
                 "metrics": ["label_accuracy", "false_accepts"],
-                "limit": 200,
+                "limit": 300,
             },
         },
     }
@@ -114,7 +145,7 @@ def medication(data: Path) -> Json:
     return config | {"releases": {}}
 
 
-CHECKS = {check.__name__: check for check in (spider, brevity, planted, oasst, cascade, medication)}
+CHECKS = {check.__name__: check for check in (spider, brevity, planted, oasst, calls, cascade, medication)}
 
 
 def main() -> None:

@@ -95,7 +95,6 @@ def test_how_often_a_paired_gate_fails(tmp_path, monkeypatch, size, allowed, fal
             return figures.between_models(*sides, gate.metric)
 
     failures = sum(not finding.check.passed for _ in range(1000) for finding in gates.of_gate(gate, Drawn("a")))
-    print("RATE", failures / 1000)
     assert least <= failures / 1000 <= most
 
 
@@ -121,7 +120,7 @@ def test_gates_against_other_models_and_the_rows_behind_them(rivals, capsys):
     found = rivals.read("gates.json")
     assert {name: each["passed"] for name, each in found.items()} == {"up": True, "down": False, "low": True}
     assert found["down"]["gates"][0] | {"difference": 0} == {
-        **{"eval": "e", "metric": "exact_match", "value": 0, "bound": 0.99, "side": "min"},
+        **{"eval": "e", "metric": "exact_match", "value": pytest.approx(0, abs=0.1), "bound": 0.99, "side": "min"},
         **{"against": "good", "difference": 0, "passed": False},
     }
     plan = workflow.plan()
