@@ -61,7 +61,7 @@ class Workspace:
         """A current model of the config and its tokenizer, as evaluation loads them: on a card if there is one."""
         with chdir(self.folder):
             lineage = current_model(workflow.plan(lenient=True), model)
-            from snaketune.evaluation.run import tokenizer_for
+            from snaketune.asking.local import tokenizer_for
             from snaketune.models import hardware, loading
 
             trained, device = bool(lineage.spec.data), hardware.for_evaluation()
@@ -81,6 +81,8 @@ def current_model(plan: Plan, name: str) -> Lineage:
     if name not in plan.config.models:
         raise UserError(f"there is no model '{name}'. {nearest(name, plan.config.models)}")
     model = Lineage.of(plan.config, name)
+    if model.spec.endpoint:
+        raise UserError(f"'{name}' is an endpoint, which has no weights here. Name a model with a `base` or `parent`.")
     for ancestor in reversed(model.ancestors) if model.spec.data else ():
         current(plan, f"models/{ancestor.name}")
     return model

@@ -63,8 +63,14 @@ def _findings(plan: Plan, card_gb: float | None, errors: dict[str, str]) -> dict
         datasets[name] = {"summary": summary, "lines": prepare.describe(summary)}
     for name, model in config.models.items():
         if not model.data:
-            models[name] = {"lines": ["has no `data`, so it is not trained, only evaluated"]}
-        elif plan.verdicts[config.tokens_of(name)].current:
+            words = "is an endpoint" if model.endpoint else "has no `data`, so it is not trained, only evaluated"
+            models[name] = {"lines": [words]}
+        elif not plan.verdicts[config.tokens_of(name)].current:
+            if any(
+                config.datasets[data].generate for each in config.lineage(name) for data in config.models[each].datasets
+            ):
+                models[name] = {"lines": ["its rows wait for a dataset that is still to be generated"]}
+        else:
             summary = read_json(RESULTS / config.tokens_of(name) / "summary.json")
             models[name] = {"tokens": summary, "lines": tokenized.describe(summary)}
             with noted(f"models/{name}"):
@@ -74,6 +80,11 @@ def _findings(plan: Plan, card_gb: float | None, errors: dict[str, str]) -> dict
         with noted(f"evals/{name}"):
             if spec.data in datasets:
                 turns.checked(name, spec, RESULTS / "datasets" / spec.data, config.seed)
+    calls: dict[str, dict[str, Any]] = {}
+    with noted("counting calls"):
+        calls = {} if errors else _calls(plan)
+    for name, each in calls.items():
+        models[name]["lines"].append(_calls_in_words(each))
     with noted("before training"):
         preflight.require(config, plan.stale, write_access=False)
     return {
@@ -81,9 +92,30 @@ def _findings(plan: Plan, card_gb: float | None, errors: dict[str, str]) -> dict
         "withheld": {stage.id: plan.verdicts[stage.id].withheld for stage in plan.withheld},
         "datasets": datasets,
         "models": models,
+        "calls": calls,
         "notices": plan.notices,
         "errors": errors,
     }
+
+
+def _calls(plan: Plan) -> dict[str, dict[str, Any]]:
+    """For each endpoint: the calls that are `certain`, and how many there are `at_most`, if that is known yet."""
+    built = {stage for stage, verdict in plan.verdicts.items() if verdict.current}
+    working = [stage for stage in plan.stale if not plan.verdicts[stage.id].kept]
+    asked, found = [each for stage in working for each in stage.does.calls(plan.config, stage, built)], {}
+    for name in filter(plan.config.is_endpoint, plan.config.models):
+        certain = len({request for each in asked if each.model == name for request in each.certain})
+        more = [each.possible for each in asked if each.model == name]
+        found[name] = {"certain": certain, "at_most": None if None in more else certain + sum(filter(None, more))}
+    return found
+
+
+def _calls_in_words(calls: dict[str, Any]) -> str:
+    certain, most = calls["certain"], calls["at_most"]
+    if most is None:
+        return f"{count(certain, 'call')} to come, and more that depend on rows still to be generated"
+    more = f", and up to {most - certain:,} more as a judge, less those in the cache" if most > certain else ""
+    return f"{count(certain, 'call')} to come{more}"
 
 
 def _in_words(found: dict[str, Any]) -> Iterator[str]:

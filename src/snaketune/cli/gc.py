@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from snaketune import workflow
+from snaketune.asking import cache
 from snaketune.stages import locks, store
 from snaketune.stages.files import STATE, discard
 from snaketune.stages.plan import Plan, Verdict
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--delete", "--yes", "-y", action="store_true", help="delete what is listed")
     choice.add_argument("--dry-run", "-n", action="store_true", help="only list, which is the default")
+    parser.add_argument("--replies", action="store_true", help="also the cache of replies, which may have cost money")
     parser.add_argument("--configfile", type=Path, action="append", default=[], help="in place of config/config.yaml")
 
 
@@ -24,6 +26,10 @@ def main(options: argparse.Namespace) -> None:
     plan = workflow.plan(options.configfile)
     with locks.hold_workspace():
         found = unused(plan)
+        if getattr(options, "replies", False):
+            found |= dict.fromkeys(sorted(cache.FOLDER.glob("[0-9a-f]*")), "cached replies")
+        elif held := sum(file.stat().st_size for file in cache.FOLDER.glob("*/*")):
+            print(f"The cache of replies holds {size(held)}, and stays unless you add --replies.")
         sizes = [sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) for folder in found]
         if not found:
             print("Nothing to free.")

@@ -10,8 +10,8 @@ from typing import Any
 
 from snaketune import workflow
 from snaketune.errors import UserError, nearest
-from snaketune.stages.files import RESULTS
 from snaketune.workflow import early
+from snaketune.workspace import current
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧]")
 LEGENDS = {
@@ -39,7 +39,7 @@ def main(options: argparse.Namespace) -> None:
         raise UserError(f"'{options.model}' has no `data`, so there are no rows to show. Name a model that trains.")
     plan, errors = early.build(options.configfile, plan, [plan.config.tokens_of(options.model)])
     early.raise_all(errors)
-    folder = RESULTS / plan.config.tokens_of(options.model)
+    folder = current(plan, plan.config.tokens_of(options.model))
     if not (folder / f"{options.split}.ids").exists():
         raise UserError(f"there are no {options.split} rows. Give the dataset a `split.{options.split}`.")
     rows = TokenRows(folder, options.split)

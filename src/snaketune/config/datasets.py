@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from snaketune.config.generation import Generate
 from snaketune.config.hub import HubRef, hub_dataset
 from snaketune.config.resources import Resources
 from snaketune.config.section import Count, Free, Names, Number, Positive, Section, listed, reject
@@ -91,6 +92,8 @@ class Dataset(Section):
     """Makes rows from the source's rows: a built-in name, or `my_code.py:function`."""
     environment: str | None = None
     """Makes rows from episodes, in place of `source`: `medication`, or `my_code.py:Class`."""
+    generate: Generate | None = None
+    """Makes rows from a model's replies, in place of `source`."""
     episodes: Episodes = Episodes()
     """How many episodes to draw from the environment."""
     options: dict[str, Free] = {}
@@ -103,6 +106,15 @@ class Dataset(Section):
     """Go on without rows that cannot be used, and list them in `skipped.jsonl`."""
     resources: Resources = Resources()
     """For preparing and tokenizing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _cards_are_the_generators(cls, values: Any) -> Any:
+        generate, asked = (values.get(key) if isinstance(values, dict) else None for key in ("generate", "resources"))
+        if not (isinstance(generate, dict) and isinstance(asked, dict)) or generate.get("resources"):
+            return values
+        own = {key: asked[key] for key in asked if key in ("cpus", "mem_mb", "account")}
+        return values | {"generate": generate | {"resources": asked}, "resources": own}
 
     @field_validator("source", mode="before")
     @classmethod
@@ -168,6 +180,10 @@ class Dataset(Section):
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:
+        if self.generate:
+            others = self.changed(*self.model_fields_set - {"generate", "deduplicate", "skip_bad_rows", "resources"})
+            reject([((key,), "does not go with `generate`. Set it on the dataset of `prompts`.") for key in others])
+            return self
         if self.environment:
             reading = self.changed("source", "format", "encoding", "sheet", "subset", "columns", "builder", "split")
             reading |= self.changed("where", "tools")
@@ -176,7 +192,7 @@ class Dataset(Section):
                 reject([(("episodes",), f"{MAX_EPISODES:,} is the most. Ask for fewer.")])
             return self
         if not self.source.train:
-            reject([(("source",), "is required. Add it.")])
+            reject([(("source",), "is required, unless there is `generate` or `environment`. Add it.")])
         if "episodes" in self.model_fields_set:
             reject([(("episodes",), "these come from an `environment`. Add one, or remove this.")])
         if self.options and not self.builder:

@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from snaketune.config import training
+from snaketune.config.endpoints import Endpoint
 from snaketune.config.evals import EarlyStopping
 from snaketune.config.methods import MethodName
 from snaketune.config.resources import GpuResources
-from snaketune.config.rewards import Reward, RewardSum
-from snaketune.config.section import Name, Names, Number, Positive, Section, listed, reject
+from snaketune.config.rewards import Rewards, RewardSum
+from snaketune.config.section import Name, Names, Number, Positive, Section, reject
 from snaketune.config.spelling import plain
 
 # Names of chat templates, and TRL's copy of each.
@@ -29,6 +30,8 @@ class Model(Section):
     """The model to start from: a Hub `NAME[@REV]` or a folder, holding a whole model or a LoRA adapter."""
     parent: str | None = None
     """A model of this config to continue, in place of `base`."""
+    endpoint: Endpoint | None = None
+    """A server to ask, in place of `base`. It is not trained."""
     method: MethodName = "sft"
     """How to train."""
     teacher: str | None = None
@@ -45,7 +48,7 @@ class Model(Section):
     """TRL's settings for the method, such as those of `SFTConfig`."""
     early_stopping: EarlyStopping | None = None
     """Stops once a metric no longer improves on the validation rows, and keeps the best step."""
-    rewards: list[Reward] = []
+    rewards: Rewards = []
     """What GRPO raises: their weighted sum."""
     reward_sum: RewardSum | None = None
     """Rounds and clamps that sum."""
@@ -133,13 +136,12 @@ class Model(Section):
     def _trl_names(cls, train: dict[str, Any], others: ValidationInfo) -> dict[str, Any]:
         return training.check_train(train, others.data["method"]) if "method" in others.data else train
 
-    @field_validator("rewards", mode="before")
-    @classmethod
-    def _names_alone(cls, rewards: Any) -> Any:
-        return [reward if isinstance(reward, dict | Reward) else {"name": reward} for reward in listed(rewards)]
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.endpoint:
+            others = sorted(self.changed(*self.model_fields_set - {"endpoint", "sweep"}))
+            reject([((key,), "does not go with `endpoint`, which is only asked. Remove it.") for key in others])
+            return self
         if (self.base is None) == (self.parent is None):
             reject([((), "needs either `base` (a Hub name or a folder) or `parent` (a model here), and not both.")])
         if not self.data and self.model_fields_set - UNTRAINED_KEYS:

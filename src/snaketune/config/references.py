@@ -10,7 +10,7 @@ from snaketune.config.evals import BENCHMARK_OPTIONS, ROLES
 from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.config.models import PLAIN_TEMPLATE, TEMPLATES
 from snaketune.config.releases import Best, Gate
-from snaketune.config.rewards import is_environments
+from snaketune.config.rewards import Reward, is_environments
 from snaketune.config.schema import PAIR_METRICS, Config
 from snaketune.errors import nearest
 
@@ -59,7 +59,7 @@ class _Check:
         self.config, self.catalog = config, catalog
         self.names = {
             section: dict.fromkeys(values[section]) if isinstance(values.get(section), dict) else {}
-            for section in ("datasets", "models", "evals", "releases")
+            for section in ("datasets", "models", "judges", "evals", "releases")
         }
 
     def datasets(self, name: str, at: Key) -> Iterator[Problem]:
@@ -69,6 +69,33 @@ class _Check:
                 yield from _refer((*at, key), maker, key, [*known, USER_FUNCTION])
                 for option in dataset.options if maker in known else ():
                     yield from _refer((*at, "options", option), option, f"{maker} option", known[maker])
+        if generate := dataset.generate:
+            at = (*at, "generate")
+            yield from _refer((*at, "prompts"), generate.prompts, "dataset", self.names["datasets"])
+            yield from self._writer((*at, "model"), generate.model)
+            yield from self._rewards((*at, "scores"), generate.scores, "score", [generate.prompts])
+            if f"datasets/{name}" in _waits_for(self.config, f"datasets/{name}"):
+                yield at, f"its prompts, its model or a score is itself made from '{name}'. Name an earlier one."
+
+    def judges(self, name: str, at: Key) -> Iterator[Problem]:
+        yield from self._writer((*at, "model"), self.config.judges[name].model)
+        if name in self.catalog.metrics or is_environments(name) or self.config.is_reward_model(name):
+            yield at, "is also the name of a built-in metric or a reward model. Rename the judge."
+
+    def _writer(self, key: Key, name: str) -> Iterator[Problem]:
+        yield from _refer(key, name, "model", self.names["models"])
+        if self.config.is_reward_model(name):
+            yield key, "a reward model writes nothing. Name a language model."
+
+    def _rewards(self, at: Key, rewards: list[Reward], noun: str, data: list[str]) -> Iterator[Problem]:
+        for index, reward in enumerate(rewards):
+            key = (*at, index, "name")
+            yield from self._scorer(key, reward.name, noun, self.catalog.rewards, data)
+            for option in () if user_function(reward.name) else reward.options:
+                known = self.catalog.metrics.get(reward.name, ())
+                yield from _refer((*at, index, "options", option), option, f"{reward.name} option", known)
+            if reward.name in self.catalog.faults and reward.weight > 0:
+                yield key, f"{reward.name} counts faults, which this would reward. Give a weight below 0."
 
     def models(self, name: str, at: Key) -> Iterator[Problem]:
         model = self.config.models[name]
@@ -81,20 +108,17 @@ class _Check:
             yield from _refer((*at, "teacher"), model.teacher, "model", self.names["models"])
             if self.config.is_reward_model(model.teacher):
                 yield (*at, "teacher"), "a reward model has no token probabilities. Name a language model."
+            elif self.config.is_endpoint(model.teacher):
+                yield (*at, "teacher"), "an endpoint gives no logits. Train on its replies, with a `generate` dataset."
             elif _needs(self.config, model.teacher, name):
                 yield (*at, "teacher"), f"'{model.teacher}' is itself trained from '{name}'. Name another model."
         if model.template_file and not Path(model.template_file).is_file():
             yield from _refer((*at, "template"), model.template_file, "template or file", [*TEMPLATES, PLAIN_TEMPLATE])
+        yield from self._rewards((*at, "rewards"), model.rewards, "reward", model.datasets)
         for index, reward in enumerate(model.rewards):
-            key_of = (*at, "rewards", index)
-            yield from self._scorer((*key_of, "name"), reward.name, "reward", self.catalog.rewards, model.datasets)
-            for option in () if user_function(reward.name) else reward.options:
-                known = self.catalog.metrics.get(reward.name, ())
-                yield from _refer((*key_of, "options", option), option, f"{reward.name} option", known)
-            if reward.name in self.catalog.faults and reward.weight > 0:
-                yield (*key_of, "name"), f"{reward.name} counts faults, which this would reward. Give a weight below 0."
-            if self.config.is_reward_model(reward.name) and _needs(self.config, reward.name, name):
-                yield (*key_of, "name"), f"'{reward.name}' is itself trained from '{name}'. Give it another start."
+            if any(_needs(self.config, each, name) for each in self.config.graders([reward.name]).values()):
+                key_of: Key = (*at, "rewards", index, "name")
+                yield key_of, f"'{reward.name}' is itself trained from '{name}'. Give it another start."
         if stopping := model.early_stopping:
             key_of, metric, known = (*at, "early_stopping"), stopping.metric, self.catalog.metrics
             yield from self._scorer((*key_of, "metric"), metric, "metric", known, list(model.data))
@@ -102,7 +126,7 @@ class _Check:
                 yield from _refer((*key_of, "options", option), option, f"{metric} option", known.get(metric, ()))
             if model.method == "reward" and metric not in PAIR_METRICS:
                 yield (*key_of, "metric"), f"a reward model writes nothing. Use one of {', '.join(PAIR_METRICS)}."
-            elif self.config.is_reward_model(metric) and _needs(self.config, metric, name):
+            elif any(_needs(self.config, each, name) for each in self.config.graders([metric]).values()):
                 yield (*key_of, "metric"), f"'{metric}' is itself trained from '{name}'. Give it another start."
         yield from _lineage_problems(self.config, name)
 
@@ -110,13 +134,19 @@ class _Check:
         spec, config = self.config.evals[name], self.config
         if spec.data:
             yield from _refer((*at, "data"), spec.data, "dataset", self.names["datasets"])
-        dataset = config.datasets.get(spec.data or "")
+        dataset = config.datasets.get(config.origin(spec.data or ""))
         if dataset and (dataset.split.test == 0 if spec.split == "test" else dataset.lacks_validation):
             yield (*at, "data"), f"'{spec.data}' has no {spec.split} rows. Raise its `split.{spec.split}` above 0."
         for index, scored in enumerate(spec.models):
             yield from _refer((*at, "models", index), scored, "model", self.names["models"])
             if config.is_reward_model(scored) and not config.suits_reward_models(name):
                 yield (*at, "models", index), f"a reward model writes nothing. Score it with {', '.join(PAIR_METRICS)}."
+        for scored in filter(config.is_endpoint, config.models_of(name)):
+            if spec.benchmarks or config.suits_reward_models(name):
+                yield (
+                    at,
+                    f"'{scored}' is an endpoint, which gives replies only. Add a metric of replies, or leave it out.",
+                )
         if len(config.models) == len(self.names["models"]) and not config.models_of(name):
             yield at, "there is no model to score. Add one under `models:`."
         for index, metric in enumerate(spec.metrics):
@@ -132,6 +162,8 @@ class _Check:
         if spec.cascade:
             for role in ROLES:
                 yield from _refer((*at, "cascade", role), getattr(spec.cascade, role), "model", self.names["models"])
+            if not spec.cascade.costs and any(map(config.is_endpoint, (spec.cascade.proposer, spec.cascade.large))):
+                yield (*at, "cascade"), "an endpoint's size is not known. Give the `costs` of the three models."
             if spec.cascade.verifier in config.models and not config.verifier_data(spec.cascade.verifier):
                 yield (*at, "cascade", "verifier"), "must train on a dataset with `builder: verifier`. Give it one."
 
@@ -171,6 +203,11 @@ class _Check:
         yield from _refer((*at, "against"), gate.against, "model", self.names["models"])
         if released == [gate.against]:
             yield (*at, "against"), "is the model that is released. Name another, or remove this."
+        elif config.is_endpoint(gate.against) and gate.metric in PAIR_METRICS:
+            yield (
+                (*at, "metric"),
+                f"'{gate.against}' is an endpoint, which has no {gate.metric}. Use a metric of replies.",
+            )
         elif config.is_reward_model(gate.against) != config.is_reward_model(released[0]):
             yield (*at, "against"), "a reward model's scores do not compare with a language model's. Name another."
 
@@ -182,13 +219,13 @@ class _Check:
     def _scorer(self, key: Key, name: str, noun: str, known: Collection[str], data: list[str]) -> Iterator[Problem]:
         faulty = self.names["models"].keys() - self.config.models.keys()
         if is_environments(name):
-            for each in data:
+            for each in map(self.config.origin, data):
                 if each in self.config.datasets and not self.config.datasets[each].environment:
                     yield key, f"'{each}' does not come from an environment. Give that dataset an `environment`."
         elif name in known and self.config.is_reward_model(name):
             yield key, f"is both a built-in {noun} and a model. Rename the model."
         elif not user_function(name) and name not in faulty and name not in known:
-            judges = filter(self.config.is_reward_model, self.config.models)
+            judges = [*self.names["judges"], *filter(self.config.is_reward_model, self.config.models)]
             yield from _refer(key, name, noun, [*known, *judges, USER_FUNCTION])
 
     def _metric_of(self, key: Key, evaluation: str, metric: str) -> Iterator[Problem]:
@@ -211,14 +248,25 @@ def _whole(config: Config, name: str) -> bool:
 
 
 def _needs(config: Config, name: str, other: str) -> bool:
-    """Whether a model waits for another, as its parent, teacher or reward model, however indirectly."""
-    found, waiting = set(), [name]
+    """Whether a model is another, or waits for it."""
+    return name == other or f"models/{other}" in _waits_for(config, f"models/{name}")
+
+
+def _waits_for(config: Config, first: str) -> set[str]:
+    """The models and datasets that one is made from, however indirectly, each as SECTION/NAME."""
+    found, waiting = set[str](), [first]
     while waiting:
-        if (current := waiting.pop()) in config.models and current not in found:
-            found.add(current)
-            model = config.models[current]
-            waiting += [model.parent or "", model.teacher or "", *model.scorers]
-    return other in found
+        section, _, name = waiting.pop().partition("/")
+        models, data = list[str | None](), []
+        if section == "models" and (model := config.models.get(name)):
+            models, data = [model.parent, model.teacher, *config.graders(model.scorers).values()], model.datasets
+        elif section == "datasets" and name in config.datasets and (generate := config.datasets[name].generate):
+            graders = config.graders(score.name for score in generate.scores)
+            models, data = [generate.model, *graders.values()], [generate.prompts]
+        earlier = {*(f"models/{each}" for each in models if each), *(f"datasets/{each}" for each in data)} - found
+        found |= earlier
+        waiting += earlier
+    return found
 
 
 def _may_be_adapter(base: str) -> bool:

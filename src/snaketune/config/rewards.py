@@ -1,10 +1,10 @@
 """A GRPO model's `rewards:` and `reward_sum:`."""
 
-from typing import Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from snaketune.config.section import Count, Free, Number, Section, reject
+from snaketune.config.section import Count, Free, Number, Section, listed, reject
 
 ENVIRONMENT = "environment"
 DEFAULT_TIMEOUT = 30.0
@@ -17,13 +17,20 @@ def is_environments(name: str) -> bool:
 
 class Reward(Section):
     name: str
-    """A metric of replies, `my_code.py:function`, `environment[.PART]`, or a `method: reward` model of this config."""
+    """A metric of replies, `my_code.py:function`, `environment[.PART]`, a judge, or a `method: reward` model."""
     weight: Number = 1.0
     """Its factor in the sum."""
     options: dict[str, Free] = {}
     """Its own settings. One that names a file or folder makes its bytes an input."""
     timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0)
     """Seconds that one call may take."""
+
+
+def _names_alone(rewards: Any) -> Any:
+    return [reward if isinstance(reward, dict | Reward) else {"name": reward} for reward in listed(rewards)]
+
+
+Rewards = Annotated[list[Reward], BeforeValidator(_names_alone)]
 
 
 class RewardSum(Section):

@@ -1,9 +1,11 @@
 """The whole config, and what follows from one model's line of parents."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 from snaketune.config.datasets import Dataset
 from snaketune.config.evals import Eval
+from snaketune.config.judges import Judge
 from snaketune.config.models import Model
 from snaketune.config.releases import Release
 from snaketune.config.section import Count, Free, Name, Section
@@ -19,6 +21,8 @@ class Config(Section):
     """Raw data, and how it becomes train and test rows."""
     models: dict[Name, Model] = {}
     """What to train."""
+    judges: dict[Name, Judge] = {}
+    """Models with a rubric. Each is a metric, a reward and a score by its name."""
     evals: dict[Name, Eval] = {}
     """What to measure."""
     releases: dict[Name, Release] = {}
@@ -74,6 +78,22 @@ class Config(Section):
     def is_reward_model(self, name: str) -> bool:
         return name in self.models and self.models[name].method == "reward"
 
+    def is_endpoint(self, name: str) -> bool:
+        return name in self.models and self.models[name].endpoint is not None
+
+    def graders(self, scorers: Iterable[str]) -> dict[str, str]:
+        """The judges and reward models among these names, each with the model that it asks."""
+        found = (name for name in scorers if name in self.judges or self.is_reward_model(name))
+        return {name: self.judges[name].model if name in self.judges else name for name in found}
+
+    def origin(self, data: str) -> str:
+        """The dataset whose held-out rows this one has: itself, unless it is generated."""
+        seen = []
+        while data in self.datasets and data not in seen and (generate := self.datasets[data].generate):
+            seen.append(data)
+            data = generate.prompts
+        return data
+
     def reward_models(self, name: str) -> list[str]:
         return list(filter(self.is_reward_model, self.models[name].scorers))
 
@@ -83,7 +103,7 @@ class Config(Section):
 
     def verifier_data(self, name: str) -> Dataset | None:
         """The dataset that taught a model to verify, whose options say how to ask it."""
-        datasets = (self.datasets.get(data) for data in self.models[name].data)
+        datasets = (self.datasets.get(self.origin(data)) for data in self.models[name].data)
         return next((dataset for dataset in datasets if dataset and dataset.builder == "verifier"), None)
 
     def tokens_of(self, name: str) -> str:
@@ -107,6 +127,13 @@ class Config(Section):
                 models = [*spec.models, spec.cascade.proposer, spec.cascade.large]
             else:
                 pairs = self.suits_reward_models(name) and spec.metrics != ["loss"]
-                models = spec.models or [model for model in self.models if pairs or not self.is_reward_model(model)]
+                models = [model for model in self.models if pairs or not self.is_reward_model(model)]
+                # An endpoint costs money, so one that is there to judge is scored only on request.
+                replies, judging = (
+                    not spec.benchmarks and not {*spec.metrics} & {*PAIR_METRICS},
+                    self.graders(self.judges),
+                )
+                unasked = [m for m in models if self.is_endpoint(m) and (not replies or m in judging.values())]
+                models = spec.models or [model for model in models if model not in unasked]
             found[name] = dict.fromkeys([*models, *(each for each in self.rivals(name) if each in self.models)])
         return found

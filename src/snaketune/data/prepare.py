@@ -85,7 +85,7 @@ def prepare(
                     seen[side].add(content)
                 tally[side] += 1
                 shapes[shape_of(row)] += 1
-                features[side] |= _features(row, line)
+                features[side] |= features_of(row, line)
                 if not builder and not given:
                     spare.add(row)
                 outputs[side][0].write(line)
@@ -204,7 +204,7 @@ def _line(row: Row) -> bytes:
         raise BadRow("a value cannot be written as JSON", detail=str(error)) from None
 
 
-def _features(row: Row, line: bytes) -> set[str]:
+def features_of(row: Row, line: bytes) -> set[str]:
     """What a chat template must be able to show."""
     found = set()
     if b'"tool' in line and uses_tools(row):

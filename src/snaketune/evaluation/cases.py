@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from snaketune.asking.door import UNASKED, Answer
 from snaketune.data.faults import Faults
 from snaketune.data.records import Row
 from snaketune.data.rows import last_reply
@@ -32,6 +33,16 @@ class Case:
     """The name under which a row that cannot be scored is counted."""
     turn: Turn | None = None
     """Without one, it is a whole row that every metric is about."""
+    answer: Answer | None = None
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        """None if it is not put to the model."""
+        return len(self.prompt) if self.prompt else self.answer.prompt_tokens if self.answer else None
+
+    def take(self, answer: Answer) -> None:
+        self.answer, self.left_out = answer, answer.fault if answer.fault in UNASKED else ""
+        self.prediction.take(answer.ids, answer.reply)
 
     def is_for(self, metric: str) -> bool:
         return self.turn is None or metric in self.turn.metrics

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from snaketune import compat, tasks
+from snaketune.asking.door import CUT_OFF, EMPTY, REFUSED
 from snaketune.config.references import user_function
 from snaketune.data import leaks
 from snaketune.data.records import Row
 from snaketune.data.rows import VALIDATION, held_out_sides
-from snaketune.evaluation.figures import CUT_OFF
 from snaketune.evaluation.setup import Evaluation
 from snaketune.stages.lineage import Lineage
 from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE
 
-FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", CUT_OFF)
+FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", "agreement", CUT_OFF, EMPTY, REFUSED)
 
 
 @compat.or_by_name
@@ -29,6 +29,11 @@ def find(model: Lineage, entries: list[Row], earlier: list[Row], metrics: dict[s
             found.append(f"{metric} could not score some rows: {', '.join(apart)}")
         if place := next((each["place"] for each in entries if each["scores"].get(metric) == NOT_FINITE), None):
             found.append(f"{metric} has no value: it returned NaN or an infinity for {place}")
+    for fault in (EMPTY, REFUSED):
+        if places := [entry["place"] for entry in entries if entry.get("fault") == fault]:
+            found.append(
+                f"{len(places):,} of the replies are {fault}, and are scored as they came (first: {places[0]})"
+            )
     lengths = ([(each.get("prompt_tokens"), each.get("tokens")) for each in side] for side in (entries, earlier))
     if operator.ne(*lengths):
         found.append(

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from snaketune import tasks
+from snaketune.asking.door import CUT_OFF
 from snaketune.errors import UserError
 from snaketune.evaluation import intervals
 from snaketune.evaluation.turns import needs_of
@@ -12,8 +13,6 @@ from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE
 from snaketune.tasks.scorer import TIMED_OUT
 
 Entries = list[dict[str, Any]]
-CUT_OFF = "cut_off"
-"""Counts the scored replies that reached `max_new_tokens`."""
 
 
 def is_scored(entry: dict[str, Any], metric: str) -> bool:
@@ -51,6 +50,7 @@ def of(evaluation: str, entries: Entries, metric: str, section: str = "evals") -
     counts = {"tokens": sum(weights)} if metric == "loss" else {}
     if needs_of(metric) == "reply" and "stopped" in kept[0]:
         counts[CUT_OFF] = sum(not entry["stopped"] for entry in kept)
+        counts |= Counter(entry["fault"] for entry in kept if "fault" in entry)
     return {**interval._asdict(), "n": len(kept), **counts, **causes}
 
 

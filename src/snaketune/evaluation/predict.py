@@ -62,12 +62,17 @@ def margins(model: Any, cases: list[Case], share: bool) -> None:
         case.prediction.margin = float(sum(sign * next(sums) for _, sign in case.sides))
 
 
+def default_limit(cases: list[Case]) -> int:
+    longest = max(len(case.reference) for case in cases)
+    return max(SHORTEST_LIMIT, 2 * longest) if longest else LIMIT_WITHOUT_REFERENCES
+
+
 def replies(
     model: Any, cases: list[Case], share: bool, tokenizer: Any, stops: Collection[int], limit: int | None, context: int
 ) -> None:
+    """Of a model in training, whose weights no cache knows."""
     reader = Reader(Encoder(tokenizer, context), stops)
-    longest = max(len(case.reference) for case in cases)
-    limit = limit or (max(SHORTEST_LIMIT, 2 * longest) if longest else LIMIT_WITHOUT_REFERENCES)
+    limit = limit or default_limit(cases)
     limits = [max(1, min(limit, context - len(case.prompt))) for case in cases]
     progress = Progress("replies", sum(map(len, (case.prompt for case in cases))) + sum(limits), as_share=True)
     prompts, families = [case.prompt for case in cases], [case.turn and case.turn.conversation for case in cases]

@@ -50,6 +50,18 @@ def warnings(evaluations: Iterable[Stage]) -> list[str]:
     return [f"{s.id}: {warning}" for s in evaluations for warning in read_json(s.result / "summary.json")["warnings"]]
 
 
+def judge_lines(evaluations: Iterable[Stage]) -> list[str]:
+    lines = []
+    for stage in evaluations:
+        for name, found in read_json(stage.result / "summary.json").get("judges", {}).items():
+            known = "The rows have no labels to check it by"
+            if found:
+                share = f"{shown(found['value'])} of the time ({interval(found)}; {found['n']:,} rows)"
+                known = f"It agrees with the rows' labels {share}"
+            lines.append(f"{stage.evaluation}: the scores of the judge {name} are model-labelled. {known}.")
+    return list(dict.fromkeys(lines))
+
+
 def cascade_lines(stage: Stage) -> list[str]:
     found = read_json(stage.result / "cascade.json")
     points = {"small alone": found["small"], "threshold 0.5": found["at_half"], "large alone": found["large"]}

@@ -8,17 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import compat, tasks
+from snaketune.asking import door_to
+from snaketune.asking.door import Question
+from snaketune.asking.local import Local
+from snaketune.asking.local import tokenizer_for as tokenizer_for
 from snaketune.data.rows import VALIDATION, held_out_sides, placed_rows, read_rows
-from snaketune.evaluation import cases, cautions, figures, predict, results, scores, trivial, turns
+from snaketune.evaluation import (
+    agreement,
+    cases,
+    cautions,
+    endpoints,
+    figures,
+    predict,
+    results,
+    scores,
+    trivial,
+    turns,
+)
 from snaketune.evaluation.setup import Evaluation
-from snaketune.models import hardware, inference, loading, suitability
-from snaketune.stages import pins
+from snaketune.models import hardware, inference, loading
 from snaketune.stages.files import read_json, write_json
-from snaketune.stages.lineage import Lineage
+from snaketune.tasks.metric import Prediction
 from snaketune.terminal import count, say
-from snaketune.tokens import added, templates
-from snaketune.tokens.encoding import Encoder
-from snaketune.tokens.prepare import context_length
 
 
 @compat.or_by_name
@@ -56,6 +67,11 @@ def _score(given: Evaluation, out: Path) -> dict[str, Any]:
                 *cautions.find(given.model, entries, earlier, found),
                 *cautions.no_better(floors, lower),
                 *cautions.optimistic(given),
+                *(
+                    f"an endpoint has no {metric}"
+                    for metric in spec.metrics
+                    if not spec.benchmarks and metric not in found
+                ),
             ],
         }
         for warning in summary["warnings"]:
@@ -65,65 +81,76 @@ def _score(given: Evaluation, out: Path) -> dict[str, Any]:
     return found
 
 
-def _weights(given: Evaluation) -> loading.Weights:
-    return (loading.trained_weights if given.baseline else loading.starting_weights)(given.model)
-
-
 def _on_benchmarks(given: Evaluation, out: Path) -> tuple[Any, Any]:
     from snaketune.evaluation import benchmarks
 
-    return benchmarks.run(given, _weights(given), tokenizer_for(given.model, bool(given.baseline), []), out)
+    weights = (loading.trained_weights if given.baseline else loading.starting_weights)(given.model)
+    return benchmarks.run(given, weights, tokenizer_for(given.model, bool(given.baseline), []), out)
 
 
 def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
-    spec, asked = given.spec, turns.checked(given.name, given.spec, given.rows, given.seed)
+    asked = turns.checked(given.name, given.spec, given.rows, given.seed)
     earlier = list(read_rows(given.baseline / "predictions.jsonl")) if given.baseline else []
-    prepared, encode, parameters = _predicted(given, asked, out)
-    gc.collect()  # a reward model may need the model's place
+    prepared, encode, parameters = _asked(given, asked) if given.model.spec.endpoint else _predicted(given, asked, out)
+    gc.collect()  # a reward model or a judge may need the model's place
     predict.compare_with_start(prepared, [entry.get("margin") for entry in earlier], given.model.is_reward_model)
-    entries = scores.entries(given, prepared, encode, earlier)
+    if given.model.spec.endpoint:
+        given = replace(given, spec=given.spec.model_copy(update={"metrics": endpoints.metrics(given.spec)}))
+    entries, metrics = scores.entries(given, prepared, encode, earlier), given.spec.metrics
+    for entry in entries if given.model.spec.endpoint else ():
+        entry.get("trivial", {}).pop("length", None)  # it counts tokens
     scores.write(entries, out)
-    lower = [name for name, metric in tasks.metrics().items() if metric.lower_is_better and name in spec.metrics]
-    summary = {"parameters": parameters, "lower_is_better": lower} | figures.confusion(entries)
-    return {metric: figures.of(given.name, entries, metric) for metric in spec.metrics}, summary
+    lower = [name for name, metric in tasks.metrics().items() if metric.lower_is_better and name in metrics]
+    summary: dict[str, Any] = {"parameters": parameters, "lower_is_better": lower} | figures.confusion(entries)
+    found = {metric: figures.of(given.name, entries, metric) for metric in metrics}
+    labelled = [(turn.place, turn.row, entry["group"]) for turn, entry in zip(asked, entries, strict=True)]
+    for name, judge in ((name, judge) for name, judge in given.judges.items() if judge.rubric):
+        summary.setdefault("judges", {})[name] = agrees = agreement.of(name, judge, labelled)
+        found[name] |= {"agreement": agrees["value"]} if agrees else {}
+    return found, summary
 
 
 def _predicted(given: Evaluation, asked: list[turns.Turn], out: Path) -> tuple[list[cases.Case], trivial.Encode, int]:
     """The cases, filled in; how the model would spell a reply; and its size."""
-    spec, model_spec, weights, judges = given.spec, given.model.spec, _weights(given), given.model.is_reward_model
-    context, may_skip = context_length(weights.folder) or 2**31, bool(given.dataset and given.dataset.skip_bad_rows)
-    features = read_json(given.rows / "summary.json")["features"][spec.split]
-    tokenizer = tokenizer_for(given.model, bool(given.baseline), features)
-    limit, reserved = model_spec.setting("max_length") or context, added.reserved_by(weights.folder)
-    encoder = Encoder(tokenizer, limit, model_spec.train_on, reserved)
-    prepared, parameters = cases.of_turns(asked, encoder, may_skip, judges, out), 0
-    # A reward model's start has no score layer yet, and so prefers neither reply.
-    if (sample := cases.sample(prepared)) and judges == weights.reward_model:
-        device = hardware.for_evaluation()
-        say(f"scoring {count(len(asked), 'turn' if any(turn.number for turn in asked) else 'row')} on {device}")
-        model = inference.load(weights, device)
-        parameters, share = inference.size(model), suitability.shares_prefixes(model, sample)
-        every = turns.of(placed_rows(given.rows, spec.split), spec)
-        predict.measure(model, prepared, share, partial(cases.labels, every, encoder, may_skip, predict.MAX_LABELS))
-        if unanswered := predict.to_answer(prepared):
-            predict.replies(
-                model, unanswered, share, tokenizer, loading.stops_of(weights), spec.max_new_tokens, context
-            )
-    return prepared, lambda text: [*tokenizer.encode(text, add_special_tokens=False), encoder.stop_id], parameters
-
-
-@compat.or_by_name
-def tokenizer_for(model: Lineage, trained: bool, features: list[str]) -> Any:
-    """A model's own saved template. Its start is given the one that the model chose, so both read the same prompts."""
-    spec, saved = model.spec, model if trained else model.parent
-    tokenizer = templates.load_tokenizer(
-        saved.folder if saved else pins.tokenizer_folder(model.base), model.trusts_code
+    spec, judges, may_skip = (
+        given.spec,
+        given.model.is_reward_model,
+        bool(given.dataset and given.dataset.skip_bad_rows),
     )
-    if not trained:  # it has no embedding for a token that is really new, and reads that as its letters
-        known = {token.content for token in tokenizer.added_tokens_decoder.values()}
-        added.add(tokenizer, model.name, [token for token in spec.new_tokens if token in known], ())
-    if not trained and (not spec.parent or spec.template or spec.template_options):
-        reasons = "reasoning" in features
-        tokenizer.chat_template = templates.choose(tokenizer, spec.template, spec.template_options, reasons, [])
-    tokenizer.chat_template = templates.covering(tokenizer, tokenizer.chat_template, features, [])
-    return tokenizer
+    door = Local(given.model, bool(given.baseline), read_json(given.rows / "summary.json")["features"][spec.split])
+    encoder, parameters = door.encoder, 0
+    prepared = cases.of_turns(asked, encoder, may_skip, judges, out)
+    # A reward model's start has no score layer yet, and so prefers neither reply.
+    if (sample := cases.sample(prepared)) and judges == door.weights.reward_model:
+        noun = "turn" if any(turn.number for turn in asked) else "row"
+        say(f"scoring {count(len(asked), noun)} on {hardware.for_evaluation()}")
+        parameters, every = inference.size(door.load(sample)), turns.of(placed_rows(given.rows, spec.split), spec)
+        predict.measure(
+            door.model, prepared, door.share, partial(cases.labels, every, encoder, may_skip, predict.MAX_LABELS)
+        )
+        if waiting := predict.to_answer(prepared):
+            limit = spec.max_new_tokens or predict.default_limit(waiting)
+            questions = [
+                Question(c.prediction.row, limit, 0, c.turn and c.turn.conversation, c.prompt) for c in waiting
+            ]
+            for case, answer in zip(waiting, door.ask(questions), strict=True):
+                case.take(answer)
+    return (
+        prepared,
+        lambda text: [*encoder.tokenizer.encode(text, add_special_tokens=False), encoder.stop_id],
+        parameters,
+    )
+
+
+def _asked(given: Evaluation, asked: list[turns.Turn]) -> tuple[list[cases.Case], trivial.Encode, int]:
+    """The same for an endpoint."""
+    made = (Prediction(turn.row, endpoints.reference(turn), place=turn.place) for turn in asked)
+    prepared = [cases.Case(prediction, turn=turn) for prediction, turn in zip(made, asked, strict=True)]
+    questions = endpoints.questions(given.spec, asked)
+    answers = door_to(given.model).ask(list(questions.values()))
+    for case, answer in zip((prepared[index] for index in questions), answers, strict=True):
+        case.take(answer)
+        case.prediction.label = case.prediction.answer
+    for case in [case for case in prepared if case.left_out and case.answer][:1]:
+        say(f"warning: {case.prediction.place}: the server rejects it: {case.answer and case.answer.detail}")
+    return prepared, lambda _: [], 0

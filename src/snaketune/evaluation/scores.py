@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import compat, tasks
+from snaketune.asking import judging
+from snaketune.asking.door import EMPTY, REFUSED
 from snaketune.config.evals import Eval
 from snaketune.config.references import user_function
+from snaketune.config.rewards import is_environments
 from snaketune.data import leaks, splits
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
-from snaketune.evaluation import trivial
+from snaketune.evaluation import forecast, trivial
 from snaketune.evaluation.cases import Case
 from snaketune.evaluation.setup import Evaluation
 from snaketune.evaluation.turns import needs_of as needs_of
@@ -31,9 +34,7 @@ Scoring = Callable[[list[Prediction]], list[Score]]
 def scoring(given: Evaluation, metric: str) -> Iterator[Scoring]:
     spec = given.spec
     if metric in given.judges:
-        from snaketune.models.reward_model import RewardModel
-
-        judge = RewardModel(given.judges[metric])
+        judge = judging.grader(given.judges[metric])
         yield lambda made: judge.score([each.row for each in made], [each.said for each in made])
     elif needs_of(metric) == "reply":
         with Scorer(metric, spec.options, spec.timeout, _own_options(spec, metric)) as scorer:
@@ -73,6 +74,8 @@ def _trivial(
         try:
             scores = score(made)
         except UserError as error:
+            if not user_function(metric) and not is_environments(metric):
+                raise
             say(f"warning: `trivial` leaves out {way}: {error}")
             continue
         for index, each in zip(cases, scores, strict=True):
@@ -93,7 +96,7 @@ def _lack(case: Case, needs: str) -> str:
         return "" if case.prediction.tokens else "no_reference"
     if needs == "margin":
         return "" if case.sides else "no_pair"
-    return "" if case.prompt else "no_prompt"
+    return "no_prompt" if case.prompt_tokens is None else ""
 
 
 @compat.or_by_name
@@ -110,6 +113,9 @@ def entries(
             scores = _column(score, metric, cases)
             if encode and not known and needs_of(metric) in ("reply", "label"):
                 scored = {index: cases[index] for index, each in enumerate(scores) if not isinstance(each, str)}
+                if metric in given.judges and given.judges[metric].rubric:
+                    few = sorted(scored, key=lambda index: found[index]["prompt_digest"])[: forecast.JUDGED_ROWS]
+                    scored = {index: scored[index] for index in few}
                 known = _trivial(score, metric, scored, encode)
         for index, (case, entry, each) in enumerate(zip(cases, found, scores, strict=True)):
             # A reply that hangs its checker is not right, and leaving it out would flatter the model.
@@ -132,7 +138,8 @@ def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pai
         "prompt": before_last_reply(made.row),
         "prompt_digest": leaks.prompt_digest(made.row),
         "reference": made.reference,
-        **({"prompt_tokens": len(case.prompt), "reply_tokens": len(made.ids)} if case.prompt else {}),
+        **({} if case.prompt_tokens is None else {"prompt_tokens": case.prompt_tokens, "reply_tokens": len(made.ids)}),
+        **({"fault": case.answer.fault} if case.answer and case.answer.fault in (EMPTY, REFUSED) else {}),
         **{field: getattr(made, field) for need in sorted(needs) for field in SHOWN[need]},
         **{field: part for field in ("reasoning", "tool_calls") if (part := getattr(made, field))},
         **({"text": made.text} if made.text not in ("", made.reply) else {}),

@@ -9,8 +9,9 @@ from snaketune.config.evals import Eval
 from snaketune.data import splits
 from snaketune.data.messages import is_trained
 from snaketune.data.records import Row
-from snaketune.data.rows import placed_rows, require_test_rows
+from snaketune.data.rows import held_out_sides, placed_rows, require_test_rows
 from snaketune.errors import UserError
+from snaketune.stages.lineage import Lineage
 
 
 class Turn(NamedTuple):
@@ -66,6 +67,16 @@ def checked(name: str, spec: Eval, folder: Path, seed: int) -> list[Turn]:
     found = list(of(chosen(folder, spec.limit, seed, spec.split), spec))
     require(f"evals.{name}", spec, found)
     return found
+
+
+def for_stopping(model: Lineage, side: str) -> tuple[list[tuple[str, Row]], list[Turn]]:
+    """The held-out rows of a model's datasets, and the turns of them that its early stopping measures."""
+    assert model.spec.early_stopping
+    spec, folders = model.spec.early_stopping.as_eval("its own"), [model.datasets[name] for name in model.spec.data]
+    rows = [row for folder in folders if side in held_out_sides(folder) for row in placed_rows(folder, side)]
+    found = list(of(splits.sample(rows, spec.limit, model.seed) if spec.limit else rows, spec))
+    require(f"models.{model.name}.early_stopping", spec, found)
+    return rows, found
 
 
 def _earlier(row: Row) -> Iterator[Row]:

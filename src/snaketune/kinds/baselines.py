@@ -1,18 +1,20 @@
 """Scores the model that another starts from. It goes before training, so that an eval that cannot work costs none."""
 
 import re
+from collections.abc import Container, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from snaketune.config import Config
 from snaketune.config.references import user_function
-from snaketune.config.resources import GpuResources
+from snaketune.config.resources import Resources
 from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.kinds import datasets, fetch, models, tokens
 from snaketune.stages import inputs
 from snaketune.stages.files import RESULTS
-from snaketune.stages.graph import Graph, Job, Kind, Stage, folder_name
+from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage, folder_name
 from snaketune.stages.keys import Identity, Keys
 from snaketune.stages.lineage import Lineage
 
@@ -32,7 +34,7 @@ class Scoring(Kind):
         if spec.limit or spec.benchmarks:
             found.settings["seed"] = config.seed
         if spec.data:
-            dataset = config.datasets[spec.data]
+            dataset = config.datasets[config.origin(spec.data)]
             found.settings |= dataset.split.changed("group_by") | dataset.changed("skip_bad_rows")
             keys.made(found, f"the {spec.split} rows", rows := f"datasets/{spec.data}", f"{spec.split}.*")
             if _chooses(config, stage.evaluation) and keys.has(rows, "validation.*"):
@@ -52,7 +54,18 @@ class Scoring(Kind):
         return {"lm_eval": f"evals.{stage.evaluation}.benchmarks"} if config.evals[stage.evaluation].benchmarks else {}
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
-        inputs.require_functions(config.evals[stage.evaluation].metrics)
+        inputs.require_functions(metrics := config.evals[stage.evaluation].metrics)
+        if _scores_itself(config, stage):
+            models.require_keys(config, [stage.model, *config.graders(metrics).values()])
+
+    def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterator[Calls]:
+        given = setup(config, stage.evaluation, stage.model, stage.baseline)
+        judges = models.remote_judges(config, given.spec.metrics)
+        if _scores_itself(config, stage) and (judges or given.model.spec.endpoint):
+            from snaketune.evaluation import forecast
+
+            origin = f"datasets/{config.origin(given.rows.name)}"
+            yield from forecast.calls(replace(given, rows=RESULTS / origin), origin in built)
 
 
 class Baselines(Scoring):
@@ -60,6 +73,9 @@ class Baselines(Scoring):
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         super().identify(keys, stage, found)
+        if keys.config.is_endpoint(stage.model):
+            models.asked(keys, found, "the endpoint", stage.model)
+            return
         for name in keys.config.lineage(stage.model):
             tokens.template(keys, found, name)
         models.start(keys, found, stage.model)
@@ -68,9 +84,12 @@ class Baselines(Scoring):
 KIND = Baselines()
 
 
-def of(graph: Graph, evaluation: str, name: str, needs: list[str], resources: GpuResources) -> str:
+def of(graph: Graph, evaluation: str, name: str, needs: list[str], resources: Resources, remote: bool = False) -> str:
     """The stage that scores a model's start. Models that read rows alike share it."""
     config = graph.config
+    if endpoint := config.models[name].endpoint:
+        label = folder_name(endpoint.model, endpoint.identity)
+        return graph.add("baselines", f"{evaluation}/{label}", needs, resources, model=name, remote=remote)
     parent, reading = config.models[name].parent, reading_of(config, name)
     # A parent's own preference accuracy is measured from its start, not from itself.
     reusable = parent and "preference_accuracy" not in config.evals[evaluation].metrics
@@ -94,12 +113,17 @@ def reading_of(config: Config, name: str) -> dict[str, Any]:
 
 def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluation:
     spec = config.evals[name]
-    judges = {judge: Lineage.of(config, judge) for judge in filter(config.is_reward_model, spec.metrics)}
-    dataset, rows = config.datasets.get(spec.data or ""), RESULTS / "datasets" / (spec.data or "")
+    judges = Lineage.graders(config, spec.metrics)
+    dataset, rows = config.datasets.get(config.origin(spec.data or "")), RESULTS / "datasets" / (spec.data or "")
     before = RESULTS / baseline if baseline else None
     return Evaluation(
         name, spec, config.seed, Lineage.of(config, model), judges, dataset, rows, before, _chooses(config, name)
     )
+
+
+def _scores_itself(config: Config, stage: Stage) -> bool:
+    """A model that is not trained here only copies its baseline's scores."""
+    return not stage.baseline or bool(config.models[stage.model].data)
 
 
 def _chooses(config: Config, name: str) -> bool:

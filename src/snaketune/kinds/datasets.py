@@ -1,6 +1,8 @@
 """Raw data into train and test rows. It goes first, so that a fault in any dataset shows before anything trains."""
 
+from collections.abc import Container, Iterable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from snaketune.config.references import user_function
 from snaketune.data.splits import DEFAULT_TEST_SHARE
 from snaketune.kinds import fetch
 from snaketune.stages import hashes
-from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.terminal import say
 
@@ -22,11 +24,17 @@ class Datasets(Kind):
     verb, target, version, priority, early, listed = "prepare", "datasets", 2, 3, True, True
 
     def add(self, graph: Graph) -> None:
-        for name, dataset in graph.config.datasets.items():
-            graph.add("datasets", name, [fetch.of(graph, ref) for ref in dataset.hub_refs], dataset.resources)
+        for name in sorted(graph.config.datasets, key=lambda name: bool(graph.config.datasets[name].generate)):
+            of(graph, name)
+
+    def is_early(self, stage: Stage) -> bool:
+        return not stage.model
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         dataset, at = keys.config.datasets[stage.name], ("datasets", stage.name)
+        if stage.model:
+            _generated().identify(keys, stage.name, found)
+            return
         found.settings = dataset.changed(*KEYED.split())
         found.settings |= _splitting(dataset, found.settings.get("split", {}), keys.config.seed)
         keys.code(found, (*at, "builder"), dataset.builder)
@@ -51,15 +59,38 @@ class Datasets(Kind):
         found.nameless = hashes.of_value([found.settings | contents, others])
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
+        if stage.model:
+            return _generated().job(config, stage.name)
         return partial(_prepare, stage.name, config.datasets[stage.name], config.seed)
+
+    def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
+        if stage.model:
+            _generated().preflight(config, stage.name)
+
+    def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterable[Calls]:
+        return _generated().calls(config, stage.name, built) if stage.model else ()
 
 
 KIND = Datasets()
 
 
+def of(graph: Graph, name: str) -> str:
+    dataset = graph.config.datasets[name]
+    if f"datasets/{name}" in graph.stages:
+        return f"datasets/{name}"
+    if dataset.generate:
+        return _generated().add(graph, name)
+    return graph.add("datasets", name, [fetch.of(graph, ref) for ref in dataset.hub_refs], dataset.resources)
+
+
+def _generated() -> Any:
+    """Models are made from datasets and these datasets from models, so one of the imports must wait."""
+    return import_module("snaketune.kinds.generated")
+
+
 def behind_rows(keys: Keys, found: Identity, name: str) -> None:
     """Rows may name files that a metric or reward then opens: their database, or their environment."""
-    dataset = keys.config.datasets[name]
+    dataset = keys.config.datasets[name := keys.config.origin(name)]
     keys.code(found, ("datasets", name, "environment"), dataset.environment)
     keys.options(found, ("datasets", name, "options"), dataset.options)
 

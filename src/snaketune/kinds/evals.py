@@ -17,8 +17,11 @@ class Evals(baselines.Scoring):
         for evaluation in config.evals:
             inputs = inputs_of(graph, evaluation)
             for name in sorted(config.models_of(evaluation), key=lambda name: len(config.lineage(name))):
-                resources = resources_of(config, evaluation, name)
-                baseline = baselines.of(graph, evaluation, name, inputs, resources)
+                spec = config.evals[evaluation]
+                resources, remote = models.to_ask(
+                    config, [name, *config.graders(spec.metrics).values()], spec.resources
+                )
+                baseline = baselines.of(graph, evaluation, name, inputs, resources, remote)
                 # A model that is not trained here is its own baseline, whose scores only need copying.
                 asked = resources if config.models[name].data else None
                 needs = [*inputs, baseline, *models.to_load(graph, name)]
@@ -36,7 +39,7 @@ class Evals(baselines.Scoring):
 
     def summary(self, stages: list[Stage]) -> list[str]:
         warnings = [f"warning: {warning}" for warning in results.warnings(stages)]
-        return [table([results.HEADINGS, *results.score_rows(stages)]), "", *warnings]
+        return [table([results.HEADINGS, *results.score_rows(stages)]), "", *results.judge_lines(stages), *warnings]
 
 
 KIND = Evals()
@@ -44,9 +47,7 @@ KIND = Evals()
 
 def inputs_of(graph: Graph, evaluation: str) -> list[str]:
     spec = graph.config.evals[evaluation]
-    judges = [
-        need for judge in filter(graph.config.is_reward_model, spec.metrics) for need in models.to_load(graph, judge)
-    ]
+    judges = [need for judge in graph.config.graders(spec.metrics).values() for need in models.to_load(graph, judge)]
     return [f"datasets/{spec.data}", *judges] if spec.data else judges
 
 

@@ -1,5 +1,6 @@
 """Training: a GPU job with the model's own resources."""
 
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -9,12 +10,13 @@ from snaketune.config.evals import Eval
 from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.config.models import default_group_size
 from snaketune.config.references import NEEDS_ADAPTER, user_function
+from snaketune.config.resources import GpuResources, Resources
 from snaketune.config.section import listed
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
 from snaketune.kinds import datasets, fetch, tokens
 from snaketune.stages import hashes, inputs, pins
-from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.stages.keys import NOT_WEIGHTS, Identity, Keys
 from snaketune.stages.lineage import Lineage
 
@@ -96,6 +98,12 @@ class Models(Kind):
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
         require_adapter(Lineage.of(config, stage.name))
         inputs.require_functions(config.models[stage.name].scorers)
+        require_keys(config, config.graders(config.models[stage.name].scorers).values())
+
+    def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterator[Calls]:
+        model = Lineage.of(config, stage.name)
+        for name, judge in remote_judges(config, model.spec.scorers).items():
+            yield Calls(judge, possible=_judged(model, name) if config.tokens_of(stage.name) in built else None)
 
     def losses(self, stage: Stage) -> list[str]:
         return [f"{stage.result}/loss.csv"]
@@ -107,8 +115,10 @@ KIND = Models()
 def to_load(graph: Graph, name: str) -> list[str]:
     """What a stage that loads this model waits for."""
     model = graph.config.models[name]
+    if model.endpoint:
+        return []
     if model.data and f"models/{name}" not in graph.stages:
-        others = filter(None, [*graph.config.reward_models(name), model.parent, model.teacher])
+        others = filter(None, [*graph.config.graders(model.scorers).values(), model.parent, model.teacher])
         earlier = [need for each in others for need in to_load(graph, each)]
         graph.add("models", name, [tokens.of(graph, name), *earlier, *fetch.of_base(graph, name)], model.resources)
     return [*([f"models/{name}"] if model.data else []), *fetch.of_base(graph, name)]
@@ -128,6 +138,9 @@ def asked(keys: Keys, found: Identity, part: str, name: str) -> None:
     if (spec := keys.config.models[name]).data:
         weights(keys, found, part, name)
         return
+    if spec.endpoint:
+        found.earlier[part] = hashes.of_value(spec.endpoint.identity)
+        return
     own = Identity(unknown=found.unknown, paths=found.paths, missing=found.missing)
     tokens.template(keys, own, name)
     tokens.base(keys, own, name, weights=True)
@@ -145,12 +158,52 @@ def scorer(keys: Keys, found: Identity, at: Key, name: str) -> None:
     keys.code(found, at, name)
     if keys.config.is_reward_model(name):
         weights(keys, found, f"the reward model {name}", name)
+    elif judge := keys.config.judges.get(name):
+        found.settings.setdefault("judges", {})[name] = judge.model_dump(
+            mode="json", exclude={"model"}, exclude_defaults=True
+        )
+        asked(keys, found, f"the model of the judge {name}", judge.model)
+
+
+def require_keys(config: Config, models: Iterable[str]) -> None:
+    for name in models:
+        if endpoint := config.models[name].endpoint:
+            from snaketune.asking.remote import key_of
+
+            key_of(name, endpoint)
+
+
+def remote_judges(config: Config, scorers: Iterable[str]) -> dict[str, str]:
+    return {name: model for name, model in config.graders(scorers).items() if config.is_endpoint(model)}
+
+
+def to_ask(config: Config, names: list[str], given: GpuResources | None) -> tuple[Resources, bool]:
+    """What a stage that asks these models needs of a machine, and whether they are all endpoints."""
+    local = [config.models[name].resources for name in names if not config.is_endpoint(name)]
+    if not local:
+        return Resources(), True
+    return given or local[0].model_copy(update={"gpu": min(local[0].gpu, 1)}), False
 
 
 def require_adapter(model: Lineage) -> None:
     """Whether a Hub base is an adapter, which could be continued in 4 bits, cannot be told from the config."""
     if model.quantized and not model.owner and not pins.adapter_folder(model.base, weights=False):
         raise UserError(f"models.{model.name}.quantize: {NEEDS_ADAPTER}")
+
+
+def _judged(model: Lineage, judge: str) -> int:
+    """The most replies that training can show to one of its judges."""
+    from snaketune.tokens.order import Schedule
+    from snaketune.tokens.store import TokenRows, held_out
+    from snaketune.training.settings import steps_between_checks
+
+    spec, side = model.spec, held_out(model.tokens).split
+    schedule = Schedule(TokenRows(model.tokens, "train"), spec, model.seed)
+    total = schedule.steps * spec.batch * any(reward.name == judge for reward in spec.rewards)
+    if spec.early_stopping and spec.early_stopping.metric == judge:
+        asked = turns.for_stopping(model, side)[1]
+        total += len(asked) * -(-schedule.steps // steps_between_checks(spec, schedule))
+    return total
 
 
 def _train(model: Lineage, tested: dict[str, Eval], seed: int, out: Path) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from snaketune.config import Config
 from snaketune.config.hub import hub_model
-from snaketune.kinds import fetch
+from snaketune.kinds import datasets, fetch
 from snaketune.stages import hashes, inputs, pins
 from snaketune.stages.graph import Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
@@ -33,8 +33,8 @@ class Tokens(Kind):
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         model = Lineage.of(config, stage.name)
-        datasets = {folder: config.datasets[name].skip_bad_rows for name, folder in model.datasets.items()}
-        return partial(_tokenize, model, datasets, config.seed)
+        folders = {folder: config.datasets[name].skip_bad_rows for name, folder in model.datasets.items()}
+        return partial(_tokenize, model, folders, config.seed)
 
 
 KIND = Tokens()
@@ -42,7 +42,9 @@ KIND = Tokens()
 
 def of(graph: Graph, name: str) -> str:
     config, model = graph.config, graph.config.models[name]
-    needs = [f"datasets/{data}" for data in model.datasets] + ([config.tokens_of(model.parent)] if model.parent else [])
+    if config.tokens_of(name) in graph.stages:
+        return config.tokens_of(name)
+    needs = [datasets.of(graph, data) for data in model.datasets] + ([of(graph, model.parent)] if model.parent else [])
     reading = config.datasets[model.datasets[0]].resources
     return graph.add("tokens", config.tokens_of(name).partition("/")[2], needs + fetch.of_base(graph, name), reading)
 
@@ -62,13 +64,13 @@ def base(keys: Keys, found: Identity, name: str, weights: bool) -> None:
             found.inputs |= {f"{whose} {Path(path).name}": digest for path, digest in files.items()}
 
 
-def _tokenize(model: Lineage, datasets: dict[Path, bool], seed: int, out: Path) -> None:
+def _tokenize(model: Lineage, folders: dict[Path, bool], seed: int, out: Path) -> None:
     from snaketune.tokens import added, prepare, templates
 
     folder = pins.base_folder(model.base, weights=False)
     source = model.parent.tokens / "tokenizer" if model.parent else pins.tokenizer_folder(model.base)
     tokenizer = templates.load_tokenizer(source, model.trusts_code)
     limit, reserved = prepare.context_length(folder), added.reserved_by(folder)
-    summary = prepare.tokenize(model.name, model.spec, tokenizer, limit, datasets, seed, out, reserved)
+    summary = prepare.tokenize(model.name, model.spec, tokenizer, limit, folders, seed, out, reserved)
     for line in prepare.describe(summary):
         say(line)

@@ -36,6 +36,7 @@ def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple
     return {
         "tables": tables,
         "warnings": results.warnings(stages),
+        "judges": results.judge_lines(stages),
         "commonest": summaries[stages[0].model].get("commonest"),
         "confusions": {
             model: _confusion(each["confusion"]) for model, each in summaries.items() if "confusion" in each

@@ -14,7 +14,7 @@ from snaketune.stages.files import RESULTS, read_json
 
 ROUNDING = 1e-9
 """So that 0.8 - 0.75 is no more than 0.05."""
-LOST = ("too_long", "skipped", "timed_out")
+LOST = ("too_long", "skipped", "timed_out", "rejected", "unreadable")
 """Why a row that a metric is about may have no score."""
 
 

@@ -1,12 +1,12 @@
 """Stages, what a kind of stage must say of itself, and the graph that a config asks for."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from snaketune import compat
 from snaketune.config import Config
@@ -38,6 +38,8 @@ class Stage:
     baseline: str = ""
     """For an evaluation: the stage that scores the model's start."""
     ref: HubRef | None = None
+    remote: bool = False
+    """It only asks endpoints, so it runs beside the driver."""
 
     @property
     def does(self) -> "Kind":
@@ -77,6 +79,14 @@ class Graph:
     def add(self, kind: str, name: str, needs: Sequence[str], resources: Resources | None = None, **more: Any) -> str:
         stage = Stage(kind, name, tuple(dict.fromkeys(needs)), resources or Resources(), **more)
         return self.stages.setdefault(stage.id, stage).id
+
+
+class Calls(NamedTuple):
+    model: str
+    certain: Collection[Hashable] = ()
+    """The requests that are known and not in the cache."""
+    possible: int | None = 0
+    """At most this many more, which depend on replies still to come. None if that is not known yet."""
 
 
 class Kind:
@@ -151,6 +161,13 @@ class Kind:
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
         """Tries, before anything runs, what would otherwise fail after hours."""
+
+    def is_early(self, stage: Stage) -> bool:
+        return self.early
+
+    def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterable[Calls]:
+        """What it will ask of endpoints, as far as the current stages in `built` tell. It asks nothing."""
+        return ()
 
     def metrics(self, stage: Stage) -> list[str]:
         """Files for `dvc metrics`."""

@@ -1,9 +1,10 @@
 """One model as a work function sees it: its own settings, those of the models that it starts from, and their paths."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snaketune.config import Config
+from snaketune.config.judges import Judge
 from snaketune.config.models import Model
 from snaketune.stages import pins
 from snaketune.stages.files import RESULTS
@@ -18,7 +19,7 @@ class Lineage:
     spec: Model
     parent: "Lineage | None"
     judges: "dict[str, Lineage]"
-    """The reward models among its rewards."""
+    """The reward models and judges among its rewards."""
     base: str
     seed: int
     quantized: bool
@@ -28,6 +29,8 @@ class Lineage:
     folder: Path
     datasets: dict[str, Path]
     teacher: "Lineage | None" = None
+    rubric: Judge | None = None
+    """Set where the model is asked as a judge."""
 
     @classmethod
     def of(cls, config: Config, name: str) -> "Lineage":
@@ -36,7 +39,7 @@ class Lineage:
             name,
             spec,
             cls.of(config, spec.parent) if spec.parent else None,
-            {judge: cls.of(config, judge) for judge in config.reward_models(name)},
+            cls.graders(config, spec.scorers),
             config.base_of(name),
             config.seed_of(name),
             config.quantized(name),
@@ -48,6 +51,11 @@ class Lineage:
             cls.of(config, spec.teacher) if spec.teacher else None,
         )
 
+    @classmethod
+    def graders(cls, config: Config, scorers: list[str]) -> "dict[str, Lineage]":
+        behind = config.graders(scorers).items()
+        return {name: replace(cls.of(config, model), rubric=config.judges.get(name)) for name, model in behind}
+
     @property
     def ancestors(self) -> "list[Lineage]":
         """The model, its parent, and so on up to the one with a base."""
@@ -57,6 +65,11 @@ class Lineage:
     def owner(self) -> "Lineage | None":
         """The model that created the adapter which this one trains."""
         return next((each for each in self.ancestors if each.name == self.owner_name), None)
+
+    @property
+    def local_judges(self) -> "list[Lineage]":
+        """Those that are loaded beside it."""
+        return [judge for judge in self.judges.values() if not judge.spec.endpoint]
 
     @property
     def is_reward_model(self) -> bool:

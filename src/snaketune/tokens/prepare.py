@@ -11,6 +11,7 @@ from snaketune.config.models import Model
 from snaketune.data.faults import Faults
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
+from snaketune.data.shapes import shape_of
 from snaketune.data.splits import sample
 from snaketune.errors import UserError
 from snaketune.stages.files import read_json, write_json
@@ -150,6 +151,8 @@ def _write_split(
     with RowWriter(out, split) as writer:
         for folder, may_skip in datasets.items():
             rows: Iterable[tuple[str, Row]] = _counted(placed_rows(folder, split), progress)
+            if split != "train":  # a generated dataset's held-out rows keep the shape of its prompts
+                rows = (each for each in rows if shape_of(each[1]) in METHODS[model.method].shapes)
             if folder.name in model.replay:  # these come last, so the size of an epoch is known
                 wanted = _rows_per_epoch({data: max(1, number) for data, number in kept.items()}, model)
                 rows = sample(placed_rows(folder, split), wanted[folder.name], seed)

@@ -217,7 +217,7 @@ def _for_grpo(lineage: Lineage, shape: Shape, longest: int, hardware: Hardware, 
     cache = shapes.cached_values(shape.config) * half * longest * model.batch
     total: float = min(cache, generation.CPU_CACHE_BYTES) if hardware.device.type == "cpu" else 0
     total += (half * shape.parameters if full else 4 * shape.trainable) if model.setting("beta") else 0
-    for judge in lineage.judges.values():
+    for judge in lineage.local_judges:
         other = shape_of(pins.base_folder(judge.base, weights=False), None, judge.trusts_code)
         packed = other.in_linear_layers if judge.quantized else 0
         total += (other.parameters - packed) * (4 if hardware.device.type == "cpu" else 2) + packed * NF4_BYTES

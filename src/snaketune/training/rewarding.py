@@ -9,9 +9,9 @@ import numpy as np
 from accelerate.utils import gather_object
 
 from snaketune import compat
+from snaketune.asking import judging
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
-from snaketune.models.reward_model import RewardModel
 from snaketune.stages.lineage import Lineage
 from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE, Prediction, finite
 from snaketune.tasks.scorer import Score, Scorer
@@ -28,7 +28,7 @@ class Rewards:
     def __init__(self, model: Lineage, held: ExitStack) -> None:
         self.name, self.spec = model.name, model.spec
         names = {reward.name for reward in self.spec.rewards}
-        self.judges = {name: RewardModel(judge) for name, judge in model.judges.items() if name in names}
+        self.judges = {name: judging.grader(judge) for name, judge in model.judges.items() if name in names}
         self.scorers = {
             reward.name: held.enter_context(Scorer(reward.name, reward.options, reward.timeout, reward.options))
             for reward in self.spec.rewards

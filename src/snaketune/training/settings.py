@@ -33,8 +33,9 @@ def for_trl(model: Lineage, work: Path, test_rows: int, **decided: Any) -> Any:
     train = {key: value for key, value in spec.train.items() if key != "max_prompt_length"}
     if not test_rows and (train.get("eval_strategy") or train.get("eval_on_start")):
         raise UserError(f"models.{name}.train: asks for a test loss, but its data has no test rows. Set `split.test`.")
-    if not test_rows and spec.early_stopping:
-        raise UserError(f"models.{name}.early_stopping: its data has no held-out rows. Set `split.validation`.")
+    if not test_rows and spec.early_stopping and spec.early_stopping.metric == "loss":
+        shape = f" of a shape that {spec.method} has a loss on"
+        raise UserError(f"models.{name}.early_stopping: its data has no held-out rows{shape}. Set `split.validation`.")
     if train.get("metric_for_best_model", "loss") not in ("loss", "eval_loss"):
         raise UserError(
             f"models.{name}.train.metric_for_best_model: takes only `loss`. For another metric, see `early_stopping`."

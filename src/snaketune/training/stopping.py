@@ -7,8 +7,6 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from snaketune import tasks
-from snaketune.data.rows import held_out_sides, placed_rows
-from snaketune.data.splits import sample
 from snaketune.errors import UserError
 from snaketune.evaluation import cases, figures, predict, scores, turns
 from snaketune.evaluation.setup import Evaluation
@@ -70,9 +68,7 @@ class _Metric:
         folders = [lineage.datasets[name] for name in lineage.spec.data]
         spec = lineage.spec.early_stopping.as_eval(folders[0].name)
         self.given = Evaluation(self.name, spec, lineage.seed, lineage, lineage.judges, None, folders[0], None)
-        rows = [row for folder in folders if side in held_out_sides(folder) for row in placed_rows(folder, side)]
-        asked = list(turns.of(sample(rows, spec.limit, lineage.seed) if spec.limit else rows, spec))
-        turns.require(f"models.{self.name}", spec, asked)
+        rows, asked = turns.for_stopping(lineage, side)
         start = trainer.trainee.start.folder
         self.tokenizer = templates.load_tokenizer(lineage.tokens / "tokenizer", lineage.trusts_code)
         self.context = context_length(start) or 2**31

@@ -123,7 +123,7 @@ class Driver:
         return f"{stage.id}: {reason or 'forced, or an input may change'}".replace("{", "{{").replace("}", "}}")
 
     def is_local(self, stage: Stage) -> bool:
-        return stage.does.local or bool(self.run and self.run.plan.verdicts[stage.id].withheld)
+        return stage.does.local or stage.remote or bool(self.run and self.run.plan.verdicts[stage.id].withheld)
 
     def resources(self, stage: Stage) -> dict[str, Any]:
         """Under the names of Snakemake's SLURM plugin. What the config leaves out, the profile's defaults give."""

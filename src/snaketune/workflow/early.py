@@ -14,11 +14,11 @@ from snaketune.workflow import work
 
 
 def stages(plan: Plan) -> list[str]:
-    return [stage.id for stage in plan.stages.values() if stage.does.early]
+    return [stage.id for stage in plan.stages.values() if stage.does.is_early(stage)]
 
 
 def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[Plan, dict[str, str]]:
-    """The plan afterwards, and the error of each stage that failed. Stages that need a failed one are left."""
+    """The plan afterwards, and the error of each stage that failed. Those that need a failed or late one are left."""
     needed = set(wanted)
     for stage in reversed(plan.stages.values()):
         if stage.id in needed:
@@ -28,7 +28,7 @@ def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[P
     for stage in plan.stale:
         if stage.id not in needed:
             continue
-        if blocked & set(stage.needs):
+        if blocked & set(stage.needs) or not (stage.ref or stage.does.is_early(stage)):
             blocked.add(stage.id)
             continue
         try:

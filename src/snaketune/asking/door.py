@@ -1,0 +1,127 @@
+"""What is asked of a model and what comes back, whichever kind of model it is."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from snaketune.asking.cache import Cache, Entry
+from snaketune.data.messages import Reply
+from snaketune.data.records import Row
+from snaketune.errors import BadRow
+from snaketune.stages import hashes
+from snaketune.tokens.encoding import TOO_LONG
+
+CUT_OFF, EMPTY, REFUSED, REJECTED = "cut_off", "empty", "refused", "rejected"
+"""The model `refused` to answer; its server `rejected` the request."""
+UNASKED = ("too_long", "skipped", REJECTED)
+NO_REPLY = Reply("", "", [], "", False)
+
+
+class Decoding(NamedTuple):
+    temperature: float = 0
+    top_p: float = 1
+    seed: int = 0
+
+
+GREEDY = Decoding()
+
+
+class Question(NamedTuple):
+    row: Row
+    """It is asked for its last reply, or where it has none for one."""
+    limit: int
+    sample: int = 0
+    family: Hashable = None
+    """Questions of one family share a long prefix."""
+    prompt: list[int] | None = None
+    """Its tokens, where the caller has made them."""
+
+
+class Answer(NamedTuple):
+    reply: Reply
+    ids: list[int]
+    """An endpoint gives their number only, so there they are zeros."""
+    prompt_tokens: int
+    fault: str = ""
+    """Why the reply is not a whole one."""
+    detail: str = ""
+
+
+class Request(NamedTuple):
+    key: str
+    prompt: Any
+    """Tokens, or messages and tools."""
+    limit: int
+    family: Hashable
+
+    @property
+    def seed(self) -> int:
+        """From the prompt, the settings and the sample's number, and not from a place in a batch."""
+        return int(self.key[:16], 16)
+
+
+Keep = Callable[[Request, Entry, int | None, bool], None]
+"""Takes a reply, its length and whether it ended, at once."""
+
+
+class Door:
+    cache: Cache
+
+    def ask(self, questions: Sequence[Question], decoding: Decoding = GREEDY) -> list[Answer]:
+        """An answer for each, in order. Equal questions are asked once, and none that was ever answered."""
+        requests, found = list(self._requests(questions, decoding)), dict[tuple[str, int], Entry]()
+
+        def keep(request: Request, entry: Entry, tokens: int | None, stopped: bool) -> None:
+            kept = entry if REJECTED in entry else self.cache.put(request.key, request.limit, entry, tokens, stopped)
+            found[request.key, request.limit] = kept
+
+        if self._lacking(requests, found):
+            with self.turn():
+                if lacking := self._lacking(requests, found):
+                    self.fetch(lacking, decoding, keep, len(found))
+        return [
+            Answer(NO_REPLY, [], 0, "too_long" if request.cause == TOO_LONG else "skipped", str(request))
+            if isinstance(request, BadRow)
+            else _judged(self.read(request, found[request.key, request.limit], question.row))
+            for question, request in zip(questions, requests, strict=True)
+        ]
+
+    def unanswered(self, questions: Sequence[Question], decoding: Decoding = GREEDY) -> set[tuple[str, int]]:
+        """The calls that `ask` would make. It makes none."""
+        return {(each.key, each.limit) for each in self._lacking(list(self._requests(questions, decoding)), {})}
+
+    def _requests(self, questions: Sequence[Question], decoding: Decoding) -> Iterator[Request | BadRow]:
+        for question in questions:
+            try:
+                prompt, limit = self.prompt_of(question)
+            except BadRow as fault:
+                yield fault
+                continue
+            drawn = [*map(float, decoding), question.sample] if decoding.temperature else []
+            yield Request(hashes.of_value([prompt, drawn]), prompt, limit, question.family)
+
+    def _lacking(self, requests: list[Request | BadRow], found: dict[tuple[str, int], Entry]) -> list[Request]:
+        """Adds to `found`."""
+        self.cache.refresh()
+        distinct = {(each.key, each.limit): each for each in requests if isinstance(each, Request)}
+        found |= {key: entry for key in distinct.keys() - found.keys() if (entry := self.cache.get(*key))}
+        return [request for key, request in distinct.items() if key not in found]
+
+    def turn(self) -> AbstractContextManager[Any]:
+        """Held while replies are fetched."""
+        return nullcontext()
+
+    def prompt_of(self, question: Question) -> tuple[Any, int]:
+        """What the model is given, and the longest reply that then fits."""
+        raise NotImplementedError
+
+    def fetch(self, requests: list[Request], decoding: Decoding, keep: Keep, cached: int) -> None:
+        raise NotImplementedError
+
+    def read(self, request: Request, entry: Entry, row: Row) -> Answer:
+        raise NotImplementedError
+
+
+def _judged(answer: Answer) -> Answer:
+    empty = not answer.reply.content.strip() and not answer.reply.tool_calls
+    return answer._replace(fault=answer.fault or (CUT_OFF if not answer.reply.stopped else EMPTY if empty else ""))

@@ -1,0 +1,193 @@
+"""A `generate` dataset: a model's replies to another dataset's training prompts, scored, and the best of them kept."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from snaketune.asking import door_to, judging
+from snaketune.asking.door import Answer, Decoding, Door, Question
+from snaketune.config.generation import Generate
+from snaketune.data import leaks, prepare, splits
+from snaketune.data.records import Row
+from snaketune.data.rows import before_last_reply, held_out_sides, placed_rows, reference_reply
+from snaketune.data.shapes import CONTENT, shape_of
+from snaketune.errors import UserError
+from snaketune.stages.files import read_json, write_json
+from snaketune.stages.lineage import Lineage
+from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE, Prediction, finite
+from snaketune.tasks.scorer import Scorer
+from snaketune.terminal import say
+
+REPLIES_AT_ONCE = 2048
+"""They are scored before more are asked, so a score that cannot work shows early."""
+UNSCORED, BELOW = "unscored", "below_min_score"
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    spec: Generate
+    deduplicate: bool
+    seed: int
+    model: Lineage
+    graders: dict[str, Lineage]
+    prompts: Path
+
+
+class Sample(NamedTuple):
+    message: dict[str, Any]
+    score: float | None
+
+
+def prompts_of(given: Setup, tally: Counter[str]) -> Iterable[tuple[str, Row]]:
+    """A prompt that is also held out is not asked."""
+    if "text" in read_json(given.prompts / "summary.json")["shapes"]:
+        raise UserError(f"datasets.{given.name}.generate.prompts: plain text has no prompt. Name another dataset.")
+    held_out = leaks.held_out_prompts(given.prompts, held_out_sides(given.prompts))
+
+    def usable() -> Iterator[tuple[str, Row]]:
+        for place, row in placed_rows(given.prompts, "train"):
+            leaked = leaks.prompt_digest(row) in held_out
+            tally["leaks_removed"] += leaked
+            yield from [(place, row)] * (not leaked)
+
+    return splits.sample(usable(), given.spec.limit, given.seed) if given.spec.limit else usable()
+
+
+def questions(given: Setup, rows: Iterable[tuple[str, Row]]) -> tuple[list[Question], Decoding]:
+    spec = given.spec
+    asked = [
+        Question(row, spec.max_new_tokens, n, family)
+        for family, (_, row) in enumerate(rows)
+        for n in range(spec.samples)
+    ]
+    return asked, Decoding(spec.temperature, spec.top_p, given.seed)
+
+
+def make(given: Setup, out: Path) -> None:
+    spec, before, sides = given.spec, read_json(given.prompts / "summary.json"), held_out_sides(given.prompts)
+    for file in (file for side in sides for file in given.prompts.glob(f"{side}.*")):
+        shutil.copyfile(file, out / file.name)
+    tally, unused, features, shapes, seen = Counter[str](), Counter[str](), set[str](), Counter[str](), set[int]()
+    with ExitStack() as stack:
+        files = {
+            kind: stack.enter_context((out / f"train.{kind}").open("wb")) for kind in ("jsonl", "places", "prompts")
+        }
+        door = door_to(given.model, before["features"]["train"])
+        for place, row, samples in _sampled(given, door, stack, tally, unused, out):
+            for made in _kept(spec, row, samples, unused):
+                if given.deduplicate and (content := splits.content_digest(made)) in seen:
+                    tally["duplicates"] += 1
+                    continue
+                seen.update([content] if given.deduplicate else [])
+                files["jsonl"].write(line := json.dumps(made, ensure_ascii=False).encode() + b"\n")
+                files["places"].write(f"{place}\n".encode())
+                files["prompts"].write(leaks.prompt_digest(made).to_bytes(8, "little"))
+                features |= prepare.features_of(made, line)
+                shapes[shape_of(made)] += 1
+    causes = ", ".join(f"{number:,} {cause.replace('_', ' ')}" for cause, number in unused.most_common() if number)
+    if not shapes:
+        raise UserError(
+            f"datasets.{given.name}: none of {tally['replies']:,} replies gives a row ({causes or 'no prompt'}). "
+            f"See {out / 'samples.jsonl'}, and change `min_score`, `samples` or `max_new_tokens`; the replies are kept."
+        )
+    note = f"{tally['replies']:,} model-written replies to {tally['read']:,} prompts, in samples.jsonl"
+    summary = {
+        **{key: tally[key] for key in ("read", "replies", "duplicates", "leaks_removed")},
+        **{"train": shapes.total(), **{side: before[side] for side in sides}, "skipped": 0, "unused": dict(+unused)},
+        "shapes": dict(shapes),
+        "features": before["features"] | {"train": sorted(features)},
+        "leaks": leaks.find(out),
+        "notes": [f"{note}; not used: {causes}" if causes else note],
+    }
+    write_json(out / "summary.json", summary)
+    for said in prepare.describe(summary):
+        say(said)
+
+
+def _sampled(
+    given: Setup, door: Door, stack: ExitStack, tally: Counter[str], unused: Counter[str], out: Path
+) -> Iterator[tuple[str, Row, list[Sample]]]:
+    """Each prompt with its whole replies. Every reply, whole or not, goes to samples.jsonl."""
+    spec, rows = given.spec, iter(prompts_of(given, tally))
+    record = stack.enter_context((out / "samples.jsonl").open("w", encoding="utf-8"))
+    graders = {name: judging.grader(model) for name, model in given.graders.items()}
+    plain = (score for score in spec.scores if score.name not in graders)
+    scorers = {s.name: stack.enter_context(Scorer(s.name, s.options, s.timeout, s.options)) for s in plain}
+    while part := list(islice(rows, max(1, REPLIES_AT_ONCE // spec.samples))):
+        answers = door.ask(*questions(given, part))
+        made = [_prediction(*part[number // spec.samples], answer) for number, answer in enumerate(answers)]
+        whole = [each for each, answer in zip(made, answers, strict=True) if not answer.fault]
+        columns = {name: iter(scorer.score(whole)) for name, scorer in scorers.items()}
+        for name, grader in graders.items():
+            columns[name] = iter(grader.score([each.row for each in whole], [each.said for each in whole]))
+        tally.update(read=len(part), replies=len(answers))
+        for first, (place, row) in zip(range(0, len(made), spec.samples), part, strict=True):
+            samples = []
+            for number, answer in enumerate(answers[first : first + spec.samples]):
+                parts = {} if answer.fault else {name: next(column) for name, column in columns.items()}
+                score = _total(spec, place, parts)
+                if fault := answer.fault or (UNSCORED if parts and score is None else ""):
+                    if not unused[fault]:
+                        why = answer.detail or ", ".join(f"{n}: {s}" for n, s in parts.items() if isinstance(s, str))
+                        say(f"warning: {place}: a reply is not used: {fault.replace('_', ' ')}{why and f' ({why})'}")
+                    unused[fault] += 1
+                else:
+                    samples.append(Sample(answer.reply.message, score))
+                entry = {
+                    "place": place,
+                    "sample": number,
+                    "reply": answer.reply.message,
+                    "score": score,
+                    "scores": parts,
+                }
+                record.write(json.dumps(entry | ({"fault": fault} if fault else {})) + "\n")
+            yield place, row, samples
+
+
+def _prediction(place: str, row: Row, answer: Answer) -> Prediction:
+    (made := Prediction(row, reference_reply(row), place=place)).take(answer.ids, answer.reply)
+    return made
+
+
+def _total(spec: Generate, place: str, parts: dict[str, float | str]) -> float | None:
+    """None unless every score that applies gave a number."""
+    for name, part in parts.items():
+        if NOT_FINITE in (part, isinstance(part, str) or finite(part)):
+            raise UserError(f"{place}: {name} returned NaN or an infinity. Return a finite number, or None.")
+    known = [
+        (score.weight, part)
+        for score in spec.scores
+        if (part := parts.get(score.name, NOT_APPLICABLE)) != NOT_APPLICABLE
+    ]
+    if not known or any(isinstance(part, str) for _, part in known):
+        return None
+    return round(sum(weight * float(part) for weight, part in known), 12)
+
+
+def _kept(spec: Generate, row: Row, samples: list[Sample], unused: Counter[str]) -> list[Row]:
+    """The rows that one prompt gives. They keep its other columns."""
+    others = {key: value for key, value in row.items() if key not in CONTENT or key == "tools"}
+    context = before_last_reply(row)
+    prompt = [{key: value for key, value in message.items() if key != "weight"} for message in context]
+    good = [each for each in samples if spec.min_score is None or (each.score or 0) >= spec.min_score]
+    if spec.keep == "labels":
+        return [{"prompt": prompt, "completion": [each.message], "label": each in good} | others for each in samples]
+    best = [max(good, key=lambda each: each.score or 0)] if good else []
+    if spec.keep == "pairs":
+        worst = min(samples, key=lambda each: each.score or 0, default=None)
+        if best and worst and best[0].score != worst.score and best[0].message != worst.message:
+            unused["neither_best_nor_worst"] += len(samples) - 2
+            return [{"prompt": prompt, "chosen": [best[0].message], "rejected": [worst.message]} | others]
+        unused["tied" if best else BELOW] += len(samples)
+        return []
+    kept = best if spec.keep == "best" else good
+    unused.update({BELOW: len(samples) - len(good), "not_the_best": len(good) - len(kept)})
+    history = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
+    return [{"messages": [*history, each.message]} | others for each in kept]

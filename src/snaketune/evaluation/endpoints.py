@@ -1,0 +1,25 @@
+"""An endpoint's cases. It gives replies and no log-probabilities, so its label is the reply that it writes."""
+
+from snaketune.asking import judging
+from snaketune.asking.door import Question
+from snaketune.config.evals import Eval
+from snaketune.config.schema import PAIR_METRICS
+from snaketune.data.rows import reference_message
+from snaketune.evaluation.turns import Turn
+
+LIMIT = 1024
+"""Its tokenizer is not known, so the references' lengths say nothing."""
+
+
+def metrics(spec: Eval) -> list[str]:
+    return [metric for metric in spec.metrics if metric not in PAIR_METRICS]
+
+
+def questions(spec: Eval, turns: list[Turn]) -> dict[int, Question]:
+    """By the turn's number in the list."""
+    asked = (each for each in enumerate(turns) if "text" not in each[1].row and {*each[1].metrics} & {*metrics(spec)})
+    return {index: Question(turn.row, spec.max_new_tokens or LIMIT) for index, turn in asked}
+
+
+def reference(turn: Turn) -> str | None:
+    return judging.said(message) if (message := reference_message(turn.row)) else None

@@ -1,0 +1,32 @@
+"""The calls that an evaluation will make to endpoints."""
+
+from collections.abc import Iterator
+
+from snaketune.asking import door_to
+from snaketune.data.rows import held_out_sides
+from snaketune.evaluation import agreement, endpoints, turns
+from snaketune.evaluation.setup import Evaluation
+from snaketune.stages.graph import Calls
+
+JUDGED_ROWS, WAYS = 32, 4
+"""A judge is paid by the reply, so it sees the trivial ones, of which there are four at most, for this many rows."""
+
+
+def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
+    remote = {name: judge for name, judge in given.judges.items() if judge.spec.endpoint}
+    if not rows_are_known:
+        yield from (Calls(each.name, possible=None) for each in (given.model, *remote.values()) if each.spec.endpoint)
+        return
+    for side in held_out_sides(given.rows) if given.chooses else [given.spec.split]:
+        spec = given.spec.model_copy(update={"split": side})
+        asked = turns.checked(given.name, spec, given.rows, given.seed)
+        if given.model.spec.endpoint:
+            questions = list(endpoints.questions(spec, asked).values())
+            yield Calls(given.model.name, door_to(given.model).unanswered(questions))
+        for name, judge in remote.items():
+            assert judge.rubric
+            replies = sum(name in turn.metrics for turn in asked)
+            labelled = sum(len(agreement.labelled_replies(judge.rubric, turn.row)) for turn in asked)
+            yield Calls(
+                judge.name, possible=replies + (0 if given.baseline else labelled + WAYS * min(replies, JUDGED_ROWS))
+            )

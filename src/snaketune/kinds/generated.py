@@ -1,0 +1,90 @@
+"""The stages of the `datasets` kind that have `generate`: a model writes their rows."""
+
+from collections import Counter
+from collections.abc import Container, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from snaketune.config import Config
+from snaketune.config.generation import Generate
+from snaketune.config.references import user_function
+from snaketune.kinds import datasets, models
+from snaketune.stages import inputs
+from snaketune.stages.files import RESULTS
+from snaketune.stages.graph import Calls, Graph, Job
+from snaketune.stages.keys import Identity, Keys
+from snaketune.stages.lineage import Lineage
+
+if TYPE_CHECKING:
+    from snaketune.asking.sampled_rows import Setup
+
+KEYED = ("limit", "samples", "temperature", "top_p", "max_new_tokens", "min_score", "keep")
+
+
+def add(graph: Graph, name: str) -> str:
+    spec, asked = _spec(graph.config, name), _asked(graph.config, name)
+    needs = [datasets.of(graph, spec.prompts), *(need for model in asked for need in models.to_load(graph, model))]
+    resources, remote = models.to_ask(graph.config, asked, spec.resources)
+    return graph.add(
+        "datasets", name, needs, spec.resources or resources, model=spec.model, remote=remote and not spec.resources
+    )
+
+
+def identify(keys: Keys, name: str, found: Identity) -> None:
+    spec, at = _spec(keys.config, name), ("datasets", name, "generate", "scores")
+    found.settings = (
+        spec.changed(*KEYED) | keys.config.datasets[name].changed("deduplicate") | {"seed": keys.config.seed}
+    )
+    keys.made(found, "the prompts", f"datasets/{spec.prompts}")
+    models.asked(keys, found, "the model", spec.model)
+    for index, score in enumerate(spec.scores):
+        found.settings.setdefault("scores", {})[score.name] = {"weight": score.weight} | score.changed("options")
+        models.scorer(keys, found, (*at, index, "name"), score.name)
+        keys.options(found, (*at, index, "options"), score.options, built_in=not user_function(score.name))
+    if spec.scores:
+        datasets.behind_rows(keys, found, name)
+
+
+def job(config: Config, name: str) -> Job:
+    from snaketune.asking import sampled_rows
+
+    return partial(sampled_rows.make, _setup(config, name))
+
+
+def preflight(config: Config, name: str) -> None:
+    inputs.require_functions(score.name for score in _spec(config, name).scores)
+    models.require_keys(config, _asked(config, name))
+
+
+def calls(config: Config, name: str, built: Container[str]) -> Iterator[Calls]:
+    from snaketune.asking import door_to, sampled_rows
+
+    given, known = _setup(config, name), f"datasets/{_spec(config, name).prompts}" in built
+    judges = models.remote_judges(config, given.graders).values()
+    if not judges and not given.model.spec.endpoint:
+        return
+    questions, decoding = sampled_rows.questions(given, sampled_rows.prompts_of(given, Counter()) if known else [])
+    if given.model.spec.endpoint:
+        yield Calls(given.model.name, door_to(given.model).unanswered(questions, decoding), 0 if known else None)
+    yield from (Calls(judge, possible=len(questions) if known else None) for judge in judges)
+
+
+def _spec(config: Config, name: str) -> Generate:
+    spec = config.datasets[name].generate
+    assert spec
+    return spec
+
+
+def _asked(config: Config, name: str) -> list[str]:
+    spec = _spec(config, name)
+    return [spec.model, *config.graders(score.name for score in spec.scores).values()]
+
+
+def _setup(config: Config, name: str) -> "Setup":
+    from snaketune.asking.sampled_rows import Setup
+
+    spec, once = _spec(config, name), config.datasets[name].deduplicate
+    graders = Lineage.graders(config, [score.name for score in spec.scores])
+    return Setup(
+        name, spec, once, config.seed, Lineage.of(config, spec.model), graders, RESULTS / "datasets" / spec.prompts
+    )
