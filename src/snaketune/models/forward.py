@@ -7,7 +7,7 @@ token's log-probability, its score for the text before that token.
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +19,11 @@ from snaketune.models.hardware import to_device
 from snaketune.models.loading import causal_model, is_reward_model
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
+
+Measure = Callable[[head.Logits], torch.Tensor]
+"""A number for each trained token, to be given in place of its log-probability."""
+REPEATED = 0.125
+"""Where rows share more of a tree's targets than this, as when prompts are trained, each is scored once."""
 
 
 class Scores(NamedTuple):
@@ -85,7 +90,12 @@ def enable_trees(model: Any) -> None:
 
     @functools.wraps(own_forward)
     def forward(
-        *arguments: Any, tree: trees.Tree | None = None, layout: Any = None, heat: float = 1.0, **keywords: Any
+        *arguments: Any,
+        tree: trees.Tree | None = None,
+        layout: Any = None,
+        heat: float = 1.0,
+        measure: Measure | None = None,
+        **keywords: Any,
     ) -> Any:
         if tree is None:
             if state.laid_out:
@@ -93,20 +103,32 @@ def enable_trees(model: Any) -> None:
             return own_forward(*arguments, **keywords)
         routes = {"output_router_logits": True} if keywords.get("output_router_logits") else {}
         output = _decode(inner, tree, layout, **routes)
-        scores = _scores(inner, output.last_hidden_state[0].index_select(0, on(inner, tree.target_nodes)), tree, heat)
+        scores = _scores(inner, output.last_hidden_state[0], tree, heat, measure)
         return (scores, output.router_logits) if routes else scores
 
     inner.forward, inner.takes_trees = forward, True
 
 
-def _scores(inner: Any, hidden: torch.Tensor, tree: trees.Tree, heat: float) -> torch.Tensor:
+def _scores(inner: Any, hidden: torch.Tensor, tree: trees.Tree, heat: float, measure: Measure | None) -> torch.Tensor:
+    nodes, ids = tree.target_nodes, tree.target_ids
     if is_reward_model(inner):
-        return inner.score(hidden)[:, 0].float()
+        return inner.score(hidden.index_select(0, on(inner, nodes)))[:, 0].float()
+    if measure:
+        return measure(_logits(inner, hidden, nodes, heat))
+    _, first, places = np.unique(nodes << 32 | ids, return_index=True, return_inverse=True)
+    if repeats := len(first) < (1 - REPEATED) * len(ids):
+        nodes, ids = nodes[first], ids[first]
+    hidden, weight, bias, cap = _logits(inner, hidden, nodes, heat)
+    scores = head.log_probs(hidden, weight, bias, on(inner, ids), cap)
+    return scores.index_select(0, on(inner, places)) if repeats else scores
+
+
+def _logits(inner: Any, hidden: torch.Tensor, nodes: np.ndarray, heat: float) -> head.Logits:
     layer, (factor, cap, _) = inner.get_output_embeddings(), logit_form(inner)
-    bias = getattr(layer, "bias", None)
+    hidden, bias = hidden.index_select(0, on(inner, nodes)), getattr(layer, "bias", None)
     if (factor := factor / heat) != 1:  # scaling these scales the logits
         hidden, bias = hidden * factor, None if bias is None else bias * factor
-    return head.log_probs(hidden, layer.weight, bias, on(inner, tree.target_ids), cap and cap / heat)
+    return head.Logits(hidden, layer.weight, bias, cap and cap / heat)
 
 
 def on(model: Any, values: np.ndarray) -> torch.Tensor:
@@ -137,19 +159,21 @@ def log_probs(
     balance: bool = False,
     temperature: float = 1.0,
     tree: trees.Tree | None = None,
+    measure: Measure | None = None,
 ) -> Scores:
     """With `share`, the model must have passed `suitability.shares_prefixes`. `tree` is theirs, if it is built."""
     inner = causal_model(getattr(model, "module", model))
     rules, options = rules_for(inner.config, balance), {"output_router_logits": True} if balance else {}
     if share:
         tree = tree or trees.build(sequences, rules)
-        result = model(input_ids=None, tree=tree, layout=tree_layout(model, tree), heat=temperature, **options)
+        layout = tree_layout(model, tree)
+        result = model(input_ids=None, tree=tree, layout=layout, heat=temperature, measure=measure, **options)
         scores, routers = result if balance else (result, ())
         rows_through = tree.rows_through
     else:
         batches = [sequences] if state_of(inner).pads else [[each] for each in sequences]
         scores, routers, rows_through = _joined(
-            [_padded(model, inner, each, rules, temperature, options) for each in batches]
+            [_padded(model, inner, each, rules, temperature, options, measure) for each in batches]
         )
     state_of(inner).long = None
     if not balance or not (routing := experts.routing(routers, on(model, rows_through), inner.config)):
@@ -157,8 +181,29 @@ def log_probs(
     return Scores(scores, experts.balance_loss(routing, routing.chosen, inner.config), routing)
 
 
+@torch.no_grad()
+def logits_of(
+    model: Any, sequences: Sequence[Tokens], share: bool, temperature: float = 1.0, tree: trees.Tree | None = None
+) -> head.Logits:
+    """At every trained token. On a tree, only the hidden states are computed."""
+    parts: list[head.Logits] = []
+
+    def kept(logits: head.Logits) -> torch.Tensor:
+        parts.append(logits)
+        return logits.hidden[:, 0]
+
+    log_probs(model, sequences, share, False, temperature, tree, kept)
+    return parts[0] if len(parts) == 1 else head.Logits(torch.cat([part.hidden for part in parts]))
+
+
 def _padded(
-    model: Any, inner: Any, sequences: Sequence[Tokens], rules: trees.Rules, temperature: float, options: dict[str, Any]
+    model: Any,
+    inner: Any,
+    sequences: Sequence[Tokens],
+    rules: trees.Rules,
+    temperature: float,
+    options: dict[str, Any],
+    measure: Measure | None,
 ) -> tuple[torch.Tensor, Any, np.ndarray]:
     width = max(len(sequence.ids) for sequence in sequences)
     ids, real, trained = (np.zeros((len(sequences), width), np.int64) for _ in range(3))
@@ -185,7 +230,10 @@ def _padded(
     output = model(**inputs, **options)
     logits = output.logits[on(model, rows), on(model, predicting)].float()
     logits = logits if temperature == 1 else logits / temperature
-    scores = -torch.nn.functional.cross_entropy(logits, on(model, targets), reduction="none")
+    if measure:
+        scores = measure(head.Logits(logits))
+    else:
+        scores = -torch.nn.functional.cross_entropy(logits, on(model, targets), reduction="none")
     return scores, getattr(output, "router_logits", None), real
 
 
