@@ -1,6 +1,7 @@
 """`training/trl_private.py` lists exactly the trainers' private names that snaketune uses, and none has changed."""
 
 import ast
+import importlib
 import inspect
 import re
 from functools import cache
@@ -11,10 +12,13 @@ import pytest
 import trl
 
 import snaketune
+from snaketune.config.methods import METHODS
 from snaketune.training import trl_private
 
 SOURCE = Path(snaketune.__file__).parent
 TRAINERS = (trl.SFTTrainer, trl.DPOTrainer, trl.KTOTrainer, trl.RewardTrainer, trl.GRPOTrainer)
+FOLLOWED = {"GKDTrainer": METHODS["distill"].module, "ORPOTrainer": METHODS["orpo"].module}
+"""No trainer of snaketune is made from these."""
 LISTED = trl_private.OVERRIDDEN | trl_private.USED
 # Before changing one, read what the library changed, and run test_same_as_trl.py and test_several_gpus.py.
 FINGERPRINTS = {
@@ -43,20 +47,26 @@ FINGERPRINTS = {
     "KTOTrainer._compute_loss": "06606802e6e5",
     "GRPOTrainer._compute_loss": "efd7eb3d76cd",
     "RewardTrainer.compute_loss": "f4233af5a9a3",
+    "ORPOTrainer.concatenated_forward": "427b4511ef70",
+    "ORPOTrainer.odds_ratio_loss": "e4277f1d7ba6",
+    "ORPOTrainer.get_batch_loss_metrics": "3ea8a2bc3390",
+    "GKDTrainer.compute_loss": "3e2cf3ce1e4a",
+    "GKDTrainer.generalized_jsd_loss": "9e884b28dc79",
 }
 
 
 @cache
-def library():
+def library(followed=None):
     """The text and the tree of each trainer, and of the classes that it is made from."""
-    texts = {each.__name__: inspect.getsource(each) for trainer in TRAINERS for each in trainer.__mro__[:-1]}
+    trainers = [getattr(importlib.import_module(FOLLOWED[followed]), followed)] if followed else TRAINERS
+    texts = {each.__name__: inspect.getsource(each) for trainer in trainers for each in trainer.__mro__[:-1]}
     return {name: (text.splitlines(), ast.parse(text).body[0]) for name, text in sorted(texts.items())}
 
 
 def evidence(listed):
     """A method's whole source. For a bare name also each line that uses it, since an override must still be called."""
     only, _, name = listed.rpartition(".")
-    for owner, (lines, tree) in library().items():
+    for owner, (lines, tree) in (library(only) if only in FOLLOWED else library()).items():
         for node in tree.body if only in ("", owner) else ():
             if getattr(node, "name", None) == name:
                 first = min(each.lineno for each in (node, *node.decorator_list))
@@ -76,6 +86,7 @@ def trees(folder):
 
 
 @pytest.mark.parametrize("name", LISTED | trl_private.REPLACED)
+@pytest.mark.filterwarnings("ignore:.*trl.experimental")
 def test_the_installed_library_has_not_changed_it(name):
     found = "\n".join(evidence(name))
     assert found, f"{name} is gone"

@@ -5,9 +5,11 @@
 
 import dataclasses
 import enum
+import importlib
 import json
 import types
 import typing
+import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,13 +25,16 @@ def stored(name: str) -> dict[str, dict[str, Any]]:
     return json.loads(TABLE.read_text())[name]
 
 
+def settings_class(method: str) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*trl.experimental")  # the tests hold these to the pinned TRL
+        return getattr(importlib.import_module(METHODS[method].module), METHODS[method].settings)
+
+
 def from_installed() -> dict[str, dict[str, dict[str, Any]]]:
-    import trl
     from peft import LoraConfig
 
-    return {name: _describe(getattr(trl, method.settings)) for name, method in METHODS.items()} | {
-        "lora": _describe(LoraConfig)
-    }
+    return {name: _describe(settings_class(name)) for name in METHODS} | {"lora": _describe(LoraConfig)}
 
 
 def _describe(settings: Any) -> dict[str, dict[str, Any]]:

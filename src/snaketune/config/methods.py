@@ -2,13 +2,17 @@
 
 from typing import Literal, NamedTuple
 
-MethodName = Literal["sft", "dpo", "kto", "reward", "grpo"]
+MethodName = Literal["sft", "dpo", "kto", "reward", "grpo", "distill", "orpo"]
+
+PAIRED = ("dpo", "reward", "orpo")
+"""A row of these is a chosen and a rejected sequence, which meet in one pass."""
 
 
 class Method(NamedTuple):
     settings: str
     """The name of TRL's class."""
     shapes: tuple[str, ...]
+    module: str = "trl"
 
 
 METHODS = {
@@ -17,4 +21,6 @@ METHODS = {
     "kto": Method("KTOConfig", ("labelled", "preference")),
     "reward": Method("RewardConfig", ("preference",)),
     "grpo": Method("GRPOConfig", ("prompt", "messages", "preference", "labelled")),
+    "distill": Method("GKDConfig", ("messages", "text"), "trl.experimental.gkd"),
+    "orpo": Method("ORPOConfig", ("preference",), "trl.experimental.orpo"),
 }

@@ -42,6 +42,22 @@ BY_METHOD = {
     "reward": _PAIRS,
     "dpo": _REFERENCE | {"ld_alpha use_weighting": _PLAIN},
     "kto": _REFERENCE,
+    "orpo": _PAIRS
+    | {
+        "padding_value": _BATCHES,
+        "is_encoder_decoder": "snaketune trains causal language models only.",
+        "generate_during_eval": "name a metric of replies under `evals:`.",
+    },
+    "distill": _PAIRS
+    | {
+        "lmbda seq_kd max_new_tokens top_p top_k min_p repetition_penalty generation_kwargs use_vllm vllm_*": (
+            "distill learns on the rows' own replies, and samples none. For the student's or the teacher's replies, "
+            "train on a `generate` dataset."
+        ),
+        "teacher_*": "name a model of this config in `teacher`, beside `method`.",
+        "loss_type": "`beta` chooses the divergence: 0 is forward KL, 1 reverse KL, and between them Jensen-Shannon.",
+        "router_aux_loss_coef": "as in TRL, distillation has no balance loss.",
+    },
     "grpo": _FIXED_REFERENCE
     | {
         "max_length": "set `max_prompt_length` and `max_completion_length`.",
@@ -70,5 +86,7 @@ ALREADY_SO: list[tuple[str, Any]] = [
     ("label_smoothing_factor", 0),
     ("loss_type", "nll"),
     ("num_iterations", 1),
+    ("lmbda", 0),
+    *((name, False) for name in ("seq_kd", "generate_during_eval", "is_encoder_decoder")),
     ("eval_strategy", "no"),
 ]

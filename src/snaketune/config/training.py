@@ -4,6 +4,7 @@ Every TRL setting is passed on, translated or refused. None is dropped.
 """
 
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
@@ -18,6 +19,8 @@ from snaketune.errors import nearest
 
 # Where snaketune's default is not TRL's. None means "decided from the model and the hardware".
 DEFAULTS = {"bf16": True, "max_length": None, "activation_checkpointing": None, "seed": None}
+# GKDConfig's temperature is for sampling. Here it softens both distributions, as DistillationConfig's does.
+_METHOD_DEFAULTS = {"distill": {"temperature": 1.0}}
 
 RENAMED = {
     "warmup_ratio": "warmup_steps",
@@ -75,9 +78,13 @@ def _among(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
+@cache
 def _table(method: str) -> dict[str, dict[str, Any]]:
     """TRL dropped GRPO's limit on prompts, which snaketune keeps."""
-    return stored(method) | ({"max_prompt_length": {"kinds": ["int"], "default": None}} if method == "grpo" else {})
+    own = {name: stored(method)[name] | {"default": value} for name, value in _METHOD_DEFAULTS.get(method, {}).items()}
+    return (
+        stored(method) | own | ({"max_prompt_length": {"kinds": ["int"], "default": None}} if method == "grpo" else {})
+    )
 
 
 def every_name() -> set[str]:
@@ -86,7 +93,7 @@ def every_name() -> set[str]:
 
 def default(name: str, method: str) -> Any:
     """None for a setting that the method lacks."""
-    return DEFAULTS[name] if name in DEFAULTS else stored(method).get(name, {}).get("default")
+    return DEFAULTS[name] if name in DEFAULTS else _table(method).get(name, {}).get("default")
 
 
 def check_train(given: dict[str, Any], method: str) -> dict[str, Any]:
@@ -101,7 +108,7 @@ def check_train(given: dict[str, Any], method: str) -> dict[str, Any]:
             if name != written and name in given:
                 raise ValueError(f"is the earlier name of `{name}`, which is also set. Remove one.")
             if reason:
-                if (name, value) in refusals.ALREADY_SO:
+                if (name, value) in refusals.ALREADY_SO and (name, method) != ("loss_type", "distill"):
                     continue
                 raise ValueError(f"cannot be set: {reason}")
             if name not in table:
@@ -124,6 +131,8 @@ def check_train(given: dict[str, Any], method: str) -> dict[str, Any]:
         problems.append((("eval_steps",), "has no effect without `eval_strategy: steps`. Add that, or remove this."))
     if method == "dpo" and "exo_pair" in settings.get("loss_type", ()) and not settings.get("label_smoothing"):
         problems.append((("loss_type",), "exo_pair needs `label_smoothing` above 0, such as 0.001. Add that."))
+    if method == "distill" and settings.get("beta", 0) > 1:
+        problems.append((("beta",), f"should be from 0 (forward KL) to 1 (reverse KL), not {settings['beta']}."))
     if not settings.get("use_vllm"):
         idle = [name for name in settings if name.startswith("vllm_")]
         problems += [((name,), "has no effect without `use_vllm: true`. Add that, or remove this.") for name in idle]

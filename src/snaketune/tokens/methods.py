@@ -21,7 +21,7 @@ def encode(method: str, encoder: Encoder, rows: Placed) -> Iterator[tuple[str, E
     plain = (row for _, row in second)
     if method in ("grpo", "reward"):
         results: Iterator[Encoded] = (_or_fault(method, encoder, row) for row in plain)
-    elif method == "dpo":
+    elif method in ("dpo", "orpo"):
         results = pairs(encoder, plain)
     else:
         results = encoder.encode(map(as_conversation, plain) if method == "kto" else plain)

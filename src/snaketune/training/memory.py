@@ -13,9 +13,10 @@ import torch
 
 from snaketune import compat
 from snaketune.config.hub import ADAPTER_CONFIG
+from snaketune.config.methods import PAIRED
 from snaketune.config.models import Model
 from snaketune.errors import UserError
-from snaketune.models import adapters, forward, generation, loading, shapes, suitability, text_reach
+from snaketune.models import adapters, divergence, forward, generation, loading, shapes, suitability, text_reach
 from snaketune.models.hardware import Hardware
 from snaketune.stages import pins
 from snaketune.stages.files import read_json
@@ -24,6 +25,7 @@ from snaketune.terminal import size
 from snaketune.tokens import tree
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
+from snaketune.training import teachers
 from snaketune.training.activations import Load, Pass, heaviest
 
 RUNTIME = 0.8e9
@@ -70,6 +72,8 @@ class Estimate:
     dropout: bool = False
     known_load: Load | None = None
     """Where the run's own steps were read."""
+    teacher: Shape | None = None
+    teacher_quantized: bool = False
 
     @property
     def parts(self) -> dict[str, float]:
@@ -99,6 +103,7 @@ class Estimate:
             "optimizer": _optimizer_bytes(self.optimizer) * shape.trainable / self.shards + optimizer,
             "activations": activations,
             **({"other models and cache": self.others} if self.others else {}),
+            **({"teacher": self._teacher(self.teacher)} if self.teacher else {}),
             "runtime": RUNTIME,
         }
 
@@ -143,6 +148,22 @@ class Estimate:
         if self.padded_rows:
             return held.padded(self.padded_rows, self.longest, self._load)
         return held.on_a_tree(self._limit, self._load)
+
+    def _teacher(self, shape: Shape) -> float:
+        """Its weights, whole on each card; what it leaves for the student's pass; the slices that are compared.
+
+        Its own pass keeps a layer at a time, and ends before the student's begins.
+        """
+        half, words, layers = self.hardware.dtype.itemsize, shape.config.vocab_size, shapes.layers(shape.config)
+        packed = shape.in_linear_layers if self.teacher_quantized else 0
+        tokens = self.padded_rows * self.longest or min(self._limit, self._load.nodes)
+        targets = min(self._load.targets, tokens if self.padded_rows else tree.REACH * tokens)
+        layer = max(4 * each.hidden + 2 * each.queries + 2 * each.keys + 3 * each.inner for each in layers)
+        passing = half * tokens * (layer + words * bool(self.padded_rows))
+        left = targets * (4 * words if self.padded_rows else half * layers[-1].hidden)
+        compared = 4 * divergence.SLICES_HELD * min(targets * words, divergence.AT_ONCE[self.hardware.device.type])
+        weights = (shape.parameters - packed) * half + packed * NF4_BYTES
+        return weights + left + compared + max(0, passing - self._activations())
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {size(amount)}" for name, amount in self.parts.items())
@@ -205,7 +226,7 @@ def shape_of(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) -
 
 def longest_unit(model: Model, rows: TokenRows) -> int:
     """The most tokens that cannot be divided among passes: a sequence, a pair, or a prompt and its longest reply."""
-    if model.method in ("dpo", "reward"):
+    if model.method in PAIRED:
         pairs = (rows[row] for row in range(len(rows)))
         return max(len(a.ids) + len(b.ids) - model.share_prefixes * tree.common_prefix(a.ids, b.ids) for a, b in pairs)
     return int(rows.lengths.max()) + (model.setting("max_completion_length") or 0)
@@ -231,11 +252,15 @@ def of_run(lineage: Lineage, rows: TokenRows, hardware: Hardware, share: bool = 
         raise UserError(
             f"models.{lineage.name}.stochastic_rounding: needs bf16, which {hardware.name} lacks. Remove it."
         )
+    if lineage.teacher:
+        teachers.require_room(lineage, lineage.teacher)
     # A template or a length limit may make several sequences of a row.
-    per_row = int(np.diff(rows.row_bounds).max()) if model.method == "sft" else 1
+    per_row = int(np.diff(rows.row_bounds).max()) if model.method in ("sft", "distill") else 1
     # On a CPU every pass is full. GRPO and KTO make sequences of their own.
-    reads = hardware.device.type == "cuda" and model.method in ("sft", "dpo", "reward")
+    reads = hardware.device.type == "cuda" and model.method in ("sft", "distill", *PAIRED)
     load = heaviest(Schedule(rows, model, lineage.seed)) if reads else None
+    if load and model.method == "orpo":  # its prompts are targets too
+        load = load._replace(targets=load.tokens)
     return estimate(lineage, base, longest_unit(model, rows), hardware, per_row, share, load)
 
 
@@ -259,7 +284,10 @@ def estimate(
     if lora and model.method == "reward":  # the shape is a language model's, and a score layer is always saved
         lora = lora | {"modules_to_save": [each for each in lora.get("modules_to_save", []) if each != "score"]}
     shape = shape_of(base, lora, lineage.trusts_code)
-    padded = not (share and model.share_prefixes) or suitability.obstacle(shape.config)
+    teacher = lineage.teacher
+    teaching = shape_of(pins.base_folder(teacher.base, weights=False), None, teacher.trusts_code) if teacher else None
+    obstacles = (suitability.obstacle(each.config) for each in (shape, teaching) if each)
+    padded = not (share and model.share_prefixes) or any(obstacles)
     cards, sharded = max(1, model.resources.gpu), model.resources.strategy == "fsdp"
     start = Estimate(
         shape,
@@ -277,6 +305,8 @@ def estimate(
         step_tokens=longest * model.batch * per_row,
         half_weights=model.stochastic_rounding and lora is None,
         others=_for_grpo(lineage, shape, longest, hardware, lora is None) if model.method == "grpo" else 0,
+        teacher=teaching,
+        teacher_quantized=bool(teacher and teacher.quantized),
     )
     sizes = [model.tokens_per_pass] if model.tokens_per_pass else PASS_SIZES[hardware.device.type]
     if hardware.device.type == "cpu" and not model.tokens_per_pass and shapes.layers(shape.config)[0].experts:

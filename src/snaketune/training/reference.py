@@ -38,8 +38,7 @@ class Referenced(Stepwise):
         self.router_aux_loss_coef = getattr(text, "router_aux_loss_coef", 0.0) if weight is None else weight
         if weight and not self.aux_loss_enabled:
             self.refuse("router_aux_loss_coef", "the base has no experts to balance. Remove it.")
-        if settings.n_gpu > 1:
-            raise UserError("one process sees several cards. Set `resources.gpu`, or CUDA_VISIBLE_DEVICES to one card.")
+        require_one_card(settings)
         if settings.disable_dropout:
             disable_dropout_in_model(model)
         nothing = Dataset.from_dict({"prompt": [""]})
@@ -78,6 +77,11 @@ class Referenced(Stepwise):
 
     def reference(self, sequences: Iterable[Tokens]) -> torch.Tensor:
         return to_device(np.array([self.known[_key(each)] for each in sequences], np.float32), self.hardware.device)
+
+
+def require_one_card(settings: Any) -> None:
+    if settings.n_gpu > 1:
+        raise UserError("one process sees several cards. Set `resources.gpu`, or CUDA_VISIBLE_DEVICES to one card.")
 
 
 def summed(sequences: list[Tokens], flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -35,5 +35,10 @@ REPLACED = {
     "KTOTrainer._compute_loss": "The same.",
     "GRPOTrainer._compute_loss": "The same.",
     "RewardTrainer.compute_loss": "The same.",
+    "ORPOTrainer.concatenated_forward": "The same. It decides that ORPO's likelihood covers the prompt.",
+    "ORPOTrainer.odds_ratio_loss": "A part of that loss.",
+    "ORPOTrainer.get_batch_loss_metrics": "It adds up the parts.",
+    "GKDTrainer.compute_loss": "It holds two models' logits for every token of a padded batch.",
+    "GKDTrainer.generalized_jsd_loss": "It takes those logits whole.",
 }
 """Never called. snaketune has its own in their place, which must follow when they change."""
