@@ -1,7 +1,7 @@
-"""Times DPO and whole GRPO steps against stock TRL, on the same rows, model, precision and cores.
+"""Times DPO, ORPO, distillation and whole GRPO steps against stock TRL, on the same rows, models, precision and cores.
 
 Each TRL setting runs one step; the fastest then alternates with snaketune. Reference scores count on both sides.
-A pair's rejected reply is the next row's.
+A pair's rejected reply is the next row's. Distillation is compared with GKDTrainer on the rows' own replies.
 """
 
 import argparse
@@ -21,10 +21,13 @@ from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
 
 HERE = Path(__file__).resolve().parent
-BATCH = {"dpo": 8, "grpo": 16}
+BATCH = {"dpo": 8, "grpo": 16, "distill": 16, "orpo": 8}
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TRAIN: dict[str, dict[str, Any]] = {
     "dpo": {"learning_rate": 1e-6},
     "grpo": {"learning_rate": 1e-6, "num_generations": 8, "max_completion_length": 64},
+    "distill": {"learning_rate": 2e-5, "lmbda": 0, "max_length": 4096},
+    "orpo": {"learning_rate": 1e-6, "max_length": 4096},
 }
 
 
@@ -33,6 +36,8 @@ def rows_for(method: str, work: str, data: Path, folder: Path) -> list[dict[str,
     chats = [row["messages"] for row in read_rows(Path("results/datasets", work, "train.jsonl"))]
     if method == "grpo":
         return [{"prompt": chat[:-1]} for chat in chats]
+    if method == "distill":
+        return [{"messages": chat} for chat in chats]
     neighbours = zip(chats, chats[1:], strict=False)
     return [{"prompt": a[:-1], "chosen": a[-1:], "rejected": b[-1:]} for a, b in neighbours if a[-1] != b[-1]]
 
@@ -44,7 +49,9 @@ def compare(method: str, work: str, options: argparse.Namespace, folder: Path) -
     model = {"base": options.base, "method": method, "data": "rows", "train": train}
     model |= {"rewards": [f"{HERE / 'reward.py'}:arbitrary"]} if method == "grpo" else {}
     dataset = {"source": "rows.jsonl", "split": {"test": 0}, "deduplicate": False}
-    config = workloads.enter(folder, {"datasets": {"rows": dataset}, "models": {"m": model}}).config
+    models = {"m": model | {"teacher": "t"}, "t": {"base": options.teacher}} if method == "distill" else {"m": model}
+    config = workloads.enter(folder, {"datasets": {"rows": dataset}, "models": models}).config
+    teacher = {"teacher": str(pins.base_folder(options.teacher))} if method == "distill" else {}
     schedule = Schedule(TokenRows(Path("results/tokens/m"), "train"), config.models["m"], config.seed)
     assert len(schedule.rows) == len(rows)
 
@@ -52,10 +59,11 @@ def compare(method: str, work: str, options: argparse.Namespace, folder: Path) -
         batch = int(name.partition("+")[0])
         settings = TRAIN[method] | {"bf16": "bf16" in str(hardware.detect()), "activation_checkpointing": False}
         settings |= {"per_device_train_batch_size": batch, "gradient_accumulation_steps": BATCH[method] // batch}
-        settings |= {"precompute_ref_log_probs": "+" in name} if method == "dpo" else {"shuffle_dataset": False}
+        own = {"dpo": {"precompute_ref_log_probs": "+" in name}, "grpo": {"shuffle_dataset": False}}
+        settings |= own.get(method, {})
         chosen = [rows[row] for step in range(steps) for row in schedule.rows_of(step)]
         job = {"base": str(pins.base_folder(options.base)), "rows": chosen, "steps": steps, "settings": settings}
-        Path("job.json").write_text(json.dumps(job | {"method": method}))
+        Path("job.json").write_text(json.dumps(job | teacher | {"method": method}))
         return figures(Path("stock_trl.json"), workloads.peak_of(str(HERE / "stock_trl.py"), "job.json"))
 
     print(f"{method} on {work}, on {hardware.detect()}", flush=True)
@@ -69,7 +77,8 @@ def compare(method: str, work: str, options: argparse.Namespace, folder: Path) -
         ratios.append(theirs[0] / ours[0])
         print("  snaketune {:.1f} s, {:.2f} GB; TRL {} {:.1f} s, {:.2f} GB".format(*ours, best, *theirs), flush=True)
     own, trl = json.loads(result.read_text()), json.loads(Path("stock_trl.json").read_text())
-    counts = f"{own['tokens']:,} tokens (TRL {trl['tokens']:,.0f}) / {own['tokens_computed']:,} computed"
+    counted = f" (TRL {trl['tokens']:,.0f})" if trl["tokens"] else ""
+    counts = f"{own['tokens']:,} tokens{counted} / {own['tokens_computed']:,} computed"
     print(f"  median {statistics.median(ratios):.2f}x; {counts}", flush=True)
 
 
@@ -81,6 +90,7 @@ def main() -> None:
     batches = "TRL's batch sizes; +ref computes DPO's reference scores beforehand"
     parser.add_argument("--trl", nargs="+", default=["1", "2", "4", "8", "1+ref", "2+ref"], help=batches)
     parser.add_argument("--base", default=workloads.BASE, help="a Hub name, or a folder's absolute path")
+    parser.add_argument("--teacher", default=TEACHER, help="the same, for distill")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()

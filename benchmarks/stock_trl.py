@@ -1,5 +1,6 @@
 """Stock TRL on given rows: `stock_trl.py JOB.json` writes the seconds inside optimizer steps to RESULT."""
 
+import importlib
 import json
 import sys
 import time
@@ -10,9 +11,10 @@ from typing import Any
 import numpy as np
 import peft
 import torch
-import trl
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+
+from snaketune.config.methods import METHODS
 
 RESULT = Path("stock_trl.json")
 
@@ -39,9 +41,10 @@ def labelled(sequences: Sequence[Any]) -> list[dict[str, list[int]]]:
 
 def train(job: dict[str, Any], clock: Any) -> Any:
     """`base` is a folder or a model."""
-    method = job.get("method", "sft").upper()
+    method = METHODS[job.get("method", "sft")]
+    library, name = importlib.import_module(method.module), method.settings.removesuffix("Config")
 
-    class Trainer(getattr(trl, f"{method}Trainer")):
+    class Trainer(getattr(library, f"{name}Trainer")):
         def _send_telemetry(self) -> None:
             pass
 
@@ -52,13 +55,21 @@ def train(job: dict[str, Any], clock: Any) -> Any:
             return scored
 
     fixed = {"save_strategy": "no", "train_sampling_strategy": "sequential", "num_train_epochs": 1}
-    settings = getattr(trl, f"{method}Config")("trl", use_cpu=not torch.cuda.is_available(), **fixed, **job["settings"])
+    settings = getattr(library, f"{name}Config")(
+        "trl", use_cpu=not torch.cuda.is_available(), **fixed, **job["settings"]
+    )
     others: dict[str, Any] = {"peft_config": peft.LoraConfig(**job["lora"])} if job.get("lora") else {}
-    if method == "GRPO":
+    if name == "GKD":  # held as snaketune holds it
+        dtype = torch.bfloat16 if settings.bf16 else torch.float32
+        others["teacher_model"] = AutoModelForCausalLM.from_pretrained(job["teacher"], dtype=dtype)
+        others["processing_class"] = AutoTokenizer.from_pretrained(job["base"])
+    if name == "GRPO":
         from reward import arbitrary
 
         others["reward_funcs"] = arbitrary
     rows = Dataset.from_list(job["rows"])
+    if name == "ORPO":  # it would take the precision of the files
+        settings.model_init_kwargs = {"dtype": torch.float32, "device_map": None}
     trainer = Trainer(job["base"], args=settings, train_dataset=rows, callbacks=[clock], **others)
     if packing := job["settings"].get("packing"):  # the same rows in as many optimizer steps, or in fewer
         settings.gradient_accumulation_steps = -(-len(trainer.train_dataset) // job["steps"])
