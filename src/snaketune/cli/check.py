@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import workflow
+from snaketune.config.methods import PAIRED
 from snaketune.config.models import Model
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
@@ -177,4 +178,4 @@ def _units(model: Model, schedule: Any, step: int) -> list[list[Any]]:
             [number] * model.setting("max_completion_length") for number in range(model.setting("num_generations"))
         ]
         return [[Tokens.joined(prompt.ids.tolist(), reply)] for (prompt,) in rows for reply in replies]
-    return rows if model.method in ("dpo", "reward") else [[sequence] for row in rows for sequence in row]
+    return rows if model.method in PAIRED else [[sequence] for row in rows for sequence in row]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import workflow
+from snaketune.config.methods import PAIRED
 from snaketune.errors import UserError, nearest
 from snaketune.workflow import early
 from snaketune.workspace import current
@@ -16,6 +17,7 @@ from snaketune.workspace import current
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧]")
 LEGENDS = {
     "reward": "The token between ⟦ and ⟧ is where the score is read.",
+    "orpo": "The replies between ⟦ and ⟧ are compared. All that stands before a chosen one is trained too.",
     "grpo": "These are prompts. The model trains on its own replies to them.",
 }
 
@@ -52,7 +54,7 @@ def main(options: argparse.Namespace) -> None:
     for row in range(options.first - 1, min(len(rows), options.first - 1 + options.rows)):
         for part, (ids, trained) in enumerate(rows[row], 1):
             which = f", part {part} of {len(rows[row])}" if len(rows[row]) > 1 else ""
-            if method in ("dpo", "reward"):
+            if method in PAIRED:
                 which = f", {('chosen', 'rejected')[part - 1]}"
             elif method == "kto":
                 which = f", labelled {'good' if rows.details(row)['label'] else 'bad'}"

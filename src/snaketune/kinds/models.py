@@ -96,7 +96,11 @@ class Models(Kind):
         return found | ({"vllm": f"{at}.use_vllm"} if train.get("use_vllm") else {})
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
-        require_adapter(Lineage.of(config, stage.name))
+        require_adapter(model := Lineage.of(config, stage.name))
+        if model.teacher:
+            from snaketune.training import teachers
+
+            teachers.require_same_vocabulary(model, model.teacher)
         inputs.require_functions(config.models[stage.name].scorers)
         require_keys(config, config.graders(config.models[stage.name].scorers).values())
 

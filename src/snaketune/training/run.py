@@ -105,7 +105,9 @@ def prepared(
         if sharded:
             sharding.shard(model, device.device, device.dtype)
         sample, balance = schedule.sequences_of(0), bool(trainer.balance)
-        share = spec.share_prefixes and suitability.shares_prefixes(model, sample, device, balance)
+        share = (
+            spec.share_prefixes and trainer.may_share and suitability.shares_prefixes(model, sample, device, balance)
+        )
         if sharded:
             model.reshard()
         if device.dtype != torch.float32:

@@ -4,11 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-import trl
-
 from snaketune import compat
-from snaketune.config import training
-from snaketune.config.methods import METHODS
+from snaketune.config import library_table, training
 from snaketune.config.models import Model
 from snaketune.errors import UserError, first_line
 from snaketune.stages.lineage import Lineage
@@ -49,7 +46,7 @@ def for_trl(model: Lineage, work: Path, test_rows: int, **decided: Any) -> Any:
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
     }
-    if spec.method == "sft":
+    if spec.method in ("sft", "distill"):
         ours["dataset_kwargs"] = {"skip_prepare_dataset": True}
     else:
         ours["per_device_train_batch_size"] = spec.batch
@@ -59,6 +56,6 @@ def for_trl(model: Lineage, work: Path, test_rows: int, **decided: Any) -> Any:
     if not asks_for_checkpoints(train) and not training.steered_by_test_loss(train):
         train = train | {"save_strategy": "no"}
     try:
-        return getattr(trl, METHODS[spec.method].settings)(**(defaults | train | ours | decided))
+        return library_table.settings_class(spec.method)(**(defaults | train | ours | decided))
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"models.{name}.train: TRL refuses these settings: {first_line(error)}") from error

@@ -64,6 +64,8 @@ class Stepwise(Guarded):
     """A mixin, before one of TRL's trainers."""
 
     temperature = 1.0
+    may_share = True
+    """False where another model that reads the same passes cannot take a tree."""
     looks_ahead = True
     """`batch` does not use the model, so the next step can be made ready while the device works on this one."""
     processing_class: Any
