@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from chat_server import KEY, ChatServer
 from hub_server import Hub
 from huggingface_hub import constants
 from workspaces import Workspace
@@ -38,6 +39,13 @@ def workspace(tmp_path, monkeypatch):
 def hub(tmp_path):
     with Hub(tmp_path / "hub") as server:
         yield server
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("TEST_KEY", KEY)
+    with ChatServer() as started:
+        yield started
 
 
 @pytest.fixture

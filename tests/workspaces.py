@@ -12,7 +12,7 @@ import yaml
 
 from snaketune import workflow
 from snaketune.cli.init import SNAKEFILE
-from snaketune.stages import runner, store
+from snaketune.stages import graph, runner, store
 from snaketune.workflow import work
 
 TRAIN = {"learning_rate": 0.003, "max_steps": 4, "per_device_train_batch_size": 8, "bf16": False}
@@ -81,6 +81,12 @@ class Workspace:
             another = bool(found) and store.owner(found) != stage.id
             runner.run(plan.config, stage, recorded, force=another and not self.by_key)
         return done
+
+    def make(self, *stages, **sections):
+        """Only these stages, in this process."""
+        config = self.write(**sections) and workflow.plan().config
+        for stage in stages:
+            runner.run(config, graph.build(config)[stage], work.do)
 
     def start(self, *command, **variables):
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
