@@ -69,6 +69,23 @@ def spider(data: Path) -> Json:
     }
 
 
+def teaching(data: Path) -> Json:
+    """Plain SFT on Spider, beside distillation on the same rows, and beside a round on its own right answers."""
+    sampling = {"model": "sft", "prompts": "spider", "limit": 96, "samples": 4, "max_new_tokens": 64}
+    kept = {"scores": "sql_execution", "min_score": 1, "keep": "best"}
+    trained = {
+        "sft": model("spider", 12, 2e-4, 16),
+        "distill": model("spider", 12, 2e-4, 16, method="distill", teacher="teacher"),
+        "round": model("own", 4, 2e-5, 8, parent="sft"),
+    }
+    spec = {"data": "spider", "models": list(trained), "metrics": ["loss", "sql_execution"], "limit": 100}
+    return {
+        "datasets": {"spider": workloads.datasets(data)["spider"], "own": {"generate": sampling | kept}},
+        "models": trained | {"teacher": {"base": "HuggingFaceTB/SmolLM2-360M-Instruct"}},
+        "evals": {"e": spec | {"max_new_tokens": 96}},
+    }
+
+
 def oasst(data: Path) -> Json:
     pairs = {"source": str(data / "oasst1/messages.jsonl"), "builder": "oasst_pairs", "split": {"test": 0.35}}
     short = {"max_length": 384}
@@ -145,7 +162,7 @@ def medication(data: Path) -> Json:
     return config | {"releases": {}}
 
 
-CHECKS = {check.__name__: check for check in (spider, brevity, planted, oasst, calls, cascade, medication)}
+CHECKS = {check.__name__: check for check in (spider, teaching, brevity, planted, oasst, calls, cascade, medication)}
 
 
 def main() -> None:

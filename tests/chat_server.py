@@ -14,7 +14,7 @@ def last_word(request):
 
 
 class ChatServer(ThreadingHTTPServer):
-    """`answer` maps a request to text, or to a choice. `trouble` maps a request's number to a status, `stall` or `junk`."""
+    """`answer` maps a request to text, a choice or a status; `trouble` its number to a status, `stall` or `junk`."""
 
     daemon_threads = True
 

@@ -25,7 +25,7 @@ def between(low, high):
     return pytest.approx((low + high) / 2, abs=(high - low) / 2)
 
 
-# Its rows, then its scores for: a random model, an empty reply, the commonest reply, a copy of the prompt, the gold reply.
+# Its rows, then the scores of a random model, an empty reply, the commonest, a copy of the prompt and the gold reply.
 # NONE: no reply is read. The commonest reply is right on the one row of eight that it comes from.
 EXPECTED = {
     "exact_match": ("sums", 0, 0, 1 / 8, 0, 1),

@@ -6,11 +6,13 @@ datasets:
   # `messages` rows, with train and test splits. From raw conversations: builder: next_action
   actions:
     source: hf://datasets/YOUR-NAME/next-actions
+    split: {drop_leaks: true}   # no test prompt is trained on
   # Rows of context, proposal and label. The same builder takes raw conversations.
   verdicts:
     source: hf://datasets/YOUR-NAME/verdicts
     builder: verifier
     options: {last_messages: 6, max_characters: 400, accept: ACCEPT, reject: REJECT}
+    split: {drop_leaks: true}
 
 models:
   proposer:

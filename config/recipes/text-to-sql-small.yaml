@@ -4,6 +4,17 @@ seed: 42
 datasets:
   sql:
     source: data/shop-prompts   # written by save_to_disk
+    split: {validation: 0.15}
+  tries:
+    generate:
+      model: sql
+      prompts: sql
+      limit: 32
+      samples: 6
+      temperature: 1.3
+      max_new_tokens: 48
+      scores: [{name: sql_execution, options: {databases: data/shop/database}}]
+      keep: pairs
 
 models:
   sql:
@@ -21,6 +32,11 @@ models:
       eval_strategy: epoch
       save_strategy: epoch
       save_total_limit: 1
+  round-1:
+    parent: sql
+    method: dpo
+    data: tries
+    train: {learning_rate: 1e-5, num_train_epochs: 1, loss_type: [sigmoid, sft], per_device_train_batch_size: 8}
 
 evals:
   execution:
@@ -30,5 +46,6 @@ evals:
 
 releases:
   sql:
-    model: sql
+    model: [sql, round-1]
+    best: {eval: execution, metric: sql_execution}
     require: [{eval: execution, metric: sql_execution, min: 0.4}]

@@ -1,4 +1,5 @@
-# An agent that writes SQL, trained on its completions only. Fill in every YOUR-NAME, and put the databases in place.
+# An agent that writes SQL: trained on its completions, then twice on its own queries, right against wrong.
+# Fill in every YOUR-NAME, and put the databases in place.
 seed: 42
 
 datasets:
@@ -9,6 +10,18 @@ datasets:
     #   source: {train: data/spider/train.jsonl, test: data/spider/dev.jsonl}
     #   builder: text2sql
     #   options: {databases: data/spider/database}
+    split: {validation: 0.05, group_by: db_id}   # chooses among the rounds
+  tries-1:
+    generate: &tries
+      model: sql
+      prompts: sql
+      samples: 8
+      temperature: 1.0
+      max_new_tokens: 256
+      scores: [{name: sql_execution, options: {databases: data/spider/database}}]
+      keep: pairs
+  tries-2:
+    generate: {<<: *tries, model: round-1}
 
 models:
   sql:
@@ -27,6 +40,19 @@ models:
       save_strategy: epoch
       save_total_limit: 1
     resources: {gpu: 1, mem_mb: 32000, runtime: 12h}
+  round-1: &round
+    parent: sql
+    method: dpo
+    data: tries-1
+    train:
+      learning_rate: 1e-6
+      num_train_epochs: 1
+      loss_type: [sigmoid, sft]   # the second keeps the right query likely
+      per_device_train_batch_size: 1
+      gradient_accumulation_steps: 16
+      max_length: 6144
+    resources: {gpu: 1, mem_mb: 32000, runtime: 6h}
+  round-2: {<<: *round, parent: round-1, data: tries-2}
 
 evals:
   execution:
@@ -36,7 +62,8 @@ evals:
 
 releases:
   sql:
-    model: sql
+    model: [sql, round-1, round-2]
+    best: {eval: execution, metric: sql_execution}
     require: [{eval: execution, metric: sql_execution, max_regression: 0}]
     hub: {repo: YOUR-NAME/sql-agent}
     resources: {mem_mb: 32000}
