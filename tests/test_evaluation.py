@@ -66,13 +66,13 @@ def test_a_gold_query_that_fails_is_counted_apart(score):
 @pytest.mark.parametrize("size", [1, 8])
 def test_intervals_cover_the_truth_95_times_in_100(size):
     draw, covered, groups = np.random.default_rng(0), np.zeros(2), np.repeat(np.arange(200 // size), size).tolist()
-    for _ in range(600):
+    for _ in range(2000):
         shares = draw.random(200) < draw.beta(1.2, 2.8, 200 // size).repeat(size)
         losses = draw.gamma(4, 0.5, 200 // size).repeat(size) * draw.gamma(9, 1 / 9, 200)
         share = intervals.of_share(shares.astype(float).tolist(), groups)
         mean = intervals.of_mean(losses.tolist(), draw.integers(1, 30, 200).tolist(), groups)
         covered += [share.low <= 0.3 <= share.high, mean.low <= 2 <= mean.high]
-    assert all(0.92 <= rate <= 0.98 for rate in covered / 600), covered / 600
+    assert all(0.93 <= rate <= 0.97 for rate in covered / 2000), covered / 2000
 
 
 def test_whole_labels_are_scored_and_one_baseline_serves_all_models(workspace):

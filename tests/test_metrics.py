@@ -95,7 +95,7 @@ def test_a_row_with_no_reference_is_counted_apart():
 @pytest.mark.parametrize("size", [1, 8])
 def test_paired_intervals_cover_the_true_difference_95_times_in_100(size):
     draw, covered = np.random.default_rng(1), np.zeros(2)
-    for _ in range(500):
+    for _ in range(1000):
         hardness, gain = (draw.random(200 // size).repeat(size) for _ in range(2))
         luck, tokens = draw.random(200), draw.integers(1, 30, 200).tolist()
         sides = [
@@ -110,7 +110,7 @@ def test_paired_intervals_cover_the_true_difference_95_times_in_100(size):
         ]
         found = [(figures.difference(*sides, metric), truth) for metric, truth in (("right", 0.15), ("loss", 0.5))]
         covered += [each["low"] <= truth <= each["high"] for each, truth in found]
-    assert all(0.92 <= rate <= 0.98 for rate in covered / 500), covered / 500
+    assert all(0.93 <= rate <= 0.97 for rate in covered / 1000), covered / 1000
 
 
 def test_pairing_finds_a_small_steady_gain_and_calls_a_shuffle_noise():
