@@ -11,24 +11,43 @@ from snaketune.errors import UserError, nearest
 from snaketune.stages import pins
 
 DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|xlsx)(\.gz)?$", re.IGNORECASE)
+NOT_DATA = ("dataset_info.json", "dataset_infos.json")
 
 
 def download(ref: HubRef) -> dict[str, dict[str, Path]]:
     """For each split, the local copy of each file. After the first call this needs no network."""
-    return pins.download(ref, lambda names, get: _choose(ref, names, get))
+    found = pins.download(ref, lambda names, get: _choose(ref, names, get))
+    return _split_anew(ref, found["train"]) if list(found) == ["train"] and ref.part in ("", "train") else found
+
+
+def _split_anew(ref: HubRef, files: dict[str, Path]) -> dict[str, dict[str, Path]]:
+    """A stored listing may hold all of a card's `data_dir` as one split."""
+    cards = (path.parents[name.count("/")] / "README.md" for name, path in files.items() if "/" in name)
+    card = next(cards, None)
+    if not card or not card.exists() or (ref.part and all(name.startswith("train/") for name in files)):
+        return {"train": files}
+    folder, patterns = _declared(ref, card)
+    splits = _by_split(ref, list(files), None, folder) if folder and not patterns else {"train": list(files)}
+    return {split: {name: files[name] for name in splits[split]} for split in splits if ref.part in ("", split)}
 
 
 def _choose(ref: HubRef, names: list[str], get: pins.Get) -> dict[str, list[str]]:
     if ref.part in names:
         return {"train": [ref.part]}
-    data = [name for name in names if DATA_FILE.search(name)]
+    data = [name for name in names if DATA_FILE.search(name) and Path(name).name not in NOT_DATA]
     if ref.part and (named := [name for name in data if fnmatchcase(name, ref.part)]):
         return {"train": named}
     if ref.part and not ref.subset and (inside := [name for name in data if name.startswith(f"{ref.part}/")]):
         return _by_split(ref, inside, None)
+    if not data and (script := next((name for name in names if name.endswith(".py") and "/" not in name), None)):
+        raise UserError(
+            f"hf://datasets/{ref.repo}: holds a loading script, {script}, which is never run, and no data file. "
+            f"If the Hub has converted it, name hf://datasets/{ref.repo}@refs/convert/parquet/SUBSET."
+        )
     if not data:
         raise UserError(f"hf://datasets/{ref.repo}: holds no JSONL, JSON, CSV, TSV, Parquet or xlsx file.")
-    splits = _by_split(ref, data, _declared(ref, get("README.md") if "README.md" in names else None))
+    folder, patterns = _declared(ref, get("README.md") if "README.md" in names else None)
+    splits = _by_split(ref, data, patterns, folder)
     if not ref.part:
         return splits
     if ref.part not in splits:
@@ -37,8 +56,8 @@ def _choose(ref: HubRef, names: list[str], get: pins.Get) -> dict[str, list[str]
     return {ref.part: splits[ref.part]}
 
 
-def _declared(ref: HubRef, card: Path | None) -> Any:
-    """The file patterns that the dataset's card gives for the chosen subset, if it gives any."""
+def _declared(ref: HubRef, card: Path | None) -> tuple[str, Any]:
+    """The folder, and the file patterns within it, that the dataset's card gives for the chosen subset."""
     from huggingface_hub import metadata_load
 
     configs = ((metadata_load(card) if card else None) or {}).get("configs") or []
@@ -48,10 +67,10 @@ def _declared(ref: HubRef, card: Path | None) -> Any:
     if chosen not in subsets and (subsets or ref.subset):
         raise UserError(f"hf://datasets/{ref.repo}: set `subset:` to one that it has. {nearest(chosen, subsets)}")
     config = subsets.get(chosen, {})
-    return config.get("data_files") or (f"{config['data_dir']}/**" if "data_dir" in config else None)
+    return str(config.get("data_dir") or ""), config.get("data_files")
 
 
-def _by_split(ref: HubRef, names: list[str], patterns: Any) -> dict[str, list[str]]:
+def _by_split(ref: HubRef, names: list[str], patterns: Any, folder: str = "") -> dict[str, list[str]]:
     """The Hub's own rules for which file is in which split, applied to empty stand-ins so that nothing downloads."""
     from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
 
@@ -61,8 +80,12 @@ def _by_split(ref: HubRef, names: list[str], patterns: Any) -> dict[str, list[st
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).touch()
         try:
-            rules = sanitize_patterns(patterns) if patterns else get_data_patterns(str(root))
-            splits = DataFilesDict.from_patterns(rules, base_path=str(root))
+            rules = sanitize_patterns(patterns) if patterns else {}
+            places = [folder, *(str(pattern) for each in rules.values() for pattern in each)]
+            if outside := next((place for place in places if re.search(r"^/|://|(^|/)\.\.(/|$)", place)), None):
+                raise UserError(f"hf://datasets/{ref.repo}: its card names '{outside}', outside it. Name one file.")
+            base = str(root / folder)
+            splits = DataFilesDict.from_patterns(rules or get_data_patterns(base), base_path=base)
         except FileNotFoundError:
             raise UserError(f"hf://datasets/{ref.repo}: its card lists files that it lacks. Name one file.") from None
         return {str(split): [str(Path(file).relative_to(root)) for file in files] for split, files in splits.items()}

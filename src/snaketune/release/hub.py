@@ -4,22 +4,20 @@ from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import RevisionNotFoundError
-from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from snaketune import compat
 from snaketune.config.releases import Hub
-from snaketune.errors import UserError, first_line
+from snaketune.errors import UserError
 from snaketune.release import screening
-from snaketune.stages import stamps
+from snaketune.stages import hub_calls, stamps
 from snaketune.stages.files import write_json
 from snaketune.terminal import say
 
-PAUSES = (1, 2, 4, 8, 16)
-LONGEST_PAUSE = 300
+PAUSES, LONGEST_PAUSE = hub_calls.PAUSES, hub_calls.LONGEST_PAUSE
 LEFT_ALONE = (".gitattributes", "license*", "notice*", "*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg")
 """What people add to a model's repo themselves, and no loader reads. Every other file that a release lacks goes."""
 
@@ -28,10 +26,10 @@ T = TypeVar("T")
 
 @compat.or_by_name
 def require_access(name: str, hub: Hub) -> None:
-    """Creates the repo, empty, and asks where a file would go, which only a token that may write is told."""
+    """Creates the repo, empty. Creating one that exists succeeds for anyone who can read it, so the Hub is asked."""
     api = _logged_in(name)
     _tried(name, partial(_open, api, hub, name))
-    _tried(name, lambda: api.preupload_lfs_files(hub.repo, [CommitOperationAdd("README.md", b"\n")]))
+    _tried(name, lambda: api.auth_check(hub.repo, write=True))
 
 
 @compat.or_by_name
@@ -92,40 +90,16 @@ def _commit_of(api: HfApi, repo: str, tag: str) -> str | None:
 
 
 def _tried(name: str, call: Callable[[], T]) -> T:
-    """Again after a 429, a 5xx or a broken connection."""
-    again = Retrying(retry=retry_if_exception(_passing), stop=stop_after_attempt(len(PAUSES) + 1), wait=_pause)
     try:
-        return again.copy(reraise=True, before_sleep=_announce)(call)
+        return hub_calls.patiently(call)
     except UserError:
         raise
     except Exception as error:
-        denied = getattr(_response(error), "status_code", None) in (401, 403, 404)
-        fix = "Check the repo's name, and `hf auth login` with a token that may write" if denied else "Run again"
+        fix = "Run again"
+        if hub_calls.is_full(error):
+            fix = hub_calls.FULL
+        elif hub_calls.status(error) in (401, 403, 404):
+            fix = "Check the repo's name, and `hf auth login` with a token that may write"
         raise UserError(
-            f"releases.{name}.hub: cannot write to the Hub: {_problem(error)}. {fix}; nothing is lost."
+            f"releases.{name}.hub: cannot write to the Hub: {hub_calls.problem(error)}. {fix}; nothing is lost."
         ) from error
-
-
-def _response(error: Any) -> Any:
-    """The client wraps a failed upload, and a refused card, in errors of its own."""
-    return getattr(error, "response", getattr(error.__cause__, "response", None))
-
-
-def _passing(error: BaseException) -> bool:
-    if (response := _response(error)) is None:
-        return type(error.__cause__ or error).__module__.startswith(("httpx", "httpcore"))
-    return response.status_code == 429 or response.status_code >= 500
-
-
-def _problem(error: Any) -> str:
-    said = getattr(error, "server_message", getattr(error.__cause__, "server_message", None)) or first_line(error)
-    return said.rstrip(".") + ("" if _response(error) is None else f" ({_response(error).status_code})")
-
-
-def _pause(state: Any) -> int:
-    asked = getattr(_response(state.outcome.exception()), "headers", {}).get("Retry-After", "")
-    return min(int(asked), LONGEST_PAUSE) if asked.isdigit() else (*PAUSES, 0)[state.attempt_number - 1]
-
-
-def _announce(state: Any) -> None:
-    say(f"the Hub: {_problem(state.outcome.exception())}; trying again in {state.upcoming_sleep:g} s")

@@ -1,57 +1,76 @@
 """Hub inputs: resolved to a commit once, downloaded once, and then read without the network."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from snaketune.config.hub import ADAPTER_CONFIG, HubRef, hub_model
-from snaketune.errors import UserError, first_line
-from snaketune.stages import record
+from snaketune.errors import UserError
+from snaketune.stages import hub_calls, record
 from snaketune.stages.files import STATE, read_json, write_json
 
 Get = Callable[[str], Path]
 Downloads = dict[str, dict[str, Path]]
 
 MODEL_ENDINGS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+WEIGHT_ENDINGS = (".safetensors", ".bin")
 
 
 @contextmanager
-def _explained(ref: HubRef) -> Iterator[None]:
-    from huggingface_hub import errors
-
+def explained(ref: HubRef) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, errors.RevisionNotFoundError):
-            advice = f"it has no revision '{ref.revision}'. Check what follows the @."
-        elif isinstance(error, errors.GatedRepoError):
-            advice = "it is gated. Accept its terms on its Hub page, then run `hf auth login`."
-        elif status in (401, 403, 404):
-            advice = f"it does not exist, or is closed to you ({status}). Check the name; if private, `hf auth login`."
-        elif getattr(error, "errno", None) == 28:
+        if getattr(error, "errno", None) == 28:
             raise
-        else:
-            advice = f"{first_line(error)[:200].rstrip('.')}. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
-        folder = " No folder has that name either." if ref.kind == "model" else ""
-        raise UserError(f"cannot get the {ref.kind} '{ref.repo}' from the Hub: {advice}{folder}") from error
+        raise UserError(f"cannot get the {ref.kind} '{ref.repo}' from the Hub: {_advice(ref, error)}") from error
+
+
+def _advice(ref: HubRef, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    status, said = hub_calls.status(error), hub_calls.problem(error)
+    folder = " No folder has that name either." if ref.kind == "model" else ""
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"it has no revision '{ref.revision}'. Check what follows the @."
+    if "fine-grained" in said:
+        return "it is gated, and your fine-grained token may not read gated repos. Allow that in the token's settings."
+    if any(isinstance(each, errors.GatedRepoError) for each in (error, error.__cause__)):
+        return "it is gated. Accept its terms on its Hub page, then run `hf auth login`."
+    if hub_calls.is_full(error):
+        return f"{said}. {hub_calls.FULL}."
+    if hub_calls.busy(error):
+        return f"{said}. Run again later."
+    if status in (401, 403, 404):
+        return (
+            f"it does not exist, or is closed to you ({status}). Check the name; if private, `hf auth login`.{folder}"
+        )
+    return f"{said}." if status else f"{said}. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE.{folder}"
+
+
+def _info(ref: HubRef, revision: str) -> Any:
+    from huggingface_hub import HfApi
+
+    return hub_calls.patiently(
+        lambda: HfApi().repo_info(ref.repo, revision=revision, repo_type=ref.kind), hub_calls.busy
+    )
 
 
 def commit_of(ref: HubRef) -> str:
     if commit := record.read("hub").get(ref.pin):
         return commit
-    from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
     cached = try_to_load_from_cache(ref.repo, "config.json", revision=ref.revision, repo_type=ref.kind)
     if constants.HF_HUB_OFFLINE and isinstance(cached, str):
         commit = Path(cached).parent.name
     else:
-        with _explained(ref):
-            info: Any = HfApi().repo_info(ref.repo, revision=ref.revision, repo_type=ref.kind)
+        with explained(ref):
+            info = _info(ref, ref.revision)
             commit, names = str(info.sha), {sibling.rfilename for sibling in info.siblings or []}
             is_adapter = ref.kind == "model" and ADAPTER_CONFIG in names and "config.json" not in names
             under = _adapted(Path(hf_hub_download(ref.repo, ADAPTER_CONFIG, revision=commit))) if is_adapter else ""
@@ -74,7 +93,26 @@ def downloaded(ref: HubRef, commit: str) -> Downloads | None:
     if not (listing := _listing(ref, commit)).exists():
         return None
     groups = {group: {name: Path(p) for name, p in files.items()} for group, files in read_json(listing).items()}
-    return groups if all(path.exists() for files in groups.values() for path in files.values()) else None
+    if not all(path.exists() for files in groups.values() for path in files.values()):
+        return None
+    return None if _lacking_weights(ref, groups) else groups
+
+
+def _lacking_weights(ref: HubRef, groups: Downloads) -> str:
+    if ref.kind != "model" or ref.part:
+        return ""
+    files = groups["model"]
+    if not (weights := {name for name in files if name.endswith(WEIGHT_ENDINGS)}):
+        return "its weights"
+    for index in (path for name, path in files.items() if name.endswith(".index.json")):
+        shards = set(read_json(index).get("weight_map", {}).values())
+        if shards & weights and shards - weights:
+            return min(shards - weights)
+    return ""
+
+
+def _has_tokenizer(names: Collection[str]) -> bool:
+    return any(name.startswith(("tokenizer.", "vocab.")) or name.endswith((".model", ".tiktoken")) for name in names)
 
 
 def download(ref: HubRef, choose: Callable[[list[str], Get], dict[str, list[str]]]) -> Downloads:
@@ -82,19 +120,25 @@ def download(ref: HubRef, choose: Callable[[list[str], Get], dict[str, list[str]
     commit = commit_of(ref)
     if found := downloaded(ref, commit):
         return found
-    from huggingface_hub import HfApi, constants, hf_hub_download
+    from huggingface_hub import constants, hf_hub_download
 
     def get(name: str) -> Path:
         return Path(hf_hub_download(ref.repo, name, repo_type=ref.kind, revision=commit))
 
-    with _explained(ref):
-        if constants.HF_HUB_OFFLINE and ref.kind == "model":
-            names = [path.name for path in get("config.json").parent.iterdir()]
+    from_cache = constants.HF_HUB_OFFLINE and ref.kind == "model"
+    with explained(ref):
+        if from_cache:
+            config = ADAPTER_CONFIG if record.read("adapters").get(ref.pin) else "config.json"
+            names = [path.name for path in get(config).parent.iterdir()]
         else:
-            info: Any = HfApi().repo_info(ref.repo, revision=commit, repo_type=ref.kind)
-            names = [sibling.rfilename for sibling in info.siblings or []]
+            names = [sibling.rfilename for sibling in _info(ref, commit).siblings or []]
         groups = {group: {name: get(name) for name in files} for group, files in choose(sorted(names), get).items()}
-    write_json(_listing(ref, commit), {g: {n: str(p) for n, p in files.items()} for g, files in groups.items()})
+    if lacking := _lacking_weights(ref, groups):
+        if from_cache:
+            raise UserError(f"'{ref.repo}': the Hub's cache here lacks {lacking}. Run once without HF_HUB_OFFLINE.")
+        raise UserError(f"'{ref.repo}' lacks {lacking}, as safetensors or .bin files. Name a repo that has them.")
+    if not from_cache or _has_tokenizer(names):  # or a later run with the network would not look for the rest
+        write_json(_listing(ref, commit), {g: {n: str(p) for n, p in files.items()} for g, files in groups.items()})
     return groups
 
 
