@@ -8,8 +8,9 @@ import re
 from pathlib import Path
 
 from snaketune import workflow
-from snaketune.errors import UserError, first_line
-from snaketune.stages import locks
+from snaketune.errors import UserError
+from snaketune.jobs import extras
+from snaketune.stages import hub_calls, locks
 from snaketune.terminal import say
 from snaketune.workflow import closing, early, preflight
 
@@ -20,6 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repo", help="a private dataset repo for this workspace (default: YOU/snaketune-FOLDER)")
     parser.add_argument("--namespace", help="the user or organisation that pays (default: you)")
     parser.add_argument("--image", default="python:3.12", help="any image with Python 3.11 or later and pip")
+    parser.add_argument(
+        "--secret", action="append", default=[], metavar="NAME[=VALUE]", help="a variable for the job; may be repeated"
+    )
+    parser.add_argument(
+        "--with", action="append", default=[], dest="packages", metavar="PACKAGE", help="one more package to install"
+    )
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--detach", action="store_true", help="return once the job is started")
     choice.add_argument("--fetch", action="store_true", help="start nothing: wait for the last job and get its results")
@@ -32,19 +39,22 @@ def main(options: argparse.Namespace) -> None:
         raise UserError(f"--timeout: '{options.timeout}' is not a time. Write it as 90m, 4h or 2d.")
     if not get_token():
         raise UserError("you are not logged in to the Hub. Run `hf auth login` with a token that may write.")
+    secrets = extras.secrets(getattr(options, "secret", ()))
+    packages = extras.packages(getattr(options, "packages", ()))
     try:
-        _submit(options)
+        _submit(options, secrets, packages)
     except Exception as error:
-        if not type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore")):
+        if isinstance(error, UserError) or not hub_calls.is_the_hubs(error):
             raise
-        said = getattr(error, "server_message", None) or first_line(error)
-        raise UserError(f"the Hub: {said}. Check the token's rights, the options and the network.") from None
+        fix = "Check the token's rights, the options and the network"
+        fix = hub_calls.FULL if hub_calls.is_full(error) else "Run again later" if hub_calls.busy(error) else fix
+        raise UserError(f"the Hub: {hub_calls.problem(error)}. {fix}.") from None
 
 
-def _submit(options: argparse.Namespace) -> None:
-    from huggingface_hub import whoami
+def _submit(options: argparse.Namespace, secrets: dict[str, str], packages: list[str]) -> None:
+    from huggingface_hub import HfApi
 
-    from snaketune.jobs import bundle, submission
+    from snaketune.jobs import bundle, submission, tracking
     from snaketune.jobs.mirror import Mirror
 
     plan, job = workflow.plan(), submission.last()
@@ -57,7 +67,8 @@ def _submit(options: argparse.Namespace) -> None:
         plan, errors = early.build([], plan, early.stages(plan))
         early.raise_all(errors)
         preflight.require(plan.config, plan.stale)
-        user, folder = whoami()["name"], re.sub(r"[^A-Za-z0-9]+", "-", Path.cwd().name).strip("-")[:80] or "workspace"
+        user = hub_calls.patiently(HfApi().whoami)["name"]
+        folder = re.sub(r"[^A-Za-z0-9]+", "-", Path.cwd().name).strip("-")[:80] or "workspace"
         mirror = Mirror(options.repo or (job["repo"] if job else f"{user}/snaketune-{folder}"))
         mirror.create()
         with locks.hold_workspace():
@@ -66,9 +77,10 @@ def _submit(options: argparse.Namespace) -> None:
                 say(f"Nothing to submit: every result is current.\n{closing.summary(plan)}")
                 closing.require_released(plan)
                 return
-            job = submission.start(
-                plan, mirror, options.flavor, options.timeout, options.image, options.namespace or user
-            )
+            for notice in dict.fromkeys(tracking.notices(plan, secrets, user)):
+                say(notice)
+            machine = options.flavor, options.timeout, options.image, options.namespace or user
+            job = submission.start(plan, mirror, *machine, secrets, packages)
     assert job
     if options.detach:
         say(

@@ -3,12 +3,14 @@
 import io
 import re
 import tarfile
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
 from snaketune import workflow
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.errors import UserError
+from snaketune.jobs import extras
 from snaketune.jobs.mirror import BUNDLE
 from snaketune.stages import record
 from snaketune.stages.files import files_under
@@ -29,11 +31,12 @@ os.execv(sys.executable, [sys.executable, "-m", "snaketune.jobs.machine"])
 """
 
 
-def command(plan: Plan) -> list[str]:
+def command(plan: Plan, packages: Sequence[str] = ()) -> list[str]:
     """Installs the library versions that are installed here. No value of the user's is part of the shell's text."""
     names = [re.split(r"[^\w.-]", line)[0] for line in metadata.requires("snaketune") or [] if "extra ==" not in line]
     names += preflight.extra_packages(plan.config, plan.stages.values())
     pinned = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in names]
+    pinned = list({extras.name_of(each): each for each in (*pinned, *packages)}.values())  # the user's choice wins
     return ["sh", "-c", 'python -m pip install --quiet "$@" && exec python -c "$0"', UNPACK, *pinned]
 
 

@@ -5,77 +5,61 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
+from functools import partial
 
 from snaketune import workflow
-from snaketune.errors import first_line
-from snaketune.jobs.mirror import CHECKPOINTS, Mirror
-from snaketune.stages import stamps, store
-from snaketune.stages.files import LOGS, files_under, read_json
+from snaketune.jobs import tracking
+from snaketune.jobs.mirror import Mirror
+from snaketune.jobs.sender import Sender
+from snaketune.stages import hub_calls
+from snaketune.stages.files import LOGS
 from snaketune.stages.graph import Stage
-from snaketune.training import checkpoints
 
 SECONDS_BETWEEN_LOOKS = 1
 FAILURES_IN_A_ROW = 8
+"""Of those that waiting does not mend, such as a token that was revoked."""
 
 
-class Sender:
-    def __init__(self, mirror: Mirror, stages: list[Stage]) -> None:
-        self.mirror, self.stages = mirror, stages
-        self.results = {stage.id: stamps.read(stage.result) for stage in stages}
-        self.checkpoints = {stage.id: _newest(stage) for stage in stages}
-
-    def send(self) -> None:
-        for stage in self.stages:
-            if (stamp := stamps.read(stage.result)) and stamp != self.results[stage.id]:
-                self.mirror.put_result(stage)
-                self.mirror.put({}, f"{CHECKPOINTS}/{stage.id}")
-                self.results[stage.id] = stamp
-            elif (checkpoint := _newest(stage)) and checkpoint != self.checkpoints[stage.id]:
-                try:
-                    best = read_json(checkpoint / "trainer_state.json").get("best_global_step")
-                    self.mirror.put_checkpoint(stage, checkpoint, best and checkpoint.with_name(f"checkpoint-{best}"))
-                except FileNotFoundError:
-                    continue  # a newer one has just replaced it
-                self.checkpoints[stage.id] = checkpoint
-                self.mirror.forget_history()
+def take_up(mirror: Mirror) -> list[Stage]:
+    hub_calls.patiently(mirror.refresh)
+    stages = [stage for stage in workflow.plan().stages.values() if stage.does.returns]
+    for folder in (LOGS, *(stage.result for stage in stages)):
+        hub_calls.patiently(partial(mirror.get, str(folder), folder))
+    plan = workflow.plan()
+    for stage in (stage for stage in plan.stale if stage.does.costly):
+        hub_calls.patiently(partial(mirror.get_checkpoints, stage, plan.verdicts[stage.id].identity.key))
+    return stages
 
 
-def _newest(stage: Stage) -> Path | None:
-    found = filter(None, map(checkpoints.newest, (store.WORK / stage.id).glob("*")))
-    return next(found, None)
+def watch(run: subprocess.Popen[bytes], sender: Sender) -> int:
+    """A Hub that is slow, busy or away never stops the run. After the run, only the job's timeout ends the wait."""
+    while True:
+        ended = run.poll() is not None
+        if sender.send(last=ended) and ended:
+            return run.returncode
+        if sender.for_results.refusals >= FAILURES_IN_A_ROW:
+            run.kill()
+            sys.exit("error: stopping, since the Hub refuses what this job makes.")
+        if ended and not sender.for_results.failures and sender.for_checkpoints.refusals >= FAILURES_IN_A_ROW:
+            sys.exit("error: the results are sent, but the Hub refuses to change the checkpoints.")
+        time.sleep(SECONDS_BETWEEN_LOOKS)
 
 
 def main() -> int:
-    mirror = Mirror(os.environ["SNAKETUNE_REPO"])
-    mirror.refresh()
-    stages = [stage for stage in workflow.plan().stages.values() if stage.does.returns]
-    for stage in stages:
-        mirror.get(str(stage.result), stage.result)
-    plan = workflow.plan()
-    for stage in plan.stale:
-        identity = plan.verdicts[stage.id].identity
-        mirror.get(f"{CHECKPOINTS}/{stage.id}/{identity.key}", store.work_folder(stage, identity.key))
-    sender, failures = Sender(mirror, stages), 0
+    mirror = Mirror(os.environ["SNAKETUNE_REPO"], os.environ.get("SNAKETUNE_BUCKET", ""))
+    try:
+        stages = take_up(mirror)
+    except Exception as error:
+        if not hub_calls.is_the_hubs(error):
+            raise
+        sys.exit(f"error: cannot read {mirror.repo}: {hub_calls.problem(error)}. Submit again.")
+    sender = Sender(mirror, stages)
+    os.environ.setdefault("TRACKIO_DIR", str(tracking.TRACKIO.absolute()))
     gpus = max([1, *(stage.gpus for stage in stages)])
     options = ["--snakefile", workflow.snakefile(), "--keep-going", "--cores", "1", "--resources", f"gpu={gpus}"]
     run = subprocess.Popen([sys.executable, "-m", "snakemake", *options])
     signal.signal(signal.SIGTERM, lambda *_: run.terminate())
-    while True:
-        ended = run.poll() is not None
-        try:
-            sender.send()
-            if ended:
-                mirror.put({str(path): path for path in files_under(LOGS)}, str(LOGS))
-                return run.returncode
-            failures = 0
-        except Exception as error:
-            failures += 1
-            print(f"warning: cannot write to {mirror.repo}: {first_line(error)}", flush=True)
-            if failures >= FAILURES_IN_A_ROW:
-                run.kill()
-                sys.exit("error: stopping, since nothing more that this job makes could be kept.")
-        time.sleep(SECONDS_BETWEEN_LOOKS * 2**failures)
+    return watch(run, sender)
 
 
 if __name__ == "__main__":

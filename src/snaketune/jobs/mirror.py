@@ -1,14 +1,16 @@
-"""The repo's copy of a workspace's results and checkpoints, under the paths that they have in the workspace."""
+"""The Hub's copy of a workspace's results, logs and checkpoints, under the paths that they have in the workspace."""
 
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from snaketune.errors import UserError
-from snaketune.stages import stamps, store
+from snaketune.jobs.bucket import Bucket
+from snaketune.stages import hub_calls, stamps, store
 from snaketune.stages.files import STATE, discard, files_under, read_json
 from snaketune.stages.graph import Stage
 
@@ -16,15 +18,25 @@ BUNDLE = "workspace.tar.gz"
 CHECKPOINTS = "checkpoints"
 
 
+def files_of(stage: Stage) -> dict[str, Path]:
+    names = [*read_json(stage.result / stamps.NAME)["files"], stamps.NAME]
+    return {f"{stage.result}/{name}": stage.result / name for name in names}
+
+
 class Mirror:
-    def __init__(self, repo: str) -> None:
+    def __init__(self, repo: str, bucket: str = "") -> None:
+        """With a `bucket`, new checkpoints go there."""
         self.api, self.repo = HfApi(), repo
+        self.bucket = Bucket(bucket) if bucket else None
         self.files: set[str] = set()
+        self.has_waste = False
+        """Whether the history holds a result or checkpoint that has been replaced."""
 
     def create(self) -> None:
         """Its history gets squashed and it holds the user's data, so it must be private and serve nothing else."""
-        self.api.create_repo(self.repo, repo_type="dataset", private=True, exist_ok=True)
-        if not self.refresh():
+        hub_calls.patiently(lambda: self.api.create_repo(self.repo, repo_type="dataset", private=True, exist_ok=True))
+        hub_calls.patiently(lambda: self.api.auth_check(self.repo, repo_type="dataset", write=True))
+        if not hub_calls.patiently(self.refresh):
             raise UserError(
                 f"{self.repo} is public, and would show your data. Make it private, or give another --repo."
             )
@@ -42,12 +54,19 @@ class Mirror:
 
     def put(self, files: dict[str, Path], replacing: str = "") -> None:
         """One commit, so that the repo never holds half of a result. It deletes what else lies under `replacing`."""
-        gone = [name for name in self.under(replacing) if name not in files] if replacing else []
+        self.commit(files, [replacing] if replacing else [], replacing or "submit")
+
+    def commit(self, files: dict[str, Path], replacing: Sequence[str], message: str) -> None:
+        if replacing:
+            self.refresh()  # an earlier try may have landed though its answer was lost
+        before = [name for folder in replacing for name in self.under(folder)]
+        gone = [name for name in before if name not in files]
         added = [CommitOperationAdd(name, str(path)) for name, path in files.items()]
         if added or gone:
             operations: list[CommitOperationAdd | CommitOperationDelete] = [*added, *map(CommitOperationDelete, gone)]
-            self.api.create_commit(self.repo, operations, commit_message=replacing or "submit", repo_type="dataset")
+            self.api.create_commit(self.repo, operations, commit_message=message, repo_type="dataset")
         self.files = self.files.difference(gone).union(files)
+        self.has_waste |= bool(before)
 
     def get(self, prefix: str, target: Path, only: str = "") -> None:
         STATE.mkdir(exist_ok=True)
@@ -66,8 +85,7 @@ class Mirror:
             return stamps.read(Path(scratch))
 
     def put_result(self, stage: Stage) -> None:
-        names = [*read_json(stage.result / stamps.NAME)["files"], stamps.NAME]
-        self.put({f"{stage.result}/{name}": stage.result / name for name in names}, str(stage.result))
+        self.put(files_of(stage), str(stage.result))
 
     def get_result(self, stage: Stage, key: str) -> None:
         """It joins the displaced results, from where the runner takes it if the config wants that key."""
@@ -90,8 +108,22 @@ class Mirror:
                 files[name] = Path(scratch, str(len(files)))
                 os.link(path, files[name])
             if checkpoint.exists():  # or else the listing above may lack files
-                self.put(files, f"{CHECKPOINTS}/{stage.id}")
+                (self.bucket or self).put(files, f"{CHECKPOINTS}/{stage.id}")
+
+    def get_checkpoints(self, stage: Stage, key: str) -> None:
+        """From both places. Training takes the newest that is whole."""
+        prefix, folder = f"{CHECKPOINTS}/{stage.id}/{key}", store.work_folder(stage, key)
+        self.get(prefix, folder)
+        if self.bucket:
+            self.bucket.get(prefix, folder)
+
+    def free_space(self) -> bool:
+        """Returns whether there was any to free."""
+        if wasted := self.has_waste:
+            self.forget_history()
+        return wasted
 
     def forget_history(self) -> None:
-        """Otherwise every replaced checkpoint would count against the user's storage for ever."""
+        """Otherwise all that was replaced would count against the user's storage for ever, and not for 36 hours."""
         self.api.super_squash_history(self.repo, repo_type="dataset")
+        self.has_waste = False

@@ -2,6 +2,8 @@
 
 import tempfile
 import time
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import get_token
@@ -9,8 +11,9 @@ from huggingface_hub import get_token
 from snaketune import workflow
 from snaketune.errors import UserError
 from snaketune.jobs import bundle
-from snaketune.jobs.mirror import BUNDLE, Mirror
-from snaketune.stages import runner, stamps
+from snaketune.jobs.bucket import Bucket
+from snaketune.jobs.mirror import BUNDLE, Mirror, files_of
+from snaketune.stages import hub_calls, runner, stamps
 from snaketune.stages.files import LOGS, STATE, read_json, write_json
 from snaketune.stages.plan import Plan
 from snaketune.terminal import say
@@ -28,20 +31,34 @@ def has_work(plan: Plan) -> bool:
     return any(stage.does.returns for stage in plan.stale)
 
 
-def start(plan: Plan, mirror: Mirror, flavor: str, timeout: str, image: str, namespace: str) -> dict[str, str]:
+def start(
+    plan: Plan,
+    mirror: Mirror,
+    flavor: str,
+    timeout: str,
+    image: str,
+    namespace: str,
+    secrets: Mapping[str, str] | None = None,
+    packages: Sequence[str] = (),
+) -> dict[str, str]:
+    bucket = mirror.repo if any(stage.does.costly for stage in plan.stale) and Bucket(mirror.repo).create() else ""
     with tempfile.TemporaryDirectory(dir=STATE) as scratch:
         bundle.write(plan, Path(scratch, BUNDLE))
-        mirror.put({BUNDLE: Path(scratch, BUNDLE)})
-    for stage in plan.stages.values():
-        current = stage.does.returns and plan.verdicts[stage.id].current
-        if current and mirror.stamp(stage) != stamps.read(stage.result):
-            say(f"sending {stage.id}")
-            mirror.put_result(stage)
+        files, folders = {BUNDLE: Path(scratch, BUNDLE)}, []
+        for stage in plan.stages.values():
+            current = stage.does.returns and plan.verdicts[stage.id].current
+            if current and mirror.stamp(stage) != stamps.read(stage.result):
+                say(f"sending {stage.id}")
+                files |= files_of(stage)
+                folders.append(str(stage.result))
+        hub_calls.patiently(partial(mirror.commit, files, folders, "submit"))
+    hub_calls.patiently(mirror.free_space)
+    places = {"SNAKETUNE_REPO": mirror.repo, "SNAKETUNE_BUCKET": bucket}
     job = mirror.api.run_job(
         image=image,
-        command=bundle.command(plan),
-        env={"SNAKETUNE_REPO": mirror.repo, "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
-        secrets={"HF_TOKEN": get_token()},
+        command=bundle.command(plan, packages),
+        env=places | {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+        secrets={"HF_TOKEN": get_token(), **(secrets or {})},
         flavor=flavor,
         timeout=timeout,
         namespace=namespace,
@@ -53,11 +70,18 @@ def start(plan: Plan, mirror: Mirror, flavor: str, timeout: str, image: str, nam
 
 
 def status(mirror: Mirror, job: dict[str, str]) -> tuple[str, str]:
-    found = mirror.api.inspect_job(job_id=job["id"], namespace=job["namespace"]).status
+    try:
+        found = hub_calls.patiently(lambda: mirror.api.inspect_job(job_id=job["id"], namespace=job["namespace"])).status
+    except Exception as error:
+        if hub_calls.status(error) != 404:
+            raise
+        return "DELETED", "the Hub does not know it, or not for this token"
     return str(getattr(found.stage, "value", found.stage)), found.message or ""
 
 
 def follow(mirror: Mirror, job: dict[str, str]) -> None:
+    if status(mirror, job)[0] == "DELETED":
+        return
     say(f"following {job['url']}. Ctrl-C leaves it running, and `snaketune submit --fetch` comes back to it.")
     for line in mirror.api.fetch_job_logs(job_id=job["id"], namespace=job["namespace"], follow=True):
         say(line)
@@ -67,7 +91,7 @@ def follow(mirror: Mirror, job: dict[str, str]) -> None:
 
 def bring_home(mirror: Mirror) -> Plan:
     """Stage by stage, since each one's key is known only once those before it are in place."""
-    mirror.refresh()
+    hub_calls.patiently(mirror.refresh)
     plan = workflow.plan()
     for stage in list(plan.stages.values()):
         verdict = plan.verdicts[stage.id]
@@ -77,7 +101,7 @@ def bring_home(mirror: Mirror) -> Plan:
             if not (stamp := mirror.stamp(stage)) or not stamps.is_of(stamp, verdict.identity):
                 continue
             say(f"bringing home {stage.id}")
-            mirror.get_result(stage, stamp["key"])
+            hub_calls.patiently(partial(mirror.get_result, stage, stamp["key"]))
         runner.run(plan.config, stage, work.do)
         plan = workflow.plan()
     mirror.get(str(LOGS), LOGS)
