@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from snaketune import compat
-from snaketune.errors import UserError, first_line, nearest
-from snaketune.evaluation import figures, intervals, scores
+from snaketune.errors import UserError
+from snaketune.evaluation import benchmark_data, figures, intervals, scores
 from snaketune.evaluation.setup import Evaluation
 from snaketune.models import hardware, inference, loading
 from snaketune.terminal import say
@@ -19,29 +19,23 @@ def run(given: Evaluation, weights: loading.Weights, tokenizer: Any, out: Path) 
     """The metrics, and the evaluation's summary."""
     import lm_eval
     from lm_eval.models.huggingface import HFLM
-    from lm_eval.tasks import TaskManager
 
     name, spec, device = given.name, given.spec, hardware.for_evaluation()
-    options = dict(spec.options)
-    manager = TaskManager(include_path=options.pop("include_path", None))
-    if unknown := next((task for task in spec.benchmarks if task not in manager.all_tasks), None):
-        raise UserError(f"evals.{name}.benchmarks: there is no task '{unknown}'. {nearest(unknown, manager.all_tasks)}")
-    try:
-        sizes = {task: len(loaded.eval_docs) for task, loaded in manager.load(spec.benchmarks)["tasks"].items()}
-    except Exception as error:
-        raise UserError(f"evals.{name}.benchmarks: cannot get a task's data: {first_line(error)}") from error
-    drawn = {task: random.Random(given.seed).sample(range(n), min(spec.limit or n, n)) for task, n in sizes.items()}
-    say(f"running {', '.join(spec.benchmarks)} on {device}")
-    model = inference.load(weights, device)
-    results = lm_eval.simple_evaluate(
-        HFLM(loading.causal_model(model), tokenizer=tokenizer, batch_size=options.pop("batch_size", 8)),
-        tasks=list(spec.benchmarks),
-        task_manager=manager,
-        samples={task: sorted(rows) for task, rows in drawn.items()} if spec.limit else None,
-        fewshot_random_seed=given.seed,
-        bootstrap_iters=1000,
-        **options,
-    )
+    options = {option: value for option, value in spec.options.items() if option != "include_path"}
+    with benchmark_data.tasks(name, spec, []) as (manager, tasks):
+        sizes = {task: len(loaded.eval_docs) for task, loaded in tasks.items()}
+        drawn = {task: random.Random(given.seed).sample(range(n), min(spec.limit or n, n)) for task, n in sizes.items()}
+        say(f"running {', '.join(spec.benchmarks)} on {device}")
+        model = inference.load(weights, device)
+        results = lm_eval.simple_evaluate(
+            HFLM(loading.causal_model(model), tokenizer=tokenizer, batch_size=options.pop("batch_size", 8)),
+            tasks=list(spec.benchmarks),
+            task_manager=manager,
+            samples={task: sorted(rows) for task, rows in drawn.items()} if spec.limit else None,
+            fewshot_random_seed=given.seed,
+            bootstrap_iters=1000,
+            **options,
+        )
     entries = _entries(results["samples"])
     found, lower = {}, []
     for task, reported in results["results"].items():

@@ -1,0 +1,134 @@
+"""The harness's tasks, with their data pinned and kept in the workspace, so that scoring needs no network."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from snaketune.config.evals import Eval
+from snaketune.config.hub import HubRef, hub_dataset
+from snaketune.errors import UserError, first_line, nearest
+from snaketune.stages import hashes, hub_calls, pins, record
+from snaketune.stages.files import STATE, read_json, write_json
+from snaketune.terminal import say
+
+KEPT = STATE / "benchmarks"
+ALLOW_CODE = "confirm_run_unsafe_code"
+
+
+def first_pins(names: list[str]) -> dict[HubRef, str]:
+    """Each dataset that these tasks are known to read, with the commit at which they first read it."""
+    entries = ((*name.split(" ", 1), commit) for name, commit in record.read("benchmarks").items())
+    return {
+        HubRef("dataset", *pin.removeprefix("datasets/").split("@", 1)): commit
+        for task, pin, commit in entries
+        if task in names
+    }
+
+
+def fetch(name: str, spec: Eval, key: str, _: Path) -> None:
+    used: list[str] = []
+    with tasks(name, spec, used):
+        write_json(KEPT / f"{key}.json", {"commits": _commits(spec.benchmarks), "folders": used})
+
+
+def fetched(names: list[str], key: str) -> bool:
+    listing = read_json(KEPT / f"{key}.json") if (KEPT / f"{key}.json").exists() else None
+    return bool(listing and listing["commits"] == _commits(names) and all(map(os.path.isdir, listing["folders"])))
+
+
+def _commits(names: list[str]) -> dict[str, str | None]:
+    return {ref.pin: record.read("hub").get(ref.pin) for ref in first_pins(names)}
+
+
+@contextmanager
+def tasks(name: str, spec: Eval, used: list[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The harness's manager, and the tasks by name. Within, it reads kept data, whose folders are put into `used`.
+
+    The harness has no setting for the revision of a group's tasks, so its calls of `load_dataset` come here.
+    """
+    import datasets
+    from lm_eval.tasks import TaskManager
+
+    allowed = spec.options.get(ALLOW_CODE, False)
+    if not isinstance(allowed, bool):
+        raise UserError(f"evals.{name}.options.{ALLOW_CODE}: should be true or false, not {allowed!r}.")
+    if allowed:
+        os.environ["HF_ALLOW_CODE_EVAL"] = "1"  # the same question, as the `evaluate` package asks it
+    manager = TaskManager(include_path=spec.options.get("include_path"))
+    if unknown := next((task for task in spec.benchmarks if task not in manager.all_tasks), None):
+        raise UserError(f"evals.{name}.benchmarks: there is no task '{unknown}'. {nearest(unknown, manager.all_tasks)}")
+    own = datasets.load_dataset
+    found: dict[str, Any] = {}
+    reader = _Reader(own, used)
+    datasets.load_dataset, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reader.load, False
+    try:
+        for task in spec.benchmarks:
+            found |= _load(name, manager, task, allowed)
+            while reader.read:
+                ref, commit = reader.read.pop()
+                if f"{task} {ref.pin}" not in record.read("benchmarks"):
+                    record.write("benchmarks", f"{task} {ref.pin}", commit)
+        yield manager, found
+    finally:
+        datasets.load_dataset = own
+
+
+def _load(name: str, manager: Any, task: str, allowed: bool) -> dict[str, Any]:
+    unsafe = UserError(
+        f"evals.{name}.benchmarks: '{task}' runs code that the model writes, with your rights and in no sandbox. "
+        f"To allow that, set `options: {{{ALLOW_CODE}: true}}`."
+    )
+    try:
+        loaded = manager.load([task])["tasks"]
+    except Exception as error:
+        if "HF_ALLOW_CODE_EVAL" in str(error):
+            raise unsafe from error
+        raise UserError(f"evals.{name}.benchmarks: cannot load '{task}': {first_line(error)}") from error
+    if not allowed and any(getattr(each, "UNSAFE_CODE", False) for each in loaded.values()):
+        raise unsafe
+    return loaded
+
+
+class _Reader:
+    def __init__(self, load: Any, used: list[str]) -> None:
+        self.own, self.used = load, used
+        self.read: list[tuple[HubRef, str]] = []
+
+    def load(self, path: str, name: str | None = None, *more: Any, **options: Any) -> Any:
+        from datasets import load_from_disk
+        from huggingface_hub import constants
+
+        # `json` or `csv` with `data_files` is a format, and its files are here or at an address.
+        is_format = "/" not in path and bool(options.get("data_files") or options.get("data_dir"))
+        if options.get("streaming") or Path(path).is_dir() or (is_format and "://" not in repr(options)):
+            return self.own(path, name, *more, **options)
+        ref = None
+        if not is_format:
+            ref = hub_dataset(path) or HubRef("dataset", path, str(options.get("revision") or "main"))
+            if constants.HF_HUB_OFFLINE and ref.pin not in record.read("hub"):
+                say(f"warning: {path} is read from the cache of `datasets`, unpinned. Run once without HF_HUB_OFFLINE.")
+                return self.own(path, name, *more, **options)
+            options["revision"] = pins.commit_of(ref)
+            self.read.append((ref, options["revision"]))
+        folder = KEPT / hashes.of_value(repr([path, name, more, sorted(options.items())]))[:20]
+        if not folder.exists():
+            _keep(partial(self.own, path, name, *more, **options), ref, folder)
+        self.used.append(str(folder))
+        return load_from_disk(str(folder))
+
+
+def _keep(load: Any, ref: HubRef | None, folder: Path) -> None:
+    from huggingface_hub import HfApi
+
+    if ref:  # `datasets` would hide the cause, or take whatever version its cache holds
+        with pins.explained(ref):
+            hub_calls.patiently(partial(HfApi().auth_check, ref.repo, repo_type="dataset"), hub_calls.busy)
+    KEPT.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=KEPT) as scratch:
+        load(cache_dir=f"{scratch}/cache").save_to_disk(f"{scratch}/data")
+        with suppress(OSError):  # another eval was first
+            Path(scratch, "data").rename(folder)

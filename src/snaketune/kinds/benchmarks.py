@@ -1,0 +1,51 @@
+"""Pins and downloads the data of an eval's benchmarks, beside the driver, so that compute nodes may be offline."""
+
+from functools import partial
+from importlib.metadata import distributions
+
+from snaketune.config import Config
+from snaketune.config.evals import Eval
+from snaketune.evaluation import benchmark_data
+from snaketune.stages import pins
+from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.keys import Identity, Keys
+
+
+class Benchmarks(Kind):
+    verb, version, priority, local = "download", None, 3, True
+    in_dvc = any_name = reported = drawn = False
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        spec = keys.config.evals[stage.name]
+        keys.options(found, ("evals", stage.name, "options"), spec.options, built_in=True)
+        harness = next((each.version for each in distributions(name="lm_eval")), None)
+        found.settings = spec.changed("benchmarks", "options") | {"harness": harness, "files": found.watched}
+
+    def outdated(self, stage: Stage, identity: Identity, wanted: bool) -> str:
+        names = identity.settings["benchmarks"]
+        return "not downloaded yet" if wanted and not benchmark_data.fetched(names, identity.key) else ""
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        return partial(benchmark_data.fetch, stage.name, config.evals[stage.name], key)
+
+    def packages(self, config: Config, stage: Stage) -> dict[str, str]:
+        return {"lm_eval": f"evals.{stage.name}.benchmarks"}
+
+    def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
+        """DVC has no stage for this, and must know the keys of those that it has."""
+        for ref in benchmark_data.first_pins(config.evals[stage.name].benchmarks):
+            pins.commit_of(ref)
+
+
+KIND = Benchmarks()
+
+
+def of(graph: Graph, evaluation: str) -> list[str]:
+    return [graph.add("benchmarks", evaluation, [])] if graph.config.evals[evaluation].benchmarks else []
+
+
+def moved_pins(keys: Keys, found: Identity, spec: Eval) -> None:
+    """A task's first commit stays out of the key, since stored keys lack it. Any later one is in it."""
+    for ref, first in benchmark_data.first_pins(spec.benchmarks).items() if spec.benchmarks else ():
+        if keys.commits.get(ref.pin) != first:
+            keys.pin(found, ref)
