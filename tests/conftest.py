@@ -6,7 +6,7 @@ import pytest
 import torch
 from chat_server import KEY, ChatServer
 from hub_server import Hub
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 from workspaces import Workspace
 
 from snaketune.models import fast_paths
@@ -70,6 +70,7 @@ def local_hub(hub, monkeypatch):
     for name, value in hub.variables().items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)  # behind the client's plain functions, such as `whoami`
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.variables()["HF_HUB_CACHE"])

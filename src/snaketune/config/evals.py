@@ -9,7 +9,7 @@ from snaketune.config.rewards import DEFAULT_TIMEOUT
 from snaketune.config.section import Free, Names, Number, Positive, Section, reject
 
 ROLES = ("proposer", "verifier", "large")
-BENCHMARK_OPTIONS = ("include_path", "num_fewshot", "apply_chat_template", "batch_size")
+BENCHMARK_OPTIONS = ("include_path", "num_fewshot", "apply_chat_template", "batch_size", "confirm_run_unsafe_code")
 
 Turns = Literal["last", "all"] | None
 

@@ -2,6 +2,7 @@
 
 NAMES = (
     "fetch",
+    "benchmarks",
     "datasets",
     "tokens",
     "models",

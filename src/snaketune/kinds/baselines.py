@@ -11,7 +11,7 @@ from snaketune.config.references import user_function
 from snaketune.config.resources import Resources
 from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Evaluation
-from snaketune.kinds import datasets, fetch, models, tokens
+from snaketune.kinds import benchmarks, datasets, fetch, models, tokens
 from snaketune.stages import inputs
 from snaketune.stages.files import RESULTS
 from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage, folder_name
@@ -33,6 +33,7 @@ class Scoring(Kind):
             found.settings["turns"] = "those with calls"
         if spec.limit or spec.benchmarks:
             found.settings["seed"] = config.seed
+        benchmarks.moved_pins(keys, found, spec)
         if spec.data:
             dataset = config.datasets[config.origin(spec.data)]
             found.settings |= dataset.split.changed("group_by") | dataset.changed("skip_bad_rows")

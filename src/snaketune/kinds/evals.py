@@ -3,7 +3,7 @@
 from snaketune.config import Config
 from snaketune.config.resources import GpuResources
 from snaketune.evaluation import results
-from snaketune.kinds import baselines, models
+from snaketune.kinds import baselines, benchmarks, models
 from snaketune.stages.graph import Graph, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.terminal import table
@@ -48,7 +48,7 @@ KIND = Evals()
 def inputs_of(graph: Graph, evaluation: str) -> list[str]:
     spec = graph.config.evals[evaluation]
     judges = [need for judge in graph.config.graders(spec.metrics).values() for need in models.to_load(graph, judge)]
-    return [f"datasets/{spec.data}", *judges] if spec.data else judges
+    return [f"datasets/{spec.data}", *judges] if spec.data else benchmarks.of(graph, evaluation)
 
 
 def resources_of(config: Config, evaluation: str, model: str) -> GpuResources:

@@ -53,6 +53,8 @@ def for_trl(model: Lineage, work: Path, test_rows: int, **decided: Any) -> Any:
     defaults: dict[str, Any] = {"run_name": name, "ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
     if train.get("report_to") and "logging_steps" not in train:
         defaults["logging_steps"] = 1
+    if not train.get("trackio_static_space_id"):  # or a Space is made public, and gets a public copy at the end
+        ours |= {"hub_private_repo": True, "trackio_static_space_id": False}
     if not asks_for_checkpoints(train) and not training.steered_by_test_loss(train):
         train = train | {"save_strategy": "no"}
     try:

@@ -2,14 +2,12 @@
 
 import gc
 import shlex
-import signal
 import sys
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-import psutil
 from snakemake.common.configfile import load_configfile
 
 from snaketune import workflow as workflows
@@ -17,7 +15,7 @@ from snaketune.config import DEFAULT_CONFIG, Config
 from snaketune.errors import UserError, nearest
 from snaketune.stages import graph, hashes, locks, runner, store
 from snaketune.stages.graph import Stage
-from snaketune.workflow import frozen, markers
+from snaketune.workflow import frozen, markers, slurm
 from snaketune.workflow.events import Run, plainly
 
 WARNING_SECONDS = 300
@@ -38,7 +36,7 @@ class Driver:
         else:  # a cluster job or a user's `run:`, which reads the Snakefile again
             self.config, self.twins = Config.model_validate(frozen.Frozen.load().config), {}
             self.stages = graph.build(self.config)
-            signal.signal(signal.SIGUSR1, _pass_warning_on)
+            slurm.Relay()
         workflow.config.setdefault("user", self.config.user)
         self.made.append(self)
 
@@ -134,7 +132,7 @@ class Driver:
             lazy = not self.workflow.output_settings.dryrun
             found = {n: partial(self._if_it_works, stage, each) if lazy and each else each for n, each in found.items()}
         found |= {"cpus_per_task": asked.cpus, "mem_mb": asked.mem_mb, "runtime": asked.runtime}
-        found["slurm_account"] = asked.account
+        found |= {"slurm_account": asked.account, "nodes": int(stage.gpus > 1)}  # or its cards may be on several
         # SLURM may send its warning a minute early, which a very short job would get before it can listen.
         if stage.does.costly and (asked.runtime or 60) > 2:
             found["slurm_extra"] = f"--signal=USR1@{min(WARNING_SECONDS, (asked.runtime or 60) * 15)}"
@@ -163,10 +161,3 @@ class Driver:
         """For a Snakefile that calls it from a hook. Nothing rests on that."""
 
     finish = start
-
-
-def _pass_warning_on(*_: Any) -> None:
-    for child in psutil.Process().children():
-        with suppress(psutil.NoSuchProcess):
-            if "run_stage.py" in " ".join(child.cmdline()):
-                child.send_signal(signal.SIGUSR1)

@@ -18,7 +18,7 @@ from snaketune.stages import dvc_cache, hashes, inputs, locks, signals
 from snaketune.stages.files import discard
 from snaketune.stages.graph import Stage
 from snaketune.stages.plan import Plan
-from snaketune.workflow import cards, closing, failures, frozen, job, markers, preflight
+from snaketune.workflow import cards, closing, failures, frozen, job, markers, preflight, slurm
 
 
 @contextmanager
@@ -76,6 +76,7 @@ class Run(logging.Filter):
         self.workflow.execution_settings.lock = False
         self.workflow.dag_settings.force_incomplete = True
         if self.workflow.output_settings.dryrun:
+            slurm.warn(self.plan.stale)
             return
         if self.busy:
             raise self.busy
@@ -102,6 +103,7 @@ class Run(logging.Filter):
                 )
             cards.require(stage, present)
             locks.hold_stage(stage.id).close()
+        slurm.prepare(self.workflow, running)
         preflight.require(self.plan.config, running)
         signals.STOP_ALL.unlink(missing_ok=True)
         if running:
