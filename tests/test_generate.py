@@ -162,8 +162,7 @@ def test_a_judge_is_a_metric_whose_agreement_with_labels_is_reported(workspace, 
 
     server.answer = answer
     rows = [
-        {"prompt": f"red {n}", "completion": "please go" if n < 4 else f"go {n}", "label": n < 5}
-        for n in range(10)
+        {"prompt": f"red {n}", "completion": "please go" if n < 4 else f"go {n}", "label": n < 5} for n in range(10)
     ]
     tiny.write_rows(Path("chat.jsonl"), rows)
     workspace.write(

@@ -66,6 +66,10 @@ Keep = Callable[[Request, Entry, int | None, bool], None]
 
 class Door:
     cache: Cache
+    quiet = False
+    """The caller asks in parts, and shows the progress of the whole."""
+    cached = 0
+    """The questions so far that cost nothing."""
 
     def ask(self, questions: Sequence[Question], decoding: Decoding = GREEDY) -> list[Answer]:
         """An answer for each, in order. Equal questions are asked once, and none that was ever answered."""
@@ -75,7 +79,9 @@ class Door:
             kept = entry if REJECTED in entry else self.cache.put(request.key, request.limit, entry, tokens, stopped)
             found[request.key, request.limit] = kept
 
-        if self._lacking(requests, found):
+        lacking = self._lacking(requests, found)
+        self.cached += sum(isinstance(each, Request) and (each.key, each.limit) in found for each in requests)
+        if lacking:
             with self.turn():
                 if lacking := self._lacking(requests, found):
                     self.fetch(lacking, decoding, keep, len(found))

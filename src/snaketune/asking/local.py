@@ -20,6 +20,8 @@ from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import Tokens
 
 DECIDING = ("*.safetensors", "*.bin", "*.py", "config.json", "adapter_config.json")
+PIECES = 4096
+"""Tokenized turns that are remembered."""
 MALFORMED = "malformed"
 """The reply spells out a control token, so it could not be trained on."""
 
@@ -47,13 +49,15 @@ class Local(Door):
         return self.model
 
     def prompt_of(self, question: Question) -> tuple[list[int], int]:
+        if len(self.encoder.pieces.prompts) > PIECES:
+            self.encoder.pieces.load((), ())
         prompt = question.prompt or self.encoder.prompt(question.row, 1)[0]
         return prompt, max(1, min(question.limit, self.context - len(prompt)))
 
     def fetch(self, requests: list[Request], decoding: Decoding, keep: Keep, cached: int) -> None:
         prompts, limits = [each.prompt for each in requests], [each.limit for each in requests]
         model = self.load([Tokens(np.array(prompt), np.zeros(0)) for prompt in prompts[:2]])
-        progress = Progress("replies", sum(map(len, prompts)) + sum(limits), as_share=True)
+        progress = None if self.quiet else Progress("replies", sum(map(len, prompts)) + sum(limits), as_share=True)
         settings = sampling.Settings(decoding.temperature, top_p=decoding.top_p)
         sampler = sampling.Sampler(settings, [(each.seed,) for each in requests]) if decoding.temperature else None
         replies, stops = [list[int]() for _ in requests], self.reader.stops
@@ -63,8 +67,8 @@ class Local(Door):
             if new and (ids[-1] in stops or len(ids) >= limits[row]):
                 keep(requests[row], {"ids": ids}, len(ids), ids[-1] in stops)
 
-        families = [each.family for each in requests]
-        generation.generate(model, prompts, limits, stops, self.share, progress.advance, sampler, heard, families)
+        families, advance = [each.family for each in requests], progress.advance if progress else lambda _: None
+        generation.generate(model, prompts, limits, stops, self.share, advance, sampler, heard, families)
 
     def read(self, request: Request, entry: Entry, row: Row) -> Answer:
         reply = self.reader.read(request.prompt, entry["ids"], row)

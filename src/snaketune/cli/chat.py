@@ -40,9 +40,9 @@ def main(options: argparse.Namespace) -> None:
     if not options.temperature >= 0 or options.max_new_tokens < 1:
         raise UserError("give --temperature 0 or more, and --max-new-tokens 1 or more.")
     trained = bool(lineage.spec.data)
-    opening, tools = _setting(lineage.spec, options)
+    opening, tools = setting(lineage.spec, options)
 
-    from snaketune.evaluation.run import tokenizer_for
+    from snaketune.asking.local import tokenizer_for
     from snaketune.models import hardware, inference, loading, suitability
     from snaketune.tokens import added
     from snaketune.tokens.encoding import Encoder
@@ -78,7 +78,7 @@ def main(options: argparse.Namespace) -> None:
                 print(f"(type the result of {', then of '.join(map(harmless, calls))})", file=sys.stderr)
 
 
-def _setting(model: Model, options: argparse.Namespace) -> tuple[list[Message], Any]:
+def setting(model: Model, options: argparse.Namespace) -> tuple[list[Message], Any]:
     """The opening messages and the tools: as the options give them, or else as in every training row."""
     system = _shared(model.data, _system_of) if options.system is None else options.system
     if system and options.system is None:

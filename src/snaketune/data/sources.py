@@ -47,6 +47,16 @@ def find(dataset: Dataset, note: tables.Note) -> dict[str, list[File]]:
     return found
 
 
+def every_file(dataset: Dataset) -> list[File]:
+    """Of a source that is not split any further."""
+    found = []
+    for source in dataset.source.train:
+        if len(splits := _splits(source, dataset)) > 1:
+            raise UserError(f"{source}: has the splits {', '.join(splits)}. Name one, as in {source}/SPLIT.")
+        found += [file for files in splits.values() for file in files]
+    return found
+
+
 def _splits(source: str, dataset: Dataset) -> dict[str, list[File]]:
     if ref := hub_dataset(source, dataset.subset):
         return {

@@ -21,7 +21,7 @@ KEYED = "source format encoding sheet subset columns builder options split dedup
 
 
 class Datasets(Kind):
-    verb, target, version, priority, early, listed = "prepare", "datasets", 2, 3, True, True
+    verb, target, version, priority, early, listed = "prepare", "datasets", 3, 3, True, True
 
     def add(self, graph: Graph) -> None:
         for name in sorted(graph.config.datasets, key=lambda name: bool(graph.config.datasets[name].generate)):
