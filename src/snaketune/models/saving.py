@@ -1,7 +1,9 @@
 """Saves a whole model as its base was laid out, with what the base holds beyond the weights of its class."""
 
 import copy
+import math
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ SIDE_FILES = ("*processor*.json", "*_config.json", "*.model")
 """What prepares pictures and sound, and the vocabulary that converters read."""
 OURS = ("tokenizer_config.json", "generation_config.json", "adapter_config.json")
 PROCESSORS_TEMPLATE = "chat_template.json"
+FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def is_tied(model: Any) -> bool:
@@ -69,6 +72,37 @@ def _places(folder: Path) -> dict[str, Path]:
     return {}
 
 
+def _floats(folder: Path) -> dict[str, tuple[int, torch.dtype]]:
+    """The size and type of each tensor that is neither quantized nor whole numbers."""
+    found = {}
+    for file in sorted(set(_places(folder).values())):
+        if file.suffix == ".bin":
+            found |= {n: (t.numel(), t.dtype) for n, t in torch.load(file, "meta", weights_only=True).items()}
+            continue
+        with safe_open(file, "pt") as tensors:
+            parts = {name: tensors.get_slice(name) for name in tensors.offset_keys()}
+            found |= {n: (math.prod(t.get_shape()), FLOATS.get(t.get_dtype())) for n, t in parts.items()}
+    return {name: each for name, each in found.items() if each[1] in FLOATS.values()}
+
+
+def dtype_of(folder: Path) -> torch.dtype:
+    """That of most of a checkpoint's values. Its config may name none, or another."""
+    tensors = _floats(folder).values()
+    return max(FLOATS.values(), key=lambda dtype: sum(size for size, own in tensors if own == dtype))
+
+
+def cast(model: Any, dtype: torch.dtype, base: Path) -> None:
+    """What a half-precision base keeps in fp32, such as a router's bias, stays so."""
+    rename, half = _renamer(model), dtype_of(base) != torch.float32
+    exact = {rename(name) for name, (_, own) in _floats(base).items() if half and own == torch.float32}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and name not in exact:
+            tensor.data = tensor.data.to(dtype)
+    for config in (model.config, *(getattr(model.config, name, None) for name in model.config.sub_configs)):
+        if config is not None:
+            config.dtype = dtype
+
+
 def _read(file: Path, name: str) -> torch.Tensor:
     if file.suffix == ".bin":
         return torch.load(file, "cpu", weights_only=True, mmap=True)[name].clone()
@@ -76,16 +110,22 @@ def _read(file: Path, name: str) -> torch.Tensor:
         return tensors.get_tensor(name)
 
 
-def _spare(model: Any, places: dict[str, Path], source: Path) -> list[str]:
-    """The names that transformers' own renaming leads to no weight of the model."""
+def _renamer(model: Any) -> Callable[[str], str]:
+    """From a tensor's name in a checkpoint to its name in the model."""
     state, rules = dict.fromkeys(model.state_dict(), True), get_model_conversion_mapping(model)
     renamings, converters = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
+    return lambda name: rename_source_key(name, renamings, converters, model.base_model_prefix, state)[0]
+
+
+def _spare(model: Any, places: dict[str, Path], source: Path) -> list[str]:
+    """The names that transformers' own renaming leads to no weight of the model."""
+    state, rename = model.state_dict().keys(), _renamer(model)
     # The scales of a quantized checkpoint lie beside its weights, and were used up in expanding those.
     packed = bool(read_json(source / "config.json").get("quantization_config"))
     layers = tuple({name.rpartition(".")[0] + "." for name in state}) if packed else ()
 
     def has_place(name: str) -> bool:
-        renamed = rename_source_key(name, renamings, converters, model.base_model_prefix, state)[0]
+        renamed = rename(name)
         return name in state or renamed in state or renamed.startswith(layers)
 
     return [name for name in places if not has_place(name)]

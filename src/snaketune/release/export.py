@@ -1,68 +1,95 @@
 """The release stage: one folder that plain transformers or PEFT loads, proven to compute what was evaluated."""
 
 import re
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from snaketune import compat
+from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.errors import UserError
-from snaketune.models import adapters, forward, hardware, loading, saving
-from snaketune.release import card, screening
-from snaketune.stages import stamps
-from snaketune.stages.files import write_text
+from snaketune.models import adapters, hardware, loading, saving
+from snaketune.release import card, folder, scores, screening
+from snaketune.release.scores import CHECKED_TOKENS as CHECKED_TOKENS
+from snaketune.release.scores import HALF_TOLERANCE as HALF_TOLERANCE
+from snaketune.release.scores import TOLERANCE as TOLERANCE
+from snaketune.stages import links, stamps
+from snaketune.stages.files import discard, read_json, write_text
 from snaketune.stages.keys import NOT_WEIGHTS
 from snaketune.terminal import say
-from snaketune.tokens.store import TokenRows, Tokens
 
-CHECKED_TOKENS = 256
-TOLERANCE = 2e-3
-"""The mean difference in log-probability that fp32 rounding explains."""
-HALF_TOLERANCE = 0.01
-"""The share by which half precision may change the loss."""
 TENSORS = re.compile(r"model.*\.safetensors(\.index\.json)?|config\.json")
+NOT_LORA = ("trainable_token_indices", "modules_to_save")
 
 
 @compat.or_by_name
 def export(subject: card.Subject, out: Path) -> None:
-    name, release, model_name, source = subject.name, subject.spec, subject.model.name, subject.model.folder
-    weights, cpu = loading.trained_weights(subject.model), hardware.detect(bf16=False)
+    name, release, model = subject.name, subject.spec, subject.model
+    weights, base, rows = loading.trained_weights(model), loading.base_weights(model), scores.sample(model.tokens)
     if release.adapter and not weights.adapter:
-        raise UserError(f"releases.{name}.adapter: '{model_name}' has no adapter. Remove this, or give it `lora:`.")
-    model = loading.load(weights, cpu, torch.float32)
-    sample = TokenRows(subject.model.tokens, "train")[0][-1].ids[-CHECKED_TOKENS:]
-    expected = _scores(model, sample)
-    rewritten = not release.adapter and (weights.adapter or release.dtype)
-    if rewritten:
-        model = adapters.merged(model) if weights.adapter else model
-        loading.save(model.to(getattr(torch, release.dtype or "float32")), out, source=weights.folder)
-    del model
-    for file in (stamps.read(source) or {})["files"]:
-        replaced = rewritten and (file.startswith("adapter_") or TENSORS.fullmatch(file))
-        if not replaced and file not in NOT_WEIGHTS and not file.startswith(f"{loading.MERGED_START}/"):
-            (out / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source / file, out / file)
-    saving.copy_side_files(weights.folder, out)
-    whole = replace(weights, folder=out, adapter=None, quantized=False)
-    found = _scores(
-        loading.load(replace(weights, adapter=out) if release.adapter else whole, cpu, torch.float32), sample
+        raise UserError(f"releases.{name}.adapter: '{model.name}' has no adapter. Remove this, or give it `lora:`.")
+    shipped = (
+        replace(weights, adapter=out)
+        if release.adapter
+        else replace(weights, folder=out, adapter=None, quantized=False)
     )
-    if release.dtype in (None, "float32"):
-        difference, allowed = (found - expected).abs().mean().item(), TOLERANCE
-    else:
-        difference, allowed = (found - expected).mean().abs().item(), HALF_TOLERANCE * expected.abs().mean().item()
-    if not difference <= allowed:
-        fix = "Remove `dtype`" if release.dtype else f"Use {source} as it is"
-        raise UserError(f"releases.{name}: the export's scores differ from the model's by {difference:.2g}. {fix}.")
-    write_text(out / "README.md", card.text(subject))
+
+    def excess(dtype: torch.dtype) -> float | None:
+        loaded = _load(weights, torch.float32)
+        expected = scores.of(loaded, rows)
+        if weights.adapter and not release.adapter:
+            loaded = adapters.merged(loaded)
+            if gap := scores.excess(scores.of(loaded, rows), expected, rows, half=False):
+                raise _differs(name, gap, f"Use {model.folder} as it is")
+        if rewritten := not release.adapter and bool(weights.adapter or saving.dtype_of(weights.folder) != dtype):
+            saving.cast(loaded, dtype, base.folder)
+            loading.save(loaded, out, source=weights.folder)
+        del loaded
+        copy_files(model.folder, out, with_weights=not rewritten)
+        saving.copy_side_files(weights.folder, out)
+        folder.finish(out, weights, folder.sampling_defaults(base))
+        return scores.excess(scores.of(_load(shipped, dtype), rows), expected, rows, dtype != torch.float32)
+
+    notes = _about_adapter(model.folder) if release.adapter else []
+    dtype = (
+        getattr(torch, release.dtype or "float32") if release.dtype or release.adapter else saving.dtype_of(base.folder)
+    )
+    if (gap := excess(dtype)) and not release.dtype and dtype != torch.float32:
+        notes = [f"It is in float32, since its base's {_spelt(dtype)} changed its log-probabilities by {gap:.2g}."]
+        discard(out)
+        out.mkdir()
+        gap = excess(dtype := torch.float32)
+    if gap:
+        raise _differs(name, gap, "Set `dtype: float32`" if dtype != torch.float32 else f"Use {model.folder} as it is")
+    write_text(out / "README.md", "\n".join([card.text(subject), *(f"## Serving\n\n{note}\n" for note in notes)]))
     screening.screen(name, out, pushed=release.hub is not None)
-    say(f"exported {model_name}, and reloaded it to the same scores")
+    say(f"exported {model.name} in {_spelt(dtype)}, and reloaded it to the same scores")
+    for note in notes:
+        say(f"warning: {note}")
 
 
-@torch.no_grad()
-def _scores(model: Any, ids: np.ndarray) -> torch.Tensor:
-    return forward.log_probs(model, [Tokens(ids, np.arange(len(ids)) > 0)], share=False).log_probs
+def copy_files(result: Path, out: Path, with_weights: bool) -> None:
+    """Of a model's result, without the record of its training."""
+    for file in (stamps.read(result) or {})["files"]:
+        wanted = with_weights or not (file.startswith("adapter_") or TENSORS.fullmatch(file))
+        if wanted and file not in NOT_WEIGHTS and not file.startswith(f"{loading.MERGED_START}/"):
+            links.copy(result / file, out / file)
+
+
+def _load(weights: loading.Weights, dtype: torch.dtype) -> Any:
+    return loading.load(weights, hardware.detect(bf16=False), dtype)
+
+
+def _about_adapter(result: Path) -> list[str]:
+    held = [f"`{key}`" for key in NOT_LORA if read_json(result / ADAPTER_CONFIG).get(key)]
+    return [f"vLLM loads no adapter that has {' or '.join(held)}, as this one does. Merge it first."] if held else []
+
+
+def _differs(name: str, gap: float, fix: str) -> UserError:
+    return UserError(f"releases.{name}: the export's scores differ from the model's by {gap:.2g}. {fix}.")
+
+
+def _spelt(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -37,8 +37,7 @@ def of_file(path: Path, ours: bool = False) -> str:
     known = _remembered(MEMORY.absolute())
     try:
         status = path.stat()
-        mark = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns};"
-        if mark in known:
+        if (mark := _mark(status)) in known:
             return known[mark]
         settled = ours or time.time_ns() - status.st_ctime_ns > SETTLED_NS
         with path.open("rb") as file:
@@ -46,13 +45,26 @@ def of_file(path: Path, ours: bool = False) -> str:
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}. Check the file and its permissions.") from None
     if settled:
-        known[mark] = digest
-        with suppress(OSError):  # on a full or read-only disk the file is simply hashed again next time
-            STATE.mkdir(exist_ok=True)
-            descriptor = os.open(MEMORY, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
-            with os.fdopen(descriptor, "w") as memory:
-                memory.write(f"{digest} {mark}\n")
+        _note(mark, digest)
     return digest
+
+
+def remember(path: Path, digest: str) -> None:
+    """For a file that was just linked, which changes its ctime and not its bytes."""
+    _note(_mark(path.stat()), digest)
+
+
+def _mark(status: os.stat_result) -> str:
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns};"
+
+
+def _note(mark: str, digest: str) -> None:
+    _remembered(MEMORY.absolute())[mark] = digest
+    with suppress(OSError):  # on a full or read-only disk the file is simply hashed again next time
+        STATE.mkdir(exist_ok=True)
+        descriptor = os.open(MEMORY, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+        with os.fdopen(descriptor, "w") as memory:
+            memory.write(f"{digest} {mark}\n")
 
 
 def of_files(paths: Iterable[Path]) -> dict[str, str]:

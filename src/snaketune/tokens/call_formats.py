@@ -79,12 +79,17 @@ def opening(turns: Turns) -> str:
     return next(iter(before.split()), "")
 
 
-def _candidates(tokenizer: Any, turns: Turns) -> Iterator[Format]:
+def known(tokenizer: Any) -> Iterator[Format]:
+    """The tokenizer's own, and TRL's."""
     from trl import chat_template_utils
 
     for form in (tokenizer.response_template, *vars(chat_template_utils).values()):
         if isinstance(form, dict) and isinstance(form.get("fields"), dict) and "tool_calls" in form["fields"]:
             yield form
+
+
+def _candidates(tokenizer: Any, turns: Turns) -> Iterator[Format]:
+    yield from known(tokenizer)
     if calls := _python_list(turns) or _read_off(turns):
         # Unless they are joined, what follows the calls takes the place of the words before them.
         words = {"content": "text", "close": turns.call_stop, "repeats": True, "join": " "}
