@@ -1,5 +1,6 @@
-"""Hands finished results to DVC, and takes a lost model back out of its cache."""
+"""Hands finished results to DVC, shares their weights with its cache, and takes a lost model back out of that."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -8,17 +9,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from snaketune.errors import UserError
-from snaketune.stages import dvc_file, stamps
-from snaketune.stages.files import LOGS, discard, read_json
+from snaketune.stages import dvc_file, hashes, links, stamps
+from snaketune.stages.files import LOGS, STATE, discard, read_json, write_json
 from snaketune.stages.graph import Stage
 from snaketune.stages.plan import Plan
 from snaketune.stages.store import UNCOMMITTED
+from snaketune.terminal import say
 
 LOG = LOGS / "dvc.log"
+SHARED = STATE / "shared.json"
+"""Each file of the cache that shares its bytes with a result: that result's file, and the hash that both must have."""
 
 
 def commit(plan: Plan) -> None:
     """No stale stage, which DVC would then skip."""
+    drop_altered()
     dvc_file.write_fingerprints(plan)
     done = [stage for stage in dvc_file.stored(plan) if not plan.verdicts[stage.id].reason]
     LOG.parent.mkdir(exist_ok=True)
@@ -34,7 +39,55 @@ def commit(plan: Plan) -> None:
             f"the results are whole, but DVC could not record them, so `dvc push` would leave them out: {cause} "
             f"See {LOG}. The next run tries again."
         )
+    share(done)
     UNCOMMITTED.unlink(missing_ok=True)
+
+
+def share(stages: list[Stage]) -> None:
+    """Weights and their copies in the cache become one file, unless the user has set DVC's `cache.type` to `copy`."""
+    from dvc.config import Config
+
+    if Config.from_cwd()["cache"].get("type") == ["copy"]:
+        return
+    shared = _shared()
+    for stage, files in zip(stages, list(_cached(stages)), strict=True):
+        digests = (stamps.read(stage.result) or {}).get("files", {})
+        for name, cached in (files or {}).items():
+            file = stage.result / name
+            if name in digests and links.worth_sharing(file) and hashes.of_file(file, ours=True) == digests[name]:
+                shared[os.path.relpath(cached)] = [file.as_posix(), digests[name]]
+                write_json(SHARED, shared)
+                _join(file, cached, digests[name])
+
+
+def _join(file: Path, cached: Path, digest: str) -> None:
+    if file.samefile(cached) or hashes.of_file(cached, ours=True) != digest:
+        return
+    if cached.stat().st_nlink == 1:
+        links.share(file, cached)
+        return
+    before = file.parent.stat()  # another result has the same weights. Users' rules go by this one's time
+    links.share(cached, file)
+    os.utime(file.parent, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def _shared() -> dict[str, list[str]]:
+    return read_json(SHARED) if SHARED.exists() else {}
+
+
+def drop_altered() -> None:
+    """DVC trusts a read-only file of its cache, so it would push an edit made through a link, and restore it."""
+    shared = _shared()
+    for cached, (file, digest) in shared.copy().items():
+        if Path(cached).exists() and hashes.of_file(Path(cached), ours=True) != digest:
+            UNCOMMITTED.touch()
+            Path(cached).unlink()
+            say(
+                f"warning: {file} was edited in place, which changed its copy in DVC's cache too. That copy is deleted."
+            )
+        if not Path(cached).exists():
+            del shared[cached]
+            write_json(SHARED, shared)
 
 
 @contextmanager
@@ -84,6 +137,7 @@ def lacking(stages: list[Stage]) -> bool:
 
 def restore(stage: Stage, key: str, target: Path) -> bool:
     """Copies the result that dvc.lock names, if it has this key."""
+    drop_altered()
     (files,) = _cached([stage]) if dvc_file.in_use() else [None]
     if not files or stamps.NAME not in files or key.encode() not in files[stamps.NAME].read_bytes():
         return False
