@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install run test test-slow lint settings gpu-check gpu-wheels
+.PHONY: install llama-cpp run test test-slow lint settings gpu-check gpu-wheels
 
 install: .venv/installed
 
@@ -10,6 +10,9 @@ install: .venv/installed
 	.venv/bin/python scripts/install_torch.py constraints.txt
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+llama-cpp: install
+	.venv/bin/snaketune install llama.cpp
 
 run: install
 	.venv/bin/snakemake --cores 1 --resources gpu=1
