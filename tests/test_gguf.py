@@ -11,12 +11,12 @@ import pytest
 import tiny
 import torch
 from llama import llama_cpp  # noqa: F401
-from test_templates import encoder_for
+from test_templates import CASES, TOOLS, encoder_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from workspaces import model, wait_for
 
 from snaketune.errors import UserError
-from snaketune.gguf import files, install, modelfile, server, tools
+from snaketune.gguf import files, install, jinja, modelfile, server, tools
 
 RELEASE = Path("results/releases/r")
 TURNS = [("system", "Be brief."), ("user", "Is it 1234, Ünï 🙂?"), ("assistant", "Yes.\n\nIt is."), ("user", " Sure?")]
@@ -47,6 +47,21 @@ def test_a_modelfile_has_the_templates_turns_and_no_default_of_ollamas():
     assert wanted <= set(text.splitlines())
     counting = tiny.tokenizer(tiny.CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}"))
     assert "TEMPLATE" not in modelfile.text("m.gguf", counting, {})
+
+
+@pytest.mark.parametrize(
+    "name", ["phi3", "gemma", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gemma4", "idefics3"))]
+)
+def test_our_preambles_render_the_same_without_what_llama_cpps_jinja_lacks(name):
+    tokenizer = encoder_for(name, ("tools", "reasoning")).tokenizer
+    respelt = jinja.respelt(tokenizer.chat_template)
+    assert ("dict(" in tokenizer.chat_template, "dict(" in respelt) == (True, False)
+    for case in ("tool calls", "reasoning", "reasoning before a call"):
+        texts = (
+            tokenizer.apply_chat_template(CASES[case], TOOLS, chat_template=each, tokenize=False)
+            for each in (None, respelt)
+        )
+        assert len(set(texts)) == 1
 
 
 @pytest.mark.slow

@@ -1,11 +1,12 @@
 """GGUF files of an exported model, by llama.cpp's own converter and quantizer."""
 
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError, nearest
-from snaketune.gguf import tools
+from snaketune.gguf import jinja, tools
 from snaketune.stages.files import read_json
 from snaketune.tokens.rendering import QUESTION
 from snaketune.tokens.turns import Turns
@@ -15,6 +16,7 @@ TYPES = (
     *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "Q2_K"),
 )
 """Those that need no importance matrix."""
+TEMPLATE = "chat_template.jinja"
 
 
 def exact_type(folder: Path) -> str:
@@ -23,12 +25,20 @@ def exact_type(folder: Path) -> str:
 
 
 def convert(folder: Path, file: Path, name: str) -> None:
-    """With no weight rounded, as the source of `quantize`. Without `name`, the file would hold that of the folder."""
+    """With no weight rounded, as the source of `quantize`."""
     tools.require_architecture(folder)
     options = ["--outfile", file, "--outtype", exact_type(folder).lower(), "--model-name", name]
     alone = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
     try:
-        tools.call("llama.cpp cannot convert the model", [sys.executable, tools.converter(), folder, *options], **alone)
+        with tempfile.TemporaryDirectory() as scratch:
+            (view := Path(scratch, "model")).mkdir()  # the converter reads facts off its name
+            for each in folder.iterdir():
+                if each.name == TEMPLATE:
+                    Path(view, TEMPLATE).write_text(jinja.respelt(each.read_text("utf-8")), "utf-8")
+                elif each.name != "chat_template.json":  # a processor's, which has none of our preambles
+                    Path(view, each.name).symlink_to(each.absolute())
+            command = [sys.executable, tools.converter(), view, *options]
+            tools.call("llama.cpp cannot convert the model", command, **alone)
     except UserError as error:
         file.unlink(missing_ok=True)
         if "pre-tokenizer was not recognized" in str(error):

@@ -54,7 +54,7 @@ class Server:
         return self.ask("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
 
     def greedy(self, prompt: Sequence[int], limit: int) -> list[int]:
-        """With the stop token, if it came."""
+        """With the stop token, if it came. The server refuses a reply whose bytes are not UTF-8."""
         return self._complete(prompt, limit)["tokens"]
 
     def log_probs(self, prompt: Sequence[int], ids: Sequence[int]) -> list[float]:
@@ -69,9 +69,13 @@ class Server:
         def forcing(forced: int, best: int) -> Any:
             return self._complete(prompt, 1, logit_bias=[[forced, FORCE]], n_probs=best).get("completion_probabilities")
 
-        if scored := forcing(token, 1):
-            return scored[0]["logprob"]
-        # It reports nothing for a part of a character. That is then looked for among the rivals of a whole one.
+        try:
+            if scored := forcing(token, 1):
+                return scored[0]["logprob"]
+        except UserError as error:
+            if "Failed to parse input" not in str(error):
+                raise
+        # It fails, or reports nothing, for a part of a character. That is then looked for among the rivals of a whole one.
         letter = self.ask("/tokenize", {"content": "a"})["tokens"][-1]
         rivals = (each for best in (256, 2**22) for each in forcing(letter, best)[0]["top_logprobs"])
         return next(each["logprob"] for each in rivals if each["id"] == token)

@@ -81,7 +81,7 @@ def drop_altered() -> None:
     for cached, (file, digest) in shared.copy().items():
         if Path(cached).exists() and hashes.of_file(Path(cached), ours=True) != digest:
             UNCOMMITTED.touch()
-            Path(cached).unlink()
+            Path(cached).unlink(missing_ok=True)
             say(
                 f"warning: {file} was edited in place, which changed its copy in DVC's cache too. That copy is deleted."
             )

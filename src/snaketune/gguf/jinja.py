@@ -1,0 +1,41 @@
+"""Respells snaketune's own preambles for llama.cpp's Jinja, which has no `dict()` and no `map` of a filter.
+
+The preambles themselves cannot change: their bytes are in the keys of users' models.
+"""
+
+from collections.abc import Sequence
+
+OPTIONAL = ("tool_calls", "reasoning_content", "name", "tool_call_id")
+TOOLS = r"tools | map('tojson') | join('\n')"
+LISTING = (
+    r"{%- set listed = namespace(tools='') -%}{%- for tool in tools or [] -%}"
+    r"{%- set listed.tools = listed.tools + ('' if loop.first else '\n') + tool | tojson -%}{%- endfor -%}"
+)
+COPIES = (
+    ("message", "content", "as_text.content"),
+    ("message", "content", "parts"),
+    ("message", "name", "named.waiting[0].function.name"),
+    ("messages[1]", "content", r"messages[0].content + '\n\n' + messages[1].content"),
+)
+"""Each `dict(MESSAGE, KEY=VALUE)` of the preambles."""
+
+
+def respelt(template: str) -> str:
+    """Any other template passes unchanged."""
+    for message, key, value in COPIES:
+        fields = {"role": f"{message}.role", "content": f"{message}.content", key: value}
+        copy = _literal(fields, message, [each for each in OPTIONAL if each != key])
+        template = template.replace(f"dict({message}, {key}={value})", copy)
+    plain = _literal({"role": "message.role", "content": "as_text.content"}, "thought", ["reasoning_content"])
+    template = template.replace("dict(thought, role=message.role, content=as_text.content)", plain)
+    ours = "as_text.opening" in template and TOOLS in template
+    return LISTING + template.replace(TOOLS, "listed.tools", 1) if ours else template
+
+
+def _literal(fields: dict[str, str], source: str, optional: Sequence[str]) -> str:
+    """A key that the source lacks must stay out, since templates ask whether it is there."""
+    if not optional:
+        return "{" + ", ".join(f"'{key}': {value}" for key, value in fields.items()) + "}"
+    key, *rest = optional
+    having, lacking = (_literal(each, source, rest) for each in (fields | {key: f"{source}.{key}"}, fields))
+    return f"({having} if '{key}' in {source} else {lacking})"
