@@ -21,6 +21,7 @@ from transformers.utils.chat_parsing import parse_response
 from workspaces import environment, model
 
 from snaketune.errors import UserError
+from snaketune.models import saving
 from snaketune.release import portable
 from snaketune.tokens import response_templates
 
@@ -45,6 +46,17 @@ def test_a_release_has_the_dtypes_and_defaults_of_its_base_and_both_spellings(wo
     reply = '<tool_call>\n{"name": "stock", "arguments": {"item": 2}}\n</tool_call><|im_end|>'
     parsed = AutoTokenizer.from_pretrained(RELEASE).parse_response(reply, prefix="<|im_start|>assistant\n")
     assert parsed["tool_calls"][0]["function"] == {"name": "stock", "arguments": {"item": 2}}
+
+
+def test_an_update_below_the_bases_precision_survives_the_cast(tmp_path):
+    tiny.model().bfloat16().save_pretrained(tmp_path)
+    moved = tiny.model().bfloat16().float()
+    weight, other = moved.lm_head.weight, moved.model.embed_tokens.weight
+    before, untouched = weight.detach().clone(), other.detach().bfloat16()
+    weight.data *= 1.001  # the nearest bf16 value is the old one
+    saving.cast(moved, torch.bfloat16, tmp_path)
+    assert (weight.float() / before).mean().item() == pytest.approx(1.001, abs=1e-4)
+    assert (weight.dtype, torch.equal(other, untouched)) == (torch.bfloat16, True)
 
 
 def test_what_overflows_in_the_dtype_that_ships_does_not_ship_in_it(workspace, capsys):
@@ -107,6 +119,13 @@ def differing(found):
     return {name: gap for name, gap in gaps.items() if not (isinstance(gap, float) and gap < 1e-3)}
 
 
+def with_published_tower(file):
+    """A new model of transformers 5 names it otherwise, and a release keeps its base's names."""
+    save_file(
+        {n.replace("vision_tower.", "vision_tower.vision_model."): t.clone() for n, t in load_file(file).items()}, file
+    )
+
+
 @pytest.mark.slow
 def test_releases_give_the_same_tokens_and_logits_under_transformers_4_57(workspace, under_4_57):
     models = {"smol": model({"max_steps": 1, "per_device_train_batch_size": 2}, base=llama.SMOL, lora={"r": 2})}
@@ -114,6 +133,7 @@ def test_releases_give_the_same_tokens_and_logits_under_transformers_4_57(worksp
         file = families.save(f"bases/{name}", name) / "config.json"
         file.write_text(file.read_text().replace('"rope_theta": 1', '"rope_theta": 3'))  # or a default would do
         models[name] = model({"max_steps": 1}, base=f"bases/{name}", lora={"r": 2})
+    with_published_tower(Path("bases/gemma3/model.safetensors"))
     workspace.build(models=models, releases={name: {"model": name} for name in models})
     found = {folder: each for folder, each in under_4_57(Path("results/releases").iterdir()).items() if each}
     known = {"smol", "qwen3", "qwen3-moe", "gemma3", "gpt-oss", "lfm2", "phi3", "phi4-mini", "bnb4"}

@@ -75,7 +75,7 @@ class Server:
         except UserError as error:
             if "Failed to parse input" not in str(error):
                 raise
-        # It fails, or reports nothing, for a part of a character. That is then looked for among the rivals of a whole one.
+        # It fails, or reports nothing, for a part of a character. That is looked for among a whole one's rivals.
         letter = self.ask("/tokenize", {"content": "a"})["tokens"][-1]
         rivals = (each for best in (256, 2**22) for each in forcing(letter, best)[0]["top_logprobs"])
         return next(each["logprob"] for each in rivals if each["id"] == token)

@@ -74,7 +74,7 @@ def _places(folder: Path) -> dict[str, Path]:
 
 def _floats(folder: Path) -> dict[str, tuple[int, torch.dtype]]:
     """The size and type of each tensor that is neither quantized nor whole numbers."""
-    found = {}
+    found: dict[str, tuple[int, Any]] = {}
     for file in sorted(set(_places(folder).values())):
         if file.suffix == ".bin":
             found |= {n: (t.numel(), t.dtype) for n, t in torch.load(file, "meta", weights_only=True).items()}
@@ -93,14 +93,27 @@ def dtype_of(folder: Path) -> torch.dtype:
 
 def cast(model: Any, dtype: torch.dtype, base: Path) -> None:
     """What a half-precision base keeps in fp32, such as a router's bias, stays so."""
-    rename, half = _renamer(model), dtype_of(base) != torch.float32
+    rename, half, draw = _renamer(model), dtype_of(base) != torch.float32, torch.Generator().manual_seed(0)
     exact = {rename(name) for name, (_, own) in _floats(base).items() if half and own == torch.float32}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point() and name not in exact:
-            tensor.data = tensor.data.to(dtype)
+        if tensor.is_floating_point() and name not in exact and tensor.dtype != dtype:
+            by_chance = half and dtype != torch.float32
+            tensor.data = _rounded(tensor.data, dtype, draw) if by_chance else tensor.data.to(dtype)
     for config in (model.config, *(getattr(model.config, name, None) for name in model.config.sub_configs)):
         if config is not None:
             config.dtype = dtype
+
+
+def _rounded(values: torch.Tensor, dtype: torch.dtype, draw: torch.Generator) -> torch.Tensor:
+    """Up or down by chance, and right on average. Nearest to a weight that moved a little is the base's own value."""
+    parts = []
+    for part in values.flatten().split(2**22):
+        near = part.to(dtype)
+        error = part - near
+        far = torch.nextafter(near, torch.full_like(near, torch.inf).copysign(error.to(dtype)))
+        chance = error / (far.float() - near.float())
+        parts.append(torch.where(torch.rand(len(part), generator=draw) < chance, far, near))
+    return torch.cat(parts).view(values.shape)
 
 
 def _read(file: Path, name: str) -> torch.Tensor:
