@@ -16,7 +16,7 @@ from snaketune.workflow import closing
 
 PACKAGE = Path(snaketune.__file__).parent
 PROJECT = Path(__file__).parents[1]
-WORKERS = ("data", "tokens", "models", "tasks", "training", "evaluation", "release", "report")
+WORKERS = ("data", "tokens", "models", "tasks", "training", "evaluation", "gguf", "release", "report")
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from snaketune.training import start
 
 MODES = {"full": {}, "lora": {"lora": {"r": 4}}, "qlora": {"lora": {"r": 4}, "quantize": "nf4"}}
 NF4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-STAGES = {"evals": {"e": {"data": "chat", "models": ["m"]}}, "releases": {"r": {"model": "m"}}}
+STAGES = {"evals": {"e": {"data": "chat", "models": ["m"]}}, "releases": {"r": {"model": "m", "dtype": "float32"}}}
 MODEL, RELEASE = Path("results/models/m"), Path("results/releases/r")
 FIRST = tiny.VOCABULARY
 SLOW = pytest.mark.slow
@@ -97,7 +97,7 @@ def test_a_child_keeps_its_parents_rows_and_adds_its_own(workspace, tagged_rows,
         "first": model(lora=parent, new_tokens=["<SAY>"]),
         "m": model({"learning_rate": 1e-6}, parent="first", lora=child, new_tokens=["<END>", "<ASK>"]),
     }
-    releases = STAGES["releases"] | {"first": {"model": "first"}}
+    releases = STAGES["releases"] | {"first": {"model": "first", "dtype": "float32"}}
     workspace.build(models=models, evals=STAGES["evals"], releases=releases)
     released, earlier = (
         assert_all_agree(workspace, "lora"),

@@ -20,7 +20,7 @@ from snaketune.models import adapters, loading
 from snaketune.training import start
 
 MODEL, RELEASE = Path("results/models/m"), Path("results/releases/r")
-STAGES = {"evals": {"e": {"data": "chat", "models": ["m"]}}, "releases": {"r": {"model": "m"}}}
+STAGES = {"evals": {"e": {"data": "chat", "models": ["m"]}}, "releases": {"r": {"model": "m", "dtype": "float32"}}}
 QUICK = {("qwen35", "full"), ("qwen35", "lora"), ("gemma3", "qlora"), ("mistral3", "lora"), ("gemma4", "full")}
 MODES = {"full": {}, "lora": {"lora": {"r": 4}}, "qlora": {"lora": {"r": 4}, "quantize": "nf4"}}
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

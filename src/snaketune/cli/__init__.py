@@ -12,7 +12,7 @@ from snaketune import terminal
 from snaketune.errors import UserError
 from snaketune.workflow.job import cause
 
-COMMANDS = ("init", "check", "show", "chat", "predict", "diff", "run", "submit", "gc", "doctor")
+COMMANDS = ("init", "check", "show", "chat", "predict", "serve", "diff", "run", "submit", "gc", "doctor", "install")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -30,7 +30,7 @@ def main(options: argparse.Namespace) -> None:
             found |= dict.fromkeys(sorted(cache.FOLDER.glob("[0-9a-f]*")), "cached replies")
         elif held := sum(file.stat().st_size for file in cache.FOLDER.glob("*/*")):
             print(f"The cache of replies holds {size(held)}, and stays unless you add --replies.")
-        sizes = [sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) for folder in found]
+        sizes = [sum(map(_freed, filter(Path.is_file, folder.rglob("*")))) for folder in found]
         if not found:
             print("Nothing to free.")
             return
@@ -41,6 +41,11 @@ def main(options: argparse.Namespace) -> None:
         for folder in found:
             discard(folder)
         print(f"Freed {size(sum(sizes))}.")
+
+
+def _freed(file: Path) -> int:
+    """Nothing, if DVC's cache or another result has the same bytes."""
+    return status.st_size if (status := file.stat()).st_nlink == 1 else 0
 
 
 def unused(plan: Plan) -> dict[Path, str]:

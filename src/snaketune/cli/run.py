@@ -52,6 +52,7 @@ def _plan_for_dvc(stages: dict[str, graph.Stage]) -> None:
             pins.commit_of(stage.ref)
     plan, made = workflow.plan(lenient=True), dvc_file.users_outputs()
     plan.require_files(lambda named: any(inputs.covers(named, Path(file)) for file in made))
+    dvc_cache.drop_altered()
     dvc_file.write_fingerprints(plan)
     before = dvc_file.order()
     if dvc_file.refresh(plan) and dvc_file.order() != before:
@@ -65,9 +66,10 @@ def _close_for_dvc() -> None:
             job.run(plan.config, stage, force=False)
     plan = workflow.plan()
     print(closing.summary(plan), file=terminal.current())
-    if dvc_cache.lacking([stage for stage in dvc_file.stored(plan) if plan.verdicts[stage.id].current]):
+    if dvc_cache.lacking(done := [stage for stage in dvc_file.stored(plan) if plan.verdicts[stage.id].current]):
         dvc_cache.UNCOMMITTED.touch()
         raise UserError("the results are whole, but DVC's cache lacks some. Free space there, and run `dvc commit`.")
+    dvc_cache.share(done)
     dvc_cache.UNCOMMITTED.unlink(missing_ok=True)
     try:
         closing.require_released(plan)

@@ -71,7 +71,7 @@ class Release(Section):
     adapter: bool = False
     """Export the LoRA adapter alone, not merged weights."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """Of the exported weights. Default: as they were trained and evaluated."""
+    """Of the exported weights. Default: the base's, or float32 if that would change the scores."""
     hub: Hub | None = None
     """Where to push it. Leave out for a local release only."""
     resources: Resources = Resources()

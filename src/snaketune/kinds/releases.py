@@ -13,6 +13,7 @@ from snaketune.stages.lineage import Lineage
 
 class Releases(Kind):
     verb, target, gated, listed, reported = "release", "releases", True, True, False
+    version = 2
     any_name = False  # its card holds the name
 
     def add(self, graph: Graph) -> None:

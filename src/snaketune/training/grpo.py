@@ -18,7 +18,7 @@ from snaketune.tokens import added
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import TokenRows, Tokens
-from snaketune.training import policy_loss, start
+from snaketune.training import policy_loss, start, vllm_weights
 from snaketune.training.rewarding import Rewards
 from snaketune.training.stepwise import Batch, Stepwise, padded
 
@@ -38,7 +38,11 @@ class Trainer(Stepwise, GRPOTrainer):
         # Without a KL term TRL makes no reference of its own, which after a resume would be the checkpoint.
         self.kl_weight, settings.beta = settings.beta, 0.0
         nothing, unused = Dataset.from_dict({"prompt": [""]}), [list] * len(settings.reward_weights)
+        if settings.use_vllm:
+            vllm_weights.require_rows(self.trainee.name, model, self.trainee.start)
         GRPOTrainer.__init__(self, model, unused, settings, train_dataset=nothing, processing_class=tokenizer)
+        if hasattr(self, "vllm_generation"):
+            vllm_weights.install(self.vllm_generation)
         encoder = Encoder(tokenizer, 2**31, reserved=added.reserved_by(self.trainee.start.folder))
         self.reader = Reader(encoder, self.trainee.stops)
         settings.beta, self.eos_token_ids = self.kl_weight, self.reader.stops

@@ -50,6 +50,8 @@ def for_trl(model: Lineage, work: Path, test_rows: int, **decided: Any) -> Any:
         ours["dataset_kwargs"] = {"skip_prepare_dataset": True}
     else:
         ours["per_device_train_batch_size"] = spec.batch
+    if train.get("use_vllm"):
+        ours["trust_remote_code"] = model.trusts_code
     defaults: dict[str, Any] = {"run_name": name, "ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
     if train.get("report_to") and "logging_steps" not in train:
         defaults["logging_steps"] = 1

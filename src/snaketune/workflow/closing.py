@@ -9,6 +9,7 @@ from snaketune.terminal import first_few
 
 
 def commit(plan: Plan) -> None:
+    dvc_cache.drop_altered()
     if dvc_file.in_use() and (dvc_file.refresh(plan) or dvc_cache.UNCOMMITTED.exists()):
         dvc_cache.UNCOMMITTED.touch()
         dvc_cache.commit(plan)
