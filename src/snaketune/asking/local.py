@@ -48,6 +48,14 @@ class Local(Door):
             self.share = suitability.shares_prefixes(self.model, sample)
         return self.model
 
+    @property
+    def place(self) -> str:
+        return str(hardware.for_evaluation())
+
+    @property
+    def parameters(self) -> int:
+        return inference.size(self.model)
+
     def prompt_of(self, question: Question) -> tuple[list[int], int]:
         if len(self.encoder.pieces.prompts) > PIECES:
             self.encoder.pieces.load((), ())

@@ -51,9 +51,7 @@ def main(options: argparse.Namespace) -> None:
         )
     trained_on = [config.datasets[config.origin(data)] for data in model.spec.data]
     for builder in dict.fromkeys(each.builder for each in trained_on if each.builder):
-        say(
-            f"warning: its training rows came from the builder {builder}, which does not run here. Give such prompts."
-        )
+        say(f"warning: its training rows came from the builder {builder}, which does not run here. Give such prompts.")
     dataset = _dataset(model, options)
     files = sources.every_file(dataset)
     if out.resolve() in [file.path.resolve() for file in files]:

@@ -136,7 +136,7 @@ def _folder(options: argparse.Namespace, scratch: Path) -> Served:
     plan, name = workflow.plan(options.configfile, lenient=True), options.model.rstrip("/").removeprefix("results/")
     if not name.startswith("releases/"):
         model = _writing(current_model(plan, name))
-        from snaketune.evaluation.run import tokenizer_for
+        from snaketune.asking.local import tokenizer_for
         from snaketune.release import served
 
         (scratch / name).mkdir()

@@ -181,6 +181,12 @@ class _Check:
                     yield (*key, "eval"), f"'{reader.eval}' does not score '{model}'. Add it to that eval's `models`."
         for index, gate in enumerate(release.require):
             yield from self._gate((*at, "require", index), gate, release.model)
+        if release.gguf and any(map(config.is_reward_model, release.model)):
+            yield (*at, "gguf"), "llama.cpp cannot score a reward model. Remove this."
+        for gate in release.require if release.gguf else ():
+            if gate.eval in config.evals and config.evals[gate.eval].benchmarks:
+                fix = "Give the files a release of their own"
+                yield (*at, "gguf"), f"a file must pass every gate, and llama.cpp cannot run '{gate.eval}'. {fix}."
         others = [other for other, entry in config.releases.items() if entry.hub and release.hub and other < name]
         for other in others:
             if release.hub and getattr(config.releases[other].hub, "repo", "").lower() == release.hub.repo.lower():

@@ -7,8 +7,14 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from snaketune.config.resources import Resources
 from snaketune.config.section import Names, Number, Section, listed, reject
+from snaketune.errors import nearest
 
 REPO_PART = r"(?!.*(--|\.\.))\w([\w.-]{0,94}\w)?"
+GGUF_TYPES = (
+    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
+    *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "Q2_K"),
+)
+"""Those that need no importance matrix."""
 
 
 class Gate(Section):
@@ -72,6 +78,8 @@ class Release(Section):
     """Export the LoRA adapter alone, not merged weights."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """Of the exported weights. Default: the base's, or float32 if that would change the scores."""
+    gguf: Names = []
+    """Types of GGUF file, such as `Q8_0` and `Q4_K_M`. Each is scored under llama.cpp, and gated by itself."""
     hub: Hub | None = None
     """Where to push it. Leave out for a local release only."""
     resources: Resources = Resources()
@@ -82,8 +90,18 @@ class Release(Section):
     def _repo_alone(cls, hub: Any) -> Any:
         return {"repo": hub} if isinstance(hub, str) else hub
 
+    @field_validator("gguf")
+    @classmethod
+    def _known_types(cls, given: list[str]) -> list[str]:
+        kinds = [kind.strip().upper() for kind in given]
+        unknown = [(at, kind) for at, kind in enumerate(kinds) if kind not in GGUF_TYPES]
+        reject([((at,), f"'{kind}' is no type of GGUF file. {nearest(kind, GGUF_TYPES)}") for at, kind in unknown])
+        return list(dict.fromkeys(kinds))
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.adapter and self.gguf:
+            reject([(("gguf",), "holds merged weights, and `adapter: true` has none. Make it a release of its own.")])
         if len(self.model) > 1 and not self.best:
             reject([(("model",), f"names {len(self.model)} models. Name one, or add `best: {{eval: E, metric: M}}`.")])
         if self.adapter and self.dtype:

@@ -45,9 +45,16 @@ def compare_with_start(cases: list[Case], earlier: Iterable[float | None] | None
             made.margin_before = made.margin if before is None else before
 
 
+def _summed(model: Any, sequences: list[Tokens], share: bool, advance: Callable[[int], None]) -> np.ndarray:
+    """A model that is no torch module scores for itself."""
+    if hasattr(model, "summed_log_probs"):
+        return model.summed_log_probs(sequences, advance)
+    return scoring.summed_log_probs(model, sequences, share, advance)
+
+
 def losses(model: Any, cases: list[Case], share: bool) -> None:
     sequences = [sequence for case in cases for sequence in case.sequences]
-    sums = iter(scoring.summed_log_probs(model, sequences, share, Progress("loss", len(sequences)).advance))
+    sums = iter(_summed(model, sequences, share, Progress("loss", len(sequences)).advance))
     for case in cases:
         case.prediction.tokens = sum(int(np.count_nonzero(sequence.trained)) for sequence in case.sequences)
         case.prediction.loss = -float(sum(next(sums) for _ in case.sequences)) / case.prediction.tokens
@@ -55,9 +62,9 @@ def losses(model: Any, cases: list[Case], share: bool) -> None:
 
 def margins(model: Any, cases: list[Case], share: bool) -> None:
     sequences = [sequence for case in cases for sequence, _ in case.sides]
-    if loading.is_reward_model(model):
+    if not hasattr(model, "summed_log_probs") and loading.is_reward_model(model):
         sequences = [after_last(sequence.ids) for sequence in sequences]
-    sums = iter(scoring.summed_log_probs(model, sequences, share, Progress("pairs", len(sequences)).advance))
+    sums = iter(_summed(model, sequences, share, Progress("pairs", len(sequences)).advance))
     for case in cases:
         case.prediction.margin = float(sum(sign * next(sums) for _, sign in case.sides))
 
@@ -96,5 +103,5 @@ def labels(model: Any, cases: list[Case], share: bool, choices: dict[str, list[i
 def label_scores(model: Any, prompts: list[list[int]], share: bool, labels: list[list[int]]) -> np.ndarray:
     """A line for each prompt, with the log-probability of each label after it."""
     sequences = [Tokens.joined(prompt, ids) for prompt in prompts for ids in labels]
-    sums = scoring.summed_log_probs(model, sequences, share, Progress("labels", len(sequences), as_share=True).advance)
+    sums = _summed(model, sequences, share, Progress("labels", len(sequences), as_share=True).advance)
     return sums.reshape(len(prompts), -1)

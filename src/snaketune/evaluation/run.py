@@ -26,7 +26,7 @@ from snaketune.evaluation import (
     turns,
 )
 from snaketune.evaluation.setup import Evaluation
-from snaketune.models import hardware, inference, loading
+from snaketune.models import loading
 from snaketune.stages.files import read_json, write_json
 from snaketune.tasks.metric import Prediction
 from snaketune.terminal import count, say
@@ -117,14 +117,16 @@ def _predicted(given: Evaluation, asked: list[turns.Turn], out: Path) -> tuple[l
         given.model.is_reward_model,
         bool(given.dataset and given.dataset.skip_bad_rows),
     )
-    door = Local(given.model, bool(given.baseline), read_json(given.rows / "summary.json")["features"][spec.split])
+    features = read_json(given.rows / "summary.json")["features"][spec.split]
+    door: Local = (given.door or Local)(given.model, bool(given.baseline), features)
     encoder, parameters = door.encoder, 0
     prepared = cases.of_turns(asked, encoder, may_skip, judges, out)
     # A reward model's start has no score layer yet, and so prefers neither reply.
     if (sample := cases.sample(prepared)) and judges == door.weights.reward_model:
         noun = "turn" if any(turn.number for turn in asked) else "row"
-        say(f"scoring {count(len(asked), noun)} on {hardware.for_evaluation()}")
-        parameters, every = inference.size(door.load(sample)), turns.of(placed_rows(given.rows, spec.split), spec)
+        say(f"scoring {count(len(asked), noun)} on {door.place}")
+        door.load(sample)
+        parameters, every = door.parameters, turns.of(placed_rows(given.rows, spec.split), spec)
         predict.measure(
             door.model, prepared, door.share, partial(cases.labels, every, encoder, may_skip, predict.MAX_LABELS)
         )

@@ -5,17 +5,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from snaketune.config.releases import GGUF_TYPES as TYPES
 from snaketune.errors import UserError, nearest
 from snaketune.gguf import jinja, tools
 from snaketune.stages.files import read_json
 from snaketune.tokens.rendering import QUESTION
 from snaketune.tokens.turns import Turns
 
-TYPES = (
-    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
-    *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "Q2_K"),
-)
-"""Those that need no importance matrix."""
 TEMPLATE = "chat_template.jinja"
 
 

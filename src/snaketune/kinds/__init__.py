@@ -10,6 +10,7 @@ NAMES = (
     "evals",
     "cascades",
     "comparisons",
+    "gguf",
     "gates",
     "releases",
     "report",

@@ -7,11 +7,14 @@ from typing import Any
 
 from snaketune.config import Config
 from snaketune.config.releases import Release
+from snaketune.evaluation.results import shown
+from snaketune.gguf import verdicts
 from snaketune.kinds import releases
 from snaketune.stages import gates, stamps
 from snaketune.stages.files import RESULTS, read_json, write_json
 from snaketune.stages.graph import Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
+from snaketune.terminal import size, table
 
 
 class Gates(Kind):
@@ -20,7 +23,7 @@ class Gates(Kind):
 
     def add(self, graph: Graph) -> None:
         if names := graph.config.releases:
-            graph.add("gates", "", [need for name in names for need in releases.scores_for(graph.config, name)])
+            graph.add("gates", "", [need for name in names for need in releases.results_for(graph.config, name)])
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         for need in stage.needs:
@@ -40,7 +43,25 @@ class Gates(Kind):
 
     def summary(self, stages: list[Stage]) -> list[str]:
         found = read_json(stages[0].result).items()
-        return [f"warning: releases/{name}: {warning}" for name, each in found for warning in each["warnings"]]
+        files = [
+            [
+                name,
+                kind,
+                "released" if each["passed"] else "withheld",
+                size(each["bytes"]),
+                str(each["tokens_per_second"] or ""),
+            ]
+            + [", ".join(f"{gate['metric']} {shown(gate['value'])}" for gate in each["gates"] if "of" not in gate)]
+            for name, release in found
+            for kind, each in release.get("gguf", {}).items()
+            if "bytes" in each
+        ]
+        lines = (
+            ["", table([["Release", "GGUF", "Result", "Size", "Tokens/s", "Gated scores"], *files]), ""]
+            if files
+            else []
+        )
+        return lines + [f"warning: releases/{name}: {warning}" for name, each in found for warning in each["warnings"]]
 
 
 KIND = Gates()
@@ -49,12 +70,13 @@ KIND = Gates()
 def _verdicts(specs: dict[str, Release]) -> dict[str, Any]:
     found = {}
     for name, release in specs.items():
-        figures = [finding.figures for finding in gates.findings(release)]
+        figures, files = [finding.figures for finding in gates.findings(release)], verdicts.of(name, release)
         found[name] = {
             "passed": all(each["passed"] for each in figures),
             "model": gates.chosen(release),
             "gates": figures,
-            "warnings": list(gates.cautions(release)),
+            **({"gguf": {each.kind: verdicts.as_json(each) for each in files}} if files else {}),
+            "warnings": [*gates.cautions(release), *verdicts.warnings(files)],
         }
     return found
 

@@ -19,7 +19,7 @@ class Releases(Kind):
     def add(self, graph: Graph) -> None:
         for name, release in graph.config.releases.items():
             needs = [need for model in release.model for need in models.to_load(graph, model)]
-            graph.add("releases", name, needs + scores_for(graph.config, name), release.resources)
+            graph.add("releases", name, needs + results_for(graph.config, name), release.resources)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         release = keys.config.releases[stage.name]
@@ -30,7 +30,7 @@ class Releases(Kind):
                 keys.made(found, f"{model}'s scores on {name}", f"evals/{name}/{model}", "[ms]*.json")
                 if release.best and keys.has(f"evals/{name}/{model}", "validation/*"):
                     keys.made(found, f"{model}'s validation scores on {name}", f"evals/{name}/{model}", "validation/*")
-        for need in comparisons.of(keys.config, stage.name):
+        for need in (*comparisons.of(keys.config, stage.name), *_files(keys.config, stage.name)):
             keys.made(found, need, need)
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
@@ -58,6 +58,14 @@ def scores_for(config: Config, name: str) -> list[str]:
     evaluated = [f"evals/{each}/{model}" for model in config.releases[name].model for each in config.evals_of(model)]
     paired = comparisons.of(config, name)
     return evaluated + [need.replace("comparisons", "evals", 1) for need in paired] + paired
+
+
+def results_for(config: Config, name: str) -> list[str]:
+    return scores_for(config, name) + _files(config, name)
+
+
+def _files(config: Config, name: str) -> list[str]:
+    return [f"gguf/{name}/{kind}" for kind in config.releases[name].gguf]
 
 
 def subject(config: Config, name: str, chosen: str) -> Subject:

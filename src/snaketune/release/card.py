@@ -14,6 +14,7 @@ from snaketune.config.hub import hub_model
 from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
 from snaketune.evaluation import results
+from snaketune.gguf import verdicts
 from snaketune.stages import gates, pins, reasons, stamps
 from snaketune.stages.files import read_json
 from snaketune.stages.graph import Stage
@@ -51,18 +52,27 @@ def text(release: Subject) -> str:
             _table(results.HEADINGS, (list(map(_without_folders, row)) for row in results.score_rows(evaluated)))
         )
         parts.append("Before is the model that this one started from. The change is paired, row by row.")
+        parts += [_escaped(line) for line in results.judge_lines(evaluated)]
         parts += [f"Warning: {_escaped(FOLDERS.sub('', warning))}." for warning in results.warnings(evaluated)]
     else:
         parts.append("This model was not evaluated.")
     parts.append("## Gates")
     if best := release.spec.best:
         among = len(release.spec.model)
-        parts.append(f"It is the best of {among} models on `{best.eval}`, so its scores there are a little flattering.")
+        fair = gates.chosen_on_validation_rows(release.spec)
+        how = ", chosen by the validation rows" if fair else ", so its scores there are a little flattering"
+        parts.append(f"It is the best of {among} models on `{best.eval}`{how}.")
     if checks := gates.checks(release.spec):
         rows = ([_without_folders(check.metric), check.value, check.threshold, "passed"] for check in checks)
         parts.append(_table(["Metric", "Value", "Must be", "Result"], rows))
     else:
         parts.append("This release has no gate: nothing was required of its scores.")
+    if files := verdicts.table(verdicts.of(release.name, release.spec)):
+        parts += ["## GGUF", _table([_escaped(_without_folders(each)) for each in files[0]], files[1:])]
+        parts.append(
+            "Each file was scored under llama.cpp, and is here only if it passed the gates itself. The speed is of one "
+            "reply at a time, on the machine that made the file."
+        )
     return "\n\n".join(parts) + "\n"
 
 
@@ -85,7 +95,7 @@ def _metadata(release: Subject) -> dict[str, Any]:
     found: dict[str, Any] = {
         "library_name": "peft" if release.spec.adapter else "transformers",
         "pipeline_tag": task,
-        "tags": ["snaketune", *methods],
+        "tags": ["snaketune", *methods, *["gguf"] * bool(release.spec.gguf)],
         "base_model": ref and ref.repo,
         "datasets": sorted({source.repo for dataset in release.datasets.values() for source in dataset.hub_refs}),
         "model-index": scores and [{"name": release.name, "results": scores}],
@@ -106,6 +116,8 @@ def _data(name: str, dataset: Dataset, folder: Path) -> list[str]:
     summary = read_json(folder / "summary.json")
     on_hub = dict.fromkeys(f"{ref.repo} at {pins.commit_of(ref)[:12]}" for ref in dataset.hub_refs)
     source = ", ".join(on_hub) or ("an environment" if dataset.environment else "local files")
+    if generate := dataset.generate:
+        source = f"written by the model {generate.model}, for the prompts of {generate.prompts}"
     return [name, source, f"{summary['train']:,}", f"{summary['test']:,}"]
 
 

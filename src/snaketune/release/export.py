@@ -10,6 +10,7 @@ import torch
 from snaketune import compat
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.errors import UserError
+from snaketune.gguf import modelfile, verdicts
 from snaketune.models import adapters, hardware, loading, saving
 from snaketune.release import card, folder, scores, screening
 from snaketune.release.scores import CHECKED_TOKENS as CHECKED_TOKENS
@@ -19,6 +20,7 @@ from snaketune.stages import links, stamps
 from snaketune.stages.files import discard, read_json, write_text
 from snaketune.stages.keys import NOT_WEIGHTS
 from snaketune.terminal import say
+from snaketune.tokens import templates
 
 TENSORS = re.compile(r"model.*\.safetensors(\.index\.json)?|config\.json")
 NOT_LORA = ("trainable_token_indices", "modules_to_save")
@@ -26,6 +28,21 @@ NOT_LORA = ("trainable_token_indices", "modules_to_save")
 
 @compat.or_by_name
 def export(subject: card.Subject, out: Path) -> None:
+    dtype, notes = weights_of(subject, out)
+    if passed := [each for each in verdicts.of(subject.name, subject.spec) if not each.failed]:
+        for each in passed:
+            links.copy(each.result / verdicts.FILE, out / each.name)
+        tokenizer = templates.load_tokenizer(out, subject.model.trusts_code)
+        write_text(out / "Modelfile", modelfile.text(passed[0].name, tokenizer, read_json(out / folder.GENERATION)))
+    write_text(out / "README.md", "\n".join([card.text(subject), *(f"## Serving\n\n{note}\n" for note in notes)]))
+    screening.screen(subject.name, out, pushed=subject.spec.hub is not None)
+    say(f"exported {subject.model.name} in {_spelt(dtype)}, and reloaded it to the same scores")
+    for note in notes:
+        say(f"warning: {note}")
+
+
+def weights_of(subject: card.Subject, out: Path) -> tuple[torch.dtype, list[str]]:
+    """Writes and checks all that transformers loads. Returns its dtype, and what a user of it must know."""
     name, release, model = subject.name, subject.spec, subject.model
     weights, base, rows = loading.trained_weights(model), loading.base_weights(model), scores.sample(model.tokens)
     if release.adapter and not weights.adapter:
@@ -63,11 +80,7 @@ def export(subject: card.Subject, out: Path) -> None:
         gap = excess(dtype := torch.float32)
     if gap:
         raise _differs(name, gap, "Set `dtype: float32`" if dtype != torch.float32 else f"Use {model.folder} as it is")
-    write_text(out / "README.md", "\n".join([card.text(subject), *(f"## Serving\n\n{note}\n" for note in notes)]))
-    screening.screen(name, out, pushed=release.hub is not None)
-    say(f"exported {model.name} in {_spelt(dtype)}, and reloaded it to the same scores")
-    for note in notes:
-        say(f"warning: {note}")
+    return dtype, notes
 
 
 def copy_files(result: Path, out: Path, with_weights: bool) -> None:

@@ -23,8 +23,8 @@ def screen(name: str, folder: Path, pushed: bool) -> None:
     if pushed:
         secrets |= {"this workspace's path": f"{Path.cwd()}/", "a path in your Hub cache": str(constants.HF_HUB_CACHE)}
     for file in (file for file in files_under(folder) if file.name != stamps.NAME):
-        text = file.read_bytes() if file.suffix in TEXT_FILES else b""
+        text = file.read_bytes() if file.suffix in TEXT_FILES or file.name == "Modelfile" else b""
         if found := next((what for what, words in secrets.items() if len(words) > 12 and words.encode() in text), None):
             raise UserError(f"releases.{name}: {file.name} holds {found}. Remove it from the base or the template.")
-        if file.suffix not in (*TEXT_FILES, ".safetensors", ".model"):
+        if file.suffix not in (*TEXT_FILES, ".safetensors", ".model", ".gguf") and file.name != "Modelfile":
             raise UserError(f"releases.{name}: {file.name} is neither text nor safetensors, so it is not released.")

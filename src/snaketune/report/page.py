@@ -11,6 +11,7 @@ from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
 from snaketune.data import prepare as datasets
 from snaketune.data.rows import read_rows
+from snaketune.gguf import verdicts
 from snaketune.report import charts, comparisons
 from snaketune.stages import gates, reasons, stamps
 from snaketune.stages.files import read_json
@@ -41,7 +42,8 @@ def render(shown: Contents, key: str) -> str:
     }
     releases = {
         name: {"model": gates.chosen(release), "checks": gates.checks(release), "spec": release}
-        | {"warnings": list(gates.cautions(release)), "validated": gates.chosen_on_validation_rows(release)}
+        | {"validated": gates.chosen_on_validation_rows(release), "files": verdicts.table(verdicts.of(name, release))}
+        | {"warnings": [*gates.cautions(release), *verdicts.warnings(verdicts.of(name, release))]}
         for name, release in shown.releases.items()
     }
     environment = Environment(

@@ -1,0 +1,82 @@
+"""Makes one type of GGUF file for a release, and scores it. It is not made for a model that fails a gate."""
+
+from functools import partial
+from pathlib import Path
+
+from snaketune.config import Config
+from snaketune.errors import UserError
+from snaketune.gguf import tools, verdicts
+from snaketune.kinds import baselines, models, releases
+from snaketune.stages import gates, pins, stamps
+from snaketune.stages.files import RESULTS, write_json
+from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.keys import Identity, Keys
+from snaketune.terminal import say
+
+
+class Gguf(Kind):
+    verb, target, any_name = "quantize", "releases", False  # the file holds the release's name
+
+    def add(self, graph: Graph) -> None:
+        for name, release in graph.config.releases.items():
+            if release.gguf:
+                needs = [need for model in release.model for need in models.to_load(graph, model)]
+                scored = releases.scores_for(graph.config, name)
+                earlier = [need for each in scored for need in graph.stages[each].needs]
+                for kind in release.gguf:
+                    graph.add("gguf", f"{name}/{kind}", [*needs, *scored, *earlier], release.resources)
+
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        name, _, kind = stage.name.partition("/")
+        release, scored = keys.config.releases[name], releases.scores_for(keys.config, name)
+        found.settings = {"type": kind, "release": name} | release.changed("dtype")
+        # The gates decide whether it is made, and of which model. A result that is about to return cannot be read yet.
+        found.unknown += [
+            need for need in scored if not keys.stamps(need) or stamps.read(RESULTS / need) != keys.stamps(need)
+        ]
+        if found.unknown:
+            return
+        if gates.failed(release):
+            found.settings["withheld"] = True
+            return
+        models.weights(keys, found, "the model", model := gates.chosen(release))
+        for evaluation in _evaluations(keys.config, model):
+            found.earlier[f"the eval {evaluation}"] = (keys.stamps(f"evals/{evaluation}/{model}") or {})["key"]
+        for gate in (gate for gate in release.require if gate.against):
+            keys.made(
+                found, f"the rival {gate.eval}/{gate.against}", f"evals/{gate.eval}/{gate.against}", "predictions.jsonl"
+            )
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        name, _, kind = stage.name.partition("/")
+        if gates.failed(config.releases[name]):
+            return _nothing
+        from snaketune.gguf import trial
+
+        subject = releases.subject(config, name, gates.chosen(config.releases[name]))
+        wanted = _evaluations(config, subject.model.name)
+        scored = [each for each in subject.evaluated if each.evaluation in wanted]
+        setups = [baselines.setup(config, each.evaluation, each.model, each.baseline) for each in scored]
+        return partial(trial.make, trial.Setup(subject, kind, setups))
+
+    def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
+        name = stage.name.partition("/")[0]
+        try:
+            tools.require()
+            for base in dict.fromkeys(map(config.base_of, config.releases[name].model)):
+                tools.require_architecture(pins.base_folder(base, weights=False))
+        except UserError as error:
+            raise UserError(f"releases.{name}.gguf: {error}") from None
+
+
+KIND = Gguf()
+
+
+def _evaluations(config: Config, model: str) -> list[str]:
+    """The harness cannot drive llama.cpp, and no choice is left for validation rows."""
+    return [name for name in config.evals_of(model) if config.evals[name].data and config.evals[name].split == "test"]
+
+
+def _nothing(out: Path) -> None:
+    say("not made, since the model fails a gate")
+    write_json(out / verdicts.FACTS, {})

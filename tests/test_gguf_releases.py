@@ -1,0 +1,124 @@
+"""Each GGUF file is scored by llama.cpp, and goes out only if it passes the gates itself."""
+
+import json
+from pathlib import Path
+
+import llama
+import pytest
+import tiny
+from llama import llama_cpp, serving  # noqa: F401
+from workspaces import model
+
+from snaketune import workflow
+from snaketune.cli import main
+from snaketune.data.rows import read_rows
+from snaketune.errors import UserError
+from snaketune.gguf import tools
+from snaketune.workflow import closing
+
+EVALS = {"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_tokens": 6}}
+
+
+@pytest.mark.slow
+def test_a_type_that_is_too_coarse_is_withheld_and_the_others_go_out(workspace, llama_cpp, local_hub):  # noqa: F811
+    llama.save_base("smol")
+    words = [(f"{n} {word}", f"{word} and {word}") for n in range(12) for word in tiny.WORDS[:3]]
+    tiny.write_rows(Path("chat.jsonl"), [{"prompt": asked, "completion": said} for asked, said in words])
+    release = {"model": "m", "gguf": ["q8_0", "Q4_0"], "hub": "me/m"}
+    workspace.build(
+        models={"m": model({"max_steps": 60, "learning_rate": 0.004}, base="smol")},
+        evals=EVALS,
+        releases={"r": release},
+    )
+    own, fine, coarse = (
+        workspace.read(f"{each}/metrics.json") for each in ("evals/e/m", "gguf/r/Q8_0/evals/e", "gguf/r/Q4_0/evals/e")
+    )
+    assert fine["exact_match"]["value"] == own["exact_match"]["value"] > 0
+    gaps = [each["loss"]["value"] - own["loss"]["value"] for each in (fine, coarse)]
+    assert 0 < abs(gaps[0]) < min(0.02, abs(gaps[1]))
+    assert {file.name for file in Path("results/releases/r").glob("*.gguf")} == {"r-Q8_0.gguf", "r-Q4_0.gguf"}
+
+    between = own["loss"]["value"] + gaps[1] - (gaps[1] - gaps[0]) / 10
+    release["require"] = [{"eval": "e", "metric": "loss", "max" if gaps[1] > 0 else "min": between}]
+    assert workspace.build() == ["gates", "releases/r", "report", "pushes/r"]
+    verdict = workspace.read("gates.json")["r"]
+    assert (verdict["passed"], {kind: each["passed"] for kind, each in verdict["gguf"].items()}) == (
+        True,
+        {"Q8_0": True, "Q4_0": False},
+    )
+    assert [file.name for file in Path("results/releases/r").glob("*.gguf")] == ["r-Q8_0.gguf"]
+    from huggingface_hub import HfApi
+
+    assert {name for name in HfApi().list_repo_files("me/m") if "gguf" in name or "Modelfile" in name} == {
+        "r-Q8_0.gguf",
+        "Modelfile",
+    }
+    assert Path("results/releases/r/Modelfile").read_text().startswith("FROM ./r-Q8_0.gguf\n")
+    assert "| Q4_0 | withheld |" in Path("results/releases/r/README.md").read_text()
+    for text in (closing.summary(workflow.plan()), Path("results/report.html").read_text()):
+        assert "r-Q4_0.gguf is withheld: e: loss is" in text
+    scored = next(read_rows(Path("results/gguf/r/Q8_0/evals/e/predictions.jsonl")))
+    with serving(workspace, "results/releases/r/r-Q8_0.gguf") as (client, _):
+        answer = client.chat.completions.create(model="r-Q8_0", messages=scored["prompt"], temperature=0, max_tokens=6)
+    assert answer.choices[0].message.content == scored["reply"]
+
+    release["require"] = [{"eval": "e", "metric": "loss", "max": 0}]
+    workspace.build()
+    assert (
+        not list(Path("results/gguf").rglob("*.gguf"))
+        and not workspace.read("gates.json")["r"]["gguf"]["Q8_0"]["passed"]
+    )
+
+
+@pytest.mark.slow
+def test_one_config_runs_against_a_real_server(workspace, llama_cpp):  # noqa: F811
+    tiny.write_rows(Path("chat.jsonl"), [{"prompt": f"Name one {word}.", "completion": word} for word in tiny.WORDS])
+    workspace.write(models={"smol": {"base": llama.SMOL}})
+    with serving(workspace, "smol", "--server", "llama.cpp", "--options=--ctx-size 2048 --parallel 2") as (client, _):
+        generate = {
+            "model": "api",
+            "prompts": "chat",
+            "samples": 2,
+            "max_new_tokens": 48,
+            "limit": 4,
+            "scores": ["length"],
+        }
+        workspace.config["datasets"]["made"] = {"generate": generate}
+        spec = {"data": "chat", "metrics": ["stop_rate"], "max_new_tokens": 48}
+        api = {"endpoint": {"url": str(client.base_url), "model": "smol", "concurrency": 2}}
+        workspace.write(models={"api": api, "smol": {"base": llama.SMOL}}, evals={"e": spec})
+        said = workspace.snakemake()
+    assert "asked api 8 times" in said
+    samples = list(read_rows(Path("results/datasets/made/samples.jsonl")))
+    assert len({each["reply"]["content"] for each in samples}) > 4
+    assert sum("fault" not in each for each in samples) >= workspace.read("datasets/made/summary.json")["train"] > 0
+    remote, local = (
+        [row["reply"][:30] for row in read_rows(Path(f"results/evals/e/{name}/predictions.jsonl"))]
+        for name in ("api", "smol")
+    )
+    assert remote == local != []
+
+
+def test_check_says_early_that_llama_cpp_is_missing(workspace, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv(tools.VARIABLE, str(tmp_path))
+    workspace.write(models={"m": model()}, releases={"r": {"model": "m", "gguf": "Q8_0"}})
+    assert main(["check", "--json"]) == 1
+    assert "releases.r.gguf: llama.cpp's" in json.loads(capsys.readouterr().out)["errors"]["before training"]
+
+
+@pytest.mark.parametrize(
+    ("release", "message"),
+    [
+        ({"gguf": ["Q4KM"]}, "Did you mean 'Q4_K_M'"),
+        ({"gguf": ["Q8_0"], "adapter": True}, "a release of its own"),
+        ({"gguf": ["Q8_0"], "require": {"eval": "b", "metric": "arc_easy/acc", "min": 0}}, "llama.cpp cannot run 'b'"),
+    ],
+)
+def test_a_file_that_could_not_be_scored_is_refused(workspace, release, message):
+    workspace.write(
+        models={"m": model(lora={})},
+        evals={"b": {"benchmarks": ["arc_easy"]}},
+        releases={"r": {"model": "m"} | release},
+    )
+    with pytest.raises(UserError, match=message):
+        workflow.plan()
