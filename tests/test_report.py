@@ -24,24 +24,36 @@ HOSTILE = "</td></table><script>document.title='x'</script><img src=x onerror=al
 # A page beside the report, since the report itself allows no script.
 INSPECTOR = """<iframe src="report.html" width="{width}" height="800" onload="
 const page = this.contentDocument, all = name => [...page.querySelectorAll(name)];
+all('details').forEach(e => e.open = true);
+const shown = () => [...new Set(all('.rows tr[class]').filter(e => e.offsetHeight).map(e => e.className))];
+const unfiltered = shown(), overflow = page.documentElement.scrollWidth - page.documentElement.clientWidth;
+all('.only[value=better]').forEach(e => e.click());
+all('details').filter(e => !e.querySelector('.only:checked')).forEach(e => e.remove());
 document.body.textContent = JSON.stringify({{
+  unfiltered, filtered: shown(), overflow,
   title: page.title, foreign: all('script, img, link, [src]').length, texts: all('.texts td').map(e => e.textContent),
   drawn: all('figure path[style*=&quot;#2a7fb8&quot;], g > rect').map(e => e.getBBox().width),
-  headings: all('h2').map(e => e.textContent),
-  overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth }})"></iframe>"""
+  headings: all('h2').map(e => e.textContent) }})"></iframe>"""
 
 
 def test_in_chromium_the_page_stands_alone_fits_a_phone_and_text_stays_text(workspace, tmp_path):
     if not shutil.which("chromium"):
         pytest.skip("chromium is not installed")
-    tiny.write_rows(Path("chat.jsonl"), [{"prompt": f"{HOSTILE} {n}", "completion": "yes"} for n in range(30)])
+    tiny.write_rows(
+        Path("chat.jsonl"), [{"prompt": f"{HOSTILE} {n}", "completion": "yes" if n % 4 else HOSTILE} for n in range(30)]
+    )
     workspace.build(
         models={"good": model({"max_steps": 20}), "weak": model()},
         evals={"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_tokens": 3}},
-        releases={"r": {"model": "good", "require": [{"eval": "e", "metric": "exact_match", "min": 0.5}]}},
+        releases={"r": {"model": "good", "require": [{"eval": "e", "metric": "exact_match", "min": 0.1}]}},
     )
     shutil.copy("results/report.html", tmp_path)
-    (tmp_path / "look.html").write_text(INSPECTOR.format(width=400))
+    for width in (400, 1300):
+        look(tmp_path, width)
+
+
+def look(tmp_path, width):
+    (tmp_path / "look.html").write_text(INSPECTOR.format(width=width))
     flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--allow-file-access-from-files"]
     command = [
         "chromium",
@@ -54,7 +66,8 @@ def test_in_chromium_the_page_stands_alone_fits_a_phone_and_text_stays_text(work
     seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
     assert (seen["title"], seen["foreign"], seen["overflow"]) == ("snaketune report", 0, 0)
     assert seen["headings"] == ["Releases", "Evaluations", "Models", "Datasets", "Graph"]
-    assert "better" in seen["texts"]
+    assert ({"is-better", "is-same"} <= set(seen["unfiltered"]), seen["filtered"]) == (True, ["is-better"])
+    assert HOSTILE in seen["texts"]
     assert any(text.startswith(HOSTILE) for text in seen["texts"])
     assert sum(width > 100 for width in seen["drawn"]) >= 8  # two loss curves and six stages
 

@@ -67,7 +67,7 @@ def _rows(given: Setup) -> Iterator[Iterator[Row]]:
 
 
 def _context(given: Setup, door: Local) -> int:
-    """Room for the longest row and any reply to it. The model's whole context could take more memory than its weights."""
+    """Room for the longest row and any reply to it. The whole context could take more memory than the weights."""
     encodings = door.encoder.encode(row for rows in _rows(given) for row in map(_whole, rows))
     longest = max((len(sequence.ids) for each in encodings for sequence in each.sequences), default=0)
     reply = max([each.spec.max_new_tokens or max(256, 2 * longest) for each in given.evaluations], default=0)
