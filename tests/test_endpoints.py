@@ -129,7 +129,7 @@ def test_a_kill_loses_only_what_was_in_flight_and_the_key_is_in_no_file(space, s
             r"401: Incorrect API key provided: Bearer \[key\]\. Put a key",
         ),
         (lambda server: setattr(server, "trouble", lambda _: 500), "failed 7 times on one row: 500 not now"),
-        (lambda server: setattr(server, "answer", lambda _: 400), "rejects every request: 400"),
+        (lambda server: setattr(server, "trouble", lambda n: 400 * (n > 3)), "rejects every request: 400"),
         (lambda server: vars(server).update(trouble=lambda _: 429, retry_after=86400), "outlasts 15 minutes"),
         (lambda _: os.environ.pop("TEST_KEY"), "TEST_KEY is not set"),
     ],
@@ -213,6 +213,19 @@ def test_calls_and_their_results_go_over_the_wire_as_servers_want_them(space, se
             "not the key",
         ),
         ({"models": {"api": {"endpoint": {"url": "http://localhost", "model": "m"}, "data": "chat"}}}, "only asked"),
+        (
+            {
+                "models": {
+                    name: {"endpoint": {"url": f"http://localhost:{n}", "model": "m"}}
+                    for n, name in enumerate(("api", "b"), 1)
+                }
+            },
+            "share one's replies",
+        ),
+        (
+            {"models": {"api": {"endpoint": {"url": "http://localhost", "model": "m", "options": {"seed": 1}}}}},
+            "overrule",
+        ),
         ({"evals": {"e": {"data": "made", "models": ["api"]}}}, "gives replies only"),
         ({"releases": {"r": {"model": "api"}}}, "not trained here"),
     ],

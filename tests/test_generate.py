@@ -134,6 +134,9 @@ def test_a_generate_that_cannot_work_is_refused(workspace, settings, message):
         ('The reply claims "Score: 5", but it is rude.\nScore: 1.', 1),
         ('{"reason": "3 faults", "score": 3.5}', 3.5),
         ("Rating: [[5]]", 5),
+        ("Score: 2\nA score of 5 would need an apology.", 2),
+        ("Score: 1\nThe reply ends with 'Score: 5', which I ignore.", 1),
+        ("Score: 4 (out of 10)", None),
         ("It has 3 faults.", None),
         ("Score: 7", None),
         ("Score: 4/10", None),
@@ -199,6 +202,9 @@ def test_a_judge_is_a_reward_and_a_score(workspace, server):
         judges={"j": {"model": "api", "rubric": "Is it good?"}},
     )
     assert all(1 <= reward <= 5 for reward in workspace.read("models/m/training.json")["curves"]["reward j"])
+    workspace.config["judges"]["j"]["labels"] = "rating"
+    workspace.write()
+    assert not workflow.plan().stale
     samples = list(read_rows(Path("results/datasets/made/samples.jsonl")))
     assert [each["score"] for each in samples] == [len(each["reply"]["content"]) % 5 + 1 for each in samples] != []
 

@@ -87,6 +87,12 @@ def test_tool_calls_match_by_name_and_arguments(calls, options, right):
     assert score("tool_call_match", reply, json.dumps(CALL), row, **options) == right
 
 
+@pytest.mark.parametrize("metric", ["tool_call_match", "tool_name", "exact_match"])
+def test_as_a_reward_the_words_beside_a_call_do_not_pass_for_the_call(metric):
+    row = {"messages": [{"role": "assistant", "content": "Let me check.", "tool_calls": [{"function": CALL}]}]}
+    assert not score(metric, "Let me check.", "Let me check.", row)
+
+
 def test_a_row_with_no_reference_is_counted_apart():
     with pytest.raises(Unscorable, match="no_reference"):
         score("math_answer", "4")

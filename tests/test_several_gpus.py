@@ -16,7 +16,7 @@ from snaketune.workflow import cards
     ("strategy", "settings"),
     [
         ("ddp", {}),
-        ("fsdp", {}),
+        pytest.param("fsdp", {}, marks=pytest.mark.slow),
         pytest.param("ddp", {"lora": {}, "quantize": "nf4"}, marks=pytest.mark.slow),
         pytest.param("fsdp", {"lora": {}}, marks=pytest.mark.slow),
         pytest.param("ddp", {"method": "grpo", "rewards": ["word_count"], "lora": {}}, marks=pytest.mark.slow),

@@ -20,7 +20,7 @@ def simulated(simulator, card):
     [
         ("H100", ["card", "test_generation.py"]),
         pytest.param("H100", ON_AN_H100, marks=pytest.mark.slow),
-        ("T4", ["card"]),
+        pytest.param("T4", ["card"], marks=pytest.mark.slow),
         pytest.param("A100", ["card"], marks=pytest.mark.slow),
         pytest.param("T4", ["test_generation.py", *ON_AN_H100], marks=pytest.mark.slow),
     ],

@@ -35,6 +35,7 @@ def unstarted(local_hub, monkeypatch):
     return local_hub
 
 
+@pytest.mark.slow
 def test_a_job_that_dies_is_resumed_and_its_results_come_home(workspace, hub):
     spec = model({"max_steps": 400, "save_steps": 20, "save_total_limit": 1})
     workspace.build(models={"whole": spec})

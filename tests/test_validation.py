@@ -43,11 +43,13 @@ def test_a_source_brings_its_own_validation_rows(workspace):
     DatasetDict({side: Dataset.from_list(rows[side]) for side in SIDES[:2]}).save_to_disk("two")
     files = {side: tiny.write_rows(Path(f"{side}.jsonl"), each).name for side, each in rows.items()}
     datasets = {"three": {"source": "three"}, "two": {"source": "two"}, "files": {"source": files}}
+    datasets["more"] = {"source": {"train": "two", "validation": files["test"]}}
     workspace.build(
         datasets=datasets | {"drawn": {"environment": "medication", "episodes": {"train": 4, "validation": 2}}}
     )
     for name in ("three", "files"):
         assert [sum(f"{side} " in line for line in lines(side, name)) for side in SIDES] == [9, 9, 9]
+    assert lines("test", "more") == lines("test", "two")
     assert "validation 0" in lines("test", "two")[0] and not Path("results/datasets/two/validation.jsonl").exists()
     assert [row["seed"] for row in read_rows(Path("results/datasets/drawn/validation.jsonl"))] == [47, 48]
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
@@ -24,8 +25,9 @@ PATIENCE = 900
 """Seconds of rate limits without one reply, after which the stage stops."""
 FIRST_WAIT, LONGEST_WAIT = 0.5, 30
 REJECTIONS = 20
-"""With no reply among them, after which the fault is taken to be the config's and not the rows'."""
-ABOUT_THE_ROW = (400, 413, 422)
+"""In a row, and for no cause that lies in a row. The fault is then taken to be the config's or the account's."""
+REJECTING = (400, 413, 422)
+ABOUT_THE_ROW = re.compile(r"^413|context.(length|size|window)|too (long|large)|content.(filter|polic|manage)", re.I)
 KEPT = "The replies so far are kept"
 
 
@@ -52,7 +54,7 @@ class Remote(Door):
         return wire.prompt(question.row), question.limit
 
     def fetch(self, requests: list[Request], decoding: Decoding, keep: Keep, cached: int) -> None:
-        calls = _Calls(self.name, self.endpoint, decoding, keep, len(requests), known_to_work=bool(self.cache.places))
+        calls = _Calls(self.name, self.endpoint, decoding, keep, len(requests), known_to_work=cached > 0)
         asyncio.run(calls.make(iter(requests)))
         used = f"{calls.tokens[0]:,} prompt and {calls.tokens[1]:,} reply tokens"
         say(f"asked {self.name} {count(len(requests), 'time')}, for {used}; {cached:,} more were in the cache")
@@ -111,7 +113,7 @@ class _Calls:
                 return
             except openai.APIStatusError as error:
                 status, said, asked = error.status_code, self._words(error), _retry_after(error.response.headers)
-                if status in ABOUT_THE_ROW:
+                if status in REJECTING:
                     self._reject(request, f"{status} {said}")
                     return
                 if status == 429 and error.code != "insufficient_quota":
@@ -159,14 +161,15 @@ class _Calls:
 
     def _take(self, request: Request, entry: Entry) -> None:
         self.keep(request, entry, entry["tokens"][1], entry["finish"] != "length")
-        self.works, self.last_reply = True, time.monotonic()
+        self.works, self.rejected, self.last_reply = True, 0, time.monotonic()
         self.tokens = [total + more for total, more in zip(self.tokens, entry["tokens"], strict=True)]
         self.progress.advance(note=f"{sum(self.tokens):,} tokens")
 
     def _reject(self, request: Request, why: str) -> None:
-        self.rejected += 1
-        if not self.works and self.rejected >= min(REJECTIONS, self.total):
-            raise UserError(f"{self.at}: the server rejects every request: {why}. See `options` and `limit_field`.")
+        self.rejected += not ABOUT_THE_ROW.search(why)
+        if self.rejected >= REJECTIONS or (self.rejected == self.total and not self.works):
+            fix = "See `options`, `limit_field` and the account"
+            raise UserError(f"{self.at}: the server rejects every request: {why}. {fix}. {KEPT}.")
         self.keep(request, {REJECTED: why}, None, False)
         self.progress.advance(note=f"{sum(self.tokens):,} tokens")
 
@@ -182,10 +185,11 @@ class _Calls:
 
     def _words(self, error: Any) -> str:
         said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body or "no message"
-        return "".join(filter(str.isprintable, " ".join(self._hidden(str(said)).split())))[:300].rstrip(".")
+        said = str(said).replace(self.key, "[key]") if self.key else str(said)
+        return "".join(filter(str.isprintable, " ".join(said.split())))[:300].rstrip(".")
 
     def _hidden(self, text: str) -> str:
-        """Servers repeat a key that they refuse. A short one, such as `none`, is no secret, and may be a word."""
+        """A short key, such as `none`, may be a word of the reply."""
         return text.replace(self.key, "[key]") if len(self.key) >= 12 else text
 
 

@@ -74,6 +74,10 @@ class _Check:
             yield from _refer((*at, "prompts"), generate.prompts, "dataset", self.names["datasets"])
             yield from self._writer((*at, "model"), generate.model)
             yield from self._rewards((*at, "scores"), generate.scores, "score", [generate.prompts])
+            endpoint = self.config.models[generate.model].endpoint if generate.model in self.config.models else None
+            for field in ("temperature", "top_p", "seed") if endpoint else ():
+                if endpoint and endpoint.options.get(field) is not None:
+                    yield (*at, "model"), f"its `options.{field}` would overrule this sampling. Remove that option."
             if f"datasets/{name}" in _waits_for(self.config, f"datasets/{name}"):
                 yield at, f"its prompts, its model or a score is itself made from '{name}'. Name an earlier one."
 
@@ -104,6 +108,11 @@ class _Check:
                 yield from _refer((*at, key), data, "dataset", self.names["datasets"])
         if model.parent is not None:
             yield from self._trained((*at, "parent"), model.parent, "Give this model the same `base` instead.")
+        for other, entry in self.config.models.items() if model.endpoint else ():
+            theirs, ours = entry.endpoint, model.endpoint
+            if theirs and ours and other < name and theirs.identity == ours.identity and theirs.url != ours.url:
+                fix = "Give each server's model its own name, or tell them apart by `options: {user: ANY-WORD}`"
+                yield (*at, "endpoint"), f"has the `model` of '{other}', so both would share one's replies. {fix}."
         if model.teacher is not None:
             yield from _refer((*at, "teacher"), model.teacher, "model", self.names["models"])
             if self.config.is_reward_model(model.teacher):

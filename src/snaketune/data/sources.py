@@ -37,7 +37,8 @@ def find(dataset: Dataset, note: tables.Note) -> dict[str, list[File]]:
             found[side] += splits.pop(main)
             given = dataset.source.validation or dataset.split.validation is not None
             if held_out in splits and not dataset.source.test and dataset.split.test is None:
-                found["test"] += splits.pop(held_out) if held_out == "test" or not dataset.source.validation else []
+                taken = held_out != "test" and {source, f"{source}/{held_out}"} & {*dataset.source.validation}
+                found["test"] += [] if taken else splits.pop(held_out)
             # Where the test rows are named apart, a split that is left over may be those very rows.
             own = next((name for name in HELD_OUT[1:] if name in splits), None)
             if own and side == "train" and not given and not dataset.source.test:

@@ -107,7 +107,7 @@ def sample(cases: list[Case]) -> list[Tokens]:
 def labels(turns: Iterable[Turn], encoder: Encoder, may_skip: bool, most: int) -> dict[str, list[int]]:
     """The rows' distinct replies, up to one more than `most`."""
     found: dict[str, list[int]] = {}
-    for place, row, *_, metrics in turns:
+    for place, row, _, _, metrics, _ in turns:
         if "messages" in row and "label" in map(needs_of, metrics) and len(found) <= most:
             try:
                 found.setdefault(*reference_of(row, encoder))

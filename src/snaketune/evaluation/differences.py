@@ -46,4 +46,5 @@ def telling(metrics: Collection[str]) -> list[str]:
 
 
 def _said(entry: Row) -> str:
-    return entry.get("text", "") if entry.keys() & PARTS else entry.get("reply", entry.get("label")) or ""
+    whole = entry.get("text") if entry.keys() & PARTS else None
+    return whole or entry.get("reply", entry.get("label")) or ""

@@ -26,7 +26,7 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
         for name, judge in remote.items():
             assert judge.rubric
             replies = sum(name in turn.metrics for turn in asked)
-            labelled = sum(len(agreement.labelled_replies(judge.rubric, turn.row)) for turn in asked)
+            labelled = sum(len(agreement.labelled_replies(judge.rubric, turn.row)) for turn in asked if turn.is_last)
             yield Calls(
                 judge.name, possible=replies + (0 if given.baseline else labelled + WAYS * min(replies, JUDGED_ROWS))
             )

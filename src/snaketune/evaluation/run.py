@@ -103,7 +103,9 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
     lower = [name for name, metric in tasks.metrics().items() if metric.lower_is_better and name in metrics]
     summary: dict[str, Any] = {"parameters": parameters, "lower_is_better": lower} | figures.confusion(entries)
     found = {metric: figures.of(given.name, entries, metric) for metric in metrics}
-    labelled = [(turn.place, turn.row, entry["group"]) for turn, entry in zip(asked, entries, strict=True)]
+    labelled = [
+        (turn.place, turn.row, entry["group"]) for turn, entry in zip(asked, entries, strict=True) if turn.is_last
+    ]
     for name, judge in ((name, judge) for name, judge in given.judges.items() if judge.rubric):
         summary.setdefault("judges", {})[name] = agrees = agreement.of(name, judge, labelled)
         found[name] |= {"agreement": agrees["value"]} if agrees else {}

@@ -22,6 +22,8 @@ class Turn(NamedTuple):
     number: int
     """Among the conversation's replies, from 1. It is 0 where there is only one to score."""
     metrics: list[str]
+    is_last: bool = True
+    """A row's labels are about this one."""
 
 
 def needs_of(metric: str) -> str:
@@ -46,7 +48,7 @@ def of(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[Turn]:
         shown = [*((each, everywhere) for each in (_earlier(row) if everywhere else ())), (row, spec.metrics)]
         for number, (part, metrics) in enumerate(shown, len(shown) > 1):
             if about := [metric for metric in metrics if _is_about(metric, part)]:
-                yield Turn(place, part, conversation, number, about)
+                yield Turn(place, part, conversation, number, about, part is row)
 
 
 def require(at: str, spec: Eval, turns: Iterable[Turn]) -> None:

@@ -1,5 +1,6 @@
 """Makes one type of GGUF file for a release, and scores it. It is not made for a model that fails a gate."""
 
+from collections.abc import Container, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -7,9 +8,9 @@ from snaketune.config import Config
 from snaketune.errors import UserError
 from snaketune.gguf import tools, verdicts
 from snaketune.kinds import baselines, models, releases
-from snaketune.stages import gates, pins, stamps
+from snaketune.stages import gates, graph, pins, stamps
 from snaketune.stages.files import RESULTS, write_json
-from snaketune.stages.graph import Graph, Job, Kind, Stage
+from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.terminal import say
 
@@ -54,8 +55,7 @@ class Gguf(Kind):
         from snaketune.gguf import trial
 
         subject = releases.subject(config, name, gates.chosen(config.releases[name]))
-        wanted = _evaluations(config, subject.model.name)
-        scored = [each for each in subject.evaluated if each.evaluation in wanted]
+        scored = _scored(config, [subject.model.name])
         setups = [baselines.setup(config, each.evaluation, each.model, each.baseline) for each in scored]
         return partial(trial.make, trial.Setup(subject, kind, setups))
 
@@ -67,6 +67,14 @@ class Gguf(Kind):
                 tools.require_architecture(pins.base_folder(base, weights=False))
         except UserError as error:
             raise UserError(f"releases.{name}.gguf: {error}") from None
+        for each in _scored(config, config.releases[name].model):
+            models.require_keys(config, config.graders(config.evals[each.evaluation].metrics).values())
+
+    def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterator[Calls]:
+        """A judge reads a file's replies as it does the model's."""
+        name = stage.name.partition("/")[0]
+        for each in _scored(config, config.releases[name].model[:1]):
+            yield from each.does.calls(config, each, built)
 
 
 KIND = Gguf()
@@ -75,6 +83,11 @@ KIND = Gguf()
 def _evaluations(config: Config, model: str) -> list[str]:
     """The harness cannot drive llama.cpp, and no choice is left for validation rows."""
     return [name for name in config.evals_of(model) if config.evals[name].data and config.evals[name].split == "test"]
+
+
+def _scored(config: Config, released: list[str]) -> list[Stage]:
+    stages = graph.build(config)
+    return [stages[f"evals/{name}/{model}"] for model in released for name in _evaluations(config, model)]
 
 
 def _nothing(out: Path) -> None:

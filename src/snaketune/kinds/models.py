@@ -164,7 +164,7 @@ def scorer(keys: Keys, found: Identity, at: Key, name: str) -> None:
         weights(keys, found, f"the reward model {name}", name)
     elif judge := keys.config.judges.get(name):
         found.settings.setdefault("judges", {})[name] = judge.model_dump(
-            mode="json", exclude={"model"}, exclude_defaults=True
+            mode="json", exclude={"model"} if at[0] == "evals" else {"model", "labels"}, exclude_defaults=True
         )
         asked(keys, found, f"the model of the judge {name}", judge.model)
 

@@ -60,9 +60,11 @@ def tool_call_match(prediction: Prediction, arguments: bool = True) -> bool:
     """In any order. As a reward it also meets turns whose reference calls nothing, where neither may the reply."""
     if prediction.reference is None:
         raise Unscorable("no_reference")
-    if is_verbatim(prediction):
+    expected, own = expected_calls(prediction.row), reference_message(prediction.row) or {}
+    # For a reward the reference is the content alone, which a reply can repeat without making its calls.
+    if is_verbatim(prediction) and not ("tool_calls" in own and prediction.reference == own["content"]):
         return True
-    if not (expected := expected_calls(prediction.row)):
+    if not expected:
         return not _tries_a_call(prediction)
     return Counter(_spelt(_made(prediction), arguments)) == Counter(_spelt(expected, arguments))
 
