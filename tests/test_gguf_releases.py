@@ -6,6 +6,7 @@ from pathlib import Path
 import llama
 import pytest
 import tiny
+from huggingface_hub import HfApi
 from llama import llama_cpp, serving  # noqa: F401
 from workspaces import model
 
@@ -20,8 +21,9 @@ EVALS = {"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_toke
 
 
 @pytest.mark.slow
-def test_a_type_that_is_too_coarse_is_withheld_and_the_others_go_out(workspace, llama_cpp, local_hub):  # noqa: F811
+def test_a_type_that_is_too_coarse_is_withheld_and_the_others_go_out(workspace, llama_cpp, request):  # noqa: F811
     llama.save_base("smol")
+    request.getfixturevalue("local_hub")
     words = [(f"{n} {word}", f"{word} and {word}") for n in range(12) for word in tiny.WORDS[:3]]
     tiny.write_rows(Path("chat.jsonl"), [{"prompt": asked, "completion": said} for asked, said in words])
     release = {"model": "m", "gguf": ["q8_0", "Q4_0"], "hub": "me/m"}
@@ -47,8 +49,6 @@ def test_a_type_that_is_too_coarse_is_withheld_and_the_others_go_out(workspace, 
         {"Q8_0": True, "Q4_0": False},
     )
     assert [file.name for file in Path("results/releases/r").glob("*.gguf")] == ["r-Q8_0.gguf"]
-    from huggingface_hub import HfApi
-
     assert {name for name in HfApi().list_repo_files("me/m") if "gguf" in name or "Modelfile" in name} == {
         "r-Q8_0.gguf",
         "Modelfile",
