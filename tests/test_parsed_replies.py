@@ -46,8 +46,9 @@ def test_a_model_that_writes_channels_is_scored_by_what_it_says(workspace, monke
     )
     said, called = read_rows(Path("results/evals/e/m/predictions.jsonl"))
     assert (said["reply"], said["reasoning"], called["tool_calls"]) == ("Shelf 7", "red", answers["cost"]["tool_calls"])
-    right = {"exact_match": 1, "tool_call_match": 1, "stop_rate": 1}
-    assert (said["scores"], called["scores"]) == (right | {"mine.py:parts": 1001}, right | {"mine.py:parts": 1010})
+    right = {"exact_match": 1, "stop_rate": 1}
+    assert said["scores"] == right | {"mine.py:parts": 1001}
+    assert called["scores"] == right | {"tool_call_match": 1, "mine.py:parts": 1010}
     assert workspace.read("tokens/m/summary.json")["call_stop_token"] == "<|call|>"
 
     capsys.readouterr()
