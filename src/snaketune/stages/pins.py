@@ -60,6 +60,18 @@ def _info(ref: HubRef, revision: str) -> Any:
     )
 
 
+def _info_at(ref: HubRef, commit: str) -> Any:
+    """Some mirrors list a branch and no commit. That listing is the commit's for as long as the branch stands there."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        return _info(ref, commit)
+    except HfHubHTTPError as error:
+        if error.response.status_code != 404 or (info := _info(ref, ref.revision)).sha != commit:
+            raise
+        return info
+
+
 def commit_of(ref: HubRef) -> str:
     if commit := record.read("hub").get(ref.pin):
         return commit
@@ -131,7 +143,7 @@ def download(ref: HubRef, choose: Callable[[list[str], Get], dict[str, list[str]
             config = ADAPTER_CONFIG if record.read("adapters").get(ref.pin) else "config.json"
             names = [path.name for path in get(config).parent.iterdir()]
         else:
-            names = [sibling.rfilename for sibling in _info(ref, commit).siblings or []]
+            names = [sibling.rfilename for sibling in _info_at(ref, commit).siblings or []]
         groups = {group: {name: get(name) for name in files} for group, files in choose(sorted(names), get).items()}
     if lacking := _lacking_weights(ref, groups):
         if from_cache:
