@@ -65,5 +65,16 @@ class Cache:
                 return None
 
 
+class Forgetful(Cache):
+    def __init__(self) -> None:
+        self.places = {}
+
+    def refresh(self) -> None:
+        """There is nothing to read."""
+
+    def put(self, question: str, limit: int, entry: Entry, tokens: int | None, stopped: bool) -> Entry:
+        return entry
+
+
 def _with_limit(question: str, limit: int) -> str:
     return hashes.of_value([question, limit])

@@ -1,7 +1,7 @@
 """What is asked of a model and what comes back, whichever kind of model it is."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 from snaketune.asking.cache import Cache, Entry
@@ -73,7 +73,7 @@ class Door:
 
     def ask(self, questions: Sequence[Question], decoding: Decoding = GREEDY) -> list[Answer]:
         """An answer for each, in order. Equal questions are asked once, and none that was ever answered."""
-        requests, found = list(self._requests(questions, decoding)), dict[tuple[str, int], Entry]()
+        requests, found = list(self.requests(questions, decoding)), dict[tuple[str, int], Entry]()
 
         def keep(request: Request, entry: Entry, tokens: int | None, stopped: bool) -> None:
             kept = entry if REJECTED in entry else self.cache.put(request.key, request.limit, entry, tokens, stopped)
@@ -86,17 +86,26 @@ class Door:
                 if lacking := self._lacking(requests, found):
                     self.fetch(lacking, decoding, keep, len(found))
         return [
-            Answer(NO_REPLY, [], 0, "too_long" if request.cause == TOO_LONG else "skipped", str(request))
+            unasked(request)
             if isinstance(request, BadRow)
-            else _judged(self.read(request, found[request.key, request.limit], question.row))
+            else self.answer(request, found[request.key, request.limit], question.row)
             for question, request in zip(questions, requests, strict=True)
         ]
 
+    def answer(self, request: Request, entry: Entry, row: Row) -> Answer:
+        found = self.read(request, entry, row)
+        empty = not found.reply.content.strip() and not found.reply.tool_calls
+        return found._replace(fault=found.fault or (CUT_OFF if not found.reply.stopped else EMPTY if empty else ""))
+
+    def talk(self, decoding: Decoding, turns: int, episodes: int) -> "Talk":
+        """For so many episodes at once, of so many turns at most."""
+        return Talk(lambda questions: self.ask(questions, decoding))
+
     def unanswered(self, questions: Sequence[Question], decoding: Decoding = GREEDY) -> set[tuple[str, int]]:
         """The calls that `ask` would make. It makes none."""
-        return {(each.key, each.limit) for each in self._lacking(list(self._requests(questions, decoding)), {})}
+        return {(each.key, each.limit) for each in self._lacking(list(self.requests(questions, decoding)), {})}
 
-    def _requests(self, questions: Sequence[Question], decoding: Decoding) -> Iterator[Request | BadRow]:
+    def requests(self, questions: Sequence[Question], decoding: Decoding) -> Iterator[Request | BadRow]:
         for question in questions:
             try:
                 prompt, limit = self.prompt_of(question)
@@ -128,6 +137,35 @@ class Door:
         raise NotImplementedError
 
 
-def _judged(answer: Answer) -> Answer:
-    empty = not answer.reply.content.strip() and not answer.reply.tool_calls
-    return answer._replace(fault=answer.fault or (CUT_OFF if not answer.reply.stopped else EMPTY if empty else ""))
+def unasked(fault: BadRow) -> Answer:
+    return Answer(NO_REPLY, [], 0, "too_long" if fault.cause == TOO_LONG else "skipped", str(fault))
+
+
+class Talk(ExitStack):
+    """The model's side of episodes that are under way, each by its number. This one answers all that wait at once."""
+
+    call_mark = "<tool_call>"
+
+    def __init__(self, answer: Callable[[list[Question]], list[Answer]]) -> None:
+        super().__init__()
+        self.answer, self.waiting = answer, dict[int, Question]()
+
+    def tokens(self, row: Row, is_first: bool) -> list[int] | None:
+        """Of the row's prompt, if the model's are known."""
+        return None
+
+    def ask(self, questions: dict[int, Question]) -> None:
+        self.waiting |= questions
+
+    @property
+    def busy(self) -> int:
+        """The replies that `listen` would work on."""
+        return len(self.waiting)
+
+    def listen(self) -> dict[int, Answer]:
+        """Works for a while, and returns the replies that are whole."""
+        waiting, self.waiting = self.waiting, {}
+        return dict(zip(waiting, self.answer(list(waiting.values())), strict=True)) if waiting else {}
+
+    def forget(self, episode: int) -> None:
+        """It is over."""

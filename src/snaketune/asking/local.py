@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from snaketune import compat
-from snaketune.asking.cache import Cache, Entry
-from snaketune.asking.door import Answer, Decoding, Door, Keep, Question, Request
+from snaketune.asking.cache import Cache, Entry, Forgetful
+from snaketune.asking.door import Answer, Decoding, Door, Keep, Question, Request, Talk
+from snaketune.asking.in_slots import InSlots
 from snaketune.data.records import Row
 from snaketune.models import generation, hardware, inference, loading, sampling, suitability
 from snaketune.stages import hashes, pins
@@ -66,8 +67,7 @@ class Local(Door):
         prompts, limits = [each.prompt for each in requests], [each.limit for each in requests]
         model = self.load([Tokens(np.array(prompt), np.zeros(0)) for prompt in prompts[:2]])
         progress = None if self.quiet else Progress("replies", sum(map(len, prompts)) + sum(limits), as_share=True)
-        settings = sampling.Settings(decoding.temperature, top_p=decoding.top_p)
-        sampler = sampling.Sampler(settings, [(each.seed,) for each in requests]) if decoding.temperature else None
+        sampler = self.sampler(decoding, [(each.seed,) for each in requests])
         replies, stops = [list[int]() for _ in requests], self.reader.stops
 
         def heard(row: int, new: list[int]) -> None:
@@ -78,10 +78,31 @@ class Local(Door):
         families, advance = [each.family for each in requests], progress.advance if progress else lambda _: None
         generation.generate(model, prompts, limits, stops, self.share, advance, sampler, heard, families)
 
+    def sampler(self, decoding: Decoding, seeds: list[tuple[int]]) -> sampling.Sampler | None:
+        settings = sampling.Settings(decoding.temperature, top_p=decoding.top_p)
+        return sampling.Sampler(settings, seeds) if decoding.temperature else None
+
+    def talk(self, decoding: Decoding, turns: int, episodes: int) -> Talk:
+        return InSlots(self, decoding, turns, episodes)
+
     def read(self, request: Request, entry: Entry, row: Row) -> Answer:
         reply = self.reader.read(request.prompt, entry["ids"], row)
         stray = reply.stopped and self.encoder.control.search(reply.content + reply.reasoning)
         return Answer(reply, entry["ids"], len(request.prompt), MALFORMED if stray else "")
+
+
+class Training(Local):
+    """A model in training, whose weights no cache knows."""
+
+    quiet = True
+
+    def __init__(self, model: Any, share: bool, reader: Reader, context: int, settings: Any = None) -> None:
+        """`settings` are GRPO's, for sampling."""
+        self.model, self.share, self.context, self.settings = model, share, context, settings
+        self.reader, self.encoder, self.cache = reader, reader.encoder, Forgetful()
+
+    def sampler(self, decoding: Decoding, seeds: list[tuple[int]]) -> sampling.Sampler | None:
+        return sampling.Sampler(self.settings, seeds) if decoding.temperature else None
 
 
 def _contents(folder: Path) -> dict[str, str]:

@@ -12,15 +12,25 @@ from typing import Any, NamedTuple
 
 from snaketune.asking import door_to, judging
 from snaketune.asking.door import Answer, Decoding, Door, Question
+from snaketune.asking.episodes import Player, Rollout
 from snaketune.config.generation import Generate
 from snaketune.data import leaks, prepare, splits
 from snaketune.data.records import Row
-from snaketune.data.rows import before_last_reply, held_out_sides, placed_rows, reference_reply
+from snaketune.data.rows import (
+    before_last_reply,
+    has_turns,
+    held_out_sides,
+    placed_rows,
+    reference_reply,
+    refuse_playing,
+)
 from snaketune.data.shapes import CONTENT, shape_of
 from snaketune.errors import UserError
 from snaketune.stages.files import read_json, write_json
 from snaketune.stages.lineage import Lineage
-from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE, Prediction, finite
+from snaketune.tasks.metric import FINISHED, MAX_TURNS, NOT_APPLICABLE, NOT_FINITE, Played, Prediction, finite
+from snaketune.tasks.playing import accounts
+from snaketune.tasks.playing.session import MALFORMED_CALLS
 from snaketune.tasks.scorer import Scorer
 from snaketune.terminal import say
 
@@ -43,6 +53,11 @@ class Setup:
 class Sample(NamedTuple):
     message: dict[str, Any]
     score: float | None
+    played: Played | None = None
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return self.played.up_to_last_reply[self.played.opening :] if self.played else [self.message]
 
 
 def prompts_of(given: Setup, tally: Counter[str]) -> Iterable[tuple[str, Row]]:
@@ -115,22 +130,24 @@ def _sampled(
     given: Setup, door: Door, stack: ExitStack, tally: Counter[str], unused: Counter[str], out: Path
 ) -> Iterator[tuple[str, Row, list[Sample]]]:
     """Each prompt with its whole replies. Every reply, whole or not, goes to samples.jsonl."""
-    spec, rows = given.spec, iter(prompts_of(given, tally))
+    spec, rows, episodes = given.spec, iter(prompts_of(given, tally)), accounts.Tally()
     record = stack.enter_context((out / "samples.jsonl").open("w", encoding="utf-8"))
     graders = {name: judging.grader(model) for name, model in given.graders.items()}
     plain = (score for score in spec.scores if score.name not in graders)
     scorers = {s.name: stack.enter_context(Scorer(s.name, s.options, s.timeout, s.options)) for s in plain}
+    player = stack.enter_context(Player(f"datasets.{given.name}.generate", spec))
     while part := list(islice(rows, max(1, REPLIES_AT_ONCE // spec.samples))):
-        answers = door.ask(*questions(given, part))
-        made = [_prediction(*part[number // spec.samples], answer) for number, answer in enumerate(answers)]
+        answers, made = _asked(given, door, player, part)
+        episodes = accounts.tally(filter(None, (each.played for each in made)), episodes)
         whole = [each for each, answer in zip(made, answers, strict=True) if not answer.fault]
         columns = {name: iter(scorer.score(whole)) for name, scorer in scorers.items()}
         for name, grader in graders.items():
-            columns[name] = iter(grader.score([each.row for each in whole], [each.said for each in whole]))
+            columns[name] = iter(grader.score([each.context for each in whole], [each.said for each in whole]))
         tally.update(read=len(part), replies=len(answers))
         for first, (place, row) in zip(range(0, len(made), spec.samples), part, strict=True):
             samples = []
             for number, answer in enumerate(answers[first : first + spec.samples]):
+                played = made[first + number].played
                 parts = {} if answer.fault else {name: next(column) for name, column in columns.items()}
                 score = _total(spec, place, parts)
                 if fault := answer.fault or (UNSCORED if parts and score is None else ""):
@@ -139,21 +156,43 @@ def _sampled(
                         say(f"warning: {place}: a reply is not used: {fault.replace('_', ' ')}{why and f' ({why})'}")
                     unused[fault] += 1
                 else:
-                    samples.append(Sample(answer.reply.message, score))
+                    samples.append(Sample(answer.reply.message, score, played))
                 entry = {
                     "place": place,
                     "sample": number,
                     "reply": answer.reply.message,
                     "score": score,
                     "scores": parts,
+                    **(accounts.entry(played) if played else {}),
                 }
                 record.write(json.dumps(entry | ({"fault": fault} if fault else {})) + "\n")
             yield place, row, samples
+    if episodes:
+        say(accounts.describe(episodes))
 
 
-def _prediction(place: str, row: Row, answer: Answer) -> Prediction:
-    (made := Prediction(row, reference_reply(row), place=place)).take(answer.ids, answer.reply)
-    return made
+def _asked(
+    given: Setup, door: Door, player: Player, rows: list[tuple[str, Row]]
+) -> tuple[list[Answer], list[Prediction]]:
+    """An episode is not a whole reply if its environment failed, or if it holds a call that should not be learnt."""
+    spec, (asked, decoding) = given.spec, questions(given, rows)
+    made = [Prediction(row, reference_reply(row), place=place) for place, row in rows for _ in range(spec.samples)]
+    if not any(has_turns(row) for _, row in rows):
+        refuse_playing(f"datasets.{given.name}.generate", spec.playing)
+        answers = door.ask(asked, decoding)
+        for each, answer in zip(made, answers, strict=True):
+            each.take(answer.ids, answer.reply)
+        return answers, made
+    rollouts = [Rollout(each.place, each.row, question.sample) for each, question in zip(made, asked, strict=True)]
+    player.play(door, rollouts, spec.max_new_tokens, decoding)
+    answers = []
+    for rollout, each in zip(rollouts, made, strict=True):
+        played = rollout.fill(each).played
+        assert played
+        broken = played.ended * (played.ended not in (FINISHED, MAX_TURNS)) or rollout.answer.fault
+        malformed = "malformed_call" * any(kind == MALFORMED_CALLS for kind, _ in played.noted)
+        answers.append(rollout.answer._replace(fault=broken or malformed))
+    return answers, made
 
 
 def _total(spec: Generate, place: str, parts: dict[str, float | str]) -> float | None:
@@ -174,20 +213,31 @@ def _total(spec: Generate, place: str, parts: dict[str, float | str]) -> float |
 def _kept(spec: Generate, row: Row, samples: list[Sample], unused: Counter[str]) -> list[Row]:
     """The rows that one prompt gives. They keep its other columns."""
     others = {key: value for key, value in row.items() if key not in CONTENT or key == "tools"}
-    context = before_last_reply(row)
-    prompt = [{key: value for key, value in message.items() if key != "weight"} for message in context]
+
+    def prompt(sample: Sample) -> list[dict[str, Any]]:
+        context = sample.played.messages[: sample.played.opening] if sample.played else before_last_reply(row)
+        return [{key: value for key, value in message.items() if key != "weight"} for message in context]
+
+    def history(sample: Sample) -> list[dict[str, Any]]:
+        return [each | {"weight": 0} if each["role"] == "assistant" else each for each in prompt(sample)]
+
     good = [each for each in samples if spec.min_score is None or (each.score or 0) >= spec.min_score]
     if spec.keep == "labels":
-        return [{"prompt": prompt, "completion": [each.message], "label": each in good} | others for each in samples]
+        return [{"prompt": prompt(s), "completion": s.messages, "label": s in good} | others for s in samples]
     best = [max(good, key=lambda each: each.score or 0)] if good else []
     if spec.keep == "pairs":
         worst = min(samples, key=lambda each: each.score or 0, default=None)
-        if best and worst and best[0].score != worst.score and best[0].message != worst.message:
+        if (
+            best
+            and worst
+            and best[0].score != worst.score
+            and best[0].messages != worst.messages
+            and prompt(best[0]) == prompt(worst)
+        ):
             unused["neither_best_nor_worst"] += len(samples) - 2
-            return [{"prompt": prompt, "chosen": [best[0].message], "rejected": [worst.message]} | others]
+            return [{"prompt": prompt(worst), "chosen": best[0].messages, "rejected": worst.messages} | others]
         unused["tied" if best else BELOW] += len(samples)
         return []
     kept = best if spec.keep == "best" else good
     unused.update({BELOW: len(samples) - len(good), "not_the_best": len(good) - len(kept)})
-    history = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
-    return [{"messages": [*history, each.message]} | others for each in kept]
+    return [{"messages": history(each) + each.messages} | others for each in kept]

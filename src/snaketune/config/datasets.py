@@ -24,6 +24,10 @@ MAX_EPISODES = 10_000_000
 DEFAULT_TEST_SHARE = 0.1
 
 
+def _is_function(tool: Any) -> bool:
+    return isinstance(tool, str) and re.fullmatch(r".+\.py:[^\W\d]\w*", tool) is not None
+
+
 class Source(Section):
     train: Names = Field(min_length=1)
     """Files, globs, folders or `hf://datasets/...` names."""
@@ -87,11 +91,11 @@ class Dataset(Section):
     system: str | None = Field(default=None, min_length=1)
     """A system message for rows that have none: its text, or a file that holds it."""
     tools: Free = None
-    """Tool schemas for rows that have none: a JSON file, or the list itself."""
+    """Tool schemas for rows that have none: a JSON file, or a list. Or functions to run: `my_code.py:search`."""
     builder: str | None = None
     """Makes rows from the source's rows: a built-in name, or `my_code.py:function`."""
     environment: str | None = None
-    """Makes rows from episodes, in place of `source`: `medication`, or `my_code.py:Class`."""
+    """Makes rows from episodes: `medication`, `sql_agent`, `openenv` or `my_code.py:Class`. A `source` is optional."""
     generate: Generate | None = None
     """Makes rows from a model's replies, in place of `source`."""
     episodes: Episodes = Episodes()
@@ -153,9 +157,15 @@ class Dataset(Section):
     @field_validator("tools")
     @classmethod
     def _file_or_schemas(cls, tools: Any) -> Any:
-        if not tools or not (isinstance(tools, str) or all(isinstance(tool, dict) for tool in listed(tools))):
-            raise ValueError("should be one JSON file, or a list of tool schemas.")
+        kinds = [all(map(is_kind, listed(tools))) for is_kind in (_is_function, lambda tool: isinstance(tool, dict))]
+        if not tools or not (isinstance(tools, str) or any(kinds)):
+            raise ValueError("should be one JSON file, a list of tool schemas, or a list of my_code.py:function.")
         return tools
+
+    @property
+    def functions(self) -> list[str]:
+        """Its `tools`, if they are to be run."""
+        return list(filter(_is_function, listed(self.tools)))
 
     @property
     def hub_refs(self) -> list[HubRef]:
@@ -171,7 +181,7 @@ class Dataset(Section):
     @property
     def files(self) -> dict[str, str]:
         """Which of `tools` and `system` name a file. A `system` spelt like a path must, or a typo would be trained."""
-        found = {"tools": self.tools} if isinstance(self.tools, str) else {}
+        found = {"tools": self.tools} if isinstance(self.tools, str) and not self.functions else {}
         if system := self.system:
             exists = os.path.isfile(os.path.expanduser(system))  # noqa: PTH111, PTH113 - Path raises on a long text
             if exists or (LIKE_A_PATH.fullmatch(system) and len(system.split()) <= 2):
@@ -184,8 +194,12 @@ class Dataset(Section):
             others = self.changed(*self.model_fields_set - {"generate", "deduplicate", "skip_bad_rows", "resources"})
             reject([((key,), "does not go with `generate`. Set it on the dataset of `prompts`.") for key in others])
             return self
-        if self.environment:
-            reading = self.changed("source", "format", "encoding", "sheet", "subset", "columns", "builder", "split")
+        if self.environment and self.source.train:
+            unused = [*self.changed("columns", "builder", "tools"), *self.model_fields_set & {"episodes"}]
+            fix = "each row of the `source` goes to the environment's `reset`. Remove it."
+            reject([((key,), f"has no effect here: {fix}") for key in unused])
+        elif self.environment:
+            reading = self.changed("format", "encoding", "sheet", "subset", "columns", "builder", "split")
             reading |= self.changed("where", "tools")
             reject([((key,), "does not go with `environment`. Remove it; see `episodes`.") for key in reading])
             if self.episodes.train + self.episodes.held_out + self.episodes.validation > MAX_EPISODES:
@@ -195,7 +209,7 @@ class Dataset(Section):
             reject([(("source",), "is required, unless there is `generate` or `environment`. Add it.")])
         if "episodes" in self.model_fields_set:
             reject([(("episodes",), "these come from an `environment`. Add one, or remove this.")])
-        if self.options and not self.builder:
+        if self.options and not (self.builder or self.environment):
             reject([(("options",), "these are a builder's arguments. Add `builder:`, or remove them.")])
         if self.source.test and self.split.test is not None:
             reject([(("split", "test"), "`source.test` already gives the test rows. Remove one of the two.")])

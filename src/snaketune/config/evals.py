@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from snaketune.config.playing import Playing
 from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import DEFAULT_TIMEOUT
 from snaketune.config.section import Free, Names, Number, Positive, Section, reject
@@ -64,7 +65,7 @@ class Cascade(Section):
         return self
 
 
-class Eval(Section):
+class Eval(Playing):
     data: str | None = None
     """The dataset whose held-out rows are scored."""
     split: Literal["test", "validation"] = "test"
@@ -98,6 +99,7 @@ class Eval(Section):
             reject([(("data",), "is required, unless the eval has `benchmarks`. Add it.")])
         if self.benchmarks:
             others = self.changed("data", "split", "turns", "metrics", "max_new_tokens", "timeout", "cascade")
+            others |= self.playing
             reject([((key,), "does not go with `benchmarks`. Move it to an eval of its own.") for key in others])
         if self.cascade and not self.cascade_metric:
             reject([(("metrics",), "a cascade needs label_accuracy or exact_match. Add one.")])

@@ -4,12 +4,13 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from snaketune.config.playing import Playing
 from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import Rewards
-from snaketune.config.section import Number, Positive, Section, reject
+from snaketune.config.section import Number, Positive, reject
 
 
-class Generate(Section):
+class Generate(Playing):
     model: str
     """The model of this config that writes the replies, local or an endpoint."""
     prompts: str

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
+from snaketune.config.playing import Playing
 from snaketune.config.resources import GpuResources, Resources
 from snaketune.config.schema import Config
 from snaketune.config.section import Section
@@ -36,7 +37,7 @@ def _section_in(annotation: Any) -> type[Section] | None:
 
 
 def _rows(section: type[Section], prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
+    for name, field in sorted(section.model_fields.items(), key=lambda item: item[0] in Playing.model_fields):
         choices = [each for kind in (field.annotation, *get_args(field.annotation)) for each in get_args(kind)]
         words = ", ".join(f"`{choice}`" for choice in choices if isinstance(choice, str))
         meaning = f"{field.description}{f' Choices: {words}.' if words else ''}"

@@ -9,9 +9,10 @@ from snaketune.config import training
 from snaketune.config.endpoints import Endpoint
 from snaketune.config.evals import EarlyStopping
 from snaketune.config.methods import MethodName
+from snaketune.config.playing import Playing
 from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import Rewards, RewardSum
-from snaketune.config.section import Name, Names, Number, Positive, Section, reject
+from snaketune.config.section import Name, Names, Number, Positive, reject
 from snaketune.config.spelling import plain
 
 # Names of chat templates, and TRL's copy of each.
@@ -25,7 +26,7 @@ def default_group_size(rows_per_step: int) -> int:
     return max(1, min(4, rows_per_step // 4))
 
 
-class Model(Section):
+class Model(Playing):
     base: str | None = None
     """The model to start from: a Hub `NAME[@REV]` or a folder, holding a whole model or a LoRA adapter."""
     parent: str | None = None
@@ -172,6 +173,9 @@ class Model(Section):
             reject([(("teacher",), "is required for `method: distill`. Name a model of this config.")])
         if self.method == "kto" and self.setting("loss_type") == "kto" and self.batch < 2:
             reject([(("train",), "KTO compares the rows of a step, so it needs two or more. Raise the batch size.")])
+        if self.method != "grpo" and (not self.early_stopping or self.early_stopping.metric == "loss"):
+            fix = "Remove it, or move it to an eval"
+            reject([((key,), f"only GRPO and early stopping play episodes. {fix}.") for key in self.playing])
         if self.method != "grpo":
             unused = self.changed("rewards", "reward_sum")
             reject([((key,), "only `method: grpo` has rewards. Set that, or remove this.") for key in unused])

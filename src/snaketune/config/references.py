@@ -9,6 +9,7 @@ from snaketune.config.document import Key, Problem
 from snaketune.config.evals import BENCHMARK_OPTIONS, ROLES
 from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.config.models import PLAIN_TEMPLATE, TEMPLATES
+from snaketune.config.playing import Playing
 from snaketune.config.releases import Best, Gate
 from snaketune.config.rewards import Reward, is_environments
 from snaketune.config.schema import PAIR_METRICS, Config
@@ -74,6 +75,7 @@ class _Check:
             yield from _refer((*at, "prompts"), generate.prompts, "dataset", self.names["datasets"])
             yield from self._writer((*at, "model"), generate.model)
             yield from self._rewards((*at, "scores"), generate.scores, "score", [generate.prompts])
+            yield from self._playing(at, generate, [generate.prompts])
             endpoint = self.config.models[generate.model].endpoint if generate.model in self.config.models else None
             for field in ("temperature", "top_p", "seed") if endpoint else ():
                 if endpoint and endpoint.options.get(field) is not None:
@@ -85,6 +87,15 @@ class _Check:
         yield from self._writer((*at, "model"), self.config.judges[name].model)
         if name in self.catalog.metrics or is_environments(name) or self.config.is_reward_model(name):
             yield at, "is also the name of a built-in metric or a reward model. Rename the judge."
+
+    def _playing(self, at: Key, spec: Playing, data: list[str]) -> Iterator[Problem]:
+        datasets = [self.config.datasets.get(self.config.origin(name)) for name in data]
+        if all(each and not (each.environment or each.functions) for each in datasets):
+            for key in spec.playing:
+                yield (
+                    (*at, key),
+                    "is for episodes, which come from an `environment` or functions in `tools`. Remove it.",
+                )
 
     def _writer(self, key: Key, name: str) -> Iterator[Problem]:
         yield from _refer(key, name, "model", self.names["models"])
@@ -124,6 +135,7 @@ class _Check:
         if model.template_file and not Path(model.template_file).is_file():
             yield from _refer((*at, "template"), model.template_file, "template or file", [*TEMPLATES, PLAIN_TEMPLATE])
         yield from self._rewards((*at, "rewards"), model.rewards, "reward", model.datasets)
+        yield from self._playing(at, model, model.datasets)
         for index, reward in enumerate(model.rewards):
             if any(_needs(self.config, each, name) for each in self.config.graders([reward.name]).values()):
                 key_of: Key = (*at, "rewards", index, "name")
@@ -143,6 +155,7 @@ class _Check:
         spec, config = self.config.evals[name], self.config
         if spec.data:
             yield from _refer((*at, "data"), spec.data, "dataset", self.names["datasets"])
+            yield from self._playing(at, spec, [spec.data])
         dataset = config.datasets.get(config.origin(spec.data or ""))
         if dataset and (dataset.split.test == 0 if spec.split == "test" else dataset.lacks_validation):
             yield (*at, "data"), f"'{spec.data}' has no {spec.split} rows. Raise its `split.{spec.split}` above 0."

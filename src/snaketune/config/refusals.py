@@ -67,7 +67,7 @@ BY_METHOD = {
         "generation_kwargs cache_implementation *transformers_* ds3_*": (
             "snaketune generates; see `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty`."
         ),
-        "max_tool_calling_iterations": "an episode is one prompt and one reply.",
+        "max_tool_calling_iterations": "set the model's `max_turns`, beside `method`.",
         "log_completions_hub_repo": "training uploads nothing; sample replies are in the report.",
         "eval_* num_generations_eval load_best_model_at_end metric_for_best_model": (
             "GRPO has no test loss. Name its rewards as metrics under `evals:`."

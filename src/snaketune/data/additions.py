@@ -1,14 +1,16 @@
 """Completes shaped rows: calls written into their text are read, and they get the dataset's `tools` and `system`."""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from snaketune.config.datasets import Dataset
-from snaketune.data import written_calls
+from snaketune.data import functions, written_calls
 from snaketune.data.json_files import parse
 from snaketune.data.messages import tools_of
 from snaketune.data.records import Row
+from snaketune.data.rows import FUNCTIONS
 from snaketune.errors import BadRow, UserError
 from snaketune.terminal import count
 
@@ -18,7 +20,11 @@ class Additions:
         self.tally, self.unread = Counter[str](), ""
         at, files = f"datasets.{name}", dataset.files
         self.system = _text(f"{at}.system", files["system"]).strip() if "system" in files else dataset.system
-        self.tools = [] if dataset.tools is None else read_tools(f"{at}.tools", dataset.tools)
+        self.functions = dataset.functions
+        if self.functions:
+            self.tools = functions.schemas(functions.load(self.functions))
+        else:
+            self.tools = [] if dataset.tools is None else read_tools(f"{at}.tools", dataset.tools)
 
     def to(self, row: Row, place: str) -> Row:
         opening = next((key for key in ("messages", "prompt") if isinstance(row.get(key), list)), None)
@@ -37,6 +43,10 @@ class Additions:
         if self.tools and "tools" not in row:
             self.tally["tools"] += 1
             row = row | {"tools": self.tools}
+        if self.functions:
+            origin = {"name": FUNCTIONS, "options": json.dumps({"names": self.functions}), "turns": True}
+            own = {f"source_{key}": row[key] for key in ("environment", "episode") if key in row}
+            row = row | own | {"environment": origin, "episode": {}}
         return row
 
     def notes(self) -> list[str]:

@@ -5,6 +5,7 @@ Nearly: the users' turns share 80% of their word pairs, and half of those that a
 The second condition keeps a shared instruction or schema from making all rows look alike.
 """
 
+import json
 import string
 from collections import Counter
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from zlib import crc32
 import numpy as np
 
 from snaketune.data.records import Row
-from snaketune.data.rows import before_last_reply, read_rows
+from snaketune.data.rows import before_last_reply, has_turns, read_rows
 
 COMMON = 5
 """A word pair in more test rows than this is boilerplate."""
@@ -31,6 +32,8 @@ _PUNCTUATION = bytes.maketrans(string.punctuation.encode(), b" " * len(string.pu
 def prompt_digest(row: Row) -> int:
     turns = [message["content"] for message in before_last_reply(row)] or [row.get("text", "")]
     text = " ".join("\0".join(turns).casefold().split())
+    if has_turns(row):  # two episodes may open alike, and differ in what the model must find out
+        text += json.dumps(row["episode"], sort_keys=True) if row["episode"] else ""
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest())
 
 
@@ -55,6 +58,8 @@ def remove(folder: Path, sides: Iterable[str]) -> int:
 
 
 def _asked(row: Row) -> str:
+    if has_turns(row) and row["episode"]:
+        return f"episode {prompt_digest(row):x}"
     return row.get("text") or "\n".join(m["content"] for m in before_last_reply(row) if m["role"] == "user")
 
 

@@ -1,7 +1,8 @@
 """Reads a prepared dataset."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from snaketune.data.messages import Message, is_trained
@@ -9,6 +10,8 @@ from snaketune.data.records import Row
 from snaketune.errors import UserError
 
 VALIDATION = "validation"
+FUNCTIONS = "functions"
+"""The environment of rows whose dataset has Python functions for `tools`."""
 
 
 def read_rows(file: Path) -> Iterator[Row]:
@@ -32,6 +35,20 @@ def require_test_rows(evaluation: str, folder: Path, side: str = "test") -> None
         raise UserError(f"evals.{evaluation}: '{folder.name}' has no {side} rows. {fix}.")
 
 
+def has_turns(row: Row) -> bool:
+    """Whether it is an episode whose environment answers the model."""
+    return isinstance(origin := row.get("environment"), dict) and origin.get("turns") is True and "episode" in row
+
+
+def holds_turns(folder: Path, side: str) -> bool:
+    return any(map(has_turns, islice(read_rows(folder / f"{side}.jsonl"), 1)))
+
+
+def refuse_playing(at: str, settings: Iterable[str]) -> None:
+    for key in settings:
+        raise UserError(f"{at}.{key}: the environment has no `step` and no tools, so it has one turn. Remove this.")
+
+
 def last_reply(messages: list[Message]) -> int:
     return next(index for index in reversed(range(len(messages))) if is_trained(messages[index]))
 
@@ -41,7 +58,7 @@ def reference_message(row: Row) -> Message | None:
     if "messages" in row:
         return row["messages"][last_reply(row["messages"])]
     reply = row.get("chosen") or (row.get("completion") if row.get("label") else None)
-    return reply[0] if reply else None
+    return reply[-1 if has_turns(row) else 0] if reply else None
 
 
 def reference_reply(row: Row) -> str | None:
@@ -49,5 +66,11 @@ def reference_reply(row: Row) -> str | None:
 
 
 def before_last_reply(row: Row) -> list[Message]:
-    """What the model is asked, in a row of any shape."""
+    """What the model is asked, in a row of any shape. An episode with turns is asked from its opening."""
+    if "messages" in row and has_turns(row):
+        messages = row["messages"]
+        if row["environment"]["name"] != FUNCTIONS:
+            return messages[: next(index for index, message in enumerate(messages) if is_trained(message))]
+        asked = [index for index in range(last_reply(messages)) if messages[index]["role"] == "user"]
+        return messages[: max(asked, default=0) + 1]
     return row["messages"][: last_reply(row["messages"])] if "messages" in row else row.get("prompt", [])

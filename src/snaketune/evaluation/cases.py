@@ -34,6 +34,8 @@ class Case:
     turn: Turn | None = None
     """Without one, it is a whole row that every metric is about."""
     answer: Answer | None = None
+    trivially: dict[str, Prediction] = field(default_factory=dict)
+    """An episode, as each way of answering without a model played it."""
 
     @property
     def prompt_tokens(self) -> int | None:

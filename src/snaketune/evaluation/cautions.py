@@ -14,9 +14,9 @@ from snaketune.data.records import Row
 from snaketune.data.rows import VALIDATION, held_out_sides
 from snaketune.evaluation.setup import Evaluation
 from snaketune.stages.lineage import Lineage
-from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE
+from snaketune.tasks.metric import FAILED, NOT_APPLICABLE, NOT_FINITE
 
-FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", "agreement", CUT_OFF, EMPTY, REFUSED)
+FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", "agreement", CUT_OFF, EMPTY, REFUSED, *FAILED)
 
 
 @compat.or_by_name
@@ -34,6 +34,11 @@ def find(model: Lineage, entries: list[Row], earlier: list[Row], metrics: dict[s
             found.append(
                 f"{len(places):,} of the replies are {fault}, and are scored as they came (first: {places[0]})"
             )
+    if failed := [entry for entry in entries if "failure" in entry]:
+        found.append(
+            f"the environment failed in {len(failed):,} of the episodes, which get the worst score "
+            f"(first: {failed[0]['place']}: {failed[0]['failure']})"
+        )
     lengths = ([(each.get("prompt_tokens"), each.get("tokens")) for each in side] for side in (entries, earlier))
     if operator.ne(*lengths):
         found.append(

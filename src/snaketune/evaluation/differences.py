@@ -7,6 +7,7 @@ from typing import NamedTuple
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import figures
+from snaketune.tasks.playing import accounts
 
 PARTS = {"reasoning", "tool_calls"}
 """A reply that has one of these is shown whole."""
@@ -46,5 +47,7 @@ def telling(metrics: Collection[str]) -> list[str]:
 
 
 def _said(entry: Row) -> str:
+    if "transcript" in entry:
+        return accounts.as_text(entry["transcript"])
     whole = entry.get("text") if entry.keys() & PARTS else None
     return whole or entry.get("reply", entry.get("label")) or ""

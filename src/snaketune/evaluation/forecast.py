@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from snaketune.asking import door_to
-from snaketune.data.rows import held_out_sides
+from snaketune.data.rows import has_turns, held_out_sides
 from snaketune.evaluation import agreement, endpoints, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.stages.graph import Calls
@@ -22,7 +22,8 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
         asked = turns.checked(given.name, spec, given.rows, given.seed)
         if given.model.spec.endpoint:
             questions = list(endpoints.questions(spec, asked).values())
-            yield Calls(given.model.name, door_to(given.model).unanswered(questions))
+            later = (spec.max_turns - 1) * sum(has_turns(question.row) for question in questions)
+            yield Calls(given.model.name, door_to(given.model).unanswered(questions), later)
         for name, judge in remote.items():
             assert judge.rubric
             replies = sum(name in turn.metrics for turn in asked)

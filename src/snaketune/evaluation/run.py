@@ -10,15 +10,17 @@ from typing import Any
 from snaketune import compat, tasks
 from snaketune.asking import door_to
 from snaketune.asking.door import Question
+from snaketune.asking.episodes import Player
 from snaketune.asking.local import Local
 from snaketune.asking.local import tokenizer_for as tokenizer_for
-from snaketune.data.rows import VALIDATION, held_out_sides, placed_rows, read_rows
+from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows, read_rows, refuse_playing
 from snaketune.evaluation import (
     agreement,
     cases,
     cautions,
     endpoints,
     figures,
+    playing,
     predict,
     results,
     scores,
@@ -29,6 +31,7 @@ from snaketune.evaluation.setup import Evaluation
 from snaketune.models import loading
 from snaketune.stages.files import read_json, write_json
 from snaketune.tasks.metric import Prediction
+from snaketune.tasks.playing import accounts
 from snaketune.terminal import count, say
 
 
@@ -90,8 +93,12 @@ def _on_benchmarks(given: Evaluation, out: Path) -> tuple[Any, Any]:
 
 def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
     asked = turns.checked(given.name, given.spec, given.rows, given.seed)
+    if not any(has_turns(turn.row) for turn in asked):
+        refuse_playing(f"evals.{given.name}", given.spec.playing)
     earlier = list(read_rows(given.baseline / "predictions.jsonl")) if given.baseline else []
     prepared, encode, parameters = _asked(given, asked) if given.model.spec.endpoint else _predicted(given, asked, out)
+    if not any("trivial" in entry for entry in earlier):
+        playing.play_trivially(f"evals.{given.name}", given.spec, prepared, encode)
     gc.collect()  # a reward model or a judge may need the model's place
     predict.compare_with_start(prepared, [entry.get("margin") for entry in earlier], given.model.is_reward_model)
     if given.model.spec.endpoint:
@@ -102,6 +109,9 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
     scores.write(entries, out)
     lower = [name for name, metric in tasks.metrics().items() if metric.lower_is_better and name in metrics]
     summary: dict[str, Any] = {"parameters": parameters, "lower_is_better": lower} | figures.confusion(entries)
+    if episodes := accounts.tally(filter(None, (case.prediction.played for case in prepared))):
+        say(accounts.describe(episodes))
+        summary["episodes"] = episodes
     found = {metric: figures.of(given.name, entries, metric) for metric in metrics}
     labelled = [
         (turn.place, turn.row, entry["group"]) for turn, entry in zip(asked, entries, strict=True) if turn.is_last
@@ -134,6 +144,9 @@ def _predicted(given: Evaluation, asked: list[turns.Turn], out: Path) -> tuple[l
         )
         if waiting := predict.to_answer(prepared):
             limit = spec.max_new_tokens or predict.default_limit(waiting)
+            with Player(f"evals.{given.name}", spec) as player:
+                playing.play(player, door, waiting, limit)
+            waiting = [case for case in waiting if not has_turns(case.prediction.row)]
             questions = [
                 Question(c.prediction.row, limit, 0, c.turn and c.turn.conversation, c.prompt) for c in waiting
             ]
@@ -151,7 +164,13 @@ def _asked(given: Evaluation, asked: list[turns.Turn]) -> tuple[list[cases.Case]
     made = (Prediction(turn.row, endpoints.reference(turn), place=turn.place) for turn in asked)
     prepared = [cases.Case(prediction, turn=turn) for prediction, turn in zip(made, asked, strict=True)]
     questions = endpoints.questions(given.spec, asked)
-    answers = door_to(given.model).ask(list(questions.values()))
+    door = door_to(given.model)
+    with Player(f"evals.{given.name}", given.spec) as player:
+        playing.play(
+            player, door, [prepared[index] for index in questions], given.spec.max_new_tokens or endpoints.LIMIT
+        )
+    questions = {index: question for index, question in questions.items() if not has_turns(question.row)}
+    answers = door.ask(list(questions.values()))
     for case, answer in zip((prepared[index] for index in questions), answers, strict=True):
         case.take(answer)
         case.prediction.label = case.prediction.answer

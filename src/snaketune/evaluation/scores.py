@@ -21,7 +21,8 @@ from snaketune.evaluation import forecast, trivial
 from snaketune.evaluation.cases import Case
 from snaketune.evaluation.setup import Evaluation
 from snaketune.evaluation.turns import needs_of as needs_of
-from snaketune.tasks.metric import NOT_APPLICABLE, Prediction, Unscorable, finite
+from snaketune.tasks.metric import FAILED, NOT_APPLICABLE, Prediction, Unscorable, finite
+from snaketune.tasks.playing import accounts
 from snaketune.tasks.scorer import TIMED_OUT, Score, Scorer
 from snaketune.terminal import say
 
@@ -35,7 +36,7 @@ def scoring(given: Evaluation, metric: str) -> Iterator[Scoring]:
     spec = given.spec
     if metric in given.judges:
         judge = judging.grader(given.judges[metric])
-        yield lambda made: judge.score([each.row for each in made], [each.said for each in made])
+        yield lambda made: judge.score([each.context for each in made], [each.said for each in made])
     elif needs_of(metric) == "reply":
         with Scorer(metric, spec.options, spec.timeout, _own_options(spec, metric)) as scorer:
             yield scorer.score
@@ -71,14 +72,16 @@ def _trivial(
     """A user's function may fail on a reply that no model gave. That way of answering then has no score."""
     found: dict[int, dict[str, float]] = {}
     for way, made in trivial.replies(list(cases.values()), needs_of(metric), encode).items():
+        played = {index: case.trivially.get(way, each) for (index, case), each in zip(cases.items(), made, strict=True)}
+        played = {index: each for index, each in played.items() if not (each.played and each.played.failed)}
         try:
-            scores = score(made)
+            scores = score(list(played.values()))
         except UserError as error:
             if not user_function(metric) and not is_environments(metric):
                 raise
             say(f"warning: `trivial` leaves out {way}: {error}")
             continue
-        for index, each in zip(cases, scores, strict=True):
+        for index, each in zip(played, scores, strict=True):
             if not isinstance(each, str) and math.isfinite(each):
                 found.setdefault(index, {})[way] = float(each)
     return found
@@ -96,6 +99,8 @@ def _lack(case: Case, needs: str) -> str:
         return "" if case.prediction.tokens else "no_reference"
     if needs == "margin":
         return "" if case.sides else "no_pair"
+    if (played := case.prediction.played) and played.failed:
+        return played.ended
     return "no_prompt" if case.prompt_tokens is None else ""
 
 
@@ -117,6 +122,7 @@ def entries(
                     few = sorted(scored, key=lambda index: found[index]["prompt_digest"])[: forecast.JUDGED_ROWS]
                     scored = {index: scored[index] for index in few}
                 known = _trivial(score, metric, scored, encode)
+        scores = _failures_as_worst(given.spec, metric, scores)
         for index, (case, entry, each) in enumerate(zip(cases, found, scores, strict=True)):
             # A reply that hangs its checker is not right, and leaving it out would flatter the model.
             if late := each == TIMED_OUT and is_share(metric):
@@ -128,6 +134,13 @@ def entries(
     return found
 
 
+def _failures_as_worst(spec: Eval, metric: str, scores: list[Score]) -> list[Score]:
+    """Leaving out an episode in which the model broke its environment would flatter the model."""
+    lower = metric in spec.lower_is_better or (metric in tasks.metrics() and tasks.metrics()[metric].lower_is_better)
+    worst = (max if lower else min)([float(lower), *(score for score in scores if not isinstance(score, str))])
+    return [worst if score in FAILED else score for score in scores]
+
+
 def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pairs: bool) -> dict[str, Any]:
     made, turn = case.prediction, case.turn
     needs = {*map(needs_of, filter(case.is_for, metrics)), *["margin"] * pairs}
@@ -135,7 +148,7 @@ def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pai
         "place": made.place,
         **({"turn": turn.number} if turn and turn.number else {}),
         "group": splits.group_of(made.row, group_by) if group_by else turn.conversation if turn else index,
-        "prompt": before_last_reply(made.row),
+        "prompt": made.played.messages[: made.played.opening] if made.played else before_last_reply(made.row),
         "prompt_digest": leaks.prompt_digest(made.row),
         "reference": made.reference,
         **({} if case.prompt_tokens is None else {"prompt_tokens": case.prompt_tokens, "reply_tokens": len(made.ids)}),
@@ -143,6 +156,8 @@ def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pai
         **{field: getattr(made, field) for need in sorted(needs) for field in SHOWN[need]},
         **{field: part for field in ("reasoning", "tool_calls") if (part := getattr(made, field))},
         **({"text": made.text} if made.text not in ("", made.reply) else {}),
+        **(accounts.entry(made.played) if made.played else {}),
+        **({"fault": made.played.ended} if made.played and made.played.failed else {}),
         "scores": {},
     }
 

@@ -9,7 +9,7 @@ from snaketune.config.evals import Eval
 from snaketune.data import splits
 from snaketune.data.messages import is_trained
 from snaketune.data.records import Row
-from snaketune.data.rows import held_out_sides, placed_rows, require_test_rows
+from snaketune.data.rows import has_turns, held_out_sides, placed_rows, require_test_rows
 from snaketune.errors import UserError
 from snaketune.stages.lineage import Lineage
 
@@ -46,6 +46,10 @@ def of(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[Turn]:
     everywhere = [metric for metric in wanted if spec.turns == "all" or picks_its_turns(metric)]
     for conversation, (place, row) in enumerate(rows):
         shown = [*((each, everywhere) for each in (_earlier(row) if everywhere else ())), (row, spec.metrics)]
+        if has_turns(row):  # it is played whole, but a metric of calls looks at each of its own replies
+            calls, told = list(filter(picks_its_turns, spec.metrics)), row | {"environment": None}
+            own = [*(() if spec.turns == "last" else _earlier(told)), told] if calls else []
+            shown = [*((each, calls) for each in own), (row, [m for m in spec.metrics if m not in calls])]
         for number, (part, metrics) in enumerate(shown, len(shown) > 1):
             if about := [metric for metric in metrics if _is_about(metric, part)]:
                 yield Turn(place, part, conversation, number, about, part is row)

@@ -92,6 +92,8 @@ def behind_rows(keys: Keys, found: Identity, name: str) -> None:
     """Rows may name files that a metric or reward then opens: their database, or their environment."""
     dataset = keys.config.datasets[name := keys.config.origin(name)]
     keys.code(found, ("datasets", name, "environment"), dataset.environment)
+    for function in dataset.functions:
+        keys.code(found, ("datasets", name, "tools"), function)
     keys.options(found, ("datasets", name, "options"), dataset.options)
 
 
@@ -99,14 +101,14 @@ def _splitting(dataset: Dataset, split: dict[str, Any], seed: int) -> dict[str, 
     # Any source but one file may bring test rows of its own, which a share that is written out replaces.
     if split.get("test") == DEFAULT_TEST_SHARE and [Path(each).is_file() for each in dataset.source.train] == [True]:
         del split["test"]
-    if dataset.environment:
+    if dataset.environment and not dataset.source.train:
         episodes = dataset.episodes
         drawn = {"train": episodes.train, "test": episodes.held_out, "seed": seed}
         drawn |= episodes.changed("seed", "validation")
         return {"environment": dataset.environment, "episodes": drawn, "split": split}
     if dataset.split.validation or (not dataset.source.test and dataset.split.test not in (0, 1)):
         split.setdefault("seed", seed)
-    return {"split": split}
+    return {"split": split} | dataset.changed("environment")
 
 
 def _prepare(name: str, dataset: Dataset, seed: int, out: Path) -> None:
@@ -116,7 +118,9 @@ def _prepare(name: str, dataset: Dataset, seed: int, out: Path) -> None:
 
     function = user_function(dataset.builder or "")
     builder = builders.user_builder(*function) if function else tasks.builders().get(dataset.builder or "")
-    given = episodes.records(dataset, seed) if dataset.environment else None
+    given = episodes.records(dataset, seed) if dataset.environment and not dataset.source.train else None
+    if dataset.environment and not given:
+        builder = episodes.builder(dataset)
     seed = seed if dataset.split.seed is None else dataset.split.seed
     for line in prepare.describe(prepare.prepare(name, dataset, seed, builder, out, given)):
         say(line)

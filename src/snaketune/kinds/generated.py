@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from snaketune.config import Config
 from snaketune.config.generation import Generate
 from snaketune.config.references import user_function
+from snaketune.data.rows import has_turns
 from snaketune.kinds import datasets, models
 from snaketune.stages import inputs
 from snaketune.stages.files import RESULTS
@@ -18,7 +19,7 @@ from snaketune.stages.lineage import Lineage
 if TYPE_CHECKING:
     from snaketune.asking.sampled_rows import Setup
 
-KEYED = ("limit", "samples", "temperature", "top_p", "max_new_tokens", "min_score", "keep")
+KEYED = ("limit", "samples", "temperature", "top_p", "max_new_tokens", "min_score", "keep", "max_turns")
 
 
 def add(graph: Graph, name: str) -> str:
@@ -41,7 +42,8 @@ def identify(keys: Keys, name: str, found: Identity) -> None:
         found.settings.setdefault("scores", {})[score.name] = {"weight": score.weight} | score.changed("options")
         models.scorer(keys, found, (*at, index, "name"), score.name)
         keys.options(found, (*at, index, "options"), score.options, built_in=not user_function(score.name))
-    if spec.scores:
+    prompts = keys.config.datasets[keys.config.origin(name)]
+    if spec.scores or prompts.environment or prompts.functions:
         datasets.behind_rows(keys, found, name)
 
 
@@ -65,7 +67,8 @@ def calls(config: Config, name: str, built: Container[str]) -> Iterator[Calls]:
         return
     questions, decoding = sampled_rows.questions(given, sampled_rows.prompts_of(given, Counter()) if known else [])
     if given.model.spec.endpoint:
-        yield Calls(given.model.name, door_to(given.model).unanswered(questions, decoding), 0 if known else None)
+        later = (given.spec.max_turns - 1) * sum(has_turns(question.row) for question in questions)
+        yield Calls(given.model.name, door_to(given.model).unanswered(questions, decoding), later if known else None)
     yield from (Calls(judge, possible=len(questions) if known else None) for judge in judges)
 
 

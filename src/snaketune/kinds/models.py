@@ -12,6 +12,7 @@ from snaketune.config.models import default_group_size
 from snaketune.config.references import NEEDS_ADAPTER, user_function
 from snaketune.config.resources import GpuResources, Resources
 from snaketune.config.section import listed
+from snaketune.data import rows
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
 from snaketune.kinds import datasets, fetch, tokens
@@ -20,7 +21,7 @@ from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.stages.keys import NOT_WEIGHTS, Identity, Keys
 from snaketune.stages.lineage import Lineage
 
-KEYED = ("method", "lora", "quantize", "share_prefixes", "stochastic_rounding", "reward_sum")
+KEYED = ("method", "lora", "quantize", "share_prefixes", "stochastic_rounding", "reward_sum", "max_turns")
 TRACKERS = ("trackio", "wandb", "tensorboard", "mlflow", "dvclive", "comet_ml", "clearml", "swanlab")
 
 
@@ -34,16 +35,16 @@ class Models(Kind):
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         model = Lineage.of(keys.config, stage.name)
-        spec, rows = model.spec, keys.config.tokens_of(stage.name)
+        spec, made = model.spec, keys.config.tokens_of(stage.name)
         found.settings = spec.changed(*KEYED) | {"train": training.learning_settings(spec.train)}
         found.settings |= {"rows_per_step": spec.rows_per_step, "seed": model.seed}
         if spec.group_size not in (None, default_group_size(spec.rows_per_step)):
             found.settings["group_size"] = spec.group_size
-        keys.made(found, "the training tokens", rows, "train.*")
-        keys.made(found, "the tokenizer or template", rows, "tokenizer/*")
-        side = "validation" if keys.has(rows, "validation.*") else "test"
+        keys.made(found, "the training tokens", made, "train.*")
+        keys.made(found, "the tokenizer or template", made, "tokenizer/*")
+        side = "validation" if keys.has(made, "validation.*") else "test"
         if spec.is_steered:
-            keys.made(found, f"the {side} tokens", rows, f"{side}.*")
+            keys.made(found, f"the {side} tokens", made, f"{side}.*")
         if stopping := spec.early_stopping:
             at: Key = ("models", stage.name, "early_stopping")
             found.settings["early_stopping"] = stopping.model_dump(exclude_defaults=True, exclude={"timeout"})
@@ -210,10 +211,22 @@ def _judged(model: Lineage, judge: str) -> int:
     return total
 
 
+def _require_playable(model: Lineage) -> None:
+    with_turns = [name for name, folder in model.datasets.items() if rows.holds_turns(folder, "train")]
+    if not with_turns:
+        rows.refuse_playing(f"models.{model.name}", model.spec.playing)
+    elif model.spec.setting("use_vllm"):
+        raise UserError(
+            f"models.{model.name}.train.use_vllm: the episodes of '{with_turns[0]}' have turns, which snaketune's own "
+            "generator plays. Remove it."
+        )
+
+
 def _train(model: Lineage, tested: dict[str, Eval], seed: int, out: Path) -> None:
     from snaketune.training import launch
 
     for name, spec in tested.items():
         turns.checked(name, spec, model.datasets[str(spec.data)], seed)
     require_adapter(model)
+    _require_playable(model)
     launch.train(model, out)

@@ -29,6 +29,10 @@ class Sampler:
         self.filters += [TopPLogitsWarper(settings.top_p)] if settings.top_p < 1 else []
         self.filters += [MinPLogitsWarper(settings.min_p)] if settings.min_p else []
 
+    def add(self, seed: Sequence[int]) -> None:
+        """One more reply."""
+        self.streams.append(np.random.default_rng(seed))
+
     def draws(self, rows: Sequence[int], count: int) -> np.ndarray:
         """The next numbers of these replies' streams, one for each token."""
         return np.array([self.streams[row].random(count) for row in rows])

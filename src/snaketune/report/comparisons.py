@@ -6,7 +6,7 @@ from typing import Any
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import differences, figures, results
 from snaketune.evaluation.differences import PARTS as PARTS
-from snaketune.report import charts
+from snaketune.report import charts, episodes
 from snaketune.stages.files import RESULTS, read_json
 from snaketune.stages.graph import Stage
 
@@ -45,8 +45,20 @@ def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple
             pair: _differences(differences.between(folders[pair[0]], other, telling, lower), max(most, 1))
             for pair, other in (pairs.items() if telling != ["loss"] else ())
         },
+        "episodes": _episodes([stage for stage in stages if "episodes" in summaries[stage.model]], summaries),
         "cascade": cascade and _cascade(read_json(cascade.result / "cascade.json")),
     }
+
+
+def _episodes(stages: list[Stage], summaries: dict[str, Any]) -> dict[str, Any]:
+    lines, starts = [], {stage.baseline: stage.model for stage in reversed(stages) if summaries[stage.model]["trained"]}
+    for stage in stages:
+        if starts.get(stage.baseline) == stage.model and stage.baseline not in [each.id for each in stages]:
+            before = read_json(RESULTS / stage.baseline / "summary.json")["episodes"]
+            lines.append(episodes.line(f"start of {stage.model}", before))
+        lines.append(episodes.line(stage.model, summaries[stage.model]["episodes"]))
+    shown = {s.model: episodes.examples(read_rows(s.result / "predictions.jsonl"), len(stages)) for s in stages}
+    return {"lines": lines, "transcripts": shown}
 
 
 def _scores_only(stage: Stage) -> figures.Entries:

@@ -12,7 +12,7 @@ from snaketune.config.spelling import spell
 from snaketune.data import prepare as datasets
 from snaketune.data.rows import read_rows
 from snaketune.gguf import verdicts
-from snaketune.report import charts, comparisons
+from snaketune.report import charts, comparisons, episodes
 from snaketune.stages import gates, reasons, stamps
 from snaketune.stages.files import read_json
 from snaketune.stages.graph import Stage
@@ -94,7 +94,10 @@ def _model(model: Lineage) -> dict[str, Any]:
             *summaries.describe(training),
         ],
         "charts": _curves(training),
-        "samples": list(read_rows(samples)) if samples.exists() else [],
+        "samples": [
+            sample | {"episode": "transcript" in sample and episodes.shown(sample, [])}
+            for sample in (read_rows(samples) if samples.exists() else ())
+        ],
     }
 
 
@@ -107,6 +110,7 @@ def _curves(training: dict[str, Any]) -> list[dict[str, Any]]:
         drawn = {
             **{f"R{name[1:]}": {name: points} for name, points in curves.items() if name.startswith("reward")},
             "Reply length in tokens": {"mean": curves["reply tokens"]},
+            **({"Turns of an episode": {"mean": curves["turns"]}} if "turns" in curves else {}),
             "Share": {name: curves[name] for name in ("flat groups", "clipped replies")},
             **drawn,
         }

@@ -2,21 +2,33 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, Protocol
 
-from snaketune import tasks
 from snaketune.config.datasets import Dataset
-from snaketune.config.references import user_function
-from snaketune.data.builders import load_function, where
-from snaketune.data.records import Record, Row
+from snaketune.data import functions, splits
+from snaketune.data.builders import Builder, where
+from snaketune.data.columns import NAMES, OTHER_PROMPTS
+from snaketune.data.messages import Message, conversation, tools_of
+from snaketune.data.records import Record, Row, each, fold
 from snaketune.errors import BadRow, UserError, first_line, nearest
 from snaketune.tasks.metric import Prediction, without_reasoning
+from snaketune.tasks.playing import forms
+from snaketune.tasks.playing.session import Session, opening_of
+from snaketune.terminal import say
+
+EXPERT_TURNS = 1000
+TAKEN = {"seed", "episode", "environment", *OTHER_PROMPTS, *(name for names in NAMES.values() for name in names)}
+"""A source's column with one of these names gets `source_` in front."""
 
 
 class Environment(Protocol):
-    """It is made with the dataset's `options:`. One that also has `expert(episode) -> str` gives rows for SFT."""
+    """It is made with the dataset's `options:`. One that also has `expert(episode)` gives rows for SFT.
+
+    One with turns has `step(episode, message)`, which returns the messages that answer the model's, or None to end;
+    or a list of functions as `tools`; or both.
+    """
 
     def reset(self, seed: int) -> dict[str, Any]:
         """An episode: its `prompt`, as text or messages, and whatever else scoring needs, as plain JSON values."""
@@ -25,47 +37,75 @@ class Environment(Protocol):
         """One number, or named parts."""
 
 
-@cache
-def _made(name: str, options: str) -> Any:
-    function = user_function(name)
-    make = load_function(*function) if function else tasks.environments()[name]
-    try:
-        environment = make(**json.loads(options))
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{name}: {type(error).__name__}: {first_line(error)}. Check it, and `options:`.") from error
-    if lacking := next((part for part in ("reset", "score") if not hasattr(environment, part)), None):
-        raise UserError(f"{name}: has no `{lacking}`. An environment has reset(seed) and score(episode, reply).")
-    return environment
+class _Rows:
+    """A row keeps its whole episode, and the environment that can play and score it."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        forms.forget()
+        self.name = str(dataset.environment)
+        self.origin = {"name": self.name, "options": json.dumps(dataset.options, sort_keys=True)}
+        self.environment = forms.made(self.name, self.origin["options"])
+        self.steps = forms.step_of(self.environment) is not None
+        self.tools = functions.schemas(forms.functions_in(getattr(self.environment, "tools", None)))
+        if hasattr(self.environment, "step") and not self.steps:
+            say(f"warning: {self.name}: its `step` does not take (episode, message), so it is not called")
+
+    def of(self, seed: int, source: Row) -> Row:
+        try:
+            episode = forms.reset(self.environment, seed, deepcopy(source))
+            if not isinstance(episode, Mapping) or "prompt" not in episode:
+                raise BadRow("reset should return a dict with a `prompt`")
+            if self.steps or self.tools or forms.functions_in(episode.get("tools")):
+                return self._with_turns(dict(episode), seed, source)
+            expert = {"completion": self.environment.expert(episode)} if hasattr(self.environment, "expert") else {}
+        except (BadRow, UserError):
+            raise
+        except forms.Busy as error:
+            raise UserError(f"{self.name}: {error}.") from None
+        except Exception as error:
+            detail = f"{where(error, Path(self.name.rpartition(':')[0] or self.name))}: {first_line(error)}"
+            raise BadRow(f"the environment raised {type(error).__name__}", detail=detail) from None
+        plain = {key: episode[key] for key in ("prompt", "difficulty") if key in episode}
+        return plain | expert | {"seed": seed, "episode": dict(episode), "environment": self.origin}
+
+    def _with_turns(self, episode: forms.Episode, seed: int, source: Row) -> Row:
+        own, opening = forms.functions_in(episode.get("tools")), opening_of(episode)
+        tools = functions.schemas(own) or self.tools + tools_of(episode.get("tools"), "tools")
+        kept = deepcopy({key: value for key, value in episode.items() if key != "tools"})
+        again = {"reset": source} if own or isinstance(self.environment, forms.Stateful) else {}
+        session, row = (
+            Session(self.environment, episode if own else deepcopy(episode), opening, tools),
+            dict[str, Any](),
+        )
+        if hasattr(self.environment, "expert"):
+            context = [each | {"weight": 0} if each["role"] == "assistant" else each for each in opening]
+            row["messages"] = context + self._by_the_expert(session, seed)[len(opening) :]
+        else:
+            row["prompt"] = opening
+        session.close()
+        row |= {key: part for key, part in (("tools", tools), ("difficulty", kept.get("difficulty"))) if part}
+        return row | {"seed": seed, "episode": kept, "environment": self.origin | {"turns": True} | again}
+
+    def _by_the_expert(self, session: Session, seed: int) -> list[Message]:
+        forms.reseed(seed)
+        for _ in range(EXPERT_TURNS):
+            said = forms.awaited(self.environment.expert(session.episode))
+            given = {"role": "assistant"} | (dict(said) if isinstance(said, Mapping) else {"content": said})
+            if session.step(conversation([given], "the expert's reply")[0]).answer is None:
+                return session.messages
+        raise UserError(f"{self.name}: its expert's episode has not ended after {EXPERT_TURNS:,} turns. Mend it.")
 
 
 def records(dataset: Dataset, seed: int) -> dict[str, Iterable[Record]]:
-    """Each side's episodes. A row keeps its whole episode, and the environment that can score it."""
-    name, count = str(dataset.environment), dataset.episodes
-    environment = _made(name, json.dumps(dataset.options, sort_keys=True))
-
-    def row_of(seed: int) -> Row:
-        try:
-            episode = environment.reset(seed=seed)
-            if not isinstance(episode, Mapping) or "prompt" not in episode:
-                raise BadRow("reset should return a dict with a `prompt`")
-            expert = {"completion": environment.expert(episode)} if hasattr(environment, "expert") else {}
-        except (BadRow, UserError):
-            raise
-        except Exception as error:
-            detail = f"{where(error, Path(name.rpartition(':')[0] or name))}: {first_line(error)}"
-            raise BadRow(f"the environment raised {type(error).__name__}", detail=detail) from None
-        origin = {"name": name, "options": json.dumps(dataset.options, sort_keys=True)}
-        plain = {key: episode[key] for key in ("prompt", "difficulty") if key in episode}
-        return plain | expert | {"seed": seed, "episode": dict(episode), "environment": origin}
+    """Each side's episodes."""
+    rows, count = _Rows(dataset), dataset.episodes
 
     def side(first: int, episodes: int) -> Iterator[Record]:
-        for each in range(first, first + episodes):
+        for number in range(first, first + episodes):
             try:
-                yield Record(f"{name}:seed {each}", row_of(each))
+                yield Record(f"{rows.name}:seed {number}", rows.of(number, {}))
             except BadRow as fault:
-                yield Record(f"{name}:seed {each}", {}, fault)
+                yield Record(f"{rows.name}:seed {number}", {}, fault)
 
     first = seed if count.seed is None else count.seed
     found: dict[str, Iterable[Record]] = {"train": side(first, count.train)}
@@ -75,10 +115,22 @@ def records(dataset: Dataset, seed: int) -> dict[str, Iterable[Record]]:
     return found
 
 
+def builder(dataset: Dataset) -> Builder:
+    """An episode for each row of the source, whose columns are the keywords of `reset`."""
+    rows = _Rows(dataset)
+
+    def convert(source: Row) -> list[Row]:
+        columns = {f"source_{key}" if fold(key) in TAKEN else key: value for key, value in source.items()}
+        return [columns | rows.of(splits.digest(source) % 2**31, source)]
+
+    return Builder(lambda records, /, **_: each(records, convert))
+
+
 def score(prediction: Prediction, part: str) -> Any:
     """With no `part`, the environment's one number, or the mean of its parts."""
     origin, reply = prediction.row["environment"], without_reasoning(prediction.said)
-    found = _made(origin["name"], origin["options"]).score(prediction.row["episode"], reply)
+    episode = prediction.row["episode"] if prediction.played is None else prediction.played.episode
+    found = forms.made(origin["name"], origin["options"]).score(episode, reply)
     parts = found if isinstance(found, Mapping) else {}
     if part and part not in parts:
         raise UserError(f"{origin['name']}: its score has no part '{part}'. {nearest(part, parts)}")

@@ -8,11 +8,46 @@ from typing import Any, Literal
 
 from snaketune.data.messages import Message, Reply
 from snaketune.data.records import Row
+from snaketune.data.rows import reference_message
 
 NOT_APPLICABLE = "not_applicable"
 """The cause for a row that a metric is not about, which needs no warning."""
 NOT_FINITE = "not_finite"
 """The cause for NaN or an infinity. It stops training, and leaves an evaluation's metric without a value."""
+FINISHED, MAX_TURNS, STEP_RAISED, STEP_TIMED_OUT = "finished", "max_turns", "step_raised", "step_timed_out"
+FAILED = (STEP_RAISED, STEP_TIMED_OUT)
+"""Why an episode ended. It may also have grown `too_long`, or been `rejected` by an endpoint."""
+
+
+@dataclass
+class Played:
+    """An episode with turns, as it went."""
+
+    messages: list[Message]
+    opening: int
+    """How many of them came before the model's first reply."""
+    episode: dict[str, Any]
+    """As the last step left it. Empty if a step failed."""
+    ended: str = ""
+    noted: list[tuple[str, str]] = field(default_factory=list)
+    """Malformed calls, errors of tools, and a step that failed: each one's kind and words."""
+
+    @property
+    def failed(self) -> bool:
+        return self.ended in FAILED
+
+    @property
+    def transcript(self) -> list[Message]:
+        return self.messages[self.opening :]
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.transcript)
+
+    @property
+    def up_to_last_reply(self) -> list[Message]:
+        replies = [at + 1 for at, message in enumerate(self.messages) if message["role"] == "assistant"]
+        return self.messages[: max([self.opening, *replies])]
 
 
 @dataclass
@@ -41,6 +76,8 @@ class Prediction:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     text: str = ""
     """The whole reply as it was generated, but for its stop token."""
+    played: Played | None = None
+    """Of an episode with turns. The reply is then its last, and `ids` are those of all its replies."""
 
     def take(self, ids: list[int], reply: Reply) -> None:
         self.ids = ids
@@ -49,6 +86,15 @@ class Prediction:
     @property
     def message(self) -> Message:
         return Reply(self.reply, self.reasoning, self.tool_calls, self.text, self.stopped).message
+
+    @property
+    def context(self) -> Row:
+        """The row as a judge reads it: all of an episode that came before the last reply is its prompt."""
+        if not self.played or not self.played.turns:
+            return self.row
+        before, own = self.played.up_to_last_reply[:-1], reference_message(self.row)
+        shape = {"messages": [*before, own]} if own else {"prompt": before}
+        return shape | {key: self.row[key] for key in ("tools",) if key in self.row}
 
     @property
     def said(self) -> str:

@@ -11,12 +11,14 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from snaketune import tasks
 from snaketune.config.references import user_function
 from snaketune.config.rewards import is_environments
 from snaketune.data.builders import load_function, where
+from snaketune.data.messages import Message
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import BadRow, UserError, first_line, nearest
 from snaketune.tasks import episodes, tag_readers
@@ -67,7 +69,8 @@ def _as_trl_calls_it(
         "completion_texts": [each.text or each.reply for each in predictions],
         **{column: [each.row.get(column) for each in predictions] for column in columns},
         "prompts": [before_last_reply(each.row) for each in predictions],
-        "completions": [[tag_readers.message_for(each, tags)] for each in predictions],
+        "completions": [_completion(each, tags) for each in predictions],
+        **_of_episodes(predictions),
         "completion_ids": [each.ids for each in predictions],
         **{call: partial(lambda *entry: logged.append(entry), call) for call in ("log_metric", "log_extra")},
         **extras,
@@ -76,6 +79,19 @@ def _as_trl_calls_it(
         given, options = ({key: value for key, value in part.items() if key in taken} for part in (given, options))
     found = function(**given | options)
     return asyncio.run(found) if inspect.iscoroutine(found) else found
+
+
+def _completion(prediction: Prediction, tags: set[str]) -> list[Message]:
+    return prediction.played.transcript if prediction.played else [tag_readers.message_for(prediction, tags)]
+
+
+def _of_episodes(predictions: list[Prediction]) -> dict[str, Any]:
+    """TRL's `environments` are here the plain attributes that each had at its episode's end."""
+    if not any(each.played for each in predictions):
+        return {}
+    ends = [each.played.episode if each.played else each.row.get("episode") for each in predictions]
+    states = [end.get("state") if isinstance(end, dict) else None for end in ends]
+    return {"episode": ends, "environments": [SimpleNamespace(**s) if isinstance(s, dict) else None for s in states]}
 
 
 def _checked(found: Any, rows: int) -> list[float | str]:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
 from snaketune.data.messages import Message, is_trained
@@ -98,6 +98,17 @@ class Encoder:
         if len(ids) + room <= self.max_length:
             return ids, False
         return self._shortened(messages, row.get("tools"), room), True
+
+    def next_turn(self, messages: list[Message], tools: Any) -> list[int]:
+        """The prompt of an episode under way. No turn of it can be spared, and what a tool returns stays text."""
+        spelt = self.control.sub(lambda mark: f"{mark[0][0]} {mark[0][1:]}", json.dumps(messages, ensure_ascii=False))
+        messages = json.loads(spelt)
+        text = self.render(messages, tools, True)
+        for index in takewhile(lambda at: messages[at]["role"] != "assistant", reversed(range(len(messages)))):
+            _require(text, _words(messages[index], thinking=False), f"messages[{index}]")
+        if len(ids := self.pieces.prompt(text)) > self.max_length:
+            raise BadRow(TOO_LONG)
+        return ids
 
     def scored(self, messages: list[Message], tools: Any, checked: bool) -> tuple[list[int], bool]:
         """A whole conversation up to the token that transformers scores, which is the last one that is no padding.

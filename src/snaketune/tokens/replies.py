@@ -55,6 +55,12 @@ class Reader:
         until = re.compile("|".join(filter(None, (self.encoder.control.pattern, re.escape(opening)))))
         return self.encoder.control.sub("", reasoning), until.split(self.turns.content_of(content))[0].strip()
 
+    @property
+    def call_mark(self) -> str:
+        """Content that holds this has a call that could not be parsed."""
+        tag = re.match(r"<[^<>]+>|\[[^\[\]]+\]", self._call_opening)
+        return tag[0] if tag else self._call_opening
+
     @cached_property
     def _call_opening(self) -> str:
         return call_formats.opening(self.turns)

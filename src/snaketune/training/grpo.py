@@ -10,12 +10,16 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from trl import GRPOTrainer
 
-from snaketune.data.rows import before_last_reply, reference_reply
+from snaketune.asking.door import Decoding
+from snaketune.asking.episodes import Player, Rollout
+from snaketune.asking.local import Training
+from snaketune.data.rows import before_last_reply, has_turns, reference_reply
 from snaketune.models import fast_paths, forward, fused, generation, loading, products
 from snaketune.models.sampling import Sampler
 from snaketune.tasks.metric import Prediction
 from snaketune.tokens import added
-from snaketune.tokens.encoding import Encoder
+from snaketune.tokens.encoding import Encoder, Sequence
+from snaketune.tokens.prepare import context_length
 from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training import policy_loss, start, vllm_weights
@@ -43,13 +47,16 @@ class Trainer(Stepwise, GRPOTrainer):
         GRPOTrainer.__init__(self, model, unused, settings, train_dataset=nothing, processing_class=tokenizer)
         if hasattr(self, "vllm_generation"):
             vllm_weights.install(self.vllm_generation)
-        encoder = Encoder(tokenizer, 2**31, reserved=added.reserved_by(self.trainee.start.folder))
+        encoder = Encoder(tokenizer, self.max_length, reserved=added.reserved_by(self.trainee.start.folder))
         self.reader = Reader(encoder, self.trainee.stops)
+        self.rollouts: list[Rollout] = []
+        """The step's, if any of its rows has turns."""
         settings.beta, self.eos_token_ids = self.kl_weight, self.reader.stops
         self.reward_func_names = [*(reward.name for reward in self.spec.rewards), "sum"]
 
     def prepare(self, as_it_started: Callable[[], Any]) -> None:
         self.rewards = Rewards(self.trainee.lineage, self.held)
+        self.player = self.held.enter_context(Player(f"models.{self.trainee.name}", self.spec))
         if self.kl_weight and self.trainee.adapts:
             self.first_adapter = self._first_adapter(as_it_started)
         elif self.kl_weight:
@@ -95,16 +102,21 @@ class Trainer(Stepwise, GRPOTrainer):
         ]
         made, advantages = self._generated()
         lengths = made["completion_mask"].sum(1).cpu().numpy()
+        for index, rollout in enumerate(self.rollouts):
+            lengths[index] *= bool(rollout.turns) and (
+                rollout.answer.reply.stopped or not self.mask_truncated_completions
+            )
         teaches = (np.abs(advantages) > 0) & (lengths > 0) & self._differ().repeat(size)
         self.rewards.record(
             self.history, self.replies, self.table, ~teaches.reshape(-1, size).any(1), self.schedule.steps
         )
         # A reply with no advantage has a gradient only through the KL term.
         kept = np.flatnonzero(lengths > 0 if self.kl_weight else teaches)
-        sequences = [Tokens.joined(self.prompts[index], self.replies[index].ids) for index in kept]
+        units = [self._sequences(index) for index in kept]
         if self.kl_weight:
             with self._reference() as model:
-                reference = self.scores_of(model, sequences)
+                scores = iter(self.scores_of(model, [sequence for unit in units for sequence in unit]))
+            reference = [np.concatenate([next(scores) for _ in unit]) for unit in units]
         tokens = {"dr_grpo": self.max_completion_length, "luspo": 1}.get(self.loss_type, lengths.clip(1))
         divisors = np.full(len(lengths), tokens * len(lengths) if self.loss_type in BY_REPLY else lengths.sum(), "f")
 
@@ -123,7 +135,21 @@ class Trainer(Stepwise, GRPOTrainer):
                 losses = losses + self.kl_weight * kl
             return (losses * real / divisor).sum()
 
-        return Batch([[sequence] for sequence in sequences], loss)
+        return Batch(units, loss)
+
+    def _sequences(self, index: int) -> list[Tokens]:
+        """Each reply as it was drawn, after the very tokens that it was drawn from.
+
+        Turns make one sequence for as long as each prompt continues the last reply. Where the template has rewritten or
+        the tokenizer respelt what came before, another begins, and the tree still shares all up to that place.
+        """
+        if not self.rollouts:
+            return [Tokens.joined(self.prompts[index], self.replies[index].ids)]
+        found: list[Sequence] = []
+        for prompt, answer in self.rollouts[index].turns:
+            earlier = found.pop().trained if found and prompt[: len(found[-1].ids)] == found[-1].ids else b""
+            found.append(Sequence(prompt + answer.ids, earlier.ljust(len(prompt), b"\0") + b"\1" * len(answer.ids)))
+        return list(map(Tokens.of, found))
 
     def _generated(self) -> tuple[dict[str, Any], np.ndarray]:
         """TRL's batch and advantages, of the whole step. Every rank gives it all the prompts, however they divide."""
@@ -151,7 +177,10 @@ class Trainer(Stepwise, GRPOTrainer):
         return self.prompts, None, {}
 
     def _generate_single_turn(self, prompts: list[list[int]], *arguments: Any) -> tuple[list[list[int]], Any, None]:
-        own, scores = prompts[self._mine], None
+        own, scores, self.rollouts = prompts[self._mine], None, []
+        if any(has_turns(reply.row) for reply in self.replies):
+            self.rollouts = gather_object(self._played())
+            return [each.answer.ids or self.eos_token_ids[:1] for each in self.rollouts], None, None
         if self.use_vllm:
             replies, scores, _ = GRPOTrainer._generate_single_turn(self, own, *arguments)
         else:
@@ -161,9 +190,21 @@ class Trainer(Stepwise, GRPOTrainer):
                 replies = generation.generate(self.model, own, limits, self.eos_token_ids, self.share, sampler=sampler)
         return gather_object(replies), scores and gather_object(scores), None
 
+    def _played(self) -> list[Rollout]:
+        rollouts = [Rollout(each.place, each.row, number) for number, each in enumerate(self.replies)][self._mine]
+        context = context_length(self.trainee.start.folder) or 2**31
+        door = Training(self.model, self.share, self.reader, context, self.args)
+        decoding = Decoding(self.temperature, seed=self.args.seed * 2**20 + self.state.global_step)
+        with self.not_training(self.model), products.installed(self.model):
+            self.player.play(door, rollouts, self.max_completion_length, decoding)
+        return rollouts
+
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, replies: list[list[int]]) -> torch.Tensor:
-        for reply, prompt, ids in zip(self.replies, self.prompts, replies, strict=True):
-            reply.take(ids, self.reader.read(prompt, ids, reply.row, controls=False))
+        for index, (reply, prompt, ids) in enumerate(zip(self.replies, self.prompts, replies, strict=True)):
+            if self.rollouts and self.rollouts[index].played:
+                self.rollouts[index].fill(reply)
+            else:
+                reply.take(ids, self.reader.read(prompt, ids, reply.row, controls=False))
         self.table = self.rewards.of(self.replies, self._mine, self.history, self.state)
         for scorer in self.rewards.scorers.values():
             for call, name, value in scorer.logged:

@@ -15,6 +15,7 @@ from snaketune import compat
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.config.methods import PAIRED
 from snaketune.config.models import Model
+from snaketune.data.rows import has_turns
 from snaketune.errors import UserError
 from snaketune.models import adapters, divergence, forward, generation, loading, shapes, suitability, text_reach
 from snaketune.models.hardware import Hardware
@@ -229,7 +230,11 @@ def longest_unit(model: Model, rows: TokenRows) -> int:
     if model.method in PAIRED:
         pairs = (rows[row] for row in range(len(rows)))
         return max(len(a.ids) + len(b.ids) - model.share_prefixes * tree.common_prefix(a.ids, b.ids) for a, b in pairs)
-    return int(rows.lengths.max()) + (model.setting("max_completion_length") or 0)
+    prompt, reply = int(rows.lengths.max()), model.setting("max_completion_length") or 0
+    if model.method == "grpo" and any(has_turns(rows.details(row)) for row in (0, len(rows) - 1)):
+        # What tools will return is not known, but replies seldom reach their limit.
+        return (model.setting("max_prompt_length") or prompt + (model.max_turns - 1) * reply) + reply
+    return prompt + reply
 
 
 def _for_grpo(lineage: Lineage, shape: Shape, longest: int, hardware: Hardware, full: bool) -> float:

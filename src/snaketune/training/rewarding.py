@@ -13,7 +13,8 @@ from snaketune.asking import judging
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
 from snaketune.stages.lineage import Lineage
-from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE, Prediction, finite
+from snaketune.tasks.metric import FAILED, NOT_APPLICABLE, NOT_FINITE, Prediction, finite
+from snaketune.tasks.playing import accounts
 from snaketune.tasks.scorer import Score, Scorer
 from snaketune.training.trainer import History
 
@@ -37,20 +38,24 @@ class Rewards:
 
     def of(self, replies: list[Prediction], mine: slice, history: History, state: Any) -> np.ndarray:
         """A row for each reply, a column for each reward, and last their sum. NaN where there is none."""
-        own, columns = replies[mine], []
+        failures = [each.played.ended if each.played and each.played.failed else "" for each in replies]
+        own, columns = [each for each, failure in zip(replies[mine], failures[mine], strict=True) if not failure], []
         plain_state = SimpleNamespace(**vars(state))  # or the scoring process would have to import transformers
         for reward in self.spec.rewards:
             if reward.name in self.judges:
-                part = self.judges[reward.name].score([each.row for each in own], [each.said for each in own])
+                part = self.judges[reward.name].score([each.context for each in own], [each.said for each in own])
             else:
                 part = self.scorers[reward.name].score(own, trainer_state=plain_state)
-            scores: list[Score] = [score if isinstance(score, str) else finite(score) for score in gather_object(part)]
+            given = (score if isinstance(score, str) else finite(score) for score in gather_object(part))
+            scores: list[Score] = [failure or next(given) for failure in failures]
             if NOT_FINITE in scores:
                 raise UserError(
                     f"{replies[scores.index(NOT_FINITE)].place}: {reward.name} returned NaN or an infinity. "
                     "Return a finite number, or None where it does not apply."
                 )
-            for cause in (score for score in scores if isinstance(score, str) and score != NOT_APPLICABLE):
+            for cause in (
+                score for score in scores if isinstance(score, str) and score not in (NOT_APPLICABLE, *FAILED)
+            ):
                 words = f"{reward.name} gave no score ({cause})"
                 history.unscored[words] = history.unscored.get(words, 0) + 1
             columns.append(self._filled(scores, reward.weight))
@@ -81,6 +86,11 @@ class Rewards:
             "flat groups": float(flat.mean()),
             "clipped replies": float(np.mean([not reply.stopped for reply in replies])),
         }
+        if played := [reply.played for reply in replies if reply.played]:
+            history.episodes = accounts.tally(played, history.episodes)
+            history.curves.setdefault("turns", [None] * (step - 1))
+        if "turns" in history.curves:
+            figures["turns"] = float(np.mean([each.turns for each in played])) if played else None
         for name, figure in figures.items():
             history.curves.setdefault(name, []).append(figure)
         if (step - 1) % -(-steps // SAMPLED_STEPS) == 0 or step == steps:
@@ -89,7 +99,8 @@ class Rewards:
                 scores = [None if math.isnan(score) else score for score in table[index].tolist()]
                 made = replies[index]
                 asked, reply = before_last_reply(made.row)[-1]["content"], made.text if made.reasoning else made.said
-                texts = {"asked": asked[-SHOWN_CHARACTERS:], "reply": reply[:SHOWN_CHARACTERS]}
+                texts: dict[str, Any] = {"asked": asked[-SHOWN_CHARACTERS:], "reply": reply[:SHOWN_CHARACTERS]}
+                texts |= accounts.entry(made.played) if made.played else {}
                 history.samples.append(
                     {"step": step, **texts, "reward": scores[-1], "parts": dict(zip(names, scores, strict=False))}
                 )

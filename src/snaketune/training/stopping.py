@@ -7,14 +7,18 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from snaketune import tasks
+from snaketune.asking.episodes import Player
+from snaketune.asking.local import Training
+from snaketune.data.rows import has_turns
 from snaketune.errors import UserError
-from snaketune.evaluation import cases, figures, predict, scores, turns
+from snaketune.evaluation import cases, figures, playing, predict, scores, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.models import products
 from snaketune.terminal import say
 from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.prepare import context_length
+from snaketune.tokens.replies import Reader
 from snaketune.training import settings
 from snaketune.training.stepwise import Stepwise
 
@@ -72,7 +76,8 @@ class _Metric:
         start = trainer.trainee.start.folder
         self.tokenizer = templates.load_tokenizer(lineage.tokens / "tokenizer", lineage.trusts_code)
         self.context = context_length(start) or 2**31
-        encoder = Encoder(self.tokenizer, trainer.max_length, reserved=added.reserved_by(start))
+        self.encoder = encoder = Encoder(self.tokenizer, trainer.max_length, reserved=added.reserved_by(start))
+        self.player = trainer.held.enter_context(Player(f"models.{lineage.name}", lineage.spec))
         # The tokens stage has refused or counted the bad rows.
         self.cases = cases.of_turns(asked, encoder, True, lineage.is_reward_model, trainer.work)
         self.choices = partial(cases.labels, list(turns.of(rows, spec)), encoder, True, predict.MAX_LABELS)
@@ -90,7 +95,10 @@ class _Metric:
             if asked := predict.to_answer(self.cases):
                 stops, limit = trainer.trainee.stops, self.given.spec.max_new_tokens
                 with products.installed(model):
-                    predict.replies(model, asked, trainer.share, self.tokenizer, stops, limit, self.context)
+                    if single := [case for case in asked if not has_turns(case.prediction.row)]:
+                        predict.replies(model, single, trainer.share, self.tokenizer, stops, limit, self.context)
+                    door = Training(model, trainer.share, Reader(self.encoder, stops), self.context)
+                    playing.play(self.player, door, asked, limit or predict.default_limit(asked))
 
     def value(self) -> float:
         self._predict(self.trainer.model)

@@ -4,6 +4,7 @@ from statistics import mean
 from typing import Any
 
 from snaketune.config.models import Model
+from snaketune.tasks.playing import accounts
 from snaketune.terminal import count
 
 
@@ -35,4 +36,5 @@ def describe(training: dict[str, Any]) -> list[str]:
             f"{'warning: ' if max(flat, clipped) > 0.5 else ''}{flat:.0%} of groups were flat; "
             f"{clipped:.0%} of replies were clipped at `max_completion_length`"
         )
+    lines += [accounts.describe(training["episodes"])] if training.get("episodes") else []
     return lines + [f"warning: {cause}, for {n:,} of the replies" for cause, n in training["unscored"].items()]

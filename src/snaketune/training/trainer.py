@@ -40,6 +40,8 @@ class History:
     """How often a pass ran out of memory, and the passes were made smaller."""
     checks: list[dict[str, float]] = field(default_factory=list)
     """The values that early stopping has measured, each with its step."""
+    episodes: dict[str, dict[str, int]] = field(default_factory=dict)
+    """Those with turns, by why they ended and by their turns."""
 
 
 class Guarded:

@@ -83,14 +83,19 @@ def _bands(model: Any, request: Request, rows: list[int]) -> Iterator[tuple[list
     """Rows of like lengths, longest first, and how many of them the cache has room for at once."""
     widths = {row: width_for(request, family) for family in request.by_family(rows) for row in family}
     rows = sorted(widths, key=lambda row: -widths[row])
-    weight, tokens = model.get_input_embeddings().weight, shapes.cached_values(causal_model(model).config)
-    budget = hardware.free_bytes(weight.device) // 3 if weight.is_cuda else CPU_CACHE_BYTES
     while rows:
         width = widths[rows[0]]
-        count = max(1, min(MAX_ROWS, len(rows), budget // (width * tokens * hardware.product_dtype(weight).itemsize)))
+        count = room_for(model, width, len(rows))
         alike = len(rows) if count == MAX_ROWS else sum(widths[row] >= BAND * width for row in rows)
         band, rows = rows[: max(count, alike)], rows[max(count, alike) :]
         yield band, count
+
+
+def room_for(model: Any, width: int, rows: int) -> int:
+    """How many of these rows of `width` tokens the cache can hold at once."""
+    weight, values = model.get_input_embeddings().weight, shapes.cached_values(causal_model(model).config)
+    budget = hardware.free_bytes(weight.device) // 3 if weight.is_cuda else CPU_CACHE_BYTES
+    return max(1, min(MAX_ROWS, rows, budget // (width * values * hardware.product_dtype(weight).itemsize)))
 
 
 def _own_generate(model: Any, request: Request, rows: list[int], cached: bool) -> None:

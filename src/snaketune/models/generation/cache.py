@@ -49,6 +49,19 @@ class Cache:
         for kept in (kept for pair in self.layers.values() for kept in pair):
             kept[target, : self.reach] = kept[source, : self.reach]
 
+    def swap(self, first: int, second: int) -> None:
+        for kept in (kept[:, : self.reach] for pair in self.layers.values() for kept in pair):
+            kept[first], kept[second] = kept[second], kept[first].clone()
+
+    def widened(self, width: int) -> "Cache":
+        """A layer at a time, so that the two are never whole together."""
+        wider = Cache(self.slots, width, self.numbers.device)
+        for layer in list(self.layers):
+            wider.layers[layer] = [wider._allocate(kept[0]) for kept in self.layers[layer]]
+            for new, old in zip(wider.layers[layer], self.layers.pop(layer), strict=True):
+                new[:, : self.width] = old
+        return wider
+
     def attend(
         self,
         layer: int,

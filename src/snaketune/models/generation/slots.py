@@ -67,7 +67,6 @@ class Slots:
 
     def run(self) -> None:
         fast_paths.taken[NAME] += 1
-        request, between = self.request, TOKENS_BETWEEN_LOOKS[self.device.type]
         while True:
             free = [slot for slot, row in enumerate(self.rows) if row is None]
             if self.waiting and len(free) >= min(len(self.waiting), REFILL * len(self.rows)):
@@ -77,17 +76,21 @@ class Slots:
                     self._admit(free[: max(whole, default=len(free))])
             if not (busy := [row for row in self.rows if row is not None]):
                 return
+            self._go_on(busy)
+
+    def _go_on(self, busy: list[int]) -> None:
+        request, between = self.request, TOKENS_BETWEEN_LOOKS[self.device.type]
+        if self.device.type == "cpu":
+            self._close_ranks()
+        unread = {row: max(1, len(request.replies[row])) for row in busy}
+        for step in range(min(between, max(request.limits[row] - made for row, made in unread.items()))):
             if self.device.type == "cpu":
-                self._close_ranks()
-            unread = {row: max(1, len(request.replies[row])) for row in busy}
-            for step in range(min(between, max(request.limits[row] - made for row, made in unread.items()))):
-                if self.device.type == "cpu":
-                    self.cache.reach = step + max(len(request.prompts[row]) + made for row, made in unread.items())
-                self.step()
-            self._look()
+                self.cache.reach = step + max(len(request.prompts[row]) + made for row, made in unread.items())
+            self.step()
+        self._look()
 
     def _admit(self, slots: list[int]) -> None:
-        """Reads the next prompts into these slots, and picks each one's first token."""
+        """Reads the next prompts into these slots."""
         request, rows = self.request, [self.waiting.popleft() for _ in slots]
         prompts = [request.prompts[row] for row in rows]
         lengths = np.array([len(prompt) for prompt in prompts])
@@ -102,7 +105,13 @@ class Slots:
             ends = self._on(tree.target_nodes[np.cumsum(lengths[members]) - 1])
             last.update(zip(members, forward.hidden_states(self.inner, tree, layout)[ends], strict=True))
             request.advance(int(lengths[members].sum()))
-        logits, at = self.logits(torch.stack([last[index] for index in range(len(rows))])), self._on(np.array(slots))
+        self._begin(slots, rows, torch.stack([last[index] for index in range(len(rows))]))
+
+    def _begin(self, slots: list[int], rows: list[int], hidden: torch.Tensor) -> None:
+        """Picks each reply's first token, from the hidden state at its prompt's end."""
+        request, logits, at = self.request, self.logits(hidden), self._on(np.array(slots))
+        prompts = [request.prompts[row] for row in rows]
+        lengths = np.array([len(prompt) for prompt in prompts])
         if sampler := request.sampler:
             self.draws[at] = self._on(sampler.draws(rows, self.longest + 1))
             if sampler.penalty != 1:
@@ -163,8 +172,12 @@ class Slots:
             if ended:
                 self.rows[slot] = None
                 finished.append(slot)
-        for state in (self.positions, self.counts, self.limits) if finished else ():
-            state.index_fill_(0, self._on(np.array(finished)), 0)
+        if finished:
+            self._vacate(self._on(np.array(finished)))
+
+    def _vacate(self, slots: torch.Tensor) -> None:
+        for state in (self.positions, self.counts, self.limits):
+            state.index_fill_(0, slots, 0)
 
     def _close_ranks(self) -> None:
         """The last replies take the idle slots before them."""
@@ -172,11 +185,17 @@ class Slots:
         idle = [slot for slot in range(len(busy)) if self.rows[slot] is None]
         self.live, self.cache.reach = len(busy), int(self.positions.max()) + 1
         for source, target in zip(reversed(busy), idle, strict=False):
-            self.cache.move(source, target)
-            for state in (self.positions, self.counts, self.limits, self.made, self.draws, self.seen):
-                if state is not None:
-                    state[target] = state[source]
-            self.rows[target], self.rows[source] = self.rows[source], None
+            self._move(source, target)
+
+    def _move(self, source: int, target: int) -> None:
+        self.cache.move(source, target)
+        for state in self._states():
+            state[target] = state[source]
+        self.rows[target], self.rows[source] = self.rows[source], None
+
+    def _states(self) -> list[torch.Tensor]:
+        states = self.positions, self.counts, self.limits, self.made, self.draws, self.seen
+        return [state for state in states if state is not None]
 
 
 def width_for(request: Request, rows: Sequence[int]) -> int:

@@ -17,16 +17,11 @@ def text2sql(records: Iterable[Record], databases: str = "", instruction: str = 
 
     The schema comes before the question, so that one database's rows share it as a prefix.
     """
-    if not databases or not Path(str(databases)).is_dir():
-        raise UserError(f"options.databases: there is no folder '{databases}'. Name the one that holds ID/ID.sqlite.")
+    require_folder(databases)
     schema = cache(database.schema)
 
     def rows(row: Row) -> Iterator[Row]:
-        values = {name: text_of(cell(row, name), name).strip() for name in ("db_id", "question", "query")}
-        if not values["query"] and isinstance(cell(row, "sql"), str):
-            values["query"] = cell(row, "sql").strip()
-        if missing := next((name for name, value in values.items() if not value), None):
-            raise BadRow("is missing or empty", missing, "text2sql reads db_id, question and query")
+        values = values_of(row)
         path = database.locate(databases, values["db_id"])
         messages = [
             {"role": "system", "content": f"{instruction}\n\n{schema(path)}"},
@@ -37,3 +32,17 @@ def text2sql(records: Iterable[Record], databases: str = "", instruction: str = 
         yield others | {"messages": messages, "db_id": values["db_id"], "database": path.as_posix()}
 
     return each(records, rows)
+
+
+def require_folder(databases: str) -> None:
+    if not databases or not Path(str(databases)).is_dir():
+        raise UserError(f"options.databases: there is no folder '{databases}'. Name the one that holds ID/ID.sqlite.")
+
+
+def values_of(row: Row) -> dict[str, str]:
+    values = {name: text_of(cell(row, name), name).strip() for name in ("db_id", "question", "query")}
+    if not values["query"] and isinstance(cell(row, "sql"), str):
+        values["query"] = cell(row, "sql").strip()
+    if missing := next((name for name, value in values.items() if not value), None):
+        raise BadRow("is missing or empty", missing, "a row needs db_id, question and query")
+    return values

@@ -1,0 +1,43 @@
+"""The cases that are episodes with turns: played by the model, and by each way of answering that needs none."""
+
+from dataclasses import replace
+from functools import partial
+
+from snaketune.asking.door import Answer, Door, Question, Talk
+from snaketune.asking.episodes import Player, Rollout
+from snaketune.config.playing import Playing
+from snaketune.data.messages import Reply
+from snaketune.data.rows import has_turns
+from snaketune.evaluation import trivial
+from snaketune.evaluation.cases import Case
+
+
+def play(player: Player, door: Door, cases: list[Case], limit: int) -> None:
+    """Those of the cases that have turns."""
+    if cases := [case for case in cases if has_turns(case.prediction.row)]:
+        player.play(door, rollouts := _rollouts(cases), limit)
+        for case, rollout in zip(cases, rollouts, strict=True):
+            case.take(rollout.answer)
+            case.prediction.played = rollout.played
+
+
+def play_trivially(at: str, spec: Playing, cases: list[Case], encode: trivial.Encode) -> None:
+    """The same reply at every turn, or each time a copy of the last message."""
+    cases = [case for case in cases if case.prediction.played and not case.left_out]
+    with Player(at, spec.model_copy(update={"max_failed_episodes": 1}), quiet=True) as player:
+        for way, made in trivial.replies(cases, "reply", encode).items() if cases else ():
+            first = made[0]
+            fixed = Answer(Reply(first.reply, "", first.tool_calls, first.text, True), first.ids, 0)
+            talk = Talk(partial(_answers, None if way == trivial.COPY else fixed, encode))
+            player.with_talk(talk, rollouts := _rollouts(cases), 1)
+            for case, rollout in zip(cases, rollouts, strict=True):
+                case.trivially[way] = rollout.fill(replace(case.prediction))
+
+
+def _rollouts(cases: list[Case]) -> list[Rollout]:
+    return [Rollout(case.prediction.place, case.prediction.row) for case in cases]
+
+
+def _answers(fixed: Answer | None, encode: trivial.Encode, questions: list[Question]) -> list[Answer]:
+    texts = (question.row["prompt"][-1]["content"] for question in questions)
+    return [fixed or Answer(Reply(text, "", [], text, True), encode(text), 0) for text in texts]

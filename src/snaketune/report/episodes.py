@@ -1,0 +1,51 @@
+"""An eval's episodes in the report: the turns used, why they ended, and some whole transcripts."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from snaketune.data.records import Row
+from snaketune.evaluation import figures
+from snaketune.tasks.playing import accounts
+
+TRANSCRIPTS = 60
+"""For an eval, among all its models."""
+MOST_OF_A_MODEL, SHOWN_CHARACTERS = 12, 2000
+
+
+def line(name: str, tally: accounts.Tally) -> dict[str, Any]:
+    turns = sorted(tally["turns"].items(), key=lambda item: int(item[0]))
+    return {
+        "name": name,
+        "mean": f"{accounts.mean_turns(tally):.1f}",
+        "turns": ", ".join(f"{turns}: {number:,}" for turns, number in turns),
+        "ended": accounts.listed(tally["ended"]).replace("`", ""),
+        "noted": accounts.listed(tally["noted"]) or "none",
+    }
+
+
+def examples(entries: Iterable[Row], models: int) -> list[dict[str, Any]]:
+    """One of each ending and first score in turn, so that the rare ones are among them."""
+    most, kinds = max(2, min(MOST_OF_A_MODEL, TRANSCRIPTS // models)), dict[Any, list[Row]]()
+    for entry in (entry for entry in entries if "transcript" in entry):
+        scores = [entry["scores"][m] for m in entry["scores"] if m != "loss" and figures.is_scored(entry, m)]
+        alike = kinds.setdefault((entry["ended"], *(round(score, 1) for score in scores[:1])), [])
+        alike += [entry] * (len(alike) < most)
+    mixed = sorted(((rank, entry) for own in kinds.values() for rank, entry in enumerate(own)), key=lambda p: p[0])
+    return [shown(entry, entry["prompt"]) for _, entry in mixed[:most]]
+
+
+def shown(entry: Row, opening: list[dict[str, Any]]) -> dict[str, Any]:
+    texts = [(message["role"], accounts.said(message)) for message in (*opening, *entry["transcript"])]
+    cut = [
+        (role, text[:SHOWN_CHARACTERS] + "\N{HORIZONTAL ELLIPSIS}" * (len(text) > SHOWN_CHARACTERS))
+        for role, text in texts
+    ]
+    scores = {name: f"{score:.3f}" for name, score in entry.get("scores", {}).items() if not isinstance(score, str)}
+    return {
+        "place": entry.get("place", ""),
+        "turns": entry["turns"],
+        "ended": entry["ended"].replace("_", " "),
+        "failure": entry.get("failure", ""),
+        "scores": ", ".join(f"{name} {score}" for name, score in scores.items()),
+        "messages": cut,
+    }

@@ -1,0 +1,154 @@
+"""Makes an environment by its name, and gives those of another form the form of our own."""
+
+import asyncio
+import inspect
+import json
+import random
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from snaketune import tasks
+from snaketune.config.references import user_function
+from snaketune.data import functions
+from snaketune.data.builders import load_function
+from snaketune.data.rows import FUNCTIONS
+from snaketune.errors import UserError, first_line
+
+Episode = dict[str, Any]
+
+
+class Busy(Exception):
+    """The environment has no room for one more episode now."""
+
+
+class Stateful:
+    """It holds an episode's state itself, so each rollout resets it again."""
+
+    def close(self, episode: Episode) -> None:
+        """After the last step. It leaves in the episode what scoring needs."""
+
+
+class Functions:
+    def __init__(self, names: list[str]) -> None:
+        self.tools = functions.load(names)
+
+
+class OfTrl(Stateful):
+    """A class for TRL's `environment_factory`: its public methods are the tools, and `get_reward` is its score."""
+
+    def __init__(self, name: str, instance: Any) -> None:
+        self.name, self.instance = name, instance
+        methods = (key for key, _ in inspect.getmembers(type(instance), inspect.isfunction) if key[0] != "_")
+        self.tools = [getattr(instance, key) for key in methods if key not in ("reset", "get_reward")]
+
+    def reset(self, seed: int, /, **row: Any) -> Episode:
+        reseed(seed)
+        seen = call(self.instance.reset, {"seed": seed} | row)
+        if isinstance(seen, Mapping) or not self.tools:
+            raise lacks(self.name, "score")
+        if not isinstance(seen, str | None):
+            raise UserError(f"{self.name}: reset returned {seen!r:.40}. Return text, or None.")
+        prompt = row.get("prompt") or ""
+        if seen and isinstance(prompt, list):
+            prompt = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + seen}]
+        elif seen:
+            prompt += seen
+        return {"prompt": prompt, "seed": seed}
+
+    def close(self, episode: Episode) -> None:
+        if hasattr(self.instance, "get_reward"):
+            episode["reward"] = call(self.instance.get_reward, {})
+        episode["state"] = plain_parts(getattr(self.instance, "__dict__", {}))
+
+    def score(self, episode: Episode, reply: str) -> Any:
+        if not hasattr(self.instance, "get_reward"):
+            raise UserError(f"{self.name} has no `get_reward`. Add one, or name a reward that reads `environments`")
+        return episode["reward"]
+
+
+def lacks(name: str, part: str) -> UserError:
+    return UserError(f"{name}: has no `{part}`. An environment has reset(seed) and score(episode, reply).")
+
+
+@cache
+def maker(name: str) -> Callable[..., Any]:
+    function = user_function(name)
+    return load_function(*function) if function else Functions if name == FUNCTIONS else tasks.environments()[name]
+
+
+@cache
+def made(name: str, options: str) -> Any:
+    try:
+        environment = maker(name)(**json.loads(options))
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{name}: {type(error).__name__}: {first_line(error)}. Check it, and `options:`.") from error
+    if name == FUNCTIONS:
+        return environment
+    if not hasattr(environment, "reset"):
+        raise lacks(name, "reset")
+    return environment if hasattr(environment, "score") else OfTrl(name, environment)
+
+
+def forget() -> None:
+    """The user's file may have changed since an earlier stage of this process."""
+    maker.cache_clear()
+    made.cache_clear()
+
+
+def reset(environment: Any, seed: int, row: dict[str, Any]) -> Any:
+    if isinstance(environment, OfTrl):
+        return environment.reset(seed, **row)
+    return call(environment.reset, {"seed": seed} | row) if row else environment.reset(seed=seed)
+
+
+def step_of(environment: Any) -> Callable[..., Any] | None:
+    try:
+        inspect.signature(environment.step).bind({}, {})
+    except (AttributeError, TypeError):
+        return None
+    return environment.step
+
+
+def functions_in(tools: Any) -> list[functions.Function]:
+    return list(filter(callable, tools)) if isinstance(tools, list | tuple) else []
+
+
+def call(function: Callable[..., Any], offered: dict[str, Any]) -> Any:
+    """With those of the keywords that it takes."""
+    taken = inspect.signature(function).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+        offered = {key: value for key, value in offered.items() if key in taken}
+    return awaited(function(**offered))
+
+
+def awaited(found: Any) -> Any:
+    return _loop().run_until_complete(found) if inspect.isawaitable(found) else found
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for a process, since a client that `reset` opens is bound to it."""
+    return asyncio.new_event_loop()
+
+
+def reseed(seed: int) -> None:
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+
+
+def plain_parts(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that another process can be given without the user's code: no connections, no objects of its own."""
+
+    def is_plain(value: Any, depth: int = 0) -> bool:
+        if type(value).__module__ in ("builtins", "collections") and isinstance(value, dict | list | tuple | set):
+            parts = [*value, *value.values()] if isinstance(value, dict) else value
+            factory = getattr(value, "default_factory", None)
+            return depth < 50 and factory in (None, int, list, set) and all(is_plain(p, depth + 1) for p in parts)
+        return value is None or type(value) in (str, int, float, bool, bytes) or type(value).__module__ == "numpy"
+
+    return {key: value for key, value in values.items() if is_plain(value)}

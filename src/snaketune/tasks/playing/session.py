@@ -1,0 +1,117 @@
+"""One rollout as its environment sees it: its own copy of the episode, and the answer to each reply."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from snaketune.data.builders import where
+from snaketune.data.messages import Message, conversation
+from snaketune.data.records import Row
+from snaketune.data.rows import before_last_reply
+from snaketune.errors import BadRow, first_line
+from snaketune.tasks.playing import calls, forms
+from snaketune.tasks.playing.forms import Episode
+
+MALFORMED_CALLS, TOOL_ERRORS = "malformed_calls", "tool_errors"
+
+
+class Outcome(NamedTuple):
+    answer: list[Message] | None
+    """None ends the episode."""
+    noted: list[tuple[str, str]]
+    """What the model was told had gone wrong: its kind, and the words."""
+    episode: Episode | None = None
+    """Once it is over."""
+
+
+class Session:
+    def __init__(self, environment: Any, episode: Episode, opening: list[Message], tools: Any) -> None:
+        self.environment, self.episode, self.tools = environment, episode, tools or []
+        self.messages = [{key: part for key, part in message.items() if key != "weight"} for message in opening]
+        self.own_step = forms.step_of(environment)
+        given = forms.functions_in(episode.get("tools")) or forms.functions_in(getattr(environment, "tools", None))
+        self.functions = {function.__name__: function for function in given}
+        self.noted: list[tuple[str, str]] = []
+        episode |= {"tools": self.tools} if self.tools else {}
+        self._show()
+
+    @classmethod
+    def of(cls, row: Row, seed: int) -> "Session":
+        """`seed` is the rollout's own, for steps that draw from `random`."""
+        origin, opening = row["environment"], before_last_reply(row)
+        environment, episode = forms.made(origin["name"], origin["options"]), deepcopy(row["episode"])
+        if "reset" in origin:
+            episode = dict(forms.reset(environment, row["seed"], deepcopy(origin["reset"])))
+            live = opening_of(episode)
+            opening = [each for each in opening[:1] if each["role"] == "system" != live[0]["role"]] + live
+        forms.reseed(seed)
+        return cls(environment, episode, opening, row.get("tools"))
+
+    def step(self, message: Message, unreadable: bool = False) -> Outcome:
+        """`unreadable` says that its text begins a call which could not be parsed."""
+        self.noted = []
+        self.messages.append(message)
+        self._show()
+        answer = self._answer(deepcopy(message), unreadable)
+        self.messages += answer or []
+        return Outcome(answer, self.noted)
+
+    def close(self) -> Episode:
+        if isinstance(self.environment, forms.Stateful):
+            self.environment.close(self.episode)
+        self._show()
+        return forms.plain_parts(self.episode)
+
+    def _show(self) -> None:
+        """A copy, so that a step which keeps the transcript up itself doubles nothing."""
+        self.episode["messages"] = deepcopy(self.messages)
+
+    def _answer(self, message: Message, unreadable: bool) -> list[Message] | None:
+        made = message.get("tool_calls", [])
+        if unreadable:
+            self.noted.append((MALFORMED_CALLS, message["content"]))
+            return [calls.UNREADABLE]
+        faults = [calls.fault_of(call, self.tools) if self.tools else "" for call in made]
+        self.noted += [(MALFORMED_CALLS, fault) for fault in faults if fault]
+        if made and all(
+            fault or c["function"]["name"] in self.functions for c, fault in zip(made, faults, strict=True)
+        ):
+            return [calls.result(call, fault or self._run(call)) for call, fault in zip(made, faults, strict=True)]
+        if any(faults):
+            return [calls.result(call, fault or calls.NOT_RUN) for call, fault in zip(made, faults, strict=True)]
+        return _messages(forms.awaited(self.own_step(self.episode, message))) if self.own_step else None
+
+    def _run(self, call: dict[str, Any]) -> str:
+        function = self.functions[call["function"]["name"]]
+        try:
+            return calls.run(function, call["function"]["arguments"], self.episode)
+        except Exception as error:  # as in TRL, a tool refuses by raising
+            self.noted.append((TOOL_ERRORS, f"{function.__name__} {raised(error, function.__module__)}"))
+            return f"Error: {first_line(error)}"
+
+
+def opening_of(episode: Any) -> list[Message]:
+    if not isinstance(episode, Mapping) or "prompt" not in episode:
+        raise BadRow("reset should return a dict with a `prompt`")
+    prompt = episode["prompt"]
+    return conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, "prompt")
+
+
+def raised(error: Exception, name: str) -> str:
+    """`name` is that of the environment, or of a tool's module."""
+    file = Path(name.rpartition(":")[0] or f"{name.rpartition('snaketune_user_')[2].rpartition('.')[2]}.py")
+    return f"raised {type(error).__name__} at {where(error, file)}: {first_line(error).rstrip('.')}"
+
+
+def _messages(found: Any) -> list[Message] | None:
+    if found is None:
+        return None
+    given = [{"role": "user", "content": found}] if isinstance(found, str) else found
+    try:
+        messages = conversation(list(given) if isinstance(given, tuple) else given, "its answer")
+    except BadRow as fault:
+        raise BadRow(f"returned {found!r:.40}: {fault}. Return messages, or None to end the episode") from None
+    if not messages or any(message["role"] == "assistant" for message in messages):
+        raise BadRow("should return user or tool messages, or None to end the episode")
+    return messages

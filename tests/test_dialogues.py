@@ -1,0 +1,68 @@
+import random
+
+import pytest
+import tiny
+import torch
+
+from snaketune.models import fast_paths, forward, generation
+from snaketune.models.generation import dialogues
+from snaketune.models.generation.dialogues import Dialogues, Turn
+from snaketune.models.sampling import Sampler, Settings
+
+STOPS = range(2, 60)
+SAMPLING = Settings(0.9, repetition_penalty=1.3)
+
+
+def ready(family="llama", **changes):
+    model = tiny.model(family, **changes).eval()
+    forward.enable_trees(model)
+    return model
+
+
+@pytest.mark.parametrize("between", [1, 8], ids=["as on a CPU", "looking as seldom as on a card"])
+@pytest.mark.parametrize("shape", [{}, {"family": "mistral", "sliding_window": 12}], ids=["full", "window"])
+@torch.no_grad()
+def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypatch):
+    """Dialogues outnumber the slots, return in any order, outgrow the cache, and have their history rewritten."""
+    monkeypatch.setitem(generation.slots.TOKENS_BETWEEN_LOOKS, "cpu", between)
+    monkeypatch.setattr(
+        generation.slots.Slots, "_close_ranks", generation.slots.Slots._close_ranks if between == 1 else id
+    )
+    model, draw = ready(**shape), random.Random(0)
+
+    def words(most):
+        return draw.choices(range(60, tiny.VOCABULARY), k=draw.randint(1, most))
+
+    opening = words(20)
+    asked = {number: Turn(number, opening + words(5), 9, number) for number in range(9)}
+    assert dialogues.suit(model, True, [opening])
+    slots = Dialogues(model, list(asked.values()), STOPS, Sampler(SAMPLING, []), 4, 5)
+    slots.ask(list(asked.values()))
+    made, parked, new = [], [], 0
+    while slots.busy or parked:
+        for number, reply in slots.advance().items():
+            made.append((turn := asked[number], reply))
+            if turn.seed > 30:
+                slots.forget(number)
+                continue
+            history = turn.prompt + reply
+            kept = history if draw.random() < 0.6 else history[: draw.randrange(len(history))]
+            asked[number] = Turn(number, kept + words(30), 9, turn.seed + 10)
+            new += len(asked[number].prompt) - len(kept) + 1
+            parked.append(asked[number])
+        draw.shuffle(parked)
+        slots.ask([parked.pop() for _ in range(draw.randint(0, len(parked)))])
+    assert len(made) > 36
+    assert 0 < slots.computed <= new
+    for turn, reply in made:
+        alone = generation.generate(model, [turn.prompt], [9], STOPS, False, sampler=Sampler(SAMPLING, [(turn.seed,)]))
+        assert [reply] == alone
+
+
+@torch.no_grad()
+def test_a_cache_that_gives_other_numbers_is_dropped(monkeypatch, capsys):
+    monkeypatch.setattr(dialogues.trees, "common_prefix", lambda held, prompt: min(len(held), len(prompt)))
+    model = ready(initializer_range=0.3)
+    model.ways_to_generate = generation.proof.Ways(in_slots=True)
+    assert not dialogues.suit(model, True, [list(range(60, 90))])
+    assert "a later turn differ" in fast_paths.dropped[dialogues.NAME]
