@@ -1,6 +1,7 @@
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def no_path_is_proved_yet():
     fast_paths.forget()
+
+
+@pytest.fixture(autouse=True)
+def cards_that_a_command_hides_are_shown_again():
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

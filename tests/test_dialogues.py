@@ -25,9 +25,8 @@ def ready(family="llama", **changes):
 def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypatch):
     """Dialogues outnumber the slots, return in any order, outgrow the cache, and have their history rewritten."""
     monkeypatch.setitem(generation.slots.TOKENS_BETWEEN_LOOKS, "cpu", between)
-    monkeypatch.setattr(
-        generation.slots.Slots, "_close_ranks", generation.slots.Slots._close_ranks if between == 1 else id
-    )
+    if between > 1:
+        monkeypatch.setattr(generation.slots.Slots, "_close_ranks", lambda _: None)
     model, draw = ready(**shape), random.Random(0)
 
     def words(most):

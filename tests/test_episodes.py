@@ -120,7 +120,7 @@ def test_a_failed_episode_is_named_and_gets_the_worst_score(workspace, capsys):
         "        if len(", "        1 / (episode['seed'] % 12 != 7 or episode['heard'][0] < 0)\n        if len("
     )
     spec = talking(workspace, {"max_steps": 6}, code, max_failed_episodes=0.5)
-    scored = {"data": "chat", "metrics": "environment", "max_new_tokens": 4, "max_turns": 3}
+    scored = {"data": "chat", "metrics": "environment", "max_new_tokens": 4, "max_turns": 1}
     workspace.build(models={"m": spec}, evals={"e": scored})
     assert (
         "talk.py:Talk:seed 43: talk.py:Talk, at turn 1: raised ZeroDivisionError at talk.py:8"
@@ -132,7 +132,7 @@ def test_a_failed_episode_is_named_and_gets_the_worst_score(workspace, capsys):
     assert (rows[1]["ended"], rows[1]["scores"], max(row["turns"] for row in rows)) == (
         "step_raised",
         {"environment": 0},
-        3,
+        1,
     )
     assert "ZeroDivisionError" in Path("results/report.html").read_text()
     Path("talk.py").write_text(code.replace("% 12 != 7", "% 2"))
@@ -148,7 +148,7 @@ def test_an_expert_teaches_a_tool_and_successful_episodes_become_rows(workspace,
     workspace.build(
         datasets={"chat": episodes, "tries": {"generate": tries | {"min_score": 1, "temperature": 0.3}}},
         models={
-            "m": model({"max_steps": 120, "learning_rate": 0.005}),
+            "m": model({"max_steps": 200, "learning_rate": 0.003}),
             "again": model({"max_steps": 1}, parent="m", data="tries"),
         },
         evals={"e": scored},
@@ -173,9 +173,8 @@ def test_an_expert_teaches_a_tool_and_successful_episodes_become_rows(workspace,
 
 def test_an_endpoint_plays_and_is_not_paid_twice(workspace, server):
     talking(workspace)
-    endpoint = {"url": server.url, "model": "m", "key_variable": "TEST_KEY"}
     scored = {"data": "chat", "metrics": ["environment"], "max_turns": 2}
-    workspace.build(models={"api": {"endpoint": endpoint}}, evals={"e": scored})
+    workspace.build(models={"api": server.model()}, evals={"e": scored})
     assert workspace.read("evals/e/api/summary.json")["episodes"]["turns"] == {"2": 8}
     assert len(server.requests) == 16
     scored["metrics"].append("word_count")

@@ -133,7 +133,9 @@ def test_gates_against_other_models_and_the_rows_behind_them(rivals, capsys):
     capsys.readouterr()
     assert main(["diff", "e", "weak", "good", "--filter", "BLUE", "--json"]) == 0
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    blue = sum("blue" in str(row) for row in read_rows(Path("results/datasets/chat/test.jsonl")))
+    scored = (read_rows(Path(f"results/evals/e/{name}/predictions.jsonl")) for name in ("weak", "good"))
+    blue = sum("blue" in str(a["prompt"]) and a["reply"] != b["reply"] == "river" for a, b in zip(*scored, strict=True))
+    assert blue > 3
     assert [(row["better"], row["replies"]["good"]) for row in rows if "blue" in row["asked"]] == [
         ("good", "river")
     ] * blue

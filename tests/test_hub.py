@@ -165,3 +165,13 @@ def test_a_dataset_that_cannot_be_read_says_why(local_hub, names, config, words)
     dataset(local_hub, names, **config)
     with pytest.raises(UserError, match=words):
         splits()
+
+
+def test_a_mirror_that_lists_no_commit_serves_a_pin_only_while_its_branch_stands_there(workspace, local_hub):
+    files = {path.name: path.read_bytes() for path in Path("base").iterdir()}
+    local_hub.commit("models/me/tiny", files)
+    local_hub.failures[f"/revision/{pins.commit_of(hub_model('me/tiny'))}"] = [404] * 9
+    assert pins.base_folder("me/tiny", weights=False).is_dir()
+    local_hub.commit("models/me/tiny", files | {"other.json": b"{}"})
+    with pytest.raises(UserError, match="404"):
+        pins.base_folder("me/tiny")

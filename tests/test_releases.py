@@ -85,7 +85,8 @@ def test_gates_know_their_direction_and_fail_without_a_number(workspace, figures
 
 def test_a_stricter_gate_stops_the_push_of_a_release_that_was_already_exported(workspace, local_hub):
     workspace.build(models={"m": model()}, evals=EVALS, releases={"r": {"model": "m"}})
-    assert workspace.build(releases={"r": {"model": "m", "require": [gate(max=0.5)], "hub": "me/out"}}) == ["report"]
+    stricter = {"r": {"model": "m", "require": [gate(max=0.5)], "hub": "me/out"}}
+    assert workspace.build(releases=stricter) == ["gates", "report"]
     assert not local_hub.repos
 
 

@@ -39,11 +39,11 @@ document.body.textContent = JSON.stringify({{
 def test_in_chromium_the_page_stands_alone_fits_a_phone_and_text_stays_text(workspace, tmp_path):
     if not shutil.which("chromium"):
         pytest.skip("chromium is not installed")
-    tiny.write_rows(
-        Path("chat.jsonl"), [{"prompt": f"{HOSTILE} {n}", "completion": "yes" if n % 4 else HOSTILE} for n in range(30)]
-    )
+    answers = {"red": "yes", "blue": HOSTILE}
+    rows = [{"prompt": f"{HOSTILE} {n} {word}", "completion": answers[word]} for n in range(20) for word in answers]
+    tiny.write_rows(Path("chat.jsonl"), rows)
     workspace.build(
-        models={"good": model({"max_steps": 20}), "weak": model()},
+        models={"good": model({"max_steps": 60}), "weak": model()},
         evals={"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_tokens": 3}},
         releases={"r": {"model": "good", "require": [{"eval": "e", "metric": "exact_match", "min": 0.1}]}},
     )

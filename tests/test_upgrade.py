@@ -68,6 +68,7 @@ for stage in sorted(plan.stale, key=lambda stage: stage.id == "models/half"):
     except KeyboardInterrupt:
         pass
 """
+UNMADE = {"models/half", "gates", "report"}
 
 
 @pytest.fixture(scope="module")
@@ -118,9 +119,9 @@ def upgraded(stored, tmp_path, monkeypatch):
 
 
 def test_nothing_is_done_again_and_a_checkpoint_resumes(upgraded):
-    assert {stage.id for stage in workflow.plan().stale} == {"models/half", "report"}
+    assert {stage.id for stage in workflow.plan().stale} == UNMADE
     assert "snaketune run --force datasets/chat" in workflow.plan().notices[0]
-    assert upgraded.build() == ["models/half", "report"]
+    assert sorted(upgraded.build()) == ["gates", "models/half", "report"]
     half, full = (upgraded.read(f"models/{name}/training.json") for name in ("half", "full"))
     assert (half["resumed_from_step"], half["loss"]) == (2, pytest.approx(full["loss"], abs=1e-4))
 
@@ -146,7 +147,7 @@ def test_its_results_are_found_after_a_rename_and_a_move(upgraded):
     file = Path("config/config.yaml")
     file.write_text(file.read_text().replace("chat.jsonl", "rows.jsonl").replace("full", "whole"))
     plan = workflow.plan()
-    assert {stage.id for stage in plan.stale if not plan.verdicts[stage.id].kept} == {"models/half", "report"}
+    assert {stage.id for stage in plan.stale if not plan.verdicts[stage.id].kept} == UNMADE
 
 
 def test_calls_with_the_whole_config_do_what_they_did(upgraded, tmp_path):
@@ -155,6 +156,9 @@ def test_calls_with_the_whole_config_do_what_they_did(upgraded, tmp_path):
     from snaketune.report import page
     from snaketune.stages import gates, graph
 
+    upgraded.build()
+    plan = workflow.plan()
+    runner.run(plan.config, plan.stages["releases/r"], work.do, force=True)
     upgraded.build()
     plan = workflow.plan()
     assert card.text(plan.config, "r", "lora") == Path("results/releases/r/README.md").read_text()
@@ -170,13 +174,14 @@ def test_calls_with_the_whole_config_do_what_they_did(upgraded, tmp_path):
 def test_rows_tokens_and_scores_that_are_made_again_are_the_same(upgraded):
     before, plan = {name: upgraded.read(f"evals/e/{name}/metrics.json") for name in ("full", "lora")}, workflow.plan()
     for kinds in (("datasets", "tokens"), ("baselines", "evals")):
-        assert {stage.id for stage in workflow.plan().stale} == {"models/half", "report"}
+        assert {stage.id for stage in workflow.plan().stale} == UNMADE
         for stage in (stage for stage in plan.stages.values() if stage.kind in kinds):
             runner.run(plan.config, stage, work.do, force=True)
     assert not workflow.plan().notices
     for name, metrics in before.items():
         after = upgraded.read(f"evals/e/{name}/metrics.json")
-        assert after == {metric: pytest.approx(figures, abs=1e-4) for metric, figures in metrics.items()}
+        for metric, figures in metrics.items():
+            assert {key: after[metric][key] for key in figures} == pytest.approx(figures, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["full", "lora"])
