@@ -162,7 +162,37 @@ def medication(data: Path) -> Json:
     return config | {"releases": {}}
 
 
-CHECKS = {check.__name__: check for check in (spider, teaching, brevity, planted, oasst, calls, cascade, medication)}
+def boxes(data: Path) -> Json:
+    """A few steps of SFT show the form of a reply, and GRPO then plays whole episodes."""
+    episodes = {"environment": f"{Path(__file__).resolve().with_name('boxes.py')}:Boxes", "episodes": 512}
+    sampling = {"num_generations": 8, "max_completion_length": 8}
+    metrics = ["environment.solved", "environment.progress"]
+    return {
+        "datasets": {"boxes": episodes},
+        "models": {
+            "sft": model("boxes", 6, 2e-4, 4),
+            "grpo": model("boxes", 24, 5e-5, 32, sampling, parent="sft", method="grpo", rewards=metrics),
+        },
+        "evals": {"e": {"data": "boxes", "metrics": metrics, "max_new_tokens": 8}},
+    }
+
+
+def sql_agent(data: Path) -> Json:
+    """The small recipe on Spider, with more of everything. The test questions' databases are not in training."""
+    (document := Document()).read(RECIPES / "sql-agent-small.yaml")
+    config, spider = document.values, workloads.datasets(data)["spider"]
+    config["datasets"]["questions"] = {"environment": "sql_agent"} | {key: spider[key] for key in ("source", "options")}
+    config["datasets"]["successes"]["generate"] |= {"limit": 64, "temperature": 0.5}
+    config["models"]["warm"]["train"]["max_steps"] = 48
+    config["models"]["agent"]["train"]["max_steps"] = 8
+    config["evals"]["episodes"]["limit"] = 64
+    return config | {"releases": {}}
+
+
+CHECKS = {
+    check.__name__: check
+    for check in (spider, teaching, brevity, planted, oasst, calls, cascade, medication, boxes, sql_agent)
+}
 
 
 def main() -> None:

@@ -67,6 +67,10 @@ def train(job: dict[str, Any], clock: Any) -> Any:
         from reward import arbitrary
 
         others["reward_funcs"] = arbitrary
+    if job.get("tools"):
+        from sql_tools import SqlTools
+
+        others["environment_factory"] = SqlTools
     rows = Dataset.from_list(job["rows"])
     if name == "ORPO":  # it would take the precision of the files
         settings.model_init_kwargs = {"dtype": torch.float32, "device_map": None}
@@ -88,7 +92,10 @@ def main(job: dict[str, Any]) -> None:
     trainer = train(job, clock := Clock())
     card = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
     tokens = trainer.state.log_history[-1].get("num_tokens")
-    RESULT.write_text(json.dumps({"train_seconds": sum(clock.steps), "peak_card_bytes": card, "tokens": tokens}))
+    found = {"train_seconds": sum(clock.steps), "peak_card_bytes": card, "tokens": tokens}
+    logged = {key: value for entry in trainer.state.log_history for key, value in entry.items()}
+    found |= {"calls": logged.get("tools/call_frequency"), "reply_tokens": logged.get("completions/mean_length")}
+    RESULT.write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The five recipes keep their settings, and plan offline."""
+"""The recipes keep their settings, and plan offline."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from snaketune.models.hardware import Hardware
 from snaketune.training import memory
 
 FOLDER = workflow.bundled() / "config/recipes"
-NAMES = ["speculative-actions", "text-to-sql", "medication-grpo", "top-up", "oasst-qlora"]
+NAMES = ["speculative-actions", "text-to-sql", "medication-grpo", "top-up", "oasst-qlora", "sql-agent"]
 
 
 def steps(epochs, rate, batch, accumulation, **others):
@@ -43,6 +43,7 @@ SETTINGS = {
     "top-up": {
         "v4": ("YOUR-NAME/", steps(3, 5e-6, 1, 16, warmup_steps=0.1, weight_decay=0.01, max_length=1024, **COSINE))
     },
+    "sql-agent": {"agent": ("Qwen/", {"num_generations": 8, "max_completion_length": 256})},
     "oasst-qlora": {"grpo": ("microsoft/phi-2", OASST | {"num_generations": 2}), "dpo": ("microsoft/phi-2", OASST)},
 }
 

@@ -25,6 +25,8 @@ WAVE = 0.25
 LATEST, FEWEST_FAILURES, NAMED = 256, 3, 3
 """Failures are counted among the latest episodes, so that a server which dies late in a run is soon noticed."""
 
+Advance = Callable[[], None]
+
 
 @dataclass
 class Rollout:
@@ -75,7 +77,7 @@ class Player:
             self.with_talk(talk, rollouts, limit, decoding.seed, advance)
 
     def with_talk(
-        self, talk: Talk, rollouts: Sequence[Rollout], limit: int, seed: int = 0, advance: Callable[[], None] = bool
+        self, talk: Talk, rollouts: Sequence[Rollout], limit: int, seed: int = 0, advance: Advance = lambda: None
     ) -> None:
         if names := {each.row["environment"]["name"] for each in rollouts if has_turns(each.row)}:
             self.workers.start(names)
@@ -106,7 +108,7 @@ class _Round:
         rollouts: Sequence[Rollout],
         limit: int,
         seed: int,
-        advance: Callable[[], None],
+        advance: Advance,
     ) -> None:
         self.player, self.talk, self.rollouts = player, talk, rollouts
         self.limit, self.seed, self.advance = limit, seed, advance

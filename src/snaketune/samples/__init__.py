@@ -6,6 +6,7 @@ from types import ModuleType
 BY_RECIPE = {
     "demo": ["shop"],
     "text-to-sql-small": ["shop", "saved_shop"],
+    "sql-agent-small": ["shop"],
     "speculative-actions-small": ["agent"],
     "top-up-small": ["tickets"],
     "oasst-qlora-small": ["rankings"],

@@ -112,7 +112,7 @@ class Trainer(Stepwise, GRPOTrainer):
         )
         # A reply with no advantage has a gradient only through the KL term.
         kept = np.flatnonzero(lengths > 0 if self.kl_weight else teaches)
-        units = [self._sequences(index) for index in kept]
+        units = [self._sequences(index) for index in kept.tolist()]
         if self.kl_weight:
             with self._reference() as model:
                 scores = iter(self.scores_of(model, [sequence for unit in units for sequence in unit]))

@@ -54,7 +54,7 @@ class Dialogues(Slots):
         """Tokens of later turns' prompts."""
 
     def ask(self, turns: Sequence[Turn]) -> None:
-        resumed = []
+        resumed: list[int] = []
         for turn in turns:
             (resumed if turn.dialogue in self.held else self.waiting).append(len(self.prompts))
             self.speakers.append(turn.dialogue)
