@@ -21,9 +21,9 @@ WORKERS = ("data", "tokens", "models", "tasks", "training", "evaluation", "gguf"
 
 @pytest.fixture
 def documented_kind(tmp_path, monkeypatch):
-    """The example of docs/architecture.md, as one new module and one more name."""
+    """The example of CONTRIBUTING.md, as one new module and one more name."""
     (example,) = re.findall(
-        r"```python\n(# src/snaketune/kinds/sizes.py.*?)```", (PROJECT / "docs/architecture.md").read_text(), re.S
+        r"```python\n(# src/snaketune/kinds/sizes.py.*?)```", (PROJECT / "CONTRIBUTING.md").read_text(), re.S
     )
     (tmp_path / "sizes.py").write_text(example)
     monkeypatch.setattr(kinds, "__path__", [*kinds.__path__, str(tmp_path)])
