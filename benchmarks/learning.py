@@ -164,14 +164,14 @@ def medication(data: Path) -> Json:
 
 def boxes(data: Path) -> Json:
     """A few steps of SFT show the form of a reply, and GRPO then plays whole episodes."""
-    episodes = {"environment": f"{Path(__file__).resolve().with_name('boxes.py')}:Boxes", "episodes": 512}
+    episodes = {"environment": f"{Path(__file__).resolve().with_name('boxes.py')}:Boxes", "episodes": 256}
     sampling = {"num_generations": 8, "max_completion_length": 8}
     metrics = ["environment.solved", "environment.progress"]
     return {
         "datasets": {"boxes": episodes},
         "models": {
-            "sft": model("boxes", 6, 2e-4, 4),
-            "grpo": model("boxes", 24, 5e-5, 32, sampling, parent="sft", method="grpo", rewards=metrics),
+            "sft": model("boxes", 3, 1e-4, 4),
+            "grpo": model("boxes", 12, 5e-5, 32, sampling, parent="sft", method="grpo", rewards=metrics),
         },
         "evals": {"e": {"data": "boxes", "metrics": metrics, "max_new_tokens": 8}},
     }

@@ -8,6 +8,7 @@ from scripted import answers, call, play, scores
 from transformers.utils import get_json_schema
 
 from snaketune.data import functions
+from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.samples import shop
 
@@ -75,6 +76,29 @@ class Counter:
 def moved(environments, completions, start, **_):
     return [each.count - first + len(said) / 100 for each, said, first in zip(environments, completions, start)]
 '''
+WITH_OPTION = """
+def sized(size):
+    (made := Counter()).score = size
+    return made
+
+def asked(question, **_):
+    return question
+"""
+ON_SELF = """
+import os
+
+class Gym:
+    def reset(self, seed):
+        self.goal, self.tries = seed, 0
+        return {"prompt": "Go."}
+
+    def step(self, episode, message):
+        self.tries += 1
+        return os.fsdecode(b"caf\\xe9") if self.tries < self.goal else None
+
+    def score(self, episode, reply):
+        return self.tries
+"""
 
 
 def steps(body="pass", episodes=4):
@@ -176,3 +200,23 @@ def test_the_sql_agent_can_only_read_and_is_paid_only_for_a_query_about_the_ques
     assert [m["content"] for m in rollout.row["messages"]][3:6:2] == [tables, columns]
     others = [play(workspace, dataset, [sql])[0] for sql in ("SELECT * FROM customers", "SELECT 1", "")]
     assert scores([rollout, *others]) == [1, 0.5, 0, 0]
+
+
+def test_an_environment_may_keep_its_episode_on_itself(workspace):
+    Path("gym.py").write_text(ON_SELF)
+    dataset = {"environment": "gym.py:Gym", "episodes": {"train": 5, "test": 0, "seed": 1}}
+    rollouts = play(workspace, dataset, ["a"] * 9, episodes_at_once=2)
+    assert (scores(rollouts), answers(rollouts[1])) == ([1, 2, 3, 4, 5], ["caf?"])
+
+
+def test_a_sources_split_and_leaks_do_not_depend_on_the_environments_options(workspace):
+    Path("counter.py").write_text(OF_TRL.replace("random.randrange(1000)", "1") + WITH_OPTION)
+    tiny.write_rows(Path("chat.jsonl"), [{"prompt": f"Count {n % 2}.", "id": n, "question": n} for n in range(30)])
+    held_out = []
+    for size in (1, 2):
+        dataset = {"source": "chat.jsonl", "environment": "counter.py:sized", "options": {"size": size}}
+        rollouts = play(workspace, dataset | {"split": {"test": 0.3}}, ["done"])
+        held_out.append([row["id"] for row in read_rows(Path("results/datasets/chat/test.jsonl"))])
+    assert held_out[0] == held_out[1]
+    assert workspace.read("datasets/chat/summary.json")["leaks"]["exact"] == len(held_out[0]) > 0
+    assert scores(rollouts, "counter.py:asked") == [each.row["id"] for each in rollouts]

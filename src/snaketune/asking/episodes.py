@@ -8,10 +8,19 @@ from typing import Self
 
 from snaketune.asking.door import GREEDY, NO_REPLY, UNASKED, Answer, Decoding, Door, Question, Talk, unasked
 from snaketune.config.playing import Playing
+from snaketune.data import leaks, splits
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, has_turns
 from snaketune.errors import BadRow, UserError
-from snaketune.tasks.metric import FINISHED, MAX_TURNS, STEP_RAISED, STEP_TIMED_OUT, Played, Prediction
+from snaketune.tasks.metric import (
+    FINISHED,
+    MAX_TURNS,
+    STEP_RAISED,
+    STEP_TIMED_OUT,
+    Played,
+    Prediction,
+    without_reasoning,
+)
 from snaketune.tasks.playing.session import TOOL_ERRORS, Outcome
 from snaketune.tasks.playing.workers import Worker, Workers, wait_for_any
 from snaketune.tasks.scorer import START_SECONDS, TIMED_OUT
@@ -22,6 +31,7 @@ PATIENCE = 0.25
 """Seconds that a step is waited for. Quicker ones rejoin in a fixed order, so that a run repeats bit for bit."""
 WAVE = 0.25
 """The share of episodes that must be ready before their prompts are read, since a pass for one wastes the device."""
+BUSY_SECONDS = 600
 LATEST, FEWEST_FAILURES, NAMED = 256, 3, 3
 """Failures are counted among the latest episodes, so that a server which dies late in a run is soon noticed."""
 
@@ -60,7 +70,7 @@ class Player:
 
     def __init__(self, at: str, spec: Playing, quiet: bool = False) -> None:
         self.at, self.spec, self.quiet = at, spec, quiet
-        self.workers, self.room = Workers(spec.step_timeout), spec.episodes_at_once
+        self.workers = Workers(spec.step_timeout)
         self.latest: deque[bool] = deque(maxlen=LATEST)
         self.named = {STEP_RAISED: 0, STEP_TIMED_OUT: 0, TOOL_ERRORS: 0}
 
@@ -73,7 +83,7 @@ class Player:
     def play(self, door: Door, rollouts: Sequence[Rollout], limit: int, decoding: Decoding = GREEDY) -> None:
         """Fills them in. `limit` is that of each reply."""
         advance = (lambda: None) if door.quiet else Progress("episodes", len(rollouts)).advance
-        with door.talk(decoding, self.spec.max_turns, min(len(rollouts), self.room)) as talk:
+        with door.talk(decoding, self.spec.max_turns, min(len(rollouts), self.spec.episodes_at_once)) as talk:
             self.with_talk(talk, rollouts, limit, decoding.seed, advance)
 
     def with_talk(
@@ -117,12 +127,12 @@ class _Round:
         self.late: set[int] = set()
         self.prompts: dict[int, list[int]] = {}
         self.questions: dict[int, Question] = {}
-        self.last_begun = time.monotonic()
+        self.room, self.last_begun = player.spec.episodes_at_once, time.monotonic()
 
     def run(self) -> None:
         while self.waiting or self.live:
-            free = self.player.room - len(self.live)
-            if free >= min(len(self.waiting), WAVE * self.player.room):
+            free = self.room - len(self.live)
+            if free >= min(len(self.waiting), WAVE * self.room):
                 for _ in range(min(free, len(self.waiting))):
                     self._begin(self.waiting.popleft())
             due = [n for n in sorted(self.stepping) if n not in self.late or self.stepping[n].answers_by(0)]
@@ -140,7 +150,7 @@ class _Round:
         rollout = self.rollouts[number]
         self.live[number] = worker = self.player.workers.take() if has_turns(rollout.row) else None
         if worker:
-            seed = hash((self.seed, rollout.row.get("seed") or 0, rollout.sample))
+            seed = splits.digest([self.seed, leaks.prompt_digest(rollout.row), rollout.sample])
             self._request(number, "begin", rollout.row, seed)
         else:
             self._ask(number, rollout.row)
@@ -176,9 +186,9 @@ class _Round:
             player.workers.idle += filter(None, [self.live.pop(number)])
             self.waiting.appendleft(number)
         if self.live:
-            player.room = len(self.live)
-        elif time.monotonic() - self.last_begun > player.spec.step_timeout:
-            raise UserError(f"{player.at}: {refused[0][1]}. Close its other sessions, or raise `step_timeout`.")
+            self.room = len(self.live)
+        elif time.monotonic() - self.last_begun > BUSY_SECONDS:
+            raise UserError(f"{player.at}: {refused[0][1]} after {BUSY_SECONDS} s. Close its other sessions.")
         else:
             time.sleep(PATIENCE)
 
@@ -195,6 +205,7 @@ class _Round:
             self._ask(number, {"prompt": list(played.messages)} | tools)
             return
         played.episode, played.ended = outcome.episode, played.ended or (MAX_TURNS if outcome.answer else FINISHED)
+        played.score = outcome.score
         self.player.latest.append(False)
         self._end(number)
 
@@ -226,8 +237,9 @@ class _Round:
             marked = (
                 bool(rollout.row.get("tools") and self.talk.call_mark) and self.talk.call_mark in message["content"]
             )
-            is_last = len(rollout.turns) >= self.player.spec.max_turns
-            self._request(number, "last step" if is_last else "step", message, marked and "tool_calls" not in message)
+            request = "last step" if len(rollout.turns) >= self.player.spec.max_turns else "step"
+            said = without_reasoning(answer.reply.text if answer.reply.tool_calls else answer.reply.content)
+            self._request(number, request, said, message, marked and "tool_calls" not in message)
 
     def _failed(self, number: int, timed_out: bool, fault: str) -> None:
         rollout, player, worker = self.rollouts[number], self.player, self.live[number]

@@ -43,7 +43,7 @@ def main(options: argparse.Namespace) -> None:
     model = Lineage.of(config, name) if config.is_endpoint(name) else current_model(plan, name)
     if model.is_reward_model:
         raise UserError(f"'{name}' is a reward model, which scores replies and writes none. Name another.")
-    if not 0 <= options.temperature < 100 or options.max_new_tokens < 1 or not options.column.strip():
+    if not 0 <= options.temperature <= 100 or options.max_new_tokens < 1 or not options.column.strip():
         raise UserError("give a --temperature from 0 to 100, --max-new-tokens 1 or more, and a name for --column.")
     if out.suffix.lower() not in predictions.ENDINGS or not out.parent.is_dir() or out.is_dir():
         raise UserError(

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -69,6 +69,10 @@ def main(options: argparse.Namespace) -> int:
         process = subprocess.Popen(command, cwd=scratch, env=variables, preexec_fn=server.ending_with_us())
         try:
             status = process.wait()
+        except KeyboardInterrupt:  # a terminal sends it to the server too, which is then already ending
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            raise
         finally:
             process.terminate()
             try:

@@ -58,7 +58,7 @@ def remove(folder: Path, sides: Iterable[str]) -> int:
 
 
 def _asked(row: Row) -> str:
-    if has_turns(row) and row["episode"]:
+    if has_turns(row) and row["environment"].get("reset") == {}:  # drawn by a seed, so they may well be worded alike
         return f"episode {prompt_digest(row):x}"
     return row.get("text") or "\n".join(m["content"] for m in before_last_reply(row) if m["role"] == "user")
 

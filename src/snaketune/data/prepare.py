@@ -71,6 +71,7 @@ def prepare(
                     as_given, row = row, row if builder and builder.takes_shaped_rows else additions.to(row, place)
                     line, content = _line(row), splits.content_digest(row)
                     identity: int | str = content if row is as_given else splits.content_digest(as_given)
+                    identity = row["seed"] if dataset.environment else identity  # of the source's row alone
                     identity = splits.group_of(row, group_by) if group_by else identity
                 except BadRow as bad:
                     faults.add(place, bad, row)

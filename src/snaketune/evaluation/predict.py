@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from snaketune.data.rows import has_turns
 from snaketune.errors import UserError
 from snaketune.evaluation.cases import Case
 from snaketune.models import generation, loading, scoring
@@ -71,6 +72,8 @@ def margins(model: Any, cases: list[Case], share: bool) -> None:
 
 def default_limit(cases: list[Case]) -> int:
     longest = max(len(case.reference) for case in cases)
+    if any(has_turns(case.prediction.row) for case in cases):  # the last reply says little of the calls before it
+        return max(LIMIT_WITHOUT_REFERENCES, 2 * longest)
     return max(SHORTEST_LIMIT, 2 * longest) if longest else LIMIT_WITHOUT_REFERENCES
 
 

@@ -97,7 +97,7 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
         refuse_playing(f"evals.{given.name}", given.spec.playing)
     earlier = list(read_rows(given.baseline / "predictions.jsonl")) if given.baseline else []
     prepared, encode, parameters = _asked(given, asked) if given.model.spec.endpoint else _predicted(given, asked, out)
-    if not any("trivial" in entry for entry in earlier):
+    if not any("trivial" in entry for entry in earlier if "transcript" in entry):
         playing.play_trivially(f"evals.{given.name}", given.spec, prepared, encode)
     gc.collect()  # a reward model or a judge may need the model's place
     predict.compare_with_start(prepared, [entry.get("margin") for entry in earlier], given.model.is_reward_model)

@@ -28,7 +28,7 @@ class Scoring(Kind):
         config, at = keys.config, ("evals", stage.evaluation)
         spec = config.evals[stage.evaluation]
         found.settings = spec.changed("benchmarks", "metrics", "limit", "max_new_tokens", "options", "timeout")
-        found.settings |= spec.changed("split", "turns", "max_turns")
+        found.settings |= spec.changed("split", "turns", "max_turns", "step_timeout")
         if spec.turns is None and any(map(turns.picks_its_turns, spec.metrics)):
             found.settings["turns"] = "those with calls"
         if spec.limit or spec.benchmarks:

@@ -19,7 +19,7 @@ from snaketune.stages.lineage import Lineage
 if TYPE_CHECKING:
     from snaketune.asking.sampled_rows import Setup
 
-KEYED = ("limit", "samples", "temperature", "top_p", "max_new_tokens", "min_score", "keep", "max_turns")
+KEYED = ("limit", "samples", "temperature", "top_p", "max_new_tokens", "min_score", "keep", "max_turns", "step_timeout")
 
 
 def add(graph: Graph, name: str) -> str:

@@ -61,6 +61,7 @@ def attach(model: Any, folder: Path, trainable: bool, new_head: bool, new_ids: S
         vocabulary.grow(model, max(new_ids, default=0) + 1)
         if trainable and new_ids:
             config.trainable_token_indices = vocabulary.trained_rows(model, vars(config), new_ids, before)
+        config.base_model_name_or_path = None  # PEFT puts the model's path there, and would warn of it
         with torch.device("meta" if meta else "cpu"):
             model = get_peft_model(model, config)
         for parameter in (each for each in model.parameters() if each.requires_grad and trainable):

@@ -72,7 +72,6 @@ class _Rows:
         own, opening = forms.functions_in(episode.get("tools")), opening_of(episode)
         tools = functions.schemas(own) or self.tools + tools_of(episode.get("tools"), "tools")
         kept = deepcopy({key: value for key, value in episode.items() if key != "tools"})
-        again = {"reset": source} if own or isinstance(self.environment, forms.Stateful) else {}
         session, row = (
             Session(self.environment, episode if own else deepcopy(episode), opening, tools),
             dict[str, Any](),
@@ -84,7 +83,7 @@ class _Rows:
             row["prompt"] = opening
         session.close()
         row |= {key: part for key, part in (("tools", tools), ("difficulty", kept.get("difficulty"))) if part}
-        return row | {"seed": seed, "episode": kept, "environment": self.origin | {"turns": True} | again}
+        return row | {"seed": seed, "episode": kept, "environment": self.origin | {"turns": True, "reset": source}}
 
     def _by_the_expert(self, session: Session, seed: int) -> list[Message]:
         forms.reseed(seed)
@@ -129,8 +128,10 @@ def builder(dataset: Dataset) -> Builder:
 def score(prediction: Prediction, part: str) -> Any:
     """With no `part`, the environment's one number, or the mean of its parts."""
     origin, reply = prediction.row["environment"], without_reasoning(prediction.said)
-    episode = prediction.row["episode"] if prediction.played is None else prediction.played.episode
-    found = forms.made(origin["name"], origin["options"]).score(episode, reply)
+    if prediction.played is None:
+        found = forms.made(origin["name"], origin["options"]).score(prediction.row["episode"], reply)
+    elif isinstance(found := prediction.played.score, Exception):
+        raise found
     parts = found if isinstance(found, Mapping) else {}
     if part and part not in parts:
         raise UserError(f"{origin['name']}: its score has no part '{part}'. {nearest(part, parts)}")

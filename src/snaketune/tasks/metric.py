@@ -31,6 +31,8 @@ class Played:
     ended: str = ""
     noted: list[tuple[str, str]] = field(default_factory=list)
     """Malformed calls, errors of tools, and a step that failed: each one's kind and words."""
+    score: Any = None
+    """The environment's, or the exception that it raised."""
 
     @property
     def failed(self) -> bool:

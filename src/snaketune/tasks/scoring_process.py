@@ -68,9 +68,9 @@ def _as_trl_calls_it(
         "reference": [each.reference for each in predictions],
         "completion_texts": [each.text or each.reply for each in predictions],
         **{column: [each.row.get(column) for each in predictions] for column in columns},
+        **_of_episodes(predictions),
         "prompts": [before_last_reply(each.row) for each in predictions],
         "completions": [_completion(each, tags) for each in predictions],
-        **_of_episodes(predictions),
         "completion_ids": [each.ids for each in predictions],
         **{call: partial(lambda *entry: logged.append(entry), call) for call in ("log_metric", "log_extra")},
         **extras,
@@ -91,7 +91,12 @@ def _of_episodes(predictions: list[Prediction]) -> dict[str, Any]:
         return {}
     ends = [each.played.episode if each.played else each.row.get("episode") for each in predictions]
     states = [end.get("state") if isinstance(end, dict) else None for end in ends]
-    return {"episode": ends, "environments": [SimpleNamespace(**s) if isinstance(s, dict) else None for s in states]}
+    renamed = {key for each in predictions for key in each.row if key.startswith("source_")} - {"source_prompt"}
+    columns = {key.removeprefix("source_"): [each.row.get(key) for each in predictions] for key in renamed}
+    return columns | {
+        "episode": ends,
+        "environments": [SimpleNamespace(**s) if isinstance(s, dict) else None for s in states],
+    }
 
 
 def _checked(found: Any, rows: int) -> list[float | str]:

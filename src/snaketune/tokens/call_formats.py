@@ -4,6 +4,7 @@ The candidates are the tokenizer's own, TRL's, and one read off the chat templat
 calls back is taken, so a template that was edited, or has never been seen, needs no entry anywhere.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -50,6 +51,7 @@ def parse(text: str, form: Format, tools: Any) -> Message:
         raise ValueError(error) from None
     if not all(isinstance(call["name"], str) and isinstance(call["arguments"], dict) for call in calls):
         raise ValueError("a call needs a name and arguments")
+    json.dumps(calls, ensure_ascii=False, default=str).encode()  # refuses half a character
     made = [{"type": "function", "function": call} for call in calls]
     return {"content": message.get("content") or "", "tool_calls": made}
 

@@ -5,6 +5,7 @@ import inspect
 import json
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -15,8 +16,11 @@ from snaketune.data import functions
 from snaketune.data.builders import load_function
 from snaketune.data.rows import FUNCTIONS
 from snaketune.errors import UserError, first_line
+from snaketune.stages import hashes
 
 Episode = dict[str, Any]
+
+CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 
 
 class Busy(Exception):
@@ -24,7 +28,7 @@ class Busy(Exception):
 
 
 class Stateful:
-    """It holds an episode's state itself, so each rollout resets it again."""
+    """An episode's state is all its own, so a rollout plays what `reset` returns then, and not what the row holds."""
 
     def close(self, episode: Episode) -> None:
         """After the last step. It leaves in the episode what scoring needs."""
@@ -44,7 +48,6 @@ class OfTrl(Stateful):
         self.tools = [getattr(instance, key) for key in methods if key not in ("reset", "get_reward")]
 
     def reset(self, seed: int, /, **row: Any) -> Episode:
-        reseed(seed)
         seen = call(self.instance.reset, {"seed": seed} | row)
         if isinstance(seen, Mapping) or not self.tools:
             raise lacks(self.name, "score")
@@ -55,17 +58,25 @@ class OfTrl(Stateful):
             prompt = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + seen}]
         elif seen:
             prompt += seen
-        return {"prompt": prompt, "seed": seed}
+        state = json.dumps(self._state(), default=_as_json, skipkeys=True)
+        return {"prompt": prompt, "began": hashes.of_value(state)}
 
     def close(self, episode: Episode) -> None:
         if hasattr(self.instance, "get_reward"):
             episode["reward"] = call(self.instance.get_reward, {})
-        episode["state"] = plain_parts(getattr(self.instance, "__dict__", {}))
+        episode["state"] = self._state()
+
+    def _state(self) -> dict[str, Any]:
+        return plain_parts(getattr(self.instance, "__dict__", {}))
 
     def score(self, episode: Episode, reply: str) -> Any:
         if not hasattr(self.instance, "get_reward"):
             raise UserError(f"{self.name} has no `get_reward`. Add one, or name a reward that reads `environments`")
         return episode["reward"]
+
+
+def _as_json(part: Any) -> Any:
+    return sorted(map(repr, part)) if isinstance(part, set | frozenset) else repr(part)
 
 
 def lacks(name: str, part: str) -> UserError:
@@ -90,7 +101,7 @@ def made(name: str, options: str) -> Any:
         return environment
     if not hasattr(environment, "reset"):
         raise lacks(name, "reset")
-    return environment if hasattr(environment, "score") else OfTrl(name, environment)
+    return environment if callable(getattr(environment, "score", None)) else OfTrl(name, environment)
 
 
 def forget() -> None:
@@ -100,6 +111,8 @@ def forget() -> None:
 
 
 def reset(environment: Any, seed: int, row: dict[str, Any]) -> Any:
+    if step_of(environment) or functions_in(getattr(environment, "tools", None)):
+        reseed(seed)
     if isinstance(environment, OfTrl):
         return environment.reset(seed, **row)
     return call(environment.reset, {"seed": seed} | row) if row else environment.reset(seed=seed)
@@ -145,10 +158,12 @@ def plain_parts(values: Mapping[str, Any]) -> dict[str, Any]:
     """Those that another process can be given without the user's code: no connections, no objects of its own."""
 
     def is_plain(value: Any, depth: int = 0) -> bool:
-        if type(value).__module__ in ("builtins", "collections") and isinstance(value, dict | list | tuple | set):
+        if type(value).__module__ in ("builtins", "collections") and isinstance(value, CONTAINERS):
             parts = [*value, *value.values()] if isinstance(value, dict) else value
             factory = getattr(value, "default_factory", None)
-            return depth < 50 and factory in (None, int, list, set) and all(is_plain(p, depth + 1) for p in parts)
+            return (
+                depth < 50 and factory in (None, int, float, *CONTAINERS) and all(is_plain(p, depth + 1) for p in parts)
+            )
         return value is None or type(value) in (str, int, float, bool, bytes) or type(value).__module__ == "numpy"
 
     return {key: value for key, value in values.items() if is_plain(value)}

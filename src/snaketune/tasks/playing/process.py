@@ -4,7 +4,6 @@ import math
 import os
 import signal
 import sys
-import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -18,7 +17,7 @@ from snaketune.tasks.playing.session import Outcome, Session, raised
 
 
 def _serve(pipe: Connection, timeout: float) -> None:
-    session, name = None, ""
+    session, name, reply = None, "", ""
     while True:
         request, *arguments = pipe.recv()
         # Should the job be killed meanwhile, the kernel ends a call that hangs.
@@ -26,20 +25,21 @@ def _serve(pipe: Connection, timeout: float) -> None:
         answer: tuple[str, Any]
         try:
             if request == "begin":
-                name, session = arguments[0]["environment"]["name"], None
+                name, session, reply = arguments[0]["environment"]["name"], None, ""
                 session = Session.of(*arguments)
                 answer = "done", Outcome(session.messages, [])
             else:
                 assert session
-                outcome = Outcome(None, []) if request == "close" else session.step(*arguments)
-                closes = outcome.answer is None or request == "last step"
-                answer = "done", outcome._replace(episode=session.close()) if closes else outcome
+                reply = arguments[0] if arguments else reply
+                outcome = Outcome(None, []) if request == "close" else session.step(*arguments[1:])
+                if outcome.answer is None or request == "last step":
+                    outcome = outcome._replace(episode=session.close(), score=session.score(name, reply))
+                answer = "done", outcome
         except forms.Busy as error:
             answer = "busy", str(error)
         except (UserError, BadRow) as error:
             answer = "fault", str(error).rstrip(".")
         except Exception as error:
-            traceback.print_exc()
             answer = "fault", raised(error, name)
         signal.alarm(0)
         pipe.send(answer)

@@ -9,7 +9,8 @@ from snaketune.data.builders import where
 from snaketune.data.messages import Message, conversation
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
-from snaketune.errors import BadRow, first_line
+from snaketune.errors import BadRow, UserError, first_line
+from snaketune.tasks.metric import Unscorable
 from snaketune.tasks.playing import calls, forms
 from snaketune.tasks.playing.forms import Episode
 
@@ -23,6 +24,8 @@ class Outcome(NamedTuple):
     """What the model was told had gone wrong: its kind, and the words."""
     episode: Episode | None = None
     """Once it is over."""
+    score: Any = None
+    """Then too: what `score` returned, or the exception to raise if that is asked for."""
 
 
 class Session:
@@ -42,9 +45,11 @@ class Session:
         origin, opening = row["environment"], before_last_reply(row)
         environment, episode = forms.made(origin["name"], origin["options"]), deepcopy(row["episode"])
         if "reset" in origin:
-            episode = dict(forms.reset(environment, row["seed"], deepcopy(origin["reset"])))
-            live = opening_of(episode)
-            opening = [each for each in opening[:1] if each["role"] == "system" != live[0]["role"]] + live
+            # Always, for an environment that keeps some of an episode on `self`.
+            fresh = forms.reset(environment, row["seed"], deepcopy(origin["reset"]))
+            if isinstance(environment, forms.Stateful) or forms.functions_in(fresh.get("tools")):
+                episode, live = dict(fresh), opening_of(fresh)
+                opening = [each for each in opening[:1] if each["role"] == "system" != live[0]["role"]] + live
         forms.reseed(seed)
         return cls(environment, episode, opening, row.get("tools"))
 
@@ -54,6 +59,8 @@ class Session:
         self.messages.append(message)
         self._show()
         answer = self._answer(deepcopy(message), unreadable)
+        for each in answer or ():  # half a character, as in a file's name, cannot be tokenized
+            each["content"] = each["content"].encode(errors="replace").decode()
         self.messages += answer or []
         return Outcome(answer, self.noted)
 
@@ -62,6 +69,16 @@ class Session:
             self.environment.close(self.episode)
         self._show()
         return forms.plain_parts(self.episode)
+
+    def score(self, name: str, reply: str) -> Any:
+        """Here, since it may read what the steps left on `self`. A fault matters only if the score is wanted."""
+        try:
+            found = forms.awaited(self.environment.score(self.episode, reply))
+            return {str(k): _number(v) for k, v in found.items()} if isinstance(found, Mapping) else _number(found)
+        except (Unscorable, UserError) as error:
+            return error
+        except Exception as error:
+            return UserError(f"{name}: its score {raised(error, name)}. Mend it")
 
     def _show(self) -> None:
         """A copy, so that a step which keeps the transcript up itself doubles nothing."""
@@ -89,6 +106,10 @@ class Session:
         except Exception as error:  # as in TRL, a tool refuses by raising
             self.noted.append((TOOL_ERRORS, f"{function.__name__} {raised(error, function.__module__)}"))
             return f"Error: {first_line(error)}"
+
+
+def _number(found: Any) -> Any:
+    return float(found) if hasattr(found, "__float__") else found and str(found)
 
 
 def opening_of(episode: Any) -> list[Message]:
