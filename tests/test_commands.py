@@ -96,6 +96,7 @@ def test_a_full_disk_loses_no_earlier_result(workspace, monkeypatch):
     assert Path("results/datasets/chat/train.jsonl").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_hub_inputs_are_pinned_and_then_need_no_network(workspace, hub):
     def lines(count):
         return "".join(json.dumps(row) + "\n" for row in tiny.rows(count, seed=count)).encode()

@@ -174,6 +174,7 @@ def test_the_loss_head_sums_its_slices_in_fp32(monkeypatch, way):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a card compiles them in every other test, if it can")
+@pytest.mark.slow
 def test_compiled_regions_give_the_plain_gradients_for_any_number_of_tokens(tmp_path, monkeypatch):
     """By the real compiler, for this CPU."""
     monkeypatch.setattr(compiled_regions, "compiles", lambda _: True)

@@ -1,5 +1,6 @@
 """Against real OpenEnv servers on localhost."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -29,9 +30,11 @@ def episodes(url, **options):
 
 @pytest.fixture(scope="module")
 def serve(tmp_path_factory):
-    home = tmp_path_factory.mktemp("openenv")
-    subprocess.run([sys.executable, "-m", "venv", home], check=True)
-    subprocess.run([home / "bin/pip", "install", "-q", "--no-compile", "openenv==0.10.0"], check=True)
+    """`OPENENV_VENV` names an environment that already has the package."""
+    home = Path(os.environ.get("OPENENV_VENV") or tmp_path_factory.mktemp("openenv"))
+    if not (home / "bin").exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        subprocess.run([home / "bin/pip", "install", "-q", "--no-compile", "openenv==0.10.0"], check=True)
     with ExitStack() as stack:
 
         def start(kind, sessions):

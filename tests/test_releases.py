@@ -43,6 +43,7 @@ def test_a_failed_gate_withholds_its_release_alone_under_both_engines(workspace,
         assert (list(hub.repos), len(hub.messages)) == ([REPO], 1)
 
 
+@pytest.mark.slow
 def test_a_gate_that_fails_during_a_run_stops_no_other_stage(workspace, hub):
     releases = {"bad": {"model": "m", "require": [gate(max=0.5)], "hub": "me/bad"}, "free": {"model": "m"}}
     workspace.write(models={"m": model()}, evals=EVALS, releases=releases)

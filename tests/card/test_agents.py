@@ -1,0 +1,17 @@
+"""Episodes on a card, in its half precision."""
+
+import pytest
+from test_episodes import talking
+
+from snaketune.models.generation import dialogues, graphs
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": {"r": 4}}], ids=str)
+def test_rollouts_keep_their_cache_and_their_graph(workspace, settings):
+    workspace.build(models={"m": talking(workspace, {"max_steps": 2, "bf16": True}, **settings)})
+    training = workspace.read("models/m/training.json")
+    assert training["fast_paths"]["dropped"] == {}
+    assert {dialogues.NAME, graphs.NAME} <= set(training["fast_paths"]["ran"])
+    assert "4" in training["episodes"]["turns"]
