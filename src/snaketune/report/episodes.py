@@ -17,7 +17,7 @@ def line(name: str, tally: accounts.Tally) -> dict[str, Any]:
     return {
         "name": name,
         "mean": f"{accounts.mean_turns(tally):.1f}",
-        "turns": ", ".join(f"{turns}: {number:,}" for turns, number in turns),
+        "turns": ", ".join(f"{number:,} with {turns}" for turns, number in turns),
         "ended": accounts.listed(tally["ended"]).replace("`", ""),
         "noted": accounts.listed(tally["noted"]) or "none",
     }
