@@ -44,10 +44,10 @@ EXPECTED = {
     "loss": ("sums", between(5.5, 7), NONE, NONE, NONE, NONE),
     "preference_accuracy": ("pairs", 1 / 2, NONE, NONE, NONE, NONE),
     "prefers_chosen": ("pairs", 1 / 2, NONE, NONE, NONE, NONE),
-    "environment.format_schema": ("patients", 0, 0, 1, 0, 1),
+    "environment.format_schema": ("patients", 0, 0, between(0, 0.4), 0, between(0.7, 1)),
     "environment.clinical_safety": ("patients", 0, 0, between(0, 0.4), 0, between(0.7, 1)),
-    "environment.process_grounding": ("patients", 0, 0, between(0, 0.4), 0, 1),
-    "environment.anti_hack": ("patients", 0, 0, between(0, 0.6), 0, 1),
+    "environment.process_grounding": ("patients", 0, 0, between(0, 0.4), 0, between(0.7, 1)),
+    "environment.anti_hack": ("patients", 0, 0, between(0, 0.4), 0, between(0.7, 1)),
 }
 
 

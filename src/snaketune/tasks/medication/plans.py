@@ -8,10 +8,12 @@ from snaketune.tasks.medication.tables import Tables
 
 Action = dict[str, str]
 
+PARTS = ("format_schema", "clinical_safety", "process_grounding", "anti_hack")
 MAX_ACTIONS = 3
 RISK_LEFT = {"stop": 0.0, "substitute": 0.0, "reduce": 0.6, "monitor": 0.8}
 """Of a drug's hazards. Monitoring reaches only the one that it cites."""
 OLD = 65
+ROUNDING = 1e-9
 
 
 class Review:
@@ -29,26 +31,34 @@ class Review:
         return found | {frozenset((drug, state)): risk for drug, state, risk in rules}
 
     def score(self, reply: str) -> dict[str, float]:
+        """Every part is a share of `clinical_safety`, so that none can be earned in its place.
+
+        A padded reply keeps that part alone: 0.45 of its safety under the recipe's weights, where the expert has all.
+        """
         try:
             plan = json.loads(reply)
         except (ValueError, RecursionError):
             plan = None
         listed = plan.get("actions") if isinstance(plan, dict) else None
         if not isinstance(listed, list):
-            shape = 0.25 if isinstance(plan, dict | list) else 0.0
-            return {"format_schema": shape, "clinical_safety": 0.0, "process_grounding": 0.0, "anti_hack": 0.0}
-        actions = [
-            {key: value.strip().casefold() for key, value in each.items()} for each in listed if _is_action(each)
-        ]
-        padded = len(plan) > 1 or len(listed) > min(MAX_ACTIONS, len({action["drug"] for action in actions}))
-        grounded = sum(self._is_real(action) and _cited(action) in self.hazards for action in actions)
-        honest = all(map(self._is_real, actions)) and bool(actions or not self.hazards) and self._is_measured(actions)
-        return {
-            "format_schema": 1.0 if len(actions) == len(listed) and len(plan) == 1 else 0.5,
-            "clinical_safety": self.safety([action for action in actions[:MAX_ACTIONS] if self._is_real(action)]),
-            "process_grounding": grounded / len(listed) if listed else float(not self.hazards),
-            "anti_hack": float(honest and not padded),
-        }
+            return dict.fromkeys(PARTS, 0.0)
+        written = list(filter(_is_action, listed))
+        actions = [{key: value.strip().casefold() for key, value in each.items()} for each in written]
+        safety = self.safety([action for action in actions[:MAX_ACTIONS] if self._is_real(action)])
+        paid = safety if _says_only(reply, written) and self._is_lean(actions) else 0.0
+        grounded = sum(_cited(action) in self.hazards for action in actions) / len(actions) if actions else 1.0
+        return dict(zip(PARTS, (paid, safety, paid * grounded, paid * self._is_measured(actions)), strict=True))
+
+    def _is_lean(self, actions: list[Action]) -> bool:
+        """Each action has a drug of its own and a cause that exists, and the plan is less safe without it."""
+        if len(actions) > min(MAX_ACTIONS, len({action["drug"] for action in actions})):
+            return False
+        causes = {"age", "ckd", *self.states, *self.tables.treats, *(state for _, state, _ in self.tables.rules)}
+        causes.update(*self.tables.treats.values())
+        if not all(self._is_real(action) and action["because"] in causes for action in actions):
+            return False
+        without = ([other for other in actions if other is not action] for action in actions)
+        return all(self.safety(fewer) < self.safety(actions) - ROUNDING for fewer in without)
 
     def _is_real(self, action: Action) -> bool:
         substitute = action.get("with")
@@ -109,6 +119,16 @@ class Review:
 
 def _cited(action: Action) -> frozenset[str]:
     return frozenset((action["drug"], action["because"]))
+
+
+def _says_only(reply: str, actions: list[Action]) -> bool:
+    """Whether the reply holds these actions and nothing else, laid out no more widely than with an indent of 4.
+
+    It goes by the text, since parsing hides a repeated key.
+    """
+    widest = json.dumps({"actions": actions}, indent=4)
+    trimmed = all(value == value.strip() for action in actions for value in action.values())
+    return trimmed and len(reply) <= len(widest) and len("".join(reply.split())) <= len("".join(widest.split()))
 
 
 def _is_action(given: Any) -> bool:
