@@ -156,8 +156,8 @@ def medication(data: Path) -> Json:
     """The small recipe, with more steps and more test episodes. `environment` is the plain mean of its rewards."""
     (document := Document()).read(RECIPES / "medication-grpo-small.yaml")
     config = document.values
-    config["datasets"]["episodes"]["episodes"]["test"] = 96
-    config["models"]["grpo"]["train"]["max_steps"] = 16
+    config["datasets"]["episodes"]["episodes"]["test"] = 160
+    config["models"]["grpo"]["train"]["max_steps"] = 40
     config["evals"]["plans"] |= {"models": "grpo", "metrics": ["environment", *config["evals"]["plans"]["metrics"]]}
     return config | {"releases": {}}
 

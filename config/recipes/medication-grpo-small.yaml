@@ -28,14 +28,14 @@ models:
     reward_sum: {round: 3, min: 0.001, max: 0.999}
     train:
       learning_rate: 3e-4
-      max_steps: 6
+      max_steps: 8
       per_device_train_batch_size: 2
       gradient_accumulation_steps: 8
       num_generations: 4
-      temperature: 0.9
+      temperature: 0.7
       beta: 0.1
       max_prompt_length: 512
-      max_completion_length: 96
+      max_completion_length: 44   # one action
 
 evals:
   plans:
@@ -46,4 +46,5 @@ evals:
 releases:
   medication:
     model: grpo
-    require: [{eval: plans, metric: environment.format_schema, min: 0.5}]
+    # Safety from plans that are not padded. The SFT parent falls short of it.
+    require: [{eval: plans, metric: environment.anti_hack, min: 0.2}]
