@@ -2,10 +2,14 @@ import json
 import shutil
 from collections import defaultdict
 from functools import cache
+from pathlib import Path
 from statistics import fmean, mode
 
 import pytest
+import tiny
+from workspaces import model
 
+from snaketune import workflow
 from snaketune.errors import UserError
 from snaketune.tasks.medication import Medication, tables
 from snaketune.tasks.medication.plans import MAX_ACTIONS, RISK_LEFT, Review
@@ -167,3 +171,14 @@ def test_tables_saved_by_a_spreadsheet_read_the_same_and_a_wrong_cell_is_named(t
     with pytest.raises(UserError, match="interactions.csv:22: base_risk_score should be a number"):
         tables.load(folder)
     assert "interactions.csv:21: no table of drugs has 'nothing'" in capsys.readouterr().err
+
+
+def test_new_scoring_rules_make_evals_again_and_no_model(workspace, monkeypatch):
+    tiny.save(Path("base"), max_position_embeddings=2048)
+    workspace.build(
+        datasets={"chat": {"environment": "medication", "episodes": {"train": 2, "test": 2}}},
+        models={"m": model({"max_steps": 1})},
+        evals={"e": {"data": "chat", "metrics": "environment", "max_new_tokens": 2}},
+    )
+    monkeypatch.setattr(Medication, "scoring_version", 3)
+    assert {stage.kind for stage in workflow.plan().stale} == {"baselines", "evals", "report"}

@@ -6,9 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from snaketune import tasks
 from snaketune.config import Config
 from snaketune.config.references import user_function
 from snaketune.config.resources import Resources
+from snaketune.config.rewards import is_environments
 from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.kinds import benchmarks, datasets, fetch, models, tokens
@@ -37,6 +39,9 @@ class Scoring(Kind):
         if spec.data:
             dataset = config.datasets[config.origin(spec.data)]
             found.settings |= dataset.split.changed("group_by") | dataset.changed("skip_bad_rows")
+            version = getattr(tasks.environments().get(dataset.environment or ""), "scoring_version", None)
+            if version and any(map(is_environments, spec.metrics)):
+                found.settings["scoring_version"] = version
             keys.made(found, f"the {spec.split} rows", rows := f"datasets/{spec.data}", f"{spec.split}.*")
             if _chooses(config, stage.evaluation) and keys.has(rows, "validation.*"):
                 keys.made(found, "the validation rows", rows, "validation.*")

@@ -23,6 +23,9 @@ TASK = (
 
 
 class Medication:
+    scoring_version = 2
+    """Scores of another version do not compare, so evals are made again. No model is."""
+
     def __init__(self, tables: str | None = None) -> None:
         self.tables = csv_tables.load(csv_tables.BUILT_IN if tables is None else Path(str(tables)))
 
