@@ -72,7 +72,7 @@ def _trivial(
     """A user's function may fail on a reply that no model gave. That way of answering then has no score."""
     found: dict[int, dict[str, float]] = {}
     for way, made in trivial.replies(list(cases.values()), needs_of(metric), encode).items():
-        played = {}
+        played: dict[int, Prediction] = {}
         for (index, case), plain in zip(cases.items(), made, strict=True):
             own = case.trivially.get(way) if case.prediction.played else plain
             played |= {index: own} if own and not (own.played and own.played.failed) else {}
