@@ -123,10 +123,11 @@ def cascade(data: Path) -> Json:
     source = workloads.datasets(data)["agent"] | {"options": {"max_characters": 100, "last_messages": 1}}
     source["split"] = source["split"] | {"drop_leaks": True}
     form = {"system": "Is the proposed action right?", "question": "{proposal}?", "accept": "Yes", "reject": "No"}
+    warmup = {"warmup_steps": 0.05}
     roles = {
-        "proposer": ("actions", 16, 2e-4, 8),
-        "verifier": ("verdicts", 150, 1e-4, 16),
-        "large": ("actions", 72, 2e-4, 8),
+        "proposer": model("actions", 16, 2e-4, 8, warmup),
+        "verifier": model("verdicts", 225, 1e-4, 16, warmup, parent="large"),  # so it first learns the actions
+        "large": model("actions", 72, 2e-4, 8, warmup),
     }
     costs = {"proposer": 1.7, "verifier": 4, "large": 8}
     return {
@@ -134,7 +135,7 @@ def cascade(data: Path) -> Json:
             "actions": source,
             "verdicts": source | {"builder": "verifier", "options": source["options"] | form},
         },
-        "models": {role: model(*run, {"warmup_steps": 0.05}) for role, run in roles.items()},
+        "models": roles,
         "evals": {
             "actions": {
                 "data": "actions",
@@ -142,12 +143,7 @@ def cascade(data: Path) -> Json:
                 "limit": 200,
                 "cascade": {role: role for role in roles} | {"costs": costs},
             },
-            "verdicts": {
-                "data": "verdicts",
-                "models": "verifier",
-                "metrics": ["label_accuracy", "false_accepts"],
-                "limit": 300,
-            },
+            "verdicts": {"data": "verdicts", "models": "verifier", "metrics": ["label_accuracy", "false_accepts"]},
         },
     }
 
