@@ -1,6 +1,7 @@
 """Gates that a model without skill does not pass, comparisons between models, and what users are shown of them."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -140,7 +141,12 @@ def test_gates_against_other_models_and_the_rows_behind_them(rivals, capsys):
         ("good", "river")
     ] * blue
     assert main(["diff", "e", "good", "start", "--only", "start"]) == 0
-    assert "and start on 0.\n\n0 of" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "and start on 0.\n\n0 of" in printed
+    gap, low, high = map(
+        float, re.search(r"against good (\S+) worse \(95% interval: (\S+) to (\S+)\)", printed).groups()
+    )
+    assert low <= gap < high < 0
     assert (main(["diff", "e", "good", "wek"]), "Did you mean 'weak'" in capsys.readouterr().err) == (1, True)
 
     rivals.config["releases"]["low"]["require"][0]["min"] = 1.5

@@ -55,7 +55,8 @@ def main(options: argparse.Namespace) -> None:
         return
     entries = [list(read_rows(folder / "predictions.jsonl")) for folder in (first, second)]
     for metric in metrics:
-        gap = results.in_words(figures.between_models(entries[1], entries[0], metric), metric in lower)
+        change = figures.between_models(entries[1], entries[0], metric)
+        gap = change and f"{results.in_words(change, metric in lower)} (95% interval: {results.interval(change)})"
         print(f"{metric}: {names[1]} against {names[0]} {gap or 'cannot be compared'}")
     ahead = sum(row.ahead > 0 for row in rows)
     print(f"{names[0]} is better on {count(ahead, 'row')}, and {names[1]} on {len(rows) - ahead:,}.")
