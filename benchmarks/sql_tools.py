@@ -30,6 +30,10 @@ class SqlTools:
         """
         return self._told(self._agent.run(self._episode, sql))
 
+    # TRL lists tools by attribute name. A small model that is shown another order than in training skips a turn.
+    first, second, third = tables, columns, run
+    del tables, columns, run
+
     def _told(self, text: str) -> str:
         self._heard += text
         return text

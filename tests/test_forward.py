@@ -85,6 +85,24 @@ def test_the_products_for_amd_are_the_layers_own_and_come_off_again(monkeypatch,
     assert layer.forward == own
 
 
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bf16 on this processor")
+@pytest.mark.parametrize("bias", [False, True])
+def test_packed_weights_are_the_current_ones_and_take_no_more_than_their_room(monkeypatch, bias):
+    monkeypatch.setattr(products, "MOST_PACKED", 24 * 40)
+    torch.manual_seed(0)
+    layer, beyond = model = torch.nn.Sequential(torch.nn.Linear(24, 40, bias=bias), torch.nn.Linear(40, 8))
+    own, inputs = [each.forward for each in model], [torch.randn(*rows, 24) for rows in ((1,), (3, 5), (2, 200))]
+    for _ in range(2):
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), products.installed(model):
+            assert (layer.forward == own[0], beyond.forward == own[1]) == (False, True)
+            for each in inputs:
+                torch.testing.assert_close(layer(each), own[0](each))
+            with torch.autocast("cpu", enabled=False):
+                assert torch.equal(layer(inputs[1]), own[0](inputs[1]))
+        assert layer.forward == own[0]
+        layer.weight.data.neg_()
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_passes_hold_every_row_once_and_stay_within_the_budget(seed):
     rows = random_rows(seed, count=30)
