@@ -22,4 +22,4 @@ evals:
 releases:
   sql:
     model: sql
-    require: [{eval: execution, metric: sql_execution, max_regression: 0}]
+    require: [{eval: execution, metric: sql_execution, min: 0.4, max_regression: 0}]
