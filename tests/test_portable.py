@@ -26,7 +26,7 @@ from snaketune.release import portable
 from snaketune.tokens import response_templates
 
 RELEASE = Path("results/releases/r")
-UNLIKE = ("Apertus", "Dbrx", "Doge", "Fuyu", "Mllama", "Zamba2")
+UNLIKE = ("Apertus", "Dbrx", "Doge", "Fuyu", "Gemma3n", "Mllama", "ModernBertDecoder", "Zamba2")
 """Tiny models of these fail or differ under 4.57. docs/releases.md lists them."""
 
 

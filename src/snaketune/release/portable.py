@@ -33,11 +33,11 @@ def _in_both_spellings(saved: dict[str, Any], read: Any) -> dict[str, Any]:
     for name, part in saved.items():
         if isinstance(part, dict) and isinstance(getattr(read, name, None), PreTrainedConfig):
             saved[name] = _in_both_spellings(part, getattr(read, name))
+    if (words := LAYER_TYPES.get(read.model_type)) and saved.get("layer_types"):
+        saved["layer_types"] = [words.get(each, each) for each in saved["layer_types"]]
     renamed = {old: saved[new] for old, new in read.attribute_map.items() if new in saved}
     if saved.get("dtype"):
         renamed["torch_dtype"] = saved["dtype"]
-    if (words := LAYER_TYPES.get(read.model_type)) and saved.get("layer_types"):
-        saved["layer_types"] = [words.get(each, each) for each in saved["layer_types"]]
     return renamed | saved | _rope(saved, read.model_type)
 
 

@@ -28,8 +28,11 @@ def mean_turns(found: Tally) -> float:
 
 def listed(counts: dict[str, int]) -> str:
     words = {"max_turns": "reached `max_turns`", "too_long": "grew too long"}
-    ordered = Counter(counts).most_common()
-    return ", ".join(f"{number:,} {words.get(kind, kind.replace('_', ' '))}" for kind, number in ordered)
+    named = ((words.get(kind, kind.replace("_", " ")), number) for kind, number in Counter(counts).most_common())
+    return ", ".join(
+        count(number, name[:-1]) if name.endswith(("calls", "errors")) else f"{number:,} {name}"
+        for name, number in named
+    )
 
 
 def describe(found: Tally) -> str:
