@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM
 from workspaces import model
 
 from snaketune import workflow
-from snaketune.cli import main
 from snaketune.config import library_table
 from snaketune.errors import UserError
 from snaketune.models import divergence, hardware, suitability
@@ -179,8 +178,7 @@ def test_it_and_orpo_train_on_a_simulated_card(workspace, simulator, card):
 def test_the_estimate_holds_the_teacher(workspace):
     tiny.model(hidden_size=512).config.save_pretrained("large")
     workspace.write(models=TEACHER | {"m": student(), "sft": model()})
-    main(["run", "datasets/chat"])
-    main(["run", "tokens/m"])
+    workspace.make("datasets/chat", "tokens/m")
     config, rows = workflow.plan().config, TokenRows(Path("results/tokens/m"), "train")
     card = replace(hardware.detect(), device=torch.device("cuda"), dtype=torch.bfloat16)
     taught, alone = (memory.of_run(Lineage.of(config, name), rows, card) for name in ("m", "sft"))

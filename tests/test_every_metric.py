@@ -19,6 +19,7 @@ from snaketune.workflow import plan
 
 NONE = None
 ROWS = 8
+DATABASE = "t/t.sqlite"
 
 
 def between(low, high):
@@ -48,7 +49,14 @@ EXPECTED = {
     "environment.clinical_safety": ("patients", 0, 0, between(0, 0.4), 0, between(0.7, 1)),
     "environment.process_grounding": ("patients", 0, 0, between(0, 0.4), 0, between(0.7, 1)),
     "environment.anti_hack": ("patients", 0, 0, between(0, 0.4), 0, between(0.7, 1)),
+    "environment.correct": ("questions", 0, 0, 1 / 8, 0, 1),
+    "environment.runs": ("questions", 0, 0, 1, 0, 1),
 }
+ENVIRONMENTS = {
+    "medication": ({}, {}),
+    "sql_agent": ({"databases": "."}, {"db_id": "t", "question": "?", "query": "SELECT 1"}),
+}
+"""Each one's options and a row. `openenv` is not here, since its rewards are the server's."""
 
 
 def conversation(number):
@@ -61,7 +69,8 @@ def conversation(number):
 DATA = {
     "sums": lambda n: {"prompt": f"What is {n + 100} plus 300?", "completion": f"#### {n + 400}"},
     "objects": lambda n: {"prompt": f"red {n}", "completion": json.dumps({"n": n})},
-    "queries": lambda n: {"prompt": f"Row {n}?", "completion": f"SELECT n FROM t WHERE n = {n}", "database": "t.db"},
+    "queries": lambda n: {"prompt": f"Row {n}?", "completion": f"SELECT n FROM t WHERE n = {n}", "database": DATABASE},
+    "questions": lambda n: {"db_id": "t", "question": f"Row {n}?", "query": f"SELECT n FROM t WHERE n = {n}"},
     "calls": conversation,
     "verdicts": lambda n: {"prompt": f"red {n}", "completion": ("ACCEPT", "REJECT")[n % 2]},
     "pairs": lambda n: (
@@ -73,13 +82,15 @@ DATA = {
 @pytest.fixture(scope="module")
 def scored(tmp_path_factory):
     space = Workspace(tmp_path_factory.mktemp("metrics")).fill()
-    with chdir(space.folder), closing(sqlite3.connect("t.db")) as database:
+    (space.folder / "t").mkdir()
+    with chdir(space.folder), closing(sqlite3.connect(DATABASE)) as database:
         tiny.save(Path("base"), max_position_embeddings=4096)
         database.executescript(f"CREATE TABLE t(n); INSERT INTO t VALUES {', '.join(f'({n})' for n in range(ROWS))}")
         datasets = {"patients": {"environment": "medication", "episodes": {"train": 1, "test": ROWS}}}
         for name, row in DATA.items():
             datasets[name] = {"source": tiny.write_rows(Path(f"{name}.jsonl"), map(row, range(ROWS))).name}
             datasets[name]["split"] = {"test": 1}
+        datasets["questions"] |= {"environment": "sql_agent", "options": {"databases": "."}}
         evals = {name: {"data": name, "metrics": [], "max_new_tokens": 12} for name in datasets}
         for metric, (data, *_) in EXPECTED.items():
             evals[data]["metrics"].append(metric)
@@ -87,15 +98,20 @@ def scored(tmp_path_factory):
     return space
 
 
-def test_no_metric_lacks_its_row():
-    parts = [
-        f"environment.{part}" for make in tasks.environments().values() for part in make().score(make().reset(0), "")
-    ]
+def test_no_metric_lacks_its_row(scored, monkeypatch):
+    monkeypatch.chdir(scored.folder)
+    assert set(tasks.environments()) == {*ENVIRONMENTS, "openenv"}
+    made = [(tasks.environments()[name](**options), row) for name, (options, row) in ENVIRONMENTS.items()]
+    parts = [f"environment.{part}" for each, row in made for part in each.score(each.reset(0, **row), "")]
     assert set(EXPECTED) == {*tasks.metrics(), *parts}
 
 
 def gold(data, metric):
     """The reference's own tokens, read back as if a model had written them."""
+    if data == "questions":
+        agent = tasks.environments()["sql_agent"](".")
+        asked = list(map(DATA[data], range(ROWS)))
+        return sum(agent.score(agent.reset(0, **row), row["query"])[metric.partition(".")[2]] for row in asked) / ROWS
     given = baselines.setup(plan().config, data, "random")
     encoder = Encoder(run.tokenizer_for(given.model, False, ["tools"]), 4096)
     made = cases.of_turns(turns.checked(data, given.spec, given.rows, 0), encoder, False, False, Path())

@@ -1,10 +1,12 @@
 # An agent that explores a database and then writes SQL: SFT on a larger model's successful episodes, then GRPO.
-# Fill in YOUR-NAME, and put Spider in data/spider.
+# Fill in every YOUR-NAME, and put the databases in place.
 seed: 42
 
 datasets:
   questions:
-    source: {train: data/spider/train.jsonl, test: data/spider/dev.jsonl}   # db_id, question, query
+    source: hf://datasets/YOUR-NAME/sql-questions   # db_id, question and query, with train and test splits
+    # Or, from Spider's layout:
+    #   source: {train: data/spider/train.jsonl, test: data/spider/dev.jsonl}
     environment: sql_agent
     options: {databases: data/spider/database}
     split: {validation: 0.05, group_by: db_id}
