@@ -53,6 +53,17 @@ def is_tower(name):
     return any(part in name for part in TOWERS)
 
 
+def in_fp32(loaded):
+    """transformers gives a 4-bit checkpoint the types of its files, whatever `dtype` asks for."""
+    for parameter in loaded.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.float()
+    for module in loaded.modules():
+        if hasattr(module, "compute_dtype"):
+            module.compute_dtype = torch.float32
+    return loaded
+
+
 def evaluated(workspace, name="m"):
     return pytest.approx(workspace.read(f"evals/e/{name}/metrics.json")["loss"]["value"], rel=5e-5)
 
@@ -83,9 +94,9 @@ def test_a_release_has_the_bases_class_tensors_and_files_and_gives_the_evaluated
     assert not [name for name in tensors(MODEL) if is_tower(name)]
     if mode == "lora":
         adapted = PeftModel.from_pretrained(kind.from_pretrained("family", dtype=torch.float32), MODEL)
-        assert plain_loss(adapted, MODEL) == evaluated(workspace)
+        assert plain_loss(in_fp32(adapted), MODEL) == evaluated(workspace)
         adapted = AutoPeftModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-        assert plain_loss(adapted, MODEL) == evaluated(workspace)
+        assert plain_loss(in_fp32(adapted), MODEL) == evaluated(workspace)
 
 
 def test_spare_tensors_outlive_a_resume_a_merged_parent_and_a_change_of_dtype(workspace, at_step):
