@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -96,7 +97,11 @@ class Workspace:
 
     def run(self, *command, fails=False, **variables):
         process = self.start(*command, **variables)
-        output = process.communicate(timeout=900)[0]
+        try:
+            output = process.communicate(timeout=900)[0]
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
         assert bool(process.returncode) == fails, output
         assert "Traceback" not in output, output
         return output
