@@ -55,13 +55,10 @@ def is_tower(name):
 
 def in_fp32(loaded):
     """transformers gives a 4-bit checkpoint the types of its files, whatever `dtype` asks for."""
-    for parameter in loaded.parameters():
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.float()
     for module in loaded.modules():
         if hasattr(module, "compute_dtype"):
             module.compute_dtype = torch.float32
-    return loaded
+    return loaded.float()
 
 
 def evaluated(workspace, name="m"):
