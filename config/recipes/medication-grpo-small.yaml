@@ -28,7 +28,7 @@ models:
     reward_sum: {round: 3, min: 0.001, max: 0.999}
     train:
       learning_rate: 3e-4
-      max_steps: 8
+      max_steps: 24
       per_device_train_batch_size: 2
       gradient_accumulation_steps: 8
       num_generations: 4
