@@ -228,6 +228,18 @@ def test_calls_and_their_results_go_over_the_wire_as_servers_want_them(space, se
         ),
         ({"evals": {"e": {"data": "made", "models": ["api"]}}}, "gives replies only"),
         ({"releases": {"r": {"model": "api"}}}, "not trained here"),
+        (
+            {
+                "evals": {
+                    "e": {
+                        "data": "made",
+                        "metrics": ["exact_match"],
+                        "cascade": {"proposer": "api", "verifier": "api", "large": "api", "verify_below": 0.5},
+                    }
+                }
+            },
+            "gives no probabilities",
+        ),
     ],
 )
 def test_what_an_endpoint_cannot_do_is_refused(space, sections, message):

@@ -57,6 +57,8 @@ class Cascade(Section):
     """The model that answers after a rejection."""
     costs: dict[Literal["proposer", "verifier", "large"], Annotated[Number, Field(ge=0)]] = {}
     """The cost of one call of each of the three. Default: its parameters times the tokens that it reads."""
+    verify_below: Number | None = Field(default=None, gt=0, le=1)
+    """A guess stands unverified if the proposer gives it at least this probability. Default: all are verified."""
 
     @model_validator(mode="after")
     def _all_costs_or_none(self) -> Self:
@@ -104,6 +106,10 @@ class Eval(Playing):
         if self.cascade and not self.cascade_metric:
             reject([(("metrics",), "a cascade needs label_accuracy or exact_match. Add one.")])
         return self
+
+    @property
+    def records_probabilities(self) -> bool:
+        return bool(self.cascade and self.cascade.verify_below)
 
     @property
     def cascade_metric(self) -> str:

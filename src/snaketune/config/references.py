@@ -186,6 +186,8 @@ class _Check:
                 yield from _refer((*at, "cascade", role), getattr(spec.cascade, role), "model", self.names["models"])
             if not spec.cascade.costs and any(map(config.is_endpoint, (spec.cascade.proposer, spec.cascade.large))):
                 yield (*at, "cascade"), "an endpoint's size is not known. Give the `costs` of the three models."
+            if spec.cascade.verify_below and config.is_endpoint(spec.cascade.proposer):
+                yield (*at, "cascade", "verify_below"), "an endpoint as the proposer gives no probabilities. Remove it."
             if spec.cascade.verifier in config.models and not config.verifier_data(spec.cascade.verifier):
                 yield (*at, "cascade", "verifier"), "must train on a dataset with `builder: verifier`. Give it one."
 

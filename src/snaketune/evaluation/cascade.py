@@ -1,5 +1,6 @@
 """A cascade's accuracy against its cost: a small model proposes, a verifier judges, a large one takes rejections."""
 
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,10 @@ def evaluate(name: str, spec: Eval, folders: list[Path], verifier: Lineage, opti
     if not rows:
         raise UserError(f"evals.{name}.cascade: no row was scored for both models. Give them one `max_length`.")
     proposals = [(e["prompt"], e["text" if field == "reply" and "tool_calls" in e else field]) for e, _ in rows]
-    accepting, asking = _verify(verifier, Form.of(options), proposals)
+    sure = np.array([entry.get("probability", 0) >= (cascade.verify_below or np.inf) for entry, _ in rows])
+    accepting, asking = np.ones(len(rows)), np.zeros(len(rows))
+    if not sure.all():
+        accepting[~sure], asking[~sure] = _verify(verifier, Form.of(options), list(compress(proposals, ~sure)))
     right = np.array([[entry["scores"][metric] for entry in pair] for pair in rows]).T
     sizes = [read_json(folder / "summary.json")["parameters"] for folder in folders]
     small, large = (
@@ -42,15 +46,22 @@ def evaluate(name: str, spec: Eval, folders: list[Path], verifier: Lineage, opti
     if cascade.costs:
         small, asking, large = (np.full(len(rows), cascade.costs[role]) for role in ROLES)  # type: ignore[index]
     references = [entry["reference"] for entry, _ in rows]
-    found = curve(accepting, right, np.array([small, asking, large]), [entry["group"] for entry, _ in rows])
+    found = curve(accepting, right, np.array([small, asking, large]), [entry["group"] for entry, _ in rows], sure)
     found |= {"commonest": max(map(references.count, set(references))) / len(rows), "n": len(rows)}
     write_json(out / "cascade.json", found | {"left_out": len(everyone) - len(rows), "accepting": accepting.tolist()})
     if unasked := int((accepting < 0).sum()):
         say(f"warning: the verifier could not read {count(unasked, 'proposal')}, which count as rejected")
 
 
-def curve(accepting: np.ndarray, right: np.ndarray, costs: np.ndarray, groups: list[Any]) -> dict[str, Any]:
-    """`right` has a line for the small and the large model, `costs` for each role. The large one alone costs 1."""
+def curve(
+    accepting: np.ndarray, right: np.ndarray, costs: np.ndarray, groups: list[Any], sure: np.ndarray | None = None
+) -> dict[str, Any]:
+    """`right` has a line for the small and the large model, `costs` for each role. The large one alone costs 1.
+
+    The proposals that are `sure` stand at every threshold, and cost no call of the verifier.
+    """
+    every = np.ones(len(accepting), bool)
+    sure = ~every if sure is None else sure
 
     def point(accepted: np.ndarray, cost: np.ndarray) -> dict[str, Any]:
         accuracy = intervals.of_share(np.where(accepted, right[0], right[1]).tolist(), groups)
@@ -58,18 +69,24 @@ def curve(accepting: np.ndarray, right: np.ndarray, costs: np.ndarray, groups: l
         return {"accuracy": accuracy.value, "low": accuracy.low, "high": accuracy.high} | shares
 
     def at(threshold: float) -> dict[str, Any]:
-        accepted = accepting >= threshold
+        accepted = sure | (accepting >= threshold)
         wrong = accepted[right[0] == 0]
-        found = point(accepted, costs[0] + costs[1] + costs[2] * ~accepted)
+        found = point(accepted, costs[0] + costs[1] * ~sure + costs[2] * ~accepted)
         return {"threshold": threshold, **found, "false_accepts": float(wrong.mean()) if len(wrong) else None}
 
     # A verifier's probabilities may crowd together, so the thresholds follow them.
     between = np.quantile(accepting.clip(min=0), np.linspace(0, 1, POINTS), method="nearest").tolist()
-    every = np.ones(len(accepting), bool)
+    small, half = point(every, costs[0]), at(0.5)
+    # A cascade must beat the plain way to spend as much: sending a random share of the rows to the large model.
+    sent = (half["cost"] - small["cost"]) / (1 - small["cost"]) if half["cost"] < 1 else 1
+    cascade, mix = np.where(sure | (accepting >= 0.5), right[0], right[1]), (1 - sent) * right[0] + sent * right[1]
+    gain = intervals.of_difference((cascade.tolist(), every.tolist()), (mix.tolist(), every.tolist()), groups, True)
     return {
-        "small": point(every, costs[0]),
+        "small": small,
         "large": point(~every, costs[2]),
-        "at_half": at(0.5),
+        "at_half": half,
+        "over_mix": gain.as_change(),
+        "verified": float((~sure).mean()),
         "curve": [at(threshold) for threshold in sorted({0.0, 0.5, *between, float(np.nextafter(1, 2))})],
     }
 

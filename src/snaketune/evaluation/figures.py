@@ -55,14 +55,13 @@ def of(evaluation: str, entries: Entries, metric: str, section: str = "evals") -
 
 
 def difference(ours: Entries, theirs: Entries, metric: str) -> dict[str, Any] | None:
-    """Ours less theirs, on the rows that both scored. It is noise if its interval holds 0."""
+    """Ours less theirs, on the rows that both scored."""
     pairs = [pair for pair in zip(ours, theirs, strict=True) if all(is_scored(entry, metric) for entry in pair)]
     if not pairs or any(entry["scores"].get(metric) == NOT_FINITE for entry in (*ours, *theirs)):
         return None
     first, second = (_column([pair[side] for pair in pairs], metric) for side in (0, 1))
     groups = [entry["group"] for entry, _ in pairs]
-    found = intervals.of_difference(first, second, groups, _are_shares(metric, first[0] + second[0]))
-    return found._asdict() | {"noise": found.low is None or found.high is None or found.low <= 0 <= found.high}
+    return intervals.of_difference(first, second, groups, _are_shares(metric, first[0] + second[0])).as_change()
 
 
 def between_models(ours: Entries, theirs: Entries, metric: str) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Z = 1.959964
 
@@ -15,6 +15,10 @@ class Interval(NamedTuple):
     value: float
     low: float | None
     high: float | None
+
+    def as_change(self) -> dict[str, Any]:
+        """A difference is noise if its interval holds 0."""
+        return self._asdict() | {"noise": self.low is None or self.high is None or self.low <= 0 <= self.high}
 
 
 def student(freedom: int) -> float:

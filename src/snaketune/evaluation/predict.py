@@ -91,6 +91,15 @@ def replies(
         case.prediction.take(ids, reader.read(case.prompt, ids, case.prediction.row))
 
 
+def probabilities(model: Any, cases: list[Case], share: bool) -> None:
+    """Of each whole reply, its stop token included."""
+    if replied := [case for case in to_answer(cases) if not case.prediction.played]:
+        sequences = [Tokens.joined(case.prompt, case.prediction.ids) for case in replied]
+        sums = _summed(model, sequences, share, Progress("probabilities", len(sequences)).advance)
+        for case, total in zip(replied, sums, strict=True):
+            case.prediction.probability = float(np.exp(total))
+
+
 def labels(model: Any, cases: list[Case], share: bool, choices: dict[str, list[int]]) -> None:
     """Whole labels are scored, stop token included, and nothing is generated. A prompt is computed once for all."""
     if not 2 <= len(choices) <= MAX_LABELS:
@@ -99,8 +108,8 @@ def labels(model: Any, cases: list[Case], share: bool, choices: dict[str, list[i
             f"not {'more' if len(choices) > MAX_LABELS else len(choices)}. Use exact_match."
         )
     scores = label_scores(model, [case.prompt for case in cases], share, list(choices.values()))
-    for case, best in zip(cases, scores.argmax(1), strict=True):
-        case.prediction.label = list(choices)[best]
+    for case, line in zip(cases, scores, strict=True):
+        case.prediction.label, case.prediction.probability = list(choices)[line.argmax()], float(np.exp(line.max()))
 
 
 def label_scores(model: Any, prompts: list[list[int]], share: bool, labels: list[list[int]]) -> np.ndarray:

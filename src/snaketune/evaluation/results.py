@@ -66,4 +66,17 @@ def cascade_lines(stage: Stage) -> list[str]:
     found = read_json(stage.result / "cascade.json")
     points = {"small alone": found["small"], "threshold 0.5": found["at_half"], "large alone": found["large"]}
     listed = "; ".join(f"{name} {each['accuracy']:.3f} at {each['cost']:.2f}" for name, each in points.items())
-    return [f"Cascade {stage.name}, accuracy at cost: {listed}; the commonest action {found['commonest']:.3f}", ""]
+    line = f"Cascade {stage.name}, accuracy at cost: {listed}; the commonest action {found['commonest']:.3f}"
+    return [line, *filter(None, [cascade_verdict(found)]), ""]
+
+
+def cascade_verdict(found: dict[str, Any]) -> str:
+    """Format 1's first results lack the comparison."""
+    if not (gain := found.get("over_mix")):
+        return ""
+    if found["at_half"]["cost"] >= 1:
+        verdict = "it costs as much as the large model alone, or more"
+    else:
+        change = f"{in_words(gain, False)} ({interval(gain)})"
+        verdict = f"against a random mix of the two models that costs the same, its accuracy is {change}"
+    return f"The verifier reads {found['verified']:.0%} of the proposals. At threshold 0.5, {verdict}."

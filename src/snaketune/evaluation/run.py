@@ -152,6 +152,8 @@ def _predicted(given: Evaluation, asked: list[turns.Turn], out: Path) -> tuple[l
             ]
             for case, answer in zip(waiting, door.ask(questions), strict=True):
                 case.take(answer)
+        if spec.records_probabilities and spec.cascade_metric == "exact_match":
+            predict.probabilities(door.model, prepared, door.share)
     return (
         prepared,
         lambda text: [*encoder.tokenizer.encode(text, add_special_tokens=False), encoder.stop_id],

@@ -157,6 +157,7 @@ def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pai
         **({"fault": case.answer.fault} if case.answer and case.answer.fault in (EMPTY, REFUSED) else {}),
         **{field: getattr(made, field) for need in sorted(needs) for field in SHOWN[need]},
         **{field: part for field in ("reasoning", "tool_calls") if (part := getattr(made, field))},
+        **({} if made.probability is None else {"probability": made.probability}),
         **({"text": made.text} if made.text not in ("", made.reply) else {}),
         **(accounts.entry(made.played) if made.played else {}),
         **({"fault": made.played.ended} if made.played and made.played.failed else {}),

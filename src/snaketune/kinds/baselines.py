@@ -33,6 +33,8 @@ class Scoring(Kind):
         found.settings |= spec.changed("split", "turns", "max_turns", "step_timeout")
         if spec.turns is None and any(map(turns.picks_its_turns, spec.metrics)):
             found.settings["turns"] = "those with calls"
+        if spec.records_probabilities:
+            found.settings["probabilities"] = spec.cascade_metric
         if spec.limit or spec.benchmarks:
             found.settings["seed"] = config.seed
         benchmarks.moved_pins(keys, found, spec)

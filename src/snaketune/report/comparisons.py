@@ -132,4 +132,4 @@ def _cascade(found: dict[str, Any]) -> dict[str, Any]:
         "Accuracy", "cost, where the large model alone is 1", {"cascade": curve, "the commonest action": floor}, marks
     )
     points = {"small alone": found["small"], "cascade, threshold 0.5": found["at_half"], "large alone": found["large"]}
-    return {"chart": chart, "points": points, "n": found["n"]}
+    return {"chart": chart, "points": points, "n": found["n"], "verdict": results.cascade_verdict(found)}

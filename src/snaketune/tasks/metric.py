@@ -80,6 +80,8 @@ class Prediction:
     """The whole reply as it was generated, but for its stop token."""
     played: Played | None = None
     """Of an episode with turns. The reply is then its last, and `ids` are those of all its replies."""
+    probability: float | None = None
+    """That the model itself gives its label, or else its reply."""
 
     def take(self, ids: list[int], reply: Reply) -> None:
         self.ids = ids
