@@ -15,6 +15,7 @@ from snaketune.config.document import Document
 
 Json = dict[str, Any]
 RECIPES = workflow.bundled() / "config/recipes"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LORA = {"r": 16, "lora_alpha": 32}
 THINGS = [f"a {thing}" for thing in ("river", "lamp", "horse", "window", "violin", "bridge", "clock", "forest", "boat")]
 ASKED = ("What is {}?", "Describe {}.", "Tell me about {}.", "Why do people like {}?", "What is {} good for?")
@@ -81,7 +82,7 @@ def teaching(data: Path) -> Json:
     spec = {"data": "spider", "models": list(trained), "metrics": ["loss", "sql_execution"], "limit": 100}
     return {
         "datasets": {"spider": workloads.datasets(data)["spider"], "own": {"generate": sampling | kept}},
-        "models": trained | {"teacher": {"base": "HuggingFaceTB/SmolLM2-360M-Instruct"}},
+        "models": trained | {"teacher": {"base": LARGER}},
         "evals": {"e": spec | {"max_new_tokens": 96}},
     }
 
@@ -119,15 +120,15 @@ def calls(data: Path) -> Json:
 
 
 def cascade(data: Path) -> Json:
-    """On real agent runs, split by task. A longer-trained model stands in for the large one."""
-    source = workloads.datasets(data)["agent"] | {"options": {"max_characters": 100, "last_messages": 1}}
-    source["split"] = source["split"] | {"drop_leaks": True}
+    """On real agent runs, split by task. The costs are those of the recipe's sizes."""
+    source = workloads.datasets(data)["agent"] | {"options": {"max_characters": 200, "last_messages": 2}}
+    source["split"] = source["split"] | {"validation": 0.2, "drop_leaks": True}
     form = {"system": "Is the proposed action right?", "question": "{proposal}?", "accept": "Yes", "reject": "No"}
     warmup = {"warmup_steps": 0.05}
     roles = {
-        "proposer": model("actions", 16, 2e-4, 8, warmup),
-        "verifier": model("verdicts", 225, 1e-4, 16, warmup, parent="large"),  # so it first learns the actions
-        "large": model("actions", 72, 2e-4, 8, warmup),
+        "proposer": model("actions", 72, 2e-4, 8, warmup),
+        "verifier": model("verdicts", 225, 1e-4, 16, warmup, parent="proposer"),  # so it first learns the actions
+        "large": model("actions", 72, 2e-4, 8, warmup, base=LARGER),
     }
     costs = {"proposer": 1.7, "verifier": 4, "large": 8}
     return {
@@ -140,8 +141,7 @@ def cascade(data: Path) -> Json:
             "actions": {
                 "data": "actions",
                 "metrics": "label_accuracy",
-                "limit": 200,
-                "cascade": {role: role for role in roles} | {"costs": costs},
+                "cascade": {role: role for role in roles} | {"costs": costs, "verify_below": 0.5},
             },
             "verdicts": {"data": "verdicts", "models": "verifier", "metrics": ["label_accuracy", "false_accepts"]},
         },
