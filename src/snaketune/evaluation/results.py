@@ -75,8 +75,8 @@ def cascade_verdict(found: dict[str, Any]) -> str:
     if not (gain := found.get("over_mix")):
         return ""
     if found["at_half"]["cost"] >= 1:
-        verdict = "it costs as much as the large model alone, or more"
+        verdict = "the cascade costs as much as the large model alone, or more"
     else:
-        change = f"{in_words(gain, False)} ({interval(gain)})"
-        verdict = f"against a random mix of the two models that costs the same, its accuracy is {change}"
+        change = f"{in_words(gain, False)}, with an interval of {interval(gain)}"
+        verdict = f"the cascade's lead over a random mix of the two models at the same cost: {change}"
     return f"The verifier reads {found['verified']:.0%} of the proposals. At threshold 0.5, {verdict}."

@@ -57,7 +57,7 @@ def lines(
             axes.plot(*zip(*points, strict=True), marker="o" if len(points) < 13 else "", clip_on=False)
         for name, point in (marks or {}).items():
             axes.plot(*point, "o", color="grey", markersize=8, clip_on=False)
-            axes.annotate(name, point, (-4, 8), textcoords="offset points", annotation_clip=False)
+            axes.annotate(name, point, (0, 8), textcoords="offset points", ha="center", annotation_clip=False)
         axes.update_datalim([(0, 0)])
         axes.locator_params(nbins=5, steps=[1, 2, 5, 10])
         axes.locator_params("x", integer=x_name == "step")
