@@ -68,8 +68,11 @@ def curve(
         shares = {"cost": float(cost.sum() / costs[2].sum()), "accepted": float(accepted.mean())}
         return {"accuracy": accuracy.value, "low": accuracy.low, "high": accuracy.high} | shares
 
+    def taken(threshold: float) -> np.ndarray:
+        return sure | (accepting >= threshold)
+
     def at(threshold: float) -> dict[str, Any]:
-        accepted = sure | (accepting >= threshold)
+        accepted = taken(threshold)
         wrong = accepted[right[0] == 0]
         found = point(accepted, costs[0] + costs[1] * ~sure + costs[2] * ~accepted)
         return {"threshold": threshold, **found, "false_accepts": float(wrong.mean()) if len(wrong) else None}
@@ -77,18 +80,24 @@ def curve(
     # A verifier's probabilities may crowd together, so the thresholds follow them.
     between = np.quantile(accepting.clip(min=0), np.linspace(0, 1, POINTS), method="nearest").tolist()
     small, half = point(every, costs[0]), at(0.5)
-    # A cascade must beat the plain way to spend as much: sending a random share of the rows to the large model.
-    sent = (half["cost"] - small["cost"]) / (1 - small["cost"]) if half["cost"] < 1 else 1
-    cascade, mix = np.where(sure | (accepting >= 0.5), right[0], right[1]), (1 - sent) * right[0] + sent * right[1]
-    gain = intervals.of_difference((cascade.tolist(), every.tolist()), (mix.tolist(), every.tolist()), groups, True)
     return {
         "small": small,
         "large": point(~every, costs[2]),
         "at_half": half,
-        "over_mix": gain.as_change(),
+        "over_mix": _over_mix(taken(0.5), right, half["cost"], small["cost"], groups).as_change(),
         "verified": float((~sure).mean()),
         "curve": [at(threshold) for threshold in sorted({0.0, 0.5, *between, float(np.nextafter(1, 2))})],
     }
+
+
+def _over_mix(
+    accepted: np.ndarray, right: np.ndarray, cost: float, small_cost: float, groups: list[Any]
+) -> intervals.Interval:
+    """The lead over the plain way to spend as much: sending a random share of the rows to the large model."""
+    sent = (cost - small_cost) / (1 - small_cost) if cost < 1 else 1
+    cascade, mix = np.where(accepted, right[0], right[1]), (1 - sent) * right[0] + sent * right[1]
+    weights = [1.0] * len(groups)
+    return intervals.of_difference((cascade.tolist(), weights), (mix.tolist(), weights), groups, shares=True)
 
 
 def _verify(verifier: Lineage, form: Form, proposals: list[tuple[Any, str]]) -> tuple[np.ndarray, np.ndarray]:
