@@ -133,6 +133,8 @@ class Metric:
     lower_is_better: bool = False
     about: Callable[[Row], bool] | None = None
     """Whether it is about a row's last reply. An eval then looks at every such turn of a conversation, and no other."""
+    version: int = 1
+    """Raise it when verdicts were wrong: stored scores are made again, and models that it rewarded get a notice."""
 
     @property
     def options(self) -> list[str]:
