@@ -11,6 +11,7 @@ from snaketune.config.playing import Playing
 from snaketune.data import leaks, splits
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, has_turns
+from snaketune.data.template_kwargs import beside_messages
 from snaketune.errors import BadRow, UserError
 from snaketune.tasks.metric import (
     FINISHED,
@@ -201,8 +202,7 @@ class _Round:
         for words in (words for kind, words in outcome.noted if kind == TOOL_ERRORS):
             self.player.name(TOOL_ERRORS, rollout.place, f"the tool {words}. The model is told so")
         if outcome.episode is None:
-            tools = {key: rollout.row[key] for key in ("tools",) if key in rollout.row}
-            self._ask(number, {"prompt": list(played.messages)} | tools)
+            self._ask(number, {"prompt": list(played.messages)} | beside_messages(rollout.row))
             return
         played.episode, played.ended = outcome.episode, played.ended or (MAX_TURNS if outcome.answer else FINISHED)
         played.score = outcome.score

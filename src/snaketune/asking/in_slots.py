@@ -31,7 +31,9 @@ class InSlots(Talk):
 
     def tokens(self, row: Row, is_first: bool) -> list[int]:
         encoder = self.door.encoder
-        return encoder.prompt(row, 0)[0] if is_first else encoder.next_turn(row["prompt"], row.get("tools"))
+        if is_first:
+            return encoder.prompt(row, 0)[0]
+        return encoder.for_row(row).next_turn(row["prompt"], row.get("tools"))
 
     def ask(self, questions: dict[int, Question]) -> None:
         door, lacking = self.door, dict[int, Request]()

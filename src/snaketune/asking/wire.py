@@ -7,6 +7,7 @@ from typing import Any
 from snaketune.data.messages import Message, Reply, calls_of
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
+from snaketune.data.template_kwargs import COLUMN, template_kwargs
 from snaketune.data.tool_schemas import as_json_schemas
 from snaketune.errors import BadRow
 
@@ -24,7 +25,8 @@ def prompt(row: Row) -> dict[str, Any]:
         messages.append(sent)
     if not messages:
         raise BadRow("the row has no prompt")
-    return {"messages": messages} | ({"tools": as_json_schemas(row["tools"])} if row.get("tools") else {})
+    beside = {"tools": as_json_schemas(row.get("tools")), COLUMN: template_kwargs(row)}
+    return {"messages": messages} | {key: value for key, value in beside.items() if value}
 
 
 def _next(waiting: deque[str]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from snaketune.data.columns import Layout
 from snaketune.data.messages import Message, calls_of, conversation, is_trained, structured, text_of, tools_of
 from snaketune.data.records import Row
+from snaketune.data.template_kwargs import beside_messages
 from snaketune.errors import BadRow
 
 CONTENT = ("messages", "text", "prompt", "chosen", "rejected", "completion", "label", "tools")
@@ -36,7 +37,7 @@ def as_conversation(row: Row, side: str = "chosen") -> Row:
     """A pair or a labelled reply as `messages`, with that one reply trained."""
     key = side if "chosen" in row else "completion"
     context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in row["prompt"]]
-    return {"messages": context + row[key]} | ({"tools": row["tools"]} if "tools" in row else {})
+    return {"messages": context + row[key]} | beside_messages(row)
 
 
 def reshape(row: Row, layout: Layout) -> Row:

@@ -56,7 +56,7 @@ class Case:
 def reference_of(row: Row, encoder: Encoder) -> tuple[str, list[int]]:
     """The last reply as text and as tokens. A tool call's text is what the template makes of it."""
     messages = row["messages"][: last_reply(row["messages"]) + 1]
-    ids = encoder.reply(messages, row.get("tools"))
+    ids = encoder.for_row(row).reply(messages, row.get("tools"))
     return encoder.tokenizer.decode(ids[:-1]) if "tool_calls" in messages[-1] else messages[-1]["content"], ids
 
 

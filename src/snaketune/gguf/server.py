@@ -48,9 +48,10 @@ class Server:
         except OSError as error:
             raise UserError(f"llama-server does not answer ({error}). It may have run out of memory.") from None
 
-    def prompt(self, messages: list[Message], tools: Any = None) -> list[int]:
+    def prompt(self, messages: list[Message], tools: Any = None, **fields: Any) -> list[int]:
         """The tokens that it makes of a chat request, by its own Jinja and tokenizer."""
-        text = self.ask("/apply-template", {"messages": messages} | ({"tools": tools} if tools else {}))["prompt"]
+        request = {"messages": messages} | ({"tools": tools} if tools else {}) | fields
+        text = self.ask("/apply-template", request)["prompt"]
         return self.ask("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
 
     def greedy(self, prompt: Sequence[int], limit: int) -> list[int]:
@@ -85,9 +86,11 @@ class Server:
         return self.ask("/completion", {"prompt": list(prompt), "n_predict": limit} | greedy | more)
 
 
-def require_same_tokens(server: Server, tokenizer: Any, messages: list[Message], tools: Any, ours: list[int]) -> None:
-    """`ours` is the prompt that training made of these messages."""
-    if (theirs := server.prompt(messages, tools)) != ours:
+def require_same_tokens(
+    server: Server, tokenizer: Any, messages: list[Message], tools: Any, ours: list[int], **fields: Any
+) -> None:
+    """`ours` is the prompt that training made of these messages. `fields` are the request's others."""
+    if (theirs := server.prompt(messages, tools, **fields)) != ours:
         at = next(n for n, (one, other) in enumerate(zip([*theirs, -1], [*ours, -2], strict=False)) if one != other)
         got, right = (tokenizer.convert_ids_to_tokens(ids[at : at + 4]) for ids in (theirs, ours))
         raise UserError(

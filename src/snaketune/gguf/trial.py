@@ -11,6 +11,7 @@ from snaketune.asking import wire
 from snaketune.asking.local import Local
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
+from snaketune.data.template_kwargs import beside_messages
 from snaketune.errors import BadRow, UserError
 from snaketune.evaluation import figures, run, turns
 from snaketune.evaluation.setup import Evaluation
@@ -79,7 +80,7 @@ def _whole(row: Row) -> Row:
         return row
     replies = [side[0] for key in ("chosen", "rejected", "completion") if (side := row.get(key))]
     reply = max(replies, key=lambda each: len(str(each)), default={"role": "assistant", "content": "-"})
-    return {"messages": [*row["prompt"], reply], "tools": row.get("tools")}
+    return {"messages": [*row["prompt"], reply]} | beside_messages(row)
 
 
 def _other_tokens(given: Setup, door: Local, llama: server.Server) -> str:
@@ -89,7 +90,8 @@ def _other_tokens(given: Setup, door: Local, llama: server.Server) -> str:
             ours, cut = door.encoder.prompt(row, 1)
             request = wire.prompt(row)
             if not cut:
-                server.require_same_tokens(llama, door.tokenizer, request["messages"], request.get("tools"), ours)
+                messages, tools = request.pop("messages"), request.pop("tools", None)
+                server.require_same_tokens(llama, door.tokenizer, messages, tools, ours, **request)
         except BadRow:  # training and the evals have counted it
             continue
         except UserError as error:

@@ -14,7 +14,7 @@ from snaketune.terminal import say
 
 
 class Tokens(Kind):
-    verb, version, priority, early, drawn = "tokenize", 2, 3, True, False
+    verb, version, priority, early, drawn = "tokenize", 3, 3, True, False
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         config, model = keys.config, keys.config.models[stage.name]

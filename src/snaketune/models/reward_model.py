@@ -31,7 +31,7 @@ class RewardModel:
         for row, reply in zip(rows, replies, strict=True):
             messages = [*before_last_reply(row), {"role": "assistant", "content": reply}]
             try:
-                ids, _ = self.encoder.scored(messages, row.get("tools"), checked=False)
+                ids, _ = self.encoder.for_row(row).scored(messages, row.get("tools"), checked=False)
                 sequences.append(after_last(np.array(ids, np.uint32)))
             except BadRow as fault:
                 sequences.append("too_long" if fault.cause == TOO_LONG else "skipped")

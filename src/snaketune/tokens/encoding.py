@@ -5,6 +5,7 @@ prompt. So no mask is ever searched for: it is known by position. Replies share 
 prompt continues the tokens before it; where a template rewrites earlier turns, a new sequence begins.
 """
 
+import copy
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 from snaketune.data.messages import Message, is_trained
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, last_reply
+from snaketune.data.template_kwargs import COLUMN, template_kwargs
 from snaketune.errors import BadRow
 from snaketune.tokens import added, marks, templates
 from snaketune.tokens.added import REPLY_TAGS
@@ -65,10 +67,32 @@ class Encoder:
         controls = set(marks.control_tokens(tokenizer)).difference(self.users_own.values())
         controls = {token for token in controls if not REPLY_TAGS.fullmatch(token)} | {self.stop}
         self.control = re.compile("|".join(map(re.escape, sorted(controls))))
+        self.kwargs_seen: set[str] = set()
 
     @cached_property
     def pieces(self) -> Pieces:
         return Pieces(self.tokenizer, self.stop, self.max_length)
+
+    def for_row(self, row: Row) -> "Encoder":
+        """Return the encoder that renders with the row's `chat_template_kwargs`.
+
+        Methods that take a row call this themselves. Those that take messages are called on its result.
+        """
+        if not (kwargs := template_kwargs(row)):
+            return self
+        if found := self.control.search(str(kwargs)):
+            raise BadRow("the text spells out a control token", COLUMN, f"{found[0]}; remove or respell it")
+        self.kwargs_seen.update(kwargs)
+        encoder = copy.copy(self)
+        encoder.pieces, encoder.turns = self.pieces, self.turns.with_kwargs(kwargs)
+        encoder.render = encoder.turns.render
+        return encoder
+
+    def unknown_kwargs(self) -> list[str]:
+        """List the variables that rows have set so far, and that the template does not have."""
+        return sorted(
+            name for name in self.kwargs_seen if not re.search(rf"\b{re.escape(name)}\b", self.turns.template)
+        )
 
     def encode(self, rows: Iterable[Row]) -> Iterator[Encoded]:
         """One result for each row, in order."""
@@ -77,7 +101,7 @@ class Encoder:
             rendered: list[list[_Turn] | BadRow] = []
             for row in batch:
                 try:
-                    rendered.append(self._turns(row))
+                    rendered.append(self.for_row(row)._turns(row))
                 except BadRow as fault:
                     rendered.append(fault)
             turns = [turn for each in rendered if isinstance(each, list) for turn in each]
@@ -86,18 +110,18 @@ class Encoder:
                 try:
                     if isinstance(each, BadRow):
                         raise each
-                    yield self._text(row["text"]) if "text" in row else self._conversation(row, each)
+                    yield self._text(row["text"]) if "text" in row else self.for_row(row)._conversation(row, each)
                 except BadRow as fault:
                     yield Encoded(fault=fault)
 
     def prompt(self, row: Row, room: int) -> tuple[list[int], bool]:
         """The tokens after which the row's last reply is served, leaving `room` for it; and whether turns were cut."""
-        messages = before_last_reply(row)
+        messages, encoder = before_last_reply(row), self.for_row(row)
         self._refuse_control_tokens(messages, row.get("tools"))
-        ids = self.pieces.prompt(self.render(messages, row.get("tools"), True))
+        ids = self.pieces.prompt(encoder.render(messages, row.get("tools"), True))
         if len(ids) + room <= self.max_length:
             return ids, False
-        return self._shortened(messages, row.get("tools"), room), True
+        return encoder._shortened(messages, row.get("tools"), room), True
 
     def next_turn(self, messages: list[Message], tools: Any) -> list[int]:
         """The prompt of an episode under way. No turn of it can be spared, and what a tool returns stays text."""

@@ -48,7 +48,7 @@ def pairs(encoder: Encoder, rows: Iterable[Row]) -> Iterator[Encoded]:
 def scored_pair(encoder: Encoder, row: Row) -> Encoded:
     """For a reward model: both whole conversations, each with a mark on the token that is scored."""
     sides = [as_conversation(row, side) for side in SIDES]
-    found = [encoder.scored(side["messages"], side.get("tools"), checked=True) for side in sides]
+    found = [encoder.for_row(row).scored(side["messages"], side.get("tools"), checked=True) for side in sides]
     sequences = [Sequence(ids, b"\0" * (len(ids) - 1) + b"\1") for ids, _ in found]
     return Encoded(sequences, cut=any(cut for _, cut in found))
 

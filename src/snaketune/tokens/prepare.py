@@ -91,6 +91,8 @@ def tokenize(
         summary[split] = _write_split(name, model, encoder, datasets, split, total, seed, faults, out)
         if split == "train":
             summary |= _token_facts(model, encoder, new, "tools" in features, out, notes)
+            if unknown := ", ".join(f"`{key}`" for key in encoder.unknown_kwargs()[:10]):
+                notes.append(f"warning: the chat template has no {unknown}, which rows set in `chat_template_kwargs`")
     summary["stop_token"] = encoder.stop
     write_json(out / "summary.json", summary)
     return summary

@@ -30,7 +30,7 @@ CALL = calling(("probe_call", {"x": 1}))
 TOOLS = [schema("probe_schema", {"type": "object", "properties": {}})]
 
 
-def renderer(tokenizer: Any, template: str, **options: Any) -> Render:
+def renderer(tokenizer: Any, template: str, /, **options: Any) -> Render:
     """`apply_chat_template` without its work for every call, which would double the time of tokenizing."""
     from jinja2 import TemplateError
     from transformers.utils import chat_template_utils as templating

@@ -4,6 +4,7 @@ A template renders a finished conversation and a prompt by different rules, so t
 It may open or close the reasoning in the prompt only, drop it from the reply, or rewrite the turns before.
 """
 
+import copy
 import os
 import re
 from typing import Any
@@ -17,12 +18,13 @@ from snaketune.tokens.rendering import QUESTION, REPLY, SAID, THOUGHT
 HERE = "probe-here"
 HALF_A_TAG = re.compile(r"<[^<>\s]*$")
 MISPLACED = "the chat template does not put the reply after its own prompt"
-FIX = "check `template_options`, or set `template:`"
+FIX = "check `template_options` and the row's `chat_template_kwargs`, or set `template:`"
 
 
 class Turns:
     def __init__(self, tokenizer: Any) -> None:
         template = tokenizer.chat_template
+        self._tokenizer, self.template = tokenizer, template
         self._render = rendering.renderer(tokenizer, template)
         self.marks = marks.of(tokenizer, template)
         self.thinks = self.marks.own or "</think>" in template or "<think>" in template
@@ -36,6 +38,12 @@ class Turns:
         self._takes_any_schema = "probe_parameter" in rendering.tried(self._render, [QUESTION], [listed], True)
         bare = {"type": "function", "function": {"name": "probe_schema"}}
         self._takes_bare_tools = bool(rendering.tried(self._render, [QUESTION], [bare], True))
+
+    def with_kwargs(self, kwargs: dict[str, Any]) -> "Turns":
+        """Return a copy that renders with these variables of the template."""
+        turns = copy.copy(self)
+        turns._render = rendering.renderer(self._tokenizer, self.template, **kwargs)
+        return turns
 
     def render(self, messages: list[Message], tools: Any, ask: bool) -> str:
         if not self._keeps_written_thoughts:
