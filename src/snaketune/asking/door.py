@@ -145,6 +145,8 @@ class Talk(ExitStack):
     """The model's side of episodes that are under way, each by its number. This one answers all that wait at once."""
 
     call_mark = "<tool_call>"
+    is_batched = False
+    """Replies are computed together, so their rounding depends on which of them share a batch."""
 
     def __init__(self, answer: Callable[[list[Question]], list[Answer]]) -> None:
         super().__init__()

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class InSlots(Talk):
     """Each episode keeps its keys and values between turns, and joins the others whenever it is ready."""
 
+    is_batched = True
+
     def __init__(self, door: "Local", decoding: Decoding, turns: int, episodes: int) -> None:
         super().__init__(lambda questions: door.ask(questions, decoding))
         self.door, self.decoding, self.size, self.call_mark = door, decoding, (turns, episodes), door.reader.call_mark

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from snaketune.stages import process_tree
 from snaketune.stages.files import STATE
 
 STOP_ALL = STATE / "stop"
@@ -65,9 +66,7 @@ def die_with(pid: int) -> None:
                 if not passed_on and (passed_on := STOP_ALL.exists()):
                     os.kill(os.getpid(), signal.SIGTERM)
                 time.sleep(0.1)
-        for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
+        process_tree.kill_descendants(os.getpid())
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -38,7 +38,8 @@ class Deadline:
         self.next_look = self._started + self._interval
         """The `time.monotonic()` before which `passed` cannot change."""
         self._first: Usage | None = None
-        self._worked = self._blocked = 0.0
+        self._worked = self.blocked = 0.0
+        """Seconds so far. What a process is `blocked` on, such as a server, may itself be slowed by the load."""
         self._passed = False
 
     def passed(self) -> bool:
@@ -48,8 +49,8 @@ class Deadline:
             first = self._first = self._first or usage
             by_thread = (used - first.threads.get(thread, 0) for thread, used in usage.threads.items())
             self._worked = max(self._worked, (usage.total - first.total) / (os.cpu_count() or 1), *by_thread)
-            self._blocked += 0 if usage.runnable else self._interval
-            self._passed = min(self._worked + self._blocked, now - self._started) >= self.seconds
+            self.blocked += 0 if usage.runnable else self._interval
+            self._passed = min(self._worked + self.blocked, now - self._started) >= self.seconds
             self.next_look = now if self._passed else time.monotonic() + self._interval
         return self._passed
 

@@ -17,6 +17,8 @@ NOT_FINITE = "not_finite"
 FINISHED, MAX_TURNS, STEP_RAISED, STEP_TIMED_OUT = "finished", "max_turns", "step_raised", "step_timed_out"
 FAILED = (STEP_RAISED, STEP_TIMED_OUT)
 """Why an episode ended. It may also have grown `too_long`, or been `rejected` by an endpoint."""
+KILLED = "killed"
+"""The machine killed the episode's process at every try. That is not the model's fault, so it has no score."""
 
 
 @dataclass
@@ -36,7 +38,7 @@ class Played:
 
     @property
     def failed(self) -> bool:
-        return self.ended in FAILED
+        return self.ended in (*FAILED, KILLED)
 
     @property
     def transcript(self) -> list[Message]:
