@@ -4,6 +4,7 @@ import csv
 import json
 from pathlib import Path
 
+import openpyxl
 import pytest
 import tiny
 from chat_server import last_word
@@ -11,8 +12,14 @@ from workspaces import model
 
 from snaketune.asking import predictions
 from snaketune.asking.cache import Cache
+from snaketune.asking.local import Local
 from snaketune.cli import main
+from snaketune.data import output_files
+from snaketune.data.columns import Layout
+from snaketune.data.prompts import Prompts
 from snaketune.data.rows import read_rows
+from snaketune.data.shapes import reshape
+from snaketune.errors import BadRow
 from snaketune.models import generation
 
 
@@ -94,3 +101,153 @@ def test_what_cannot_come_back_whole_is_refused_before_any_reply(echo, server, c
     Path("in.jsonl").write_text(text)
     assert main(["predict", "api", "in.jsonl", "--out", "out.jsonl", *flags]) == 1
     assert (message in capsys.readouterr().err, server.requests) == (True, [])
+
+
+def table(name):
+    with Path(name).open(newline="") as file:
+        return list(csv.reader(file))
+
+
+def asked(server):
+    return [[message["content"] for message in request["messages"]] for request in server.paid]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (",prompt,,id,\n0,a b,x,7,y\n", [["", "prompt", "", "id", "", "reply"], ["0", "a b", "x", "7", "y", "b"]]),
+        (
+            "Question\nfirst one\nQuestion; is it late?\nwell, no\nQuestion\n",
+            [
+                ["Question", "reply"],
+                ["first one", "one"],
+                ["Question; is it late?", "late?"],
+                ["well, no", "no"],
+                ["Question", "Question"],
+            ],
+        ),
+        ("Prompt\n\nid;prompt\n1;a b\n", [["id", "prompt", "reply"], ["1", "a b", "b"]]),
+    ],
+)
+def test_every_cell_comes_back_in_place(echo, text, expected):
+    Path("in.csv").write_text(text)
+    assert (main(["predict", "api", "in.csv", "--out", "out.csv"]), table("out.csv")) == (0, expected)
+
+
+def test_empty_rows_and_a_repeated_header_keep_their_places(echo, server):
+    Path("in.csv").write_text('prompt\n\na b\n\nc d\n""\n\n\n')
+    assert main(["predict", "api", "in.csv", "--out", "out.csv"]) == 0
+    assert [row[1] for row in table("out.csv")] == ["reply", "", "b", "", "d", ""]
+    book = openpyxl.Workbook()
+    for row in (["id", "prompt"], [1, "e f"], [], ["id", "prompt"], [2, "g h", None, "a note"]):
+        book.active.append(row)
+    book.active["F9"].number_format = "0.00"
+    book.save("in.xlsx")
+    assert main(["predict", "api", "in.xlsx", "--out", "out.csv"]) == 0
+    assert [row[:5] for row in table("out.csv")] == [
+        ["id", "prompt", "", "", "reply"],
+        ["1", "e f", "", "", "f"],
+        ["", "", "", "", ""],
+        ["id", "prompt", "", "", ""],
+        ["2", "g h", "", "a note", "h"],
+    ]
+
+
+def test_a_number_keeps_its_digits(echo):
+    row = '{"prompt": "a b", "price": 1.50, "more": [{"n": 12345678901234567890.5}]'
+    Path("in.jsonl").write_text(row + "}\n")
+    assert main(["predict", "api", "in.jsonl", "--out", "out.jsonl"]) == 0
+    assert Path("out.jsonl").read_text() == row + ', "reply": "b"}\n'
+
+
+def test_a_row_that_reads_like_a_header_hides_no_row_above_it(echo, capsys):
+    Path("in.csv").write_text("body,kind\na b,photo\nc d,text\ne f,photo\n")
+    assert main(["predict", "api", "in.csv", "--out", "out.csv"]) == 1
+    assert "in.csv:3: this line reads as the header" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"question": "q", "system_prompt": "s", "answer": "a"}, {}),
+        ({"instruction": "q", "input": "i", "System Prompt": "s", "output": "a"}, {}),
+        ({"question": "q", "context": "c", "functions": [{"name": "f"}], "answer": "a"}, {}),
+        ({"query": "q", "history": [["h", "r"]], "response": "a"}, {}),
+        ({"text": "q", "system_prompt": "s", "team": "a"}, {"prompt": "text", "completion": "team"}),
+        (
+            {"body": "q", "input": "i", "persona": "s", "passages": ["p", "r"], "team": "a"},
+            {"prompt": "body", "system": "persona", "context": "passages", "completion": "team"},
+        ),
+        ({"question": "q", "persona": "s", "team": "a"}, {"system": "persona", "completion": "team"}),
+    ],
+)
+def test_a_row_gets_the_prompt_that_training_made_of_it(row, columns):
+    trained = reshape(row, Layout(columns))
+    for given in (row, dict(list(row.items())[:-1])):
+        for named in (None, next(iter(row))):
+            made = Prompts(named, [columns]).of(given)
+            assert [each["content"] for each in made["prompt"]] == [m["content"] for m in trained["messages"][:-1]]
+            assert made.get("tools") == trained.get("tools")
+
+
+def test_a_column_that_training_read_may_not_be_absent_unnoticed():
+    columns = {"prompt": "body", "context": "passages"}
+    with pytest.raises(BadRow, match="context from 'passages', which is absent"):
+        Prompts(None, [columns]).of({"body": "q"})
+    assert Prompts("body", [columns]).of({"body": "q"}) == {"prompt": [{"role": "user", "content": "q"}]}
+
+
+@pytest.mark.parametrize(("flag", "opening"), [("Be brief.", ["Be brief."]), ("", [])])
+def test_the_flag_wins_over_a_rows_own_system_message(echo, server, flag, opening):
+    said = [{"role": "system", "content": "own"}, {"role": "user", "content": "b"}]
+    tiny.write_rows(Path("in.jsonl"), [{"question": "a", "System": "billing"}, {"messages": said}])
+    assert main(["predict", "api", "in.jsonl", "--out", "out.jsonl", "--system", flag]) == 0
+    assert sorted(asked(server)) == [[*opening, "a"], [*opening, "b"]]
+
+
+@pytest.mark.parametrize(
+    "out",
+    ["chat.jsonl", "base/../chat.jsonl", "soft.jsonl", "hard.jsonl", "more/new.csv", "linked/new.csv"]
+    + ["tools.json", "base/config.json", "results/datasets/chat/train.jsonl", "same.csv"],
+)
+def test_no_input_is_overwritten(echo, server, capsys, out):
+    for folder in ("more", "results/datasets/chat"):
+        Path(folder).mkdir(parents=True)
+    for file in ("in.csv", "more/old.csv", "tools.json"):
+        Path(file).write_text("prompt\na\n")
+    Path("soft.jsonl").symlink_to("chat.jsonl")
+    Path("linked").symlink_to("more")
+    Path("hard.jsonl").hardlink_to("chat.jsonl")
+    Path("same.csv").hardlink_to("in.csv")
+    echo.config["datasets"]["more"] = {"source": "more/*.csv", "tools": "tools.json"}
+    echo.write(models=echo.config["models"] | {"m": model()})
+    assert main(["predict", "api", "in.csv", "--out", out]) == 1
+    assert (capsys.readouterr().err.endswith("Name another.\n"), server.requests) == (True, [])
+    assert main(["predict", "api", "in.csv", "--out", "more/new.jsonl"]) == 0
+
+
+def test_a_second_run_with_the_same_output_is_refused(echo, server, capsys):
+    Path("in.csv").write_text("prompt\na b\n")
+    Path(".out.csv.draft").write_text("what a killed run left\n")
+    with output_files.replacing(Path("out.csv").absolute()) as first:
+        first.write("first")
+        assert main(["predict", "api", "in.csv", "--out", "out.csv"]) == 1
+    assert ("another run is writing it" in capsys.readouterr().err, Path("out.csv").read_text()) == (True, "first")
+
+
+def test_a_release_is_asked_with_its_own_weights_and_its_datasets_system_message(workspace, monkeypatch):
+    rows = [{"question": f"red {n}", "answer": "blue", "system": "own" * (n % 2)} for n in range(24)]
+    tiny.write_rows(Path("chat.jsonl"), rows)
+    workspace.config["datasets"]["chat"]["system"] = "green lamp"
+    workspace.build(models={"m": model({"max_steps": 1}, lora={"r": 2})}, releases={"v1": {"model": "m"}})
+    seen, fetch = [], Local.fetch
+
+    def watched(door, requests, *rest):
+        seen.append((door.weights.folder.name, door.weights.adapter, door.tokenizer.decode(requests[0].prompt)))
+        return fetch(door, requests, *rest)
+
+    monkeypatch.setattr(Local, "fetch", watched)
+    Path("in.csv").write_text("question\nred 2\n")
+    assert main(["predict", "releases/v1", "in.csv", "--out", "out.csv", "--max-new-tokens", "2"]) == 0
+    prompt = "<|im_start|>system\ngreen lamp<|im_end|>\n<|im_start|>user\nred 2<|im_end|>\n<|im_start|>assistant\n"
+    assert seen == [("v1", None, prompt)]

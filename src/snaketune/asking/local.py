@@ -28,9 +28,11 @@ MALFORMED = "malformed"
 
 
 class Local(Door):
-    def __init__(self, model: Lineage, trained: bool, features: list[str]) -> None:
-        """Without `trained`, it is the model's start."""
-        self.weights = weights = (loading.trained_weights if trained else loading.starting_weights)(model)
+    def __init__(
+        self, model: Lineage, trained: bool, features: list[str], weights: loading.Weights | None = None
+    ) -> None:
+        """Without `trained`, it is the model's start. `weights`, such as a release's, take the place of its own."""
+        self.weights = weights = weights or (loading.trained_weights if trained else loading.starting_weights)(model)
         self.context = context_length(weights.folder) or 2**31
         self.tokenizer, limit = tokenizer_for(model, trained, features), model.spec.setting("max_length")
         self.encoder = Encoder(

@@ -1,15 +1,9 @@
 """Every row of a source again, with a model's reply. Rows stream through, and the cache of replies resumes a run."""
 
-import csv
-import json
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
-from typing import IO, Any
 
 from snaketune.asking.door import NO_REPLY, Answer, Decoding, Door, Question
 from snaketune.config.datasets import Dataset
@@ -18,13 +12,10 @@ from snaketune.data.additions import Additions
 from snaketune.data.columns import UNKNOWN_SHAPE
 from snaketune.data.prompts import Prompts
 from snaketune.data.records import Record, Row, fold
-from snaketune.errors import BadRow, UserError
+from snaketune.errors import BadRow, LeftOut, UserError
 from snaketune.terminal import Progress, say
 
 ROWS_AT_ONCE = 1024
-ENDINGS = (".jsonl", ".json", ".csv", ".tsv")
-FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
-NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*([eE][+-]?\d+)?%?")
 
 
 @dataclass(frozen=True)
@@ -35,7 +26,7 @@ class Source:
 
     def records(self, note: Callable[[str], None] = lambda _: None) -> Iterator[Record]:
         for file in self.files:
-            yield from sources.read(file, self.dataset, self.prompts.is_header, note)
+            yield from sources.read(file, self.dataset, self.prompts.is_header, note, whole=True)
 
 
 @dataclass(frozen=True)
@@ -43,17 +34,21 @@ class Survey:
     rows: int
     columns: list[str]
     features: list[str]
+    read: dict[str, str]
+    """Each column that reaches a prompt, with its part there."""
 
 
 def survey(source: Source, added: list[str]) -> Survey:
     """A first pass, so that a row which could not be written back stops the run before any reply is made."""
     rows, columns, additions, features = 0, dict[str, None](), Additions("predict", source.dataset), set[str]()
+    read: dict[str, str] = {}
     for place, row, fault in source.records(say):
-        if fault:
+        if fault and not isinstance(fault, LeftOut):
             raise UserError(f"{place}: {fault}. Mend it: a row that cannot be read cannot be written back.")
         rows += 1
         columns |= dict.fromkeys(row)
         try:
+            read |= {column: part for part, column in source.prompts.parts(tuple(row)).items()}
             asked = additions.to(source.prompts.of(row), place)
             features |= {"tools"} if asked.get("tools") or any(m["role"] == "tool" for m in asked["prompt"]) else set()
         except BadRow as bad:
@@ -63,7 +58,7 @@ def survey(source: Source, added: list[str]) -> Survey:
         raise UserError(f"{', '.join(source.dataset.source.train)}: has no rows. Check the file.")
     if taken := next((column for column in columns if fold(column) in map(fold, added)), None):
         raise UserError(f"the rows have a column '{taken}' already. Name another for the reply, with --column.")
-    return Survey(rows, list(columns), sorted(features))
+    return Survey(rows, list(columns), sorted(features), read)
 
 
 def added_columns(column: str) -> list[str]:
@@ -74,8 +69,10 @@ def answered(source: Source, door: Door, limit: int, decoding: Decoding) -> Iter
     records, additions = source.records(), Additions("predict", source.dataset)
     while part := list(islice(records, ROWS_AT_ONCE)):
         questions, faults = [], {}
-        for number, (place, row, _) in enumerate(part):
+        for number, (place, row, unfit) in enumerate(part):
             try:
+                if unfit:
+                    raise unfit
                 questions.append(Question(additions.to(source.prompts.of(row), place), limit))
             except BadRow as fault:
                 faults[number] = Answer(NO_REPLY, [], 0, "skipped", str(fault))
@@ -83,53 +80,14 @@ def answered(source: Source, door: Door, limit: int, decoding: Decoding) -> Iter
         yield from ((record, faults.get(number) or next(answers)) for number, record in enumerate(part))
 
 
-def write(rows: Iterable[tuple[Record, Answer]], found: Survey, column: str, out: Path) -> Counter[str]:
-    """Returns the faults. A table gets the columns for reasoning and calls only if some reply needs them."""
-    faults, used, names = Counter[str](), {column}, added_columns(column)
-    progress, lines = Progress("rows", found.rows), out.with_name(f".{out.name}.lines")
-    try:
-        with lines.open("w", encoding="utf-8") as file:
-            for (place, row, _), answer in rows:
-                reply, fault = answer.reply, answer.fault + (answer.detail and f": {answer.detail}")
-                parts = zip(names, (reply.content, reply.reasoning, reply.tool_calls, fault), strict=True)
-                used.update(own := {name: part for name, part in parts if part or name == column})
-                if answer.fault and not faults[answer.fault]:
-                    say(f"warning: {place}: {fault.replace('_', ' ', 1)}")
-                faults.update([answer.fault] if answer.fault else [])
-                file.write(json.dumps(row | own, default=str) + "\n")
-                progress.advance()
-        with lines.open(encoding="utf-8") as file, _replacing(out) as target:
-            _convert(map(json.loads, file), [*found.columns, *(name for name in names if name in used)], out, target)
-    finally:
-        lines.unlink(missing_ok=True)
-    return faults
-
-
-def _convert(rows: Iterable[Row], columns: list[str], out: Path, target: IO[str]) -> None:
-    ending = out.suffix.lower()
-    if ending in (".csv", ".tsv"):
-        table = csv.writer(target, delimiter="," if ending == ".csv" else "\t")
-        table.writerow(map(_as_text, columns))
-        table.writerows([_as_text(row.get(name)) for name in columns] for row in rows)
-        return
-    opening, between, closing = ("[\n", ",\n", "\n]\n") if ending == ".json" else ("", "\n", "\n")
-    for number, row in enumerate(rows):
-        target.write((between if number else opening) + json.dumps(row, ensure_ascii=False))
-    target.write(closing)
-
-
-def _as_text(value: Any) -> str:
-    """A spreadsheet would run a cell that begins like a formula, unless an apostrophe stands before it."""
-    text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
-    return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text
-
-
-@contextmanager
-def _replacing(out: Path) -> Iterator[IO[str]]:
-    draft = out.with_name(f".{out.name}.draft")
-    try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            yield file
-        draft.replace(out)
-    finally:
-        draft.unlink(missing_ok=True)
+def with_replies(rows: Iterable[tuple[Record, Answer]], total: int, column: str, faults: Counter[str]) -> Iterator[Row]:
+    """Adds to each row its reply, and its reasoning, calls and fault if it has any. The faults are counted."""
+    progress = Progress("rows", total)
+    for (place, row, _), answer in rows:
+        reply, fault = answer.reply, answer.fault + (answer.detail and f": {answer.detail}")
+        parts = zip(added_columns(column), (reply.content, reply.reasoning, reply.tool_calls, fault), strict=True)
+        if answer.fault and not faults[answer.fault]:
+            say(f"warning: {place}: {fault.replace('_', ' ', 1)}")
+        faults.update([answer.fault] if answer.fault else [])
+        yield row | {name: part for name, part in parts if part or name == column}
+        progress.advance()

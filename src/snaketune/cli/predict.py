@@ -1,30 +1,37 @@
 """Write each row of a file again, with its own columns and a model's `reply`. After a kill, run it again."""
 
 import argparse
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from snaketune import workflow
-from snaketune.cli import chat
+from snaketune.cli import chat, predictors
+from snaketune.config import DEFAULT_CONFIG
 from snaketune.config.datasets import Dataset
 from snaketune.config.section import problems_of
+from snaketune.data import output_files, sources
+from snaketune.data.additions import Additions, read_tools
+from snaketune.data.prompts import Prompts
 from snaketune.errors import UserError
+from snaketune.stages import named_files
 from snaketune.stages.lineage import Lineage
+from snaketune.stages.plan import Plan
 from snaketune.terminal import count, say
-from snaketune.workspace import current_model
 
 READING = ("format", "encoding", "sheet", "subset")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a model of the config, local or an endpoint")
+    parser.add_argument("model", help="a model of the config, local or an endpoint; releases/NAME; or FILE.gguf")
     parser.add_argument("file", help="anything that a dataset's `source` can be")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="JSONL, JSON, CSV or TSV")
     parser.add_argument("--prompt", metavar="COLUMN", help="default: the one that training read, or a usual name")
     parser.add_argument("--column", default="reply", metavar="NAME", help="for the reply (default: reply)")
-    parser.add_argument("--system", metavar="TEXT", help="default: the one that all its training rows have, if any")
-    parser.add_argument("--tools", metavar="FILE", help="JSON schemas; default: those that all its training rows have")
+    parser.add_argument("--system", metavar="TEXT", help="for every row; default: a row's own, or else training's")
+    parser.add_argument("--tools", metavar="FILE", help="JSON schemas; default: a row's own, or else training's")
     parser.add_argument("--temperature", type=float, default=0, help="default: 0, which is greedy, as in evaluation")
     parser.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="default: 512")
     for name in READING:
@@ -33,46 +40,71 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    from snaketune.asking import door_to, predictions
+    from snaketune.asking import predictions
     from snaketune.asking.door import Decoding
-    from snaketune.data import sources
-    from snaketune.data.prompts import Prompts
 
-    plan, name, out = workflow.plan(options.configfile, lenient=True), options.model, options.out.expanduser()
-    config = plan.config
-    model = Lineage.of(config, name) if config.is_endpoint(name) else current_model(plan, name)
-    if model.is_reward_model:
-        raise UserError(f"'{name}' is a reward model, which scores replies and writes none. Name another.")
+    alone = options.model.endswith(".gguf") and not options.configfile and not DEFAULT_CONFIG.exists()
+    plan, out = None if alone else workflow.plan(options.configfile, lenient=True), options.out.expanduser()
+    predictor = predictors.find(plan, options.model) if plan else predictors.gguf_file(options.model, None)
     if not 0 <= options.temperature <= 100 or options.max_new_tokens < 1 or not options.column.strip():
         raise UserError("give a --temperature from 0 to 100, --max-new-tokens 1 or more, and a name for --column.")
-    if out.suffix.lower() not in predictions.ENDINGS or not out.parent.is_dir() or out.is_dir():
-        raise UserError(
-            f"--out {out}: give a file in a folder that exists, ending in {', '.join(predictions.ENDINGS)}."
-        )
-    trained_on = [config.datasets[config.origin(data)] for data in model.spec.data]
-    for builder in dict.fromkeys(each.builder for each in trained_on if each.builder):
+    trained_on = _trained_on(plan, predictor.model)
+    for builder in dict.fromkeys(each.builder for each in trained_on.values() if each.builder):
         say(f"warning: its training rows came from the builder {builder}, which does not run here. Give such prompts.")
-    dataset = _dataset(model, options)
+    dataset = _dataset(predictor.model, trained_on, options)
     files = sources.every_file(dataset)
-    if out.resolve() in [file.path.resolve() for file in files]:
-        raise UserError(f"--out {out}: is the file that is read. Name another.")
-    prompts = Prompts({"prompt": options.prompt} if options.prompt else {}, [each.columns for each in trained_on])
-    source = predictions.Source(dataset, prompts, files)
-    found = predictions.survey(source, predictions.added_columns(options.column))
-    door, decoding = door_to(model, found.features), Decoding(options.temperature, 1, config.seed)
-    door.quiet = True
-    faults = predictions.write(
-        predictions.answered(source, door, options.max_new_tokens, decoding), found, options.column, out
-    )
+    _require_free(out, plan, [options.file, options.tools, *dataset.files.values()], [file.path for file in files])
+    overruled = tuple(part for part in ("system", "tools") if getattr(options, part) is not None)
+    prompts = Prompts(options.prompt, [each.columns for each in trained_on.values()], overruled)
+    source, added = predictions.Source(dataset, prompts, files), predictions.added_columns(options.column)
+    decoding, faults = Decoding(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
+    with output_files.replacing(out) as file:
+        found = predictions.survey(source, added)
+        say("reading " + ", ".join(f"'{column}' as the {part}" for column, part in found.read.items()))
+        with predictor.opened(found.features) as door:
+            door.quiet = True
+            answers = predictions.answered(source, door, options.max_new_tokens, decoding)
+            rows = predictions.with_replies(answers, found.rows, options.column, faults)
+            output_files.write(rows, [*found.columns, *added], out, file)
     listed = ", ".join(f"{number:,} {fault.replace('_', ' ')}" for fault, number in faults.most_common())
     marked = f"; {listed}, marked in {options.column}_fault" if faults else ""
     print(f"{out}: {count(found.rows, 'row')}, {door.cached:,} of them answered earlier{marked}")
 
 
-def _dataset(model: Lineage, options: argparse.Namespace) -> Dataset:
-    opening, tools = chat.setting(model.spec, options)
-    given = {name: getattr(options, name) for name in READING} | {"source": options.file, "tools": tools}
+def _trained_on(plan: Plan | None, model: Lineage | None) -> dict[str, Dataset]:
+    """Finds the datasets whose sources gave the model's prompts."""
+    if not plan or not model:
+        return {}
+    return {name: plan.config.datasets[name] for name in map(plan.config.origin, model.spec.data)}
+
+
+def _require_free(out: Path, plan: Plan | None, named: list[str | None], files: list[Path]) -> None:
+    """Refuses an output that cannot be written, or that would change an input."""
+    if out.suffix.lower() not in output_files.ENDINGS or not out.parent.is_dir() or out.is_dir():
+        endings = ", ".join(output_files.ENDINGS)
+        raise UserError(f"--out {out}: give a file in a folder that exists, ending in {endings}.")
+    texts = list(filter(None, named))
+    if named_files.same_file(out, [*files, *texts]) or any(named_files.reaches(text, out) for text in texts):
+        raise UserError(f"--out {out}: is the file that is read, or one of them. Name another.")
+    if plan and (use := named_files.use_of(plan, out)):
+        raise UserError(f"--out {out}: {use}. Name another.")
+
+
+def _dataset(model: Lineage | None, trained_on: dict[str, Dataset], options: argparse.Namespace) -> Dataset:
+    """Describes the file as a dataset, with the system message and tools for rows that have none."""
+    system: str | None = options.system
+    tools: Any = read_tools("--tools", options.tools) if options.tools else None
+    if model:
+        opening, tools = chat.setting(model.spec, options)
+        system = opening[0]["content"] if opening else None
+    # Where only some training rows had their own, the others got the dataset's.
+    given = [Additions(name, each) for name, each in trained_on.items()]
+    if options.system is None and not system and given and all(each.system == given[0].system for each in given):
+        system = given[0].system
+    if options.tools is None and not tools and given and all(each.tools == given[0].tools for each in given):
+        tools = given[0].tools
+    reading = {name: getattr(options, name) for name in READING} | {"source": options.file}
     try:
-        return Dataset.model_validate(given | {"system": opening[0]["content"] if opening else None})
+        return Dataset.model_validate(reading | {"system": system or None, "tools": tools or None})
     except ValidationError as error:
         raise UserError("\n".join(f"--{key[0]}: {text}" for key, text in problems_of(error))) from None

@@ -1,41 +1,39 @@
 """A file's rows as prompts to answer. Any reply that a row already has is no part of its prompt."""
 
-from snaketune.data.columns import OTHER_PROMPTS, UNKNOWN_SHAPE, Layout
+from contextlib import suppress
+from functools import cache, lru_cache
+
+from snaketune.data.columns import NAMES, OTHER_PROMPTS, UNKNOWN_SHAPE, Layout
 from snaketune.data.messages import conversation
 from snaketune.data.records import Row, fold
 from snaketune.data.shapes import reshape
-from snaketune.errors import BadRow
+from snaketune.errors import BadRow, nearest
 
 ASKING = ("prompt", "input", "context", "history", "system", "tools")
 ALONE = ("instruction", "query", *OTHER_PROMPTS, "input", "text")
 """Names of a prompt, where no reply stands beside it."""
 
+Parts = dict[str, str]
+"""The column that holds each part of a row."""
+
 
 class Prompts:
-    def __init__(self, named: dict[str, str], trained_with: list[dict[str, str]]) -> None:
-        """`named` are the user's columns. Without them, those of the model's datasets are tried first."""
-        asking = ({part: each[part] for part in (*ASKING, "messages") if part in each} for each in trained_with)
-        self.named = named
-        self.layouts = [Layout(named)] if named else [*map(Layout, filter(None, asking)), Layout({})]
+    def __init__(self, named: str | None, trained_with: list[Parts], overruled: tuple[str, ...] = ()) -> None:
+        """Reads rows as the model's datasets did, by their `columns`.
+
+        `named` is the user's choice of the prompt's column. A row's own `overruled` parts, of `system` and `tools`,
+        are left out, since the user gives others.
+        """
+        self.named, self.overruled = named, overruled
+        wanted = [part for part in (*ASKING, "messages") if part not in overruled]
+        self.trained_with = [{part: each[part] for part in wanted if part in each} for each in trained_with] or [{}]
+        self.parts = lru_cache(maxsize=1024)(self._parts)
 
     def is_header(self, cells: list[str]) -> bool:
         try:
-            return bool(self.parts(tuple(text for text in cells if text.strip())))
+            return bool(self._find(tuple(text for text in cells if text.strip())))
         except BadRow:
             return False
-
-    def parts(self, names: tuple[str, ...]) -> dict[str, str]:
-        for layout in self.layouts:
-            try:
-                if (parts := layout.parts(names)).keys() & {"messages", "prompt"}:
-                    return parts
-            except BadRow:
-                if self.named:
-                    raise
-        if name := next((name for usual in ALONE for name in names if fold(name) == usual), None):
-            beside = [each for each in names if each != name and fold(each) in ASKING]
-            return {"prompt": name} | {fold(each): each for each in beside}
-        raise BadRow(UNKNOWN_SHAPE, detail=f"found {', '.join(names)}. Name the prompt's, as in --prompt COLUMN")
 
     def of(self, row: Row) -> Row:
         parts = self.parts(tuple(row))
@@ -45,7 +43,75 @@ class Prompts:
             while messages and messages[-1]["role"] == "assistant":
                 messages.pop()
             values["prompt"] = messages or ""
-        return reshape(values, _PLAIN)
+        shaped = reshape(values, _naming(*values))
+        if "system" in self.overruled and shaped["prompt"][0]["role"] == "system":
+            del shaped["prompt"][0]
+            if not shaped["prompt"]:
+                raise BadRow("the prompt is empty", "prompt")
+        return {key: value for key, value in shaped.items() if key not in self.overruled}
+
+    def _parts(self, names: tuple[str, ...]) -> Parts:
+        parts, lacking = self._find(names)
+        if lacking and not self.named and "messages" not in parts and fold(parts["prompt"]) != "prompt":
+            part, column = next(iter(lacking.items()))
+            fix = f"Add it, or ask without it by --prompt {parts['prompt']!r}"
+            raise BadRow(
+                UNKNOWN_SHAPE, detail=f"training read each row's {part} from '{column}', which is absent. {fix}"
+            )
+        return {part: parts[part] for part in (*ASKING, "messages") if part in parts and part not in self.overruled}
+
+    def _find(self, names: tuple[str, ...]) -> tuple[Parts, Parts]:
+        """Finds the columns of the dataset that fits best, and those of its columns that are absent."""
+        folded = set(map(fold, names))
+        if self.named and fold(self.named) not in folded:
+            raise BadRow(UNKNOWN_SHAPE, "--prompt", f"there is no column '{self.named}'. {nearest(self.named, names)}")
+
+        def absent(columns: Parts) -> Parts:
+            return {part: column for part, column in columns.items() if fold(column) not in folded}
+
+        columns = min(self.trained_with, key=lambda each: (len(absent(each)), -len(each)))
+        lacking = absent(columns)
+        present = {part: column for part, column in columns.items() if part not in lacking}
+        parts = _by_layout(present, names) or _by_usual_name(present, names)
+        if self.named and fold(parts.get("prompt", "")) != fold(self.named):
+            beside = {part: column for part, column in present.items() if fold(column) != fold(self.named)}
+            beside.pop("messages", None)
+            parts = Layout(beside | {"prompt": self.named}).parts(_without_replies(names, self.named, *beside.values()))
+        if not parts:
+            raise BadRow(UNKNOWN_SHAPE, detail=f"found {', '.join(names)}. Name the prompt's, as in --prompt COLUMN")
+        return parts, {part: column for part, column in lacking.items() if part not in ("prompt", "messages", *parts)}
 
 
-_PLAIN = Layout({})
+def _by_layout(columns: Parts, names: tuple[str, ...]) -> Parts:
+    for among in (names, _without_replies(names, *columns.values())):
+        with suppress(BadRow):
+            if (parts := Layout(columns).parts(among)).keys() & {"messages", "prompt"}:
+                return parts
+    return {}
+
+
+def _by_usual_name(columns: Parts, names: tuple[str, ...]) -> Parts:
+    taken = set(map(fold, columns.values()))
+    parts = {part: name for part, column in columns.items() for name in names if fold(name) == fold(column)}
+    free = [name for name in names if fold(name) not in taken]
+    if "prompt" not in parts:
+        if not (prompt := next((name for usual in ALONE for name in free if fold(name) == usual), None)):
+            return {}
+        parts["prompt"] = prompt
+        free.remove(prompt)
+    for name in free:
+        part = fold(name) if fold(name) in ASKING else next((p for p in ASKING[1:] if fold(name) in NAMES[p]), None)
+        if part:
+            parts.setdefault(part, name)
+    return parts
+
+
+def _without_replies(names: tuple[str, ...], *kept: str) -> tuple[str, ...]:
+    """Leaves out columns of replies, which may be ambiguous and do not matter here."""
+    replies = {word for part in ("completion", "chosen", "rejected") for word in NAMES[part]} - set(map(fold, kept))
+    return tuple(name for name in names if fold(name) not in replies)
+
+
+@cache
+def _naming(*parts: str) -> Layout:
+    return Layout({part: part for part in parts})

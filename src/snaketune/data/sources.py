@@ -78,7 +78,10 @@ def _splits(source: str, dataset: Dataset) -> dict[str, list[File]]:
     return {"train": files}
 
 
-def read(file: File, dataset: Dataset, is_header: tables.IsHeader, note: tables.Note) -> Iterator[Record]:
+def read(
+    file: File, dataset: Dataset, is_header: tables.IsHeader, note: tables.Note, whole: bool = False
+) -> Iterator[Record]:
+    """Reads a file by its format. With `whole`, a table's empty rows and unnamed columns are kept."""
     name, path = file
     ending = Path(name.lower().removesuffix(".gz")).suffix.lstrip(".").replace("ndjson", "jsonl")
     kind = dataset.format or ending
@@ -91,13 +94,13 @@ def read(file: File, dataset: Dataset, is_header: tables.IsHeader, note: tables.
     elif kind == "parquet":
         yield from arrow_files.read_parquet(path, name)
     elif kind == "xlsx":
-        yield from tables.read_xlsx(path, name, dataset.sheet, is_header, note)
+        yield from tables.read_xlsx(path, name, dataset.sheet, is_header, note, whole)
     else:
         encoding = "utf-8-sig" if dataset.encoding == "utf-8" else dataset.encoding
         try:
             with (gzip.open if name.lower().endswith(".gz") else open)(path, "rt", encoding=encoding) as text:
                 if kind in ("csv", "tsv"):
-                    yield from tables.read_csv(text, name, is_header, note)
+                    yield from tables.read_csv(text, name, is_header, note, whole)
                 else:
                     yield from (json_files.read_jsonl if kind == "jsonl" else json_files.read_json)(text, name)
         except UnicodeError:

@@ -4,15 +4,18 @@ import csv
 import datetime
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any, TextIO
 
 from snaketune.data.records import MAX_ROW_CHARACTERS, Record, fold
-from snaketune.errors import BadRow, UserError, first_line, nearest
+from snaketune.errors import BadRow, LeftOut, UserError, first_line, nearest
 
 HEADER_WITHIN = 30
 SEPARATORS = ",;\t|"
+NO_SEPARATOR = "\x1f"
+"""For a lone column, whose commas a spreadsheet that separates by semicolons does not quote."""
+SENTENCE = re.compile(r"[?!.]\s*$|(\S+\s+){4}\S")
 NUMBER_FORMAT = re.compile(r'(?:"?([$€£])"?)?(#,##)?(0+)(?:\.(0+))?(%)?')
 
 Lines = Iterable[tuple[int, list[str]]]
@@ -20,8 +23,15 @@ IsHeader = Callable[[list[str]], bool]
 Note = Callable[[str], None]
 
 
-def read_csv(file: TextIO, name: str, is_header: IsHeader, note: Note) -> Iterator[Record]:
-    """The separator is the one under which an early line reads as a header."""
+class Unnamed(str):
+    """Stands for the name of a column that has none in the header."""
+
+
+def read_csv(file: TextIO, name: str, is_header: IsHeader, note: Note, whole: bool = False) -> Iterator[Record]:
+    """Reads the rows below the header. The separator is the one under which an early line reads as a header.
+
+    With `whole`, empty rows and unnamed columns are kept too, so that the table can be written back.
+    """
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     top = [line for line in islice(iter(lambda: file.readline(10_000), ""), 200) if line.strip()][:HEADER_WITHIN]
     file.seek(0)
@@ -30,10 +40,9 @@ def read_csv(file: TextIO, name: str, is_header: IsHeader, note: Note) -> Iterat
         for line in top
         for mark in SEPARATORS
     ]
-    headers = [choice for choice in choices if is_header(choice[2])]
-    # A lone known word could be a title or a cell, so a wider header wins; with no known one, the first wide line.
-    wide = [choice for choice in headers or choices if _width(choice[2]) > 1]
-    line, mark, _ = next(iter(wide or headers or choices), ("", ",", []))
+    line, mark, header = choices[_header_among([cells for *_, cells in choices], is_header)] if top else ("", ",", [])
+    if whole and len(header) == 1 and is_header(header):
+        mark = NO_SEPARATOR
     reader = csv.reader(file, delimiter=mark, strict=True, skipinitialspace=f"{mark} " in line)
 
     def lines() -> Lines:
@@ -48,10 +57,12 @@ def read_csv(file: TextIO, name: str, is_header: IsHeader, note: Note) -> Iterat
                 'if it starts with " it must end with one, and each " inside it is written twice.'
             ) from None
 
-    return _records(lines(), name, is_header, note)
+    return _records(lines(), name, is_header, note, whole)
 
 
-def read_xlsx(path: Path, name: str, sheet: str | None, is_header: IsHeader, note: Note) -> Iterator[Record]:
+def read_xlsx(
+    path: Path, name: str, sheet: str | None, is_header: IsHeader, note: Note, whole: bool = False
+) -> Iterator[Record]:
     import openpyxl
 
     try:
@@ -64,7 +75,10 @@ def read_xlsx(path: Path, name: str, sheet: str | None, is_header: IsHeader, not
         number = 0
         try:
             for number, row in enumerate(book[title].iter_rows(), 1):
-                yield number, [_shown(cell) for cell in row]
+                cells = [_shown(cell) for cell in row]
+                while cells and not cells[-1]:  # a cell that only has a style
+                    cells.pop()
+                yield number, cells
         except Exception as error:  # a sheet is parsed only as it is read
             raise UserError(
                 f"{name}: the sheet '{title}' cannot be read after row {number} ({first_line(error):.80}). "
@@ -84,7 +98,7 @@ def read_xlsx(path: Path, name: str, sheet: str | None, is_header: IsHeader, not
             raise UserError(f"{name}: has rows on the sheets {', '.join(chosen)}. Choose one with `sheet:`.")
         if len(filled) > 1:
             note(f"{name}: read the sheet '{chosen[0]}', the only one with the expected columns")
-    return _records(lines(chosen[0]), name, is_header, note)
+    return _records(lines(chosen[0]), name, is_header, note, whole, separated=False)
 
 
 def _shown(cell: Any) -> str:
@@ -113,26 +127,73 @@ def _filled(lines: Lines) -> Iterator[tuple[int, list[str]]]:
     return (line for line in lines if any(text.strip() for text in line[1]))
 
 
-def _records(lines: Lines, name: str, is_header: IsHeader, note: Note) -> Iterator[Record]:
-    rest = _filled(lines)
-    top = list(islice(rest, HEADER_WITHIN))
+def _header_among(lines: list[list[str]], is_header: IsHeader) -> int:
+    """Finds the header: the first line of known names, or with none, the first wide line.
+
+    A lone known word may be a title. So a wider line of known names wins over it, unless that reads like a sentence.
+    """
+    known = [index for index, cells in enumerate(lines) if is_header(cells)]
+    wide = [index for index in known or range(len(lines)) if _width(lines[index]) > 1]
+    if known and known[:1] != wide[:1]:
+        wide = [index for index in wide if not any(map(SENTENCE.search, lines[index]))]
+    return next(iter(wide or known), 0)
+
+
+def _records(
+    lines: Lines, name: str, is_header: IsHeader, note: Note, whole: bool, separated: bool = True
+) -> Iterator[Record]:
+    """Only in a `separated` file may a cell past the header's end be a part of the one before it."""
+    ahead, rest = tee(lines)
+    top = list(islice(_filled(ahead), HEADER_WITHIN))
+    del ahead  # or `tee` would keep every line for it
     if not top:
         return
-    candidates = [index for index, (_, cells) in enumerate(top) if is_header(cells)] or range(len(top))
-    at = next((index for index in candidates if _width(top[index][1]) > 1), candidates[0])
+    at = _header_among([cells for _, cells in top], is_header)
+    start, header = top[at][0], [text.strip() for text in top[at][1]]
+    if whole and at and top[at - 1][0] == start - 1 and _width(top[at - 1][1]) >= _width(header) > 1:
+        raise UserError(
+            f"{name}:{start}: this line reads as the header, but the one above it is as wide. If the header is "
+            "further up, name its prompt with --prompt COLUMN. If not, put an empty line between the two."
+        )
     if at:
-        note(f"{name}: the header is on line {top[at][0]}; what stands above it is not data")
-    header = [text.strip() for text in top[at][1]]
+        note(f"{name}: the header is on line {start}; what stands above it is not data")
     named = [fold(text) for text in header if text]
     if twice := next((text for text in header if named.count(fold(text)) > 1), None):
-        raise UserError(f"{name}:{top[at][0]}: two columns are called '{twice}'. Rename one.")
+        raise UserError(f"{name}:{start}: two columns are called '{twice}'. Rename one.")
     last = max(index for index, text in enumerate(header) if text)
-    for number, cells in chain(top[at + 1 :], rest):
-        if [text.strip().lstrip("\ufeff") for text in cells] == header:
+    below = (line for line in rest if line[0] > start)
+    for number, cells in _to_last_row(below) if whole else _filled(below):
+        fault: BadRow | None = None
+        if [text.strip().lstrip("\ufeff") for text in cells] == header and not (whole and len(named) == 1):
             note(f"{name}:{number}: the header is repeated here, and is not data")
-            continue
-        row = {column: cells[index] if index < len(cells) else "" for index, column in enumerate(header) if column}
-        fault = None
-        if _width(cells[last + 1 :]):
+            if not whole:
+                continue
+            fault = LeftOut("the header is repeated")
+        if _width(cells[last + 1 :]) and (not whole or (separated and len(cells) > len(header))):
             fault = BadRow("the row has more cells than the header", detail="quote a cell that holds the separator")
+        columns = _naming_all(header, 0 if separated else len(cells)) if whole else header
+        row = {column: cells[index] if index < len(cells) else "" for index, column in enumerate(columns) if column}
         yield Record(f"{name}:{number}", row, fault)
+
+
+def _to_last_row(lines: Lines) -> Lines:
+    """Leaves out the lines without any cell that end a file."""
+    blank = []
+    for number, cells in lines:
+        if cells:
+            yield from ((each, []) for each in blank)
+            yield number, cells
+            blank.clear()
+        else:
+            blank.append(number)
+
+
+def _naming_all(header: list[str], width: int) -> list[str]:
+    """Gives each column without a name one by its place, such as `column 3`."""
+    names = header + [""] * (width - len(header))
+    for index in (index for index, text in enumerate(names) if not text):
+        made = f"column {index + 1}"
+        while made in header:
+            made += "_"
+        names[index] = Unnamed(made)
+    return names

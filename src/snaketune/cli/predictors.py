@@ -1,0 +1,101 @@
+"""What `predict` can ask: a model of the config, a release, or a GGUF file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from snaketune.config.endpoints import Endpoint
+from snaketune.errors import UserError
+from snaketune.gguf import server, tools
+from snaketune.stages import gates, hashes, stamps
+from snaketune.stages.lineage import Lineage
+from snaketune.stages.plan import Plan
+from snaketune.workspace import current, current_model
+
+if TYPE_CHECKING:
+    from snaketune.asking.door import Door
+
+KEY_VARIABLE = "SNAKETUNE_LLAMA_KEY"
+PLAIN_SAMPLING = {"top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
+"""Turns off the defaults of llama.cpp and of the file, which evaluation does not have."""
+
+
+@dataclass(frozen=True)
+class Predictor:
+    model: Lineage | None
+    """The model whose training decides the prompt. None for a GGUF file that no current release holds."""
+    release: Path | None = None
+    is_adapter: bool = False
+    gguf: Path | None = None
+
+    @contextmanager
+    def opened(self, features: list[str]) -> Iterator["Door"]:
+        from snaketune.asking import door_to
+
+        if self.gguf:
+            with _llama_cpp(self.gguf) as door:
+                yield door
+            return
+        assert self.model
+        yield (
+            _released(self.model, self.release, self.is_adapter, features)
+            if self.release
+            else door_to(self.model, features)
+        )
+
+
+def find(plan: Plan, name: str) -> Predictor:
+    if name.endswith(".gguf"):
+        return gguf_file(name, plan)
+    if (stage := name.rstrip("/").removeprefix("results/")).startswith("releases/"):
+        folder = current(plan, stage)
+        if failed := plan.verdicts[stage].withheld:
+            raise UserError(f"{stage} is withheld ({failed[0]}). To try its model, name that.")
+        release = plan.config.releases[plan.stages[stage].name]
+        found = Predictor(Lineage.of(plan.config, gates.chosen(release)), folder, release.adapter)
+    else:
+        found = Predictor(Lineage.of(plan.config, name) if plan.config.is_endpoint(name) else current_model(plan, name))
+    if found.model and found.model.is_reward_model:
+        raise UserError(f"'{found.model.name}' is a reward model, which scores replies and writes none. Name another.")
+    return found
+
+
+def gguf_file(name: str, plan: Plan | None) -> Predictor:
+    """Finds the file, and by its bytes the release that holds it, so that a copy is asked in the same way."""
+    if not (file := Path(name).expanduser()).is_file():
+        raise UserError(f"{name}: there is no such file. Check its name.")
+    tools.program("llama-server")
+    if plan is None:
+        return Predictor(None, gguf=file)
+    for release, spec in plan.config.releases.items():
+        stamp = stamps.read(plan.stages[stage := f"releases/{release}"].result)
+        if stamp and plan.verdicts[stage].current and hashes.of_file(file) in stamp["files"].values():
+            return Predictor(Lineage.of(plan.config, gates.chosen(spec)), gguf=file)
+    return Predictor(None, gguf=file)
+
+
+def _released(model: Lineage, folder: Path, is_adapter: bool, features: list[str]) -> "Door":
+    """The weights that ship, behind the template that was evaluated."""
+    from snaketune.asking.local import Local
+    from snaketune.models import loading
+
+    own = loading.trained_weights(model)
+    shipped = replace(own, adapter=folder) if is_adapter else replace(own, folder=folder, adapter=None, quantized=False)
+    return Local(model, True, features, shipped)
+
+
+@contextmanager
+def _llama_cpp(file: Path) -> Iterator["Door"]:
+    from snaketune.asking.cache import Cache
+    from snaketune.asking.remote import Remote
+
+    with server.running(file, context=0) as llama:  # 0 is the model's own
+        os.environ[KEY_VARIABLE] = llama.key
+        os.environ["no_proxy"] = f"{server.HOST},{os.environ.get('no_proxy', os.environ.get('NO_PROXY', ''))}"
+        settings = {"key_variable": KEY_VARIABLE, "concurrency": 1, "timeout": 3600, "options": PLAIN_SAMPLING}
+        door = Remote(file.stem, Endpoint.model_validate({"url": f"{llama.url}/v1", "model": file.stem} | settings))
+        door.cache = Cache([hashes.of_file(file), tools.BUILD, PLAIN_SAMPLING])
+        yield door
