@@ -1,7 +1,7 @@
 """A file's rows as prompts to answer. Any reply that a row already has is no part of its prompt."""
 
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from snaketune.data.columns import NAMES, OTHER_PROMPTS, UNKNOWN_SHAPE, Layout
 from snaketune.data.messages import conversation
@@ -43,7 +43,7 @@ class Prompts:
             while messages and messages[-1]["role"] == "assistant":
                 messages.pop()
             values["prompt"] = messages or ""
-        shaped = reshape(values, _naming(*values))
+        shaped = reshape(values, _WITH_CONTEXT if "context" in values else _PLAIN)
         if "system" in self.overruled and shaped["prompt"][0]["role"] == "system":
             del shaped["prompt"][0]
             if not shaped["prompt"]:
@@ -112,6 +112,4 @@ def _without_replies(names: tuple[str, ...], *kept: str) -> tuple[str, ...]:
     return tuple(name for name in names if fold(name) not in replies)
 
 
-@cache
-def _naming(*parts: str) -> Layout:
-    return Layout({part: part for part in parts})
+_PLAIN, _WITH_CONTEXT = Layout({}), Layout({"context": "context"})
