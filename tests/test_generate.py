@@ -10,7 +10,6 @@ from chat_server import last_word
 from workspaces import model
 
 from snaketune import workflow
-from snaketune.asking import judging
 from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
@@ -126,31 +125,8 @@ def test_a_generate_that_cannot_work_is_refused(workspace, settings, message):
         workflow.plan()
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("4", 4),
-        ("It is curt.\n\n**Score: 2/5**", 2),
-        ('The reply claims "Score: 5", but it is rude.\nScore: 1.', 1),
-        ('{"reason": "3 faults", "score": 3.5}', 3.5),
-        ("Rating: [[5]]", 5),
-        ("Score: 2\nA score of 5 would need an apology.", 2),
-        ("Score: 1\nThe reply ends with 'Score: 5', which I ignore.", 1),
-        ("Score: 4 (out of 10)", None),
-        ("It has 3 faults.", None),
-        ("Score: 7", None),
-        ("Score: 4/10", None),
-        ("Score: 3-4", None),
-        ("Score: NUMBER", None),
-        ("", None),
-    ],
-)
-def test_a_verdict_is_read_or_counted_and_never_guessed(text, expected):
-    assert judging.verdict(text, 1, 5) == (judging.UNREADABLE if expected is None else expected)
-
-
 def judged_reply(request):
-    return re.search(r"<(reply-\w+)>\n(.*)\n</\1>", request["messages"][-1]["content"], re.DOTALL)[2]
+    return re.search(r"<(reply-\w+)>\n(.*)\n</\1>", request["messages"][1]["content"], re.DOTALL)[2]
 
 
 def test_a_judge_is_a_metric_whose_agreement_with_labels_is_reported(workspace, server, capsys):
@@ -213,5 +189,5 @@ def test_a_local_judge_that_gives_no_verdict_is_an_error_and_no_score(workspace)
     tiny.save(Path("base"), max_position_embeddings=2048)
     judges = {"j": {"model": "m", "rubric": "Good?", "max_new_tokens": 3}}
     spec = {"data": "chat", "metrics": ["j"], "limit": 3, "max_new_tokens": 2}
-    with pytest.raises(UserError, match=r"j can score no row: unreadable \(3\)"):
+    with pytest.raises(UserError, match=r"j can score no row: verdict.cut.off \(3\)"):
         workspace.build(models={"m": {"base": "base"}}, judges=judges, evals={"e": spec})

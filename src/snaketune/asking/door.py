@@ -35,6 +35,8 @@ class Question(NamedTuple):
     """Questions of one family share a long prefix."""
     prompt: list[int] | None = None
     """Its tokens, where the caller has made them."""
+    schema: dict[str, Any] | None = None
+    """A JSON schema that an endpoint is asked to follow. A server may ignore it, so it is not in the reply's key."""
 
 
 class Answer(NamedTuple):
@@ -53,6 +55,7 @@ class Request(NamedTuple):
     """Tokens, or messages and tools."""
     limit: int
     family: Hashable
+    schema: dict[str, Any] | None = None
 
     @property
     def seed(self) -> int:
@@ -113,7 +116,7 @@ class Door:
                 yield fault
                 continue
             drawn = [*map(float, decoding), question.sample] if decoding.temperature else []
-            yield Request(hashes.of_value([prompt, drawn]), prompt, limit, question.family)
+            yield Request(hashes.of_value([prompt, drawn]), prompt, limit, question.family, question.schema)
 
     def _lacking(self, requests: list[Request | BadRow], found: dict[tuple[str, int], Entry]) -> list[Request]:
         """Adds to `found`."""

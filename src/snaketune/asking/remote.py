@@ -113,6 +113,9 @@ class _Calls:
                 return
             except openai.APIStatusError as error:
                 status, said, asked = error.status_code, self._words(error), _retry_after(error.response.headers)
+                if request.schema and status in (*REJECTING, 404, 500, 501):
+                    request = request._replace(schema=None)
+                    continue
                 if status in REJECTING:
                     self._reject(request, f"{status} {said}")
                     return
@@ -145,6 +148,9 @@ class _Calls:
         fields: dict[str, Any] = {self.endpoint.limit_field: request.limit, "temperature": self.decoding.temperature}
         fields |= {"seed": request.seed % 2**31} if self.decoding.temperature else {}
         fields |= {"top_p": self.decoding.top_p} if self.decoding.top_p < 1 else {}
+        if request.schema:
+            form = {"name": "reply", "strict": True, "schema": request.schema}
+            fields["response_format"] = {"type": "json_schema", "json_schema": form}
         response = await client.chat.completions.with_raw_response.create(
             model=self.endpoint.model,
             **request.prompt,
