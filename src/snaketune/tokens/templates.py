@@ -74,7 +74,7 @@ def choose(tokenizer: Any, name: str | None, options: dict[str, Any], reasons: b
         options = options | {"enable_thinking": reasons}
     elif reasons and "thinking" not in options and _thinks_only_if_told(tokenizer, template):
         options = options | {"thinking": True}
-    template = _reading_text(tokenizer, template, notes)
+    template = reading_text(tokenizer, template, notes)
     for option, value in options.items():
         earlier = rf"\{{%- set {option} = {option} \| default\(.*?\) -%\}}"
         template = _default(option, value) + re.sub(earlier, "", template)
@@ -86,7 +86,7 @@ def _thinks_only_if_told(tokenizer: Any, template: str) -> bool:
     return off.endswith("</think>") and on.endswith("<think>")
 
 
-def _reading_text(tokenizer: Any, template: str, notes: list[str]) -> str:
+def reading_text(tokenizer: Any, template: str, notes: list[str]) -> str:
     """Some templates of models that also see pictures take a message's content only as a list of parts."""
     if ASKED in tried(renderer(tokenizer, template), [QUESTION, REPLY]):
         return template
