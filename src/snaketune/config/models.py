@@ -67,7 +67,7 @@ class Model(Playing):
     """Spellings, such as `<ANSWER>`, that each become one token. Their embeddings are trained, with `lora` too."""
     train_on: Literal["replies", "last", "all"] = "replies"
     """Which tokens get a loss: every reply, the last reply, or everything."""
-    max_too_long: Number = Field(default=0.5, ge=0, le=1)
+    max_too_long: Number = Field(default=0.05, ge=0, le=1)
     """The share of rows that may be left out for not fitting `train.max_length`."""
     share_prefixes: bool = True
     """Compute each shared prefix once. `false` gives padded batches and a plain shuffle."""
@@ -244,8 +244,9 @@ class Model(Playing):
     @property
     def tokenizing(self) -> dict[str, Any]:
         """The settings that decide its tokens, beside its start."""
-        found = self.changed("method", "data", "replay", "template", "template_options", "train_on", "max_too_long")
-        found |= self.changed("new_tokens")
+        found = self.changed("method", "data", "replay", "template", "template_options", "train_on", "new_tokens")
+        if "max_too_long" in self.model_fields_set and self.max_too_long != 0.5:  # which stored keys leave out
+            found["max_too_long"] = self.max_too_long
         limits = ("max_length", "max_prompt_length", "max_completion_length")
         lengths = {name: self.train[name] for name in limits if name in self.train}
         return found | ({"train": lengths} if lengths else {})

@@ -1,16 +1,22 @@
 """A model's rows as tokens, made on a CPU so that no card waits for them."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from snaketune.config import Config
+from snaketune.config.document import Document
 from snaketune.config.hub import hub_model
 from snaketune.kinds import datasets, fetch
-from snaketune.stages import hashes, inputs, pins
+from snaketune.stages import hashes, inputs, pins, stamps
+from snaketune.stages.files import RESULTS, read_json
 from snaketune.stages.graph import Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.stages.lineage import Lineage
 from snaketune.terminal import say
+
+WINDOWS_SINCE = 3
+"""The version from which a window of plain text is a row."""
 
 
 class Tokens(Kind):
@@ -35,6 +41,20 @@ class Tokens(Kind):
         model = Lineage.of(config, stage.name)
         folders = {folder: config.datasets[name].skip_bad_rows for name, folder in model.datasets.items()}
         return partial(_tokenize, model, folders, config.seed)
+
+    def notices(self, config: Config, document: Document) -> list[str]:
+        """Names the stored tokens in which all windows of a text are one row, and so share a step."""
+        found = []
+        for stage, model in {config.tokens_of(name): each for name, each in config.models.items() if each.data}.items():
+            if (stamp := stamps.read(RESULTS / stage)) and stamp["version"] < WINDOWS_SINCE:
+                with suppress(FileNotFoundError):  # such a stage is stale
+                    shapes = (read_json(RESULTS / "datasets" / name / "summary.json")["shapes"] for name in model.data)
+                    if read_json(RESULTS / stage / "summary.json")["train"]["cut"] and any("text" in s for s in shapes):
+                        found.append(
+                            f"{stage} counts a long text as one row, so an epoch has too few steps. "
+                            f"To train on a row for each window: snaketune run --force {stage}"
+                        )
+        return found
 
 
 KIND = Tokens()

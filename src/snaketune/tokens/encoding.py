@@ -44,6 +44,8 @@ class Encoded:
     fault: BadRow | None = None
     details: Row | None = None
     """What the method needs beside the tokens, such as a label."""
+    is_window: bool = False
+    """It is one of several that a plain text gave."""
 
 
 class _Turn(NamedTuple):

@@ -14,7 +14,7 @@ Placed = Iterable[tuple[str, Row]]
 
 
 def encode(method: str, encoder: Encoder, rows: Placed) -> Iterator[tuple[str, Encoded]]:
-    """One result for each row; for KTO, two for a pair."""
+    """Gives a result for each row; for KTO, two for a pair; for plain text, one for each window."""
     if method == "kto":
         rows = ((place, labelled) for place, row in rows for labelled in _unpaired(row))
     first, second = tee(rows)
@@ -29,7 +29,10 @@ def encode(method: str, encoder: Encoder, rows: Placed) -> Iterator[tuple[str, E
         if method == "kto":
             encoded = _whole(encoded)
             encoded.details = {"label": row["label"]}
-        yield place, encoded
+        if "text" in row and len(encoded.sequences) > 1:
+            yield from ((place, Encoded([window], is_window=True)) for window in encoded.sequences)
+        else:
+            yield place, encoded
 
 
 def pairs(encoder: Encoder, rows: Iterable[Row]) -> Iterator[Encoded]:

@@ -1,5 +1,6 @@
 """The tokens stage: a model's datasets as token arrays, beside the tokenizer and template that made them."""
 
+import heapq
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,12 @@ from snaketune.data.faults import Faults
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
 from snaketune.data.shapes import shape_of
-from snaketune.data.splits import sample
+from snaketune.data.splits import digest, sample
 from snaketune.errors import UserError
 from snaketune.stages.files import read_json, write_json
 from snaketune.terminal import Progress, count
 from snaketune.tokens import added, methods, templates
-from snaketune.tokens.encoding import TOO_LONG, Encoder
+from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder
 from snaketune.tokens.store import RowWriter, TokenRows
 
 TOKENS_AT_ONCE = 1 << 24
@@ -149,22 +150,26 @@ def _write_split(
     counts = {"cut": 0, "too_long": 0, "skipped": 0}
     datasets = {folder: skip for folder, skip in datasets.items() if split == "train" or folder.name in model.data}
     datasets = {folder: skip for folder, skip in datasets.items() if (folder / f"{split}.jsonl").exists()}
-    kept = dict.fromkeys((folder.name for folder in datasets), 0)
+    kept, windows = dict.fromkeys((folder.name for folder in datasets), 0), 0
     with RowWriter(out, split) as writer:
         for folder, may_skip in datasets.items():
             rows: Iterable[tuple[str, Row]] = _counted(placed_rows(folder, split), progress)
             if split != "train":  # a generated dataset's held-out rows keep the shape of its prompts
                 rows = (each for each in rows if shape_of(each[1]) in METHODS[model.method].shapes)
+            results = methods.encode(model.method, encoder, rows)
             if folder.name in model.replay:  # these come last, so the size of an epoch is known
-                wanted = _rows_per_epoch({data: max(1, number) for data, number in kept.items()}, model)
-                rows = sample(placed_rows(folder, split), wanted[folder.name], seed)
-            for place, encoded in methods.encode(model.method, encoder, rows):
+                wanted = _rows_per_epoch({data: max(1, number) for data, number in kept.items()}, model)[folder.name]
+                results = methods.encode(model.method, encoder, sample(placed_rows(folder, split), wanted, seed))
+                if "text" in read_json(folder / "summary.json")["shapes"]:
+                    results = _sample_of_windows(results, wanted, seed)
+            for place, encoded in results:
                 if encoded.fault is None:
                     writer.add(encoded.sequences)
                     if encoded.details is not None:
                         writer.add_details(place, encoded.details)
                     kept[folder.name] += 1
                     counts["cut"] += encoded.cut
+                    windows += encoded.is_window
                 elif may_skip or encoded.fault.cause == TOO_LONG:
                     faults.add(place, encoded.fault)
                     counts["too_long" if encoded.fault.cause == TOO_LONG else "skipped"] += 1
@@ -178,7 +183,7 @@ def _write_split(
             raise UserError(
                 f"models.{name}: {counts['too_long']:,} of {total:,} rows do not fit {encoder.max_length:,} tokens, "
                 f"even without their older turns (first: {faults.first[0].partition(': ')[0]}). "
-                f"Raise `train.{key}`, or `max_too_long` to train on the rest."
+                f"Raise `train.{key}`, or `max_too_long` ({model.max_too_long:g} of the rows) to train on the rest."
             )
         if split == "train" and not all(kept.values()):
             raise faults.stop(f"No row of '{min(kept, key=kept.__getitem__)}' is left to train on.")
@@ -188,12 +193,28 @@ def _write_split(
     lengths = stored.lengths if len(stored) else np.zeros(1)
     percentiles = {str(p): int(np.percentile(lengths, p, method="higher")) for p in (50, 90, 99, 100)}
     return counts | {
+        **({"windows": windows} if windows else {}),
         "rows": len(stored),
         "rows_per_epoch": seen,
         "tokens": len(stored.ids),
         "trained_tokens": int(np.count_nonzero(stored.trained)),
         "length_percentiles": percentiles,
     }
+
+
+def _sample_of_windows(results: Iterable[tuple[str, Encoded]], limit: int, seed: int) -> Iterator[tuple[str, Encoded]]:
+    """Draws so many windows, since a few long texts may have far more. A row with a fault passes, to be counted."""
+    faulty = []
+
+    def sound() -> Iterator[tuple[str, Encoded]]:
+        for result in results:
+            if result[1].fault:
+                faulty.append(result)
+            else:
+                yield result
+
+    yield from heapq.nsmallest(limit, sound(), key=lambda each: digest([seed, each[1].sequences[0].ids]))
+    yield from faulty
 
 
 def _counted(rows: Iterable[tuple[str, Row]], progress: Progress) -> Iterator[tuple[str, Row]]:
@@ -226,6 +247,10 @@ def describe(summary: dict[str, Any]) -> list[str]:
     if len(train["rows_per_epoch"]) > 1:
         lines.append("an epoch holds " + ", ".join(f"{n:,} rows of {d}" for d, n in train["rows_per_epoch"].items()))
     for split in (split for split in ("train", "validation", "test") if split in summary):
+        if windows := summary[split].get("windows"):
+            lines.append(
+                f"{count(windows, f'{split} row')} are windows of texts longer than {summary['max_length']:,} tokens"
+            )
         if cut := summary[split]["cut"]:
             lines.append(f"{count(cut, f'{split} row')} cut to fit {summary['max_length']:,} tokens; no reply is cut")
         for key, words in (("too_long", f"too long for {summary['max_length']:,} tokens"), ("skipped", "bad")):
