@@ -1,12 +1,12 @@
 """Plays episodes: the model replies to some while their environments answer others."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Self
 
-from snaketune.asking.door import GREEDY, NO_REPLY, UNASKED, Answer, Decoding, Door, Question, Talk, unasked
+from snaketune.asking.door import GREEDY, UNASKED, Answer, Decoding, Door, Question, Talk, unasked
+from snaketune.asking.rollout import Rollout
 from snaketune.config.playing import Playing
 from snaketune.data import leaks, splits
 from snaketune.data.records import Row
@@ -15,65 +15,39 @@ from snaketune.data.template_kwargs import beside_messages
 from snaketune.errors import BadRow, UserError
 from snaketune.tasks.metric import (
     FINISHED,
+    KILLED,
     MAX_TURNS,
     STEP_RAISED,
     STEP_TIMED_OUT,
     Played,
-    Prediction,
     without_reasoning,
 )
-from snaketune.tasks.playing.session import TOOL_ERRORS, Outcome
-from snaketune.tasks.playing.workers import Worker, Workers, wait_for_any
-from snaketune.tasks.scorer import START_SECONDS, TIMED_OUT
-from snaketune.terminal import Progress, count, say
+from snaketune.tasks.playing.failures import Failures
+from snaketune.tasks.playing.session import MALFORMED_CALLS, Outcome
+from snaketune.tasks.playing.workers import STALLED, TRIES, CannotStart, Worker, Workers, wait_for_any
+from snaketune.tasks.scorer import TIMED_OUT
+from snaketune.terminal import Progress, count
 from snaketune.tokens.encoding import TOO_LONG
 
 PATIENCE = 0.25
-"""Seconds that a step is waited for. Quicker ones rejoin in a fixed order, so that a run repeats bit for bit."""
+"""Seconds that a step is waited for, where it need not be waited out. Quicker ones rejoin in a fixed order."""
 WAVE = 0.25
 """The share of episodes that must be ready before their prompts are read, since a pass for one wastes the device."""
 BUSY_SECONDS = 600
-LATEST, FEWEST_FAILURES, NAMED = 256, 3, 3
-"""Failures are counted among the latest episodes, so that a server which dies late in a run is soon noticed."""
 
 Advance = Callable[[], None]
 
 
-@dataclass
-class Rollout:
-    place: str
-    row: Row
-    sample: int = 0
-    played: Played | None = None
-    """None for a row that has no turns, and gets one reply."""
-    turns: list[tuple[list[int], Answer]] = field(default_factory=list)
-    """Each reply, after the tokens that it was drawn from."""
-    unasked: Answer | None = None
-
-    @property
-    def answer(self) -> Answer:
-        """The last reply, with the tokens and the first fault of them all."""
-        answers = [answer for _, answer in self.turns]
-        if not answers:
-            return self.unasked or Answer(NO_REPLY, [], 0)
-        reply = answers[-1].reply._replace(stopped=all(each.reply.stopped for each in answers))
-        fault, detail = next(((each.fault, each.detail) for each in answers if each.fault), ("", ""))
-        return Answer(reply, [token for each in answers for token in each.ids], answers[0].prompt_tokens, fault, detail)
-
-    def fill(self, prediction: Prediction) -> Prediction:
-        prediction.take(self.answer.ids, self.answer.reply)
-        prediction.played = self.played
-        return prediction
-
-
 class Player:
-    """Its processes last from one set of episodes to the next."""
+    """Plays sets of episodes. Unless it is for `training`, no episode's result depends on the others or on the load.
 
-    def __init__(self, at: str, spec: Playing, quiet: bool = False) -> None:
-        self.at, self.spec, self.quiet = at, spec, quiet
-        self.workers = Workers(spec.step_timeout)
-        self.latest: deque[bool] = deque(maxlen=LATEST)
-        self.named = {STEP_RAISED: 0, STEP_TIMED_OUT: 0, TOOL_ERRORS: 0}
+    Training gives up some of that for speed: it uses an environment's instance again, as TRL does, and goes on without
+    a slow step.
+    """
+
+    def __init__(self, at: str, spec: Playing, quiet: bool = False, training: bool = False) -> None:
+        self.at, self.spec, self.training = at, spec, training
+        self.workers, self.failures = Workers(spec.step_timeout), Failures(at, spec, quiet, training)
 
     def __enter__(self) -> Self:
         return self
@@ -93,22 +67,8 @@ class Player:
         if names := {each.row["environment"]["name"] for each in rollouts if has_turns(each.row)}:
             self.workers.start(names)
         _Round(self, talk, rollouts, limit, seed, advance).run()
-        if rollouts and all(each.played and each.played.failed for each in rollouts):
-            self.require_few_failures(rollouts[-1], 0, fewest=1)
-
-    def name(self, kind: str, place: str, words: str) -> None:
-        self.named[kind] += 1
-        if self.named[kind] <= NAMED and not self.quiet:
-            say(f"warning: {place}: {words}{'; further ones are only counted' * (self.named[kind] == NAMED)}")
-
-    def require_few_failures(self, last: Rollout, under_way: int, fewest: int = FEWEST_FAILURES) -> None:
-        failed, total, allowed = sum(self.latest), len(self.latest) + under_way, self.spec.max_failed_episodes
-        if last.played and failed > allowed * total and (failed >= fewest or not allowed):
-            fix = "raise `step_timeout`" if last.played.ended == STEP_TIMED_OUT else "raise `max_failed_episodes`"
-            raise UserError(
-                f"{self.at}: the environment failed in {failed:,} of {count(total, 'episode')}, last in {last.place}: "
-                f"{last.played.noted[-1][1]}. Mend it, or {fix}."
-            )
+        if rollouts and (last := rollouts[-1].played) and all(each.played and each.played.failed for each in rollouts):
+            self.failures.require_few(rollouts[-1].place, last, 0, fewest=1)
 
 
 class _Round:
@@ -129,13 +89,13 @@ class _Round:
         self.prompts: dict[int, list[int]] = {}
         self.questions: dict[int, Question] = {}
         self.room, self.last_begun = player.spec.episodes_at_once, time.monotonic()
+        self.again: list[int] = []
+        """Episodes that the machine may have spoilt. Each is played anew with no other under way."""
+        self.alone, self.tries, self.failed_starts = -1, Counter[int](), 0
 
     def run(self) -> None:
-        while self.waiting or self.live:
-            free = self.room - len(self.live)
-            if free >= min(len(self.waiting), WAVE * self.room):
-                for _ in range(min(free, len(self.waiting))):
-                    self._begin(self.waiting.popleft())
+        while self.waiting or self.live or self.again:
+            self._admit()
             due = [n for n in sorted(self.stepping) if n not in self.late or self.stepping[n].answers_by(0)]
             if len(due) >= WAVE * (len(due) + self.talk.busy):
                 self._collect(due)
@@ -147,51 +107,78 @@ class _Round:
             elif self.stepping and not due:
                 wait_for_any(self.stepping.values())
 
-    def _begin(self, number: int) -> None:
-        rollout = self.rollouts[number]
-        self.live[number] = worker = self.player.workers.take() if has_turns(rollout.row) else None
+    def _admit(self) -> None:
+        if self.player.failures.stalls_are_real:
+            self.waiting.extendleft(self.again.pop() for _ in range(len(self.again)))
+        if not self.live and self.again:
+            self.alone = self.again.pop(0)
+            self._begin(self.alone)
+        elif not self.again and self.alone not in self.live:
+            free = self.room - len(self.live)
+            for _ in range(min(free, len(self.waiting)) if free >= min(len(self.waiting), WAVE * self.room) else 0):
+                if not self._begin(self.waiting.popleft()):
+                    return
+
+    def _begin(self, number: int) -> bool:
+        """Start an episode, or put it back and return False if it can have no process now."""
+        rollout, player = self.rollouts[number], self.player
+        try:
+            self.live[number] = worker = player.workers.take() if has_turns(rollout.row) else None
+        except CannotStart as cause:
+            self.failed_starts += not self.live
+            if self.failed_starts >= TRIES:
+                raise UserError(
+                    f"{player.at}: no process could be started for an episode, in {TRIES} tries: {cause}. "
+                    "Free some memory or processes, and run again."
+                ) from None
+            self._wait_for_room([number])
+            return False
+        self.failed_starts = 0
         if worker:
             seed = splits.digest([self.seed, leaks.prompt_digest(rollout.row), rollout.sample])
-            self._request(number, "begin", rollout.row, seed)
+            self._request(number, "begin", rollout.row, seed, not player.training)
         else:
             self._ask(number, rollout.row)
+        return True
 
     def _request(self, number: int, *request: object) -> None:
         worker = self.live[number]
         assert worker
-        worker.ask(self.player.spec.step_timeout + START_SECONDS * worker.is_new, *request)
+        self.player.workers.ask(worker, *request)
         self.stepping[number] = worker
 
     def _collect(self, due: list[int]) -> None:
-        refused = []
+        player, refused = self.player, {}
         for number in due:
             worker = self.stepping[number]
-            if not worker.answers_by(worker.deadline if worker.is_new else worker.asked_at + PATIENCE):
+            # Batches that formed by the clock would round differently, and so could change a reply.
+            waits_out = worker.is_new if player.training else self.talk.is_batched
+            if not worker.answers_by(None if waits_out else worker.asked_at + PATIENCE):
                 self.late.add(number)
                 continue
             del self.stepping[number]
             self.late.discard(number)
-            kind, found = worker.answer()
+            kind, found = player.workers.answer(worker)
             if kind == "done":
                 self._answered(number, found)
             elif kind == "busy":
-                refused.append((number, found))
+                refused[number] = found
+                player.workers.idle.append(worker)
+                del self.live[number]
             else:
-                self._failed(number, kind == TIMED_OUT, found)
+                self._failed(number, kind, found)
+        if refused and not self.live and time.monotonic() - self.last_begun > BUSY_SECONDS:
+            raise UserError(f"{player.at}: {min(refused.values())} after {BUSY_SECONDS} s. Close its other sessions.")
         if refused:
-            self._wait_for_room(refused)
+            self._wait_for_room(list(refused))
 
-    def _wait_for_room(self, refused: list[tuple[int, str]]) -> None:
-        player = self.player
-        for number, _ in reversed(refused):
-            player.workers.idle += filter(None, [self.live.pop(number)])
-            self.waiting.appendleft(number)
+    def _wait_for_room(self, refused: list[int]) -> None:
+        self.again[:0] = [number for number in refused if self.tries[number]]
+        self.waiting.extendleft(number for number in reversed(refused) if not self.tries[number])
         if self.live:
             self.room = len(self.live)
-        elif time.monotonic() - self.last_begun > BUSY_SECONDS:
-            raise UserError(f"{player.at}: {refused[0][1]} after {BUSY_SECONDS} s. Close its other sessions.")
         else:
-            time.sleep(PATIENCE)
+            time.sleep(PATIENCE * 4**self.failed_starts)
 
     def _answered(self, number: int, outcome: Outcome) -> None:
         rollout, self.last_begun = self.rollouts[number], time.monotonic()
@@ -199,14 +186,16 @@ class _Round:
             played = rollout.played = Played([], len(outcome.answer or ()), {})
         played.messages += outcome.answer or []
         played.noted += outcome.noted
-        for words in (words for kind, words in outcome.noted if kind == TOOL_ERRORS):
-            self.player.name(TOOL_ERRORS, rollout.place, f"the tool {words}. The model is told so")
+        for kind, words in outcome.noted:
+            if kind != MALFORMED_CALLS:
+                self.player.failures.name(kind, rollout.place, words)
         if outcome.episode is None:
             self._ask(number, {"prompt": list(played.messages)} | beside_messages(rollout.row))
             return
         played.episode, played.ended = outcome.episode, played.ended or (MAX_TURNS if outcome.answer else FINISHED)
         played.score = outcome.score
-        self.player.latest.append(False)
+        self.player.failures.ended.append(False)
+        self.player.failures.recovered += number == self.alone
         self._end(number)
 
     def _ask(self, number: int, row: Row) -> None:
@@ -218,7 +207,7 @@ class _Round:
                 raise UserError(f"{rollout.place}: after {count(len(rollout.turns), 'turn')}: {fault}.") from None
             self._replied(number, unasked(fault))
             return
-        self.prompts[number] = tokens or []
+        self.prompts[number] = tokens if tokens and self.player.training else []
         self.questions[number] = Question(row, self.limit, rollout.sample, rollout.place, tokens)
 
     def _replied(self, number: int, answer: Answer) -> None:
@@ -241,23 +230,45 @@ class _Round:
             said = without_reasoning(answer.reply.text if answer.reply.tool_calls else answer.reply.content)
             self._request(number, request, said, message, marked and "tool_calls" not in message)
 
-    def _failed(self, number: int, timed_out: bool, fault: str) -> None:
-        rollout, player, worker = self.rollouts[number], self.player, self.live[number]
+    def _failed(self, number: int, kind: str, fault: str) -> None:
+        rollout, player = self.rollouts[number], self.player
+        ended = {TIMED_OUT: STEP_TIMED_OUT, STALLED: STEP_TIMED_OUT, KILLED: KILLED}.get(kind, STEP_RAISED)
+        if ended == STEP_TIMED_OUT:
+            fault = f"took longer than the `step_timeout` of {player.spec.step_timeout:g} s"
+        elif ended == KILLED:
+            fault = "its process was killed, often for lack of memory"
+        when = f"at turn {len(rollout.turns)}" if rollout.turns else "as the episode began"
+        words = f"{rollout.row['environment']['name']}, {when}: {fault}"
+        self.live[number] = None
+        self.tries[number] += 1
+        player.failures.stalled_alone += kind == STALLED and number == self.alone
+        if self.tries[number] < {KILLED: TRIES, STALLED: 1 if player.failures.stalls_are_real else 2}.get(kind, 0):
+            player.failures.name("again", rollout.place, f"{words}. It is played again, alone")
+            self._put_back(number)
+            return
         opening = before_last_reply(rollout.row)
         played = rollout.played = rollout.played or Played(list(opening), len(opening), {})
-        played.ended = STEP_TIMED_OUT if timed_out else STEP_RAISED
-        fault = f"took longer than the `step_timeout` of {player.spec.step_timeout:g} s" if timed_out else fault
-        when = f"at turn {len(rollout.turns)}" if rollout.turns else "as the episode began"
-        played.noted.append((played.ended, f"{rollout.row['environment']['name']}, {when}: {fault}"))
-        assert worker
-        player.workers.discard(worker)
-        self.live[number] = None
+        played.ended = ended
+        played.noted.append((ended, words))
         self._end(number)
-        player.latest.append(True)
-        player.name(played.ended, rollout.place, played.noted[-1][1])
-        player.require_few_failures(rollout, len(self.live))
+        player.failures.ended.append(True)
+        player.failures.name(ended, rollout.place, words)
+        to_come = len(self.live) + len(self.again) + (0 if player.training else len(self.waiting))
+        player.failures.require_few(rollout.place, played, to_come)
+
+    def _put_back(self, number: int) -> None:
+        """Forget an episode's turns. Its replies come again from the cache, or from the same seeds."""
+        rollout = self.rollouts[number]
+        rollout.played, rollout.turns, rollout.unasked = None, [], None
+        del self.live[number]
+        self.talk.forget(number)
+        self.again.append(number)
 
     def _end(self, number: int) -> None:
-        self.player.workers.idle += filter(None, [self.live.pop(number)])
+        if worker := self.live.pop(number):
+            if self.player.training:
+                self.player.workers.idle.append(worker)
+            else:
+                self.player.workers.discard(worker, whole_tree=False)
         self.talk.forget(number)
         self.advance()

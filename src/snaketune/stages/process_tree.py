@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 from contextlib import suppress
 from typing import NoReturn
@@ -26,14 +27,12 @@ def kill_descendants(pid: int) -> None:
             process.kill()
 
 
-def kill(pid: int) -> None:
-    """Kill a child that leads a process group, with that group and its descendants. It must not be reaped yet."""
-    with suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGSTOP)
-    kill_descendants(pid)
-    for send in (os.killpg, os.kill):
-        with suppress(ProcessLookupError, PermissionError):
-            send(pid, signal.SIGKILL)
+def end(process: subprocess.Popen[bytes]) -> None:
+    """Kill a child and everything below it, and wait for it."""
+    if process.poll() is None:
+        kill_descendants(process.pid)
+        process.kill()
+    process.wait()
 
 
 def fork_under_keeper(owner: int) -> None:

@@ -56,7 +56,7 @@ class Trainer(Stepwise, GRPOTrainer):
 
     def prepare(self, as_it_started: Callable[[], Any]) -> None:
         self.rewards = Rewards(self.trainee.lineage, self.held)
-        self.player = self.held.enter_context(Player(f"models.{self.trainee.name}", self.spec))
+        self.player = self.held.enter_context(Player(f"models.{self.trainee.name}", self.spec, training=True))
         if self.kl_weight and self.trainee.adapts:
             self.first_adapter = self._first_adapter(as_it_started)
         elif self.kl_weight:

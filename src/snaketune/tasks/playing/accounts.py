@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from snaketune.data.messages import Message
-from snaketune.tasks.metric import FAILED, Played
+from snaketune.tasks.metric import FAILED, KILLED, Played
 from snaketune.terminal import count
 
 Tally = dict[str, dict[str, int]]
@@ -18,7 +18,7 @@ def tally(episodes: Iterable[Played], earlier: Tally | None = None) -> Tally:
     for played in episodes:
         found["ended"][played.ended] += 1
         found["turns"][str(played.turns)] += 1
-        found["noted"].update(kind for kind, _ in played.noted if kind not in FAILED)
+        found["noted"].update(kind for kind, _ in played.noted if kind != played.ended)
     return {key: dict(sorted(part.items())) for key, part in found.items()} if found["ended"] else {}
 
 
@@ -36,7 +36,7 @@ def listed(counts: dict[str, int]) -> str:
 
 
 def describe(found: Tally) -> str:
-    warning, noted = "warning: " * any(kind in found["ended"] for kind in FAILED), listed(found["noted"])
+    warning, noted = "warning: " * any(kind in found["ended"] for kind in (*FAILED, KILLED)), listed(found["noted"])
     size = f"{count(sum(found['ended'].values()), 'episode')} of {mean_turns(found):.1f} turns on average"
     return f"{warning}{size}: {listed(found['ended'])}{noted and f'; {noted}'}"
 

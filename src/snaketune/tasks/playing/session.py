@@ -104,7 +104,8 @@ class Session:
         try:
             return calls.run(function, call["function"]["arguments"], self.episode)
         except Exception as error:  # as in TRL, a tool refuses by raising
-            self.noted.append((TOOL_ERRORS, f"{function.__name__} {raised(error, function.__module__)}"))
+            words = f"the tool {function.__name__} {raised(error, function.__module__)}. The model is told so"
+            self.noted.append((TOOL_ERRORS, words))
             return f"Error: {first_line(error)}"
 
 
