@@ -3,7 +3,6 @@
 import ctypes
 import os
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from typing import NoReturn
@@ -27,12 +26,13 @@ def kill_descendants(pid: int) -> None:
             process.kill()
 
 
-def end(process: subprocess.Popen[bytes]) -> None:
-    """Kill a child and everything below it, and wait for it."""
-    if process.poll() is None:
-        kill_descendants(process.pid)
-        process.kill()
-    process.wait()
+def kill(pid: int, whole_tree: bool = True) -> None:
+    """Kill a process that is not reaped yet, the group that it leads, and with `whole_tree` everything below it."""
+    if whole_tree:
+        kill_descendants(pid)
+    for send in (os.killpg, os.kill):
+        with suppress(ProcessLookupError, PermissionError):
+            send(pid, signal.SIGKILL)
 
 
 def fork_under_keeper(owner: int) -> None:

@@ -116,11 +116,7 @@ class Workers:
         self.alive.discard(worker)
         status = -signal.SIGKILL.value
         if worker.parent is self.process and worker.parent.poll() is None:
-            if whole_tree:
-                process_tree.kill_descendants(worker.pid)
-            for kill in (os.killpg, os.kill):
-                with suppress(ProcessLookupError, PermissionError):
-                    kill(worker.pid, signal.SIGKILL)
+            process_tree.kill(worker.pid, whole_tree)
             with suppress(EOFError, ConnectionError):  # `take` starts the parent again
                 self.pipe.send(worker.pid)
                 status = self.pipe.recv()
@@ -163,7 +159,9 @@ class Workers:
 
     def _end_parent(self) -> None:
         if self.process:
-            process_tree.end(self.process)
+            if self.process.poll() is None:
+                process_tree.kill(self.process.pid)
+            self.process.wait()
             self.pipe.close()
             self.process = None
 
