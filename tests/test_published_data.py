@@ -58,9 +58,10 @@ def test_a_context_follows_the_question(given, columns):
 
 def test_long_text_that_reaches_no_message_is_named_with_the_line_to_write():
     record = {"q": "hi", "a": "yes", "context": LONG, "CoT": LONG, "kind": "closed qa", "again": "hi"}
-    first, second = of_rows([record], columns={"prompt": "q", "completion": "a"})[2]["notes"]
+    first, second, others = of_rows([record], columns={"prompt": "q", "completion": "a"})[2]["notes"]
     assert first.endswith('{context: "context"}')
     assert second.endswith('{reasoning: "CoT"}')
+    assert others == "other columns, kept but not trained on: kind, again"
 
 
 @pytest.mark.parametrize("thought", ["So.", "<think>\nSo.\n</think>"])
@@ -162,7 +163,9 @@ def test_where_keeps_rows_with_those_values_and_counts_the_rest(where, kept):
     write_table("a.csv", [("prompt", "Reward", "language", "completion"), *((*run, "yes") for run in RUNS)])
     rows, _, summary = build("a.csv", where=where)
     assert "".join(prompt for prompt, _ in pairs(rows)) == kept
-    assert prepare.describe(summary) == [f"6 rows read: {len(kept)} train, 0 test, {6 - len(kept)} left out by `where`"]
+    assert (
+        prepare.describe(summary)[0] == f"6 rows read: {len(kept)} train, 0 test, {6 - len(kept)} left out by `where`"
+    )
 
 
 def test_where_matches_a_word_however_it_was_typed():

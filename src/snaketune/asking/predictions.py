@@ -10,8 +10,10 @@ from snaketune.config.datasets import Dataset
 from snaketune.data import sources
 from snaketune.data.additions import Additions
 from snaketune.data.columns import UNKNOWN_SHAPE
+from snaketune.data.leftovers import listening
 from snaketune.data.prompts import Prompts
 from snaketune.data.records import Record, Row, fold
+from snaketune.data.unread import UnreadKeys
 from snaketune.errors import BadRow, LeftOut, UserError
 from snaketune.terminal import Progress, say
 
@@ -42,14 +44,17 @@ def survey(source: Source, added: list[str]) -> Survey:
     """A first pass, so that a row which could not be written back stops the run before any reply is made."""
     rows, columns, additions, features = 0, dict[str, None](), Additions("predict", source.dataset), set[str]()
     read: dict[str, str] = {}
+    unread = UnreadKeys()
     for place, row, fault in source.records(say):
         if fault and not isinstance(fault, LeftOut):
             raise UserError(f"{place}: {fault}. Mend it: a row that cannot be read cannot be written back.")
         rows += 1
         columns |= dict.fromkeys(row)
         try:
-            read |= {column: part for part, column in source.prompts.parts(tuple(row)).items()}
-            asked = additions.to(source.prompts.of(row), place)
+            read |= {column: part for part, column in source.prompts.parts(tuple(source.prompts.opened(row))).items()}
+            with listening(source.dataset.ignore) as paths:
+                asked = additions.to(source.prompts.of(row), place)
+            unread.add(paths, place)
             features |= {"tools"} if asked.get("tools") or any(m["role"] == "tool" for m in asked["prompt"]) else set()
         except BadRow as bad:
             if bad.cause == UNKNOWN_SHAPE and rows == 1:
@@ -58,6 +63,8 @@ def survey(source: Source, added: list[str]) -> Survey:
         raise UserError(f"{', '.join(source.dataset.source.train)}: has no rows. Check the file.")
     if taken := next((column for column in columns if fold(column) in map(fold, added)), None):
         raise UserError(f"the rows have a column '{taken}' already. Name another for the reply, with --column.")
+    if named := unread.describe():
+        say(f"warning: these keys are not read, in so many rows: {named}")
     return Survey(rows, list(columns), sorted(features), read)
 
 
@@ -73,7 +80,8 @@ def answered(source: Source, door: Door, limit: int, decoding: Decoding) -> Iter
             try:
                 if unfit:
                     raise unfit
-                questions.append(Question(additions.to(source.prompts.of(row), place), limit))
+                with listening(source.dataset.ignore):
+                    questions.append(Question(additions.to(source.prompts.of(row), place), limit))
             except BadRow as fault:
                 faults[number] = Answer(NO_REPLY, [], 0, "skipped", str(fault))
         answers = iter(door.ask(questions, decoding))

@@ -104,6 +104,7 @@ def _dataset(model: Lineage | None, trained_on: dict[str, Dataset], options: arg
     if options.tools is None and not tools and given and all(each.tools == given[0].tools for each in given):
         tools = given[0].tools
     reading = {name: getattr(options, name) for name in READING} | {"source": options.file}
+    reading["ignore"] = [name for each in trained_on.values() for name in each.ignore]
     try:
         return Dataset.model_validate(reading | {"system": system or None, "tools": tools or None})
     except ValidationError as error:

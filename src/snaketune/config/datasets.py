@@ -76,8 +76,8 @@ class Episodes(Section):
 class Dataset(Section):
     source: Source = Source.model_construct(train=[])
     """A file, glob, folder or `hf://datasets/OWNER/NAME[@REV][/FILE]`; a list of them; or `{train: ..., test: ...}`."""
-    format: Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx"] | None = None
-    """For files whose ending does not say."""
+    format: Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text"] | None = None
+    """For files whose ending does not say. With `text`, each file is one row of plain text."""
     encoding: str = "utf-8"
     """Of text files, such as `cp1252` or `utf-16`."""
     sheet: str | None = None
@@ -86,6 +86,8 @@ class Dataset(Section):
     """The configuration to read from a Hub dataset that has several."""
     columns: dict[str, str] = {}
     """Which of your columns holds each part of a row, as in `{prompt: Question, completion: Answer}`."""
+    ignore: Names = []
+    """Columns and keys that are not read and do not matter, so that they are neither named nor refused."""
     where: dict[str, list[Any]] = {}
     """`{column: value}`, or a list of values. Keeps the source's rows that have them, and counts the rest."""
     system: str | None = Field(default=None, min_length=1)

@@ -25,6 +25,9 @@ NAMES = {
 # Tried in this order, and only where the names above make no shape: beside `prompt`, an `answer` is for a reward.
 OTHER_PROMPTS = ("question", "problem", "inputs", "user", "human", "input_text")
 OTHER_REPLIES = ("solution", "answer", "answers", "reply", "target", "targets", "assistant", "output_text")
+INSTRUCTIONS = "instructions"
+"""The system prompt of OpenAI's Responses. Where the user names the columns, it may as well be a recipe's."""
+POSITIVES = {"positive", "positives", "pos", "positive_passages", "positive_ctxs", "positive_messages"}
 
 
 class Layout:
@@ -81,6 +84,8 @@ class Layout:
             parts = take("text")
         elif len(pair) == 2:
             parts = pair | (context("question") or talk)
+        elif talk and "rejected" in given:
+            parts = talk | take("rejected")
         elif talk:
             parts = talk | label | (take("completion") if "completion" in given else {})
         elif ((reply := take("completion")) or "tool_calls" in given) and context():
@@ -93,10 +98,12 @@ class Layout:
             asked = context(others=OTHER_PROMPTS)
             answered = reply or ({} if "tool_calls" in given else first("completion", OTHER_REPLIES))
             if not asked or not (answered or "tool_calls" in given):
-                raise BadRow(UNKNOWN_SHAPE, detail=_suggestion(names))
+                raise BadRow(UNKNOWN_SHAPE, detail=suggestion(names))
             parts = asked | answered | label
         if "text" not in parts:
             parts |= take("system", "tools") | (take("context") if "prompt" in parts else {})
+            if "system" not in parts and given.keys().isdisjoint({"prompt", "completion"}):
+                parts |= first("system", (INSTRUCTIONS,))
         if parts.keys() & {"messages", "completion"} or "tool_calls" in given:
             parts |= take("reasoning", "tool_calls") if parts.keys().isdisjoint({"text", "chosen"}) else {}
         if unused := [part for part in given if part not in parts]:
@@ -104,13 +111,20 @@ class Layout:
         return parts
 
 
-def _suggestion(names: tuple[str, ...]) -> str:
+def suggestion(names: tuple[str, ...]) -> str:
+    """Say which `columns:` line to write, or that no method here trains on such columns."""
+    folded = set(map(fold, names))
+    if folded & POSITIVES and folded & {"anchor", "query", "question"} or folded >= {"sentence1", "sentence2", "score"}:
+        return f"found {', '.join(names)}. Such rows are for an embedding model; embedding models are not trained here"
+
     def pick(words: tuple[str, ...], among: list[str]) -> str:
         return next((name for word in words for name in among if word in fold(name)), among[0] if among else "COLUMN")
 
     texts = [name for name in names if not fold(name).endswith("id")]
     prompt = pick(("question", "prompt", "input", "text"), texts)
-    reply = pick(("answer", "reply", "target", "label"), [name for name in texts if name != prompt])
+    reply = pick(
+        ("answer", "reply", "target", "label", "category", "class"), [name for name in texts if name != prompt]
+    )
     return (
         f"found {', '.join(names) or 'none'}. Say which is which, as in  "
         f"columns: {{prompt: {json.dumps(prompt)}, completion: {json.dumps(reply)}}}  "

@@ -13,10 +13,10 @@ from snaketune.data.additions import Additions
 from snaketune.data.builders import Builder
 from snaketune.data.columns import UNKNOWN_SHAPE, Layout
 from snaketune.data.faults import Faults
+from snaketune.data.findings import Findings
 from snaketune.data.records import MAX_ROW_CHARACTERS, Record, Row, cell, each, too_large
 from snaketune.data.selection import Selection
 from snaketune.data.shapes import messages_of, reshape, shape_of, uses_tools
-from snaketune.data.spare_columns import SpareColumns
 from snaketune.errors import BadRow, LeftOut, UserError
 from snaketune.stages.files import write_json
 from snaketune.terminal import count
@@ -50,8 +50,10 @@ def prepare(
     features: dict[str, set[str]] = {side: set() for side in sides}
     seen: dict[str, set[int]] = {side: set() for side in sides}
     group_by = dataset.split.group_by or (builder and builder.group_by)
-    selection, additions, spare = Selection(name, dataset.where), Additions(name, dataset), SpareColumns()
     with ExitStack() as stack:
+        findings = stack.enter_context(Findings(dataset, are_built=bool(builder or given)))
+        selection, additions = Selection(name, dataset.where), Additions(name, dataset)
+        findings.note_keys(f"datasets.{name}.tools")
         outputs = {
             side: [stack.enter_context((out / f"{side}.{kind}").open("wb")) for kind in ("jsonl", "places")]
             for side in sides
@@ -67,6 +69,7 @@ def prepare(
                 try:
                     if fault:
                         raise fault
+                    findings.require_usable(row)
                     # A row's side comes from the row as it was given, so that editing `system` moves none.
                     as_given, row = row, row if builder and builder.takes_shaped_rows else additions.to(row, place)
                     line, content = _line(row), splits.content_digest(row)
@@ -78,6 +81,8 @@ def prepare(
                     if not shapes and faults.causes[UNKNOWN_SHAPE] >= GIVE_UP_AFTER:
                         break
                     continue
+                finally:
+                    findings.note_keys(place)
                 side = splits.side_of(identity, seed, *shares) if given_side == "train" else given_side
                 if dataset.deduplicate:
                     if content in seen[side]:
@@ -87,8 +92,7 @@ def prepare(
                 tally[side] += 1
                 shapes[shape_of(row)] += 1
                 features[side] |= features_of(row, line)
-                if not builder and not given:
-                    spare.add(row)
+                findings.add(row, place)
                 outputs[side][0].write(line)
                 outputs[side][1].write(f"{place}\n".encode())
                 if side == "train":
@@ -105,7 +109,7 @@ def prepare(
         cause = "the builder left out every row of" if tally["read"] else "there are no rows in"
         raise UserError(f"datasets.{name}: {cause} {', '.join(dataset.source.train)}{by_cause}. Check the source.")
     notes += [f"left out by the builder{by_cause}"] if unused else []
-    notes[:0] = additions.notes() + spare.notes()
+    notes[:0] = additions.notes() + findings.notes()
     tally["read"] += selection.left_out
     if validates and not tally["validation"]:
         raise UserError(f"datasets.{name}: no row is a validation row. Raise `split.validation`, or remove it.")

@@ -4,9 +4,11 @@ from contextlib import suppress
 from functools import lru_cache
 
 from snaketune.data.columns import NAMES, OTHER_PROMPTS, UNKNOWN_SHAPE, Layout
+from snaketune.data.exports import with_usual_columns
 from snaketune.data.messages import conversation
 from snaketune.data.records import Row, fold
 from snaketune.data.shapes import reshape
+from snaketune.data.template_kwargs import COLUMN, template_kwargs
 from snaketune.errors import BadRow, nearest
 
 ASKING = ("prompt", "input", "context", "history", "system", "tools")
@@ -35,7 +37,13 @@ class Prompts:
         except BadRow:
             return False
 
+    def opened(self, row: Row) -> Row:
+        """Return a row that is a request to a provider under the usual names of columns."""
+        named = [self.named or "", *(column for each in self.trained_with for column in each.values())]
+        return with_usual_columns(row, named)
+
     def of(self, row: Row) -> Row:
+        row = self.opened(row)
         parts = self.parts(tuple(row))
         values = {part: row[column] for part, column in parts.items() if part in ASKING}
         if "prompt" not in values:
@@ -44,6 +52,7 @@ class Prompts:
                 messages.pop()
             values["prompt"] = messages or ""
         shaped = reshape(values, _WITH_CONTEXT if "context" in values else _PLAIN)
+        shaped |= {COLUMN: kwargs} if (kwargs := template_kwargs(row)) else {}
         if "system" in self.overruled and shaped["prompt"][0]["role"] == "system":
             del shaped["prompt"][0]
             if not shaped["prompt"]:

@@ -3,10 +3,14 @@
 import re
 from typing import Any
 
-from snaketune.data.columns import Layout
-from snaketune.data.messages import Message, calls_of, conversation, is_trained, structured, text_of, tools_of
-from snaketune.data.records import Row
+from snaketune.data.columns import INSTRUCTIONS, Layout
+from snaketune.data.conversations import is_conversation
+from snaketune.data.exports import with_usual_columns
+from snaketune.data.messages import Message, calls_of, conversation, is_trained, text_of, tools_of
+from snaketune.data.parts import text_in
+from snaketune.data.records import Row, fold
 from snaketune.data.template_kwargs import beside_messages
+from snaketune.data.values import structured
 from snaketune.errors import BadRow
 
 CONTENT = ("messages", "text", "prompt", "chosen", "rejected", "completion", "label", "tools")
@@ -42,6 +46,7 @@ def as_conversation(row: Row, side: str = "chosen") -> Row:
 
 def reshape(row: Row, layout: Layout) -> Row:
     """Columns that are no part of the shape are kept; one with a part's name gets `source_` in front."""
+    row = with_usual_columns(row, layout.columns.values())
     parts = layout.parts(tuple(row))
     shaped = _shaped({part: row[column] for part, column in parts.items()}, parts)
     used = parts.values()
@@ -53,8 +58,21 @@ def _shaped(values: dict[str, Any], fields: dict[str, str]) -> Row:
         if not (text := text_of(values["text"], fields["text"])).strip():
             raise BadRow("the text is empty", fields["text"])
         return {"text": text}
-    context = _context(values, fields)
-    if "chosen" in values:
+    if isinstance(prompt := values.get("prompt"), dict) and prompt.get("tools") and not values.get("tools"):
+        # OpenAI's preference files keep the tools inside the prompt.
+        values = values | {"prompt": prompt | {"tools": None}, "tools": prompt["tools"]}
+    if turns := _transcript(prompt):
+        said = {
+            part: values[part] for part in ("completion", "chosen", "rejected") if isinstance(values.get(part), str)
+        }
+        values = values | {part: text.removeprefix(" ") for part, text in said.items()}
+    context = _context(values, fields, turns)
+    if "rejected" in values and "chosen" not in values:  # ms-swift's pairs: the messages end with the chosen reply
+        start = max((index + 1 for index, message in enumerate(context) if message["role"] == "user"), default=0)
+        if start == len(context):
+            raise BadRow("there is no reply to train on", fields["messages"])
+        row = _pair(context[:start], values | {"chosen": context[start:]}, fields | {"chosen": fields["messages"]})
+    elif "chosen" in values:
         row = _pair(context, values, fields)
     else:
         if answered := bool(values.keys() & {"completion", "tool_calls"}):
@@ -73,25 +91,25 @@ def _shaped(values: dict[str, Any], fields: dict[str, str]) -> Row:
             row = {"prompt": _unweighted(context[:-1]), "completion": context[-1:], "label": verdict}
         else:
             row = {"messages": context}
-    if system := text_of(values.get("system"), fields.get("system", "")):
+    if system := text_in(values.get("system"), fields.get("system", "")):
         opening = row.get("messages") or row["prompt"]
         if opening[0]["role"] != "system":
             opening.insert(0, {"role": "system", "content": system})
-        elif opening[0]["content"] != system:
+        elif fold(fields["system"]) == INSTRUCTIONS and system not in opening[0]["content"]:
+            opening[0]["content"] = f"{system}\n\n{opening[0]['content']}"  # Responses shows the model both
+        elif fold(fields["system"]) != INSTRUCTIONS and opening[0]["content"] != system:
             raise BadRow("the messages have a different system message", fields["system"], "keep one")
-    # OpenAI's preference files keep the tools inside the prompt.
-    inside = values["prompt"].get("tools") if isinstance(values.get("prompt"), dict) else None
-    if tools := tools_of(values.get("tools") or inside, fields.get("tools", "tools")):
+    if tools := tools_of(values.get("tools"), fields.get("tools", "tools")):
         row["tools"] = tools
     return row
 
 
 def _reply(values: dict[str, Any], fields: dict[str, str]) -> list[Message]:
     given, said = values.get("tool_calls"), values.get("completion")
-    if not given and values.get("tools") and isinstance(said, list) and said and not _is_conversation(said):
+    if not given and values.get("tools") and isinstance(said, list) and said and not is_conversation(said):
         given, said, fields = said, None, fields | {"tool_calls": fields["completion"]}
     calls = calls_of(given.strip() if isinstance(given, str) else given, fields.get("tool_calls", ""))
-    if calls and not _is_conversation(said):
+    if calls and not is_conversation(said):
         return [{"role": "assistant", "content": text_of(said, fields.get("completion", "")), "tool_calls": calls}]
     if calls:
         raise BadRow("the reply is a list of messages, which carry their own calls", fields["tool_calls"], "keep one")
@@ -115,27 +133,40 @@ def _unweighted(messages: list[Message]) -> list[Message]:
     return [{key: value for key, value in message.items() if key != "weight"} for message in messages]
 
 
-def _is_conversation(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    if isinstance(first, str):
-        return first.startswith(('[{"role"', '[{"from"', '[{"content"') if first is value else "{")
-    return isinstance(first, dict) and any(key.lower() in ("role", "from", "messages") for key in first)
-
-
 def _turns(value: Any, role: str, field: str) -> list[Message]:
-    if _is_conversation(value):
+    if is_conversation(value):
         return conversation(value, field)
     if not (text := text_of(value, field)).strip():
         raise BadRow(f"the {'reply' if role == 'assistant' else 'prompt'} is empty", field)
     return [{"role": role, "content": text}]
 
 
-def _context(values: dict[str, Any], fields: dict[str, str]) -> list[Message]:
+def _transcript(prompt: Any) -> list[Message]:
+    """Read a prompt that is a `Human: ... Assistant:` transcript as its turns.
+
+    One that ends with the assistant's words waits for no reply. It is a text to work on, and gives no turns.
+    """
+    if not isinstance(prompt, str) or not prompt[:20].lstrip().startswith("Human:"):
+        return []
+    gap = "\n\n" if "\n\nAssistant:" in prompt else "\n"
+    pieces = re.split(f"{gap}(Human|Assistant): ?", gap + prompt.strip())
+    roles, texts = ["user" if name == "Human" else "assistant" for name in pieces[1::2]], pieces[2::2]
+    if "assistant" not in roles:
+        return []
+    if roles[-1] == "assistant" and not texts[-1]:
+        roles, texts = roles[:-1], texts[:-1]
+    if roles[-1] != "user" or not all(map(str.strip, texts)):
+        return []
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+
+
+def _context(values: dict[str, Any], fields: dict[str, str], turns: list[Message]) -> list[Message]:
+    """Return what comes before the reply. `turns` are the prompt's, if it is a transcript."""
     if "messages" in values:
         return conversation(values["messages"], fields["messages"])
     if "prompt" not in values:
         return []
-    prompt = values["prompt"]
+    prompt = turns[-1]["content"] if turns else values["prompt"]
     extras = [(values.get("input"), fields.get("input", ""))]
     passages = values.get("context")
     extras += [(each, fields.get("context", "")) for each in (passages if isinstance(passages, list) else [passages])]
@@ -149,13 +180,13 @@ def _context(values: dict[str, Any], fields: dict[str, str]) -> list[Message]:
         for asked, answered in history
         for message in _turns(asked, "user", "history") + _turns(answered, "assistant", "history")
     ]
-    return earlier + _turns(prompt, "user", fields["prompt"])
+    return earlier + turns[:-1] + _turns(prompt, "user", fields["prompt"])
 
 
 def _pair(context: list[Message], values: dict[str, Any], fields: dict[str, str]) -> Row:
     def side(part: str) -> list[Message]:
         value = values[part]
-        if not context and isinstance(value, str) and TRANSCRIPT_TURN.match(value):
+        if isinstance(value, str) and TRANSCRIPT_TURN.match(value):
             pieces = TRANSCRIPT_TURN.split(value)
             value = [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2], strict=True)]
         return _turns(value, "assistant", fields[part])

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_dataset
-from snaketune.data import arrow_files, hub, json_files, tables
+from snaketune.data import arrow_files, hub, json_files, tables, text_files
 from snaketune.data.records import Record
 from snaketune.errors import UserError
+from snaketune.stages.files import files_under
 from snaketune.stages.inputs import matching
 
-FORMATS = {"jsonl", "json", "csv", "tsv", "parquet", "xlsx"}
+FORMATS = {"jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text"}
 HELD_OUT = ("test", "validation", "dev", "eval")
 
 
@@ -72,10 +73,23 @@ def _splits(source: str, dataset: Dataset) -> dict[str, list[File]]:
         return {name: [File(f"{source}/{name}", listing.with_name(name))] for name in names}
     files = []
     for path in matching(source):
-        if path.is_dir() and not (path / "state.json").is_file():
-            raise UserError(f"{path}: a folder, but not one from save_to_disk. Name its files, as in {path}/*.jsonl.")
-        files.append(File(str(path), path))
+        inside = _documents(path) if path.is_dir() and not (path / "state.json").is_file() else [path]
+        files += [File(str(each), each) for each in inside]
+    kinds = {text_files.is_document(file.name): file.name for file in files}
+    if len(kinds) > 1 and not dataset.format:
+        raise UserError(f"{source}: matches a document, {kinds[True]}, and {kinds[False]}. Match one kind of file.")
     return {"train": files}
+
+
+def _documents(folder: Path) -> list[Path]:
+    """List a folder's documents. One with other files is refused, or the README beside some data would be trained."""
+    files = files_under(folder)
+    if other := next((file for file in files if not text_files.is_document(file)), None if files else "no file"):
+        raise UserError(
+            f"{folder}: a folder must be from save_to_disk, or hold only .txt and .md files, and this has {other}. "
+            f"Name its files, as in {folder}/*.jsonl or {folder}/**/*.txt."
+        )
+    return files
 
 
 def read(
@@ -84,7 +98,8 @@ def read(
     """Reads a file by its format. With `whole`, a table's empty rows and unnamed columns are kept."""
     name, path = file
     ending = Path(name.lower().removesuffix(".gz")).suffix.lstrip(".").replace("ndjson", "jsonl")
-    kind = dataset.format or ending
+    # A .txt of prompts to answer probably has one on each line, so it is not taken for a document unasked.
+    kind = dataset.format or ("text" if text_files.is_document(name) and not whole else ending)
     if dataset.sheet is not None and kind != "xlsx":
         raise UserError(f"{name}: `sheet:` applies to xlsx files only. Remove it.")
     if path.is_dir():
@@ -101,6 +116,8 @@ def read(
             with (gzip.open if name.lower().endswith(".gz") else open)(path, "rt", encoding=encoding) as text:
                 if kind in ("csv", "tsv"):
                     yield from tables.read_csv(text, name, is_header, note, whole)
+                elif kind == "text":
+                    yield from text_files.read_text(text, name, None if dataset.format else is_header)
                 else:
                     yield from (json_files.read_jsonl if kind == "jsonl" else json_files.read_json)(text, name)
         except UnicodeError:

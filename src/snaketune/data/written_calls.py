@@ -8,6 +8,7 @@ import json
 import re
 from typing import Any
 
+from snaketune.data.calls import in_call_order
 from snaketune.data.json_files import parse
 from snaketune.data.messages import Message, calls_of, tools_of
 from snaketune.data.records import Row
@@ -36,7 +37,7 @@ def read(row: Row, tools: list[dict[str, Any]]) -> Row:
         return row
     names = set(map(_name, tools))
     made = {
-        key: [each for message in row[key] for each in _messages(message, names)]
+        key: in_call_order([each for message in row[key] for each in _messages(message, names)], key)
         for key in MESSAGE_LISTS
         if isinstance(row.get(key), list)
     }
@@ -84,10 +85,11 @@ def _bare_calls(text: str, names: set[str]) -> list[dict[str, Any]]:
     if not text.lstrip().startswith(("[", "{")) or not ("arguments" in text or "parameters" in text):
         return []
     try:
-        calls = calls_of(values := _values(text), "")
+        values = _values(text)
+        calls = calls_of(values, "") if all(isinstance(v, dict) and v.keys() <= CALL_KEYS for v in values) else []
     except BadRow:
         return []
-    return calls if all(_name(call) in names for call in calls) and all(v.keys() <= CALL_KEYS for v in values) else []
+    return calls if all(_name(call) in names for call in calls) else []
 
 
 def _named(result: str) -> dict[str, str]:

@@ -17,11 +17,14 @@ from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.terminal import say
 
-KEYED = "source format encoding sheet subset columns builder options split deduplicate skip_bad_rows where system tools"
+KEYED = (
+    "source format encoding sheet subset columns ignore builder options split deduplicate skip_bad_rows "
+    "where system tools"
+)
 
 
 class Datasets(Kind):
-    verb, target, version, priority, early, listed = "prepare", "datasets", 3, 3, True, True
+    verb, target, version, priority, early, listed = "prepare", "datasets", 4, 3, True, True
 
     def add(self, graph: Graph) -> None:
         for name in sorted(graph.config.datasets, key=lambda name: bool(graph.config.datasets[name].generate)):

@@ -1,0 +1,43 @@
+"""Rows that are whole requests to a provider, with its own names for the conversation, system prompt and tools."""
+
+from collections.abc import Collection
+from typing import Any
+
+from snaketune.data.conversations import conversation, is_conversation
+from snaketune.data.leftovers import settle
+from snaketune.data.parts import text_in
+from snaketune.data.records import Row, fold
+from snaketune.data.tool_definitions import tools_of
+from snaketune.data.unread import Keys, plain
+
+OWN_NAMES = ("contents", "systeminstruction", "toolconfig", "input")
+BESIDE_INPUT = {"prompt", "instruction", "query", "completion", "output", "response", "chosen", "preferred_output"}
+
+
+def with_usual_columns(row: Row, named: Collection[str] = ()) -> Row:
+    """Read Gemini's, Bedrock's and Responses' columns into `messages`, `system` and `tools`.
+
+    Each is known by its value as well as its name, since other data has a `contents` or an `input` too. The columns
+    that the user has `named` stay as they are.
+    """
+    for column in [name for name in row if plain(name) in OWN_NAMES and fold(name) not in map(fold, named)]:
+        others = {fold(name) for name, value in row.items() if value is not None}
+        if (found := _read(column, row[column], others)) and found[0] not in others:
+            row = {name: value for name, value in row.items() if name != column} | {found[0]: found[1]}
+    return row
+
+
+def _read(column: str, value: Any, columns: set[str]) -> tuple[str, Any] | None:
+    name = plain(column)
+    if name == "systeminstruction" and (isinstance(value, dict | list) or columns & {"contents", "messages"}):
+        return "system", text_in(value, column)
+    if name == "toolconfig" and isinstance(value, dict) and "tools" in value:
+        config = Keys(value, column, ("toolChoice",))
+        tools = tools_of(config.take("tools"), config.at("tools"))
+        settle(config)
+        return "tools", tools
+    is_alone = name == "contents" or (name == "input" and isinstance(value, list) and not columns & BESIDE_INPUT)
+    if is_alone and not columns & {"messages", "prompt"} and is_conversation(value):
+        messages = conversation(value, column)
+        return "messages" if any(each["role"] == "assistant" for each in messages) else "prompt", messages
+    return None
