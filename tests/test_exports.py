@@ -14,7 +14,7 @@ from test_templates import encoder_for, trained
 from snaketune.data.prompts import Prompts
 from snaketune.errors import UserError
 
-FEATURES = ("tools", "reasoning")
+FEATURES = ("reasoning", "tools")
 
 
 def call(name="stock", mark=None, **arguments):
@@ -29,25 +29,24 @@ def warnings(record, **settings):
     return [note for note in of_rows([record], **settings)[2]["notes"] if note.startswith("warning")]
 
 
-@pytest.mark.parametrize("template", ["qwen3", "gemma4_v5", "phi3"])
+@pytest.mark.parametrize("template", ["qwen3", "gemma4_v5", "inkling", "phi3"])
 def test_every_providers_form_of_one_conversation_gives_the_same_tokens(template):
-    calls = [call(name, **given) for _, name, given, _ in exports.CALLS]
+    calls = [call(name, mark, **given) for mark, name, given, _ in exports.CALLS]
     messages = [
         said("system", exports.SYSTEM),
         said("user", exports.OPENING),
         said("assistant", exports.RUDE, weight=0),
         said("user", exports.ASKED),
         said("assistant", exports.ASIDE, reasoning_content=exports.THOUGHT, tool_calls=calls),
-        said("tool", "40", name="stock"),
-        said("tool", "3 euros", name="price"),
+        said("tool", "40", tool_call_id="c1"),
+        said("tool", "3 euros", tool_call_id="c2"),
         said("assistant", exports.ANSWER),
     ]
-    encoder = encoder_for(template, FEATURES)
-    right = trained(encoder, {"messages": messages, "tools": exports.chat_tools()})
+    right = trained(encoder_for(template, FEATURES), {"messages": messages, "tools": exports.chat_tools()})
     assert len(right) == 2
     for name, form in FORMS.items():
         (row,), _, summary = of_rows([form()])
-        assert trained(encoder, row) == right, name
+        assert trained(encoder_for(template, tuple(summary["features"]["train"])), row) == right, name
         assert not [note for note in summary["notes"] if note.startswith("warning")], name
 
 

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -214,6 +215,11 @@ def features_of(row: Row, line: bytes) -> set[str]:
     found = set()
     if b'"tool' in line and uses_tools(row):
         found.add("tools")
+        if any(
+            len(reply.get("tool_calls", ())) > 1 and after["role"] == "tool" and "tool_call_id" not in after
+            for reply, after in pairwise(messages_of(row))
+        ):
+            found.add("results_without_ids")
     if b"</think>" in line or b'"reasoning_content"' in line:
         replies = [message for message in messages_of(row) if message["role"] == "assistant"]
         if any("reasoning_content" in message or "</think>" in message["content"] for message in replies):

@@ -16,7 +16,7 @@ from snaketune.errors import UserError, first_line
 from snaketune.tokens import marks
 from snaketune.tokens.marks import control_tokens as control_tokens
 from snaketune.tokens.marks import stop_token
-from snaketune.tokens.rendering import ASKED, CALL, QUESTION, REPLY, RESULT, TOOLS, renderer, tried
+from snaketune.tokens.rendering import ASKED, CALL, QUESTION, REPLY, RESULT, TOOLS, calling, renderer, tried
 from snaketune.tokens.rendering import Render as Render
 
 FIXED_DATE = datetime.datetime(2024, 7, 26)
@@ -113,6 +113,8 @@ def covering(tokenizer: Any, template: str, features: Collection[str], notes: li
     }
     if "tools" in features and not lacks["tools"] and _needs_named_results(tokenizer, template):
         template = Path(__file__).with_name("named_results.jinja").read_text() + template
+    if "results_without_ids" in features and not lacks["tools"]:
+        template = _pairing_results(tokenizer, template)
     if not any(lacks.values()):
         return template
     missing = " or ".join(feature for feature, lacking in lacks.items() if lacking)
@@ -130,6 +132,20 @@ def _needs_named_results(tokenizer: Any, template: str) -> bool:
     nameless = {"role": "tool", "content": RESULT["content"]}
     text = tried(renderer(tokenizer, template), [QUESTION, CALL, nameless, REPLY], TOOLS)
     return not text or "unknown" in text.partition(ASKED)[2]
+
+
+def _pairing_results(tokenizer: Any, template: str) -> str:
+    """Add a preamble if, without ids, the template gives the results of parallel calls the wrong names, or none."""
+    calls = calling(("probe_one", {}), ("probe_two", {}))["tool_calls"]
+    result = {"role": "tool", "content": RESULT["content"]}
+    marked = [CALL | {"tool_calls": calls}, *(result | {"tool_call_id": call["id"]} for call in calls)]
+    bare = [CALL | {"tool_calls": [{key: call[key] for key in ("type", "function")} for call in calls]}, result, result]
+    paired = Path(__file__).with_name("paired_results.jinja").read_text() + template
+    right, as_is, mended = (
+        tried(renderer(tokenizer, text), [QUESTION, *messages, REPLY], TOOLS)
+        for text, messages in ((template, marked), (template, bare), (paired, bare))
+    )
+    return paired if as_is != right == mended else template
 
 
 def _with_known_stop(tokenizer: Any, template: str, notes: list[str]) -> str:
