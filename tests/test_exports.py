@@ -158,6 +158,20 @@ def test_a_schema_that_cannot_be_applied_stops_nothing(part):
     assert warnings({"messages": [USER, said("assistant", "", tool_calls=[call(part="B2")])], "tools": tools}) == []
 
 
+def test_a_column_of_calls_is_not_taken_for_messages():
+    (row,) = of_rows([{"query": "hi", "output": [call(part="B2")], "tools": exports.chat_tools()}])[0]
+    assert row["messages"] == [USER, said("assistant", "", tool_calls=[call(part="B2")])]
+
+
+def test_messages_in_a_cell_are_never_trained_as_their_text():
+    def table(cell):
+        return write_table("a.csv", [("prompt", "completion"), (cell, "yes")])
+
+    assert pairs(build(table(json.dumps([USER], indent=1)))[0]) == [("hi", "yes")]
+    with pytest.raises(UserError, match="a.csv:2: prompt: .*as Python prints them"):
+        build(table(repr([{"content": "hi", "role": "user"}])))
+
+
 def test_instructions_are_the_system_message_unless_the_columns_are_named():
     record = {"instructions": "Brief.", "input": "hi", "output": "yes"}
     assert pairs(of_rows([record])[0]) == [("Brief.", "hi", "yes")]

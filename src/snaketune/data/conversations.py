@@ -1,5 +1,6 @@
 """Reads a conversation in any usual spelling as the messages that chat templates expect."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,9 @@ HARMLESS = (
     *("annotations", "logprobs", "phase", "artifact", "example", "eot", "ipython", *parts.SEALED),
 )
 CUT_OFF = ("incomplete", "in_progress", "length", "max_tokens")
+FINISHED = ("completed", "stop", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call")
+WRITTEN_OUT = re.compile(r"""\[\s*\{(?=.*?(['"])(role|from)\1:\s*\1(system|user|human|assistant|gpt)\1)""", re.DOTALL)
+"""Messages in a table's cell, however they are spaced or quoted."""
 
 
 @dataclass
@@ -48,16 +52,21 @@ class Entry:
 def is_conversation(value: Any) -> bool:
     """Tell messages, or their JSON text, from plain text and other JSON."""
     first = value[0] if isinstance(value, list) and value else value
+    if isinstance(value, str):
+        return value.startswith(('[{"role"', '[{"from"', '[{"content"')) or WRITTEN_OUT.match(value) is not None
     if isinstance(first, str):
-        return first.startswith(('[{"role"', '[{"from"', '[{"content"') if first is value else "{")
+        return first.startswith("{")
     if not isinstance(first, dict):
         return False
     keys = Keys(first)
-    typed = keys.peek("type") in (*ITEMS, "constructor") or (keys.peek("type") in LANGCHAIN and "name" not in keys)
+    has_content = "content" in keys or "data" in keys
+    typed = keys.peek("type") in (*ITEMS, "constructor") or (keys.peek("type") in LANGCHAIN and has_content)
     return typed or any(name in keys for name in ("role", "from", "messages", "parts"))
 
 
 def conversation(value: Any, field: str) -> list[Message]:
+    if isinstance(value, str) and value.startswith("[{'"):
+        raise BadRow("the messages are written as Python prints them", field, "write them as JSON, by json.dumps")
     items = structured(value, field)
     if isinstance(items, dict) and "messages" in items:
         whole = Keys(items, field, ("parallel_tool_calls", "tool_choice", *HARMLESS))
@@ -187,7 +196,8 @@ def _take_beside_content(keys: Keys, entry: Entry) -> None:
         own = parts.take_weight(keys)
         entry.weight = _one_weight({own if each is None else each for each in content.weights or {None}}, keys.path)
         entry.weight = 0 if own == 0 else entry.weight
-        entry.is_cut_off = any(keys.take(name) in CUT_OFF for name in ("status", "finish_reason", "stop_reason"))
+        for name in ("status", "finish_reason", "stop_reason"):
+            entry.is_cut_off |= keys.peek(name) in (*CUT_OFF, *FINISHED) and keys.take(name) in CUT_OFF
         return
     for name in (*parts.WEIGHTS, "masked"):  # only replies are trained, whatever these say
         keys.take(name)

@@ -18,7 +18,7 @@ KEYED = ("text", "json", "reasoningContent", "functionCall", "toolUse", "functio
 WEIGHTS = ("weight", "loss_weight", "train", "training", "loss", "loss_scale")
 SEALED = ("signature", "thought_signature", "encrypted_content", "redactedContent")
 """Reasoning that only its provider can read."""
-HARMLESS = ("id", "index", "status", "caller", "created_by", "annotations", "citations", "logprobs", "extras", *SEALED)
+HARMLESS = ("id", "index", "caller", "created_by", "annotations", "citations", "logprobs", "extras", *SEALED)
 
 
 @dataclass
@@ -77,6 +77,7 @@ def read_parts(parts: Any, path: str, content: Content) -> None:
 def read_part(part: Keys, content: Content) -> None:
     take_cache_marks(part)
     kind, weight = part.take("type"), take_weight(part)
+    take_outcome(part)
     if kind not in (*THOUGHTS, "redacted_thinking") or weight is not None:
         content.weights.add(weight)
     lacks = _keyed(part, content) if kind is None else _typed(kind, part, content)
@@ -102,7 +103,7 @@ def result_text(value: Any, path: str) -> str:
 
 
 def take_outcome(keys: Keys) -> None:
-    """Take a result's mark of success. A mark of failure is left to be named, since no template shows it."""
+    """Take a mark of success. A mark of failure is left to be named, since no template shows it."""
     if keys.peek("is_error") is False:
         keys.take("is_error")
     if keys.peek("status") in ("success", "completed"):

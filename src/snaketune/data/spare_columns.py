@@ -25,7 +25,7 @@ MEDIA_FILE = re.compile(
     r"data:(image|audio|video)/|(?!https?:)\S+\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|mp4)$", re.I
 )
 ORIGIN = re.compile(
-    r"(.*_)?(id|idx|index|uuid|url|uri|link|path|file|date|time|timestamp|hash|count|length|tokens)|unnamed.*"
+    r"(.*_)?(id|idx|index|uuid|url|uri|link|path|file|date|time|timestamp|hash|count|length|tokens)|unnamed.*|_index_.*"
     r"|title|source|meta|metadata|filename|created|created_at|added|dump|license|licence|version|split|page"
 )
 """Columns that say where a document came from, or how long it is."""
