@@ -200,7 +200,9 @@ def test_test_prompts_that_occur_in_training_are_reported():
     long = "please list every order that the customer from the harbour office placed during the last week of march"
     for name, prompts in {"a": ["Who is it?", long], "b": ["who is  it?", long + " thanks", "Something else"]}.items():
         tiny.write_rows(Path(f"{name}.jsonl"), [{"prompt": prompt, "completion": name} for prompt in prompts])
-    dataset = Dataset.model_validate({"source": {"train": "a.jsonl", "test": "b.jsonl"}})
+    dataset = Dataset.model_validate(
+        {"source": {"train": "a.jsonl", "test": "b.jsonl"}, "split": {"drop_leaks": False}}
+    )
     leaks = prepare.prepare("d", dataset, 42, None, Path("out"))["leaks"]
     assert (leaks["exact"], leaks["near"]) == (1, 1)
 

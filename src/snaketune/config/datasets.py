@@ -54,8 +54,10 @@ class Split(Section):
     """Fixes this split, whatever the top-level `seed` is."""
     validation: Number | None = Field(default=None, ge=0, lt=1)
     """A further share, by which training stops and models are chosen. It moves no test row. Default: the source's."""
-    drop_leaks: bool = False
-    """Remove, and count, training rows whose prompt is that of a held-out row."""
+    by: Literal["input", "row"] = "input"
+    """What decides a row's side. `row` hashes the reply too, for rows that are meant to share one prompt."""
+    drop_leaks: bool | None = None
+    """Training rows with a held-out row's input go, counted. `true`: also those with only its prompt. `false`: none."""
 
 
 class Episodes(Section):
@@ -197,6 +199,10 @@ class Dataset(Section):
             reject([((key,), "does not go with `generate`. Set it on the dataset of `prompts`.") for key in others])
             return self
         if self.environment and self.source.train:
+            if self.split.by == "row":
+                reject(
+                    [(("split", "by"), "an episode's side follows its whole row of the `source` anyway. Remove it.")]
+                )
             unused = [*self.changed("columns", "builder", "tools"), *self.model_fields_set & {"episodes"}]
             fix = "each row of the `source` goes to the environment's `reset`. Remove it."
             reject([((key,), f"has no effect here: {fix}") for key in unused])
@@ -213,6 +219,8 @@ class Dataset(Section):
             reject([(("episodes",), "these come from an `environment`. Add one, or remove this.")])
         if self.options and not (self.builder or self.environment):
             reject([(("options",), "these are a builder's arguments. Add `builder:`, or remove them.")])
+        if self.split.by == "row" and self.split.group_by:
+            reject([(("split", "by"), "`group_by` already decides each row's side. Remove one of the two.")])
         if self.source.test and self.split.test is not None:
             reject([(("split", "test"), "`source.test` already gives the test rows. Remove one of the two.")])
         if self.source.validation and self.split.validation is not None:

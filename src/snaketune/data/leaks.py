@@ -10,7 +10,7 @@ import string
 from collections import Counter
 from collections.abc import Iterable
 from hashlib import blake2b
-from itertools import compress
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -45,16 +45,19 @@ def held_out_prompts(folder: Path, sides: Iterable[str]) -> set[int]:
     return {prompt_digest(row) for side in sides for row in read_rows(folder / f"{side}.jsonl")}
 
 
-def remove(folder: Path, sides: Iterable[str]) -> int:
-    """Takes the training rows out whose prompt is exactly one of these sides', and says how many they were."""
-    trained = trained_prompts(folder)
-    kept = ~np.isin(trained, np.array(list(held_out_prompts(folder, sides)), dtype="<u8"))
+def repeats(folder: Path, sides: Iterable[str]) -> np.ndarray:
+    """Marks each training row whose prompt is exactly one of these sides'."""
+    return np.isin(trained_prompts(folder), np.array(list(held_out_prompts(folder, sides)), dtype="<u8"))
+
+
+def remove(folder: Path, marked: np.ndarray) -> None:
+    """Takes the marked training rows out."""
+    kept = ~marked
     for file in (folder / "train.jsonl", folder / "train.places"):
         with file.open("rb") as lines, (draft := folder / "kept").open("wb") as others:
             others.writelines(compress(lines, kept))
         draft.replace(file)
-    trained[kept].tofile(folder / "train.prompts")
-    return int((~kept).sum())
+    trained_prompts(folder)[kept].tofile(folder / "train.prompts")
 
 
 def _asked(row: Row) -> str:
@@ -73,7 +76,7 @@ def _overlap(ours: set[int], theirs: set[int]) -> float:
 
 
 def find(folder: Path, side: str = "test") -> dict[str, Any]:
-    """Counts and examples. Lines are those of the side's file and of train.jsonl. Time is linear in the rows."""
+    """Counts the leaks, in linear time. An example has its rows' lines in the result and places in the source."""
     asked, digests = [], []
     for row in read_rows(folder / f"{side}.jsonl"):
         asked.append(_asked(row))
@@ -84,12 +87,22 @@ def find(folder: Path, side: str = "test") -> dict[str, Any]:
     repeated = np.flatnonzero(np.isin(tests, trained))
     exact = dict(zip(repeated.tolist(), order[np.searchsorted(trained[order], tests[repeated])].tolist(), strict=True))
     near = _near(asked, exact, read_rows(folder / "train.jsonl")) if len(exact) < len(asked) else {}
-    examples = [
+    examples: list[dict[str, Any]] = [
         {"kind": kind, "test_line": test + 1, "train_line": train + 1, "prompt": asked[test][-200:]}
         for kind, matches in (("exact", exact), ("near", near))
         for test, train in sorted(matches.items())[:EXAMPLES]
     ]
+    for key, file in (("test", f"{side}.places"), ("train", "train.places")):
+        places = _lines(folder / file, {each[f"{key}_line"] for each in examples})
+        for each in examples:
+            each[f"{key}_place"] = places[each[f"{key}_line"]]
     return {"exact": len(exact), "near": len(near), "examples": examples}
+
+
+def _lines(file: Path, wanted: set[int]) -> dict[int, str]:
+    with file.open(encoding="utf-8") as lines:
+        numbered = enumerate(islice(lines, max(wanted, default=0)), 1)
+        return {number: line.rstrip() for number, line in numbered if number in wanted}
 
 
 def _near(asked: list[str], exact: dict[int, int], train: Iterable[Row]) -> dict[int, int]:

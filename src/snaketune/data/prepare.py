@@ -15,9 +15,11 @@ from snaketune.data.builders import Builder
 from snaketune.data.columns import UNKNOWN_SHAPE, Layout
 from snaketune.data.faults import Faults
 from snaketune.data.findings import Findings
+from snaketune.data.recorded_splits import Recorded
 from snaketune.data.records import MAX_ROW_CHARACTERS, Record, Row, cell, each, too_large
 from snaketune.data.selection import Selection
 from snaketune.data.shapes import messages_of, reshape, shape_of, uses_tools
+from snaketune.data.sides import Sides
 from snaketune.errors import BadRow, LeftOut, UserError
 from snaketune.stages.files import write_json
 from snaketune.terminal import count
@@ -36,8 +38,12 @@ def prepare(
     builder: Builder | None,
     out: Path,
     given: dict[str, Iterable[Record]] | None = None,
+    recorded: Recorded | None = None,
 ) -> dict[str, Any]:
-    """`given` holds each side's records, where they come from no file."""
+    """Writes each side's rows, and returns the summary.
+
+    `given` holds each side's records, where they come from no file. `recorded` has the sides that rows must keep.
+    """
     unused: Counter[str] = Counter()
     notes: list[str] = []
     tally: Counter[str] = Counter()
@@ -51,6 +57,7 @@ def prepare(
     features: dict[str, set[str]] = {side: set() for side in sides}
     seen: dict[str, set[int]] = {side: set() for side in sides}
     group_by = dataset.split.group_by or (builder and builder.group_by)
+    dealer = Sides(name, dataset, seed, shares, group_by, recorded)
     with ExitStack() as stack:
         findings = stack.enter_context(Findings(dataset, are_built=bool(builder or given)))
         selection, additions = Selection(name, dataset.where), Additions(name, dataset)
@@ -71,12 +78,9 @@ def prepare(
                     if fault:
                         raise fault
                     findings.require_usable(row)
-                    # A row's side comes from the row as it was given, so that editing `system` moves none.
                     as_given, row = row, row if builder and builder.takes_shaped_rows else additions.to(row, place)
                     line, content = _line(row), splits.content_digest(row)
-                    identity: int | str = content if row is as_given else splits.content_digest(as_given)
-                    identity = row["seed"] if dataset.environment else identity  # of the source's row alone
-                    identity = splits.group_of(row, group_by) if group_by else identity
+                    side, asked = dealer.of(as_given, row, content, given_side)
                 except BadRow as bad:
                     faults.add(place, bad, row)
                     if not shapes and faults.causes[UNKNOWN_SHAPE] >= GIVE_UP_AFTER:
@@ -84,13 +88,13 @@ def prepare(
                     continue
                 finally:
                     findings.note_keys(place)
-                side = splits.side_of(identity, seed, *shares) if given_side == "train" else given_side
                 if dataset.deduplicate:
                     if content in seen[side]:
                         tally["duplicates"] += 1
                         continue
                     seen[side].add(content)
                 tally[side] += 1
+                dealer.keep(side, asked, given_side)
                 shapes[shape_of(row)] += 1
                 features[side] |= features_of(row, line)
                 findings.add(row, place)
@@ -112,13 +116,14 @@ def prepare(
     notes += [f"left out by the builder{by_cause}"] if unused else []
     notes[:0] = additions.notes() + findings.notes()
     tally["read"] += selection.left_out
+    dealer.require_distinct_inputs()
     if validates and not tally["validation"]:
         raise UserError(f"datasets.{name}: no row is a validation row. Raise `split.validation`, or remove it.")
-    leaked = leaks.remove(out, sides[1:]) if dataset.split.drop_leaks else 0
+    leaked = dealer.remove_leaks(out, sides[1:])
     tally["train"] -= leaked
     summary = {
         **{key: tally[key] for key in ("read", *sides, "duplicates", "left_out_by_builder")},
-        **({"leaks_removed": leaked} if dataset.split.drop_leaks else {}),
+        **({"leaks_removed": leaked} if leaked or dataset.split.drop_leaks else {}),
         **({"left_out_by_where": selection.left_out} if dataset.where else {}),
         "skipped": faults.causes.total(),
         "skipped_by_cause": dict(faults.causes),
@@ -138,7 +143,7 @@ def describe(summary: dict[str, Any]) -> list[str]:
         "left_out_by_where": "left out by `where`",
         "duplicates": "duplicates removed",
         "left_out_by_builder": "left out by the builder",
-        "leaks_removed": "training rows removed for having a held-out prompt",
+        "leaks_removed": "training rows removed for having a held-out row's input",
         "skipped": "bad rows skipped (see skipped.jsonl)",
     }
     sides = [f"{summary[side]:,} {side}" for side in ("train", "validation", "test") if side in summary]
@@ -146,10 +151,13 @@ def describe(summary: dict[str, Any]) -> list[str]:
     lines = [f"{count(summary['read'], 'row')} read: {', '.join(sides + others)}"]
     for side, found in (("test", summary["leaks"]), ("validation", summary.get("validation_leaks", {}))):
         for first in found.get("examples", [])[:1]:
+            # A summary that an earlier release stored has only the lines of the result's own files.
+            held_out = first.get("test_place", f"{side}.jsonl:{first['test_line']}")
+            trained = first.get("train_place", f"train.jsonl:{first['train_line']}")
             lines.append(
                 f"warning: {side} prompts leak: {found['exact']:,} are in training too, and {found['near']:,} nearly "
-                f"(first: {side}.jsonl:{first['test_line']} and train.jsonl:{first['train_line']}). "
-                "`split.group_by` keeps related rows on one side, and `split.drop_leaks` removes exact repeats."
+                f"(first: {held_out} and {trained}). "
+                "`split.group_by` keeps related rows on one side, and `split.drop_leaks: true` removes exact repeats."
             )
     return lines + summary["notes"]
 

@@ -12,7 +12,7 @@ from snaketune.config import DEFAULT_CONFIG
 from snaketune.errors import UserError
 from snaketune.jobs import extras
 from snaketune.jobs.mirror import BUNDLE
-from snaketune.stages import record
+from snaketune.stages import record, split_files
 from snaketune.stages.files import files_under
 from snaketune.stages.plan import Plan
 from snaketune.workflow import preflight
@@ -42,7 +42,7 @@ def command(plan: Plan, packages: Sequence[str] = ()) -> list[str]:
 
 def user_files(plan: Plan) -> list[Path]:
     """Only what some stage reads leaves the machine."""
-    found = {DEFAULT_CONFIG, *([record.RECORD] if record.RECORD.exists() else [])}
+    found = {DEFAULT_CONFIG, *split_files.FOLDER.glob("*.json"), *([record.RECORD] if record.RECORD.exists() else [])}
     found |= {file for verdict in plan.verdicts.values() for files in verdict.identity.paths.values() for file in files}
     if outside := sorted(path for path in found if path.is_absolute() or ".." in path.parts):
         raise UserError(
@@ -52,6 +52,7 @@ def user_files(plan: Plan) -> list[Path]:
 
 
 def write(plan: Plan, archive: Path) -> None:
+    split_files.files()  # a job that prepares a dataset anew has no earlier result to read its split from
     package, bundled = Path(workflow.__file__).parents[1], workflow.bundled()
     files = {str(path): path for path in user_files(plan)}
     files |= {f"{RUNTIME}/snaketune/{path.relative_to(package)}": path for path in files_under(package)}

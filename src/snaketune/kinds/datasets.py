@@ -12,7 +12,7 @@ from snaketune.config.hub import hub_dataset
 from snaketune.config.references import user_function
 from snaketune.data.splits import DEFAULT_TEST_SHARE
 from snaketune.kinds import fetch
-from snaketune.stages import hashes
+from snaketune.stages import hashes, split_files
 from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.terminal import say
@@ -40,6 +40,8 @@ class Datasets(Kind):
             return
         found.settings = dataset.changed(*KEYED.split())
         found.settings |= _splitting(dataset, found.settings.get("split", {}), keys.config.seed)
+        if found.settings["split"].get("drop_leaks") is False:  # it was the default, which stored keys leave out
+            del found.settings["split"]["drop_leaks"]
         keys.code(found, (*at, "builder"), dataset.builder)
         behind_rows(keys, found, stage.name)
         others = dict(found.inputs)
@@ -116,7 +118,7 @@ def _splitting(dataset: Dataset, split: dict[str, Any], seed: int) -> dict[str, 
 
 def _prepare(name: str, dataset: Dataset, seed: int, out: Path) -> None:
     from snaketune import tasks
-    from snaketune.data import builders, prepare
+    from snaketune.data import builders, prepare, recorded_splits
     from snaketune.tasks import episodes
 
     function = user_function(dataset.builder or "")
@@ -125,5 +127,6 @@ def _prepare(name: str, dataset: Dataset, seed: int, out: Path) -> None:
     if dataset.environment and not given:
         builder = episodes.builder(dataset)
     seed = seed if dataset.split.seed is None else dataset.split.seed
-    for line in prepare.describe(prepare.prepare(name, dataset, seed, builder, out, given)):
+    recorded = recorded_splits.Recorded(split_files.files(), name, dataset.changed(*KEYED.split()), seed)
+    for line in prepare.describe(prepare.prepare(name, dataset, seed, builder, out, given, recorded)):
         say(line)

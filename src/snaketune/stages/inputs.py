@@ -17,7 +17,7 @@ from snaketune.config.references import user_function
 from snaketune.errors import UserError, nearest
 from snaketune.stages.files import LOGS, RESULTS, files_under
 
-OWN_FILES = ("config", "dvc.yaml", "dvc.lock", "snaketune.lock")
+OWN_FILES = ("config", "dvc.yaml", "dvc.lock", "snaketune.lock", "snaketune.splits")
 WEIGHT_ENDINGS = (".safetensors", ".bin")
 
 

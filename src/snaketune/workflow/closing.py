@@ -3,12 +3,13 @@
 from collections.abc import Container
 
 from snaketune.errors import UserError
-from snaketune.stages import dvc_cache, dvc_file, graph
+from snaketune.stages import dvc_cache, dvc_file, graph, split_files
 from snaketune.stages.plan import Plan
 from snaketune.terminal import first_few
 
 
 def commit(plan: Plan) -> None:
+    split_files.save()
     dvc_cache.drop_altered()
     if dvc_file.in_use() and (dvc_file.refresh(plan) or dvc_cache.UNCOMMITTED.exists()):
         dvc_cache.UNCOMMITTED.touch()

@@ -1,0 +1,88 @@
+"""Deals one dataset's rows to their sides, and keeps held-out inputs out of training."""
+
+from array import array
+from pathlib import Path
+
+import numpy as np
+
+from snaketune.config.datasets import Dataset
+from snaketune.data import leaks, splits
+from snaketune.data.recorded_splits import Recorded
+from snaketune.data.records import Row
+from snaketune.errors import UserError
+
+NEARLY_ALL = 0.9
+ENOUGH_TO_TELL = 10
+"""Rows. Fewer may share an input by chance."""
+
+
+class Sides:
+    def __init__(
+        self,
+        name: str,
+        dataset: Dataset,
+        seed: int,
+        shares: tuple[float, float],
+        group_by: str | None,
+        recorded: Recorded | None,
+    ) -> None:
+        """`shares` are those of the test and the validation rows."""
+        self.at, self.dataset, self.seed, self.shares = f"datasets.{name}", dataset, seed, shares
+        self.group_by, self.recorded = group_by, recorded
+        self.by_input = not group_by and dataset.split.by == "input"
+        self.trained, self.held_out, self.dealt = array("Q"), array("Q"), array("Q")
+
+    def of(self, as_given: Row, row: Row, content: int, brought_as: str) -> tuple[str, int]:
+        """Gives a row's side, and the digest of its input.
+
+        The side comes from the row without the dataset's `system` and `tools`, so editing those moves none.
+        """
+        given, point = splits.input_digest(row), None
+        identity: int | str
+        if self.group_by:
+            identity = splits.group_of(row, self.group_by)
+        elif self.dataset.environment:
+            identity = row["seed"]  # of the source's row alone
+        elif self.by_input:
+            identity = given if row is as_given else splits.input_digest(as_given)
+            point = self.recorded.point(row, given, content) if self.recorded and brought_as == "train" else None
+        else:
+            identity = content if row is as_given else splits.content_digest(as_given)
+        if brought_as != "train":
+            return brought_as, given
+        return splits.side_at(splits.drawn(identity, self.seed) if point is None else point, *self.shares), given
+
+    def keep(self, side: str, given: int, brought_as: str) -> None:
+        """Notes a row that was written."""
+        (self.trained if side == "train" else self.held_out).append(given)
+        if brought_as == "train":
+            self.dealt.append(given)
+
+    def require_distinct_inputs(self) -> None:
+        if self.by_input and any(self.shares) and self.shares[0] < 1 and len(self.dealt) >= ENOUGH_TO_TELL:
+            most = int(np.unique(self.dealt, return_counts=True)[1].max())
+            if most >= NEARLY_ALL * len(self.dealt):
+                raise UserError(
+                    f"{self.at}: {most:,} of {len(self.dealt):,} rows have the same input, so they would all be on one "
+                    "side. If the input lies in another column, name it in `columns:`. If one prompt is meant to have "
+                    "many replies, set `split: {by: row}`."
+                )
+
+    def remove_leaks(self, folder: Path, held_out_sides: tuple[str, ...]) -> int:
+        """Removes the training rows that have a held-out row's input, and returns their number."""
+        split = self.dataset.split
+        if split.drop_leaks is False or (split.drop_leaks is None and split.by == "row"):
+            return 0
+        leaked = np.isin(np.asarray(self.trained), np.asarray(self.held_out))
+        if split.drop_leaks:
+            leaked |= leaks.repeats(folder, held_out_sides)
+        removed = int(leaked.sum())
+        if not split.drop_leaks and removed and removed >= NEARLY_ALL * len(leaked):
+            raise UserError(
+                f"{self.at}: {removed:,} of {len(leaked):,} training rows have a held-out row's input, so hardly any "
+                "would be left. Hold out other rows. If the sides are meant to share inputs, set "
+                "`split: {drop_leaks: false}`."
+            )
+        if removed:
+            leaks.remove(folder, leaked)
+        return removed
