@@ -162,8 +162,9 @@ def test_refused_empty_and_cut_off_replies_are_counted_named_and_not_trained_on(
     assert space.read("datasets/made/summary.json")["unused"] == {"refused": 2, "empty": 1, "cut_off": 1, "rejected": 1}
     assert "chat.jsonl:2: a reply is not used: refused (I would rather not)" in capsys.readouterr().err
     space.config["datasets"]["made"]["generate"]["max_new_tokens"] = 600
+    before = len(server.requests)
     space.make(*STAGES)
-    assert sorted(map(last_word, server.requests[30:])) == ["w4", "w5"]
+    assert {"w3", "w4", "w5"} <= (again := set(map(last_word, server.requests[before:]))) and len(again) <= 4
 
     space.config["datasets"] = {"chat": {"source": "chat.jsonl", "split": {"test": 1}}}
     space.build(evals={"e": {"data": "chat", "metrics": ["exact_match"]}})

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 from snaketune.asking.cache import Cache, Entry
-from snaketune.data.messages import Reply
+from snaketune.data.messages import Message, Reply
 from snaketune.data.records import Row
 from snaketune.errors import BadRow
 from snaketune.stages import hashes
@@ -14,6 +14,8 @@ from snaketune.tokens.encoding import TOO_LONG
 CUT_OFF, EMPTY, REFUSED, REJECTED = "cut_off", "empty", "refused", "rejected"
 """The model `refused` to answer; its server `rejected` the request."""
 UNASKED = ("too_long", "skipped", REJECTED)
+UNKEPT = "unkept"
+"""Marks an entry that serves this once, and does not go into the cache."""
 NO_REPLY = Reply("", "", [], "", False)
 
 
@@ -37,6 +39,8 @@ class Question(NamedTuple):
     """Its tokens, where the caller has made them."""
     schema: dict[str, Any] | None = None
     """A JSON schema that an endpoint is asked to follow. A server may ignore it, so it is not in the reply's key."""
+    sent: dict[int, Message] | None = None
+    """An endpoint's own earlier replies as it sent them, by their places in the prompt. They are not in the key."""
 
 
 class Answer(NamedTuple):
@@ -47,6 +51,8 @@ class Answer(NamedTuple):
     fault: str = ""
     """Why the reply is not a whole one."""
     detail: str = ""
+    sent: Message | None = None
+    """An endpoint's message, as it came."""
 
 
 class Request(NamedTuple):
@@ -56,6 +62,7 @@ class Request(NamedTuple):
     limit: int
     family: Hashable
     schema: dict[str, Any] | None = None
+    sent: dict[int, Message] | None = None
 
     @property
     def seed(self) -> int:
@@ -79,8 +86,11 @@ class Door:
         requests, found = list(self.requests(questions, decoding)), dict[tuple[str, int], Entry]()
 
         def keep(request: Request, entry: Entry, tokens: int | None, stopped: bool) -> None:
-            kept = entry if REJECTED in entry else self.cache.put(request.key, request.limit, entry, tokens, stopped)
-            found[request.key, request.limit] = kept
+            if self.cache.since and not stopped:  # or the reply that the user forced away could return
+                self.cache.drop(request.key)
+            if UNKEPT not in entry:
+                entry = self.cache.put(request.key, request.limit, entry, tokens, stopped)
+            found[request.key, request.limit] = entry
 
         lacking = self._lacking(requests, found)
         self.cached += sum(isinstance(each, Request) and (each.key, each.limit) in found for each in requests)
@@ -116,14 +126,18 @@ class Door:
                 yield fault
                 continue
             drawn = [*map(float, decoding), question.sample] if decoding.temperature else []
-            yield Request(hashes.of_value([prompt, drawn]), prompt, limit, question.family, question.schema)
+            key = hashes.of_value([prompt, drawn])
+            yield Request(key, prompt, limit, question.family, question.schema, question.sent)
 
     def _lacking(self, requests: list[Request | BadRow], found: dict[tuple[str, int], Entry]) -> list[Request]:
         """Adds to `found`."""
         self.cache.refresh()
         distinct = {(each.key, each.limit): each for each in requests if isinstance(each, Request)}
-        found |= {key: entry for key in distinct.keys() - found.keys() if (entry := self.cache.get(*key))}
+        found |= {key: entry for key, each in distinct.items() if key not in found and (entry := self.stored(each))}
         return [request for key, request in distinct.items() if key not in found]
+
+    def stored(self, request: Request) -> Entry | None:
+        return self.cache.get(request.key, request.limit)
 
     def turn(self) -> AbstractContextManager[Any]:
         """Held while replies are fetched."""

@@ -40,7 +40,9 @@ class Local(Door):
         )
         self.reader = Reader(self.encoder, loading.stops_of(weights))
         files = [_contents(folder) for folder in (weights.folder, weights.adapter) if folder]
-        self.cache = Cache([files, weights.quantized, self.reader.stops])
+        identity, device = [files, weights.quantized, self.reader.stops], hardware.for_evaluation()
+        self.cache = Cache([*identity, device.device.type, str(device.dtype)])
+        self.cache.take_over(identity)
         self.model: Any = None
         self.share = False
 

@@ -1,49 +1,69 @@
-"""A model behind an OpenAI-compatible server."""
+"""A model behind an OpenAI-compatible server, and the policy that tells a bad row from a bad server."""
 
 import asyncio
-import json
-import os
 import random
-import re
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
-from email.utils import parsedate_to_datetime
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from filelock import FileLock
 
-from snaketune.asking import wire
+from snaketune.asking import completions, server_faults, wire
 from snaketune.asking.cache import Cache, Entry
-from snaketune.asking.door import NO_REPLY, REFUSED, REJECTED, Answer, Decoding, Door, Keep, Question, Request
+from snaketune.asking.connection import Connection
+from snaketune.asking.connection import key_of as key_of
+from snaketune.asking.door import (
+    GREEDY,
+    NO_REPLY,
+    REFUSED,
+    REJECTED,
+    UNKEPT,
+    Answer,
+    Decoding,
+    Door,
+    Keep,
+    Question,
+    Request,
+    Talk,
+)
+from snaketune.asking.server_faults import BROKEN, FAILED, FATAL, LIMITED, REQUEST, ROW, Fault, printable
 from snaketune.config.endpoints import Endpoint
+from snaketune.data.messages import Message
 from snaketune.data.records import Row
+from snaketune.data.unread import UnreadKeys
 from snaketune.errors import UserError
+from snaketune.stages import forcing
 from snaketune.terminal import Progress, count, say
 
 PATIENCE = 900
 """Seconds of rate limits without one reply, after which the stage stops."""
 FIRST_WAIT, LONGEST_WAIT = 0.5, 30
-REJECTIONS = 20
-"""In a row, and for no cause that lies in a row. The fault is then taken to be the config's or the account's."""
-REJECTING = (400, 413, 422)
-ABOUT_THE_ROW = re.compile(r"^413|context.(length|size|window)|too (long|large)|content.(filter|polic|manage)", re.I)
+BILLED_TRIES = 3
+"""Of a row whose replies are broken, at most: each one costs money."""
+WITNESSES = 6
+"""Other rows that are asked when one fails, to see whether the server does."""
+TRIAL = {"messages": [{"role": "user", "content": "Reply with OK"}]}
 KEPT = "The replies so far are kept"
-
-
-def key_of(name: str, endpoint: Endpoint) -> str:
-    if not (variable := endpoint.key_variable):
-        return ""
-    key = os.environ.get(variable, "").strip()
-    if not key or not (key.isascii() and key.isprintable()):
-        state = "holds characters that no key has" if key else "is not set"
-        raise UserError(f"models.{name}.endpoint.key_variable: {variable} {state}. Export the server's key in it.")
-    return key
 
 
 class Remote(Door):
     def __init__(self, name: str, endpoint: Endpoint) -> None:
-        self.name, self.endpoint, self.cache = name, endpoint, Cache(endpoint.identity)
+        self.name, self.endpoint, self.cache = name, endpoint, Cache(endpoint.identity, forcing.since())
+        self.answered: Request | None = None
+        """One that the server is known to have answered."""
+        self.takes_schemas, self.unread, self.named = True, UnreadKeys(), 0
+
+    def ask(self, questions: Sequence[Question], decoding: Decoding = GREEDY) -> list[Answer]:
+        answers = super().ask(questions, decoding)
+        if len(self.unread.counts) > self.named:
+            self.named = len(self.unread.counts)
+            say(f"warning: the replies of {self.name} have fields that are not read: {self.unread.describe()}")
+        return answers
+
+    def talk(self, decoding: Decoding, turns: int, episodes: int) -> Talk:
+        return _Echoing(self, decoding)
 
     def turn(self) -> AbstractContextManager[Any]:
         """One stage asks at a time, so two never pay for one reply, and `concurrency` holds for the whole run."""
@@ -53,167 +73,192 @@ class Remote(Door):
     def prompt_of(self, question: Question) -> tuple[dict[str, Any], int]:
         return wire.prompt(question.row), question.limit
 
+    def stored(self, request: Request) -> Entry | None:
+        """Return the cached reply, if it would be kept today. An earlier snaketune kept broken ones too."""
+        if not (entry := super().stored(request)):
+            return None
+        try:
+            stopped = self.check(request, entry).reply.stopped
+        except Fault:
+            return None
+        if not stopped and entry["finish"] != "length" and entry["fits"] != request.limit:
+            return None  # it was stored as whole, for any limit
+        self.answered = request
+        return entry
+
+    def check(self, request: Request, entry: Entry) -> completions.Completion:
+        return completions.check(entry, request.prompt, self.endpoint.finish_reasons)
+
     def fetch(self, requests: list[Request], decoding: Decoding, keep: Keep, cached: int) -> None:
-        calls = _Calls(self.name, self.endpoint, decoding, keep, len(requests), known_to_work=cached > 0)
-        asyncio.run(calls.make(iter(requests)))
+        calls = _Calls(self, Connection(self.name, self.endpoint, decoding, self.takes_schemas), keep, requests)
+        asyncio.run(calls.make())
+        self.takes_schemas = calls.connection.takes_schemas
         used = f"{calls.tokens[0]:,} prompt and {calls.tokens[1]:,} reply tokens"
-        say(f"asked {self.name} {count(len(requests), 'time')}, for {used}; {cached:,} more were in the cache")
+        say(f"asked {self.name} {count(calls.made, 'time')}, for {used}; {cached:,} more were in the cache")
 
     def read(self, request: Request, entry: Entry, row: Row) -> Answer:
         if REJECTED in entry:
             return Answer(NO_REPLY, [], 0, REJECTED, entry[REJECTED])
-        message, (asked, written) = entry["message"], entry["tokens"]
-        reply = wire.reply(message, entry["finish"] != "length")
-        refused = message.get("refusal") or entry["finish"] == "content_filter"
-        return Answer(reply, [0] * written, asked, REFUSED if refused else "", str(message.get("refusal") or ""))
+        (reply, refusal, unread), (asked, written) = completions.read(entry), entry["tokens"]
+        self.unread.add(map(printable, unread))
+        sent = completions.mended(entry["message"])
+        return Answer(reply, [0] * written, asked, REFUSED if refusal else "", refusal, sent)
+
+
+class _Echoing(Talk):
+    """Gives each of an episode's replies back as the server sent it, since some refuse a turn without its signature."""
+
+    def __init__(self, door: Remote, decoding: Decoding) -> None:
+        super().__init__(lambda questions: door.ask(questions, decoding))
+        self.sent: dict[int, dict[int, Message]] = {}
+
+    def ask(self, questions: dict[int, Question]) -> None:
+        super().ask({n: each._replace(sent=dict(self.sent.get(n, {}))) for n, each in questions.items()})
+
+    def listen(self) -> dict[int, Answer]:
+        places = {number: len(each.row.get("prompt", ())) for number, each in self.waiting.items()}
+        answers = super().listen()
+        for number, answer in answers.items():
+            self.sent.setdefault(number, {})[places[number]] = answer.sent or {}
+        return answers
+
+    def forget(self, episode: int) -> None:
+        self.sent.pop(episode, None)
 
 
 class _Calls:
-    """The client's own retries are off, since a rate limit must pause every call, and not use up a row's tries."""
+    """Asks for a batch of replies. A row that fails is put aside, and tried once more when all others are done.
 
-    def __init__(
-        self, name: str, endpoint: Endpoint, decoding: Decoding, keep: Keep, total: int, known_to_work: bool
-    ) -> None:
-        self.endpoint, self.decoding, self.keep, self.total, self.works = endpoint, decoding, keep, total, known_to_work
-        self.at, self.key = f"models.{name}.endpoint", key_of(name, endpoint)
-        self.progress, self.tokens, self.rejected = Progress(f"asking {name}", total), [0, 0], 0
-        self.not_before = self.last_reply = time.monotonic()
+    It is given up only if the server has answered a request that was sent after the row failed. Otherwise the fault
+    is taken to hit all rows, and the stage stops.
+    """
+
+    def __init__(self, door: Remote, connection: Connection, keep: Keep, requests: list[Request]) -> None:
+        self.door, self.connection, self.keep, self.endpoint = door, connection, keep, door.endpoint
+        self.at, self.waiting = f"models.{door.name}.endpoint", deque(requests)
+        self.is_one_prompt = all(each.prompt == requests[0].prompt for each in requests)
+        self.progress, self.tokens, self.made = Progress(f"asking {door.name}", len(requests)), [0, 0], 0
+        self.not_before = self.last_reply = self.worked_at = time.monotonic()
+        """`worked_at` is when the latest request that got a reply was sent."""
+        self.aside: list[tuple[Request, Fault, float]] = []
+        self.vouched: set[str] = set()
+        """Rejections that were seen while the server worked."""
+        self.rejected: tuple[Request, Fault] | None = None
         self.failure: UserError | None = None
+        self.checking, self.is_last_round = asyncio.Lock(), False
 
-    async def make(self, requests: Iterator[Request]) -> None:
-        import openai
+    async def make(self) -> None:
+        async with self.connection.client:
+            await self._round()
+            for failed in reversed(self.aside):
+                await self._require_working(*failed)
+            self.waiting, self.is_last_round = deque(request for request, *_ in self.aside), True
+            await self._round()
+        if self.rejected and not self.door.answered and not self.is_one_prompt:
+            raise self._stop(*self.rejected)
 
-        async def work(client: Any) -> None:
+    async def _round(self) -> None:
+        async def work() -> None:
             """After a failure, the calls in flight may finish, since they are paid for."""
-            for request in requests:
+            while self.waiting and not self.failure:
                 try:
-                    await self._until_answered(client, request)
+                    await self._settle(self.waiting.popleft())
                 except UserError as error:
                     self.failure = self.failure or error
-                if self.failure:
-                    return
 
-        client = openai.AsyncOpenAI(base_url=self.endpoint.url, api_key=self.key or "none", max_retries=0, timeout=None)
-        async with client:
-            await asyncio.gather(*(work(client) for _ in range(self.endpoint.concurrency)))
+        await asyncio.gather(*(work() for _ in range(self.endpoint.concurrency)))
         if self.failure:
             raise self.failure
 
-    async def _until_answered(self, client: Any, request: Request) -> None:
-        import openai
+    async def _settle(self, request: Request) -> None:
+        if not (fault := await self._try(request, self._tries(0 if self.is_last_round else self.endpoint.retries))):
+            return
+        if fault.kind == ROW or self.is_last_round:
+            self.rejected = request, fault
+            self.keep(request, {UNKEPT: True} | (fault.entry or {REJECTED: str(fault)}), None, False)
+            self.progress.advance(note=f"{sum(self.tokens):,} tokens")
+            return
+        self.aside.append(failed := (request, fault, time.monotonic()))
+        if len(self.waiting) >= WITNESSES:  # with fewer, those in flight may yet tell
+            await self._require_working(*failed)
 
+    async def _require_working(self, request: Request, fault: Fault, when: float) -> None:
+        """Stop the stage, unless the server answers another row, or again one that it has answered before."""
+        async with self.checking:
+            for number in range(WITNESSES):
+                if self.waiting and self.worked_at < when and str(fault) not in self.vouched:
+                    other = self.waiting[at := (len(self.waiting) - 1) * (WITNESSES - number) // WITNESSES]
+                    del self.waiting[at]
+                    if await self._try(other, self._tries(0)):
+                        self.waiting.appendleft(other)
+            if self.worked_at < when and str(fault) not in self.vouched:
+                known = self.door.answered or (Request(request.key, TRIAL, 0, None) if self.is_one_prompt else None)
+                # A row whose replies were broken had few tries, so the server still has the others to recover in.
+                tries = self._tries(self.endpoint.retries)[FAILED if fault.kind == BROKEN else BROKEN]
+                trial = dict.fromkeys((FAILED, BROKEN), tries)
+                if not known or await self._try(known._replace(limit=request.limit), trial, is_trial=True):
+                    self.failure = self.failure or self._stop(request, fault)
+                    raise self.failure
+            self.vouched |= {str(fault)} if fault.kind == REQUEST else set()
+
+    @staticmethod
+    def _tries(retries: int) -> dict[str, int]:
+        return {FAILED: retries + 1, BROKEN: min(retries + 1, BILLED_TRIES)}
+
+    async def _try(self, request: Request, tries: dict[str, int], is_trial: bool = False) -> Fault | None:
+        """Ask until there is a reply, and keep it; or return the fault, once the `tries` for its kind are used up."""
         failures = waits = 0
         while not self.failure:
-            if (pause := self.not_before - time.monotonic()) > 0:
+            if (pause := self.not_before - (began := time.monotonic())) > 0:
                 await asyncio.sleep(min(pause, 1))
                 continue
             try:
-                async with asyncio.timeout(self.endpoint.timeout):
-                    self._take(request, await self._call(client, request))
-                return
-            except openai.APIStatusError as error:
-                status, said, asked = error.status_code, self._words(error), _retry_after(error.response.headers)
-                if request.schema and status in (*REJECTING, 404, 500, 501):
-                    request = request._replace(schema=None)
+                await self._call(request, is_trial)
+                self.worked_at, self.last_reply = max(self.worked_at, began), time.monotonic()
+                return None
+            except Fault as fault:
+                if fault.kind == FATAL:
+                    raise self._stop(request, fault) from None
+                if fault.kind == LIMITED:
+                    self._pause(max(fault.pause, _backoff(waits := waits + 1)), fault)
                     continue
-                if status in REJECTING:
-                    self._reject(request, f"{status} {said}")
-                    return
-                if status == 429 and error.code != "insufficient_quota":
-                    waits += 1
-                    self._pause(_backoff(waits) if asked is None else asked, said)
-                    continue
-                if status < 500 and status not in (408, 409):
-                    raise UserError(
-                        f"{self.at}: the server answers {status}: {said}. {_cure(status)}. {KEPT}."
-                    ) from None
-                self._pause(asked or 0, said)
-                cause = f"{status} {said}"
-            except TimeoutError:
-                cause = f"no reply within the `timeout` of {self.endpoint.timeout:g} s"
-            except openai.APIConnectionError:
-                cause = "the connection failed"
-            except (ValueError, LookupError, TypeError, AttributeError):
-                cause = "its answer is no chat completion"
-            if (failures := failures + 1) > self.endpoint.retries:
-                raise UserError(
-                    f"{self.at}: {self.endpoint.url} failed {count(failures, 'time')} on one row: {cause}. "
-                    f"Check the server and `url`, and run again. {KEPT}."
-                )
+                if (failures := failures + 1) >= tries.get(fault.kind, 1):
+                    fault.times = failures
+                    return fault
+                if fault.pause:
+                    self._pause(fault.pause, fault)
             await asyncio.sleep(_backoff(failures))
+        raise self.failure
 
-    async def _call(self, client: Any, request: Request) -> Entry:
-        import openai
-
-        fields: dict[str, Any] = {self.endpoint.limit_field: request.limit, "temperature": self.decoding.temperature}
-        fields |= {"seed": request.seed % 2**31} if self.decoding.temperature else {}
-        fields |= {"top_p": self.decoding.top_p} if self.decoding.top_p < 1 else {}
-        if request.schema:
-            form = {"name": "reply", "strict": True, "schema": request.schema}
-            fields["response_format"] = {"type": "json_schema", "json_schema": form}
-        response = await client.chat.completions.with_raw_response.create(
-            model=self.endpoint.model,
-            **request.prompt,
-            extra_body={name: value for name, value in (fields | self.endpoint.options).items() if value is not None},
-            extra_headers=None if self.key else {"Authorization": openai.omit},
-        )
-        body = json.loads(self._hidden(response.text))
-        choice, usage = body["choices"][0], body.get("usage") or {}
-        if choice.get("finish_reason") in ("error", "abort"):
-            raise ValueError(choice["finish_reason"])
-        wire.reply(choice["message"], True)  # what cannot be read is not kept
-        tokens = [int(usage.get(f"{part}_tokens") or 0) for part in ("prompt", "completion")]
-        return {"message": choice["message"], "finish": choice.get("finish_reason"), "tokens": tokens}
-
-    def _take(self, request: Request, entry: Entry) -> None:
-        self.keep(request, entry, entry["tokens"][1], entry["finish"] != "length")
-        self.works, self.rejected, self.last_reply = True, 0, time.monotonic()
+    async def _call(self, request: Request, is_trial: bool) -> None:
+        self.made += 1
+        entry = await self.connection.call(request)
         self.tokens = [total + more for total, more in zip(self.tokens, entry["tokens"], strict=True)]
-        self.progress.advance(note=f"{sum(self.tokens):,} tokens")
+        stopped = self.door.check(request, entry).reply.stopped
+        self.door.answered = request
+        if not is_trial:
+            self.keep(request, entry, entry["tokens"][1], stopped)
+            self.progress.advance(note=f"{sum(self.tokens):,} tokens")
 
-    def _reject(self, request: Request, why: str) -> None:
-        self.rejected += not ABOUT_THE_ROW.search(why)
-        if self.rejected >= REJECTIONS or (self.rejected == self.total and not self.works):
-            fix = "See `options`, `limit_field` and the account"
-            raise UserError(f"{self.at}: the server rejects every request: {why}. {fix}. {KEPT}.")
-        self.keep(request, {REJECTED: why}, None, False)
-        self.progress.advance(note=f"{sum(self.tokens):,} tokens")
-
-    def _pause(self, seconds: float, said: str) -> None:
+    def _pause(self, seconds: float, fault: Fault) -> None:
         until = time.monotonic() + seconds
-        if seconds and until - self.last_reply > PATIENCE:
+        if until - self.last_reply > PATIENCE:
             raise UserError(
-                f"{self.at}: the rate limit outlasts {PATIENCE // 60} minutes: {said}. Run again later. {KEPT}."
+                f"{self.at}: the rate limit outlasts {PATIENCE // 60} minutes: {fault.words}. Run again later. {KEPT}."
             )
         if until - max(self.not_before, time.monotonic()) >= 10:
             say(f"the server asks for a pause of {seconds:.0f} s")
         self.not_before = max(self.not_before, until)
 
-    def _words(self, error: Any) -> str:
-        said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body or "no message"
-        said = str(said).replace(self.key, "[key]") if self.key else str(said)
-        return "".join(filter(str.isprintable, " ".join(said.split())))[:300].rstrip(".")
-
-    def _hidden(self, text: str) -> str:
-        """A short key, such as `none`, may be a word of the reply."""
-        return text.replace(self.key, "[key]") if len(self.key) >= 12 else text
+    def _stop(self, request: Request, fault: Fault) -> UserError:
+        if fault.kind == FATAL:
+            what = f"the server answers {fault.status}: {fault.words}"
+        elif fault.kind in (ROW, REQUEST):
+            what = f"the server rejects every request: {fault}"
+        else:
+            what = f"{self.endpoint.url} answers no row, and failed {count(fault.times, 'time')} on one row: {fault}"
+        return UserError(f"{self.at}: {what}. {server_faults.cure(fault, self.connection.fields(request))}. {KEPT}.")
 
 
 def _backoff(times: int) -> float:
     return min(FIRST_WAIT * 2 ** min(times - 1, 10), LONGEST_WAIT) * random.SystemRandom().uniform(0.75, 1)
-
-
-def _retry_after(headers: Any) -> float | None:
-    with suppress(KeyError, ValueError):
-        return max(0, float(headers["retry-after"]))
-    with suppress(KeyError, ValueError):
-        return max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
-    return None
-
-
-def _cure(status: int) -> str:
-    if status in (401, 403):
-        return "Put a key for this model into the variable that `key_variable` names"
-    return (
-        "Add credit to the account" if status in (402, 429) else "Check `model`, and `url`, which usually ends in /v1"
-    )

@@ -4,7 +4,7 @@ import json
 from collections import deque
 from typing import Any
 
-from snaketune.data.messages import Message, Reply, calls_of
+from snaketune.data.messages import Message
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
 from snaketune.data.template_kwargs import COLUMN, template_kwargs
@@ -38,19 +38,24 @@ def _call(function: dict[str, Any], name: str) -> dict[str, Any]:
     return {"id": name, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def reply(message: dict[str, Any], stopped: bool) -> Reply:
-    """A call that is malformed joins the content, as the text that it is."""
-    content, given = message.get("content") or "", message.get("tool_calls") or []
-    if isinstance(content, list):
-        content = "".join(part.get("text") or "" for part in content)
-    reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-    if not reasoning and "</think>" in content:
-        reasoning, _, content = (part.strip() for part in content.replace("<think>", "", 1).rpartition("</think>"))
-    try:
-        calls = [{key: call[key] for key in ("type", "function")} for call in calls_of(given, "")]
-    except BadRow:
-        calls, content = [], text_of(content, given)
-    return Reply(content, str(reasoning), calls, text_of(content, calls), stopped)
+def as_sent(messages: list[Message], sent: dict[int, Message]) -> list[Message]:
+    """Put the server's own messages, with their reasoning, signatures and call ids, in the numbered places."""
+    found, names = list[Message](), dict[str, str]()
+    for index, ours in enumerate(messages):
+        theirs = {key: value for key, value in sent.get(index, {}).items() if value not in (None, [])}
+        given, calls = theirs.pop("tool_calls", []), ours.get("tool_calls", [])
+        theirs.pop("function_call", None)
+        if len(given) != len(calls):  # a malformed call has become text, and has no result
+            theirs.pop("content", None)
+        elif calls:
+            theirs["tool_calls"] = [
+                call | own | {"id": own.get("id") or call["id"]} for call, own in zip(calls, given, strict=True)
+            ]
+            names |= {call["id"]: own["id"] for call, own in zip(calls, theirs["tool_calls"], strict=True)}
+        if ours.get("tool_call_id") in names:
+            theirs["tool_call_id"] = names[ours["tool_call_id"]]
+        found.append(ours | theirs)
+    return found
 
 
 def text_of(content: str, calls: list[dict[str, Any]]) -> str:

@@ -28,6 +28,8 @@ class Endpoint(Section):
     """Further fields of each request, such as `reasoning_effort`. A null removes one, such as `seed`."""
     limit_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     """The field in which the server takes `max_new_tokens`."""
+    finish_reasons: list[str | None] = []
+    """Further values of `finish_reason` with which this server ends a whole reply. `null` stands for none at all."""
 
     @field_validator("url")
     @classmethod

@@ -1,12 +1,13 @@
 """The one runner, which Snakemake and DVC both call. Work whose result the workspace holds is not done again."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 
 from snaketune.config import Config
 from snaketune.errors import UserError
-from snaketune.stages import dvc_cache, graph, imports, locks, plan, reasons, record, stamps, store
+from snaketune.stages import dvc_cache, forcing, graph, imports, locks, plan, reasons, record, stamps, store
 from snaketune.stages.files import RESULTS, discard, read_json, write_json
 from snaketune.stages.graph import Stage
 from snaketune.stages.keys import Identity, Keys
@@ -19,7 +20,9 @@ WATCHED = "watched.json"
 
 def run(config: Config, stage: Stage, work: Work, force: bool = False) -> tuple[str, ...]:
     """Returns the failed gates, if they withhold the stage."""
-    with locks.hold_stage(stage.id):
+    with locks.hold_stage(stage.id), forcing.forced() if force else nullcontext():
+        if force and stage.baseline and config.is_endpoint(stage.model):  # it only copies its baseline's scores
+            run(config, graph.build(config)[stage.baseline], work, force)
         if stage.does.gated and (failed := _failed_gates(config, graph.build(config), stage)):
             say(f"withheld: {'; '.join(failed)}")
             return failed

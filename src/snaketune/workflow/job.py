@@ -4,13 +4,13 @@ import errno
 import os
 import sys
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
 from snaketune import terminal
 from snaketune.config import Config
 from snaketune.errors import Interrupted, UserError, first_line
-from snaketune.stages import graph, runner, signals
+from snaketune.stages import forcing, graph, runner, signals
 from snaketune.stages.files import write_json
 from snaketune.stages.graph import Stage
 from snaketune.workflow import cards, frozen, work
@@ -66,8 +66,10 @@ def for_snakemake(stage_id: str) -> None:
     config = Config.model_validate(plan.config)
     stage = graph.build(config)[stage_id]
     try:
-        if not run(config, stage, stage_id in plan.forced):
-            return
+        force = stage_id in plan.forced
+        with forcing.forced(frozen.FILE.stat().st_mtime_ns) if force else nullcontext():
+            if not run(config, stage, force):
+                return
         failure = {"message": stage.does.refusal(config, stage), "lasting": True, "withheld": True}
     except UserError as error:
         lasting = not isinstance(error, Interrupted) and isinstance(error.__cause__, UserError)
