@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from snaketune.asking import server_faults, wire
 from snaketune.asking.cache import Entry
 from snaketune.asking.server_faults import BROKEN, FAILED, ROW, Fault, printable
-from snaketune.data.messages import Message, Reply, calls_of
+from snaketune.data.calls import calls_of
+from snaketune.data.messages import Message, Reply
 from snaketune.data.unread import Keys
 from snaketune.errors import BadRow
 
