@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from snaketune.config.document import Document, Problem
 from snaketune.config.expansion import expand
+from snaketune.config.own_results import paths_into_results
 from snaketune.config.references import Catalog, dangling
 from snaketune.config.schema import Config
 from snaketune.config.section import problems_of
@@ -33,6 +34,7 @@ def load(paths: Sequence[Path], catalog: Catalog, overrides: dict[str, Any] | No
         config = Config.model_validate(_without(document.values, problems))
     explained = {key for key, _ in problems}
     problems += [problem for problem in dangling(document.values, config, catalog) if problem[0] not in explained]
+    problems += paths_into_results(config)
     if problems:
         raise UserError("\n".join(map(document.describe, problems)) + document.slips())
     document.values = plain(document.values)
