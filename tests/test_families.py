@@ -81,6 +81,17 @@ def test_short_and_long_rows_in_one_pass_each_get_their_own_rotary_frequencies(t
     assert_same(shared(ours, rows, share, size=4096), alone(plain, rows))
 
 
+def test_a_dense_model_of_a_family_with_experts_has_no_balance_loss(workspace):
+    layers = {"layer_types": ["linear_attention", "full_attention"], "mamba_n_heads": 4, "mamba_chunk_size": 16}
+    sizes = {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_d_state": 4, "shared_intermediate_size": 32}
+    tiny.save(Path("base"), family="granitemoehybrid", router_aux_loss_coef=0.01, **layers, **sizes)
+    train = {"max_steps": 1, "per_device_train_batch_size": 2}
+    workspace.build(models={"m": model(train, share_prefixes=False)})
+    assert workspace.read("models/m/training.json")["loss"] == [pytest.approx(np.log(tiny.VOCABULARY), abs=1)]
+    with pytest.raises(UserError, match="models.m.train.router_aux_loss_coef: the base has no experts"):
+        workspace.build(models={"m": model(train | {"router_aux_loss_coef": 0.1})})
+
+
 def test_the_balance_loss_is_the_whole_steps_however_the_step_is_cut(workspace):
     _, plain = ours_and_plain(Path("family"), "qwen3-moe")
     train = {"max_steps": 1, "per_device_train_batch_size": 64, "router_aux_loss_coef": 1.0, "optim": "sgd"}

@@ -5,12 +5,21 @@ from typing import Any, NamedTuple
 
 import torch
 
+COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
 
 class Routing(NamedTuple):
     """Sums over tokens and layers, for each expert."""
 
     chosen: torch.Tensor
     probability: torch.Tensor
+
+
+def has_experts(config: Any) -> bool:
+    """Return whether tokens are routed. A family's dense models have its router's settings, and one expert or none."""
+    text = config.get_text_config()
+    counts = [count for name in COUNTS if isinstance(count := getattr(text, name, None), int)]
+    return hasattr(text, "output_router_logits") and (not counts or max(counts) > 1)
 
 
 def routing(logits: Sequence[torch.Tensor], rows_through: torch.Tensor, config: Any) -> Routing | None:

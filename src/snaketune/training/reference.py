@@ -36,8 +36,6 @@ class Referenced(Stepwise):
         text, weight = model.config.get_text_config(), settings.router_aux_loss_coef
         self.aux_loss_enabled = hasattr(text, "output_router_logits")
         self.router_aux_loss_coef = getattr(text, "router_aux_loss_coef", 0.0) if weight is None else weight
-        if weight and not self.aux_loss_enabled:
-            self.refuse("router_aux_loss_coef", "the base has no experts to balance. Remove it.")
         require_one_card(settings)
         if settings.disable_dropout:
             disable_dropout_in_model(model)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 
+from snaketune.errors import UserError
 from snaketune.models import experts, forward, in_place, loading, scoring
 from snaketune.models.hardware import Hardware, is_out_of_memory, to_device
 from snaketune.terminal import say
@@ -79,11 +80,15 @@ class Stepwise(Guarded):
         self.buffers: in_place.Buffers | None = None
         inner = loading.causal_model(model)
         padding, stops = getattr(inner.config, "pad_token_id", None), inner.generation_config.to_diff_dict()
+        if self.spec.train.get("router_aux_loss_coef") and not experts.has_experts(inner.config):
+            at = f"models.{self.trainee.name}.train.router_aux_loss_coef"
+            raise UserError(f"{at}: the base has no experts to balance. Remove it.")
         self.start_trl(model, settings, tokenizer)
         # TRL writes the tokenizer's special tokens into the model, where they may not be the template's.
         inner.config.pad_token_id, inner.generation_config = padding, type(inner.generation_config)(**stops)
         self.processing_class = None
-        self.balance: float = getattr(self, "aux_loss_enabled", 0) and self.router_aux_loss_coef  # type: ignore[attr-defined]
+        balances = getattr(self, "aux_loss_enabled", False) and experts.has_experts(inner.config)
+        self.balance: float = self.router_aux_loss_coef if balances else 0.0  # type: ignore[attr-defined]
         self.noted: dict[bool, dict[str, tuple[Any, int]]] = {True: {}, False: {}}
         self.ahead: Step | None = None
         self.noise = Noise(model, settings.neftune_noise_alpha) if settings.neftune_noise_alpha else None
