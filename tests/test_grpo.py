@@ -149,5 +149,3 @@ def test_a_reward_that_hangs_in_c_code_is_cut_off_and_named(workspace, capsys):
     body = "return [bool(re.fullmatch('(a+)+', text)) for text in texts]"
     assert scores_of(body, ["aa", "a" * 99 + "b", "b"], timeout=1) == [1, TIMED_OUT, 0]
     assert "rows:2: mine.py:f took longer" in capsys.readouterr().err
-    with pytest.raises(UserError, match="rows:3: .* 3 times running"):
-        scores_of(body, ["a" * 99 + "b"] * 9, timeout=0.2)

@@ -180,5 +180,5 @@ def test_new_scoring_rules_make_evals_again_and_no_model(workspace, monkeypatch)
         models={"m": model({"max_steps": 1})},
         evals={"e": {"data": "chat", "metrics": "environment", "max_new_tokens": 2}},
     )
-    monkeypatch.setattr(Medication, "scoring_version", 3)
+    monkeypatch.setattr(Medication, "scoring_version", Medication.scoring_version + 1)
     assert {stage.kind for stage in workflow.plan().stale} == {"baselines", "evals", "report"}

@@ -1,6 +1,7 @@
 """Metrics, rewards and `chat` get a reply's content, reasoning and calls apart."""
 
 import io
+import re
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,11 @@ from workspaces import model
 from snaketune import tasks
 from snaketune.cli import main
 from snaketune.data.rows import read_rows
+from snaketune.errors import UserError
 from snaketune.evaluation import cases
 from snaketune.tasks.metric import Prediction
 from snaketune.tasks.scorer import Scorer
+from snaketune.tasks.user_rewards import UserReward
 from snaketune.tokens.replies import Reader
 
 PARTS = """
@@ -70,28 +73,62 @@ def test_a_model_that_writes_channels_is_scored_by_what_it_says(workspace, monke
     assert curves["clipped replies"] == [0]
 
 
+def parsed(*answers):
+    encoder, made = encoder_for("qwen3", ("tools", "reasoning")), []
+    for answer in answers:
+        row = {"messages": [user("In?"), answer], "tools": TOOLS}
+        made.append(Prediction(row, answer["content"]))
+        ids = encoder.reply(row["messages"], TOOLS)
+        made[-1].take(ids, Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
+    return made
+
+
+def rewarded(function, *answers, **options):
+    return UserReward("f", function, options, list(options))(parsed(*answers), {}, [])
+
+
+def contents(completions, **_):
+    return [message["content"] for (message,) in completions]
+
+
+def test_what_content_holds_goes_by_the_parameters_or_the_option():
+    thinks, calls, plain = rewarded(contents, THINKS, CALLS, reply("Four"))
+    assert re.fullmatch(r"<think>\s*Two.\s*</think>\s*Four", thinks)
+    assert ("<tool_call>" in calls, plain.endswith("Four")) == (True, True)
+    for function, options in (
+        (contents, {"completion_content": "parsed"}),
+        (lambda completions, reference: contents(completions), {}),
+        (lambda completions, completion_texts: contents(completions), {}),
+    ):
+        assert rewarded(function, THINKS, CALLS, **options) == ["Four", ""]
+        assert rewarded(function, THINKS, completion_content="whole") == [thinks]
+    assert rewarded(lambda completions: [completions[0][0]["reasoning_content"]], THINKS) == ["Two."]
+    with pytest.raises(UserError, match="should be whole or parsed, not 'raw'"):
+        rewarded(contents, THINKS, completion_content="raw")
+
+
+@pytest.mark.parametrize("comment", ["", "# reasoning_content, completion_texts and 'tool_calls' are not read"])
+def test_a_format_reward_finds_its_tags_whatever_the_comments_say(tmp_path, monkeypatch, comment):
+    monkeypatch.chdir(tmp_path)
+    code = "def f(completions, **_):\n    return ['Two.\\n</' + 'think>' in c[0]['content'] for c in completions]"
+    Path("mine.py").write_text(f"{comment}\n{code}\n")
+    with Scorer("mine.py:f", {}, 30) as scorer:
+        assert scorer.score(parsed(THINKS, reply("Four"))) == [1, 0]
+
+
 @pytest.mark.parametrize(
-    ("test", "answer"),
+    ("function", "meant"),
     [
-        ("content == 'Four'", THINKS),
-        ("re.fullmatch(r'<think>.+<\\/think>\\s*Four', content, re.S)", THINKS),
-        ("content == 'Four' and '<answer>' not in content", THINKS),
-        ("'<think>' not in content and message['reasoning_content'] == 'Two.'", THINKS),
-        ("'<tool_call>' in content and messages[0][-1]['tool_calls']", CALLS),
-        ("'<tool_call>' not in content and message.get('tool_calls')", CALLS),
+        (lambda completions: [text == "Four" for text in contents(completions)], "parsed"),
+        (lambda completions, reference: ["Two.\n</think>" in text for text in contents(completions)], "whole"),
     ],
 )
-def test_a_reward_that_looks_for_tags_in_the_content_still_finds_them(tmp_path, monkeypatch, test, answer):
-    monkeypatch.chdir(tmp_path)
-    column = "messages, " * ("messages" in test)
-    code = f"import re\ndef f(completions, {column}**_):\n    ((message,),) = completions\n"
-    Path("mine.py").write_text(f"{code}    content = message['content']\n    return [bool({test})]\n")
-    encoder = encoder_for("qwen3", ("tools", "reasoning"))
-    row = {"messages": [user("In?"), answer], "tools": TOOLS}
-    ids, made = encoder.reply(row["messages"], TOOLS), Prediction(row)
-    made.take(ids, Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
-    with Scorer("mine.py:f", {}, 30) as scorer:
-        assert scorer.score([made]) == [1]
+def test_a_reward_that_is_blind_with_its_form_of_content_is_stopped(function, meant):
+    answers = THINKS, reply("Five", "Three.")
+    with pytest.raises(UserError, match=f"returned 0 for every reply .* up to 1 with the {meant} one"):
+        rewarded(function, *answers)
+    assert rewarded(function, *answers, completion_content=meant) == [1, 0]
+    assert rewarded(function, answers[1], answers[1]) == [0, 0]
 
 
 @pytest.mark.parametrize("name", ["gemma4_v5", "qwen3_coder", "mistral_medium_3_5", "smollm2"])

@@ -127,9 +127,11 @@ def builder(dataset: Dataset) -> Builder:
 
 def score(prediction: Prediction, part: str) -> Any:
     """With no `part`, the environment's one number, or the mean of its parts."""
-    origin, reply = prediction.row["environment"], without_reasoning(prediction.said)
+    origin, reply = prediction.row["environment"], prediction.said
     if prediction.played is None:
-        found = forms.made(origin["name"], origin["options"]).score(prediction.row["episode"], reply)
+        environment = forms.made(origin["name"], origin["options"])
+        reply = reply.strip() if getattr(environment, "scores_all_content", False) else without_reasoning(reply)
+        found = environment.score(prediction.row["episode"], reply)
     elif isinstance(found := prediction.played.score, Exception):
         raise found
     parts = found if isinstance(found, Mapping) else {}

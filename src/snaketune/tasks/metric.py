@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,6 +15,8 @@ NOT_APPLICABLE = "not_applicable"
 """The cause for a row that a metric is not about, which needs no warning."""
 NOT_FINITE = "not_finite"
 """The cause for NaN or an infinity. It stops training, and leaves an evaluation's metric without a value."""
+TIMED_OUT, TOO_LARGE = "timed_out", "too_large"
+"""The causes for a reply whose checking passed a limit on time, or on memory."""
 FINISHED, MAX_TURNS, STEP_RAISED, STEP_TIMED_OUT = "finished", "max_turns", "step_raised", "step_timed_out"
 FAILED = (STEP_RAISED, STEP_TIMED_OUT)
 """Why an episode ended. It may also have grown `too_long`, or been `rejected` by an endpoint."""
@@ -112,6 +115,23 @@ class Prediction:
         """The content, less any reasoning in tags that the model's template does not know."""
         return without_reasoning(self.reply)
 
+    @property
+    def says_nothing(self) -> bool:
+        """Whether it has no call, and no content but reasoning, spaces and punctuation such as `...` or `{}`.
+
+        Where the reference is punctuation too, such as `[]`, that is an answer.
+        """
+        if self.tool_calls:
+            return False
+        if not self.answer or self.answer.startswith("<think>"):
+            return True
+        reference = without_reasoning(self.reference or "")
+        return _is_punctuation(self.answer) and not (reference and _is_punctuation(reference))
+
+
+def _is_punctuation(text: str) -> bool:
+    return all(unicodedata.category(character)[0] in "PZC" for character in text)
+
 
 def finite(score: float) -> float | str:
     return float(score) if math.isfinite(score) else NOT_FINITE
@@ -122,7 +142,7 @@ def without_reasoning(text: str) -> str:
 
 
 class Unscorable(Exception):
-    """No answer could be right for this row. It is counted apart under the name given, and not in `n`."""
+    """The row has no score. It is counted under the cause given."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +157,19 @@ class Metric:
     """Whether it is about a row's last reply. An eval then looks at every such turn of a conversation, and no other."""
     version: int = 1
     """Raise it when verdicts were wrong: stored scores are made again, and models that it rewarded get a notice."""
+    reward_version: int = 1
+    """Raise it when only what it paid as a reward was wrong: models get the notice, and stored scores stay."""
+    prepare: Callable[[], object] | None = None
+    """Called once before the first row and outside its `timeout`, to import a large library."""
+
+    def reward(self, prediction: Prediction, weight: float, **options: Any) -> float:
+        """Return its score as a reward of that weight, under which a reply that says nothing gets the worst."""
+        score = self.score(prediction, **options)
+        if not prediction.says_nothing:
+            return score
+        if weight < 0 and not self.is_share:
+            raise Unscorable("said_nothing")  # no count is the worst, so it ties with the worst of its group
+        return float(weight < 0)
 
     @property
     def options(self) -> list[str]:

@@ -107,7 +107,9 @@ def _spelt(calls: list[tuple[str, Any]], arguments: bool) -> list[str]:
 
 
 METRICS = {
-    "tool_call_match": Metric(tool_call_match, about=_has_calls),
-    "tool_name": Metric(lambda prediction: tool_call_match(prediction, arguments=False), about=_has_calls),
-    "false_calls": Metric(false_calls, lower_is_better=True, about=lambda row: not _has_calls(row)),
+    "tool_call_match": Metric(tool_call_match, about=_has_calls, reward_version=2),
+    "tool_name": Metric(
+        lambda prediction: tool_call_match(prediction, arguments=False), about=_has_calls, reward_version=2
+    ),
+    "false_calls": Metric(false_calls, lower_is_better=True, about=lambda row: not _has_calls(row), reward_version=2),
 }

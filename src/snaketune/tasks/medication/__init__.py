@@ -23,8 +23,10 @@ TASK = (
 
 
 class Medication:
-    scoring_version = 2
+    scoring_version = 3
     """Scores of another version do not compare, so evals are made again. No model is."""
+    scores_all_content = True
+    """`score` also gets what stands before a `</think>` that the model's template does not know."""
 
     def __init__(self, tables: str | None = None) -> None:
         self.tables = csv_tables.load(csv_tables.BUILT_IN if tables is None else Path(str(tables)))

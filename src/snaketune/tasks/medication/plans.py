@@ -5,6 +5,7 @@ from itertools import combinations
 from typing import Any
 
 from snaketune.tasks.medication.tables import Tables
+from snaketune.tasks.metric import without_reasoning
 
 Action = dict[str, str]
 
@@ -36,7 +37,7 @@ class Review:
         A padded reply keeps that part alone: 0.45 of its safety under the recipe's weights, where the expert has all.
         """
         try:
-            plan = json.loads(reply)
+            plan = json.loads(without_reasoning(reply))
         except (ValueError, RecursionError):
             plan = None
         listed = plan.get("actions") if isinstance(plan, dict) else None
