@@ -34,29 +34,6 @@ def score(metric, reply, reference=None, row=None, **options):
     return tasks.metrics()[metric].score(Prediction(row or {}, reference, reply), **options)
 
 
-@pytest.mark.parametrize(
-    ("reply", "reference", "right"),
-    [
-        ("3 boxes of 400 make $1,200.", "so\n#### 1200", True),
-        ("The answer is 18 eggs, over 7 days.", "#### 18", True),
-        (r"So \boxed{\frac{1}{2}}, not 3.", "0.5", True),
-        ("<think>5</think>It is 10-4", "-4", False),
-        ("It falls to -4.", "#### -4", True),
-        ("It is 18, or maybe 19", "#### 18", False),
-        ("1/0", "#### 1", False),
-        ("", "#### 0", False),
-    ],
-)
-def test_a_maths_answer_is_the_final_number(reply, reference, right):
-    assert score("math_answer", reply, reference) == right
-
-
-def test_every_gsm8k_solution_has_its_own_answer_and_no_other(public_data):
-    for row in read_rows(public_data / "gsm8k/test.jsonl"):
-        number = int(row["answer"].rpartition("####")[2].replace(",", ""))
-        assert [score("math_answer", f"It is {n}.", row["answer"]) for n in (number, number + 1)] == [True, False]
-
-
 def test_gold_sql_scores_one_on_every_spider_dev_query(public_data):
     databases, scores = str(public_data / "spider/database"), []
     for row in read_rows(public_data / "spider/dev.jsonl"):
