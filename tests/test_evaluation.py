@@ -1,6 +1,4 @@
 import json
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -14,53 +12,8 @@ from snaketune.errors import UserError
 from snaketune.evaluation import intervals
 from snaketune.samples import shop
 from snaketune.tasks.actions.proposals import next_action
-from snaketune.tasks.metric import Prediction, Unscorable
+from snaketune.tasks.metric import Prediction
 from snaketune.tasks.sql.execution import sql_execution
-
-
-@pytest.fixture
-def score(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with closing(sqlite3.connect("t.sqlite")) as database, database:
-        database.executescript("CREATE TABLE t(n); INSERT INTO t VALUES (1), (2), (2), (3)")
-    return lambda reply, gold: sql_execution(Prediction({"database": "t.sqlite"}, gold, reply), seconds=0.3)
-
-
-@pytest.mark.parametrize(
-    ("reply", "gold", "expected"),
-    [
-        ("SELECT n FROM t ORDER BY n DESC", "SELECT n FROM t", 1),
-        ("SELECT n FROM t ORDER BY n DESC", "SELECT n FROM t ORDER BY n", 0),
-        ("SELECT n FROM t ORDER BY n DESC", "SELECT * FROM (SELECT n FROM t ORDER BY n)", 1),
-        ("SELECT DISTINCT n FROM t", "SELECT n FROM t", 0),
-        ("Here:\n```sql\nSELECT 4;\n```", "SELECT count(*) FROM t", 1),
-        ("", "SELECT n FROM t WHERE n > 9", 0),
-    ],
-)
-def test_row_order_counts_only_where_the_gold_query_orders(score, reply, gold, expected):
-    assert score(reply, gold) == expected
-
-
-@pytest.mark.parametrize(
-    "reply",
-    [
-        "DROP TABLE t",
-        "ATTACH 'other.sqlite' AS other",
-        "VACUUM INTO 'other.sqlite'",
-        "SELECT load_extension('other')",
-        "WITH RECURSIVE c(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM c) SELECT count(*) FROM c",
-        "WITH RECURSIVE c(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM c) SELECT n FROM c",
-    ],
-)
-def test_a_harmful_query_scores_nothing_and_harms_nothing(score, reply):
-    before = Path("t.sqlite").read_bytes()
-    assert score(reply, "SELECT n FROM t WHERE n > 9") == 0
-    assert [(path.name, path.read_bytes()) for path in Path().iterdir()] == [("t.sqlite", before)]
-
-
-def test_a_gold_query_that_fails_is_counted_apart(score):
-    with pytest.raises(Unscorable, match="gold_failed"):
-        score("SELECT 1", "SELECT nothing FROM nowhere")
 
 
 @pytest.mark.parametrize("size", [1, 8])

@@ -8,4 +8,4 @@ from snaketune.tasks.sql.questions import text2sql
 
 BUILDERS = {"text2sql": Builder(text2sql)}
 ENVIRONMENTS = {"sql_agent": SqlAgent}
-METRICS = {"sql_execution": Metric(sql_execution)}
+METRICS = {"sql_execution": Metric(sql_execution, version=2)}

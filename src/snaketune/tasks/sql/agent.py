@@ -1,24 +1,39 @@
 """The `sql_agent` environment: the model is told no schema. It looks at the tables, tries queries, and then answers."""
 
 import re
+from contextlib import closing
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
-from snaketune.tasks.metric import Prediction
+from snaketune.tasks.metric import Prediction, Unscorable
 from snaketune.tasks.sql import database, questions
-from snaketune.tasks.sql.execution import query_in, sql_execution
+from snaketune.tasks.sql.execution import MAX_ROWS, check_rule, query_in, sql_execution
 
 INSTRUCTION = "Look at the SQLite database, try a query, then answer with the query alone."
-MAX_ROWS, SHOWN_CHARACTERS = 100_000, 600
+SHOWN_CHARACTERS = 600
 
 
 class SqlAgent:
-    def __init__(self, databases: str = "", instruction: str = INSTRUCTION, rows: int = 3, seconds: float = 5) -> None:
+    scoring_version = 2
+    """Scores of another version do not compare, so evals are made again. No model is."""
+
+    def __init__(
+        self,
+        databases: str = "",
+        instruction: str = INSTRUCTION,
+        rows: int = 3,
+        seconds: float = 5,
+        rule: str = "spider",
+    ) -> None:
         """`rows` of a result are shown to the model."""
         questions.require_folder(databases)
+        check_rule(rule)
+        database.check_seconds(seconds)
         self.databases, self.instruction, self.rows, self.seconds = databases, instruction, rows, seconds
+        self.rule = rule
         self.tools = [self.tables, self.columns, self.run]
 
     def reset(self, seed: int, **row: Any) -> dict[str, Any]:
@@ -41,20 +56,34 @@ class SqlAgent:
     def run(self, episode: dict[str, Any], sql: str) -> str:
         """Runs a read-only query."""
         try:
-            found = database.run(Path(episode["database"]), sql, self.seconds, MAX_ROWS)
+            return self._shown(episode, sql)
+        except database.OverLimit:
+            raise  # the model is told, and it is counted and named as a tool's error
         except database.QueryFailed as error:
             return f"Error: {error}"
-        shown = "\n".join(", ".join(map(str, row)) for row in found[: self.rows])[:SHOWN_CHARACTERS]
-        more = f"\n({len(found):,} rows)" if len(found) > self.rows else ""
-        return shown.encode(errors="replace").decode() + more if found else "(no rows)"
+
+    def _shown(self, episode: dict[str, Any], sql: str) -> str:
+        with closing(database.rows(Path(episode["database"]), sql, self.seconds)) as found:
+            lines = [", ".join(str(value)[:SHOWN_CHARACTERS] for value in row) for row in islice(found, self.rows)]
+            number = len(lines) + sum(1 for _ in islice(found, MAX_ROWS))
+        more = f"\n({'at least ' * (number >= MAX_ROWS)}{min(number, MAX_ROWS):,} rows)" if number > self.rows else ""
+        return "\n".join(lines)[:SHOWN_CHARACTERS].encode(errors="replace").decode() + more if number else "(no rows)"
 
     def score(self, episode: dict[str, Any], reply: str) -> dict[str, float]:
         """`runs` pays for a query only if it reads a table that the right one reads, so `SELECT 1` earns nothing."""
         made = Prediction({"database": episode["database"]}, episode["gold"], reply)
-        correct, query = sql_execution(made, seconds=self.seconds), query_in(reply)
+        correct, query = sql_execution(made, seconds=self.seconds, rule=self.rule), query_in(reply)
         related = set(_named(episode["database"], query)) & set(_named(episode["database"], episode["gold"]))
-        runs = bool(related) and not self.run(episode, query).startswith("Error: ")
-        return {"correct": correct, "runs": float(correct or runs)}
+        return {"correct": correct, "runs": float(correct or (bool(related) and self._runs(episode, query)))}
+
+    def _runs(self, episode: dict[str, Any], query: str) -> bool:
+        try:
+            self._shown(episode, query)
+        except database.OverLimit as error:
+            raise Unscorable(error.cause) from None
+        except database.QueryFailed:
+            return False
+        return True
 
     def expert(self, episode: dict[str, Any]) -> dict[str, Any] | str:
         """It knows the right query, and so never has to correct itself."""
