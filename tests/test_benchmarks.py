@@ -9,6 +9,7 @@ from workspaces import model
 
 from snaketune import workflow
 from snaketune.errors import UserError
+from snaketune.evaluation import benchmark_data
 from snaketune.stages import record
 
 PIN = "datasets/them/quiz@main"
@@ -89,3 +90,18 @@ def test_a_task_that_runs_code_is_refused_before_training_unless_that_is_allowed
         quiz.build(evals={"e": SPEC | {"options": SPEC["options"] | {"confirm_run_unsafe_code": "never"}}})
     quiz.build(evals={"e": SPEC | {"options": SPEC["options"] | {"confirm_run_unsafe_code": True}}})
     assert quiz.read("evals/e/m/metrics.json")["quiz/acc"]["n"] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "grader", ["minerva_math.utils", "putnam_axiom.utils", "leaderboard.math.utils", "score.math.utils_math"]
+)
+def test_a_task_whose_grader_needs_another_antlr_than_dvc_is_refused_with_the_cause(quiz, grader):
+    from lm_eval.tasks import TaskManager
+
+    Path("tasks/rows.jsonl").write_text('{"question": "red", "right": 1}\n')
+    local = "json\ndataset_kwargs: {data_files: {test: tasks/rows.jsonl}, cache_dir: cache}"
+    graded = f"process_results: !function lm_eval.tasks.{grader}.process_results\n"
+    Path("tasks/quiz.yaml").write_text(TASK.replace("them/quiz", local) + graded)
+    with pytest.raises(UserError, match="'quiz' cannot run .* DVC needs 4.9.* `math_answer`"):
+        benchmark_data._load("e", TaskManager(include_path="tasks", include_defaults=False), "quiz", False)

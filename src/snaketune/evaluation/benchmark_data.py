@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from snaketune.terminal import say
 
 KEPT = STATE / "benchmarks"
 ALLOW_CODE = "confirm_run_unsafe_code"
+ANTLR = "antlr4-python3-runtime"
 
 
 def first_pins(names: list[str]) -> dict[HubRef, str]:
@@ -87,10 +89,28 @@ def _load(name: str, manager: Any, task: str, allowed: bool) -> dict[str, Any]:
     except Exception as error:
         if "HF_ALLOW_CODE_EVAL" in str(error):
             raise unsafe from error
+        if ANTLR in f"{error} {error.__cause__}":
+            raise _needs_antlr(name, task) from error
         raise UserError(f"evals.{name}.benchmarks: cannot load '{task}': {first_line(error)}") from error
     if not allowed and any(getattr(each, "UNSAFE_CODE", False) for each in loaded.values()):
         raise unsafe
+    if any(map(_grades_with_antlr, loaded.values())) and not version(ANTLR).startswith("4.11"):
+        raise _needs_antlr(name, task)
     return loaded
+
+
+def _grades_with_antlr(task: Any) -> bool:
+    """Return whether it is one of the harness's tasks that load, but then fail or score too low as they grade."""
+    names = getattr(task.config.process_results, "__globals__", {})
+    return names.get("__name__", "").startswith("lm_eval.") and bool(names.keys() & {"parse_latex", "math_equal"})
+
+
+def _needs_antlr(name: str, task: str) -> UserError:
+    return UserError(
+        f"evals.{name}.benchmarks: '{task}' cannot run beside snaketune. Its grader needs {ANTLR} 4.11 and DVC needs "
+        "4.9, so no extra can install both. Make its problems a dataset and use the metric `math_answer`, or run "
+        "lm-eval on the release from another virtual environment."
+    )
 
 
 class _Reader:
