@@ -23,7 +23,7 @@ class Reward(Section):
     options: dict[str, Free] = {}
     """Its own settings. One that names a file or folder makes its bytes an input."""
     timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0)
-    """Seconds that one call may take."""
+    """Seconds that one call may take, apart from its wait for a core."""
 
 
 def _names_alone(rewards: Any) -> Any:
