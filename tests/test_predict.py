@@ -10,10 +10,11 @@ import tiny
 from chat_server import last_word
 from workspaces import model
 
-from snaketune.asking import predictions
+from snaketune import workflow
+from snaketune.asking import door_to, predictions
 from snaketune.asking.cache import Cache
 from snaketune.asking.local import Local
-from snaketune.cli import main
+from snaketune.cli import main, predictors
 from snaketune.data import output_files
 from snaketune.data.columns import Layout
 from snaketune.data.prompts import Prompts
@@ -21,6 +22,7 @@ from snaketune.data.rows import read_rows
 from snaketune.data.shapes import reshape
 from snaketune.errors import BadRow
 from snaketune.models import generation
+from snaketune.stages.lineage import Lineage
 
 
 def test_a_kill_repeats_no_finished_row_and_replies_are_the_evals(workspace, monkeypatch):
@@ -251,3 +253,31 @@ def test_a_release_is_asked_with_its_own_weights_and_its_datasets_system_message
     assert main(["predict", "releases/v1", "in.csv", "--out", "out.csv", "--max-new-tokens", "2"]) == 0
     prompt = "<|im_start|>system\ngreen lamp<|im_end|>\n<|im_start|>user\nred 2<|im_end|>\n<|im_start|>assistant\n"
     assert seen == [("v1", None, prompt)]
+
+
+BUILDER = """
+def titled(row):
+    return {"prompt": f"In {row['language']}: {row['body']}", "completion": ["red", "blue"][int(row["label"])]}
+"""
+
+
+def test_the_builder_of_the_training_rows_makes_the_prompts_without_the_replies(echo, server, monkeypatch, capsys):
+    Path("mine.py").write_text(BUILDER)
+    rows = [{"body": f"text {n}", "language": "en" if n < 9 else "de", "label": n % 2} for n in range(10)]
+    tiny.write_rows(Path("chat.jsonl"), rows)
+    echo.config["datasets"]["chat"]["builder"] = "mine.py:titled"
+    echo.make("datasets/chat", models=echo.config["models"] | {"m": model()})
+    config = workflow.plan().config
+    # The endpoint stands in for the weights, and shows what was asked.
+    monkeypatch.setattr(predictors, "current_model", lambda plan, name: Lineage.of(config, name))
+    monkeypatch.setattr("snaketune.asking.door_to", lambda *_: door_to(Lineage.of(config, "api")))
+    for text, flags in (
+        ("Body,Language\nnew,fr\n", []),
+        ("prompt\nwhole\n", []),
+        ("body\nbare\n", ["--prompt", "body"]),
+    ):
+        Path("in.csv").write_text(text)
+        assert main(["predict", "m", "in.csv", "--out", "out.csv", *flags]) == 0
+    assert asked(server) == [["In fr: new"], ["whole"], ["bare"]]
+    assert main(["predict", "m", "in.csv", "--out", "out.csv"]) == 1
+    assert "the builder makes the prompt from 'language', which is absent" in capsys.readouterr().err

@@ -11,9 +11,12 @@ from snaketune import workflow
 from snaketune.cli import chat, predictors
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.config.datasets import Dataset
+from snaketune.config.references import user_function
 from snaketune.config.section import problems_of
 from snaketune.data import output_files, sources
 from snaketune.data.additions import Additions, read_tools
+from snaketune.data.builders import user_builder
+from snaketune.data.built_prompts import BuiltPrompts
 from snaketune.data.prompts import Prompts
 from snaketune.errors import UserError
 from snaketune.stages import named_files
@@ -22,6 +25,7 @@ from snaketune.stages.plan import Plan
 from snaketune.terminal import count, say
 
 READING = ("format", "encoding", "sheet", "subset")
+BUILDING = ("builder", "options", "columns")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,13 +53,11 @@ def main(options: argparse.Namespace) -> None:
     if not 0 <= options.temperature <= 100 or options.max_new_tokens < 1 or not options.column.strip():
         raise UserError("give a --temperature from 0 to 100, --max-new-tokens 1 or more, and a name for --column.")
     trained_on = _trained_on(plan, predictor.model)
-    for builder in dict.fromkeys(each.builder for each in trained_on.values() if each.builder):
-        say(f"warning: its training rows came from the builder {builder}, which does not run here. Give such prompts.")
     dataset = _dataset(predictor.model, trained_on, options)
     files = sources.every_file(dataset)
     _require_free(out, plan, [options.file, options.tools, *dataset.files.values()], [file.path for file in files])
     overruled = tuple(part for part in ("system", "tools") if getattr(options, part) is not None)
-    prompts = Prompts(options.prompt, [each.columns for each in trained_on.values()], overruled)
+    prompts = _prompts(list(trained_on.values()), options.prompt, overruled)
     source, added = predictions.Source(dataset, prompts, files), predictions.added_columns(options.column)
     decoding, faults = Decoding(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
     with output_files.replacing(out) as file:
@@ -76,6 +78,20 @@ def _trained_on(plan: Plan | None, model: Lineage | None) -> dict[str, Dataset]:
     if not plan or not model:
         return {}
     return {name: plan.config.datasets[name] for name in map(plan.config.origin, model.spec.data)}
+
+
+def _prompts(trained_on: list[Dataset], named: str | None, overruled: tuple[str, ...]) -> Prompts:
+    """Reads rows by the builder that made all of the model's rows, or else by the columns of its datasets."""
+    from snaketune import tasks
+
+    for name in dict.fromkeys(each.builder for each in trained_on if each.builder and not named):
+        function = user_function(name)
+        builder = user_builder(*function) if function else tasks.builders()[name]
+        alike = all(each.changed(*BUILDING) == trained_on[0].changed(*BUILDING) for each in trained_on)
+        if alike and not builder.takes_shaped_rows and not builder.reads_ahead:
+            return BuiltPrompts(trained_on[0], builder, overruled)
+        say(f"warning: its training rows came from the builder {name}, which does not run here. Give such prompts.")
+    return Prompts(named, [each.columns for each in trained_on], overruled)
 
 
 def _require_free(out: Path, plan: Plan | None, named: list[str | None], files: list[Path]) -> None:
