@@ -125,6 +125,12 @@ RIVALS = [{"id": 1000 + n, "prompt": f"ticket {n}", "completion": "disputed", "c
 """They repeat an input with another reply, so earlier releases put some inputs on both sides."""
 
 
+def conversations(count, tool):
+    """All open alike."""
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": tool, "arguments": {}}}]}
+    return [{"id": n, "messages": [*talk("hi", "hello", f"find order {n}"), call]} for n in range(count)]
+
+
 @pytest.fixture(scope="module", params=["7debe3f", "23f886b"])
 def stored(request, tmp_path_factory):
     """A workspace whose datasets that release has built."""
@@ -141,7 +147,9 @@ def stored(request, tmp_path_factory):
     if request.param != "7debe3f":
         first |= {"split": SHARES | {"drop_leaks": False}, "system": "Route it."}
     flipped = {"source": "a.jsonl", "columns": {"prompt": "prompt", "completion": "code"}, "split": {"test": 0.3}}
-    space.write(datasets={"a": first, "b": flipped})
+    tiny.write_rows(space.folder / "agent.jsonl", conversations(40, "search"))
+    agent = {"source": "agent.jsonl", "builder": "next_action", "split": {"test": 0.3}}
+    space.write(datasets={"a": first, "b": flipped, "agent": agent})
     space.run(sys.executable, "-c", BUILD, str(code), PYTHONPATH=str(code / "src"))
     return space
 
@@ -177,6 +185,16 @@ def test_the_upgrade_leaves_datasets_current_and_a_clean_up_moves_no_row(upgrade
     assert (len(after["a"]), before["a"].items() - after["a"].items()) == (190, set())
     assert leaks and before["b"].items() - after["b"].items() == {(n, "train") for n in leaks}
     assert (leaks & after["b"].keys(), upgraded.read("datasets/b/summary.json")["leaks_removed"]) == (set(), len(leaks))
+
+
+def test_mending_an_agents_actions_moves_no_conversation(upgraded):
+    before = sides("results/datasets/agent")
+    for count, tool in ((60, "find"), (80, "look_up")):
+        tiny.write_rows(Path("agent.jsonl"), conversations(count, tool))
+        upgraded.make("datasets/agent")
+        after = sides("results/datasets/agent")
+        assert (len(after), set(before.values()), before.items() - after.items()) == (count, {"train", "test"}, set())
+        before = after
 
 
 def test_a_job_has_the_record_and_needs_neither_the_results_nor_the_names(upgraded, tmp_path, monkeypatch):

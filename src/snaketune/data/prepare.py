@@ -69,7 +69,7 @@ def prepare(
         prompts = stack.enter_context((out / "train.prompts").open("wb"))
         for given_side in sides:
             read = given[given_side] if given else _read(files[given_side], dataset, notes)
-            for place, row, fault in _rows(selection.of(read), dataset, builder, additions, tally):
+            for place, row, fault in dealer.previewed(_rows(selection.of(read), dataset, builder, additions, tally)):
                 if isinstance(fault, LeftOut):
                     unused[fault.cause] += 1
                     tally["left_out_by_builder"] += 1

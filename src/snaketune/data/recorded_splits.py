@@ -112,9 +112,16 @@ class _Record:
         self.alike: dict[int, _Alike] = {}
         self.first_match = np.full((len(self.entries), 2), -1, dtype=np.int64)
 
-    def side(self, words: int, given: int, content: int) -> int | None:
+    def span(self, words: int) -> tuple[int, int]:
         key = np.uint64(words)
-        start, end = int(self.words.searchsorted(key, "left")), int(self.words.searchsorted(key, "right"))
+        return int(self.words.searchsorted(key, "left")), int(self.words.searchsorted(key, "right"))
+
+    def point(self, side: int, words: int) -> int:
+        within = self.ranges[side]
+        return within.start + splits.drawn(words, 0) * (within.stop - within.start) // 2**64
+
+    def side(self, words: int, given: int, content: int) -> int | None:
+        start, end = self.span(words)
         if start == end:
             return None
         if end - start == 1 and self.first_match[start, 0] < 0:  # most rows, for which an object each would be costly
@@ -146,9 +153,21 @@ class Recorded:
         """Gives a point for `splits.side_at` within the row's recorded side, so that a changed share moves few rows."""
         words = _words(row) if self.records else 0
         for record in self.records:
-            side = record.side(words, given % SHORT, content % SHORT)
-            if side is not None and (within := record.ranges[side]):
-                return within.start + splits.drawn(words, 0) * (within.stop - within.start) // 2**64
+            if (side := record.side(words, given % SHORT, content % SHORT)) is not None:
+                return record.point(side, words)
+        return None
+
+    def point_of_conversation(self, rows: list[Row]) -> int | None:
+        """Gives one point for the rows that a builder made of a conversation.
+
+        The last recorded row decides, since conversations often open alike, and a duplicate was stored only once.
+        """
+        words = list(map(_words, rows))
+        for record in self.records:
+            known = [(each, span) for each in words if (span := record.span(each))[0] < span[1]]
+            for each, (start, end) in reversed(known if 2 * len(known) >= len(words) else []):
+                if len(sides := np.unique(record.entries["side"][start:end])) == 1:
+                    return record.point(int(sides[0]), each)
         return None
 
 

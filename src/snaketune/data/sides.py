@@ -1,6 +1,9 @@
 """Deals one dataset's rows to their sides, and keeps held-out inputs out of training."""
 
 from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +11,8 @@ import numpy as np
 from snaketune.config.datasets import Dataset
 from snaketune.data import leaks, splits
 from snaketune.data.recorded_splits import Recorded
-from snaketune.data.records import Row
-from snaketune.errors import UserError
+from snaketune.data.records import Record, Row
+from snaketune.errors import BadRow, UserError
 
 NEARLY_ALL = 0.9
 ENOUGH_TO_TELL = 10
@@ -31,6 +34,21 @@ class Sides:
         self.group_by, self.recorded = group_by, recorded
         self.by_input = not group_by and dataset.split.by == "input"
         self.trained, self.held_out, self.dealt = array("Q"), array("Q"), array("Q")
+        self.conversations: dict[str, int] = {}
+        """The recorded point of each group that a builder has made."""
+
+    def previewed(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Passes the rows on. Where a builder groups them, it first looks up each conversation in the record."""
+        if not (self.group_by and not self.dataset.split.group_by and self.recorded and self.recorded.records):
+            yield from records
+            return
+        for _, made in groupby(records, key=lambda record: record.place):
+            together = list(made)
+            if rows := [row for _, row, fault in together if not fault]:
+                with suppress(BadRow):  # a row without its group is reported in its turn
+                    if (point := self.recorded.point_of_conversation(rows)) is not None:
+                        self.conversations.setdefault(splits.group_of(rows[0], self.group_by), point)
+            yield from together
 
     def of(self, as_given: Row, row: Row, content: int, brought_as: str) -> tuple[str, int]:
         """Gives a row's side, and the digest of its input.
@@ -41,6 +59,7 @@ class Sides:
         identity: int | str
         if self.group_by:
             identity = splits.group_of(row, self.group_by)
+            point = self.conversations.get(identity)
         elif self.dataset.environment:
             identity = row["seed"]  # of the source's row alone
         elif self.by_input:

@@ -35,7 +35,9 @@ def as_context(message: Message, max_characters: int | None) -> Message:
 
 
 def identified(messages: list[Message]) -> Row:
-    return {CONVERSATION: f"{splits.digest(messages):016x}"}
+    """Names a conversation by what its user and tools said, so that mending an action does not move it in the split."""
+    heard = [message["content"] for message in messages if message["role"] in ("user", "tool")]
+    return {CONVERSATION: f"{splits.digest(heard or messages):016x}"}
 
 
 def check_options(arguments: Any, **counts: Any) -> None:

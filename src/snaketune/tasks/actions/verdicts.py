@@ -80,12 +80,13 @@ def verifier(
         if not turns:
             raise LeftOut("the agent takes no turn after the first message")
         others = proposals.identified(row["messages"]) | {key: value for key, value in row.items() if key != "tools"}
+        seed = row.get(proposals.CONVERSATION, f"{splits.digest(row['messages']):016x}")
         for at, action in turns:
             wrong = {other: actions[other] for other in sorted(actions) if other != action}
             if not wrong:
                 raise UserError(f"every action in the source is '{action}', so no wrong proposal can be drawn.")
             yield others | form.row(row["messages"][:at], action, True)
-            draw = random.Random(splits.digest([others[proposals.CONVERSATION], at]))
+            draw = random.Random(splits.digest([seed, at]))
             for _ in range(min(wrong_proposals, len(wrong))):
                 (drawn,) = draw.choices(list(wrong), list(wrong.values()))
                 del wrong[drawn]
