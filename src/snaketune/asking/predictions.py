@@ -64,7 +64,7 @@ def survey(source: Source, added: list[str]) -> Survey:
     if taken := next((column for column in columns if fold(column) in map(fold, added)), None):
         raise UserError(f"the rows have a column '{taken}' already. Name another for the reply, with --column.")
     if named := unread.describe():
-        say(f"warning: these keys are not read, in so many rows: {named}")
+        say(f"warning: these keys are not read (with their numbers of rows): {named}")
     return Survey(rows, list(columns), sorted(features), read)
 
 

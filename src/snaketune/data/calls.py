@@ -48,7 +48,7 @@ def in_call_order(messages: list[dict[str, Any]], field: str) -> list[dict[str, 
     """Sort the results of parallel calls as the calls are sorted: most templates pair them by position alone."""
     ordered: list[dict[str, Any]] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
-        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+        calls = ordered[-1].get("tool_calls", []) if are_results and ordered else []
         run = list(group)
         ordered += _sorted(run, calls, field) if len(calls) > 1 else run
     return ordered

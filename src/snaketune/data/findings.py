@@ -56,8 +56,8 @@ class Findings(ExitStack):
         found = self.spare.notes()
         if named := self.keys.describe():
             found.append(
-                f"warning: these keys are not read, in so many rows: {named}. Move what the model should see into "
-                "`content`, and list the rest in `ignore:`"
+                f"warning: these keys are not read (with their numbers of rows): {named}. Move what the model should "
+                "see into `content`, and list the rest in `ignore:`"
             )
         if self.broken:
             found.append(

@@ -95,9 +95,9 @@ def _from_openapi(schema: Any) -> Any:
         return list(map(_from_openapi, schema))
     if not isinstance(schema, dict):
         return schema
-    made = {}
+    made: dict[str, Any] = {}
     for spelt, value in schema.items():
-        key = KEYWORDS.get(plain(spelt), spelt)
+        key = KEYWORDS.get(plain(spelt)) or spelt
         if key == "type" and isinstance(value, str):
             made[key] = value.lower()
         elif key in ("properties", "$defs") and isinstance(value, dict):
