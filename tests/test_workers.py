@@ -156,12 +156,13 @@ def test_a_process_that_cannot_be_started_is_tried_again(workspace, monkeypatch)
 
 
 HANGS = """
-import os, re, subprocess
+import os, re, subprocess, time
 from pathlib import Path
 
 def hang(**_):
     child = subprocess.Popen(["sleep", "600"], start_new_session=True)
     daemon = subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True, text=True)
+    time.sleep(1)  # a dataset's watcher looks five times a second
     Path("pids").write_text(f"{os.getpid()} {os.getppid()} {child.pid} {daemon}")
     re.fullmatch("(a+)+", "a" * 99 + "b")  # it holds the interpreter's lock, so no thread of this process can help
 
@@ -178,6 +179,13 @@ from snaketune.tasks.playing.workers import Workers
 origin = {"name": "hangs.py:Game", "options": "{}", "reset": {}}
 workers.ask(worker := workers.take(), "begin", {"environment": origin, "episode": {}, "seed": 0}, 0, True)
 worker.answers_by(None)
+""",
+    "dataset": """
+from pathlib import Path
+from snaketune.config import Config
+from snaketune.stages import graph
+config = Config.model_validate({"datasets": {"d": {"environment": "hangs.py:Game"}}})
+(stage := graph.build(config)["datasets/d"]).does.job(config, stage, "")(Path())
 """,
 }
 

@@ -1,6 +1,7 @@
 """Raw data into train and test rows. It goes first, so that a fault in any dataset shows before anything trains."""
 
 from collections.abc import Container, Iterable
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -12,7 +13,7 @@ from snaketune.config.hub import hub_dataset
 from snaketune.config.references import user_function
 from snaketune.data.splits import DEFAULT_TEST_SHARE
 from snaketune.kinds import fetch
-from snaketune.stages import hashes, split_files
+from snaketune.stages import hashes, process_tree, split_files
 from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.terminal import say
@@ -117,6 +118,12 @@ def _splitting(dataset: Dataset, split: dict[str, Any], seed: int) -> dict[str, 
 
 
 def _prepare(name: str, dataset: Dataset, seed: int, out: Path) -> None:
+    """Make the rows. An environment's `reset`, and the tools that its expert calls, may start programs."""
+    with process_tree.watched() if dataset.environment else nullcontext():
+        _make_rows(name, dataset, seed, out)
+
+
+def _make_rows(name: str, dataset: Dataset, seed: int, out: Path) -> None:
     from snaketune import tasks
     from snaketune.data import builders, prepare, recorded_splits
     from snaketune.tasks import episodes
