@@ -169,6 +169,13 @@ def test_a_step_that_fails_is_named_and_too_many_stop_the_stage(workspace, capsy
         play(workspace, steps(f"if episode['seed'] % 2: {fault}", 8), ["a"] * 2, max_turns=2, step_timeout=1)
 
 
+def test_an_answer_past_the_limit_ends_its_episode_and_is_not_kept(workspace, capsys):
+    rollouts = play(workspace, steps("return 'x' * (10 if episode['seed'] else 1_500_000)", 2), ["a"] * 4, max_turns=4)
+    assert [(each.played.ended, each.played.turns) for each in rollouts] == [("too_long", 3), ("max_turns", 4)]
+    assert (len(answers(rollouts[0])), scores(rollouts)) == (2, [3.06, 4.09])
+    assert "seed 0: an answer of 1,500,000 characters takes the transcript past 4,000,000" in capsys.readouterr().err
+
+
 def test_a_class_written_for_trl_plays_unchanged(workspace):
     Path("counter.py").write_text(OF_TRL)
     tiny.write_rows(Path("chat.jsonl"), [{"prompt": "Count.", "start": start} for start in (3, 4)])

@@ -23,7 +23,7 @@ from snaketune.tasks.metric import (
     without_reasoning,
 )
 from snaketune.tasks.playing.failures import Failures
-from snaketune.tasks.playing.session import MALFORMED_CALLS, Outcome
+from snaketune.tasks.playing.session import MALFORMED_CALLS, OVERGROWN, Outcome
 from snaketune.tasks.playing.workers import STALLED, TRIES, CannotStart, Worker, Workers, wait_for_any
 from snaketune.tasks.scorer import TIMED_OUT
 from snaketune.terminal import Progress, count
@@ -187,7 +187,8 @@ class _Round:
         played.messages += outcome.answer or []
         played.noted += outcome.noted
         for kind, words in outcome.noted:
-            if kind != MALFORMED_CALLS:
+            played.ended = kind if kind == OVERGROWN else played.ended
+            if words and kind != MALFORMED_CALLS:
                 self.player.failures.name(kind, rollout.place, words)
         if outcome.episode is None:
             self._ask(number, {"prompt": list(played.messages)} | beside_messages(rollout.row))

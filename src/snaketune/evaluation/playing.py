@@ -11,6 +11,9 @@ from snaketune.data.rows import has_turns
 from snaketune.evaluation import trivial
 from snaketune.evaluation.cases import Case
 
+MAX_COPIED = 20_000
+"""Characters of a message that a trivial reply copies. A tool may return far more than any model writes."""
+
 
 def play(player: Player, door: Door, cases: list[Case], limit: int) -> None:
     """Those of the cases that have turns."""
@@ -39,5 +42,5 @@ def _rollouts(cases: list[Case]) -> list[Rollout]:
 
 
 def _answers(fixed: Answer | None, encode: trivial.Encode, questions: list[Question]) -> list[Answer]:
-    texts = (question.row["prompt"][-1]["content"] for question in questions)
+    texts = (question.row["prompt"][-1]["content"][:MAX_COPIED] for question in questions)
     return [fixed or Answer(Reply(text, "", [], text, True), encode(text), 0) for text in texts]

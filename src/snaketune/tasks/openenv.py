@@ -8,11 +8,13 @@ from typing import Any
 from snaketune.data.messages import Message
 from snaketune.errors import UserError, first_line
 from snaketune.tasks.playing import calls
-from snaketune.tasks.playing.forms import Busy, Episode, Stateful
+from snaketune.tasks.playing.forms import ONE_TURN, Busy, Episode, Stateful
 
 ACT = "act"
 CONNECT_SECONDS, ANSWER_SECONDS = 10, 600
 MAX_MESSAGE_BYTES = 100_000_000
+PROBES = ("1", "50", "a", "[apple]", "yes", "7")
+"""Replies that are played to bring out what an opening hides."""
 
 
 class Refused(Exception):
@@ -64,6 +66,21 @@ class OpenEnv(Stateful):
     def score(self, episode: Episode, reply: str) -> float:
         return sum(episode["rewards"])
 
+    def reveal(self, episode: Episode) -> dict[str, Any]:
+        """Return the server's state, and its answers to a few replies. It calls no tool, which could have effects."""
+        seen: dict[str, Any] = {}
+        with suppress(UserError):  # a server need not have a state that JSON can hold
+            seen |= {f"the state's `{k}`": part for k, part in self._call("state").items() if k != "episode_id"}
+        with suppress(UserError, Refused):  # nor take any text
+            for reply in PROBES if self.field else ():
+                found = self._call("step", {self.field: reply})
+                seen[f"the answer to '{reply}'"] = [_text(found), found.get("reward")]
+                seen.setdefault(ONE_TURN, bool(found.get("done")) and episode["prompt"] != self.instruction)
+                if found.get("done"):
+                    break
+        self.close(episode)
+        return seen
+
     def close(self, episode: Episode) -> None:
         """The server hangs up once the session is free for another."""
         from websockets.exceptions import ConnectionClosed
@@ -98,11 +115,11 @@ class OpenEnv(Stateful):
             raise self._unreachable(error) from None
         return schema | {"properties": {k: part for k, part in schema.get("properties", {}).items() if k != "metadata"}}
 
-    def _call(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
+    def _call(self, kind: str, data: dict[str, Any] | None = None) -> dict[str, Any]:
         from websockets.exceptions import ConnectionClosed
 
         with suppress(ConnectionClosed):  # a server that is full has said so, and hung up
-            self.socket.send(json.dumps({"type": kind, "data": data}))
+            self.socket.send(json.dumps({"type": kind} | ({} if data is None else {"data": data})))
         try:
             answer = json.loads(self.socket.recv(ANSWER_SECONDS))
         except (ConnectionClosed, TimeoutError) as error:

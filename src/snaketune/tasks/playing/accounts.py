@@ -7,6 +7,7 @@ from typing import Any
 
 from snaketune.data.messages import Message
 from snaketune.tasks.metric import FAILED, KILLED, Played
+from snaketune.tasks.playing import seeds
 from snaketune.terminal import count
 
 Tally = dict[str, dict[str, int]]
@@ -28,6 +29,7 @@ def mean_turns(found: Tally) -> float:
 
 def listed(counts: dict[str, int]) -> str:
     words = {"max_turns": "reached `max_turns`", "too_long": "grew too long"}
+    words |= {seeds.UNSEEDED: "not fixed by their seed", seeds.ALIKE: "that look alike"}
     named = ((words.get(kind, kind.replace("_", " ")), number) for kind, number in Counter(counts).most_common())
     return ", ".join(
         count(number, name[:-1]) if name.endswith(("calls", "errors")) else f"{number:,} {name}"
@@ -36,9 +38,15 @@ def listed(counts: dict[str, int]) -> str:
 
 
 def describe(found: Tally) -> str:
-    warning, noted = "warning: " * any(kind in found["ended"] for kind in (*FAILED, KILLED)), listed(found["noted"])
+    has_fault = any(kind in found["ended"] for kind in (*FAILED, KILLED)) or bool(cautions(found))
+    warning, noted = "warning: " * has_fault, listed(found["noted"])
     size = f"{count(sum(found['ended'].values()), 'episode')} of {mean_turns(found):.1f} turns on average"
     return f"{warning}{size}: {listed(found['ended'])}{noted and f'; {noted}'}"
+
+
+def cautions(found: Tally) -> list[str]:
+    """Say what the environment's use of its seed means for these episodes' scores."""
+    return [words for kind, words in seeds.CAUTIONS.items() if kind in found.get("noted", ())]
 
 
 def entry(played: Played) -> dict[str, Any]:

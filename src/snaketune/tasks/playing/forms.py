@@ -5,9 +5,8 @@ import inspect
 import json
 import random
 import sys
-from collections import deque
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from snaketune import tasks
@@ -17,10 +16,13 @@ from snaketune.data.builders import load_function
 from snaketune.data.rows import FUNCTIONS
 from snaketune.errors import UserError, first_line
 from snaketune.stages import hashes
+from snaketune.tasks.playing import end_states
+from snaketune.tasks.playing.plain_values import plain_parts
 
 Episode = dict[str, Any]
 
-CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+ONE_TURN = "whether one reply ends it"
+"""Among what `Stateful.reveal` returns."""
 
 
 class Busy(Exception):
@@ -33,6 +35,10 @@ class Stateful:
     def close(self, episode: Episode) -> None:
         """After the last step. It leaves in the episode what scoring needs."""
 
+    def reveal(self, episode: Episode) -> dict[str, Any]:
+        """Use up a new episode to show, by name, whatever tells it from another beside its opening."""
+        return {}
+
 
 class Functions:
     def __init__(self, names: list[str]) -> None:
@@ -44,8 +50,11 @@ class OfTrl(Stateful):
 
     def __init__(self, name: str, instance: Any) -> None:
         self.name, self.instance = name, instance
-        methods = (key for key, _ in inspect.getmembers(type(instance), inspect.isfunction) if key[0] != "_")
-        self.tools = [getattr(instance, key) for key in methods if key not in ("reset", "get_reward")]
+        public = (key for key, _ in inspect.getmembers(type(instance), inspect.isroutine) if key[0] != "_")
+        routines = (key for key in public if not isinstance(getattr(type(instance), key), cached_property))
+        methods = (getattr(instance, key) for key in routines if key not in ("reset", "get_reward"))
+        self.tools = list(filter(inspect.ismethod, methods))
+        self.has_reward = inspect.getattr_static(instance, "get_reward", None) is not None
 
     def reset(self, seed: int, /, **row: Any) -> Episode:
         seen = call(self.instance.reset, {"seed": seed} | row)
@@ -58,21 +67,31 @@ class OfTrl(Stateful):
             prompt = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + seen}]
         elif seen:
             prompt += seen
-        state = json.dumps(self._state(), default=_as_json, skipkeys=True)
+        state = spelt(plain_parts(getattr(self.instance, "__dict__", {})))
         return {"prompt": prompt, "began": hashes.of_value(state)}
 
     def close(self, episode: Episode) -> None:
-        if hasattr(self.instance, "get_reward"):
-            episode["reward"] = call(self.instance.get_reward, {})
-        episode["state"] = self._state()
+        if self.has_reward:
+            reward = self.instance.get_reward
+            episode["reward"] = call(reward, {}) if callable(reward) else reward
+        episode |= end_states.of(self.instance)
 
-    def _state(self) -> dict[str, Any]:
-        return plain_parts(getattr(self.instance, "__dict__", {}))
+    def reveal(self, episode: Episode) -> dict[str, Any]:
+        return attributes(self.instance)
 
     def score(self, episode: Episode, reply: str) -> Any:
-        if not hasattr(self.instance, "get_reward"):
+        if not self.has_reward:
             raise UserError(f"{self.name} has no `get_reward`. Add one, or name a reward that reads `environments`")
         return episode["reward"]
+
+
+def attributes(instance: Any) -> dict[str, Any]:
+    return {f"`self.{key}`": part for key, part in plain_parts(getattr(instance, "__dict__", {})).items()}
+
+
+def spelt(value: Any) -> str:
+    """Return a plain value as text that is the same for equal ones."""
+    return json.dumps(value, default=_as_json, skipkeys=True)
 
 
 def _as_json(part: Any) -> Any:
@@ -91,6 +110,11 @@ def maker(name: str) -> Callable[..., Any]:
 
 @cache
 def made(name: str, options: str) -> Any:
+    """Return this process's one instance."""
+    return make(name, options)
+
+
+def make(name: str, options: str) -> Any:
     try:
         environment = maker(name)(**json.loads(options))
     except UserError:
@@ -101,7 +125,10 @@ def made(name: str, options: str) -> Any:
         return environment
     if not hasattr(environment, "reset"):
         raise lacks(name, "reset")
-    return environment if callable(getattr(environment, "score", None)) else OfTrl(name, environment)
+    is_property = isinstance(inspect.getattr_static(environment, "score", None), property | cached_property)
+    return (
+        environment if not is_property and callable(getattr(environment, "score", None)) else OfTrl(name, environment)
+    )
 
 
 def forget() -> None:
@@ -152,18 +179,3 @@ def reseed(seed: int) -> None:
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
-
-
-def plain_parts(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that another process can be given without the user's code: no connections, no objects of its own."""
-
-    def is_plain(value: Any, depth: int = 0) -> bool:
-        if type(value).__module__ in ("builtins", "collections") and isinstance(value, CONTAINERS):
-            parts = [*value, *value.values()] if isinstance(value, dict) else value
-            factory = getattr(value, "default_factory", None)
-            return (
-                depth < 50 and factory in (None, int, float, *CONTAINERS) and all(is_plain(p, depth + 1) for p in parts)
-            )
-        return value is None or type(value) in (str, int, float, bool, bytes) or type(value).__module__ == "numpy"
-
-    return {key: value for key, value in values.items() if is_plain(value)}

@@ -11,17 +11,21 @@ from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import BadRow, UserError, first_line
 from snaketune.tasks.metric import Unscorable
-from snaketune.tasks.playing import calls, forms
+from snaketune.tasks.playing import calls, forms, seeds
 from snaketune.tasks.playing.forms import Episode
+from snaketune.tasks.playing.plain_values import plain_parts
 
 MALFORMED_CALLS, TOOL_ERRORS = "malformed_calls", "tool_errors"
+OVERGROWN = "too_long"
+MAX_CHARACTERS = 4_000_000
+"""Of a transcript, with the results of its tools: about a million tokens."""
 
 
 class Outcome(NamedTuple):
     answer: list[Message] | None
     """None ends the episode."""
     noted: list[tuple[str, str]]
-    """What the model was told had gone wrong: its kind, and the words."""
+    """What went wrong: its kind, and the words."""
     episode: Episode | None = None
     """Once it is over."""
     score: Any = None
@@ -36,6 +40,8 @@ class Session:
         given = forms.functions_in(episode.get("tools")) or forms.functions_in(getattr(environment, "tools", None))
         self.functions = {function.__name__: function for function in given}
         self.noted: list[tuple[str, str]] = []
+        self.characters = sum(len(message["content"]) for message in self.messages)
+        self.shown: list[Message] = []
         episode |= {"tools": self.tools} if self.tools else {}
         self._show()
 
@@ -44,14 +50,18 @@ class Session:
         """`seed` is the rollout's own, for steps that draw from `random`."""
         origin, opening = row["environment"], before_last_reply(row)
         environment, episode = forms.made(origin["name"], origin["options"]), deepcopy(row["episode"])
+        seeding = origin.get("seeding")
         if "reset" in origin:
             # Always, for an environment that keeps some of an episode on `self`.
             fresh = forms.reset(environment, row["seed"], deepcopy(origin["reset"]))
             if isinstance(environment, forms.Stateful) or forms.functions_in(fresh.get("tools")):
                 episode, live = dict(fresh), opening_of(fresh)
+                seeding = seeding if live == opening_of(row["episode"]) else seeds.UNSEEDED
                 opening = [each for each in opening[:1] if each["role"] == "system" != live[0]["role"]] + live
         forms.reseed(seed)
-        return cls(environment, episode, opening, row.get("tools"))
+        session = cls(environment, episode, opening, row.get("tools"))
+        session.noted += [(seeding, "")] if seeding else []
+        return session
 
     def step(self, message: Message, unreadable: bool = False) -> Outcome:
         """`unreadable` says that its text begins a call which could not be parsed."""
@@ -59,6 +69,12 @@ class Session:
         self.messages.append(message)
         self._show()
         answer = self._answer(deepcopy(message), unreadable)
+        self.characters += len(message["content"]) + (size := sum(len(each["content"]) for each in answer or ()))
+        if answer and self.characters > MAX_CHARACTERS:
+            words = (
+                f"an answer of {size:,} characters takes the transcript past {MAX_CHARACTERS:,}, so the episode ends"
+            )
+            return Outcome(None, [*self.noted, (OVERGROWN, f"{words}. Have the environment return less")])
         for each in answer or ():  # half a character, as in a file's name, cannot be tokenized
             each["content"] = each["content"].encode(errors="replace").decode()
         self.messages += answer or []
@@ -68,7 +84,7 @@ class Session:
         if isinstance(self.environment, forms.Stateful):
             self.environment.close(self.episode)
         self._show()
-        return forms.plain_parts(self.episode)
+        return plain_parts(self.episode)
 
     def score(self, name: str, reply: str) -> Any:
         """Here, since it may read what the steps left on `self`. A fault matters only if the score is wanted."""
@@ -81,8 +97,10 @@ class Session:
             return UserError(f"{name}: its score {raised(error, name)}. Mend it")
 
     def _show(self) -> None:
-        """A copy, so that a step which keeps the transcript up itself doubles nothing."""
-        self.episode["messages"] = deepcopy(self.messages)
+        """Give the episode a copy of the transcript, so that a step which keeps that up itself doubles nothing."""
+        intact = self.shown if self.shown == self.messages[: len(self.shown)] else []
+        self.shown = intact + deepcopy(self.messages[len(intact) :])
+        self.episode["messages"] = list(self.shown)
 
     def _answer(self, message: Message, unreadable: bool) -> list[Message] | None:
         made = message.get("tool_calls", [])
