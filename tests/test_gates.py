@@ -12,10 +12,10 @@ from workspaces import model
 
 from snaketune import workflow
 from snaketune.cli import main
-from snaketune.config.releases import Gate
+from snaketune.config.releases import Gate, Release
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.evaluation import figures
+from snaketune.evaluation import choice, figures
 from snaketune.models import forward, generation
 from snaketune.stages import gates
 from snaketune.stages.files import write_json
@@ -70,33 +70,87 @@ def test_the_turns_of_a_conversation_are_read_once(monkeypatch):
     assert sum(computed) <= 6 * 120
 
 
+def stored(name, scores, metric="exact_match", summary=None, groups=None, **more):
+    """A finished eval, whose rows have these scores."""
+    folder = Path("results/evals/e", name)
+    entries = [{"scores": {metric: score}, "group": n, "tokens": 3} for n, score in enumerate(scores)]
+    entries = [entry | {"group": group} for entry, group in zip(entries, groups or range(len(scores)), strict=True)]
+    tiny.write_rows(folder / "predictions.jsonl", entries)
+    write_json(folder / "metrics.json", {metric: figures.of("e", entries, metric) | more})
+    write_json(folder / "summary.json", {"lower_is_better": ["loss"]} | (summary or {}))
+    return entries
+
+
+def passes(ours, theirs=None, metric="exact_match", eval=None, **gate):
+    entries = stored("a", ours, metric, **eval or {})
+    if theirs:
+        difference = figures.between_models(entries, stored("b", theirs, metric), metric)
+        write_json(Path("results/comparisons/e/b/differences.json"), {"a": {metric: difference}})
+    gate = Gate(eval="e", metric=metric, against="b" if theirs else None, **gate)
+    return all(finding.check.passed for finding in gates.of_gate(gate, gates.Scores("a")))
+
+
+NINE = [1] * 18 + [0] * 2
+FLOOR = {"all": {"an empty reply": 0.0, "the commonest reply": 1.0}}
+
+
 @pytest.mark.parametrize(
-    ("size", "allowed", "fall", "least", "most"),
-    [(1, 0, 0, 0, 0.025), (8, 0, 0, 0, 0.025), (8, 0, 0.3, 0.9, 1), (8, -0.01, 0, 0.975, 1)],
+    ("ours", "given", "expected"),
+    [
+        (NINE, {"min": 0.9}, True),
+        (NINE, {"min": 0.91}, False),
+        (NINE, {"min": 0.1, "max": 0.89}, False),
+        (NINE, {"max_regression": 0.05, "eval": {"baseline": 0.95}}, True),
+        (NINE, {"max_regression": 0.05, "eval": {"baseline": 0.96}}, False),
+        (NINE, {"max_regression": 0.05}, False),
+        ([0.1] * 20, {"metric": "loss", "max_regression": 0.05, "eval": {"baseline": 0.8}}, True),
+        ([0.86] * 20, {"metric": "loss", "max_regression": 0.05, "eval": {"baseline": 0.8}}, False),
+        ([*NINE, "not_finite"], {"min": 0}, False),
+        # The measured fall decides, however wide its interval.
+        ([0, 0, 0], {"theirs": [1, 1, 1], "max_regression": 0.01, "min_rows": 3}, False),
+        (NINE, {"theirs": [1] * 19 + [0], "max_regression": 0.04}, False),
+        (NINE, {"theirs": [1] * 19 + [0], "max_regression": 0.05}, True),
+        ([1] * 19 + [0], {"theirs": NINE, "max_regression": -0.05}, False),
+        (NINE, {"theirs": [0] * 20, "max_regression": -0.05}, True),
+        # Unscored rows.
+        ([1] * 10 + ["gold_failed"] * 90, {"min": 1}, True),
+        ([1] * 18 + ["rejected"] * 2, {"min": 0.9}, True),
+        ([1] * 18 + ["rejected"] * 2, {"min": 0.91}, False),
+        ([0] * 18 + ["rejected"] * 2, {"max": 0.09}, False),
+        ([1] * 18 + ["rejected"] * 2, {"max_regression": 0.05, "eval": {"baseline": 1}}, False),
+        ([1] * 18 + ["too_long"] * 2, {"max_regression": 0.05, "eval": {"baseline": 1}}, True),
+        ([1] * 12 + ["too_long"] * 13, {"max_regression": 0.05, "eval": {"baseline": 1}}, False),
+        ([1] * 19 + ["too_long"], {"metric": "loss", "max": 2}, True),
+        ([1] * 18 + ["too_long"] * 2, {"metric": "loss", "max": 2}, False),
+        (NINE, {"theirs": [1] * 18 + ["rejected"] * 2, "max_regression": 0.05}, False),
+        ([1] * 20, {"metric": "loss", "theirs": [2] * 18 + ["too_long"] * 2, "max_regression": 0}, False),
+        # Units.
+        ([1] * 10, {"min": 1}, True),
+        ([1] * 9, {"min": 1}, False),
+        ([1] * 90, {"min": 1, "eval": {"groups": list(range(9)) * 10}}, False),
+        # A trivial reply.
+        ([1] * 20, {"min": 1, "eval": {"summary": {"trivial": {"exact_match": FLOOR}}}}, False),
+        ([1] * 20, {"metric": "valid_json", "min": 1, "eval": {"summary": {"trivial": {"valid_json": FLOOR}}}}, True),
+        ([0] * 20, {"metric": "m.py:f", "max": 0.1, "eval": {"summary": {"trivial": {"m.py:f": FLOOR}}}}, True),
+        ([1] * 20, {"metric": "m.py:f", "min": 0.9, "eval": {"summary": {"trivial": {"m.py:f": FLOOR}}}}, False),
+    ],
 )
-def test_how_often_a_paired_gate_fails(tmp_path, monkeypatch, size, allowed, fall, least, most):
+def test_what_a_gate_passes(tmp_path, monkeypatch, ours, given, expected):
     monkeypatch.chdir(tmp_path)
-    for name in "ab":
-        write_json(Path(f"results/evals/e/{name}/metrics.json"), {"exact_match": {"value": 0.5, "n": 200}})
-        write_json(Path(f"results/evals/e/{name}/summary.json"), {"lower_is_better": []})
-    draw, gate, failures = (
-        np.random.default_rng(3),
-        Gate(eval="e", metric="exact_match", max_regression=allowed, against="b"),
-        0,
+    assert passes(ours, **given) == expected
+
+
+def test_the_best_model_is_chosen_on_the_rows_that_all_scored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stored("skips", [2] * 19 + ["too_long"], "loss")
+    stored("tries", [1.9] * 19 + [9], "loss")
+    stored("hides", [1] * 18 + ["too_long"] * 2, "loss")
+    made = choice.of(Release(model=["hides", "skips", "tries"], best={"eval": "e", "metric": "loss"}))
+    assert (made.model, made.values, list(made.left_out)) == (
+        "tries",
+        pytest.approx({"skips": 2, "tries": 1.9}),
+        ["hides"],
     )
-
-    class Drawn(gates.Scores):
-        def difference(self, gate):
-            hardness = draw.random(200 // size).repeat(size)
-            skills = ((hardness + draw.random(200 // size).repeat(size)) / 2 - less for less in (fall, 0))
-            sides = [
-                [{"scores": {gate.metric: right}, "group": row // size} for row, right in enumerate(rights.tolist())]
-                for rights in (1.0 * (draw.random(200) < skill) for skill in skills)
-            ]
-            return figures.between_models(*sides, gate.metric)
-
-    failures = sum(not finding.check.passed for _ in range(1000) for finding in gates.of_gate(gate, Drawn("a")))
-    assert least <= failures / 1000 <= most
 
 
 @pytest.fixture
@@ -109,7 +163,8 @@ def rivals(workspace):
         models={"good": model({"max_steps": 50}), "weak": model({"max_steps": 1})},
         evals={"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_tokens": 4}},
         releases={
-            "up": {"model": "good", "require": [gate | {"against": "./base", "max_regression": -0.2}]},
+            "up": {"model": "good", "require": [gate | {"against": "weak", "metric": "loss", "max_regression": -0.2}]},
+            "unfair": {"model": "good", "require": [gate | {"against": "./base", "max_regression": -0.2}]},
             "down": {"model": "weak", "require": [gate | {"against": "good"}]},
             "low": {"model": "good", "require": [{"eval": "e", "metric": "exact_match", "min": 0.3}]},
         },
@@ -119,16 +174,16 @@ def rivals(workspace):
 
 def test_gates_against_other_models_and_the_rows_behind_them(rivals, capsys):
     found = rivals.read("gates.json")
-    assert {name: each["passed"] for name, each in found.items()} == {"up": True, "down": False, "low": True}
+    assert [name for name, each in found.items() if each["passed"]] == ["up", "low"]
     assert found["down"]["gates"][0] | {"difference": 0} == {
         **{"eval": "e", "metric": "exact_match", "value": pytest.approx(0, abs=0.1), "bound": 0.99, "side": "min"},
         **{"against": "good", "difference": 0, "passed": False},
     }
     plan = workflow.plan()
-    assert ([stage.id for stage in plan.withheld], plan.stale) == (["releases/down"], [])
+    assert ([stage.id for stage in plan.withheld], plan.stale) == (["releases/unfair", "releases/down"], [])
     for text in (closing.summary(plan), Path("results/report.html").read_text()):
-        assert "e: exact_match is one that the commonest reply would pass" in text
-        assert "evals/e/weak: exact_match is not clearly above trivial" in text
+        assert "whose reply was cut off on" in text
+        assert "evals/e/weak: exact_match is clearly worse than trivial" in text
         assert "evals/e/good: exact_match is not" not in text
 
     capsys.readouterr()
@@ -181,3 +236,20 @@ def test_a_users_metric_that_fails_on_an_empty_reply_still_scores_the_model(work
     workspace.build(models={"m": {"base": "base"}}, evals={"e": spec})
     ways = workspace.read("evals/e/m/summary.json")["trivial"]["mine.py:first"]["all"]
     assert list(ways) == ["the commonest reply", "a copy of the prompt"]
+
+
+def test_rows_that_the_model_trained_on_do_not_count(workspace):
+    rows = tiny.rows(24)
+    tiny.write_rows(Path("chat.jsonl"), rows[:18])
+    tiny.write_rows(Path("later.jsonl"), rows)
+    gate = {"eval": "e", "metric": "loss", "max": 99}
+    workspace.build(
+        datasets={name: {"source": f"{name}.jsonl", "split": {"test": n}} for n, name in enumerate(["chat", "later"])},
+        models={"m": model()},
+        evals={"e": {"data": "later"}},
+        releases={"r": {"model": "m", "require": gate}, "few": {"model": "m", "require": gate | {"min_rows": 6}}},
+    )
+    found, new = workspace.read("gates.json"), list(read_rows(Path("results/evals/e/m/predictions.jsonl")))[18:]
+    assert (found["r"]["passed"], found["few"]["passed"]) == (False, True)
+    total = sum(entry["scores"]["loss"] * entry["tokens"] for entry in new) / sum(entry["tokens"] for entry in new)
+    assert found["few"]["gates"][0]["value"] == pytest.approx(total)

@@ -14,7 +14,7 @@ from workspaces import model
 
 from snaketune import workflow
 from snaketune.errors import UserError
-from snaketune.stages import dvc_file, gates, runner
+from snaketune.stages import dvc_file, runner
 from snaketune.workflow import work
 
 EVALS = {"e": {"data": "chat"}}
@@ -59,31 +59,6 @@ def test_a_gate_that_fails_during_a_run_stops_no_other_stage(workspace, hub):
     assert not [path for path in written if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
 
-@pytest.mark.parametrize(
-    ("figures", "lower", "bound", "passes"),
-    [
-        ({"value": 0.3}, False, {"min": 0.3}, True),
-        ({"value": 0.29}, False, {"min": 0.3}, False),
-        ({"value": 0.31}, False, {"min": 0.1, "max": 0.3}, False),
-        ({"value": 0.75, "baseline": 0.8}, False, {"max_regression": 0.05}, True),
-        ({"value": 0.74, "baseline": 0.8}, False, {"max_regression": 0.05}, False),
-        ({"value": 0.1, "baseline": 0.8}, True, {"max_regression": 0.05}, True),
-        ({"value": 0.86, "baseline": 0.8}, True, {"max_regression": 0.05}, False),
-        ({"value": 0.8}, False, {"max_regression": 0.05}, False),
-        ({"value": float("nan")}, False, {"max": 1}, False),
-        ({}, False, {"min": 0}, False),
-        ({"value": 1, "n": 5, "too_long": 5, "not_applicable": 99}, False, {"min": 0}, True),
-        ({"value": 1, "n": 5, "too_long": 5, "timed_out": 1}, False, {"min": 0}, False),
-    ],
-)
-def test_gates_know_their_direction_and_fail_without_a_number(workspace, figures, lower, bound, passes):
-    workspace.write(models={"m": model()}, evals=EVALS, releases={"r": {"model": "m", "require": [gate(**bound)]}})
-    config = workflow.plan().config
-    tiny.write_rows(Path("results/evals/e/m/metrics.json"), [{"loss": figures} if figures else {}])
-    tiny.write_rows(Path("results/evals/e/m/summary.json"), [{"lower_is_better": ["loss"] * lower}])
-    assert (not gates.failed(config, "r")) == passes
-
-
 def test_a_stricter_gate_stops_the_push_of_a_release_that_was_already_exported(workspace, local_hub):
     workspace.build(models={"m": model()}, evals=EVALS, releases={"r": {"model": "m"}})
     stricter = {"r": {"model": "m", "require": [gate(max=0.5)], "hub": "me/out"}}
@@ -116,18 +91,6 @@ def test_losses_over_different_tokens_choose_no_best_model(workspace):
     releases = {"r": {"model": "m", "best": {"eval": "e", "metric": "loss"}}}
     workspace.build(models={"m": model(matrix={"train_on": ["last", "all"]})}, evals=EVALS, releases=releases)
     assert "other rows or tokens" in workflow.plan().verdicts["releases/r"].withheld[0]
-
-
-def test_the_best_model_is_chosen_on_the_rows_that_all_scored(workspace):
-    release = {"model": ["skips", "tries"], "best": {"eval": "e", "metric": "loss"}}
-    workspace.write(models=dict.fromkeys(release["model"], model()), evals=EVALS, releases={"r": release})
-    config = workflow.plan().config
-    for name, value, n, scores in (("skips", 2, 1, [2, "too_long"]), ("tries", 5, 2, [1, 9])):
-        folder = Path("results/evals/e", name)
-        tiny.write_rows(folder / "metrics.json", [{"loss": {"value": value, "n": n}}])
-        tiny.write_rows(folder / "summary.json", [{"lower_is_better": ["loss"]}])
-        tiny.write_rows(folder / "predictions.jsonl", [{"scores": {"loss": each}, "tokens": 3} for each in scores])
-    assert (gates.chosen(config, "r"), gates.failed(config, "r")) == ("tries", ())
 
 
 def test_a_sweep_shares_its_data_and_a_release_takes_the_best(workspace):

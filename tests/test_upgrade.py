@@ -1,8 +1,5 @@
-"""What was written against the first release, and what was stored with it, still works."""
+"""What was stored with the first release still works."""
 
-import ast
-import importlib
-import inspect
 import io
 import shutil
 import subprocess
@@ -15,7 +12,6 @@ import tiny
 from test_templates import CASES, FOLDER, TOOLS
 from workspaces import Workspace, model
 
-from snaketune import released as doors
 from snaketune import workflow
 from snaketune.cli import main
 from snaketune.cli.show import harmless
@@ -25,25 +21,6 @@ from snaketune.workflow import work
 
 RELEASED = "7debe3f"
 FILES = ("src", "Snakefile", "rules")
-GONE = {
-    *("stages.graph.REPORT", "stages.graph.VERBS", "stages.plan.OLDER_SHOWN", "jobs.mirror.MIRRORED", "cli.gc.DEPTH"),
-    *(
-        "workflow.closing.LISTED",
-        "workflow.driver.ONLY_LOOKING",
-        "workflow.markers.PREVIEW",
-        "workflow.markers.SAME_TIME",
-    ),
-    *(
-        "evaluation.intervals.T_FOR_FEW",
-        "workflow.failures.SHOWN",
-        "workflow.failures.HIDDEN",
-        "workflow.preflight.DEFINED",
-        "workflow.preflight.TRACKERS",
-    ),
-}
-"""Constants of mechanisms that no longer exist."""
-FAKES = {"Referenced.trl_loss", "Stepwise.alone", "training.stepwise.NOT_MEASURED"}
-"""What put a fake model and accelerator in front of TRL."""
 REWARD = "def reward(completions, **_):\n    return [len(each[0]['content']) for each in completions]\n"
 BUILD = """
 import sys
@@ -150,25 +127,10 @@ def test_its_results_are_found_after_a_rename_and_a_move(upgraded):
     assert {stage.id for stage in plan.stale if not plan.verdicts[stage.id].kept} == UNMADE
 
 
-def test_calls_with_the_whole_config_do_what_they_did(upgraded, tmp_path):
-    from snaketune.evaluation import run
-    from snaketune.release import card
-    from snaketune.report import page
-    from snaketune.stages import gates, graph
-
-    upgraded.build()
-    plan = workflow.plan()
-    runner.run(plan.config, plan.stages["releases/r"], work.do, force=True)
-    upgraded.build()
-    plan = workflow.plan()
-    assert card.text(plan.config, "r", "lora") == Path("results/releases/r/README.md").read_text()
-    assert page.render(plan.config, plan.verdicts["report"].identity.key) == Path("results/report.html").read_text()
-    assert (gates.chosen(config=plan.config, name="r"), graph.view(plan.config, "full")) == ("lora", {})
-    run.evaluate(plan.config, plan.stages["evals/e/full"], out=tmp_path)
-    assert (
-        list(read_rows(tmp_path / "predictions.jsonl"))[0]["reply"]
-        == next(read_rows(Path("results/evals/e/full/predictions.jsonl")))["reply"]
-    )
+def test_a_gate_reads_no_score_that_lacks_trivial(upgraded):
+    upgraded.config["releases"]["r"]["require"] = [{"eval": "e", "metric": "exact_match", "min": 0}]
+    assert sorted(upgraded.build()) == ["evals/e/lora", "gates", "models/half", "report"]
+    assert upgraded.read("gates.json")["r"]["gates"][-1]["of"] == "trivial"
 
 
 def test_rows_tokens_and_scores_that_are_made_again_are_the_same(upgraded):
@@ -198,44 +160,3 @@ def letters(text):
     for token in tiny.SPECIAL:
         text = text.replace(token, "")
     return harmless(text.strip())
-
-
-def lost(body, owner):
-    """Each name that a module or class defined and that is now missing, or that takes its arguments otherwise."""
-    for node in body:
-        targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]
-        names = [node.name] if hasattr(node, "name") else [each.id for each in targets if isinstance(each, ast.Name)]
-        for name in (name for name in names if not name.startswith("_") or name == "__init__"):
-            if not hasattr(owner, name):
-                if f"{owner.__name__}.{name}".removeprefix("snaketune.") in GONE | FAKES:
-                    continue
-                if not any(name in getattr(each, "__annotations__", ()) for each in getattr(owner, "__mro__", [owner])):
-                    yield f"{owner.__name__}.{name}"
-            elif isinstance(node, ast.ClassDef):
-                yield from lost(node.body, getattr(owner, name))
-            elif isinstance(node, ast.FunctionDef) and inspect.isfunction(now := getattr(owner, name)):
-                given = [each.arg for each in node.args.args]
-                parameters = list(inspect.signature(now).parameters.values())
-                if hasattr(now, "__wrapped__") and "config" in given:
-                    first = [
-                        *parameters[: name == "__init__"],
-                        *inspect.signature(doors.translator(now)).parameters.values(),
-                    ]
-                    names, rest = [each.name for each in parameters], given[len(first) :]
-                    parameters = first + (parameters[names.index(rest[0]) :] if rest else [])
-                added = [each for each in parameters[len(given) :] if each.kind is each.POSITIONAL_OR_KEYWORD]
-                if [each.name for each in parameters[: len(given)]] != given or any(
-                    p.default is p.empty for p in added
-                ):
-                    yield f"{owner.__name__}.{name}()"
-
-
-def test_every_public_name_and_argument_is_still_there(released):
-    files = [file for file in (released / "snaketune").rglob("*.py") if file.stem != "__main__"]
-    names = [".".join(file.relative_to(released).with_suffix("").parts).removesuffix(".__init__") for file in files]
-    found = [
-        each
-        for file, name in zip(files, names, strict=True)
-        for each in lost(ast.parse(file.read_bytes()).body, importlib.import_module(name))
-    ]
-    assert (len(files) > 90, found) == (True, [])

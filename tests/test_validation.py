@@ -10,12 +10,14 @@ from datasets import Dataset, DatasetDict
 from workspaces import crash, model
 
 from snaketune import workflow
+from snaketune.data import drawn
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.stages import gates
-from snaketune.stages.files import read_json, write_json
+from snaketune.stages import gates, runner
+from snaketune.workflow import closing, work
 
 SIDES = ("train", "validation", "test")
+LOSS = {"e": {"data": "chat"}}
 
 
 def lines(side, name="chat"):
@@ -150,8 +152,16 @@ def test_a_sweeps_winner_is_chosen_on_validation_rows_and_gated_on_test_rows(wor
         evals={"e": {"data": "chat"}},
         releases={"r": release},
     )
-    page = Path("results/report.html").read_text()
-    assert "the same rows chose b among 2 models" in page and "evals/e/b: the scores are optimistic" in page
+    files = {name: Path(f"results/evals/e/{name}/predictions.jsonl") for name in ("a", "a/validation", "b/validation")}
+    asked = {name: {entry["place"] for entry in read_rows(file)} for name, file in files.items()}
+    training = set(Path("results/datasets/chat/train.places").read_text().split())
+    assert asked["a/validation"] == asked["b/validation"] < training and not asked["a"] & training
+    assert workspace.read("models/a/drawn.json")["rows"] == len(asked["a/validation"]) > 5
+    run, verdict = workspace.read("models/b/training.json"), workspace.read("gates.json")["r"]
+    on_drawn = workspace.read("evals/e/b/validation/metrics.json")["loss"]["value"]
+    assert run["test_loss"][-1]["loss"] == pytest.approx(on_drawn, abs=1e-4) == verdict["best"]["values"]["b"]
+    for text in (closing.summary(workflow.plan()), Path("results/report.html").read_text()):
+        assert "optimistic" not in text and "b is the best of 2 by e: loss on the validation rows (a " in text
 
     workspace.config["datasets"]["chat"]["split"]["validation"] = 0.25
     workspace.build()
@@ -162,9 +172,79 @@ def test_a_sweeps_winner_is_chosen_on_validation_rows_and_gated_on_test_rows(wor
     )
     assert run["test_loss"][-1]["loss"] == pytest.approx(on_validation, abs=1e-4) != on_test
     assert (verdict["model"], verdict["gates"][0]["value"]) == ("b", on_test)
-    spec, file = workflow.plan().config.releases["r"], Path("results/evals/e/a/validation/metrics.json")
-    write_json(file, {"loss": read_json(file)["loss"] | {"value": 0.1}})
+    spec, file = workflow.plan().config.releases["r"], Path("results/evals/e/a/validation/predictions.jsonl")
+    tiny.write_rows(file, [entry | {"scores": {"loss": 0.1}} for entry in read_rows(file)])
     assert gates.chosen(spec) == "a"
+
+
+def test_drawn_rows_are_learnt_neither_by_a_model_nor_by_its_parent_also_after_a_kill(workspace, at_step):
+    """The same models, on a file without those rows, come out the same."""
+    release = {"model": ["a", "b"], "best": {"eval": "e", "metric": "loss"}}
+    models = {"p": model(), "a": model({"save_steps": 1}, parent="p"), "b": model({"max_steps": 1})}
+    workspace.make("datasets/chat", "tokens/p", "models/p", models=models, evals=LOSS, releases={"r": release})
+    at_step(3, crash)
+    with pytest.raises(KeyboardInterrupt):
+        workspace.make("tokens/a", "models/a")
+    workspace.make("models/a", releases={})
+    assert workspace.read("models/a/training.json")["resumed_from_step"] == 2
+    held, weights = drawn.held_out_by(Path("results/models/a")), workspace.weights("a")
+    rest = [row for row in read_rows(Path("results/datasets/chat/train.jsonl")) if drawn.input_of(row) not in held]
+    assert 0 < len(rest) < len(lines("train"))
+    tiny.write_rows(Path("rest.jsonl"), rest)
+    workspace.build(datasets={"chat": {"source": "rest.jsonl", "split": {"test": 0}}}, evals={})
+    assert workspace.weights("a") == weights and not Path("results/models/a/drawn.json").exists()
+
+
+def test_models_that_were_trained_before_a_choice_stay_current_and_it_is_called_optimistic(workspace):
+    workspace.build(models={"a": model({"max_steps": 1}), "b": model()}, evals=LOSS)
+    done = workspace.build(releases={"r": {"model": ["a", "b"], "best": {"eval": "e", "metric": "loss"}}})
+    assert done == ["gates", "releases/r", "report"]
+    assert "optimistic: the same rows chose b among 2 models" in closing.summary(workflow.plan())
+    plan = workflow.plan()
+    for name in "ab":
+        runner.run(plan.config, plan.stages[f"models/{name}"], work.do, force=True)
+        workspace.build()
+        assert ("optimistic" in closing.summary(workflow.plan())) == (name == "a")
+
+
+def test_an_eval_of_test_rows_alone_chooses_on_rows_of_the_models_own_data(workspace):
+    tiny.write_rows(Path("other.jsonl"), tiny.rows(12, seed=1))
+    workspace.config["datasets"]["other"] = {"source": "other.jsonl", "split": {"test": 1}}
+    release = {"model": ["a", "b"], "best": {"eval": "e", "metric": "loss"}}
+    workspace.build(
+        models={"a": model({"max_steps": 1}), "b": model()}, evals={"e": {"data": "other"}}, releases={"r": release}
+    )
+    places = [entry["place"] for entry in read_rows(Path("results/evals/e/a/validation/predictions.jsonl"))]
+    assert workspace.read("gates.json")["r"]["best"]["split"] == "validation" and places[0].startswith("chat.jsonl")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_draw_takes_whole_groups_and_a_bounded_share(workspace, seed):
+    draw = random.Random(seed)
+    size = (30, 300, 1000, 6000)[seed]
+    rows = [{"prompt": f"{n}", "completion": "x", "shop": draw.randrange(size // 3)} for n in range(size)]
+    tiny.write_rows(Path("chat.jsonl"), rows)
+    workspace.build(datasets={"chat": {"source": "chat.jsonl", "split": {"test": 0}}})
+    inputs = drawn.Draw(Path("results/datasets/chat"), "shop", seed).inputs()
+    sides = [set(), set()]
+    for row in read_rows(Path("results/datasets/chat/train.jsonl")):
+        sides[drawn.input_of(row) in inputs].add(row["shop"])
+    assert not sides[0] & sides[1] and 0 <= len(inputs) - (7.5, 30, 100, 500)[seed] < 10
+
+
+def test_early_stopping_keeps_no_step_that_was_scored_on_fewer_rows(workspace):
+    Path("mine.py").write_text(
+        "def score(completions):\n"
+        "    import pathlib\n"
+        "    with pathlib.Path('calls').open('a') as file:\n        file.write('.')\n"
+        "    first = pathlib.Path('calls').read_text() == '.'\n"
+        "    return [1.0] + [None] * (len(completions) - 1) if first else [0.5] * len(completions)\n"
+    )
+    stopping = {"metric": "mine.py:score", "every": 2, "max_new_tokens": 1}
+    workspace.build(models={"m": model(early_stopping=stopping)})
+    run = workspace.read("models/m/training.json")
+    assert ([check["value"] for check in run["checks"]], run["kept_step"]) == ([1, 0.5], 4)
+    assert run["held_out"] == "validation"
 
 
 @pytest.mark.parametrize(

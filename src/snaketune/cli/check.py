@@ -15,8 +15,10 @@ from typing import Any
 from snaketune import workflow
 from snaketune.config.methods import PAIRED
 from snaketune.config.models import Model
+from snaketune.data import drawn
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
+from snaketune.kinds import choosing
 from snaketune.stages.files import RESULTS, read_json
 from snaketune.stages.lineage import Lineage
 from snaketune.stages.plan import Plan
@@ -75,7 +77,7 @@ def _findings(plan: Plan, card_gb: float | None, errors: dict[str, str]) -> dict
             summary = read_json(RESULTS / config.tokens_of(name) / "summary.json")
             models[name] = {"tokens": summary, "lines": tokenized.describe(summary)}
             with noted(f"models/{name}"):
-                figures, lines = _training(Lineage.of(config, name), card_gb)
+                figures, lines = _held_out_and_trained(plan, name, card_gb)
                 models[name] |= figures | {"lines": models[name]["lines"] + lines}
     for name, spec in config.evals.items():
         with noted(f"evals/{name}"):
@@ -126,6 +128,19 @@ def _in_words(found: dict[str, Any]) -> Iterator[str]:
     yield f"Will run\n{table(rows)}" if rows else "Nothing will run: every result is current."
     yield from (f"warning: {stage} is withheld: {'; '.join(gates)}" for stage, gates in found["withheld"].items())
     yield from (f"notice: {notice}" for notice in found["notices"])
+
+
+def _held_out_and_trained(plan: Plan, name: str, card_gb: float | None) -> tuple[dict[str, Any], list[str]]:
+    """Describes a model's run, without the rows that it will hold out to be chosen by, or that it did."""
+    model, hold_out = Lineage.of(plan.config, name), choosing.hold_out(plan.config, name)
+    if plan.verdicts[f"models/{name}"].current:
+        inputs = drawn.held_out_by(model.folder)
+    else:
+        inputs = hold_out.inputs() if all(plan.verdicts[need].current for need in hold_out.needs) else set()
+    with hold_out.applied(model, inputs) as (model, rows):
+        figures, lines = _training(model, card_gb)
+    held = [f"{count(rows, 'row')} of those held out to choose by, for want of validation rows"]
+    return figures, held * bool(rows) + lines
 
 
 def _training(model: Lineage, card_gb: float | None) -> tuple[dict[str, Any], list[str]]:

@@ -85,7 +85,7 @@ class Eval(Playing):
     limit: Positive | None = None
     """Score a seeded sample of this many rows."""
     max_new_tokens: Positive | None = None
-    """The longest reply to generate. Default: twice the longest reference, at least 64; with turns or none, 256."""
+    """The longest reply to generate. Default: 8 times the row's reference, 64 to 1,024; with turns or none, 256."""
     options: dict[str, Free] = {}
     """Settings of the metrics."""
     timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from snaketune.config.resources import Resources
-from snaketune.config.section import Names, Number, Section, listed, reject
+from snaketune.config.section import Names, Number, Positive, Section, listed, reject
 from snaketune.errors import nearest
 
 REPO_PART = r"(?!.*(--|\.\.))\w([\w.-]{0,94}\w)?"
@@ -29,7 +29,11 @@ class Gate(Section):
     max_regression: Number | None = None
     """How much worse than the model's start it may be, in the metric's own units. Below 0 it must be better."""
     against: str | None = None
-    """A model to compare with in place of the start, by a paired test on the same rows."""
+    """A model to compare with in place of the start, on the same rows."""
+    min_rows: Positive = 10
+    """The fewest scored rows that it may rest on. With `split.group_by`, a group counts as one."""
+    allow_trivial: bool = False
+    """Let a model pass that is no better than a reply which needs no model."""
 
     @model_validator(mode="after")
     def _can_fail_and_pass(self) -> Self:
@@ -46,7 +50,7 @@ class Best(Section):
     eval: str
     """The eval that compares the models."""
     metric: str
-    """One of its metrics. The best value on the validation rows, if there are any, wins; of equal ones, the first."""
+    """One of its metrics. The best value on the validation rows wins; of equal ones, the first."""
 
 
 class Hub(Section):

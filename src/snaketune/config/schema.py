@@ -72,9 +72,6 @@ class Config(Section):
         gates = (gate for release in self.releases.values() for gate in release.require if gate.eval == evaluation)
         return list(dict.fromkeys(gate.against for gate in gates if gate.against))
 
-    def chooses_by(self, evaluation: str) -> bool:
-        return any(release.best and release.best.eval == evaluation for release in self.releases.values())
-
     def is_reward_model(self, name: str) -> bool:
         return name in self.models and self.models[name].method == "reward"
 

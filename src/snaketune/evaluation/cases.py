@@ -1,6 +1,6 @@
 """The test rows of an evaluation, as the tokens that training would have made of them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from snaketune.data.faults import Faults
 from snaketune.data.records import Row
 from snaketune.data.rows import last_reply
 from snaketune.data.shapes import as_conversation
-from snaketune.errors import BadRow, UserError
+from snaketune.errors import BadRow
 from snaketune.evaluation.turns import Turn, needs_of
 from snaketune.evaluation.turns import chosen as chosen
 from snaketune.tasks.metric import Prediction
@@ -66,15 +66,15 @@ def prepare(
     """`scores` says that they are for a reward model."""
     refused = Faults(out / "refused.jsonl")
     cases = [Case(Prediction(row, place=place)) for place, row in rows]
-    answers = [None if scores else _answered(row) for _, row in rows]
+    answers = [None if scores else answered(row) for _, row in rows]
     encodings = encoder.encode(filter(None, answers))
-    for case, answered in zip(cases, answers, strict=True):
+    for case, whole in zip(cases, answers, strict=True):
         row = case.prediction.row
         try:
-            if answered:
+            if whole:
                 case.sequences = _tokens(next(encodings))
-            if answered and "messages" in answered:
-                case.prediction.reference, case.reference = reference_of(answered, encoder)
+            if whole and "messages" in whole:
+                case.prediction.reference, case.reference = reference_of(whole, encoder)
             if "chosen" in row and (scores or "margin" in needs):
                 pair = methods.scored_pair(encoder, row) if scores else next(methods.pairs(encoder, [row]))
                 case.sides = list(zip(_tokens(pair), (1, -1), strict=True))
@@ -106,20 +106,7 @@ def sample(cases: list[Case]) -> list[Tokens]:
     return prompts or next(filter(None, others), [])
 
 
-def labels(turns: Iterable[Turn], encoder: Encoder, may_skip: bool, most: int) -> dict[str, list[int]]:
-    """The rows' distinct replies, up to one more than `most`."""
-    found: dict[str, list[int]] = {}
-    for place, row, _, _, metrics, _ in turns:
-        if "messages" in row and "label" in map(needs_of, metrics) and len(found) <= most:
-            try:
-                found.setdefault(*reference_of(row, encoder))
-            except BadRow as fault:
-                if not may_skip and fault.cause != TOO_LONG:
-                    raise UserError(f"{place}: {fault}") from None
-    return dict(sorted(found.items()))
-
-
-def _answered(row: Row) -> Row | None:
+def answered(row: Row) -> Row | None:
     """The row with the reply that it holds to be right, if it has one."""
     if "chosen" in row or row.get("label"):
         return as_conversation(row)

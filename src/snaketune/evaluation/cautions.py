@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Container, Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ import numpy as np
 from snaketune import compat, tasks
 from snaketune.asking.door import CUT_OFF, EMPTY, REFUSED
 from snaketune.config.references import user_function
-from snaketune.data import leaks
+from snaketune.data import drawn, leaks, splits
 from snaketune.data.records import Row
-from snaketune.data.rows import VALIDATION, held_out_sides
+from snaketune.data.rows import read_rows
 from snaketune.evaluation.setup import Evaluation
+from snaketune.stages.files import read_json
 from snaketune.stages.lineage import Lineage
+from snaketune.tasks import unscored
 from snaketune.tasks.metric import FAILED, NOT_APPLICABLE, NOT_FINITE
 
 FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", "agreement", CUT_OFF, EMPTY, REFUSED, *FAILED)
@@ -25,8 +28,9 @@ def find(model: Lineage, entries: list[Row], earlier: list[Row], metrics: dict[s
     found = []
     for metric, entry in metrics.items():
         plain = (*FIGURES, NOT_FINITE, *([] if user_function(metric) else [NOT_APPLICABLE]))
-        if apart := [f"{number:,} {cause}" for cause, number in entry.items() if cause not in plain]:
-            found.append(f"{metric} could not score some rows: {', '.join(apart)}")
+        if apart := {cause: number for cause, number in entry.items() if cause not in plain}:
+            cure = unscored.cure(apart, metric)
+            found.append(f"{metric} could not score some rows: {unscored.in_words(apart)}{cure and f'. {cure}'}")
         if place := next((each["place"] for each in entries if each["scores"].get(metric) == NOT_FINITE), None):
             found.append(f"{metric} has no value: it returned NaN or an infinity for {place}")
     for fault in (EMPTY, REFUSED):
@@ -40,11 +44,9 @@ def find(model: Lineage, entries: list[Row], earlier: list[Row], metrics: dict[s
             f"(first: {failed[0]['place']}: {failed[0]['failure']})"
         )
     lengths = ([(each.get("prompt_tokens"), each.get("tokens")) for each in side] for side in (entries, earlier))
-    if operator.ne(*lengths):
+    if operator.ne(*lengths) and not model.spec.new_tokens:
         found.append(
-            "the model's start reads its `new_tokens` as several tokens each, so their losses per token do not compare"
-            if model.spec.new_tokens
-            else "the model and its start read the rows differently, as when only one of them has thinking on. "
+            "the model and its start read the rows differently, as when only one of them has thinking on. "
             "Set the model's `template_options`, which then hold for both"
         )
     asked = np.array([entry["prompt_digest"] for entry in entries if "prompt_digest" in entry], dtype="<u8")
@@ -56,25 +58,46 @@ def find(model: Lineage, entries: list[Row], earlier: list[Row], metrics: dict[s
     return found
 
 
+def trained_on(given: Evaluation, rows: list[Row]) -> list[bool]:
+    """Says of each row whether the model or an ancestor trained on its input, so that no gate may count it.
+
+    A dataset that says `drop_leaks: false` means its own rows to repeat.
+    """
+    meant = given.rows if given.dataset and given.dataset.split.drop_leaks is False else None
+    seen: set[tuple[int, int]] = set()
+    prompts = np.array(list(map(leaks.prompt_digest, rows)), dtype="<u8")
+    for ancestor in given.model.ancestors:
+        unseen = list(drawn.held_out_by(ancestor.folder))
+        for folder in set(ancestor.datasets.values()) - {meant}:
+            trained = leaks.trained_prompts(folder)
+            if (alike := np.isin(trained, np.setdiff1d(prompts, np.array(unseen, dtype="<u8")))).any():
+                inputs = map(splits.input_digest, compress(read_rows(folder / "train.jsonl"), alike))
+                seen.update(zip(trained[alike].tolist(), inputs, strict=True))
+    return [
+        bool(seen) and (int(each), splits.input_digest(row)) in seen for each, row in zip(prompts, rows, strict=True)
+    ]
+
+
 def no_better(floors: dict[str, Any], lower_is_better: Container[str]) -> Iterator[str]:
     """`floors` has each metric's best trivial reply."""
     for metric, floor in floors.items():
         lead, lower, known = floor["lead"], metric in lower_is_better, tasks.metrics().get(metric)
-        if known and known.is_share and floor["value"] == (not lower):
-            yield f"{floor['reply']} gets the best possible {metric}, so read that beside another metric"
+        if known and known.trivially_met:
+            if known.is_share and floor["value"] == (not lower):
+                yield f"{floor['reply']} gets the best possible {metric}, so read that beside another metric"
         elif lead and (lead["noise"] or (lead["value"] < 0) != lower):
-            side = "below" if lower else "above"
-            yield f"{metric} is not clearly {side} trivial: {floor['reply']} scores {floor['value']:.3f}"
+            how = f"not clearly {'below' if lower else 'above'}" if lead["noise"] else "clearly worse than"
+            yield f"{metric} is {how} trivial: {floor['reply']} scores {floor['value']:.3f}"
 
 
 def optimistic(given: Evaluation) -> Iterator[str]:
     """Where the rows that are scored also chose the weights."""
     for model in given.model.ancestors:
-        folders = [model.datasets[name] for name in model.spec.data]
-        side = VALIDATION if any(VALIDATION in held_out_sides(folder) for folder in folders) else "test"
-        if model.spec.is_steered and given.rows in folders and side == given.spec.split == "test":
+        if not model.spec.is_steered or given.rows not in (model.datasets[name] for name in model.spec.data):
+            continue
+        if read_json(model.folder / "training.json").get("held_out", "test") == given.spec.split == "test":
             who = "the model" if model is given.model else f"its ancestor {model.name}"
             yield (
                 f"the scores are optimistic: these test rows also chose the weights of {who}. "
-                f"Give datasets.{given.rows.name} a `split.validation`"
+                f"To train it with validation rows: snaketune run --force models/{model.name}"
             )

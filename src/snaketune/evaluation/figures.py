@@ -9,8 +9,8 @@ from snaketune.asking.door import CUT_OFF
 from snaketune.errors import UserError
 from snaketune.evaluation import intervals
 from snaketune.evaluation.turns import needs_of
+from snaketune.tasks import unscored
 from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE
-from snaketune.tasks.scorer import TIMED_OUT
 
 Entries = list[dict[str, Any]]
 
@@ -34,12 +34,14 @@ def of(evaluation: str, entries: Entries, metric: str, section: str = "evals") -
     """A row that the metric cannot score is counted under its cause, beside `n`."""
     kept, at = [entry for entry in entries if is_scored(entry, metric)], f"{section}.{evaluation}"
     causes = Counter(score for entry in entries if isinstance(score := entry["scores"].get(metric), str))
-    causes.update(TIMED_OUT for entry in entries if metric in entry.get(TIMED_OUT, ()))
+    causes.update(limit for entry in entries for limit in unscored.LIMITS if metric in entry.get(limit, ()))
     if NOT_FINITE in causes:
         return {"value": None, "low": None, "high": None, "n": len(kept), **causes}
     if not kept:
         listed = ", ".join(f"{cause} ({number:,})" for cause, number in causes.items())
-        raise UserError(f"{at}: {metric} can score no row: {listed}. Check its data and `max_length`.")
+        raise UserError(
+            f"{at}: {metric} can score no row: {listed}. {unscored.cure(causes, metric) or 'Check its data'}."
+        )
     (scores, weights), groups = _column(kept, metric), [entry["group"] for entry in kept]
     if not all(map(math.isfinite, scores)):
         raise UserError(f"{at}: {metric} is not finite. Check the model's weights.")
@@ -62,6 +64,18 @@ def difference(ours: Entries, theirs: Entries, metric: str) -> dict[str, Any] | 
     first, second = (_column([pair[side] for pair in pairs], metric) for side in (0, 1))
     groups = [entry["group"] for entry, _ in pairs]
     return intervals.of_difference(first, second, groups, _are_shares(metric, first[0] + second[0])).as_change()
+
+
+def per_own_token(start: Entries, ours: Entries) -> bool:
+    """Restates the start's loss on each row per token of the model, and says whether they spelt any row differently.
+
+    A text's whole loss compares under two tokenizers, as after `new_tokens`. Its loss per token does not.
+    """
+    pairs = [pair for pair in zip(start, ours, strict=True) if all(is_scored(entry, "loss") for entry in pair)]
+    differing = [(theirs, own["tokens"]) for theirs, own in pairs if theirs["tokens"] != own["tokens"]]
+    for theirs, tokens in differing:
+        theirs["scores"]["loss"], theirs["tokens"] = theirs["scores"]["loss"] * theirs["tokens"] / tokens, tokens
+    return bool(differing)
 
 
 def between_models(ours: Entries, theirs: Entries, metric: str) -> dict[str, Any] | None:

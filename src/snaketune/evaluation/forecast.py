@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from snaketune.asking import door_to
-from snaketune.data.rows import has_turns, held_out_sides
+from snaketune.data import drawn
+from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows
 from snaketune.evaluation import agreement, endpoints, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.stages.graph import Calls
+from snaketune.stages.lineage import Lineage
 
 JUDGED_ROWS, WAYS = 32, 4
 """A judge is paid by the reply, so it sees the trivial ones, of which there are four at most, for this many rows."""
@@ -17,6 +19,8 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
     if not rows_are_known:
         yield from (Calls(each.name, possible=None) for each in (given.model, *remote.values()) if each.spec.endpoint)
         return
+    if remote and given.draw and VALIDATION not in held_out_sides(given.rows):
+        yield from _on_drawn_rows(given, given.draw, remote)
     for side in held_out_sides(given.rows) if given.chooses else [given.spec.split]:
         spec = given.spec.model_copy(update={"split": side})
         asked = turns.checked(given.name, spec, given.rows, given.seed)
@@ -31,3 +35,11 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
             yield Calls(
                 judge.name, possible=replies + (0 if given.baseline else labelled + WAYS * min(replies, JUDGED_ROWS))
             )
+
+
+def _on_drawn_rows(given: Evaluation, draw: drawn.Draw, judges: dict[str, Lineage]) -> Iterator[Calls]:
+    inputs = draw.inputs() if draw.is_needed else None
+    rows = placed_rows(draw.folder, VALIDATION if inputs is None else "train")
+    asked = list(turns.of((each for each in rows if inputs is None or drawn.input_of(each[1]) in inputs), given.spec))
+    for name, judge in judges.items():
+        yield Calls(judge.name, possible=sum(name in turn.metrics for turn in asked))

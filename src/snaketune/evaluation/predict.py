@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from snaketune.data.rows import has_turns
-from snaketune.errors import UserError
 from snaketune.evaluation.cases import Case
 from snaketune.models import generation, loading, scoring
 from snaketune.models.reward_model import after_last
@@ -15,8 +14,7 @@ from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import Tokens
 
-MAX_LABELS = 200
-SHORTEST_LIMIT = 64
+SHORTEST_LIMIT, LONGEST_LIMIT = 64, 1024
 LIMIT_WITHOUT_REFERENCES = 256
 
 
@@ -70,11 +68,21 @@ def margins(model: Any, cases: list[Case], share: bool) -> None:
         case.prediction.margin = float(sum(sign * next(sums) for _, sign in case.sides))
 
 
-def default_limit(cases: list[Case]) -> int:
-    longest = max(len(case.reference) for case in cases)
-    if any(has_turns(case.prediction.row) for case in cases):  # the last reply says little of the calls before it
-        return max(LIMIT_WITHOUT_REFERENCES, 2 * longest)
-    return max(SHORTEST_LIMIT, 2 * longest) if longest else LIMIT_WITHOUT_REFERENCES
+def limit_of(case: Case, given: int | None) -> int:
+    """Gives the longest reply to one row. The default follows that row alone, so no other row can change its score."""
+    length = len(case.reference)
+    if given or not length:
+        return given or LIMIT_WITHOUT_REFERENCES
+    if has_turns(case.prediction.row):  # episodes of one limit are played together, so there are few limits
+        return max(LIMIT_WITHOUT_REFERENCES, 1 << (2 * length - 1).bit_length())
+    return max(SHORTEST_LIMIT, min(8 * length, LONGEST_LIMIT), 2 * length)
+
+
+def by_limit(cases: list[Case], given: int | None) -> dict[int, list[Case]]:
+    found: dict[int, list[Case]] = {}
+    for case in cases:
+        found.setdefault(limit_of(case, given), []).append(case)
+    return found
 
 
 def replies(
@@ -82,8 +90,7 @@ def replies(
 ) -> None:
     """Of a model in training, whose weights no cache knows."""
     reader = Reader(Encoder(tokenizer, context), stops)
-    limit = limit or default_limit(cases)
-    limits = [max(1, min(limit, context - len(case.prompt))) for case in cases]
+    limits = [max(1, min(limit_of(case, limit), context - len(case.prompt))) for case in cases]
     progress = Progress("replies", sum(map(len, (case.prompt for case in cases))) + sum(limits), as_share=True)
     prompts, families = [case.prompt for case in cases], [case.turn and case.turn.conversation for case in cases]
     made = generation.generate(model, prompts, limits, reader.stops, share, progress.advance, families=families)
@@ -102,11 +109,6 @@ def probabilities(model: Any, cases: list[Case], share: bool) -> None:
 
 def labels(model: Any, cases: list[Case], share: bool, choices: dict[str, list[int]]) -> None:
     """Whole labels are scored, stop token included, and nothing is generated. A prompt is computed once for all."""
-    if not 2 <= len(choices) <= MAX_LABELS:
-        raise UserError(
-            f"label_accuracy chooses among the test rows' distinct replies, and needs 2 to {MAX_LABELS} of them, "
-            f"not {'more' if len(choices) > MAX_LABELS else len(choices)}. Use exact_match."
-        )
     scores = label_scores(model, [case.prompt for case in cases], share, list(choices.values()))
     for case, line in zip(cases, scores, strict=True):
         case.prediction.label, case.prediction.probability = list(choices)[line.argmax()], float(np.exp(line.max()))

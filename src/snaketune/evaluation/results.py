@@ -5,6 +5,7 @@ from typing import Any
 
 from snaketune.stages.files import read_json
 from snaketune.stages.graph import Stage
+from snaketune.tasks import unscored
 
 HEADINGS = ["Eval", "Model", "Metric", "Trivial", "Before", "After", "95% interval", "Change", "Rows"]
 
@@ -28,7 +29,10 @@ def trivial(metric: str, entry: dict[str, Any], summary: dict[str, Any]) -> str:
 
 
 def counted(entry: dict[str, Any]) -> str:
-    return f"{entry['n']:,}" + (f", {entry['cut_off']:,} cut off" if entry.get("cut_off") else "")
+    """Says how many rows were scored, how many of their replies were cut off, and how many more have no score."""
+    lacking = sum(entry.get(cause, 0) for cause in unscored.CURES if cause not in unscored.LIMITS)
+    others = {"cut off": entry.get("cut_off"), "unscored": lacking}
+    return f"{entry['n']:,}" + "".join(f", {number:,} {words}" for words, number in others.items() if number)
 
 
 def shown(figure: float | None) -> str:

@@ -2,8 +2,10 @@
 
 import gc
 import shutil
+import tempfile
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from snaketune.asking.door import Question
 from snaketune.asking.episodes import Player
 from snaketune.asking.local import Local
 from snaketune.asking.local import tokenizer_for as tokenizer_for
+from snaketune.data import drawn
 from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows, read_rows, refuse_playing
 from snaketune.evaluation import (
     agreement,
@@ -20,6 +23,7 @@ from snaketune.evaluation import (
     cautions,
     endpoints,
     figures,
+    labels,
     playing,
     predict,
     results,
@@ -30,6 +34,7 @@ from snaketune.evaluation import (
 from snaketune.evaluation.setup import Evaluation
 from snaketune.models import loading
 from snaketune.stages.files import read_json, write_json
+from snaketune.stages.lineage import Lineage
 from snaketune.tasks.metric import Prediction
 from snaketune.tasks.playing import accounts
 from snaketune.terminal import count, say
@@ -43,6 +48,36 @@ def evaluate(given: Evaluation, out: Path) -> None:
         (out / VALIDATION).mkdir()
         spec, before = given.spec.model_copy(update={"split": VALIDATION}), given.baseline
         _score(replace(given, spec=spec, baseline=before and before / VALIDATION), out / VALIDATION)
+    elif given.chooses and given.draw and (given.model.folder / drawn.RECORD).exists():
+        _on_drawn_rows(given, given.draw, out / VALIDATION)
+
+
+def _on_drawn_rows(given: Evaluation, draw: drawn.Draw, out: Path) -> None:
+    """Scores the rows that the model held out to be chosen by. Nothing, if it or an ancestor trained on them."""
+    with tempfile.TemporaryDirectory(dir=out.parent.parent) as scratch:
+        rows, before = draw.folder, None
+        if draw.is_needed:
+            if _trained_on(given.model, inputs := draw.inputs()):
+                return
+            (rows := Path(scratch, draw.folder.name)).mkdir()
+            shutil.copyfile(draw.folder / "summary.json", rows / "summary.json")
+            drawn.add_validation(draw.folder, inputs, rows)
+        spec = given.spec.model_copy(update={"split": VALIDATION})
+        given = replace(given, spec=spec, rows=rows, baseline=None, draw=None)
+        if "preference_accuracy" in spec.metrics:  # it is measured from the start
+            (before := Path(scratch, ".start")).mkdir()
+            _score(given, before)
+        out.mkdir()
+        _score(replace(given, baseline=before, alone=True), out)
+
+
+def _trained_on(model: Lineage, inputs: set[int]) -> bool:
+    for ancestor in model.ancestors:
+        if others := inputs - drawn.held_out_by(ancestor.folder):
+            rows = (row for folder in ancestor.datasets.values() for row in read_rows(folder / "train.jsonl"))
+            if any(drawn.input_of(row) in others for row in rows):
+                return True
+    return False
 
 
 def _score(given: Evaluation, out: Path) -> dict[str, Any]:
@@ -53,21 +88,24 @@ def _score(given: Evaluation, out: Path) -> dict[str, Any]:
         found, summary = (read_json(baseline / name) for name in ("metrics.json", "summary.json"))
     else:
         found, summary = (_on_benchmarks if spec.benchmarks else _on_rows)(given, out)
-    if baseline:
+    lower = {*summary["lower_is_better"], *spec.lower_is_better}
+    if not given.is_of_start:
+        summary |= {"split": spec.split, "lower_is_better": sorted(lower)}
+    if baseline and not given.alone:
         entries, earlier = (list(read_rows(folder / "predictions.jsonl")) for folder in (out, baseline))
-        before, lower = read_json(baseline / "metrics.json"), {*summary["lower_is_better"], *spec.lower_is_better}
+        before, doubts = read_json(baseline / "metrics.json"), cautions.find(given.model, entries, earlier, found)
+        if figures.per_own_token(earlier, entries):
+            before["loss"] = figures.of(given.name, earlier, "loss")
         floors = {metric: best for metric in found if (best := trivial.best(entries, metric, metric in lower))}
         for metric, entry in found.items():
             entry["baseline"] = before[metric]["value"]
             entry |= {"trivial": floors[metric]["value"]} if metric in floors else {}
         summary |= {
             "trained": trained,
-            "split": spec.split,
-            "lower_is_better": sorted(lower),
             "changes": {metric: figures.difference(entries, earlier, metric) for metric in found if trained},
             "trivial": floors,
             "warnings": [
-                *cautions.find(given.model, entries, earlier, found),
+                *doubts,
                 *cautions.no_better(floors, lower),
                 *cautions.optimistic(given),
                 *(
@@ -97,18 +135,28 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
         refuse_playing(f"evals.{given.name}", given.spec.playing)
     earlier = list(read_rows(given.baseline / "predictions.jsonl")) if given.baseline else []
     prepared, encode, parameters = _asked(given, asked) if given.model.spec.endpoint else _predicted(given, asked, out)
-    if not any("trivial" in entry for entry in earlier if "transcript" in entry):
+    if not given.alone and not any("trivial" in entry for entry in earlier if "transcript" in entry):
         playing.play_trivially(f"evals.{given.name}", given.spec, prepared, encode)
     gc.collect()  # a reward model or a judge may need the model's place
     predict.compare_with_start(prepared, [entry.get("margin") for entry in earlier], given.model.is_reward_model)
     if given.model.spec.endpoint:
         given = replace(given, spec=given.spec.model_copy(update={"metrics": endpoints.metrics(given.spec)}))
-    entries, metrics = scores.entries(given, prepared, encode, earlier), given.spec.metrics
+    entries, metrics = scores.entries(given, prepared, None if given.alone else encode, earlier), given.spec.metrics
     for entry in entries if given.model.spec.endpoint else ():
         entry.get("trivial", {}).pop("length", None)  # it counts tokens
+    if given.baseline and not given.alone:
+        for entry in compress(entries, cautions.trained_on(given, [turn.row for turn in asked])):
+            entry["leaked"] = True
+    if earlier:
+        figures.per_own_token(earlier, entries)
+        for entry, start in zip(entries, earlier, strict=True):
+            entry["start"] = start["scores"]
     scores.write(entries, out)
     lower = [name for name, metric in tasks.metrics().items() if metric.lower_is_better and name in metrics]
     summary: dict[str, Any] = {"parameters": parameters, "lower_is_better": lower} | figures.confusion(entries)
+    summary["scales"] = {name: judge.rubric.scale for name, judge in given.judges.items() if judge.rubric}
+    environment = tasks.environments().get(given.dataset and given.dataset.environment or "")
+    summary["trivially_met"] = [f"environment.{part}" for part in getattr(environment, "trivially_met", ())]
     if episodes := accounts.tally(filter(None, (case.prediction.played for case in prepared))):
         say(accounts.describe(episodes))
         summary["episodes"] = episodes
@@ -116,7 +164,7 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
     labelled = [
         (turn.place, turn.row, entry["group"]) for turn, entry in zip(asked, entries, strict=True) if turn.is_last
     ]
-    for name, judge in ((name, judge) for name, judge in given.judges.items() if judge.rubric):
+    for name, judge in ((name, judge) for name, judge in given.judges.items() if judge.rubric and not given.alone):
         summary.setdefault("judges", {})[name] = agrees = agreement.of(name, judge, labelled)
         found[name] |= {"agreement": agrees["value"]} if agrees else {}
     return found, summary
@@ -130,7 +178,7 @@ def _predicted(given: Evaluation, asked: list[turns.Turn], out: Path) -> tuple[l
         bool(given.dataset and given.dataset.skip_bad_rows),
     )
     features = read_json(given.rows / "summary.json")["features"][spec.split]
-    door: Local = (given.door or Local)(given.model, bool(given.baseline), features)
+    door: Local = (given.door or Local)(given.model, not given.is_of_start, features)
     encoder, parameters = door.encoder, 0
     prepared = cases.of_turns(asked, encoder, may_skip, judges, out)
     # A reward model's start has no score layer yet, and so prefers neither reply.
@@ -138,17 +186,18 @@ def _predicted(given: Evaluation, asked: list[turns.Turn], out: Path) -> tuple[l
         noun = "turn" if any(turn.number for turn in asked) else "row"
         say(f"scoring {count(len(asked), noun)} on {door.place}")
         door.load(sample)
-        parameters, every = door.parameters, turns.of(placed_rows(given.rows, spec.split), spec)
-        predict.measure(
-            door.model, prepared, door.share, partial(cases.labels, every, encoder, may_skip, predict.MAX_LABELS)
-        )
+        parameters, every = door.parameters, placed_rows(given.rows, spec.split)
+        choices = partial(labels.candidates, every, given.labels, spec, encoder, may_skip)
+        predict.measure(door.model, prepared, door.share, choices)
         if waiting := predict.to_answer(prepared):
-            limit = spec.max_new_tokens or predict.default_limit(waiting)
             with Player(f"evals.{given.name}", spec) as player:
-                playing.play(player, door, waiting, limit)
+                for limit, alike in predict.by_limit(waiting, spec.max_new_tokens).items():
+                    playing.play(player, door, alike, limit)
             waiting = [case for case in waiting if not has_turns(case.prediction.row)]
+            limits = (predict.limit_of(case, spec.max_new_tokens) for case in waiting)
             questions = [
-                Question(c.prediction.row, limit, 0, c.turn and c.turn.conversation, c.prompt) for c in waiting
+                Question(case.prediction.row, limit, 0, case.turn and case.turn.conversation, case.prompt)
+                for case, limit in zip(waiting, limits, strict=True)
             ]
             for case, answer in zip(waiting, door.ask(questions), strict=True):
                 case.take(answer)

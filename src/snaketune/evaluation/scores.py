@@ -21,9 +21,10 @@ from snaketune.evaluation import forecast, trivial
 from snaketune.evaluation.cases import Case
 from snaketune.evaluation.setup import Evaluation
 from snaketune.evaluation.turns import needs_of as needs_of
+from snaketune.tasks import unscored
 from snaketune.tasks.metric import FAILED, NOT_APPLICABLE, Prediction, Unscorable, finite
 from snaketune.tasks.playing import accounts
-from snaketune.tasks.scorer import TIMED_OUT, Score, Scorer
+from snaketune.tasks.scorer import Score, Scorer
 from snaketune.terminal import say
 
 SHOWN = {"reply": ("reply", "stopped"), "label": ("label",), "loss": ("tokens",), "margin": ("margin",)}
@@ -67,7 +68,7 @@ def _column(score: Scoring, metric: str, cases: list[Case]) -> list[Score]:
 
 
 def _trivial(
-    score: Scoring, metric: str, cases: dict[int, Case], encode: trivial.Encode
+    score: Scoring, metric: str, cases: dict[int, Case], encode: trivial.Encode, worst: float | None
 ) -> dict[int, dict[str, float]]:
     """A user's function may fail on a reply that no model gave. That way of answering then has no score."""
     found: dict[int, dict[str, float]] = {}
@@ -84,6 +85,7 @@ def _trivial(
             say(f"warning: `trivial` leaves out {way}: {error}")
             continue
         for index, each in zip(played, scores, strict=True):
+            each = worst if worst is not None and unscored.is_missing(each) else each
             if not isinstance(each, str) and math.isfinite(each):
                 found.setdefault(index, {})[way] = float(each)
     return found
@@ -116,30 +118,44 @@ def entries(
     found = [_entry(case, index, group_by, given.spec.metrics, pairs) for index, case in enumerate(cases)]
     for metric in given.spec.metrics:
         known = {index: e["trivial"][metric] for index, e in enumerate(earlier) if metric in e.get("trivial", ())}
+        ends, direction = range_of(given, metric), direction_of(given.spec, metric)
         with scoring(given, metric) as score:
             scores = _column(score, metric, cases)
             if encode and not known and needs_of(metric) in ("reply", "label"):
-                scored = {index: cases[index] for index, each in enumerate(scores) if not isinstance(each, str)}
+                about = (index for index, each in enumerate(scores) if each not in unscored.NO_MODEL_COULD)
+                scored = {index: cases[index] for index in about if not cases[index].left_out}
                 if metric in given.judges and given.judges[metric].rubric:
                     few = sorted(scored, key=lambda index: found[index]["prompt_digest"])[: forecast.JUDGED_ROWS]
                     scored = {index: scored[index] for index in few}
-                known = _trivial(score, metric, scored, encode)
-        scores = _failures_as_worst(given.spec, metric, scores)
+                known = _trivial(score, metric, scored, encode, ends and ends.worst(direction))
+        scores = _failures_as_worst(scores, ends, direction)
         for index, (case, entry, each) in enumerate(zip(cases, found, scores, strict=True)):
-            # A reply that hangs its checker is not right, and leaving it out would flatter the model.
-            if late := each == TIMED_OUT and is_share(metric):
-                entry.setdefault(TIMED_OUT, []).append(metric)
+            if ends and isinstance(each, str) and each in unscored.LIMITS:
+                entry.setdefault(each, []).append(metric)
+                each = ends.worst(direction)
             if case.is_for(metric):
-                entry["scores"][metric] = float(tasks.metrics()[metric].lower_is_better) if late else each
+                entry["scores"][metric] = each
             if index in known:
                 entry.setdefault("trivial", {})[metric] = known[index]
     return found
 
 
-def _failures_as_worst(spec: Eval, metric: str, scores: list[Score]) -> list[Score]:
-    """Leaving out an episode in which the model broke its environment would flatter the model."""
-    lower = metric in spec.lower_is_better or (metric in tasks.metrics() and tasks.metrics()[metric].lower_is_better)
-    worst = (max if lower else min)([float(lower), *(score for score in scores if not isinstance(score, str))])
+def range_of(given: Evaluation, metric: str) -> unscored.Range | None:
+    return unscored.range_of(metric, given.judges[metric].rubric if metric in given.judges else None)
+
+
+def direction_of(spec: Eval, metric: str) -> int:
+    known = tasks.metrics().get(metric)
+    return -1 if metric in spec.lower_is_better or (known and known.lower_is_better) else 1
+
+
+def _failures_as_worst(scores: list[Score], ends: unscored.Range | None, direction: int) -> list[Score]:
+    """Gives the worst score to each episode in which the model broke its environment.
+
+    A metric whose ends are not known is taken to reach from 0 to 1, and as far as any of these scores.
+    """
+    seen = [0.0, 1.0, *(score for score in scores if not isinstance(score, str))]
+    worst = (ends or unscored.Range(min(seen), max(seen))).worst(direction)
     return [worst if score in FAILED else score for score in scores]
 
 
@@ -156,6 +172,7 @@ def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pai
         **({} if case.prompt_tokens is None else {"prompt_tokens": case.prompt_tokens, "reply_tokens": len(made.ids)}),
         **({"fault": case.answer.fault} if case.answer and case.answer.fault in (EMPTY, REFUSED) else {}),
         **{field: getattr(made, field) for need in sorted(needs) for field in SHOWN[need]},
+        **({"stopped": made.stopped} if case.answer else {}),  # an endpoint's label is a reply too
         **{field: part for field in ("reasoning", "tool_calls") if (part := getattr(made, field))},
         **({} if made.probability is None else {"probability": made.probability}),
         **({"text": made.text} if made.text not in ("", made.reply) else {}),
@@ -163,10 +180,6 @@ def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pai
         **({"fault": made.played.ended} if made.played and made.played.failed else {}),
         "scores": {},
     }
-
-
-def is_share(metric: str) -> bool:
-    return metric in tasks.metrics() and tasks.metrics()[metric].is_share
 
 
 def write(entries: Iterable[dict[str, Any]], out: Path) -> None:

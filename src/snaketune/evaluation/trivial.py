@@ -60,7 +60,7 @@ def _repeating(case: Case, other: Case) -> Prediction:
 
 def best(entries: figures.Entries, metric: str, lower_is_better: bool) -> dict[str, Any] | None:
     """The way that scores best, its `value`, the model's paired `lead` over it, and `all` ways' values."""
-    scored = [entry for entry in entries if metric in entry.get("trivial", ()) and figures.is_scored(entry, metric)]
+    scored = [entry for entry in entries if metric in entry.get("trivial", ())]
     ways: dict[str, figures.Entries] = {}
     for entry in scored:
         for way in entry["trivial"][metric]:

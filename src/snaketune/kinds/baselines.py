@@ -6,15 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from snaketune import tasks
 from snaketune.config import Config
 from snaketune.config.references import user_function
 from snaketune.config.resources import Resources
 from snaketune.config.rewards import is_environments
 from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Evaluation
-from snaketune.kinds import benchmarks, datasets, fetch, models, tokens
-from snaketune.stages import inputs
+from snaketune.kinds import benchmarks, choosing, datasets, fetch, graders, models, tokens
+from snaketune.stages import hashes, inputs
 from snaketune.stages.files import RESULTS
 from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage, folder_name
 from snaketune.stages.keys import Identity, Keys
@@ -24,7 +23,7 @@ from snaketune.stages.lineage import Lineage
 class Scoring(Kind):
     """What a baseline and an evaluation have in common."""
 
-    version, priority = 3, 2
+    version, priority = 4, 2
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         config, at = keys.config, ("evals", stage.evaluation)
@@ -41,13 +40,15 @@ class Scoring(Kind):
         if spec.data:
             dataset = config.datasets[config.origin(spec.data)]
             found.settings |= dataset.split.changed("group_by") | dataset.changed("skip_bad_rows")
-            version = getattr(tasks.environments().get(dataset.environment or ""), "scoring_version", None)
-            if version and any(map(is_environments, spec.metrics)):
+            if (version := graders.of_environment(config, spec.data)) and any(map(is_environments, spec.metrics)):
                 found.settings["scoring_version"] = version
             keys.made(found, f"the {spec.split} rows", rows := f"datasets/{spec.data}", f"{spec.split}.*")
             if _chooses(config, stage.evaluation) and keys.has(rows, "validation.*"):
                 keys.made(found, "the validation rows", rows, "validation.*")
             datasets.behind_rows(keys, found, spec.data)
+            _identify_labels(keys, found, label_sources(config, stage.evaluation, stage.model))
+            if mended := {name: n for name, n in graders.of_metrics(config, spec.metrics).items() if n > 1}:
+                found.settings["version of"] = mended
         for index, metric in enumerate(spec.metrics):
             models.scorer(keys, found, (*at, "metrics", index), metric)
         keys.options(found, (*at, "options"), spec.options, built_in=not any(map(user_function, spec.metrics)))
@@ -99,15 +100,40 @@ def of(graph: Graph, evaluation: str, name: str, needs: list[str], resources: Re
         label = folder_name(endpoint.model, endpoint.identity)
         return graph.add("baselines", f"{evaluation}/{label}", needs, resources, model=name, remote=remote)
     parent, reading = config.models[name].parent, reading_of(config, name)
+    labels = label_sources(config, evaluation, name)
     # A parent's own preference accuracy is measured from its start, not from itself.
     reusable = parent and "preference_accuracy" not in config.evals[evaluation].metrics
+    reusable = reusable and parent and label_sources(config, evaluation, parent) == labels
     if parent and reusable and evaluation in config.evals_of(parent) and reading_of(config, parent) == reading:
         return f"evals/{evaluation}/{parent}"
     start = parent or config.base_of(name)
     needs = [*needs, *(models.to_load(graph, parent) if parent else fetch.of_base(graph, name))]
+    needs += [f"datasets/{data}" for data in labels]
+    reading |= {"labels": labels} if len(labels) > 1 else {}
     plain = not reading and (parent or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", start))
     label = folder_name(start, None if plain else [start, reading, bool(parent)])
     return graph.add("baselines", f"{evaluation}/{label}", needs, resources, model=name)
+
+
+def label_sources(config: Config, evaluation: str, name: str) -> list[str]:
+    """Names the datasets whose training labels a model chooses among, in an eval that has a metric of labels.
+
+    What a model that is not trained here has learnt is not known, so it gets the labels of all that are.
+    """
+    spec = config.evals[evaluation]
+    if not spec.data or "label" not in map(turns.needs_of, spec.metrics) or config.is_endpoint(name):
+        return []
+    trained = [name] if config.models[name].data else config.models_of(evaluation)
+    ancestors = (config.models[each] for model in trained for each in config.lineage(model))
+    return sorted({spec.data, *(data for model in ancestors for data in model.datasets)})
+
+
+def _identify_labels(keys: Keys, found: Identity, sources: list[str]) -> None:
+    own = Identity(unknown=found.unknown)
+    for data in sources:
+        keys.made(own, data, f"datasets/{data}", "train.jsonl")
+    if sources and len(own.earlier) == len(sources):
+        found.earlier["the labels of training"] = hashes.of_value(sorted(own.earlier.values()))
 
 
 def reading_of(config: Config, name: str) -> dict[str, Any]:
@@ -124,9 +150,10 @@ def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluati
     judges = Lineage.graders(config, spec.metrics)
     dataset, rows = config.datasets.get(config.origin(spec.data or "")), RESULTS / "datasets" / (spec.data or "")
     before = RESULTS / baseline if baseline else None
-    return Evaluation(
-        name, spec, config.seed, Lineage.of(config, model), judges, dataset, rows, before, _chooses(config, name)
-    )
+    given = Evaluation(name, spec, config.seed, Lineage.of(config, model), judges, dataset, rows, before)
+    labels = [RESULTS / "datasets" / data for data in label_sources(config, name, model)]
+    draw = choosing.for_best(config, name, model) if baseline else None
+    return replace(given, chooses=_chooses(config, name), labels=labels, draw=draw)
 
 
 def _scores_itself(config: Config, stage: Stage) -> bool:
@@ -135,4 +162,5 @@ def _scores_itself(config: Config, stage: Stage) -> bool:
 
 
 def _chooses(config: Config, name: str) -> bool:
-    return config.chooses_by(name) and config.evals[name].split == "test" and not config.evals[name].benchmarks
+    chooses = any(release.best and release.best.eval == name for release in config.releases.values())
+    return chooses and config.evals[name].split == "test" and not config.evals[name].benchmarks

@@ -2,11 +2,15 @@
 
 from snaketune.config import Config
 from snaketune.config.resources import GpuResources
-from snaketune.evaluation import results
-from snaketune.kinds import baselines, benchmarks, models
+from snaketune.data import drawn
+from snaketune.evaluation import results, turns
+from snaketune.kinds import baselines, benchmarks, choosing, models
 from snaketune.stages.graph import Graph, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.terminal import table
+
+WITH_TRIVIAL = 3
+"""The first version whose results have trivial scores."""
 
 
 class Evals(baselines.Scoring):
@@ -25,6 +29,9 @@ class Evals(baselines.Scoring):
                 # A model that is not trained here is its own baseline, whose scores only need copying.
                 asked = resources if config.models[name].data else None
                 needs = [*inputs, baseline, *models.to_load(graph, name)]
+                needs += [f"datasets/{data}" for data in baselines.label_sources(config, evaluation, name)]
+                if draw := choosing.for_best(config, evaluation, name):
+                    needs.append(f"datasets/{draw.folder.name}")
                 graph.add("evals", f"{evaluation}/{name}", needs, asked, model=name, baseline=baseline)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
@@ -33,6 +40,18 @@ class Evals(baselines.Scoring):
             models.weights(keys, found, "the model", stage.model)
         found.settings |= keys.config.evals[stage.evaluation].changed("lower_is_better")
         keys.made(found, "the baseline's scores", stage.baseline, "[mp]*.json*")
+        spec, releases = keys.config.evals[stage.evaluation], keys.config.releases.values()
+        if keys.config.models[stage.model].new_tokens and "loss" in spec.metrics and spec.data:
+            found.settings["the start's loss"] = "per token of the model"
+        draw = choosing.for_best(keys.config, stage.evaluation, stage.model)
+        has_own = keys.has(f"datasets/{spec.data}", "validation.*")
+        if draw and not has_own and keys.has(f"models/{stage.model}", drawn.RECORD):
+            found.settings["drawn"] = {"group_by": draw.group_by, "seed": draw.seed}
+            keys.made(found, "the rows to choose by", f"datasets/{draw.folder.name}", "*.jsonl")
+        gates = (gate for each in releases if stage.model in each.model for gate in each.require)
+        read = {turns.needs_of(gate.metric) for gate in gates if gate.eval == stage.evaluation}
+        if spec.data and read & {"reply", "label"}:
+            found.least_version = WITH_TRIVIAL
 
     def metrics(self, stage: Stage) -> list[str]:
         return [f"{stage.result}/metrics.json"]

@@ -7,6 +7,7 @@ from typing import Any
 
 from snaketune.config import Config
 from snaketune.config.releases import Release
+from snaketune.evaluation import choice
 from snaketune.evaluation.results import shown
 from snaketune.gguf import verdicts
 from snaketune.kinds import releases
@@ -56,11 +57,12 @@ class Gates(Kind):
             for kind, each in release.get("gguf", {}).items()
             if "bytes" in each
         ]
-        lines = (
-            ["", table([["Release", "GGUF", "Result", "Size", "Tokens/s", "Gated scores"], *files]), ""]
-            if files
-            else []
-        )
+        checks = [[name, *check] for name, release in found for check in release["table"]]
+        lines = ["", table([["Release", "Gate", "Value", "Must be", "Result"], *checks])] if checks else []
+        lines += [f"releases/{name}: {each['best']['words']}" for name, each in found if "best" in each]
+        if files:
+            lines += ["", table([["Release", "GGUF", "Result", "Size", "Tokens/s", "Gated scores"], *files])]
+        lines += [""] if lines else []
         return lines + [f"warning: releases/{name}: {warning}" for name, each in found for warning in each["warnings"]]
 
 
@@ -70,11 +72,15 @@ KIND = Gates()
 def _verdicts(specs: dict[str, Release]) -> dict[str, Any]:
     found = {}
     for name, release in specs.items():
-        figures, files = [finding.figures for finding in gates.findings(release)], verdicts.of(name, release)
+        findings, files, made = gates.findings(release), verdicts.of(name, release), choice.of(release)
+        figures, checks = [each.figures for each in findings], (each.check for each in findings)
+        best = {"split": made.split, "values": made.values, "words": gates.choice_in_words(release)}
         found[name] = {
             "passed": all(each["passed"] for each in figures),
-            "model": gates.chosen(release),
+            "model": made.model,
+            **({"best": best} if made.values else {}),
             "gates": figures,
+            "table": [[*check[:3], "passed" if check.passed else "failed"] for check in checks],
             **({"gguf": {each.kind: verdicts.as_json(each) for each in files}} if files else {}),
             "warnings": [*gates.cautions(release), *verdicts.warnings(files)],
         }

@@ -9,7 +9,7 @@ from snaketune.config import Config
 from snaketune.config.generation import Generate
 from snaketune.config.references import user_function
 from snaketune.data.rows import has_turns
-from snaketune.kinds import datasets, models
+from snaketune.kinds import datasets, graders, models
 from snaketune.stages import inputs
 from snaketune.stages.files import RESULTS
 from snaketune.stages.graph import Calls, Graph, Job
@@ -42,6 +42,7 @@ def identify(keys: Keys, name: str, found: Identity) -> None:
         found.settings.setdefault("scores", {})[score.name] = {"weight": score.weight} | score.changed("options")
         models.scorer(keys, found, (*at, index, "name"), score.name)
         keys.options(found, (*at, index, "options"), score.options, built_in=not user_function(score.name))
+    found.graders = graders.of_rewards(keys.config, [score.name for score in spec.scores], [name])
     prompts = keys.config.datasets[keys.config.origin(name)]
     if spec.scores or prompts.environment or prompts.functions:
         datasets.behind_rows(keys, found, name)
@@ -87,7 +88,7 @@ def _setup(config: Config, name: str) -> "Setup":
     from snaketune.asking.sampled_rows import Setup
 
     spec, once = _spec(config, name), config.datasets[name].deduplicate
-    graders = Lineage.graders(config, [score.name for score in spec.scores])
+    judges = Lineage.graders(config, [score.name for score in spec.scores])
     return Setup(
-        name, spec, once, config.seed, Lineage.of(config, spec.model), graders, RESULTS / "datasets" / spec.prompts
+        name, spec, once, config.seed, Lineage.of(config, spec.model), judges, RESULTS / "datasets" / spec.prompts
     )

@@ -12,14 +12,16 @@ from snaketune.config.models import default_group_size
 from snaketune.config.references import NEEDS_ADAPTER, user_function
 from snaketune.config.resources import GpuResources, Resources
 from snaketune.config.section import listed
-from snaketune.data import rows
+from snaketune.data import drawn, rows
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
-from snaketune.kinds import datasets, fetch, tokens
+from snaketune.kinds import choosing, datasets, fetch, graders, tokens
 from snaketune.stages import hashes, inputs, pins
+from snaketune.stages.files import write_json
 from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.stages.keys import NOT_WEIGHTS, Identity, Keys
 from snaketune.stages.lineage import Lineage
+from snaketune.terminal import count, say
 
 KEYED = ("method", "lora", "quantize", "share_prefixes", "stochastic_rounding", "reward_sum", "max_turns")
 TRACKERS = ("trackio", "wandb", "tensorboard", "mlflow", "dvclive", "comet_ml", "clearml", "swanlab")
@@ -66,6 +68,7 @@ class Models(Kind):
             rewards.append([found.earlier.get(f"the reward model {reward.name}", reward.name), use])
         for name in spec.datasets if spec.rewards else ():
             datasets.behind_rows(keys, found, name)
+        found.graders = graders.of_rewards(keys.config, spec.scorers, spec.datasets)
         if model.judges:
             found.nameless = hashes.of_value([found.settings | {"rewards": rewards}, found.inputs, earlier])
         if (below := model.below_adapter(keys.adapters)) and not hub_model(below):
@@ -75,7 +78,7 @@ class Models(Kind):
         model = Lineage.of(config, stage.name)
         evals = {name: config.evals[name] for name in config.evals_of(stage.name)}
         tested = {name: spec for name, spec in evals.items() if spec.data in model.spec.data}
-        return partial(_train, model, tested, config.seed)
+        return partial(_train, model, tested, choosing.hold_out(config, stage.name))
 
     def notices(self, config: Config, document: Document) -> list[str]:
         """`quantize` without `lora` needs a base that is an adapter, which a Hub name alone does not tell."""
@@ -107,8 +110,12 @@ class Models(Kind):
 
     def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterator[Calls]:
         model = Lineage.of(config, stage.name)
-        for name, judge in remote_judges(config, model.spec.scorers).items():
-            yield Calls(judge, possible=_judged(model, name) if config.tokens_of(stage.name) in built else None)
+        judges, hold_out = remote_judges(config, model.spec.scorers), choosing.hold_out(config, stage.name)
+        if not all(need in built for need in (config.tokens_of(stage.name), *hold_out.needs)):
+            yield from (Calls(judge, possible=None) for judge in judges.values())
+        elif judges:
+            with hold_out.applied(model, hold_out.inputs()) as (model, _):
+                yield from [Calls(judge, possible=_judged(model, name)) for name, judge in judges.items()]
 
     def losses(self, stage: Stage) -> list[str]:
         return [f"{stage.result}/loss.csv"]
@@ -125,6 +132,8 @@ def to_load(graph: Graph, name: str) -> list[str]:
     if model.data and f"models/{name}" not in graph.stages:
         others = filter(None, [*graph.config.graders(model.scorers).values(), model.parent, model.teacher])
         earlier = [need for each in others for need in to_load(graph, each)]
+        drawn_from = [draw.folder.name for each in choosing.hold_out(graph.config, name).choices for draw in each]
+        earlier += [datasets.of(graph, data) for data in drawn_from]
         graph.add("models", name, [tokens.of(graph, name), *earlier, *fetch.of_base(graph, name)], model.resources)
     return [*([f"models/{name}"] if model.data else []), *fetch.of_base(graph, name)]
 
@@ -222,11 +231,19 @@ def _require_playable(model: Lineage) -> None:
         )
 
 
-def _train(model: Lineage, tested: dict[str, Eval], seed: int, out: Path) -> None:
-    from snaketune.training import launch
+def _train(model: Lineage, tested: dict[str, Eval], hold_out: choosing.HoldOut, out: Path) -> None:
+    from snaketune.training import checkpoints, launch
 
     for name, spec in tested.items():
-        turns.checked(name, spec, model.datasets[str(spec.data)], seed)
+        turns.checked(name, spec, model.datasets[str(spec.data)], hold_out.seed)
     require_adapter(model)
     _require_playable(model)
-    launch.train(model, out)
+    # A run goes on with the rows that it began with, whatever the config has come to choose by since.
+    begun = (newest := checkpoints.newest(out.parent)) and checkpoints.listing(newest)
+    inputs = set(begun.get("drawn") or ()) if begun else hold_out.inputs()
+    with hold_out.applied(model, inputs, out.parent / "drawn") as (model, lost):
+        if lost:
+            say(f"holding out {count(lost, 'training row')} to choose by, for want of validation rows")
+        launch.train(model, out)
+    if inputs or hold_out.choices:
+        write_json(out / drawn.RECORD, {"rows": lost, "inputs": sorted(inputs)})

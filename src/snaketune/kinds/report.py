@@ -15,6 +15,9 @@ from snaketune.stages.lineage import Lineage
 if TYPE_CHECKING:
     from snaketune.report.page import Contents
 
+GATES_VERSION = 2
+"""Raise it when the same scores may get another verdict, so that the page is made again."""
+
 
 class Report(Kind):
     version, suffix, local, listed = None, ".html", True, True
@@ -26,6 +29,7 @@ class Report(Kind):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         releases = keys.config.releases
         found.settings = {name: each.changed("model", "best", "require", "hub") for name, each in releases.items()}
+        found.settings |= {"": GATES_VERSION} if releases else {}
         for need in stage.needs:
             keys.made(found, need, need)
 

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from snaketune.config import Config
 from snaketune.config.document import Document
@@ -85,12 +86,18 @@ def base(keys: Keys, found: Identity, name: str, weights: bool) -> None:
 
 
 def _tokenize(model: Lineage, folders: dict[Path, bool], seed: int, out: Path) -> None:
+    from snaketune.tokens import prepare
+
+    for line in prepare.describe(tokenize(model, folders, seed, out)):
+        say(line)
+
+
+def tokenize(model: Lineage, folders: dict[Path, bool], seed: int, out: Path) -> dict[str, Any]:
+    """Writes the rows of these datasets as the model's tokens, and returns their summary."""
     from snaketune.tokens import added, prepare, templates
 
     folder = pins.base_folder(model.base, weights=False)
     source = model.parent.tokens / "tokenizer" if model.parent else pins.tokenizer_folder(model.base)
     tokenizer = templates.load_tokenizer(source, model.trusts_code)
     limit, reserved = prepare.context_length(folder), added.reserved_by(folder)
-    summary = prepare.tokenize(model.name, model.spec, tokenizer, limit, folders, seed, out, reserved)
-    for line in prepare.describe(summary):
-        say(line)
+    return prepare.tokenize(model.name, model.spec, tokenizer, limit, folders, seed, out, reserved)

@@ -13,7 +13,7 @@ from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_model
 from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
-from snaketune.evaluation import results
+from snaketune.evaluation import choice, results
 from snaketune.gguf import verdicts
 from snaketune.stages import gates, pins, reasons, stamps
 from snaketune.stages.files import read_json
@@ -59,7 +59,7 @@ def text(release: Subject) -> str:
     parts.append("## Gates")
     if best := release.spec.best:
         among = len(release.spec.model)
-        fair = gates.chosen_on_validation_rows(release.spec)
+        fair = choice.of(release.spec).split == "validation"
         how = ", chosen by the validation rows" if fair else ", so its scores there are a little flattering"
         parts.append(f"It is the best of {among} models on `{best.eval}`{how}.")
     if checks := gates.checks(release.spec):

@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from snaketune import compat
 from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
+from snaketune.data import drawn
 from snaketune.data import prepare as datasets
 from snaketune.data.rows import read_rows
 from snaketune.gguf import verdicts
@@ -42,7 +43,7 @@ def render(shown: Contents, key: str) -> str:
     }
     releases = {
         name: {"model": gates.chosen(release), "checks": gates.checks(release), "spec": release}
-        | {"validated": gates.chosen_on_validation_rows(release), "files": verdicts.table(verdicts.of(name, release))}
+        | {"choice": gates.choice_in_words(release), "files": verdicts.table(verdicts.of(name, release))}
         | {"warnings": [*gates.cautions(release), *verdicts.warnings(verdicts.of(name, release))]}
         for name, release in shown.releases.items()
     }
@@ -85,11 +86,13 @@ def _model(model: Lineage) -> dict[str, Any]:
     training, samples = read_json(folder / "training.json"), folder / "samples.jsonl"
     settings = reasons.flat((stamps.read(folder) or {})["settings"])
     ran = f"{count(len(training['loss']), 'step')} on {training['hardware']}"
+    held_out = (folder / drawn.RECORD).exists() and read_json(folder / drawn.RECORD)["rows"]
     return {
         "spec": spec,
         "settings": ", ".join(f"{key}: {spell(value)}" for key, value in settings.items()),
         "lines": [
             *tokens.describe(read_json(model.tokens / "summary.json")),
+            *([f"{count(held_out, 'row')} of those held out, to choose by"] if held_out else []),
             f"{ran}, which changed {training['weights_changed']:.0%} of the trainable weights",
             *summaries.describe(training),
         ],
@@ -105,15 +108,15 @@ def _curves(training: dict[str, Any]) -> list[dict[str, Any]]:
     curves = {name: charts.by_step(values) for name, values in training["curves"].items()}
     tested = [(entry["step"], entry["loss"]) for entry in training["test_loss"]]
     side = training.get("held_out", "test")
-    drawn = {"Loss": {"training": charts.by_step(training["loss"]), side: tested}}
+    shown = {"Loss": {"training": charts.by_step(training["loss"]), side: tested}}
     if curves:
-        drawn = {
+        shown = {
             **{f"R{name[1:]}": {name: points} for name, points in curves.items() if name.startswith("reward")},
             "Reply length in tokens": {"mean": curves["reply tokens"]},
             **({"Turns of an episode": {"mean": curves["turns"]}} if "turns" in curves else {}),
             "Share": {name: curves[name] for name in ("flat groups", "clipped replies")},
-            **drawn,
+            **shown,
         }
     if (metric := training.get("early_stopping", {}).get("metric", "loss")) != "loss":
-        drawn[metric] = {side: [(check["step"], check["value"]) for check in training["checks"]]}
-    return [charts.lines(title, "step", series) for title, series in drawn.items()]
+        shown[metric] = {side: [(check["step"], check["value"]) for check in training["checks"]]}
+    return [charts.lines(title, "step", series) for title, series in shown.items()]

@@ -1,21 +1,24 @@
-"""A release's gates, and its choice among models. They read finished evaluations only, so planning can judge them."""
+"""Judges a release's gates. They read finished evals only, so planning can judge them."""
 
-import json
-import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from snaketune import compat
+from snaketune import tasks
 from snaketune.config.releases import Best, Gate, Release
 from snaketune.config.spelling import spell
+from snaketune.evaluation import choice, pairing, stored
+from snaketune.evaluation.pairing import Pairing
+from snaketune.evaluation.stored import Column
 from snaketune.stages.files import RESULTS, read_json
+from snaketune.tasks import unscored
+from snaketune.terminal import count
 
 ROUNDING = 1e-9
 """So that 0.8 - 0.75 is no more than 0.05."""
-LOST = ("too_long", "skipped", "timed_out", "rejected", "unreadable")
-"""Why a row that a metric is about may have no score."""
+EMPTY = "an empty reply"
 
 
 class Check(NamedTuple):
@@ -24,9 +27,11 @@ class Check(NamedTuple):
     value: str
     threshold: str
     passed: bool
+    cure: str = ""
+    """For a failure that a better model would not mend."""
 
     def __str__(self) -> str:
-        return f"{self.metric} is {self.value}, and must be {self.threshold}"
+        return f"{self.metric} is {self.value}, and must be {self.threshold}{self.cure and f'. {self.cure}'}"
 
 
 class Finding(NamedTuple):
@@ -45,159 +50,211 @@ class Scores:
         return RESULTS / "evals" / evaluation / self.model
 
     def difference(self, gate: Gate) -> dict[str, Any] | None:
-        """These less those of the gate's `against`."""
+        """These less those of the gate's `against`, with the interval."""
         found = read_json(RESULTS / "comparisons" / gate.eval / str(gate.against) / "differences.json")
         return found[self.model].get(gate.metric)
 
 
-@compat.or_by_name
 def chosen(release: Release) -> str:
-    return _choice(release)[0]
+    return choice.of(release).model
 
 
-@compat.or_by_name
 def checks(release: Release) -> list[Check]:
     return [finding.check for finding in findings(release)]
 
 
-@compat.or_by_name
 def failed(release: Release) -> tuple[str, ...]:
-    return tuple(str(check) for check in checks(release) if not check.passed)
+    return tuple(dict.fromkeys(str(check) for check in checks(release) if not check.passed))
 
 
 def findings(release: Release) -> list[Finding]:
-    model, undecided = _choice(release)
-    return [finding for gate in release.require for finding in of_gate(gate, Scores(model))] + undecided
+    made = choice.of(release)
+    found = [finding for gate in release.require for finding in of_gate(gate, Scores(made.model))]
+    if release.best and not made.values:
+        words = f"not comparable ({'; '.join(f'{model}: {why}' for model, why in made.left_out.items())})"
+        found.append(
+            _finding(release.best, words, "comparable, to choose by", False, value=None, bound=None, of="best")
+        )
+    return found
 
 
-def of_gate(gate: Gate, scores: Scores) -> Iterator[Finding]:
-    folder = scores.folder(gate.eval)
-    value, before = (_figure(folder, gate.metric, part) for part in ("value", "baseline"))
-    # Each bound, the side of it that passes, and where it comes from.
-    bounds: list[tuple[float | None, int, str]] = [
-        (bound, side, "") for bound, side in ((gate.min, 1), (gate.max, -1)) if bound is not None
-    ]
-    if gate.max_regression is not None and not gate.against:
-        side = _direction(folder, gate.metric)
-        origin = f" (its start has {_shown(before)}; max_regression {spell(gate.max_regression)})"
-        bounds.append((None if before is None else before - side * gate.max_regression, side, origin))
-    for bound, side, origin in bounds:
-        passed = value is not None and bound is not None and side * (value - bound) >= -ROUNDING
-        words = _shown(value), f"at {'least' if side > 0 else 'most'} {_shown(bound)}{origin}"
-        yield _finding(gate, *words, passed, value=value, bound=bound, side="min" if side > 0 else "max")
-    if gate.against:
-        yield _paired(gate, value, scores.difference(gate), _direction(folder, gate.metric))
-    scored, lost = _figure(folder, gate.metric, "n") or 0, sum(_figure(folder, gate.metric, each) or 0 for each in LOST)
-    if lost > scored:
-        words = f"from {scored:,} of {scored + lost:,} rows", "from at least half"
-        yield _finding(gate, *words, False, value=scored, bound=(scored + lost) / 2, side="min", of="rows")
+def of_gate(gate: Gate, scores: Scores) -> list[Finding]:
+    """Gives a finding for each bound, and one for each further condition that is not met."""
+    ours = stored.column(scores.folder(gate.eval), gate.metric)
+    found = [_bound(gate, ours, bound, side) for bound, side in ((gate.min, 1), (gate.max, -1)) if bound is not None]
+    paired = None
+    if gate.max_regression is not None:
+        theirs = stored.column(Scores(gate.against).folder(gate.eval), gate.metric) if gate.against else ours.start
+        paired = pairing.of(ours, theirs, is_rival=bool(gate.against))
+        interval = scores.difference(gate) if gate.against else ours.summary.get("changes", {}).get(gate.metric)
+        found.append(regression := _regression(gate, paired, theirs, interval))
+        found += _fair_try(gate, paired) if regression.check.passed and gate.against else []
+    found += _enough_rows(gate, ours, paired)
+    return found + (list(_beats_trivial(gate, ours)) if all(each.check.passed for each in found) else [])
 
 
-def _paired(gate: Gate, value: float | None, difference: dict[str, Any] | None, side: int) -> Finding:
-    """It fails on evidence of a fall, so equal models do at most 2.5 times in 100. A gain must be clear."""
-    allowed, theirs = (
-        gate.max_regression or 0,
-        _figure(Scores(str(gate.against)).folder(gate.eval), gate.metric, "value"),
-    )
-    must = f"not clearly worse than {gate.against}'s {_shown(theirs)} by more than {spell(allowed)}"
-    if allowed < 0:
-        must = f"clearly better than {gate.against}'s {_shown(theirs)}, by at least {spell(-allowed)}"
-    figures = {"value": value, "bound": None if theirs is None else theirs - side * allowed}
-    more = {"side": "min" if side > 0 else "max", "against": gate.against, "difference": difference}
-    if difference is None or difference["low"] is None:
-        return _finding(gate, f"{_shown(value)}, on too few shared rows to compare", must, False, **figures, **more)
-    worst, best = sorted(side * difference[end] for end in ("low", "high"))
-    passed = (best if allowed >= 0 else side * difference["value"]) + allowed >= -ROUNDING and (
-        allowed >= 0 or worst > 0
-    )
-    gap = "a difference of {value:+.3g}, 95% interval {low:+.3g} to {high:+.3g}".format(**difference)
-    return _finding(gate, f"{_shown(value)} ({gap})", must, passed, **figures, **more)
+def _bound(gate: Gate, ours: Column, bound: float, side: int) -> Finding:
+    worst, words, more = ours.at_worst(side), _value(ours), {}
+    if worst != ours.value:
+        words += f", or {_shown(worst)} with its unscored rows at their worst ({unscored.in_words(ours.missing)})"
+        more = {"at_worst": worst}
+    passed = _meets(worst, bound, side)
+    cure = unscored.cure(ours.missing, gate.metric) if not passed and _meets(ours.value, bound, side) else ""
+    must = f"at {_least(side)} {_shown(bound)}"
+    return _finding(gate, words, must, passed, cure, value=ours.value, bound=bound, side=_side(side), **more)
 
 
-def _finding(reader: Gate | Best, shown: str, must: str, passed: bool, **figures: Any) -> Finding:
-    check = Check(f"{reader.eval}: {reader.metric}", shown, must, passed)
-    return Finding(check, {"eval": reader.eval, "metric": reader.metric, **figures, "passed": passed})
+def _regression(gate: Gate, paired: Pairing, theirs: Column, interval: dict[str, Any] | None) -> Finding:
+    """The measured difference decides. A gain that is asked for over a rival must also be more than noise."""
+    ours, allowed, side = paired.ours, gate.max_regression or 0, paired.ours.direction
+    bound = None if theirs.value is None else theirs.value - side * allowed
+    figures: dict[str, Any] = {"value": ours.value, "bound": bound, "side": _side(side)}
+    figures |= {"against": gate.against, "difference": interval} if gate.against else {}
+    whose = f"{gate.against or 'its start'} has {_shown(theirs.value)}"
+    must = f"at {_least(side)} {_shown(bound)} ({whose}; max_regression {spell(allowed)})"
+    if paired.difference is None:
+        words = "" if None in (ours.value, bound) else f", on {len(paired.pairs):,} shared rows of {paired.rows:,}"
+        cure = unscored.cure(ours.missing + theirs.missing, gate.metric)
+        return _finding(gate, _value(ours) + words, must + ", on half of them" * bool(words), False, cure, **figures)
+    passed = _holds(gate, paired.at_worst, side)
+    words, cure = f"a difference of {paired.difference:+.3g}", ""
+    if interval and interval["low"] is not None:
+        words += ", 95% interval {low:+.3g} to {high:+.3g}".format(**interval)
+    if paired.unsure:
+        missing, figures["difference_at_worst"] = ours.missing + paired.rival_missing, paired.at_worst
+        words += f"; {paired.at_worst:+.3g} with the unscored rows against it: {unscored.in_words(missing)}"
+        cure = unscored.cure(missing, gate.metric) if not passed and _holds(gate, paired.difference, side) else ""
+    if gate.against and allowed < 0:
+        must += ", and clearly better"
+        passed = passed and interval is not None and not interval["noise"]
+    return _finding(gate, f"{_value(ours)} ({words})", must, passed, cure, **figures)
+
+
+def _fair_try(gate: Gate, paired: Pairing) -> Iterator[Finding]:
+    """Fails a gate that passes only because its rival's replies were cut off or not scored."""
+    if paired.cut_off and not _holds(gate, paired.had_it_finished, paired.ours.direction):
+        words = f"compared with {gate.against}, whose reply was cut off on {paired.cut_off:,} of {paired.rows:,} rows"
+        cure = f"Raise evals.{gate.eval}.max_new_tokens"
+        figures = {"value": paired.cut_off, "bound": None, "against": gate.against, "of": "cut_off"}
+        yield _finding(gate, words, "ahead had those been right", False, cure, **figures)
+    if not paired.ours.range and unscored.too_many(paired.rival_missing.total(), paired.rows):
+        words = f"compared with {gate.against}, which has no score on {unscored.in_words(paired.rival_missing)}"
+        yield _missing(gate, words, paired.rival_missing, paired.rows)
+
+
+def _enough_rows(gate: Gate, ours: Column, paired: Pairing | None) -> Iterator[Finding]:
+    if not ours.figures:
+        return
+    rows, missing = len(ours.counted), ours.missing
+    if not ours.range and ours.value is not None and unscored.too_many(missing.total(), rows):
+        yield _missing(gate, f"without {unscored.in_words(missing)}", missing, rows)
+    cells = [cell for cell, _ in paired.pairs] if paired and paired.difference is not None else ours.counted
+    if (units := ours.units(cells)) < gate.min_rows:
+        noun = "group" if units < sum(cell.is_scored for cell in cells) else "row"
+        words = f"from {count(units, noun)}"
+        figures = {"value": units, "bound": gate.min_rows, "side": "min", "of": "rows"}
+        cure = "Score more rows, or lower the gate's `min_rows`"
+        yield _finding(gate, words, f"from at least {gate.min_rows:,}", False, cure, **figures)
+
+
+def _missing(gate: Gate, words: str, missing: Counter[str], rows: int) -> Finding:
+    share, cure = 1 - unscored.MOST_MISSING, unscored.cure(missing, gate.metric)
+    figures = {"value": rows - missing.total(), "bound": share * rows, "side": "min", "of": "rows"}
+    return _finding(gate, words, f"from {share:.0%} of its {rows:,} rows", False, cure, **figures)
+
+
+def _beats_trivial(gate: Gate, ours: Column) -> Iterator[Finding]:
+    side, floors = _asked_direction(gate, ours), _trivial(ours)
+    if not floors or _is_exempt(gate, ours):
+        return
+    way = max(floors, key=lambda each: floors[each] * side)
+    value, floor = ours.at_worst(side), ours.summary["trivial"][ours.metric]
+    leads = [0 if value is None else value - floors[way]]
+    # A judge sees trivial replies for some rows only, so the model must be ahead on those too.
+    leads += [floor["lead"]["value"]] if floor.get("lead") and floor["reply"] == way else []
+    if min(side * lead for lead in leads) <= ROUNDING:
+        must = f"{'above' if side > 0 else 'below'} trivial: {way} scores {_shown(floors[way])}"
+        cure = "If that is enough, give the gate `allow_trivial: true`"
+        figures = {"value": value, "bound": floors[way], "side": _side(side), "of": "trivial"}
+        yield _finding(gate, _shown(value), must, False, cure, **figures)
+
+
+def _trivial(ours: Column) -> dict[str, float]:
+    return ours.summary.get("trivial", {}).get(ours.metric, {}).get("all", {})
+
+
+def _asked_direction(gate: Gate, ours: Column) -> int:
+    """For a metric of the user's own, a gate with one plain bound says which way is better."""
+    sides = [side for bound, side in ((gate.min, 1), (gate.max, -1)) if bound is not None]
+    says = len(sides) == 1 and gate.max_regression is None and ours.metric not in tasks.metrics()
+    return sides[0] if says else ours.direction
+
+
+def _is_exempt(gate: Gate, ours: Column) -> bool:
+    """Whether the model need not beat trivial, because the gate says so or because nothing could."""
+    if known := tasks.metrics().get(ours.metric):
+        return gate.allow_trivial or known.trivially_met
+    faultless = _asked_direction(gate, ours) < 0 and not ours.range and _trivial(ours).get(EMPTY) == 0
+    return gate.allow_trivial or faultless or ours.metric in ours.summary.get("trivially_met", ())
 
 
 def cautions(release: Release) -> Iterator[str]:
-    """Why gates that pass may prove little."""
-    scores = Scores(chosen(release))
-    if release.best and len(release.model) > 1 and not chosen_on_validation_rows(release):
+    """Says why gates that pass may prove little."""
+    made = choice.of(release)
+    if release.best and len(release.model) > 1 and made.split == "test":
         yield (
-            f"the scores on {release.best.eval} are optimistic: the same rows chose {scores.model} among "
-            f"{len(release.model)} models. Give that dataset a `split.validation`"
+            f"the scores on {release.best.eval} are optimistic: the same rows chose {made.model} among "
+            f"{len(release.model)} models, since not all of those have scores on validation rows. To choose fairly, "
+            "train them again, or give that dataset a `split.validation`"
         )
-    for gate in release.require:
-        bounds = [each.figures for each in of_gate(gate, scores) if "of" not in each.figures]
-        floor = read_json(scores.folder(gate.eval) / "summary.json").get("trivial", {}).get(gate.metric, {})
-        for way, value in floor.get("all", {}).items():
-            if all(_meets(value, each) for each in bounds):
-                yield f"the gate on {gate.eval}: {gate.metric} is one that {way} would pass, with {value:.3f}"
-                break
-        if gate.against and bounds[-1]["passed"] and not _meets(bounds[-1]["value"], bounds[-1]):
-            yield (
-                f"the gate on {gate.eval}: {gate.metric} passes only because these rows are too few to show that the "
-                f"fall against {gate.against} is real. Score more rows, or add a `min` or `max`"
-            )
+    ways = [set(_passing_trivially(gate, Scores(made.model))) for gate in release.require]
+    for way in sorted(set.intersection(*ways))[:1] if ways else ():
+        yield f"{way} would pass every gate. Add one that needs skill"
 
 
-def _meets(value: float, figures: dict[str, Any]) -> bool:
-    side = 1 if figures["side"] == "min" else -1
-    return figures["bound"] is not None and side * (value - figures["bound"]) >= -ROUNDING
+def _passing_trivially(gate: Gate, scores: Scores) -> Iterator[str]:
+    ours = stored.column(scores.folder(gate.eval), gate.metric)
+    bounds = [each.figures for each in of_gate(gate, scores) if "of" not in each.figures]
+    for way, value in _trivial(ours).items() if _is_exempt(gate, ours) else ():
+        if all(_meets(value, each["bound"], 1 if each["side"] == "min" else -1) for each in bounds):
+            yield way
 
 
-def chosen_on_validation_rows(release: Release) -> bool:
-    if release.best is None:
-        return False
-    return read_json(_judged_in(release.best, release.model[0]) / "summary.json").get("split") == "validation"
+def choice_in_words(release: Release) -> str:
+    """Says by which scores `best` chose. Empty if it did not."""
+    made = choice.of(release)
+    if not release.best or not made.values:
+        return ""
+    scores = [f"{model} {_shown(value)}" for model, value in made.values.items()]
+    scores += [f"{model} is left out, since {why}" for model, why in made.left_out.items()]
+    by = f"{release.best.eval}: {release.best.metric} on the {made.split} rows"
+    return f"{made.model} is the best of {len(release.model)} by {by} ({'; '.join(scores)})"
 
 
-def _judged_in(best: Best, model: str) -> Path:
-    folder = Scores(model).folder(best.eval)
-    return folder / "validation" if (folder / "validation").is_dir() else folder
+def _finding(reader: Gate | Best, shown: str, must: str, passed: bool, cure: str = "", **figures: Any) -> Finding:
+    check = Check(f"{reader.eval}: {reader.metric}", shown, must, passed, cure)
+    return Finding(check, {"eval": reader.eval, "metric": reader.metric, **figures, "passed": passed})
 
 
-def _choice(release: Release) -> tuple[str, list[Finding]]:
-    """The model to release, with a failed check if `best` has nothing to choose by."""
-    first = release.model[0]
-    if (best := release.best) is None:
-        return first, []
-    folders = {model: _judged_in(best, model) for model in release.model}
-    if values := _comparable(best.metric, folders):
-        side = _direction(folders[first], best.metric)
-        return max(values, key=lambda model: values[model] * side), []
-    value = _figure(folders[first], best.metric, "value")
-    words = "missing" if value is None else "over other rows or tokens for each model"
-    return first, [_finding(best, words, "comparable, to choose by", False, value=value, bound=None, of="best")]
+def _meets(value: float | None, bound: float | None, side: int) -> bool:
+    return value is not None and bound is not None and side * (value - bound) >= -ROUNDING
 
 
-def _comparable(metric: str, folders: dict[str, Path]) -> dict[str, float]:
-    """The values to choose by. If the models scored different rows, they are means over those that all scored."""
-    values = {model: value for model, each in folders.items() if (value := _figure(each, metric, "value")) is not None}
-    if len({tuple(_figure(folders[model], metric, part) for part in ("n", "tokens")) for model in values}) < 2:
-        return values
-    rows = zip(*(_scores(folders[model], metric) for model in values), strict=True)
-    shared = [row for row in rows if all(weight == row[0][1] > 0 for _, weight in row)]
-    total = sum(row[0][1] for row in shared)
-    return {model: sum(math.prod(row[n]) for row in shared) / total for n, model in enumerate(values) if shared}
+def _holds(gate: Gate, difference: float | None, side: int) -> bool:
+    return _meets(difference, -side * (gate.max_regression or 0), side)
 
 
-def _scores(folder: Path, metric: str) -> Iterator[tuple[float, int]]:
-    """Each row's score and weight, which is 0 if it has none."""
-    with (folder / "predictions.jsonl").open("rb") as file:
-        for entry in map(json.loads, file):
-            score = entry["scores"].get(metric, "")
-            yield (0, 0) if isinstance(score, str) else (score, entry["tokens"] if metric == "loss" else 1)
+def _side(side: int) -> str:
+    return "min" if side > 0 else "max"
 
 
-def _figure(folder: Path, metric: str, part: str) -> float | None:
-    """None if it is missing or not a finite number."""
-    figure: Any = read_json(folder / "metrics.json").get(metric, {}).get(part)
-    return figure if isinstance(figure, int | float) and math.isfinite(figure) else None
+def _least(side: int) -> str:
+    return "least" if side > 0 else "most"
 
 
-def _direction(folder: Path, metric: str) -> int:
-    return -1 if metric in read_json(folder / "summary.json")["lower_is_better"] else 1
+def _value(ours: Column) -> str:
+    leaked = sum(cell.leaked for cell in ours.cells)
+    return _shown(ours.value) + f" without {count(leaked, 'row')} that it trained on" * bool(leaked)
 
 
 def _shown(figure: float | None) -> str:

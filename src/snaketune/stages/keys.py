@@ -43,6 +43,10 @@ class Identity:
     """Further inputs that a result must match. They stand beside the key, since stored keys lack them."""
     nameless: str = ""
     """Where the key holds names or paths: a hash of the same with contents in their place."""
+    graders: dict[str, int] = field(default_factory=dict)
+    """The version of each grader that shapes it. A result of an older one stays current, with a notice."""
+    least_version: int = 0
+    """Of its kind. An older result lacks something that a later stage now reads, and is made again."""
     labels: dict[str, dict[str, str]] = field(default_factory=dict)
     """Fields of the result's JSON files that name a path, and are rewritten when that moves."""
     paths: dict[str, list[Path]] = field(default_factory=dict)

@@ -31,6 +31,8 @@ class Lineage:
     teacher: "Lineage | None" = None
     rubric: Judge | None = None
     """Set where the model is asked as a judge."""
+    drawn: list[int] | None = None
+    """Set where it trains without validation rows that were drawn from its training rows: their inputs."""
 
     @classmethod
     def of(cls, config: Config, name: str) -> "Lineage":

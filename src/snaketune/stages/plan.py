@@ -40,6 +40,7 @@ class Plan:
         self.config, self.document, self.stages = config, document, graph.build(config)
         self.verdicts: dict[str, Verdict] = {}
         self._older: list[str] = []
+        self._misgraded: list[str] = []
         self._stamps: dict[str, stamps.Stamp] = {}
         self._shelf = store.Shelf()
         keys = Keys(config, self._stamps.get)
@@ -52,6 +53,7 @@ class Plan:
             if not (stage := self.stages[need]).does.version:
                 identity = self.verdicts[need].identity
                 self.verdicts[need] = Verdict(identity, stage.does.outdated(stage, identity, wanted=True))
+        self.notices += self._misgraded
         if older := self._older:
             self.notices.append(
                 f"made by an older snaketune, and still current: {first_few(older)}. "
@@ -90,13 +92,19 @@ class Plan:
         needs = [self.verdicts[need] for need in stage.needs if self.stages[need].does.version]
         if withheld := next((need.withheld for need in needs if need.withheld), None):
             return Verdict(identity, withheld=withheld)
+        # Gates go before the stamp: an export that passed an earlier snaketune's may fail today's.
+        if all(need.current for need in needs) and (withheld := stage.does.failed_gates(self.config, stage)):
+            return Verdict(identity, withheld=withheld)
         if stamp := stamps.current(stage.result, identity):
             self._stamps[stage.id] = stamp
             if stamp["version"] < stamps.VERSIONS[stage.kind]:
                 self._older.append(stage.id)
+            if mended := stamps.mended_graders(stamp, identity):
+                self._misgraded.append(
+                    f"{stage.id} was made when {', '.join(mended)} could give wrong scores, and is still current. "
+                    f"To make it with the mended ones: snaketune run --force {stage.id}"
+                )
             return Verdict(identity)
-        if all(need.current for need in needs) and (withheld := stage.does.failed_gates(self.config, stage)):
-            return Verdict(identity, withheld=withheld)
         if found := self._shelf.find(stage, identity):
             self._stamps[stage.id] = stamps.read(found) or {}
             return Verdict(identity, how_found(stage, identity, found), kept=True, found=found)
@@ -113,6 +121,8 @@ def why(stage: Stage, identity: Identity) -> str:
     found = reasons.differences(stamp, identity)
     if not found and not identity.unknown and stamp["key"] != identity.key:
         return "its inputs changed"
+    if not found and stamp["version"] < identity.least_version:
+        return "an older snaketune made it, without all that is now read of it"
     return ", ".join(found) or stamps.damage(stage.result, stamp) or ""
 
 

@@ -33,6 +33,7 @@ def write(folder: Path, kind: str, identity: Identity, imported: dict[str, str] 
         "watched": identity.watched,
         "nameless": identity.nameless,
         "imported": imported or {},
+        **({"graders": identity.graders} if identity.graders else {}),
         "files": files,
         "libraries": {name: next((each.version for each in distributions(name=name)), None) for name in LIBRARIES},
     }
@@ -74,12 +75,20 @@ def is_of(stamp: Stamp, identity: Identity) -> bool:
     """Whether it stands for this very work, under whatever names that was done."""
     if stamp["key"] != identity.key and stamp.get("nameless") != (identity.nameless or "none"):
         return False
+    if stamp["version"] < identity.least_version:
+        return False
     if "watched" not in stamp and (identity.watched or identity.nameless):
         with suppress(OSError):
             write_json(
                 SUPPLEMENTS / f"{stamp['key']}.json", {"watched": identity.watched, "nameless": identity.nameless}
             )
     return stamp.get("watched", identity.watched) == identity.watched and not imports.changed(stamp.get("imported", {}))
+
+
+def mended_graders(stamp: Stamp, identity: Identity) -> list[str]:
+    """Names the graders that have been mended since they shaped this result."""
+    used = stamp.get("graders") or dict.fromkeys(identity.graders, 1)
+    return [name for name, version in identity.graders.items() if used.get(name, version) < version]
 
 
 def serving(folder: Path, identity: Identity) -> Stamp | None:

@@ -155,6 +155,8 @@ class Metric:
     lower_is_better: bool = False
     about: Callable[[Row], bool] | None = None
     """Whether it is about a row's last reply. An eval then looks at every such turn of a conversation, and no other."""
+    trivially_met: bool = False
+    """A fixed reply can get its best value whatever the rows are, so a gate does not ask a model to beat that."""
     version: int = 1
     """Raise it when verdicts were wrong: stored scores are made again, and models that it rewarded get a notice."""
     reward_version: int = 1

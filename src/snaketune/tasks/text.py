@@ -63,11 +63,13 @@ METRICS = {
     "loss": Metric(lambda prediction: prediction.loss, needs="loss", is_share=False, lower_is_better=True),
     "exact_match": Metric(exact_match),
     "label_accuracy": Metric(lambda made: without_reasoning(made.label or "") == _reference(made), needs="label"),
-    "stop_rate": Metric(lambda prediction: prediction.stopped, reward_version=2),
-    "valid_json": Metric(valid_json, reward_version=2),
-    "json_format": Metric(valid_json, reward_version=2),
-    "length": Metric(length, reward_version=2),
-    "word_count": Metric(lambda prediction: len(prediction.reply.split()), is_share=False, reward_version=2),
+    "stop_rate": Metric(lambda prediction: prediction.stopped, trivially_met=True, reward_version=2),
+    "valid_json": Metric(valid_json, trivially_met=True, reward_version=2),
+    "json_format": Metric(valid_json, trivially_met=True, reward_version=2),
+    "length": Metric(length, trivially_met=True, reward_version=2),
+    "word_count": Metric(
+        lambda prediction: len(prediction.reply.split()), is_share=False, trivially_met=True, reward_version=2
+    ),
     "preference_accuracy": Metric(preference_accuracy, needs="margin"),
     "prefers_chosen": Metric(lambda made: _sign(made.margin if "chosen" in made.row else None), needs="margin"),
 }

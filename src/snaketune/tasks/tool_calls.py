@@ -111,5 +111,7 @@ METRICS = {
     "tool_name": Metric(
         lambda prediction: tool_call_match(prediction, arguments=False), about=_has_calls, reward_version=2
     ),
-    "false_calls": Metric(false_calls, lower_is_better=True, about=lambda row: not _has_calls(row), reward_version=2),
+    "false_calls": Metric(
+        false_calls, lower_is_better=True, about=lambda row: not _has_calls(row), trivially_met=True, reward_version=2
+    ),
 }

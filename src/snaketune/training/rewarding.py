@@ -1,6 +1,7 @@
 """A GRPO model's rewards for one step's replies, and the record of them."""
 
 import math
+from collections import Counter
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,7 @@ from snaketune.asking import judging
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
 from snaketune.stages.lineage import Lineage
+from snaketune.tasks import unscored
 from snaketune.tasks.metric import FAILED, NOT_APPLICABLE, NOT_FINITE, Prediction, finite
 from snaketune.tasks.playing import accounts
 from snaketune.tasks.scorer import Score, Scorer
@@ -30,6 +32,10 @@ class Rewards:
         self.name, self.spec = model.name, model.spec
         names = {reward.name for reward in self.spec.rewards}
         self.judges = {name: judging.grader(judge) for name, judge in model.judges.items() if name in names}
+        rubrics = {name: judge.rubric for name, judge in model.judges.items()}
+        self.ranges = {name: unscored.range_of(name, rubrics.get(name)) for name in names}
+        self.causes = {name: Counter[str]() for name in names}
+        """Why replies had no score, since this process began."""
         self.scorers = {
             reward.name: held.enter_context(Scorer(reward.name, reward.options, reward.timeout, reward.options))
             for reward in self.spec.rewards
@@ -58,18 +64,22 @@ class Rewards:
             ):
                 words = f"{reward.name} gave no score ({cause})"
                 history.unscored[words] = history.unscored.get(words, 0) + 1
-            columns.append(self._filled(scores, reward.weight))
+                self.causes[reward.name][cause] += 1
+            columns.append(self._filled(scores, reward.weight, self.ranges[reward.name]))
         table = np.array(columns).T
         totals = np.nansum(table * [reward.weight for reward in self.spec.rewards], axis=1).tolist()
         totals = list(map(self.spec.reward_sum.of, totals)) if self.spec.reward_sum else totals
         return np.column_stack((table, np.where(np.isnan(table).all(axis=1), np.nan, totals)))
 
-    def _filled(self, scores: list[Score], weight: float) -> list[float]:
-        """A reply that could not be scored ties with the worst of its group, so that defeating a reward never pays."""
+    def _filled(self, scores: list[Score], weight: float, ends: unscored.Range | None) -> list[float]:
+        """Gives a reply that could not be scored the reward's worst value, or else the worst of its group.
+
+        So defeating a reward never pays. A group with no score at all is not rewarded.
+        """
         size, filled = self.spec.setting("num_generations"), []
         for group in (scores[first : first + size] for first in range(0, len(scores), size)):
             numbers = [score for score in group if not isinstance(score, str)]
-            worst = (min if weight >= 0 else max)(numbers, default=math.nan)
+            worst = (ends or unscored.Range(min(numbers), max(numbers))).worst(weight) if numbers else math.nan
             filled += [math.nan if s == NOT_APPLICABLE else worst if isinstance(s, str) else s for s in group]
         return filled
 
@@ -105,6 +115,12 @@ class Rewards:
                     {"step": step, **texts, "reward": scores[-1], "parts": dict(zip(names, scores, strict=False))}
                 )
         enough = step == steps or (step >= FLAT_STEPS and step * len(flat) >= FLAT_GROUPS)
+        for name, causes in self.causes.items() if enough else ():
+            if causes and set(history.curves[f"reward {name}"]) == {None}:
+                raise UserError(
+                    f"models.{self.name}: {name} has scored no reply so far ({unscored.in_words(causes)}), so no model "
+                    f"was saved. {unscored.cure(causes, name) or 'Check its rows'}."
+                )
         if enough and set(history.curves["flat groups"]) == {1}:
             last = ", ".join(
                 f"{name} {'none' if mean is None else f'{mean:.3g}'}" for name, mean in zip(names, means, strict=False)

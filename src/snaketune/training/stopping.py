@@ -1,7 +1,7 @@
 """Early stopping: measures a metric on held-out rows now and then, and says when it has ceased to improve."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -11,9 +11,10 @@ from snaketune.asking.episodes import Player
 from snaketune.asking.local import Training
 from snaketune.data.rows import has_turns
 from snaketune.errors import UserError
-from snaketune.evaluation import cases, figures, playing, predict, scores, turns
+from snaketune.evaluation import cases, figures, labels, playing, predict, scores, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.models import products
+from snaketune.tasks import unscored
 from snaketune.terminal import say
 from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import Encoder
@@ -33,13 +34,14 @@ class Stopper:
         self.every = settings.steps_between_checks(self.lineage.spec, trainer.schedule)
         known = tasks.metrics().get(self.spec.metric)
         self.sign = -1 if self.spec.lower_is_better or (known and known.lower_is_better) else 1
-        self.measure: Callable[[], float] = trainer.held_out_loss
+        self.measure: Callable[[], dict[str, float]] = lambda: {"value": trainer.held_out_loss()}
 
     @property
     def best(self) -> dict[str, Any]:
         best = self.checks[0]
         for check in self.checks:
-            best = check if self.sign * (check["value"] - best["value"]) > self.spec.min_delta else best
+            better = self.sign * (check["value"] - best["value"]) > self.spec.min_delta
+            best = check if _lacks_rows(best, check) or (better and not _lacks_rows(check, best)) else best
         return best
 
     @property
@@ -48,18 +50,23 @@ class Stopper:
 
     def prepare(self, as_it_started: Callable[[], Any]) -> None:
         if self.spec.metric != "loss":
-            self.measure = _Metric(self.trainer, as_it_started).value
+            self.measure = partial(_Metric(self.trainer, as_it_started).check, self.sign)
 
     def after_step(self, state: Any, control: Any) -> None:
         step = state.global_step
         if step % self.every and step < state.max_steps:
             return
-        self.checks.append({"step": step, "value": gather_object([self.measure()])[0]})
+        self.checks.append({"step": step, **gather_object([self.measure()])[0]})
         state.best_global_step = self.best["step"]
         if self.spec.metric != "loss":
             say(f"{self.trainer.test.split} {self.spec.metric} {self.checks[-1]['value']:.3f} at step {step}")
         control.should_save |= state.best_global_step == step < state.max_steps
         control.should_training_stop |= self.is_over
+
+
+def _lacks_rows(check: dict[str, float], other: dict[str, float]) -> bool:
+    """Whether a value rests on too few of the rows that another check could score, to be compared with that."""
+    return "rows" in check and "rows" in other and unscored.too_many(other["rows"] - check["rows"], other["rows"])
 
 
 class _Metric:
@@ -80,7 +87,8 @@ class _Metric:
         self.player = trainer.held.enter_context(Player(f"models.{lineage.name}", lineage.spec))
         # The tokens stage has refused or counted the bad rows.
         self.cases = cases.of_turns(asked, encoder, True, lineage.is_reward_model, trainer.work)
-        self.choices = partial(cases.labels, list(turns.of(rows, spec)), encoder, True, predict.MAX_LABELS)
+        trained_on = {folder: None for each in lineage.ancestors for folder in each.datasets.values()}
+        self.choices = cache(lambda: labels.candidates(rows, trained_on, spec, encoder, True))
         self.margins: list[float | None] = []
         if self.metric == "preference_accuracy" and not lineage.is_reward_model:
             self._predict(as_it_started())
@@ -98,12 +106,19 @@ class _Metric:
                     if single := [case for case in asked if not has_turns(case.prediction.row)]:
                         predict.replies(model, single, trainer.share, self.tokenizer, stops, limit, self.context)
                     door = Training(model, trainer.share, Reader(self.encoder, stops), self.context)
-                    playing.play(self.player, door, asked, limit or predict.default_limit(asked))
+                    for longest, alike in predict.by_limit(asked, limit).items():
+                        playing.play(self.player, door, alike, longest)
 
-    def value(self) -> float:
+    def check(self, direction: int) -> dict[str, float]:
+        """Measures the metric's `value`, with each missing row at the worst, and counts the `rows` behind it."""
         self._predict(self.trainer.model)
         predict.compare_with_start(self.cases, self.margins, self.given.model.is_reward_model)
-        value = figures.of(self.name, scores.entries(self.given, self.cases), self.metric, "models")["value"]
-        if value is None:
+        entries = scores.entries(self.given, self.cases)
+        found = figures.of(self.name, entries, self.metric, "models")
+        if found["value"] is None:
             raise UserError(f"models.{self.name}: {self.metric} returned NaN or an infinity. Return finite numbers.")
-        return value
+        if not (ends := scores.range_of(self.given, self.metric)):
+            return {"value": found["value"], "rows": found["n"]}
+        missing = sum(unscored.is_missing(entry["scores"].get(self.metric, 0)) for entry in entries)
+        rows = found["n"] + missing
+        return {"value": (found["value"] * found["n"] + ends.worst(direction) * missing) / rows, "rows": rows}

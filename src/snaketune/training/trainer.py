@@ -39,7 +39,7 @@ class History:
     out_of_memory: int = 0
     """How often a pass ran out of memory, and the passes were made smaller."""
     checks: list[dict[str, float]] = field(default_factory=list)
-    """The values that early stopping has measured, each with its step."""
+    """The values that early stopping has measured, each with its step and, for a metric, the `rows` behind it."""
     episodes: dict[str, dict[str, int]] = field(default_factory=dict)
     """Those with turns, by why they ended and by their turns."""
 
@@ -118,9 +118,8 @@ class Guarded:
             torch.save(self.lr_scheduler.state_dict(), draft / "scheduler.pt")  # type: ignore[attr-defined]
             torch.save(self.start_sample, draft / START_SAMPLE)
             self.state.save_to_json(str(draft / "trainer_state.json"))
-            checkpoints.finish(
-                self.work, step, details | {"asked": self.save_was_asked, "history": asdict(self.history)}
-            )
+            state = {"asked": self.save_was_asked, "history": asdict(self.history), "drawn": self.trainee.lineage.drawn}
+            checkpoints.finish(self.work, step, details | state)
             checkpoints.rotate(self.work, self.args.save_total_limit, self.state.best_global_step)
         signals.answered("save", self.work)
         self.accelerator.wait_for_everyone()

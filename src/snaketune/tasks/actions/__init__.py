@@ -11,4 +11,4 @@ BUILDERS = {
         verifier, takes_shaped_rows=True, unshaped_with="proposal", reads_ahead=True, group_by=CONVERSATION
     ),
 }
-METRICS = {"false_accepts": Metric(false_accepts, needs="label", lower_is_better=True)}
+METRICS = {"false_accepts": Metric(false_accepts, needs="label", lower_is_better=True, trivially_met=True)}

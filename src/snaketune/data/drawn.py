@@ -1,0 +1,92 @@
+"""Validation rows that are drawn from a dataset's training rows, where a choice needs some and it has none."""
+
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from snaketune.data import splits
+from snaketune.data.records import Row
+from snaketune.data.rows import VALIDATION, held_out_sides, placed_rows, read_rows
+from snaketune.errors import UserError
+from snaketune.stages.files import read_json, write_json
+
+RECORD = "drawn.json"
+"""In a model's folder: the `inputs` that it was not trained on, as digests, and how many `rows` those were."""
+SHARE, FEWEST, MOST = 0.1, 20, 500
+"""Of the training rows. A small dataset gives up a quarter at most to reach the fewest."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    folder: Path
+    """Of a dataset that is not generated."""
+    group_by: str | None
+    seed: int
+
+    @property
+    def is_needed(self) -> bool:
+        return VALIDATION not in held_out_sides(self.folder)
+
+    def inputs(self) -> set[int]:
+        """Draws whole units by their hash, so every model that asks gets the same ones."""
+        units: dict[int | str, list[int]] = defaultdict(list)
+        for row in read_rows(self.folder / "train.jsonl"):
+            units[splits.group_of(row, self.group_by) if self.group_by else input_of(row)].append(input_of(row))
+        rows, taken = sum(map(len, units.values())), list[int]()
+        wanted = min(MOST, max(SHARE * rows, min(FEWEST, rows / 4)))
+        for unit in sorted(units, key=lambda unit: splits.digest([VALIDATION, self.seed, unit])):
+            if len(taken) < wanted and 2 * (len(taken) + len(units[unit])) <= rows:
+                taken += units[unit]
+        if not taken:
+            raise UserError(
+                f"datasets.{self.folder.name}: a choice needs validation rows, and its training rows are too few, or "
+                "of one group, to spare any. Give it `split.validation` or `source.validation`."
+            )
+        return set(taken)
+
+
+def input_of(row: Row) -> int:
+    from snaketune.data import leaks  # it imports numpy, which planning does not
+
+    return leaks.prompt_digest(row)
+
+
+def held_out_by(model: Path) -> set[int]:
+    return set(read_json(model / RECORD)["inputs"]) if (model / RECORD).exists() else set()
+
+
+def copy_without(folder: Path, origin: Path, inputs: Collection[int], out: Path) -> int:
+    """Copies a dataset without the training rows of these inputs, and returns how many those were.
+
+    Unless it has validation rows, it gets those of `origin`, the dataset whose prompts it has, that have these inputs.
+    """
+    out.mkdir(parents=True)
+    for file in (file for side in held_out_sides(folder) for file in folder.glob(f"{side}.*")):
+        shutil.copyfile(file, out / file.name)
+    summary = read_json(folder / "summary.json")
+    kept = _write((each for each in placed_rows(folder, "train") if input_of(each[1]) not in inputs), out, "train")
+    write_json(out / "summary.json", summary | {"train": kept})
+    if VALIDATION not in held_out_sides(folder):
+        add_validation(origin, inputs, out)
+    return summary["train"] - kept
+
+
+def add_validation(origin: Path, inputs: Collection[int], out: Path) -> None:
+    """Gives the dataset in `out` the training rows of `origin` that have these inputs, if any, as validation rows."""
+    if rows := [each for each in placed_rows(origin, "train") if input_of(each[1]) in inputs]:
+        summary, features = read_json(out / "summary.json"), read_json(origin / "summary.json")["features"]["train"]
+        summary["features"][VALIDATION] = features
+        write_json(out / "summary.json", summary | {VALIDATION: _write(rows, out, VALIDATION)})
+
+
+def _write(rows: Iterable[tuple[str, Row]], out: Path, side: str) -> int:
+    written = 0
+    with (out / f"{side}.jsonl").open("wb") as lines, (out / f"{side}.places").open("wb") as places:
+        for place, row in rows:
+            lines.write(f"{json.dumps(row)}\n".encode())
+            places.write(f"{place}\n".encode())
+            written += 1
+    return written

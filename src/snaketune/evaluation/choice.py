@@ -1,0 +1,60 @@
+"""Chooses a release's `best` model, from finished evals."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from snaketune.config.releases import Release
+from snaketune.evaluation import stored
+from snaketune.evaluation.stored import Cell, Column
+from snaketune.stages.files import RESULTS
+from snaketune.tasks import unscored
+
+
+class Choice(NamedTuple):
+    model: str
+    """The first of them, if none could be chosen."""
+    values: dict[str, float] = {}
+    """What the models were ranked by."""
+    left_out: dict[str, str] = {}
+    """The models that could not be ranked, each with the reason."""
+    split: str = ""
+    """The rows that chose: `validation`, or `test` where some model has no scores on validation rows."""
+
+
+def of(release: Release) -> Choice:
+    if (best := release.best) is None:
+        return Choice(release.model[0])
+    folders = {model: RESULTS / "evals" / best.eval / model for model in release.model}
+    if all((folder / "validation").is_dir() for folder in folders.values()):
+        folders = {model: folder / "validation" for model, folder in folders.items()}
+    columns = {model: stored.column(folder, best.metric) for model, folder in folders.items()}
+    first = columns[release.model[0]]
+    left_out = {model: "it has no value" for model, column in columns.items() if column.value is None}
+    values = _ranked({model: column for model, column in columns.items() if model not in left_out}, left_out)
+    model = max(values, key=lambda each: values[each] * first.direction, default=release.model[0])
+    return Choice(model, values, left_out, first.summary.get("split", "test"))
+
+
+def _ranked(columns: dict[str, Column], left_out: dict[str, str]) -> dict[str, float]:
+    """Gives each model's mean over the same rows, and adds those that have none to `left_out`."""
+    rows = [
+        dict(zip(columns, row, strict=True))
+        for row in zip(*(column.cells for column in columns.values()), strict=True)
+        if any(cell.is_scored for cell in row) and not any(cell.leaked for cell in row)
+    ]
+    ranked = []
+    for model, column in columns.items():
+        missing = Counter(str(row[model].score) for row in rows if not row[model].is_scored)
+        if ends := column.range:
+            for row in rows:
+                row[model] = row[model] if row[model].is_scored else Cell(ends.worst(column.direction))
+        elif unscored.too_many(missing.total(), len(rows)):
+            left_out[model] = f"of {len(rows):,} rows it has no score on {unscored.in_words(missing)}"
+            continue
+        ranked.append(model)
+    scored = [row for row in rows if all(row[model].is_scored for model in ranked)]
+    alike = [row for row in scored if len({row[model].weight for model in ranked}) == 1]
+    if not alike or 2 * len(alike) < len(scored):
+        left_out |= dict.fromkeys(ranked, "it is over other rows or tokens for each model")
+        return {}
+    return {model: stored.mean(row[model] for row in alike) or 0.0 for model in ranked}

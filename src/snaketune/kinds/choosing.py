@@ -1,0 +1,88 @@
+"""Which rows a model must not train on, because they will choose its step or choose among it and other models.
+
+They are held out as it trains, and are no part of its key: a model that was stored without them stays current.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from snaketune import tasks
+from snaketune.config import Config
+from snaketune.data import drawn
+from snaketune.data.drawn import Draw
+from snaketune.kinds import tokens
+from snaketune.stages.files import RESULTS, discard
+from snaketune.stages.lineage import Lineage
+
+
+@dataclass(frozen=True)
+class HoldOut:
+    choices: tuple[tuple[Draw, ...], ...]
+    """For each choice, the datasets whose validation rows would make it. They are drawn only if none has any."""
+    origins: tuple[tuple[str, Path, bool], ...]
+    """Each dataset of the model, the one whose prompts it has, and whether its bad rows may be skipped."""
+    seed: int
+
+    @property
+    def needs(self) -> list[str]:
+        return [f"datasets/{draw.folder.name}" for choice in self.choices for draw in choice]
+
+    def inputs(self) -> set[int]:
+        lacking = (choice for choice in self.choices if all(draw.is_needed for draw in choice))
+        return {each for choice in lacking for draw in choice for each in draw.inputs()}
+
+    @contextmanager
+    def applied(self, model: Lineage, inputs: set[int], scratch: Path | None = None) -> Iterator[tuple[Lineage, int]]:
+        """Gives the model with datasets and tokens that hold these inputs out, and the number of rows that it loses."""
+        if not inputs:
+            yield model, 0
+            return
+        discard(scratch := scratch or Path(tempfile.mkdtemp()))
+        folders = {name: scratch / "datasets" / name for name in model.datasets}
+        try:
+            rows = sum(
+                drawn.copy_without(model.datasets[n], origin, inputs, folders[n]) for n, origin, _ in self.origins
+            )
+            (scratch / "tokens").mkdir()
+            may_skip = {folders[name]: skips for name, _, skips in self.origins}
+            tokens.tokenize(model, may_skip, self.seed, scratch / "tokens")
+            yield replace(model, datasets=folders, tokens=scratch / "tokens", drawn=sorted(inputs)), rows
+        finally:
+            discard(scratch)
+
+
+def hold_out(config: Config, name: str) -> HoldOut:
+    """A model's ancestors hold out what it does, or it would have learnt those rows from them."""
+    heirs = [each for each in config.models if name in config.lineage(each)]
+    choices = [
+        tuple(dict.fromkeys(_draw(config, data) for data in config.models[heir].data))
+        for heir in heirs
+        if config.models[heir].is_steered
+    ]
+    choices += [(draw,) for heir in heirs for each in config.evals if (draw := for_best(config, each, heir))]
+    origins = tuple(
+        (data, RESULTS / "datasets" / config.origin(data), config.datasets[data].skip_bad_rows)
+        for data in config.models[name].datasets
+    )
+    return HoldOut(tuple(dict.fromkeys(choices)), origins, config.seed)
+
+
+def for_best(config: Config, evaluation: str, model: str) -> Draw | None:
+    """Where the rows come from by which this eval chooses among the model and others: the eval's own dataset or, if
+    that has test rows only, the one that the first of those models trains on."""
+    spec = config.evals[evaluation]
+    choosing = (each for each in config.releases.values() if each.best and each.best.eval == evaluation)
+    among = [each.model for each in choosing if len(each.model) > 1]
+    if not any(model in models for models in among) or not spec.data or spec.split != "test":
+        return None
+    dataset = config.datasets[config.origin(spec.data)]
+    only_tests = dataset.split.test == 1 and not dataset.source.validation
+    return _draw(config, next(iter(config.models[among[0][0]].data)) if only_tests else spec.data)
+
+
+def _draw(config: Config, data: str) -> Draw:
+    origin = config.origin(data)
+    return Draw(RESULTS / "datasets" / origin, tasks.group_column(config.datasets[origin]), config.seed)
