@@ -201,7 +201,7 @@ def test_a_top_up_that_forgets_is_withheld_and_replay_does_better(workspace):
     for name, mark, reply in (("earlier", "red", "yes"), ("supplement", "blue", "stone")):
         tiny.write_rows(Path(f"{name}.jsonl"), [{"prompt": f"{n} {mark}", "completion": reply} for n in range(60)])
     train, top_ups = {"max_steps": 40}, {"forgets": {}, "replays": {"replay": {"earlier": 0.25}}}
-    keeps = {"eval": "e", "metric": "exact_match", "max_regression": 0.1}
+    keeps = {"eval": "e", "metric": "exact_match", "max_regression": 0.1, "allow_trivial": True}
     workspace.build(
         datasets={name: {"source": f"{name}.jsonl", "split": {"test": 0.25}} for name in ("earlier", "supplement")},
         models={"v3": model(train, data="earlier")}

@@ -58,6 +58,7 @@ def test_a_source_brings_its_own_validation_rows(workspace):
 
 def test_training_rows_with_a_held_out_prompt_can_be_removed(workspace):
     tiny.write_rows(Path("chat.jsonl"), [{"prompt": f"red {n % 50}", "completion": f"{n}"} for n in range(100)])
+    workspace.config["datasets"]["chat"]["split"] |= {"by": "row", "drop_leaks": False}
     workspace.build()
     before, test = workspace.read("datasets/chat/summary.json"), lines("test")
     workspace.config["datasets"]["chat"]["split"]["drop_leaks"] = True
