@@ -1,5 +1,6 @@
 """`openenv_server.py KIND PORT SESSIONS`: a real OpenEnv server. It runs in an environment that has `openenv`."""
 
+import random
 import sys
 from typing import Literal
 
@@ -42,6 +43,22 @@ class Counting(Environment):
         )
 
 
+class Secretive(Counting):
+    """As TextArena's games do, it takes a seed and draws its secret without it."""
+
+    def reset(self, seed=None, episode_id=None, **_):
+        self.count, self.goal, self.state = 0, 99, State(episode_id=str(seed), secret=random.random())
+        return Seen(text="Guess.")
+
+
+class Quiz(Counting):
+    """As Reasoning Gym does, it uses the seed only beside the name of a dataset."""
+
+    def reset(self, seed=None, episode_id=None, dataset_name=None, **_):
+        self.count, self.goal = 0, 1
+        return Seen(text=f"Question {seed if dataset_name else 42}.")
+
+
 class Tools(MCPEnvironment):
     SUPPORTS_CONCURRENT_SESSIONS = True
     state = State()
@@ -66,6 +83,8 @@ class Tools(MCPEnvironment):
 if __name__ == "__main__":
     kinds = {
         "text": (Counting, Say, Seen),
+        "secretive": (Secretive, Say, Seen),
+        "quiz": (Quiz, Say, Seen),
         "typed": (Counting, Move, Seen),
         "mcp": (Tools, CallToolAction, CallToolObservation),
     }

@@ -70,6 +70,17 @@ def test_a_model_trains_on_a_server_that_has_fewer_sessions_than_a_step_has_epis
 
 
 @pytest.mark.slow
+def test_a_server_that_ignores_its_seed_is_labelled_or_refused(workspace, serve, capsys):
+    rollouts = play(workspace, episodes(serve("secretive", 1)), ["a"], max_turns=1)
+    assert "two resets with seed 0 differ in the state's `secret`" in capsys.readouterr().err
+    assert [each.played.noted for each in rollouts] == [[("unseeded", "")]] * 6
+    with pytest.raises(UserError, match="9 seeds gave one and the same question.*`options.reset`"):
+        play(workspace, episodes(quiz := serve("quiz", 8)), ["a"])
+    rollouts = play(workspace, episodes(quiz, reset={"dataset_name": "sums"}), ["a"])
+    assert [each.played.noted for each in rollouts] == [[]] * 6
+
+
+@pytest.mark.slow
 def test_an_action_with_fields_is_a_tool(workspace, serve):
     replies = [call("act", way="left", by=1), call("act", way="up", by=2), call("act", way="up", by=9)]
     rollouts = play(workspace, episodes(serve("typed", 1), reset={"start": -1}), replies)

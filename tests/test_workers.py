@@ -180,6 +180,11 @@ origin = {"name": "hangs.py:Game", "options": "{}", "reset": {}}
 workers.ask(worker := workers.take(), "begin", {"environment": origin, "episode": {}, "seed": 0}, 0, True)
 worker.answers_by(None)
 """,
+    "scorer": """
+from snaketune.tasks.metric import Prediction
+from snaketune.tasks.scorer import Scorer
+Scorer("hangs.py:hang", {}, 600).score([Prediction({})])
+""",
     "dataset": """
 from pathlib import Path
 from snaketune.config import Config

@@ -61,7 +61,8 @@ def remove(folder: Path, marked: np.ndarray) -> None:
 
 
 def _asked(row: Row) -> str:
-    if has_turns(row) and row["environment"].get("reset") == {}:  # drawn by a seed, so they may well be worded alike
+    # Episodes that differ by their seed alone may well be worded alike.
+    if has_turns(row) and (row["environment"].get("reset") == {} or "repeat" in row["episode"]):
         return f"episode {prompt_digest(row):x}"
     return row.get("text") or "\n".join(m["content"] for m in before_last_reply(row) if m["role"] == "user")
 

@@ -201,8 +201,9 @@ def _rows(
     column = dataset.split.group_by
     for record in records:
         tally["made"] += 1
-        if column and cell(record.row, column) is None and (group := cell(source_row, column)) is not None:
-            record.row[column] = group
+        if column and cell(record.row, column) is None:
+            groups = cell(source_row, column), cell(record.row, f"source_{column}") if dataset.environment else None
+            record.row.update((column, group) for group in groups if group is not None)
         yield record
 
 

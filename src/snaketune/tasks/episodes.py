@@ -1,8 +1,11 @@
 """Environments, and the rows that their episodes become."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,11 +17,13 @@ from snaketune.data.messages import Message, conversation, tools_of
 from snaketune.data.records import Record, Row, each, fold
 from snaketune.errors import BadRow, UserError, first_line, nearest
 from snaketune.tasks.metric import Prediction, without_reasoning
-from snaketune.tasks.playing import forms
-from snaketune.tasks.playing.session import Session, opening_of
+from snaketune.tasks.playing import forms, seeds
+from snaketune.tasks.playing.session import MAX_CHARACTERS, OVERGROWN, Session, opening_of
 from snaketune.terminal import say
 
 EXPERT_TURNS = 1000
+FEW_PROMPTS = 20
+"""A source that only repeats so few rows is TRL's way to give a number of episodes."""
 TAKEN = {"seed", "episode", "environment", *OTHER_PROMPTS, *(name for names in NAMES.values() for name in names)}
 """A source's column with one of these names gets `source_` in front."""
 
@@ -49,6 +54,21 @@ class _Rows:
         self.tools = functions.schemas(forms.functions_in(getattr(self.environment, "tools", None)))
         if hasattr(self.environment, "step") and not self.steps:
             say(f"warning: {self.name}: its `step` does not take (episode, message), so it is not called")
+
+    def try_seeds(self, cases: list[seeds.Case]) -> None:
+        """Label the rows to come if the environment ignores its seed. Any other fault is left for a row to show."""
+        if not cases or not (self.steps or self.tools):
+            return
+        make = partial(forms.make, self.name, self.origin["options"])
+        try:
+            found = seeds.check(self.name, self.environment, make, cases)
+        except UserError:
+            raise
+        except Exception:
+            return
+        if found.kind:
+            self.origin["seeding"] = found.kind
+            say(f"warning: {self.name}: {found.evidence}: {seeds.CAUTIONS[found.kind]}. {seeds.FIX}")
 
     def of(self, seed: int, source: Row) -> Row:
         try:
@@ -81,7 +101,8 @@ class _Rows:
             row["messages"] = context + self._by_the_expert(session, seed)[len(opening) :]
         else:
             row["prompt"] = opening
-        session.close()
+        if not isinstance(self.environment, forms.OfTrl):  # whose rewards may be costly, or fail before any turn
+            session.close()
         row |= {key: part for key, part in (("tools", tools), ("difficulty", kept.get("difficulty"))) if part}
         return row | {"seed": seed, "episode": kept, "environment": self.origin | {"turns": True, "reset": source}}
 
@@ -90,7 +111,10 @@ class _Rows:
         for _ in range(EXPERT_TURNS):
             said = forms.awaited(self.environment.expert(session.episode))
             given = {"role": "assistant"} | (dict(said) if isinstance(said, Mapping) else {"content": said})
-            if session.step(conversation([given], "the expert's reply")[0]).answer is None:
+            outcome = session.step(conversation([given], "the expert's reply")[0])
+            if OVERGROWN in dict(outcome.noted):
+                raise BadRow(f"the expert's transcript is longer than {MAX_CHARACTERS:,} characters")
+            if outcome.answer is None:
                 return session.messages
         raise UserError(f"{self.name}: its expert's episode has not ended after {EXPERT_TURNS:,} turns. Mend it.")
 
@@ -107,6 +131,8 @@ def records(dataset: Dataset, seed: int) -> dict[str, Iterable[Record]]:
                 yield Record(f"{rows.name}:seed {number}", {}, fault)
 
     first = seed if count.seed is None else count.seed
+    total = count.train + count.held_out + count.validation
+    rows.try_seeds([(first + number, {}) for number in range(min(total, seeds.OTHERS))])
     found: dict[str, Iterable[Record]] = {"train": side(first, count.train)}
     found["test"] = side(first + count.train, count.held_out)
     if count.validation:
@@ -115,14 +141,44 @@ def records(dataset: Dataset, seed: int) -> dict[str, Iterable[Record]]:
 
 
 def builder(dataset: Dataset) -> Builder:
-    """An episode for each row of the source, whose columns are the keywords of `reset`."""
-    rows = _Rows(dataset)
+    """Make an episode of each row of the source, whose columns are the keywords of `reset`.
 
-    def convert(source: Row) -> list[Row]:
+    A row that repeats an earlier one has a seed of its own, if that gives another episode or if the source does
+    nothing but repeat a few prompts. Otherwise it is a duplicate.
+    """
+    rows, copies, first_episodes = _Rows(dataset), Counter[int](), dict[int, int]()
+
+    def convert(counts_episodes: bool, source: Row) -> list[Row]:
         columns = {f"source_{key}" if fold(key) in TAKEN else key: value for key, value in source.items()}
-        return [columns | rows.of(splits.digest(source) % 2**31, source)]
+        copy = copies[identity := splits.digest(source)]
+        copies[identity] += 1
+        row = rows.of(_seed_of(source, copy), source)
+        episode = splits.digest(row["episode"] | {"seed": None})
+        if copy and counts_episodes:
+            row["episode"]["repeat"] = copy
+        elif first_episodes.setdefault(identity, episode) == episode and copy:
+            row = rows.of(_seed_of(source, 0), source)
+        return [columns | row]
 
-    return Builder(lambda records, /, **_: each(records, convert))
+    def build(records: Iterable[Record], /, **_: Any) -> Iterator[Record]:
+        ahead, seen, cases = list[Record](), Counter[int](), list[seeds.Case]()
+        for record in (records := iter(records)):
+            ahead.append(record)
+            if not record.fault and len(cases) < seeds.OTHERS:
+                cases.append((_seed_of(record.row, seen[splits.digest(record.row)]), record.row))
+            seen[splits.digest(record.row)] += 1
+            if len(seen) > FEW_PROMPTS:
+                break
+        few = len(seen) <= min(FEW_PROMPTS, len(ahead) / 2) and isinstance(rows.environment, forms.Stateful)
+        if not copies:
+            rows.try_seeds(cases)
+        return each(chain(ahead, records), partial(convert, few))
+
+    return Builder(build, reads_ahead=True)
+
+
+def _seed_of(source: Row, copy: int) -> int:
+    return splits.digest([source, copy] if copy else source) % 2**31
 
 
 def score(prediction: Prediction, part: str) -> Any:

@@ -4,13 +4,13 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from snaketune.data.messages import Message
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError, nearest
 from snaketune.tasks.metric import Prediction
+from snaketune.tasks.playing.end_states import Ended
 
 Logged = list[tuple[str, str, Any]]
 
@@ -25,7 +25,8 @@ class UserReward:
     def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any], own: list[str]) -> None:
         """`own` are the options that are meant for no other metric, so the function must take them."""
         parameters = inspect.signature(function).parameters
-        self.function, self.options = function, {key: value for key, value in options.items() if key != OPTION}
+        # Sorted, so that reordering them in the config, which is in no key, cannot change a score.
+        self.function, self.options = function, {key: options[key] for key in sorted(options) if key != OPTION}
         self.taken = None if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else list(parameters)
         if self.taken is not None and (unknown := [key for key in own if key not in (*self.taken, OPTION)]):
             raise UserError(f"{name} has no option '{unknown[0]}'. {nearest(unknown[0], self.taken)}")
@@ -90,14 +91,15 @@ def _completion(made: Prediction, form: str) -> list[Message]:
 
 
 def _of_episodes(predictions: list[Prediction]) -> dict[str, Any]:
-    """TRL's `environments` are here the plain attributes that each had at its episode's end."""
+    """Return the columns of episodes. TRL's `environments` stand for each instance as its episode left it."""
     if not any(each.played for each in predictions):
         return {}
     ends = [each.played.episode if each.played else each.row.get("episode") for each in predictions]
-    states = [end.get("state") if isinstance(end, dict) else None for end in ends]
     renamed = {key for each in predictions for key in each.row if key.startswith("source_")} - {"source_prompt"}
     columns = {key.removeprefix("source_"): [each.row.get(key) for each in predictions] for key in renamed}
     return columns | {
         "episode": ends,
-        "environments": [SimpleNamespace(**s) if isinstance(s, dict) else None for s in states],
+        "environments": [
+            Ended(end) if isinstance(end, dict) and isinstance(end.get("state"), dict) else None for end in ends
+        ],
     }

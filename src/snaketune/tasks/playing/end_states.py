@@ -42,7 +42,7 @@ class Ended:
 
     def __init__(self, episode: dict[str, Any]) -> None:
         vars(self).update(episode["state"])
-        self.__left_out, self.__kind = episode["left_out"], _class_at(*episode["class"])
+        self.__left_out, self.__kind = episode.get("left_out", {}), _class_at(*episode.get("class", ("", "")))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -16,6 +16,7 @@ CAUTIONS = {
     ALIKE: "the environment's episodes look alike whatever the seed. Unless they differ in something hidden, the "
     "held-out ones repeat the training ones, and a score is that of one game",
 }
+FIX = "Have `reset` draw the episode from its `seed`, and pass that on to any server."
 REPEATS, OTHERS = 5, 12
 """Resets with one seed, and with different ones. Either stops at the first difference."""
 OPENING = "the opening"
