@@ -4,17 +4,20 @@ import os
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from snaketune import tasks
+from snaketune.config.rewards import Reward
 from snaketune.errors import UserError
 from snaketune.tasks import episodes
 from snaketune.tasks.metric import NOT_APPLICABLE, TIMED_OUT, Prediction, Unscorable
 from snaketune.tasks.scorer import Scorer
+from snaketune.training.rewarding import Rewards
 
 MINE = """
 import os, re, time
@@ -138,3 +141,11 @@ def test_in_medication_content_before_a_closing_think_tag_is_padding(before):
     parts = ("clinical_safety", "format_schema", "process_grounding", "anti_hack")
     assert safety > 0
     assert [environment_score("medication", "{}", patient, before + plan, part) for part in parts] == [safety, 0, 0, 0]
+
+
+def test_training_scores_with_the_rewards_and_not_with_the_metrics():
+    spec = SimpleNamespace(rewards=[Reward(name="false_calls", weight=-1)])
+    row = {"messages": [{"role": "assistant", "content": "Hello."}]}
+    with ExitStack() as held:
+        (scorer,) = Rewards(SimpleNamespace(name="m", spec=spec, judges={}), held).scorers.values()
+        assert scorer.score([Prediction(row, "Hello.", reply) for reply in ("", "Hi.")]) == [1, 0]

@@ -134,7 +134,7 @@ def _sampled(
     record = stack.enter_context((out / "samples.jsonl").open("w", encoding="utf-8"))
     graders = {name: judging.grader(model) for name, model in given.graders.items()}
     plain = (score for score in spec.scores if score.name not in graders)
-    scorers = {s.name: stack.enter_context(Scorer(s.name, s.options, s.timeout, s.options)) for s in plain}
+    scorers = {s.name: stack.enter_context(Scorer(s.name, s.options, s.timeout, s.options, s.weight)) for s in plain}
     player = stack.enter_context(Player(f"datasets.{given.name}.generate", spec))
     while part := list(islice(rows, max(1, REPLIES_AT_ONCE // spec.samples))):
         answers, made = _asked(given, door, player, part)

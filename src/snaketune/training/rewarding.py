@@ -37,7 +37,9 @@ class Rewards:
         self.causes = {name: Counter[str]() for name in names}
         """Why replies had no score, since this process began."""
         self.scorers = {
-            reward.name: held.enter_context(Scorer(reward.name, reward.options, reward.timeout, reward.options))
+            reward.name: held.enter_context(
+                Scorer(reward.name, reward.options, reward.timeout, reward.options, reward.weight)
+            )
             for reward in self.spec.rewards
             if reward.name not in self.judges
         }

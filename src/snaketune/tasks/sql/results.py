@@ -37,16 +37,18 @@ def same_for_bird(gold: list[Row], rows: Iterable[Row]) -> bool:
 
 def same_for_spider(gold: list[Row], rows: Iterable[Row], ordered: bool) -> bool:
     """Compare as bags of rows, or as lists if `ordered`, in any order of columns. It reads one row too many at most."""
-    ours = []
+    ours: list[Row] = []
     for row in islice(rows, len(gold) + 1):
         if len(ours) == len(gold) or len(row) != len(gold[0]):
             return False
         ours.append(row)
     if len(ours) != len(gold) or ours == gold:
         return ours == gold
-    tables = [[array("q", (row[at] for row in side)) for at in range(len(gold[0]))] for side in (gold, ours)]
+    tables: list[list[Column]] = [
+        [array("q", (row[at] for row in side)) for at in range(len(gold[0]))] for side in (gold, ours)
+    ]
     if ordered:
-        return sorted(tables[0]) == sorted(tables[1])
+        return Counter(hash(tuple(each)) for each in tables[0]) == Counter(hash(tuple(each)) for each in tables[1])
     gold_sums, our_sums = ([hash(sum(column)) for column in table] for table in tables)
     return _same_in_some_order(tables[0], tables[1], gold_sums, our_sums)
 
