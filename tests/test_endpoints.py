@@ -74,7 +74,6 @@ def test_only_new_prompts_cost_calls_and_check_counts_them(space, server, capsys
     space.write(models={"api": server.model(concurrency=1, timeout=9)})
     assert calls_to_come(capsys)["certain"] == 0
     space.make(*STAGES)
-    space.write(models={"api": server.model(url="http://127.0.0.1:1/v1")})
     assert (len(server.requests), [stage.id for stage in workflow.plan().stale]) == (40, ["report"])
     space.write(models={"api": server.model(options={"reasoning_effort": "low"})})
     assert calls_to_come(capsys)["certain"] == 40
@@ -214,15 +213,6 @@ def test_calls_and_their_results_go_over_the_wire_as_servers_want_them(space, se
             "not the key",
         ),
         ({"models": {"api": {"endpoint": {"url": "http://localhost", "model": "m"}, "data": "chat"}}}, "only asked"),
-        (
-            {
-                "models": {
-                    name: {"endpoint": {"url": f"http://localhost:{n}", "model": "m"}}
-                    for n, name in enumerate(("api", "b"), 1)
-                }
-            },
-            "share one's replies",
-        ),
         (
             {"models": {"api": {"endpoint": {"url": "http://localhost", "model": "m", "options": {"seed": 1}}}}},
             "overrule",

@@ -74,18 +74,18 @@ def test_the_points_of_a_scale(scale, expected):
     assert verdicts.points(*scale) == expected
 
 
-@pytest.mark.parametrize("schemas", ["followed", "ignored", "refused"])
+@pytest.mark.parametrize("schemas", ["followed", "ignored", "refused", "emptied"])
 def test_an_endpoint_is_held_to_one_verdict_whatever_it_does_with_a_schema(workspace, server, schemas):
     def answer(request):
         if "response_format" in request and schemas != "ignored":
             fields = request["response_format"]["json_schema"]["schema"]["required"]
-            return json.dumps(dict(zip(fields, (RIVALS, 2), strict=True))) if schemas == "followed" else 400
+            return {"refused": 400, "emptied": ""}.get(schemas, json.dumps(dict(zip(fields, (RIVALS, 2), strict=True))))
         return RIVALS if len(request["messages"]) == 2 else "Score: 2"
 
     server.answer = answer
     for _ in range(2):
         assert judge_of(workspace, server.model()).score([ROW] * 4, list("abcd")) == [2] * 4
-        assert len(server.paid) == (4 if schemas == "followed" else 8)
+        assert len(server.paid) == {"followed": 4, "emptied": 16}.get(schemas, 8)
 
 
 def test_a_clear_verdict_that_was_paid_for_without_a_schema_is_used(workspace, server):

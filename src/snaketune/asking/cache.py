@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.stages import hashes
-from snaketune.stages.files import STATE
+from snaketune.stages.files import REPLIES
 
-FOLDER = STATE / "replies"
+FOLDER = REPLIES
 KEY = 24
 """Hexadecimal digits at the start of a line."""
 FILES = 1 << 20

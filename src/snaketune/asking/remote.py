@@ -34,7 +34,7 @@ from snaketune.data.messages import Message
 from snaketune.data.records import Row
 from snaketune.data.unread import UnreadKeys
 from snaketune.errors import UserError
-from snaketune.stages import forcing
+from snaketune.stages import forcing, servers
 from snaketune.terminal import Progress, count, say
 
 PATIENCE = 900
@@ -50,7 +50,7 @@ KEPT = "The replies so far are kept"
 
 class Remote(Door):
     def __init__(self, name: str, endpoint: Endpoint) -> None:
-        self.name, self.endpoint, self.cache = name, endpoint, Cache(endpoint.identity, forcing.since())
+        self.name, self.endpoint, self.cache = name, endpoint, Cache(servers.identity(endpoint), forcing.since())
         self.answered: Request | None = None
         """One that the server is known to have answered."""
         self.takes_schemas, self.unread, self.named = True, UnreadKeys(), 0
@@ -221,6 +221,9 @@ class _Calls:
                     raise self._stop(request, fault) from None
                 if fault.kind == LIMITED:
                     self._pause(max(fault.pause, _backoff(waits := waits + 1)), fault)
+                    continue
+                if fault.kind == BROKEN and request.schema and self.connection.takes_schemas:
+                    request = request._replace(schema=None)  # under one, a server may give reasoning and no reply
                     continue
                 if (failures := failures + 1) >= tries.get(fault.kind, 1):
                     fault.times = failures

@@ -15,7 +15,9 @@ class Endpoint(Section):
     url: str
     """Of an OpenAI-compatible server, up to `/chat/completions`, as in `http://localhost:8080/v1`."""
     model: str = Field(min_length=1)
-    """The server's name for the model. With `options` it decides what is asked again; the address does not."""
+    """The server's name for the model."""
+    id: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
+    """Your name for what the server runs. With it `url` may change; without it another `url` is another model."""
     key_variable: str | None = None
     """The environment variable that holds the key. Without it none is sent."""
     concurrency: Positive = Field(default=8, le=1000)
@@ -58,4 +60,5 @@ class Endpoint(Section):
 
     @property
     def identity(self) -> dict[str, Any]:
+        """What identifies it beside its server, which `stages.servers` adds."""
         return self.changed("model", "options")

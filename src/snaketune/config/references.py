@@ -119,11 +119,6 @@ class _Check:
                 yield from _refer((*at, key), data, "dataset", self.names["datasets"])
         if model.parent is not None:
             yield from self._trained((*at, "parent"), model.parent, "Give this model the same `base` instead.")
-        for other, entry in self.config.models.items() if model.endpoint else ():
-            theirs, ours = entry.endpoint, model.endpoint
-            if theirs and ours and other < name and theirs.identity == ours.identity and theirs.url != ours.url:
-                fix = "Give each server's model its own name, or tell them apart by `options: {user: ANY-WORD}`"
-                yield (*at, "endpoint"), f"has the `model` of '{other}', so both would share one's replies. {fix}."
         if model.teacher is not None:
             yield from _refer((*at, "teacher"), model.teacher, "model", self.names["models"])
             if self.config.is_reward_model(model.teacher):

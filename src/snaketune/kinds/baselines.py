@@ -13,7 +13,7 @@ from snaketune.config.rewards import is_environments
 from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.kinds import benchmarks, choosing, datasets, fetch, graders, models, tokens
-from snaketune.stages import hashes, inputs
+from snaketune.stages import hashes, inputs, servers
 from snaketune.stages.files import RESULTS
 from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage, folder_name
 from snaketune.stages.keys import Identity, Keys
@@ -97,7 +97,7 @@ def of(graph: Graph, evaluation: str, name: str, needs: list[str], resources: Re
     """The stage that scores a model's start. Models that read rows alike share it."""
     config = graph.config
     if endpoint := config.models[name].endpoint:
-        label = folder_name(endpoint.model, endpoint.identity)
+        label = folder_name(endpoint.model, servers.identity(endpoint))
         return graph.add("baselines", f"{evaluation}/{label}", needs, resources, model=name, remote=remote)
     parent, reading = config.models[name].parent, reading_of(config, name)
     labels = label_sources(config, evaluation, name)

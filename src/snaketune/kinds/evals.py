@@ -32,7 +32,8 @@ class Evals(baselines.Scoring):
                 needs += [f"datasets/{data}" for data in baselines.label_sources(config, evaluation, name)]
                 if draw := choosing.for_best(config, evaluation, name):
                     needs.append(f"datasets/{draw.folder.name}")
-                graph.add("evals", f"{evaluation}/{name}", needs, asked, model=name, baseline=baseline)
+                # Forced, an endpoint's eval asks again, so it runs where its baseline does.
+                graph.add("evals", f"{evaluation}/{name}", needs, asked, model=name, baseline=baseline, remote=remote)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         super().identify(keys, stage, found)

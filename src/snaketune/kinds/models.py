@@ -16,7 +16,7 @@ from snaketune.data import drawn, rows
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
 from snaketune.kinds import choosing, datasets, fetch, graders, tokens
-from snaketune.stages import hashes, inputs, pins
+from snaketune.stages import hashes, inputs, pins, servers
 from snaketune.stages.files import write_json
 from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.stages.keys import NOT_WEIGHTS, Identity, Keys
@@ -24,6 +24,7 @@ from snaketune.stages.lineage import Lineage
 from snaketune.terminal import count, say
 
 KEYED = ("method", "lora", "quantize", "share_prefixes", "stochastic_rounding", "reward_sum", "max_turns")
+JUDGE = "the model of the judge"
 TRACKERS = ("trackio", "wandb", "tensorboard", "mlflow", "dvclive", "comet_ml", "clearml", "swanlab")
 
 
@@ -70,7 +71,12 @@ class Models(Kind):
             datasets.behind_rows(keys, found, name)
         found.graders = graders.of_rewards(keys.config, spec.scorers, spec.datasets)
         if model.judges:
-            found.nameless = hashes.of_value([found.settings | {"rewards": rewards}, found.inputs, earlier])
+            work = [found.settings | {"rewards": rewards}, found.inputs, earlier]
+            found.nameless = hashes.of_value(work)
+            if behind := [found.earlier.get(f"{JUDGE} {name}") for name, each in model.judges.items() if each.rubric]:
+                endpoints = filter(None, (each.spec.endpoint for each in model.judges.values()))
+                found.former_nameless = hashes.of_value([*work, *filter(None, map(servers.tag, endpoints))])
+                found.nameless = hashes.of_value([*work, behind])
         if (below := model.below_adapter(keys.adapters)) and not hub_model(below):
             found.labels = {ADAPTER_CONFIG: {"base_model_name_or_path": below}}
 
@@ -153,7 +159,8 @@ def asked(keys: Keys, found: Identity, part: str, name: str) -> None:
         weights(keys, found, part, name)
         return
     if spec.endpoint:
-        found.earlier[part] = hashes.of_value(spec.endpoint.identity)
+        endpoint = servers.identity(spec.endpoint) | spec.endpoint.changed("finish_reasons")
+        found.earlier[part] = found.endpoints[part] = hashes.of_value(endpoint)
         return
     own = Identity(unknown=found.unknown, paths=found.paths, missing=found.missing)
     tokens.template(keys, own, name)
@@ -176,7 +183,7 @@ def scorer(keys: Keys, found: Identity, at: Key, name: str) -> None:
         found.settings.setdefault("judges", {})[name] = judge.model_dump(
             mode="json", exclude={"model"} if at[0] == "evals" else {"model", "labels"}, exclude_defaults=True
         )
-        asked(keys, found, f"the model of the judge {name}", judge.model)
+        asked(keys, found, f"{JUDGE} {name}", judge.model)
 
 
 def require_keys(config: Config, models: Iterable[str]) -> None:

@@ -160,6 +160,12 @@ def refresh(plan: Plan) -> bool:
 def write_fingerprints(plan: Plan) -> None:
     for stage in stored(plan):
         identity, imported = plan.verdicts[stage.id].identity, (stamps.read(stage.result) or {}).get("imported", {})
-        beside = [identity.watched, identity.labels, imports.changed(imported), identity.least_version]
+        beside = [
+            identity.watched,
+            identity.labels,
+            imports.changed(imported),
+            identity.least_version,
+            identity.endpoints,
+        ]
         parts = [identity.settings, identity.inputs, *filter(None, beside)]
         write_text(_fingerprint(stage), hashes.of_value(parts) + "\n")

@@ -13,6 +13,7 @@ from typing import Any
 RESULTS = Path("results")
 LOGS = Path("logs")
 STATE = Path(".snaketune")
+REPLIES = STATE / "replies"
 
 
 def write_text(path: Path, text: str) -> None:

@@ -13,7 +13,7 @@ from snaketune.config import Config
 from snaketune.config.document import Document
 from snaketune.config.hub import HubRef
 from snaketune.config.resources import Resources
-from snaketune.stages import hashes
+from snaketune.stages import hashes, servers
 from snaketune.stages.files import LOGS, RESULTS
 
 if TYPE_CHECKING:
@@ -191,6 +191,7 @@ def kinds() -> dict[str, Kind]:
 
 def build(config: Config) -> dict[str, Stage]:
     """Every stage by its id, each after those that it needs."""
+    servers.register(config)
     graph = Graph(config)
     for kind in kinds().values():
         kind.add(graph)

@@ -43,6 +43,10 @@ class Identity:
     """Further inputs that a result must match. They stand beside the key, since stored keys lack them."""
     nameless: str = ""
     """Where the key holds names or paths: a hash of the same with contents in their place."""
+    former_nameless: str = ""
+    """As older stamps have it, without the models of the judges. Such a stamp gets `nameless` as a supplement."""
+    endpoints: dict[str, str] = field(default_factory=dict)
+    """Those of `earlier` that no stage makes, so that DVC would not see them change."""
     graders: dict[str, int] = field(default_factory=dict)
     """The version of each grader that shapes it. A result of an older one stays current, with a notice."""
     least_version: int = 0

@@ -1,4 +1,4 @@
-"""snaketune.lock, which git tracks: each Hub name's commit, each Hub adapter's base, each trained model's key."""
+"""snaketune.lock, which git tracks: Hub names' commits, Hub adapters' bases, trained models' keys, endpoints' tags."""
 
 import json
 import subprocess

@@ -53,7 +53,11 @@ def read(folder: Path) -> Stamp | None:
     if not stamp.keys() >= {"version", "key", "settings", "inputs", "earlier", "files"}:
         return None
     supplement = SUPPLEMENTS / f"{stamp['key']}.json"
-    return stamp | read_json(supplement) if "watched" not in stamp and supplement.exists() else stamp
+    if "watched" not in stamp and supplement.exists():
+        stamp |= read_json(supplement)
+    if stamp.get("nameless") and (renewed := SUPPLEMENTS / f"{stamp['key']}-nameless.json").exists():
+        stamp["nameless"] = read_json(renewed).get(stamp["nameless"], stamp["nameless"])
+    return stamp
 
 
 def damage(folder: Path, stamp: Stamp) -> str | None:
@@ -73,7 +77,10 @@ def holds(folder: Path, key: str) -> bool:
 
 def is_of(stamp: Stamp, identity: Identity) -> bool:
     """Whether it stands for this very work, under whatever names that was done."""
-    if stamp["key"] != identity.key and stamp.get("nameless") != (identity.nameless or "none"):
+    if identity.former_nameless and stamp.get("nameless") == identity.former_nameless:
+        with suppress(OSError):
+            write_json(SUPPLEMENTS / f"{stamp['key']}-nameless.json", {identity.former_nameless: identity.nameless})
+    elif stamp["key"] != identity.key and stamp.get("nameless") != (identity.nameless or "none"):
         return False
     if stamp["version"] < identity.least_version:
         return False
