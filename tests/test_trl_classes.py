@@ -144,3 +144,4 @@ def test_a_score_on_other_games_than_the_rows_hold_is_labelled(workspace, server
     workspace.build(models={"api": server.model()}, evals={"e": {"data": "chat", "metrics": "environment", "limit": 2}})
     summary = workspace.read("evals/e/api/summary.json")
     assert summary["episodes"]["noted"] == {"unseeded": 2}
+    assert any("play different games" in warning for warning in summary["warnings"])

@@ -12,7 +12,7 @@ class Playing(Section):
     max_turns: Positive = Field(default=10, le=1000)
     """The replies after which an episode ends."""
     step_timeout: Number = Field(default=DEFAULT_TIMEOUT, gt=0)
-    """Seconds that the environment may take to answer one reply."""
+    """Seconds that the environment may take to answer one reply. Waiting for a core is not counted."""
     max_failed_episodes: Number = Field(default=0.1, ge=0, le=1)
     """The share of episodes whose step may raise or hang before the stage stops."""
     episodes_at_once: Positive = Field(default=64, le=512)

@@ -10,7 +10,7 @@ from snaketune import compat
 from snaketune.config.evals import ROLES, Eval
 from snaketune.data.rows import read_rows
 from snaketune.errors import BadRow, UserError
-from snaketune.evaluation import intervals, predict, run
+from snaketune.evaluation import intervals, predict, run, shared_prompts
 from snaketune.models import hardware, inference, loading, suitability
 from snaketune.stages.files import read_json, write_json
 from snaketune.stages.lineage import Lineage
@@ -29,7 +29,9 @@ def evaluate(name: str, spec: Eval, folders: list[Path], verifier: Lineage, opti
     cascade = spec.cascade
     assert cascade
     metric, field = spec.cascade_metric, "label" if spec.cascade_metric == "label_accuracy" else "reply"
-    everyone = list(zip(*(read_rows(folder / "predictions.jsonl") for folder in folders), strict=True))
+    everyone = list(
+        zip(*(shared_prompts.whole(read_rows(folder / "predictions.jsonl")) for folder in folders), strict=True)
+    )
     rows = [pair for pair in everyone if not any(isinstance(entry["scores"].get(metric, ""), str) for entry in pair)]
     if not rows:
         raise UserError(f"evals.{name}.cascade: no row was scored for both models. Give them one `max_length`.")

@@ -108,6 +108,7 @@ def _score(given: Evaluation, out: Path) -> dict[str, Any]:
                 *doubts,
                 *cautions.no_better(floors, lower),
                 *cautions.optimistic(given),
+                *accounts.cautions(summary.get("episodes", {})),
                 *(
                     f"an endpoint has no {metric}"
                     for metric in spec.metrics

@@ -17,7 +17,7 @@ from snaketune.data import leaks, splits
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
-from snaketune.evaluation import forecast, trivial
+from snaketune.evaluation import forecast, shared_prompts, trivial
 from snaketune.evaluation.cases import Case
 from snaketune.evaluation.setup import Evaluation
 from snaketune.evaluation.turns import needs_of as needs_of
@@ -184,4 +184,4 @@ def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pai
 
 def write(entries: Iterable[dict[str, Any]], out: Path) -> None:
     with (out / "predictions.jsonl").open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)
+        file.writelines(json.dumps(entry, ensure_ascii=False) + "\n" for entry in shared_prompts.shortened(entries))
