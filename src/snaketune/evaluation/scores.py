@@ -118,7 +118,7 @@ def entries(
     found = [_entry(case, index, group_by, given.spec.metrics, pairs) for index, case in enumerate(cases)]
     for metric in given.spec.metrics:
         known = {index: e["trivial"][metric] for index, e in enumerate(earlier) if metric in e.get("trivial", ())}
-        ends, direction = range_of(given, metric), direction_of(given.spec, metric)
+        ends, direction = range_of(given, metric, cases), direction_of(given.spec, metric)
         with scoring(given, metric) as score:
             scores = _column(score, metric, cases)
             if encode and not known and needs_of(metric) in ("reply", "label"):
@@ -140,8 +140,10 @@ def entries(
     return found
 
 
-def range_of(given: Evaluation, metric: str) -> unscored.Range | None:
-    return unscored.range_of(metric, given.judges[metric].rubric if metric in given.judges else None)
+def range_of(given: Evaluation, metric: str, cases: list[Case]) -> unscored.Range | None:
+    judge = given.judges[metric].rubric if metric in given.judges else None
+    found = {unscored.range_of(metric, judge, case.prediction.row) for case in cases}
+    return found.pop() if len(found) == 1 else None
 
 
 def direction_of(spec: Eval, metric: str) -> int:

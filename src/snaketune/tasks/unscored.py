@@ -4,13 +4,13 @@ A row that no model could score leaves the count. Any other is missing, and stan
 that has no worst value may miss 5% of its rows.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from snaketune import tasks
+from snaketune.config.judges import Judge
+from snaketune.config.rewards import is_environments
+from snaketune.data.records import Row
 from snaketune.tasks.metric import KILLED, NOT_APPLICABLE, TIMED_OUT, TOO_LARGE
-
-if TYPE_CHECKING:
-    from snaketune.config.judges import Judge
 
 NO_MODEL_COULD = (NOT_APPLICABLE, "no_reference", "no_prompt", "no_pair", "gold_failed")
 LIMITS = (TIMED_OUT, TOO_LARGE)
@@ -41,10 +41,15 @@ class Range(NamedTuple):
         return self.high if direction >= 0 else self.low
 
 
-def range_of(metric: str, judge: "Judge | None" = None) -> Range | None:
-    """Returns a judge's scale, 0 to 1 for a built-in share, and None for a metric whose ends are not known."""
+def range_of(metric: str, judge: Judge | None = None, row: Row | None = None) -> Range | None:
+    """Returns a judge's scale, 0 to 1 for a built-in share, and None for a metric whose ends are not known.
+
+    The score of a built-in environment needs a `row` that names it.
+    """
     if judge:
         return Range(*map(float, judge.scale))
+    if is_environments(metric) and isinstance(origin := (row or {}).get("environment"), dict):
+        return Range(0.0, 1.0) if getattr(tasks.environments().get(origin["name"]), "is_share", False) else None
     known = tasks.metrics().get(metric)
     return Range(0.0, 1.0) if known and known.is_share else None
 

@@ -11,6 +11,7 @@ from accelerate.utils import gather_object
 
 from snaketune import compat
 from snaketune.asking import judging
+from snaketune.config.rewards import Reward
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
 from snaketune.stages.lineage import Lineage
@@ -32,8 +33,7 @@ class Rewards:
         self.name, self.spec = model.name, model.spec
         names = {reward.name for reward in self.spec.rewards}
         self.judges = {name: judging.grader(judge) for name, judge in model.judges.items() if name in names}
-        rubrics = {name: judge.rubric for name, judge in model.judges.items()}
-        self.ranges = {name: unscored.range_of(name, rubrics.get(name)) for name in names}
+        self.rubrics = {name: judge.rubric for name, judge in model.judges.items()}
         self.causes = {name: Counter[str]() for name in names}
         """Why replies had no score, since this process began."""
         self.scorers = {
@@ -67,21 +67,23 @@ class Rewards:
                 words = f"{reward.name} gave no score ({cause})"
                 history.unscored[words] = history.unscored.get(words, 0) + 1
                 self.causes[reward.name][cause] += 1
-            columns.append(self._filled(scores, reward.weight, self.ranges[reward.name]))
+            columns.append(self._filled(scores, reward, replies))
         table = np.array(columns).T
         totals = np.nansum(table * [reward.weight for reward in self.spec.rewards], axis=1).tolist()
         totals = list(map(self.spec.reward_sum.of, totals)) if self.spec.reward_sum else totals
         return np.column_stack((table, np.where(np.isnan(table).all(axis=1), np.nan, totals)))
 
-    def _filled(self, scores: list[Score], weight: float, ends: unscored.Range | None) -> list[float]:
+    def _filled(self, scores: list[Score], reward: Reward, replies: list[Prediction]) -> list[float]:
         """Gives a reply that could not be scored the reward's worst value, or else the worst of its group.
 
         So defeating a reward never pays. A group with no score at all is not rewarded.
         """
         size, filled = self.spec.setting("num_generations"), []
-        for group in (scores[first : first + size] for first in range(0, len(scores), size)):
+        for first in range(0, len(scores), size):
+            group = scores[first : first + size]
+            ends = unscored.range_of(reward.name, self.rubrics.get(reward.name), replies[first].row)
             numbers = [score for score in group if not isinstance(score, str)]
-            worst = (ends or unscored.Range(min(numbers), max(numbers))).worst(weight) if numbers else math.nan
+            worst = (ends or unscored.Range(min(numbers), max(numbers))).worst(reward.weight) if numbers else math.nan
             filled += [math.nan if s == NOT_APPLICABLE else worst if isinstance(s, str) else s for s in group]
         return filled
 

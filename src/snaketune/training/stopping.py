@@ -117,7 +117,7 @@ class _Metric:
         found = figures.of(self.name, entries, self.metric, "models")
         if found["value"] is None:
             raise UserError(f"models.{self.name}: {self.metric} returned NaN or an infinity. Return finite numbers.")
-        if not (ends := scores.range_of(self.given, self.metric)):
+        if not (ends := scores.range_of(self.given, self.metric, self.cases)):
             return {"value": found["value"], "rows": found["n"]}
         missing = sum(unscored.is_missing(entry["scores"].get(self.metric, 0)) for entry in entries)
         rows = found["n"] + missing
