@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Container, Iterator
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from snaketune.data import drawn, leaks, splits
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
 from snaketune.evaluation.setup import Evaluation
+from snaketune.stages import pins, provenance, store
 from snaketune.stages.files import read_json
 from snaketune.stages.lineage import Lineage
 from snaketune.tasks import unscored
@@ -50,12 +52,25 @@ def find(model: Lineage, entries: list[Row], earlier: list[Row], metrics: dict[s
             "Set the model's `template_options`, which then hold for both"
         )
     asked = np.array([entry["prompt_digest"] for entry in entries if "prompt_digest" in entry], dtype="<u8")
-    for ancestor in model.ancestors:
-        for data, folder in ancestor.datasets.items():
-            if seen := np.isin(asked, leaks.trained_prompts(folder)).sum():
-                who = "the model" if ancestor is model else f"its ancestor {ancestor.name}"
-                found.append(f"leak: {who} trained on {seen:,} of the {len(asked):,} test prompts (dataset {data})")
+    for who, rows, folder in _trained_on(model):
+        if seen := np.isin(asked, leaks.trained_prompts(folder)).sum():
+            found.append(f"leak: {who} trained on {seen:,} of the {len(asked):,} test prompts ({rows})")
     return found
+
+
+def _trained_on(model: Lineage) -> Iterator[tuple[str, str, Path]]:
+    """Lists the known training rows: who saw them, their name, and their folder. A base may have been made here."""
+    for ancestor in model.ancestors:
+        who = "the model" if ancestor is model else f"its ancestor {ancestor.name}"
+        yield from ((who, f"dataset {data}", folder) for data, folder in ancestor.datasets.items())
+    if model.spec.endpoint:
+        return
+    who = "its base" if model.spec.data or model.parent else "the model"
+    for weights in filter(None, (pins.adapter_folder(model.base, False), pins.base_folder(model.base, False))):
+        for folder in provenance.datasets_behind(weights):
+            earlier = "an earlier result of " * folder.is_relative_to(store.KEPT)
+            if (folder / "train.prompts").exists():
+                yield who, f"{earlier}dataset {store.owner(folder).partition('/')[2]}", folder
 
 
 def trained_on(given: Evaluation, rows: list[Row]) -> list[bool]:
