@@ -22,6 +22,7 @@ KEYED = (
     "source format encoding sheet subset columns ignore builder options split deduplicate skip_bad_rows "
     "where system tools"
 )
+KEEPS_LEAKS = "split.drop_leaks"
 
 
 class Datasets(Kind):
@@ -43,6 +44,7 @@ class Datasets(Kind):
         found.settings |= _splitting(dataset, found.settings.get("split", {}), keys.config.seed)
         if found.settings["split"].get("drop_leaks") is False:  # it was the default, which stored keys leave out
             del found.settings["split"]["drop_leaks"]
+            found.watched[KEEPS_LEAKS], found.watched_since[KEEPS_LEAKS] = "false", split_files.BY_INPUT_SINCE
         keys.code(found, (*at, "builder"), dataset.builder)
         behind_rows(keys, found, stage.name)
         others = dict(found.inputs)

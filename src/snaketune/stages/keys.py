@@ -41,6 +41,8 @@ class Identity:
     """What must be fetched or built before the key is known."""
     watched: dict[str, str] = field(default_factory=dict)
     """Further inputs that a result must match. They stand beside the key, since stored keys lack them."""
+    watched_since: dict[str, int] = field(default_factory=dict)
+    """For one of those that older results need not match, the kind's first version that has it."""
     nameless: str = ""
     """Where the key holds names or paths: a hash of the same with contents in their place."""
     former_nameless: str = ""

@@ -89,7 +89,11 @@ def is_of(stamp: Stamp, identity: Identity) -> bool:
             write_json(
                 SUPPLEMENTS / f"{stamp['key']}.json", {"watched": identity.watched, "nameless": identity.nameless}
             )
-    return stamp.get("watched", identity.watched) == identity.watched and not imports.changed(stamp.get("imported", {}))
+    sides = stamp.get("watched", identity.watched), identity.watched
+    then, now = (
+        {k: v for k, v in side.items() if stamp["version"] >= identity.watched_since.get(k, 0)} for side in sides
+    )
+    return then == now and not imports.changed(stamp.get("imported", {}))
 
 
 def mended_graders(stamp: Stamp, identity: Identity) -> list[str]:
