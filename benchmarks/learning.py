@@ -92,7 +92,10 @@ def oasst(data: Path) -> Json:
     short = {"max_length": 384}
     return {
         "datasets": {"pairs": pairs | {"skip_bad_rows": True}},
-        "models": {name: model("pairs", 20, 3e-4, 4, short, method=name, lora=LORA) for name in ("dpo", "reward")},
+        "models": {
+            name: model("pairs", 20, 3e-4, 4, short, method=name, lora=LORA, max_too_long=0.5)
+            for name in ("dpo", "reward")
+        },
         "evals": {"e": {"data": "pairs", "metrics": ["preference_accuracy", "prefers_chosen"]}},
     }
 

@@ -35,7 +35,7 @@ def test_each_way_to_keep_replies(workspace, server):
     )
     server.answer = lambda request: str(request["seed"] % 5)
     workspace.config |= {"models": {"api": server.model()}}
-    workspace.config["datasets"]["chat"]["split"]["validation"] = 0.2
+    workspace.config["datasets"]["chat"]["split"] |= {"validation": 0.2, "by": "row"}  # so that prompts leak
     scored = {"samples": 4, "scores": ["mine.py:number"], "min_score": 3}
     generate(workspace, **scored).make(*STAGES)
     for file in ("test.jsonl", "test.places", "validation.jsonl"):

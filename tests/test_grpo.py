@@ -117,7 +117,7 @@ def test_a_reward_of_nan_stops_training_and_so_does_an_option_that_it_lacks(work
 def test_a_prompt_over_the_limit_is_counted(workspace):
     tiny.write_rows(Path("chat.jsonl"), [{"prompt": "red " * n} for n in (1, 2, 3, 99)])
     workspace.config["datasets"]["chat"]["split"] = {"test": 0}
-    workspace.build(models={"m": grpo({"max_prompt_length": 40})})
+    workspace.build(models={"m": grpo({"max_prompt_length": 40}, max_too_long=0.25)})
     assert workspace.read("tokens/m/summary.json")["train"]["too_long"] == 1
     assert "chat.jsonl:4" in str(list(read_rows(Path("results/tokens/m/left_out.jsonl"))))
 

@@ -43,7 +43,7 @@ def test_a_model_that_writes_channels_is_scored_by_what_it_says(workspace, monke
     tiny.write_rows(Path("asked.jsonl"), [row | {"messages": row["messages"][:2]} for row in rows])
     Path("mine.py").write_text(PARTS)
     workspace.build(
-        datasets={"chat": {"source": {"train": "chat.jsonl", "test": "asked.jsonl"}}},
+        datasets={"chat": {"source": {"train": "chat.jsonl", "test": "asked.jsonl"}, "split": {"drop_leaks": False}}},
         models={"m": model({"max_steps": 150, "learning_rate": 0.005})},
         evals={"e": {"data": "chat", "metrics": ["exact_match", "tool_call_match", "stop_rate", "mine.py:parts"]}},
     )

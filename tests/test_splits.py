@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import tiny
 from test_data import of_rows
-from workspaces import Workspace
+from workspaces import Workspace, model
 
 from snaketune import workflow
 from snaketune.config.datasets import Dataset
@@ -131,16 +131,19 @@ def conversations(count, tool):
     return [{"id": n, "messages": [*talk("hi", "hello", f"find order {n}"), call]} for n in range(count)]
 
 
+def source_of(release, folder):
+    """Unpacks an earlier release's code."""
+    archive = subprocess.run(["git", "archive", release, "src"], cwd=Path(__file__).parents[1], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the commit {release}; `git fetch --unshallow` gets it")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder / "src"
+
+
 @pytest.fixture(scope="module", params=["7debe3f", "23f886b"])
 def stored(request, tmp_path_factory):
     """A workspace whose datasets that release has built."""
-    code, space = tmp_path_factory.mktemp("code"), Workspace(tmp_path_factory.mktemp("stored"))
-    archive = subprocess.run(
-        ["git", "archive", request.param, "src"], cwd=Path(__file__).parents[1], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {request.param}; `git fetch --unshallow` gets it")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
+    code, space = source_of(request.param, tmp_path_factory.mktemp("code")), Workspace(tmp_path_factory.mktemp("ws"))
     (space.folder / "config").mkdir()
     tiny.write_rows(space.folder / "a.jsonl", tickets(120) + RIVALS)
     first = {"source": "a.jsonl", "split": {"test": 0.3}}
@@ -150,7 +153,7 @@ def stored(request, tmp_path_factory):
     tiny.write_rows(space.folder / "agent.jsonl", conversations(40, "search"))
     agent = {"source": "agent.jsonl", "builder": "next_action", "split": {"test": 0.3}}
     space.write(datasets={"a": first, "b": flipped, "agent": agent})
-    space.run(sys.executable, "-c", BUILD, str(code), PYTHONPATH=str(code / "src"))
+    space.run(sys.executable, "-c", BUILD, str(code), PYTHONPATH=str(code))
     return space
 
 
@@ -231,3 +234,29 @@ def test_a_changed_share_moves_rows_one_way_and_a_new_seed_splits_anew(upgraded)
         if splits.held_out(splits.input_digest({"messages": talk(row["prompt"], "x")}), 7, 0.3)
     }
     assert anew == drawn != before
+
+
+def test_keeping_leaks_or_not_makes_a_dataset_stale(workspace):
+    workspace.make("datasets/chat")
+    workspace.config["datasets"]["chat"]["split"]["drop_leaks"] = False
+    workspace.write()
+    assert "split.drop_leaks" in workflow.plan().verdicts["datasets/chat"].reason
+
+
+def test_a_copy_of_an_earlier_release_is_checked_for_leaks_as_a_rival(workspace):
+    trained = {"m": model({"max_steps": 1}, lora={"r": 2})}
+    workspace.build(models=trained, releases={"v1": {"model": "m"}})
+    shutil.copytree("results/releases/v1", "production")
+    Path("production/stamp.json").unlink()
+    before = {json.dumps(row) for row in read_rows(Path("results/datasets/chat/train.jsonl"))}
+    workspace.config["datasets"]["chat"]["split"]["seed"] = 1
+    gate = {"eval": "e", "metric": "loss", "max_regression": 9, "against": "production"}
+    workspace.build(
+        evals={"e": {"data": "chat", "metrics": ["loss"]}}, releases={"v1": {"model": "m", "require": [gate]}}
+    )
+    test = list(read_rows(Path("results/datasets/chat/test.jsonl")))
+    leaked = sum(json.dumps(row) in before for row in test)
+    (rival,) = (folder.name for folder in Path("results/evals/e").iterdir() if folder.name != "m")
+    said = f"leak: the model trained on {leaked} of the {len(test)} test prompts (an earlier result of dataset chat)"
+    assert leaked and said in workspace.read(f"evals/e/{rival}/summary.json")["warnings"]
+    assert not [each for each in workspace.read("evals/e/m/summary.json")["warnings"] if "leak" in each]
