@@ -1,21 +1,32 @@
-"""Fixtures for the real llama.cpp, and for a tiny model whose tokenizer its converter knows."""
+"""Fixtures for the real llama.cpp and Ollama, and for a tiny model whose tokenizer its converter knows."""
 
+import copy
 import json
 import os
+import shutil
 import socket
+import subprocess
 import sys
+import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
 
 import pytest
 import tiny
 import torch
+from test_templates import encoder_for
 from transformers import AutoTokenizer
 from workspaces import wait_for
 
-from snaketune.gguf import install, tools
+from snaketune.gguf import files, install, tools
+from snaketune.release import chat_template, prompt
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+AWKWARD = (
+    'Say "hi", it\'s {{ 1 }} {% raw %} {# x #} {{- .System }} """ ``` \\n \\u0041 <think></think> tool_calls\r\n'
+    '\ttab é字🙂\x1b\u2028 PARAMETER stop "x"'
+)
+"""A system message with the syntax of each place that it is written to."""
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +45,64 @@ def save_base(folder, **changes):
     ids = {"vocab_size": 49152, "bos_token_id": 1, "tie_word_embeddings": True, "initializer_range": 0.02}
     tiny.model(**ids | changes).to(torch.bfloat16).save_pretrained(folder)
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(llama_cpp, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gguf")
+    save_base(folder / "base", max_position_embeddings=8192)
+    files.convert(folder / "base", folder / "whole.gguf", "m")
+    files.quantize(folder / "whole.gguf", folder / "m.gguf", "Q8_0", AutoTokenizer.from_pretrained(folder / "base"))
+    return folder / "m.gguf"
+
+
+def shipped_tokenizer(name, system, features=()):
+    """One of TRL's templates, as a release has it."""
+    tokenizer = copy.copy(encoder_for(name, features).tokenizer)
+    tokenizer.chat_template = chat_template.build(tokenizer, prompt.Defaults(system))
+    return tokenizer
+
+
+class Ollama:
+    def __init__(self, home):
+        self.port = free_port()
+        own = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{self.port}", "OLLAMA_MODELS": str(home / "models")}
+        self.variables = os.environ | own | {"OLLAMA_NO_CLOUD": "1"}
+
+    def create(self, name, folder):
+        done = subprocess.run(["ollama", "create", name], cwd=folder, env=self.variables, capture_output=True)
+        assert not done.returncode, done.stderr
+
+    def chat(self, name, messages, tools=None, path="/api/chat", **fields):
+        """An error comes back as {"error": ...}."""
+        sent = [{"thinking" if k == "reasoning_content" else k: v for k, v in each.items()} for each in messages]
+        body = {"model": name, "messages": sent, "tools": tools, "stream": False} | fields
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", json.dumps(body).encode())
+        try:
+            with urllib.request.urlopen(request, timeout=900) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            return json.load(error)
+
+    def prompt(self, name, messages, tools=None):
+        found = self.chat(name, messages, tools, _debug_render_only=True)
+        return found.get("error") or found["_debug_info"]["rendered_template"]
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    if not shutil.which("ollama"):
+        pytest.skip("ollama is not on the PATH; conda-forge has it")
+    client = Ollama(home := tmp_path_factory.mktemp("ollama"))
+    with (
+        (home / "log").open("w") as log,
+        subprocess.Popen(["ollama", "serve"], env=client.variables, stderr=log, stdout=log) as process,
+    ):
+        try:
+            wait_for(lambda: answer(client.port, "/api/version"))
+            yield client
+        finally:
+            process.terminate()
 
 
 def free_port():

@@ -1,8 +1,5 @@
-"""llama.cpp's converter, quantizer and server, and the Modelfile."""
+"""llama.cpp's converter, quantizer and server."""
 
-import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import llama
@@ -10,13 +7,14 @@ import psutil
 import pytest
 import tiny
 import torch
-from llama import llama_cpp  # noqa: F401
+from llama import AWKWARD, llama_cpp, shipped_tokenizer, tiny_gguf  # noqa: F401
 from test_templates import CASES, TOOLS, encoder_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from workspaces import model, wait_for
+from workspaces import model
 
+from snaketune.asking import wire
 from snaketune.errors import UserError
-from snaketune.gguf import files, install, jinja, modelfile, server, tools
+from snaketune.gguf import files, install, jinja, server, tools
 
 RELEASE = Path("results/releases/r")
 TURNS = [("system", "Be brief."), ("user", "Is it 1234, Ünï 🙂?"), ("assistant", "Yes.\n\nIt is."), ("user", " Sure?")]
@@ -32,21 +30,6 @@ def test_what_is_missing_is_named_with_the_command_that_installs_it(tmp_path, mo
         tools.converter()
     with pytest.raises(UserError, match="none of micromamba, mamba, conda is installed"):
         install.everything()
-
-
-def test_a_modelfile_has_the_templates_turns_and_no_default_of_ollamas():
-    text = modelfile.text("m.gguf", encoder_for("llama3").tokenizer, {"do_sample": True, "temperature": 0.6})
-    assert '{{ if $last }}{{ "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\\n\\n" }}' in text
-    assert "<|begin_of_text|>" not in text  # the file adds it
-    wanted = {
-        "FROM ./m.gguf",
-        "PARAMETER temperature 0.6",
-        "PARAMETER repeat_penalty 1.0",
-        'PARAMETER stop "<|eot_id|>"',
-    }
-    assert wanted <= set(text.splitlines())
-    counting = tiny.tokenizer(tiny.CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}"))
-    assert "TEMPLATE" not in modelfile.text("m.gguf", counting, {})
 
 
 @pytest.mark.parametrize(
@@ -117,22 +100,23 @@ def test_files_read_our_tokens_and_score_as_the_release_does_but_for_their_round
 
 
 @pytest.mark.slow
-def test_ollama_builds_the_prompt_that_training_did(converted, tmp_path):
-    if not shutil.which("ollama"):
-        pytest.skip("ollama is not on the PATH; conda-forge has it")
-    files.quantize(Path("whole.gguf"), Path("r.gguf"), "Q8_0", converted)
-    Path("Modelfile").write_text(modelfile.text("r.gguf", converted, {}))
-    port = llama.free_port()
-    variables = os.environ | {"HOME": str(tmp_path), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
-    with subprocess.Popen(["ollama", "serve"], env=variables) as ollama:
-        try:
-            wait_for(lambda: llama.answer(port, "/api/version"))
-            subprocess.run(["ollama", "create", "r"], env=variables, check=True)
-            for messages in (MESSAGES, MESSAGES[1:], MESSAGES[1:2]):
-                asked = {"model": "r", "messages": messages, "stream": False, "options": {"num_predict": 2}}
-                shown = llama.answer(port, "/api/chat", asked | {"_debug_render_only": True})["_debug_info"]
-                text = converted.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-                assert shown["rendered_template"] == text
-                assert llama.answer(port, "/api/chat", asked)["prompt_eval_count"] == len(converted(text).input_ids)
-        finally:
-            ollama.terminate()
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gemma3", "phi3"])
+def test_llama_cpp_renders_a_releases_template_as_training_did(name, tiny_gguf, tmp_path, monkeypatch):  # noqa: F811
+    """Left alone, it turns thinking on for the first, and gives the second today's date."""
+    tokenizer = shipped_tokenizer(name, AWKWARD)
+    tokenizer.bos_token, tokenizer.eos_token = "<|im_start|>", "<|im_end|>"  # the file's
+    (template := tmp_path / "t.jinja").write_text(jinja.respelt(tokenizer.chat_template))
+    monkeypatch.setattr(server, "PLAIN", (*server.PLAIN, "--chat-template-file", str(template)))
+    parts = [{"type": "text", "text": text} for text in ("Où", "is ", "it?")]
+    with server.running(tiny_gguf, 256) as running:
+        for messages, schemas in (
+            (CASES["several turns"][:-1], None),
+            (CASES["a system message"][:-1], None),
+            (CASES["tool calls"][:-1], TOOLS),
+            ([{"role": "system", "content": ""}, {"role": "user", "content": parts}], None),
+        ):
+            ours = tokenizer.apply_chat_template(messages, schemas, add_generation_prompt=True, tokenize=False)
+            request = wire.prompt({"prompt": messages, "tools": schemas})
+            assert running.ask("/apply-template", request)["prompt"] == ours
+        settings = running.ask("/props")["default_generation_settings"]["params"]
+    assert (settings["temperature"], settings["repeat_penalty"], settings["top_k"]) == (0, 1, 0)

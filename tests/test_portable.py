@@ -1,4 +1,4 @@
-"""A release has its base's dtype and defaults, and other programs read it as snaketune did."""
+"""A release has its base's dtype, and other programs read it as snaketune did."""
 
 import json
 import subprocess
@@ -22,26 +22,29 @@ from workspaces import environment, model
 
 from snaketune.errors import UserError
 from snaketune.models import saving
-from snaketune.release import portable
+from snaketune.release import portable, usage
+from snaketune.release.prompt import Defaults
 from snaketune.tokens import response_templates
 
 RELEASE = Path("results/releases/r")
 UNLIKE = ("Apertus", "Dbrx", "Doge", "Fuyu", "Gemma3n", "Mllama", "ModernBertDecoder", "Zamba2")
-"""Tiny models of these fail or differ under 4.57. docs/releases.md lists them."""
+"""Tiny models of these fail or differ under 4.57."""
 
 
 def dtypes(folder):
     return {name: each.dtype for name, each in load_file(Path(folder, "model.safetensors")).items()}
 
 
-def test_a_release_has_the_dtypes_and_defaults_of_its_base_and_both_spellings(workspace):
+def test_a_release_has_the_dtypes_of_its_base_greedy_decoding_and_both_spellings(workspace):
     file = families.save("family", "qwen3-moe") / "model.safetensors"
     save_file({n: t.float() if n == "model.norm.weight" else t.clone() for n, t in load_file(file).items()}, file)
     workspace.build(models={"m": model(base="family", template="qwen")}, releases={"r": {"model": "m"}})
     assert dtypes(RELEASE) == dtypes("family") != dtypes("results/models/m")
     config, generation = (workspace.read(f"releases/r/{name}config.json") for name in ("", "generation_"))
     assert (config["torch_dtype"], config["rope_theta"], config["num_experts"]) == ("bfloat16", 10000, 4)
-    assert (generation["do_sample"], generation["temperature"], generation["eos_token_id"]) == (True, 0.6, [2])
+    assert (generation["do_sample"], "temperature" in generation, generation["eos_token_id"]) == (False, False, [2])
+    assert config["min_transformers_version"] == "4.57.6"
+    assert "Load it with transformers 4.57.6 or later" in (RELEASE / "README.md").read_text()
     assert workspace.read("releases/r/tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
     reply = '<tool_call>\n{"name": "stock", "arguments": {"item": 2}}\n</tool_call><|im_end|>'
     parsed = AutoTokenizer.from_pretrained(RELEASE).parse_response(reply, prefix="<|im_start|>assistant\n")
@@ -160,5 +163,13 @@ def test_every_rotary_architecture_that_both_know_gives_the_same_logits(tmp_path
         portable.tokenizer(folder, False, None)
         assert AutoConfig.from_pretrained(folder).get_text_config().rope_parameters == before, name
     found = {folder: each for folder, each in under_4_57(tmp_path.iterdir()).items() if each}
-    assert len(found) > 60
     assert not differing(found)
+    assert {Path(folder).name for folder in found} | {"Gemma3ForConditionalGeneration"} == portable.same_under_oldest()
+
+
+def test_an_architecture_that_4_57_reads_otherwise_names_todays_version(tmp_path):
+    assert not [name for name in portable.same_under_oldest() if name.startswith(UNLIKE)]
+    AutoConfig.for_model("apertus", architectures=["ApertusForCausalLM"]).save_pretrained(tmp_path)
+    portable.config(tmp_path, False)
+    assert AutoConfig.from_pretrained(tmp_path).min_transformers_version == transformers.__version__
+    assert f"transformers {transformers.__version__} or later" in usage.text(tmp_path, Defaults(), [])

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import llama
@@ -13,6 +14,7 @@ import tiny
 from llama import llama_cpp, serving  # noqa: F401
 from workspaces import model, wait_for
 
+from snaketune import installation
 from snaketune.cli import main
 from snaketune.data.rows import read_rows
 
@@ -27,7 +29,7 @@ def question(text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("server", ["transformers", "llama.cpp"])
+@pytest.mark.parametrize("server", ["snaketune", "transformers", "llama.cpp"])
 def test_the_client_gets_a_stream_a_call_and_the_evals_replies(workspace, request, server):
     if server == "llama.cpp":
         request.getfixturevalue("llama_cpp")
@@ -60,15 +62,17 @@ def test_the_client_gets_a_stream_a_call_and_the_evals_replies(workspace, reques
 
     with serving(workspace, "m", "--server", server) as (client, process):
         for row, scored in zip(rows, evaluated, strict=True):
-            asked = {"model": "m", "messages": row["messages"][:-1], "temperature": 0, "max_tokens": 8}
+            asked = {"model": "m", "messages": row["messages"][:-1], "max_tokens": 8}
             assert client.chat.completions.create(**asked).choices[0].message.content == scored["reply"]
             pieces = [each.choices[0].delta.content for each in client.chat.completions.create(**asked, stream=True)]
             assert ("".join(filter(None, pieces)), len(list(filter(None, pieces))) > 1) == (scored["reply"], True)
         assert_calls(client, "m")
-        children = psutil.Process(process.pid).children(recursive=True)
+        hot = {"model": "m", "messages": question("1 red"), "max_tokens": 8, "temperature": 2}
+        assert len({client.chat.completions.create(**hot, seed=n).choices[0].message.content for n in range(4)}) > 1
+        children = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
         listening = {each.laddr.ip for child in children for each in child.net_connections() if each.status == "LISTEN"}
         assert listening == {"127.0.0.1"}
-    assert not list(Path(".snaketune/served").iterdir())
+    assert not list(Path(".snaketune").glob("served/*"))
 
     with serving(workspace, "releases/r", "--server", server) as (client, process):
         assert client.chat.completions.create(model="r", messages=question("1 red"), max_tokens=2).choices
@@ -99,6 +103,7 @@ def test_what_cannot_be_served_is_refused_and_vllm_gets_its_options(workspace, t
             (["n"], "there is no model 'n'"),
             (["releases/bad"], "releases/bad is withheld (e: loss is"),
             (["releases/alone"], "is an adapter alone"),
+            (["m", "--server", "snaketune", "--options=--compile"], "add `--server transformers`"),
             (["m.gguf"], "served by llama.cpp"),
             (["plain", "--options=--fail"], "ended with status 1"),
         ):
@@ -109,8 +114,26 @@ def test_what_cannot_be_served_is_refused_and_vllm_gets_its_options(workspace, t
     assert main(["serve", "m", *vllm]) == 0
     options, files = json.loads((tmp_path / "said.json").read_text())
     assert " ".join(options) == (
-        "--served-model-name m --trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes "
-        f"--host 127.0.0.1 --port {port}"
+        '--served-model-name m --trust-remote-code --override-generation-config {"temperature": 0} '
+        f"--enable-auto-tool-choice --tool-call-parser hermes --host 127.0.0.1 --port {port}"
     )
     assert ("model.safetensors" in files, "adapter_config.json" in files) == (True, False)
     assert not list(Path(".snaketune/served").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("origin", "source"),
+    [
+        ({"url": "file:///my%20clone", "dir_info": {"editable": True}}, "--editable '/my clone[serve]'"),
+        ({"url": "file:///dist/s.whl", "archive_info": {}}, "'/dist/s.whl[serve]'"),
+        (
+            {"url": "https://example.org/s.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            "'snaketune[serve] @ git+https://example.org/s.git@abc'",
+        ),
+        ({}, "'PATH/TO/THE/CLONE[serve]'"),
+    ],
+)
+def test_an_extra_is_installed_from_where_snaketune_came(tmp_path, monkeypatch, origin, source):
+    (tmp_path / "direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.setattr(metadata, "distribution", lambda _: metadata.PathDistribution(tmp_path))
+    assert installation.pip_command("serve") == f"pip install {source}"

@@ -38,12 +38,11 @@ def main(options: argparse.Namespace) -> None:
         if options.stage not in stages:
             raise UserError(f"there is no stage '{options.stage}'. {nearest(options.stage, stages)}")
         stage = stages[options.stage]
-        if not job.run(settings, stage, options.force):
-            return
-        if "DVC_STAGE" not in os.environ:
-            closing.require_released(workflow.plan(), {stage.id, *stage.needs})
-        # DVC would stop for want of a withheld stage's folder. The last stage removes it again.
-        stage.result.mkdir(parents=True, exist_ok=True)
+        withheld = job.run(settings, stage, options.force)
+        if stage.does.gated and "DVC_STAGE" not in os.environ:
+            closing.require_released(workflow.plan(lenient=True), {stage.id, *stage.needs})
+        if withheld:  # DVC would stop for want of its folder. The last stage removes it again.
+            stage.result.mkdir(parents=True, exist_ok=True)
 
 
 def _plan_for_dvc(stages: dict[str, graph.Stage]) -> None:

@@ -10,7 +10,7 @@ from snaketune.asking.door import Decoding, Keep, Request
 from snaketune.asking.local import Local
 from snaketune.errors import UserError
 from snaketune.gguf import tools
-from snaketune.gguf.server import Server
+from snaketune.gguf.server import Growing
 from snaketune.stages import hashes
 from snaketune.stages.lineage import Lineage
 from snaketune.terminal import Progress, say
@@ -18,9 +18,9 @@ from snaketune.tokens.store import Tokens
 
 
 class Quantized(Local):
-    def __init__(self, file: Path, server: Server, model: Lineage, trained: bool, features: list[str]) -> None:
+    def __init__(self, file: Path, servers: Growing, model: Lineage, trained: bool, features: list[str]) -> None:
         super().__init__(model, trained, features)
-        self.server, self.model = server, self
+        self.servers, self.model = servers, self
         self.cache = Cache([hashes.of_file(file, ours=True), tools.BUILD, self.reader.stops])
 
     place, parameters = "llama.cpp", 0
@@ -28,16 +28,18 @@ class Quantized(Local):
     def summed_log_probs(self, sequences: Sequence[Tokens], advance: Callable[[int], None]) -> np.ndarray:
         found = []
         for ids, trained in ((each.ids.tolist(), each.trained) for each in sequences):
-            found.append(sum(self.server.log_probs(ids[:at], ids[at : at + 1])[0] for at in np.flatnonzero(trained)))
+            server = self.servers.fitting(len(ids))
+            found.append(sum(server.log_probs(ids[:at], ids[at : at + 1])[0] for at in np.flatnonzero(trained)))
             advance(1)
         return np.array(found)
 
     def fetch(self, requests: list[Request], decoding: Decoding, keep: Keep, cached: int) -> None:
         """In the order of their tokens, since the server keeps the prefix that a prompt shares with the last."""
         progress, stops = Progress("replies", len(requests)), self.reader.stops
+        server = self.servers.fitting(max((len(each.prompt) + each.limit for each in requests), default=0))
         for request in sorted(requests, key=lambda each: each.prompt):
             try:
-                ids = self.server.greedy(request.prompt, request.limit)
+                ids = server.greedy(request.prompt, request.limit)
             except UserError as error:
                 if "Failed to parse input" not in str(error):
                     raise

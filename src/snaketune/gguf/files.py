@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from snaketune.tokens.rendering import QUESTION
 from snaketune.tokens.turns import Turns
 
 TEMPLATE = "chat_template.jinja"
+GREEDY = ("temp=float:0", "top_k=int:0", "top_p=float:1", "min_p=float:0", "penalty_repeat=float:1")
+"""llama.cpp's defaults for the file. A request that sets a temperature alone then samples from all tokens."""
 
 
 def exact_type(folder: Path) -> str:
@@ -44,14 +47,19 @@ def convert(folder: Path, file: Path, name: str) -> None:
         raise
 
 
-def quantize(converted: Path, file: Path, kind: str, tokenizer: Any) -> None:
-    """The file begins a prompt and ends a reply as the template does, whatever the base's tokenizer would."""
+def quantize(converted: Path, file: Path, kind: str, tokenizer: Any, stops: Sequence[int] = ()) -> None:
+    """Make a file that decodes greedily, and begins a prompt and ends a reply as the template does.
+
+    `stops` are the release's stop tokens. A file has room for two beside the template's.
+    """
     if kind not in TYPES:
         raise UserError(f"'{kind}' is no type of GGUF file. {nearest(kind, TYPES)}")
-    stop = tokenizer.convert_tokens_to_ids(Turns(tokenizer).stop)
-    fields = [f"add_bos_token=bool:{str(begins_with_bos(tokenizer)).lower()}", f"eos_token_id=int:{stop}"]
-    fields.append("add_eos_token=bool:false")
-    options = [word for field in fields for word in ("--override-kv", f"tokenizer.ggml.{field}")]
+    turns = Turns(tokenizer)
+    ends = dict.fromkeys([*tokenizer.convert_tokens_to_ids([turns.stop, turns.call_stop]), *stops])
+    fields = [f"{name}_token_id=int:{token}" for name, token in zip(("eos", "eom", "eot"), ends, strict=False)]
+    fields += [f"add_bos_token=bool:{str(begins_with_bos(tokenizer)).lower()}", "add_eos_token=bool:false"]
+    overrides = [*(f"tokenizer.ggml.{field}" for field in fields), *(f"general.sampling.{each}" for each in GREEDY)]
+    options = [word for override in overrides for word in ("--override-kv", override)]
     try:
         tools.call(f"llama.cpp cannot make {kind}", [tools.program("llama-quantize"), *options, converted, file, kind])
     except UserError:

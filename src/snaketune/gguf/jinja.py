@@ -1,8 +1,9 @@
-"""Respells snaketune's own preambles for llama.cpp's Jinja, which has no `dict()` and no `map` of a filter.
+"""Respells a chat template for llama.cpp, whose Jinja has no `dict()` and no `map` of a filter.
 
 The preambles themselves cannot change: their bytes are in the keys of users' models.
 """
 
+import re
 from collections.abc import Sequence
 
 OPTIONAL = ("tool_calls", "reasoning_content", "name", "tool_call_id")
@@ -13,15 +14,28 @@ LISTING = (
 )
 COPIES = (
     ("message", "content", "as_text.content"),
+    ("message", "content", "as_sent.content"),
     ("message", "content", "parts"),
     ("message", "name", "named.waiting[0].function.name"),
     ("messages[1]", "content", r"messages[0].content + '\n\n' + messages[1].content"),
 )
 """Each `dict(MESSAGE, KEY=VALUE)` of the preambles."""
+THINKING = re.compile(r"(?<=\{%- set enable_thinking = )enable_thinking \| default\((true|false)\)")
+UNDATED = (
+    "{%- if date_string is defined and date_string == strftime_now('%d %b %Y') -%}"
+    "{%- set date_string = no_date_string -%}{%- endif -%}"
+)
 
 
 def respelt(template: str) -> str:
-    """Any other template passes unchanged."""
+    """Respell our preambles, and undo the two variables that llama.cpp sets where a request does not.
+
+    It turns `enable_thinking` on, which a template cannot tell from a request for that, and gives today's date.
+    """
+    if (default := THINKING.search(template)) and default[1] == "false":
+        template = THINKING.sub("false", template, count=1)
+    if "date_string" in template:
+        template = UNDATED + template
     for message, key, value in COPIES:
         fields = {"role": f"{message}.role", "content": f"{message}.content", key: value}
         copy = _literal(fields, message, [each for each in OPTIONAL if each != key])

@@ -13,7 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ HOST = "127.0.0.1"
 PLAIN = ("--jinja", "--no-webui", "--offline")
 """The file's own template, and nothing from the network."""
 LOADING_SECONDS = 900
+FIRST_CONTEXT = 1024
 FORCE = 1000.0
 """A bias that no logit outweighs."""
 
@@ -135,6 +136,23 @@ def running(file: Path, context: int, slots: int = 1) -> Iterator[Server]:
         finally:
             process.kill()
             process.wait()
+
+
+class Growing(ExitStack):
+    """A server that starts again with a larger context when it must, since nothing bounds an episode beforehand."""
+
+    def __init__(self, file: Path, limit: int) -> None:
+        """`limit` is the model's whole context, which could take more memory than its weights."""
+        super().__init__()
+        self.file, self.limit, self.context = file, limit, 0
+
+    def fitting(self, tokens: int) -> Server:
+        """Return a server that has room for a prompt and a reply of so many tokens together."""
+        if self.context < min(self.limit, tokens + 1):
+            self.close()
+            self.context = min(self.limit, max(FIRST_CONTEXT, 2 * tokens))
+            self.server = self.enter_context(running(self.file, self.context))
+        return self.server
 
 
 def _comes_up(server: Server, process: subprocess.Popen[bytes]) -> bool:

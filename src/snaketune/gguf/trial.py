@@ -11,15 +11,15 @@ from snaketune.asking import wire
 from snaketune.asking.local import Local
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
-from snaketune.data.template_kwargs import beside_messages
 from snaketune.errors import BadRow, UserError
 from snaketune.evaluation import figures, run, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.gguf import files, server, verdicts
 from snaketune.gguf.door import Quantized
-from snaketune.release import card, export
+from snaketune.release import card, export, prompt
 from snaketune.stages.files import RESULTS, read_json, write_json
 from snaketune.terminal import say, size
+from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.store import TokenRows
 
 COMPARED_PROMPTS = 50
@@ -36,18 +36,19 @@ class Setup:
 
 def make(given: Setup, out: Path) -> None:
     subject, file = given.subject, out / verdicts.FILE
-    door = Local(subject.model, True, [])
+    door = Local(subject.model, True, ["tools"])
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         (exported := Path(scratch, "model")).mkdir()
         export.weights_of(subject, exported)
         files.convert(exported, whole := Path(scratch, "whole.gguf"), subject.name)
-        files.quantize(whole, file, given.kind, door.tokenizer)
-    with server.running(file, _context(given, door)) as llama:
-        facts = {"bytes": file.stat().st_size, "tokens_differ": _other_tokens(given, door, llama)}
+        files.quantize(whole, file, given.kind, door.tokenizer, door.reader.stops)
+    with server.Growing(file, door.context) as servers:
+        llama = servers.fitting(2 * TIMED_TOKENS)
+        facts = {"bytes": file.stat().st_size, "tokens_differ": _other_tokens(given, door.encoder, llama)}
         facts["tokens_per_second"] = _speed(llama, TokenRows(subject.model.tokens, "train").ids[:8].tolist())
         for evaluation in given.evaluations:
             (folder := out / "evals" / evaluation.name).mkdir(parents=True)
-            run.evaluate(replace(evaluation, chooses=False, door=partial(Quantized, file, llama)), folder)
+            run.evaluate(replace(evaluation, chooses=False, door=partial(Quantized, file, servers)), folder)
     differences: dict[str, dict[str, dict[str, object]]] = {}
     for gate in (gate for gate in subject.spec.require if gate.against):
         folders = out / "evals" / gate.eval, RESULTS / "evals" / gate.eval / str(gate.against)
@@ -67,31 +68,18 @@ def _rows(given: Setup) -> Iterator[Iterator[Row]]:
         yield (turn.row for turn in turns.checked(each.name, each.spec, each.rows, each.seed))
 
 
-def _context(given: Setup, door: Local) -> int:
-    """Room for the longest row and any reply to it. The whole context could take more memory than the weights."""
-    encodings = door.encoder.encode(row for rows in _rows(given) for row in map(_whole, rows))
-    longest = max((len(sequence.ids) for each in encodings for sequence in each.sequences), default=0)
-    reply = max([each.spec.max_new_tokens or max(256, 2 * longest) for each in given.evaluations], default=0)
-    return min(door.context, 2 * longest + reply + 256)
-
-
-def _whole(row: Row) -> Row:
-    if "messages" in row or "text" in row:
-        return row
-    replies = [side[0] for key in ("chosen", "rejected", "completion") if (side := row.get(key))]
-    reply = max(replies, key=lambda each: len(str(each)), default={"role": "assistant", "content": "-"})
-    return {"messages": [*row["prompt"], reply]} | beside_messages(row)
-
-
-def _other_tokens(given: Setup, door: Local, llama: server.Server) -> str:
-    """Where llama.cpp's template or tokenizer first reads a chat request otherwise than training did."""
+def _other_tokens(given: Setup, encoder: Encoder, llama: server.Server) -> str:
+    """Say where llama.cpp's template or tokenizer first reads a chat request otherwise than evaluation does."""
+    defaults = prompt.defaults_of(prompt.training_rows(given.subject.model))
     for row in (row for rows in _rows(given) for row in islice(filter(before_last_reply, rows), COMPARED_PROMPTS)):
         try:
-            ours, cut = door.encoder.prompt(row, 1)
+            ours, cut = encoder.prompt(defaults.added_to(row), 1)
             request = wire.prompt(row)
             if not cut:
                 messages, tools = request.pop("messages"), request.pop("tools", None)
-                server.require_same_tokens(llama, door.tokenizer, messages, tools, ours, **request)
+                for sent, own in zip(messages, before_last_reply(row), strict=True):
+                    sent |= {key: own[key] for key in ("reasoning_content",) if key in own}
+                server.require_same_tokens(llama, encoder.tokenizer, messages, tools, ours, **request)
         except BadRow:  # training and the evals have counted it
             continue
         except UserError as error:
@@ -99,10 +87,10 @@ def _other_tokens(given: Setup, door: Local, llama: server.Server) -> str:
     return ""
 
 
-def _speed(llama: server.Server, prompt: list[int]) -> int | None:
+def _speed(llama: server.Server, ids: list[int]) -> int | None:
     """For one reply at a time."""
     try:
-        answer = llama.ask("/completion", {"prompt": prompt, "n_predict": TIMED_TOKENS, "ignore_eos": True, "top_k": 1})
+        answer = llama.ask("/completion", {"prompt": ids, "n_predict": TIMED_TOKENS, "ignore_eos": True, "top_k": 1})
     except UserError as error:
         if "Failed to parse input" not in str(error):
             raise

@@ -65,6 +65,17 @@ def warnings(verdicts: list[Verdict]) -> list[str]:
     return [f"{each.name} is withheld: {'; '.join(each.failed)}" for each in verdicts if each.facts and each.failed]
 
 
+def refusals(name: str, release: Release) -> list[str]:
+    """Return the run's error for each file that is withheld from a release that went out."""
+    return [
+        f"releases/{name} went out without {each.name}, which fails a gate:"
+        + "".join(f"\n  {check}" for check in each.failed)
+        + f"\nTake {each.kind} out of releases.{name}.gguf, or name a finer type."
+        for each in of(name, release)
+        if each.facts and each.failed
+    ]
+
+
 def table(verdicts: list[Verdict]) -> list[list[str]]:
     """With its headings. Empty if no file was made."""
     rows, made = [], [each for each in verdicts if each.facts]

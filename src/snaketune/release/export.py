@@ -1,6 +1,7 @@
 """The release stage: one folder that plain transformers or PEFT loads, proven to compute what was evaluated."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ import torch
 
 from snaketune import compat
 from snaketune.config.hub import ADAPTER_CONFIG
+from snaketune.data.records import Row
+from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.gguf import modelfile, verdicts
+from snaketune.gguf import known_tools, modelfile, verdicts
 from snaketune.models import adapters, hardware, loading, saving
-from snaketune.release import card, folder, scores, screening
+from snaketune.release import card, folder, prompt, scores, screening, usage
 from snaketune.release.scores import CHECKED_TOKENS as CHECKED_TOKENS
 from snaketune.release.scores import HALF_TOLERANCE as HALF_TOLERANCE
 from snaketune.release.scores import TOLERANCE as TOLERANCE
@@ -21,6 +24,7 @@ from snaketune.stages.files import discard, read_json, write_text
 from snaketune.stages.keys import NOT_WEIGHTS
 from snaketune.terminal import say
 from snaketune.tokens import templates
+from snaketune.tokens.prepare import context_length
 
 TENSORS = re.compile(r"model.*\.safetensors(\.index\.json)?|config\.json")
 NOT_LORA = ("trainable_token_indices", "modules_to_save")
@@ -29,12 +33,16 @@ NOT_LORA = ("trainable_token_indices", "modules_to_save")
 @compat.or_by_name
 def export(subject: card.Subject, out: Path) -> None:
     dtype, notes = weights_of(subject, out)
+    defaults = prompt.defaults_of(prompt.training_rows(subject.model))
     if passed := [each for each in verdicts.of(subject.name, subject.spec) if not each.failed]:
         for each in passed:
             links.copy(each.result / verdicts.FILE, out / each.name)
         tokenizer = templates.load_tokenizer(out, subject.model.trusts_code)
-        write_text(out / "Modelfile", modelfile.text(passed[0].name, tokenizer, read_json(out / folder.GENERATION)))
-    write_text(out / "README.md", "\n".join([card.text(subject), *(f"## Serving\n\n{note}\n" for note in notes)]))
+        generation, known = read_json(out / folder.GENERATION), known_tools.in_rows(_rows(subject))
+        for_ollama = modelfile.build(passed[0].name, tokenizer, generation, known, defaults.system)
+        write_text(out / "Modelfile", for_ollama.text)
+        notes += for_ollama.notes
+    write_text(out / "README.md", f"{card.text(subject)}\n{usage.text(out, defaults, notes)}")
     screening.screen(subject.name, out, pushed=subject.spec.hub is not None)
     say(f"exported {subject.model.name} in {_spelt(dtype)}, and reloaded it to the same scores")
     for note in notes:
@@ -47,6 +55,8 @@ def weights_of(subject: card.Subject, out: Path) -> tuple[torch.dtype, list[str]
     weights, base, rows = loading.trained_weights(model), loading.base_weights(model), scores.sample(model.tokens)
     if release.adapter and not weights.adapter:
         raise UserError(f"releases.{name}.adapter: '{model.name}' has no adapter. Remove this, or give it `lora:`.")
+    defaults = prompt.defaults_of(prompt.training_rows(model))
+    context = prompt.context_for(model, [each.result for each in subject.evaluated], context_length(weights.folder))
     shipped = (
         replace(weights, adapter=out)
         if release.adapter
@@ -66,7 +76,7 @@ def weights_of(subject: card.Subject, out: Path) -> tuple[torch.dtype, list[str]
         del loaded
         copy_files(model.folder, out, with_weights=not rewritten)
         saving.copy_side_files(weights.folder, out)
-        folder.finish(out, weights, folder.sampling_defaults(base))
+        folder.finish(out, weights, defaults, context)
         return scores.excess(scores.of(_load(shipped, dtype), rows), expected, rows, dtype != torch.float32)
 
     notes = _about_adapter(model.folder) if release.adapter else []
@@ -89,6 +99,12 @@ def copy_files(result: Path, out: Path, with_weights: bool) -> None:
         wanted = with_weights or not (file.startswith("adapter_") or TENSORS.fullmatch(file))
         if wanted and file not in NOT_WEIGHTS and not file.startswith(f"{loading.MERGED_START}/"):
             links.copy(result / file, out / file)
+
+
+def _rows(subject: card.Subject) -> Iterator[Row]:
+    """Yield the training rows of the model's datasets, replayed ones too."""
+    for data in subject.model.datasets.values():
+        yield from read_rows(data / "train.jsonl")
 
 
 def _load(weights: loading.Weights, dtype: torch.dtype) -> Any:

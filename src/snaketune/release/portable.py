@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
 from snaketune.errors import UserError
 from snaketune.stages.files import read_json, write_json
 from snaketune.tokens import templates
 
+LOWEST, OLDEST = "min_transformers_version", "4.57.6"
+"""The key of config.json that names the lowest version known to read it right, and the lowest that is tried."""
 BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")
 """What 4.57 reads beside `rope_scaling`, and 5 inside `rope_parameters`."""
 THETAS = {
@@ -26,7 +29,19 @@ PROBE = " One  two\n\n\t3456 it's Ünï 字 🙂 "
 
 def config(folder: Path, trust_remote_code: bool) -> None:
     file, read = folder / "config.json", AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    write_json(file, _in_both_spellings(read_json(file), read))
+    saved = read_json(file)
+    checked = set(saved.get("architectures") or ["none"]) <= same_under_oldest() and "auto_map" not in saved
+    write_json(file, _in_both_spellings(saved, read) | {LOWEST: OLDEST if checked else installed()})
+
+
+def same_under_oldest() -> set[str]:
+    """Return the architectures whose tiny models give the same logits under `OLDEST` as under today's version."""
+    return set(Path(__file__).with_name("same_under_4_57.txt").read_text().split())
+
+
+def installed() -> str:
+    """Return the version of transformers that has trained, evaluated and checked the model."""
+    return transformers.__version__
 
 
 def _in_both_spellings(saved: dict[str, Any], read: Any) -> dict[str, Any]:

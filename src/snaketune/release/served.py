@@ -1,4 +1,4 @@
-"""A model of the config as one folder for a server, with the weights that evaluation reads."""
+"""A model of the config as one folder for another project's server, with the weights that evaluation reads."""
 
 from pathlib import Path
 from typing import Any
@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from snaketune.models import adapters, four_bits, hardware, loading, saving
-from snaketune.release import export, folder
+from snaketune.release import export, folder, prompt
 from snaketune.stages.lineage import Lineage
+from snaketune.tokens.prepare import context_length
 
 
 def write(model: Lineage, tokenizer: Any, out: Path) -> None:
-    """It samples unless a request says `temperature: 0`, and is then greedy, with no penalty of the base's."""
+    """Write it with a release's template and decoding."""
     weights = (loading.trained_weights if model.spec.data else loading.starting_weights)(model)
     if model.spec.data and not weights.adapter:
         export.copy_files(model.folder, out, with_weights=True)
@@ -25,5 +26,5 @@ def write(model: Lineage, tokenizer: Any, out: Path) -> None:
         loading.save(loaded, out, source=weights.folder)
     tokenizer.save_pretrained(out)
     saving.copy_side_files(weights.folder, out)
-    defaults = folder.sampling_defaults(loading.base_weights(model)) | {"do_sample": True, "repetition_penalty": 1.0}
-    folder.finish(out, weights, defaults)
+    context = prompt.context_for(model, [], context_length(weights.folder))
+    folder.finish(out, weights, prompt.defaults_of(prompt.training_rows(model)), context)

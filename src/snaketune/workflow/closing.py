@@ -3,6 +3,7 @@
 from collections.abc import Container
 
 from snaketune.errors import UserError
+from snaketune.gguf import verdicts
 from snaketune.stages import dvc_cache, dvc_file, graph, split_files
 from snaketune.stages.plan import Plan
 from snaketune.terminal import first_few
@@ -28,6 +29,17 @@ def summary(plan: Plan) -> str:
 
 
 def require_released(plan: Plan, among: Container[str] | None = None) -> None:
-    """The run's exit status, if a gate failed for one of the stages that it was asked for."""
-    if withheld := [stage for stage in plan.withheld if among is None or stage.id in among]:
-        raise UserError("\nerror: ".join(stage.does.refusal(plan.config, stage) for stage in withheld))
+    """Fail the run if a gate withheld one of the stages that it was asked for, or a GGUF file of one."""
+    withheld = [stage for stage in plan.withheld if among is None or stage.id in among]
+    if errors := [stage.does.refusal(plan.config, stage) for stage in withheld] + withheld_files(plan, among):
+        raise UserError("\nerror: ".join(errors))
+
+
+def withheld_files(plan: Plan, among: Container[str] | None = None) -> list[str]:
+    """Return an error for each GGUF file that a release went out without."""
+    return [
+        error
+        for name, release in plan.config.releases.items()
+        if plan.verdicts[stage := f"releases/{name}"].current and (among is None or stage in among)
+        for error in verdicts.refusals(name, release)
+    ]

@@ -147,6 +147,9 @@ class Run(logging.Filter):
                 plan = self._commit()
                 if not self.failures.real:
                     print(closing.summary(plan), file=sys.stderr)
+                    rules = {job.rule.name for job in self.workflow.dag.jobs}
+                    asked = {stage.id for rule, stage in self.by_rule.items() if rule in rules}
+                    errors += closing.withheld_files(plan, asked)
             except (UserError, OSError) as error:
                 errors.append(job.cause(error))
         for message in (*errors, *self.failures.messages.values()):

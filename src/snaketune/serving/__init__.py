@@ -1,0 +1,1 @@
+"""The default server: OpenAI's chat completions over the encoder, weights and parser that evaluation uses."""
