@@ -65,12 +65,15 @@ def shipped_tokenizer(name, system, features=()):
 
 class Ollama:
     def __init__(self, home):
-        self.port = free_port()
+        self.home, self.port = home, free_port()
         own = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{self.port}", "OLLAMA_MODELS": str(home / "models")}
         self.variables = os.environ | own | {"OLLAMA_NO_CLOUD": "1"}
 
     def create(self, name, folder):
-        done = subprocess.run(["ollama", "create", name], cwd=folder, env=self.variables, capture_output=True)
+        """From the folder's Modelfile, on one thread, since tests run side by side."""
+        text = (folder / "Modelfile").read_text().replace("FROM ./", f"FROM {folder.absolute()}/", 1)
+        (file := self.home / "Modelfile").write_text(f"{text}PARAMETER num_thread 1\n")
+        done = subprocess.run(["ollama", "create", name, "--file", file], env=self.variables, capture_output=True)
         assert not done.returncode, done.stderr
 
     def chat(self, name, messages, tools=None, path="/api/chat", **fields):

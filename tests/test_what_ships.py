@@ -1,4 +1,4 @@
-"""A bare request gets the eval's prompt tokens and greedy reply under `serve`, the real llama.cpp and the real Ollama."""
+"""A bare request gets the eval's prompt tokens and greedy reply under `serve`, and real llama.cpp and Ollama."""
 
 import json
 import os

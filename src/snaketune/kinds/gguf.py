@@ -17,6 +17,7 @@ from snaketune.terminal import say
 
 class Gguf(Kind):
     verb, target, any_name = "quantize", "releases", False  # the file holds the release's name
+    version = 2
 
     def add(self, graph: Graph) -> None:
         for name, release in graph.config.releases.items():
@@ -30,6 +31,7 @@ class Gguf(Kind):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         name, _, kind = stage.name.partition("/")
         release, scored = keys.config.releases[name], releases.scores_for(keys.config, name)
+        found.least_version = 2  # an older file lacks the prompt and decoding that were measured
         found.settings = {"type": kind, "release": name} | release.changed("dtype")
         # The gates decide whether it is made, and of which model. A result that is about to return cannot be read yet.
         found.unknown += [

@@ -13,7 +13,7 @@ from snaketune.stages.lineage import Lineage
 
 class Releases(Kind):
     verb, target, gated, listed, reported = "release", "releases", True, True, False
-    version = 2
+    version = 3
     any_name = False  # its card holds the name
 
     def add(self, graph: Graph) -> None:
@@ -23,6 +23,7 @@ class Releases(Kind):
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         release = keys.config.releases[stage.name]
+        found.least_version = 3  # an older one lacks the prompt and decoding that were measured
         found.settings = release.changed("model", "best", "require", "adapter", "dtype")
         for model in release.model:
             models.weights(keys, found, f"the model {model}", model, labels=release.adapter)
