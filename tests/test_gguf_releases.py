@@ -57,9 +57,14 @@ def test_a_type_that_is_too_coarse_is_withheld_and_the_others_go_out(workspace, 
     assert "| Q4_0 | withheld |" in Path("results/releases/r/README.md").read_text()
     for text in (closing.summary(workflow.plan()), Path("results/report.html").read_text()):
         assert "r-Q4_0.gguf is withheld: e: loss is" in text
+    said = workspace.snakemake(fails=True)
+    assert "error: releases/r went out without r-Q4_0.gguf, which fails a gate:\n  e: loss is" in said
+    assert "went out without" not in workspace.snakemake("models")
+    with pytest.raises(UserError, match="Take Q4_0 out of releases.r.gguf"):
+        closing.require_released(workflow.plan())
     scored = next(read_rows(Path("results/gguf/r/Q8_0/evals/e/predictions.jsonl")))
     with serving(workspace, "results/releases/r/r-Q8_0.gguf") as (client, _):
-        answer = client.chat.completions.create(model="r-Q8_0", messages=scored["prompt"], temperature=0, max_tokens=6)
+        answer = client.chat.completions.create(model="r-Q8_0", messages=scored["prompt"], max_tokens=6)
     assert answer.choices[0].message.content == scored["reply"]
 
     release["require"] = [{"eval": "e", "metric": "loss", "max": 0}]
@@ -68,6 +73,35 @@ def test_a_type_that_is_too_coarse_is_withheld_and_the_others_go_out(workspace, 
         not list(Path("results/gguf").rglob("*.gguf"))
         and not workspace.read("gates.json")["r"]["gguf"]["Q8_0"]["passed"]
     )
+
+
+CHATTY = """
+class Chatty:
+    def reset(self, seed):
+        return {"prompt": f"red {seed}", "turns": 0}
+
+    def step(self, episode, message):
+        episode["turns"] += 1
+        return [{"role": "user", "content": "stone " * 600}] if episode["turns"] < 4 else None
+
+    def score(self, episode, reply):
+        return episode["turns"]
+"""
+
+
+@pytest.mark.slow
+def test_a_file_plays_episodes_that_grow_far_past_their_opening(workspace, llama_cpp):  # noqa: F811
+    llama.save_base("smol", max_position_embeddings=4096)
+    Path("chatty.py").write_text(CHATTY)
+    tiny.write_rows(Path("chat.jsonl"), [{"prompt": f"stone {n}", "completion": "red"} for n in range(8)])
+    workspace.config["datasets"]["game"] = {"environment": "chatty.py:Chatty", "episodes": {"train": 1, "test": 2}}
+    workspace.build(
+        models={"m": model({"max_steps": 30, "learning_rate": 0.01}, base="smol")},
+        evals={"e": {"data": "game", "metrics": ["environment"], "max_new_tokens": 6}},
+        releases={"r": {"model": "m", "gguf": "Q8_0"}},
+    )
+    assert [each["turns"] for each in read_rows(Path("results/gguf/r/Q8_0/evals/e/predictions.jsonl"))] == [4, 4]
+    assert "PARAMETER num_ctx 4096\n" in Path("results/releases/r/Modelfile").read_text()
 
 
 @pytest.mark.slow

@@ -45,7 +45,7 @@ for stage in sorted(plan.stale, key=lambda stage: stage.id == "models/half"):
     except KeyboardInterrupt:
         pass
 """
-UNMADE = {"models/half", "gates", "report"}
+UNMADE = {"models/half", "gates", "releases/r", "report"}
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,8 @@ def upgraded(stored, tmp_path, monkeypatch):
 def test_nothing_is_done_again_and_a_checkpoint_resumes(upgraded):
     assert {stage.id for stage in workflow.plan().stale} == UNMADE
     assert "snaketune run --force datasets/chat" in workflow.plan().notices[0]
-    assert sorted(upgraded.build()) == ["gates", "models/half", "report"]
+    assert sorted(upgraded.build()) == sorted(UNMADE)
+    assert upgraded.read("releases/r/generation_config.json")["do_sample"] is False
     half, full = (upgraded.read(f"models/{name}/training.json") for name in ("half", "full"))
     assert (half["resumed_from_step"], half["loss"]) == (2, pytest.approx(full["loss"], abs=1e-4))
 
@@ -127,9 +128,14 @@ def test_its_results_are_found_after_a_rename_and_a_move(upgraded):
     assert {stage.id for stage in plan.stale if not plan.verdicts[stage.id].kept} == UNMADE
 
 
+def test_a_release_that_a_model_is_trained_on_is_not_exported_again(upgraded):
+    upgraded.config["models"]["next"] = model(base="results/releases/r")
+    assert upgraded.write() and workflow.plan().verdicts["releases/r"].current
+
+
 def test_a_gate_reads_no_score_that_lacks_trivial(upgraded):
     upgraded.config["releases"]["r"]["require"] = [{"eval": "e", "metric": "exact_match", "min": 0}]
-    assert sorted(upgraded.build()) == ["evals/e/lora", "gates", "models/half", "report"]
+    assert sorted(upgraded.build()) == ["evals/e/lora", "gates", "models/half", "releases/r", "report"]
     assert upgraded.read("gates.json")["r"]["gates"][-1]["of"] == "trivial"
 
 

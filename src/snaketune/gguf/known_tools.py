@@ -49,7 +49,7 @@ def _key_orders(value: Any) -> Iterator[tuple[str, ...]]:
 def as_ollama_holds(tool: dict[str, Any]) -> list[str]:
     """Return the JSON that Ollama's template sees of a tool's function, in each form that its versions have had."""
     function = tool["function"]
-    given = function.get("parameters") or {}
+    given = function["parameters"] if isinstance(function.get("parameters"), dict) else {}
     found = []
     for nested in (("properties", "required"), ("properties",), ()):
         properties = given.get("properties")

@@ -36,7 +36,8 @@ class Defaults:
 
 
 def training_rows(model: Lineage) -> Iterator[Row]:
-    """Yield the rows of the model's own datasets. Replayed ones are of other tasks, and are left out."""
+    """Yield the rows of the model's own datasets, or else its parent's. Replayed ones are left out."""
+    model = next((each for each in model.ancestors if each.spec.data), model)
     for name in model.spec.data:
         yield from read_rows(model.datasets[name] / "train.jsonl")
 
