@@ -128,11 +128,6 @@ def test_its_results_are_found_after_a_rename_and_a_move(upgraded):
     assert {stage.id for stage in plan.stale if not plan.verdicts[stage.id].kept} == UNMADE
 
 
-def test_a_release_that_a_model_is_trained_on_is_not_exported_again(upgraded):
-    upgraded.config["models"]["next"] = model(base="results/releases/r")
-    assert upgraded.write() and workflow.plan().verdicts["releases/r"].current
-
-
 def test_a_gate_reads_no_score_that_lacks_trivial(upgraded):
     upgraded.config["releases"]["r"]["require"] = [{"eval": "e", "metric": "exact_match", "min": 0}]
     assert sorted(upgraded.build()) == ["evals/e/lora", "gates", "models/half", "releases/r", "report"]

@@ -31,7 +31,7 @@ class Gguf(Kind):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         name, _, kind = stage.name.partition("/")
         release, scored = keys.config.releases[name], releases.scores_for(keys.config, name)
-        found.least_version = 2 if releases.may_renew(keys.config, name) else 0
+        found.least_version = 2  # an older file lacks the prompt and decoding that were measured
         found.settings = {"type": kind, "release": name} | release.changed("dtype")
         # The gates decide whether it is made, and of which model. A result that is about to return cannot be read yet.
         found.unknown += [

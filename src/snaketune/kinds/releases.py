@@ -1,13 +1,11 @@
 """If its gates pass: merges, exports and checks a model."""
 
 from functools import partial
-from pathlib import Path
 
 from snaketune.config import Config
 from snaketune.kinds import comparisons, models
 from snaketune.release.card import Subject
 from snaketune.stages import gates, graph, stamps
-from snaketune.stages.files import RESULTS
 from snaketune.stages.graph import Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.stages.lineage import Lineage
@@ -25,7 +23,7 @@ class Releases(Kind):
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         release = keys.config.releases[stage.name]
-        found.least_version = 3 if may_renew(keys.config, stage.name) else 0
+        found.least_version = 3  # an older one lacks the prompt and decoding that were measured
         found.settings = release.changed("model", "best", "require", "adapter", "dtype")
         for model in release.model:
             models.weights(keys, found, f"the model {model}", model, labels=release.adapter)
@@ -54,12 +52,6 @@ class Releases(Kind):
 
 
 KIND = Releases()
-
-
-def may_renew(config: Config, name: str) -> bool:
-    """Whether an older release, which lacks its prompt, is exported again. Not if that would retrain a model on it."""
-    folder = (RESULTS / "releases" / name).resolve()
-    return not any(spec.data and Path(config.base_of(each)).resolve() == folder for each, spec in config.models.items())
 
 
 def scores_for(config: Config, name: str) -> list[str]:
