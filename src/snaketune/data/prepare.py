@@ -56,7 +56,7 @@ def prepare(
     sides = (*SIDES, "validation") if validates else SIDES
     features: dict[str, set[str]] = {side: set() for side in sides}
     seen: dict[str, set[int]] = {side: set() for side in sides}
-    group_by = dataset.split.group_by or (builder and builder.group_by)
+    group_by = dataset.split.group_by or (builder.group_by if builder else None)
     dealer = Sides(name, dataset, seed, shares, group_by, recorded)
     with ExitStack() as stack:
         findings = stack.enter_context(Findings(dataset, are_built=bool(builder or given)))

@@ -178,7 +178,7 @@ def _records(
 
 def _to_last_row(lines: Lines) -> Lines:
     """Leaves out the lines without any cell that end a file."""
-    blank = []
+    blank: list[int] = []
     for number, cells in lines:
         if cells:
             yield from ((each, []) for each in blank)
