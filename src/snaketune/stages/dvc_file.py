@@ -16,7 +16,7 @@ import yaml
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.config.document import LOADER
 from snaketune.errors import UserError, first_line
-from snaketune.stages import hashes, imports, stamps
+from snaketune.stages import hashes, imports, option_order, stamps
 from snaketune.stages.files import RESULTS, STATE, write_text
 from snaketune.stages.graph import Stage
 from snaketune.stages.plan import Plan
@@ -159,13 +159,14 @@ def refresh(plan: Plan) -> bool:
 
 def write_fingerprints(plan: Plan) -> None:
     for stage in stored(plan):
-        identity, imported = plan.verdicts[stage.id].identity, (stamps.read(stage.result) or {}).get("imported", {})
+        identity, stamp = plan.verdicts[stage.id].identity, stamps.read(stage.result) or {}
         beside = [
             identity.watched,
             identity.labels,
-            imports.changed(imported),
+            imports.changed(stamp.get("imported", {})),
             identity.least_version,
             identity.endpoints,
+            option_order.changed(stamp.get("order"), identity.settings) and option_order.of(identity.settings),
         ]
         parts = [identity.settings, identity.inputs, *filter(None, beside)]
         write_text(_fingerprint(stage), hashes.of_value(parts) + "\n")

@@ -4,7 +4,7 @@ from typing import Any
 
 from snaketune.config import training
 from snaketune.config.spelling import spell
-from snaketune.stages import imports
+from snaketune.stages import imports, option_order
 from snaketune.stages.keys import Identity
 from snaketune.stages.stamps import Stamp
 
@@ -18,6 +18,7 @@ def differences(stamp: Stamp, now: Identity) -> list[str]:
         for name in sorted(before.keys() | after.keys())
         if before.get(name, ...) != after.get(name, ...)
     ]
+    found += [f"the order of {place} changed" for place in option_order.changed(stamp.get("order"), now.settings)]
     before, after = stamp["inputs"] | stamp.get("watched", now.watched), now.inputs | now.watched
     files = [
         f"{name} {'is new' if name not in before else 'changed' if name in after else 'is not used'}"

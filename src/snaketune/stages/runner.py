@@ -7,7 +7,19 @@ from pathlib import Path
 
 from snaketune.config import Config
 from snaketune.errors import UserError
-from snaketune.stages import dvc_cache, forcing, graph, imports, locks, plan, reasons, record, stamps, store
+from snaketune.stages import (
+    dvc_cache,
+    forcing,
+    graph,
+    imports,
+    locks,
+    option_order,
+    plan,
+    reasons,
+    record,
+    stamps,
+    store,
+)
 from snaketune.stages.files import RESULTS, discard, read_json, write_json
 from snaketune.stages.graph import Stage
 from snaketune.stages.keys import Identity, Keys
@@ -15,7 +27,7 @@ from snaketune.terminal import say
 
 Work = Callable[[Config, Stage, Path, str], None]
 """Given the config, the stage, an empty folder and the key, it has the stage's kind fill the folder."""
-WATCHED = "watched.json"
+WATCHED, ORDER = "watched.json", "order.json"
 
 
 def run(config: Config, stage: Stage, work: Work, force: bool = False) -> tuple[str, ...]:
@@ -105,9 +117,11 @@ def _take_up(config: Config, stage: Stage, identity: Identity, folder: Path) -> 
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 other.rename(folder)
     watched = read_json(folder / WATCHED) if (folder / WATCHED).exists() else identity.watched
-    if watched != identity.watched or imports.changed(imports.listed(folder)):
+    reordered = (folder / ORDER).exists() and option_order.changed(read_json(folder / ORDER), identity.settings)
+    if watched != identity.watched or reordered or imports.changed(imports.listed(folder)):
         discard(folder)
     write_json(folder / WATCHED, identity.watched)
+    write_json(folder / ORDER, option_order.of(identity.settings))
 
 
 def _make(config: Config, stage: Stage, identity: Identity, out: Path, work: Work) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
-from snaketune.stages import hashes, imports
+from snaketune.stages import hashes, imports, option_order
 from snaketune.stages.files import STATE, files_under, flush, read_json, write_json
 from snaketune.stages.graph import VERSIONS
 from snaketune.stages.keys import Identity
@@ -32,6 +32,7 @@ def write(folder: Path, kind: str, identity: Identity, imported: dict[str, str] 
         "earlier": identity.earlier,
         "watched": identity.watched,
         "nameless": identity.nameless,
+        "order": option_order.of(identity.settings),
         "imported": imported or {},
         **({"graders": identity.graders} if identity.graders else {}),
         "files": files,
@@ -52,12 +53,19 @@ def read(folder: Path) -> Stamp | None:
         raise UserError(f"{folder / NAME}: written by a newer snaketune (format {stamp['format']}). Upgrade snaketune.")
     if not stamp.keys() >= {"version", "key", "settings", "inputs", "earlier", "files"}:
         return None
+    if "order" not in stamp and _noted_order(stamp).exists():
+        stamp["order"] = read_json(_noted_order(stamp))
     supplement = SUPPLEMENTS / f"{stamp['key']}.json"
     if "watched" not in stamp and supplement.exists():
         stamp |= read_json(supplement)
     if stamp.get("nameless") and (renewed := SUPPLEMENTS / f"{stamp['key']}-nameless.json").exists():
         stamp["nameless"] = read_json(renewed).get(stamp["nameless"], stamp["nameless"])
     return stamp
+
+
+def _noted_order(stamp: Stamp) -> Path:
+    """Return the supplement for a stamp that lacks `order`."""
+    return SUPPLEMENTS / f"{stamp['key']}.order.json"
 
 
 def damage(folder: Path, stamp: Stamp) -> str | None:
@@ -89,6 +97,11 @@ def is_of(stamp: Stamp, identity: Identity) -> bool:
             write_json(
                 SUPPLEMENTS / f"{stamp['key']}.json", {"watched": identity.watched, "nameless": identity.nameless}
             )
+    if "order" not in stamp and (order := option_order.of(identity.settings)):
+        with suppress(OSError):
+            write_json(_noted_order(stamp), order)
+    if option_order.changed(stamp.get("order"), identity.settings):
+        return False
     sides = stamp.get("watched", identity.watched), identity.watched
     then, now = (
         {k: v for k, v in side.items() if stamp["version"] >= identity.watched_since.get(k, 0)} for side in sides
