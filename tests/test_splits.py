@@ -19,6 +19,8 @@ from snaketune.data import prepare, splits
 from snaketune.data.rows import held_out_sides, read_rows
 from snaketune.errors import UserError
 from snaketune.jobs import bundle
+from snaketune.stages import record, runner, split_files
+from snaketune.workflow import closing, work
 
 SHARES = {"test": 0.3, "validation": 0.2}
 TEAMS = ("billing", "cards", "loans")
@@ -131,6 +133,12 @@ def conversations(count, tool):
     return [{"id": n, "messages": [*talk("hi", "hello", f"find order {n}"), call]} for n in range(count)]
 
 
+def retries():
+    """Agents that act differently on the same words."""
+    rows = [row for tool in ("search", "find", "look_up") for row in conversations(12, tool)]
+    return [row | {"id": n} for n, row in enumerate(rows)]
+
+
 def source_of(release, folder):
     """Unpacks an earlier release's code."""
     archive = subprocess.run(["git", "archive", release, "src"], cwd=Path(__file__).parents[1], capture_output=True)
@@ -152,7 +160,12 @@ def stored(request, tmp_path_factory):
     flipped = {"source": "a.jsonl", "columns": {"prompt": "prompt", "completion": "code"}, "split": {"test": 0.3}}
     tiny.write_rows(space.folder / "agent.jsonl", conversations(40, "search"))
     agent = {"source": "agent.jsonl", "builder": "next_action", "split": {"test": 0.3}}
-    space.write(datasets={"a": first, "b": flipped, "agent": agent})
+    tiny.write_rows(space.folder / "retries.jsonl", retries())
+    tried = {
+        name: {"source": "retries.jsonl", "builder": name, "options": {"last_messages": 1}, "split": first["split"]}
+        for name in ("next_action", "verifier")
+    }
+    space.write(datasets={"a": first, "b": flipped, "agent": agent} | tried)
     space.run(sys.executable, "-c", BUILD, str(code), PYTHONPATH=str(code))
     return space
 
@@ -198,6 +211,62 @@ def test_mending_an_agents_actions_moves_no_conversation(upgraded):
         after = sides("results/datasets/agent")
         assert (len(after), set(before.values()), before.items() - after.items()) == (count, {"train", "test"}, set())
         before = after
+
+
+@pytest.mark.parametrize("name", ["next_action", "verifier"])
+def test_forcing_an_agents_dataset_gives_the_same_rows(upgraded, name):
+    files = [Path("results/datasets", name, f"{side}.jsonl") for side in ("train", "test")]
+    before = [file.read_bytes() for file in files]
+    upgraded.config["datasets"][name]["split"]["drop_leaks"] = False
+    upgraded.write()
+    force(name)
+    assert all(before) and [file.read_bytes() for file in files] == before
+    assert upgraded.read(f"datasets/{name}/stamp.json")["version"] >= split_files.BY_INPUT_SINCE
+
+
+def force(name):
+    plan = workflow.plan()
+    runner.run(plan.config, plan.stages[f"datasets/{name}"], work.do, force=True)
+
+
+def as_clone(space, evidence):
+    """Leaves what git would have: a model's record or dvc.lock, and no result."""
+    space.config["models"] = {"m": {"base": "some/base", "data": {"a": 0.5, "b": 0.5}}}
+    if evidence == "dvc.lock":
+        Path("dvc.lock").write_text(json.dumps({"stages": {"datasets_a": {}, "datasets_b": {}}}))
+    else:
+        record.write("models", "m", "0" * 32)
+        space.run("sh", "-c", "git init -q && git add snaketune.lock && git commit -qm trained")
+    shutil.move("results", "remote")
+    shutil.rmtree(".snaketune")
+
+
+@pytest.mark.parametrize("evidence", ["snaketune.lock", "dvc.lock"])
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_clone_does_not_prepare_an_earlier_releases_dataset_unasked(upgraded, evidence, has_run):
+    before = sides("results/datasets/b")
+    if has_run:
+        closing.commit(workflow.plan())
+    as_clone(upgraded, evidence)
+    with pytest.raises(UserError, match="`dvc pull`.*`snaketune run --force datasets/a`"):
+        upgraded.make("datasets/a")
+    force("a")
+    with pytest.raises(UserError, match="`dvc pull`"):
+        upgraded.make("datasets/b")
+    shutil.move("remote/datasets/b", "results/datasets/b")
+    upgraded.make("datasets/b")
+    assert sides("results/datasets/b") == before
+
+
+@pytest.mark.parametrize("evidence", ["snaketune.lock", "dvc.lock"])
+def test_a_clone_prepares_this_releases_datasets_and_new_ones(scratch, evidence):
+    Path("config").mkdir()
+    tiny.write_rows(Path("a.jsonl"), tickets(60))
+    (space := Workspace(Path.cwd())).make("datasets/a", datasets={"a": {"source": "a.jsonl"}})
+    before = sides("results/datasets/a")
+    as_clone(space, evidence)
+    space.make("datasets/a", "datasets/b", datasets={name: {"source": "a.jsonl"} for name in "ab"})
+    assert sides("results/datasets/a") == sides("results/datasets/b") == before
 
 
 def test_a_job_has_the_record_and_needs_neither_the_results_nor_the_names(upgraded, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import re
 from base64 import b64decode, b64encode
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +112,15 @@ class _Record:
     def __post_init__(self) -> None:
         self.alike: dict[int, _Alike] = {}
         self.first_match = np.full((len(self.entries), 2), -1, dtype=np.int64)
+        # Many conversations may open alike, and each would go through all of them.
+        self.of, self.sides_of = lru_cache(1024)(self._of), lru_cache(1024)(self._sides_of)
+
+    def _of(self, words: int) -> set[tuple[int, int]]:
+        """Gives the content and the side of each row that has these words."""
+        return set(self.entries[slice(*self.span(words))][["content", "side"]].tolist())
+
+    def _sides_of(self, words: int) -> set[int]:
+        return {side for _, side in self.of(words)}
 
     def span(self, words: int) -> tuple[int, int]:
         key = np.uint64(words)
@@ -119,6 +129,15 @@ class _Record:
     def point(self, side: int, words: int) -> int:
         within = self.ranges[side]
         return within.start + splits.drawn(words, 0) * (within.stop - within.start) // 2**64
+
+    def has_at(self, point: int, words: list[int], contents: list[int]) -> bool:
+        """Tells whether all these rows were stored on the side of this point, or else were removed as leaks."""
+        side = next(number for number, within in enumerate(self.ranges) if point in within)
+        may_lack = self.dropped_leaks and SIDES[side] == "train"
+        lacking = [each for each, content in zip(words, contents, strict=True) if (content, side) not in self.of(each)]
+        if may_lack and len(lacking) < len(words):
+            return all(self.sides_of(each) - {side} for each in lacking)
+        return not lacking
 
     def side(self, words: int, given: int, content: int) -> int | None:
         start, end = self.span(words)
@@ -157,17 +176,20 @@ class Recorded:
                 return record.point(side, words)
         return None
 
-    def point_of_conversation(self, rows: list[Row]) -> int | None:
+    def point_of_conversation(self, rows: list[Row], former: int) -> int | None:
         """Gives one point for the rows that a builder made of a conversation.
 
-        The last recorded row decides, since conversations often open alike, and a duplicate was stored only once.
+        One that is unchanged keeps its `former` point, which its whole text gave. For a mended one the last recorded
+        row decides, since conversations often open alike, and a duplicate was stored only once.
         """
-        words = list(map(_words, rows))
+        words = list(map(_words, rows)) if self.records else []
         for record in self.records:
-            known = [(each, span) for each in words if (span := record.span(each))[0] < span[1]]
-            for each, (start, end) in reversed(known if 2 * len(known) >= len(words) else []):
-                if len(sides := np.unique(record.entries["side"][start:end])) == 1:
-                    return record.point(int(sides[0]), each)
+            if record.has_at(former, words, [splits.content_digest(row) % SHORT for row in rows]):
+                return former
+            known = [each for each in words if record.sides_of(each)]
+            for each in reversed(known if 2 * len(known) >= len(words) else []):
+                if len(sides := record.sides_of(each)) == 1:
+                    return record.point(min(sides), each)
         return None
 
 

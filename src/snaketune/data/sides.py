@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from snaketune.config.datasets import Dataset
 from snaketune.data import leaks, splits
 from snaketune.data.recorded_splits import Recorded
 from snaketune.data.records import Record, Row
-from snaketune.errors import BadRow, UserError
+from snaketune.errors import UserError
 
 NEARLY_ALL = 0.9
 ENOUGH_TO_TELL = 10
@@ -35,19 +34,21 @@ class Sides:
         self.by_input = not group_by and dataset.split.by == "input"
         self.trained, self.held_out, self.dealt = array("Q"), array("Q"), array("Q")
         self.conversations: dict[str, int] = {}
-        """The recorded point of each group that a builder has made."""
+        """The point of each group that a builder has made."""
 
     def previewed(self, records: Iterable[Record]) -> Iterator[Record]:
-        """Passes the rows on. Where a builder groups them, it first looks up each conversation in the record."""
-        if not (self.group_by and not self.dataset.split.group_by and self.recorded and self.recorded.records):
+        """Passes the rows on. For those that a builder made of one conversation, it first finds their point."""
+        if not self.group_by:
             yield from records
             return
         for _, made in groupby(records, key=lambda record: record.place):
             together = list(made)
-            if rows := [row for _, row, fault in together if not fault]:
-                with suppress(BadRow):  # a row without its group is reported in its turn
-                    if (point := self.recorded.point_of_conversation(rows)) is not None:
-                        self.conversations.setdefault(splits.group_of(rows[0], self.group_by), point)
+            rows = [row for _, row, fault in together if not fault]
+            drawn_by = [row.pop(splits.DRAWN_BY) for row in rows if splits.DRAWN_BY in row]
+            if drawn_by and not self.dataset.split.group_by:
+                group = splits.group_of(rows[0], self.group_by)
+                point = self.recorded and self.recorded.point_of_conversation(rows, splits.drawn(group, self.seed))
+                self.conversations.setdefault(group, splits.drawn(drawn_by[0], self.seed) if point is None else point)
             yield from together
 
     def of(self, as_given: Row, row: Row, content: int, brought_as: str) -> tuple[str, int]:

@@ -12,6 +12,9 @@ from snaketune.data.rows import FUNCTIONS, before_last_reply
 from snaketune.data.shapes import CONTENT, shape_of
 from snaketune.errors import BadRow, nearest
 
+DRAWN_BY = "_drawn_by"
+"""A key by which a builder says what decides its group's side, where the group's name does not. It is not stored."""
+
 _canonical = json.JSONEncoder(sort_keys=True, default=str).encode
 
 

@@ -13,7 +13,7 @@ from snaketune.config.hub import hub_dataset
 from snaketune.config.references import user_function
 from snaketune.data.splits import DEFAULT_TEST_SHARE
 from snaketune.kinds import fetch
-from snaketune.stages import hashes, process_tree, split_files
+from snaketune.stages import earlier_datasets, hashes, process_tree, split_files
 from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.terminal import say
@@ -69,6 +69,7 @@ class Datasets(Kind):
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         if stage.model:
             return _generated().job(config, stage.name)
+        earlier_datasets.admit(config, stage.name)
         return partial(_prepare, stage.name, config.datasets[stage.name], config.seed)
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:

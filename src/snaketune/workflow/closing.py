@@ -4,13 +4,14 @@ from collections.abc import Container
 
 from snaketune.errors import UserError
 from snaketune.gguf import verdicts
-from snaketune.stages import dvc_cache, dvc_file, graph, split_files
+from snaketune.stages import dvc_cache, dvc_file, earlier_datasets, graph, split_files
 from snaketune.stages.plan import Plan
 from snaketune.terminal import first_few
 
 
 def commit(plan: Plan) -> None:
     split_files.save()
+    earlier_datasets.note(plan.config)
     dvc_cache.drop_altered()
     if dvc_file.in_use() and (dvc_file.refresh(plan) or dvc_cache.UNCOMMITTED.exists()):
         dvc_cache.UNCOMMITTED.touch()

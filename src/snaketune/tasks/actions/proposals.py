@@ -34,10 +34,16 @@ def as_context(message: Message, max_characters: int | None) -> Message:
     return message | {"content": message["content"][:max_characters]} | unweighted
 
 
-def identified(messages: list[Message]) -> Row:
-    """Names a conversation by what its user and tools said, so that mending an action does not move it in the split."""
+def identified(messages: list[Message], row: Row) -> Row:
+    """Names a conversation, unless its row does.
+
+    It is then split by what its user and tools said, so that mending an action does not move it.
+    """
+    if CONVERSATION in row:
+        return {CONVERSATION: row[CONVERSATION]}
     heard = [message["content"] for message in messages if message["role"] in ("user", "tool")]
-    return {CONVERSATION: f"{splits.digest(heard or messages):016x}"}
+    name, drawn_by = (f"{splits.digest(each):016x}" for each in (messages, heard or messages))
+    return {CONVERSATION: name, splits.DRAWN_BY: drawn_by}
 
 
 def check_options(arguments: Any, **counts: Any) -> None:
@@ -62,7 +68,8 @@ def next_action(
 
     def rows(row: Row) -> Iterator[Row]:
         actions = turns(row, arguments)
-        context, others = [as_context(m, max_characters) for m in row["messages"]], identified(row["messages"]) | row
+        context = [as_context(message, max_characters) for message in row["messages"]]
+        others = identified(row["messages"], row) | row
         opening = context[:1] if context[0]["role"] == "system" else []
         for at, action in actions:
             recent = context[len(opening) : at][-(last_messages or 0) :]

@@ -79,14 +79,14 @@ def verifier(
         turns = proposals.turns(row, arguments)
         if not turns:
             raise LeftOut("the agent takes no turn after the first message")
-        others = proposals.identified(row["messages"]) | {key: value for key, value in row.items() if key != "tools"}
-        seed = row.get(proposals.CONVERSATION, f"{splits.digest(row['messages']):016x}")
+        others = proposals.identified(row["messages"], row)
+        others |= {key: value for key, value in row.items() if key != "tools"}
         for at, action in turns:
             wrong = {other: actions[other] for other in sorted(actions) if other != action}
             if not wrong:
                 raise UserError(f"every action in the source is '{action}', so no wrong proposal can be drawn.")
             yield others | form.row(row["messages"][:at], action, True)
-            draw = random.Random(splits.digest([seed, at]))
+            draw = random.Random(splits.digest([others[proposals.CONVERSATION], at]))
             for _ in range(min(wrong_proposals, len(wrong))):
                 (drawn,) = draw.choices(list(wrong), list(wrong.values()))
                 del wrong[drawn]
@@ -102,7 +102,7 @@ def _judged(row: Row, form: Form) -> Row:
     if (right := VERDICTS.get(str(cell(row, "label")).strip().lower())) is None:
         raise BadRow("should be 1 for a right proposal, or 0", "label")
     others = {key: value for key, value in row.items() if fold(key) not in ("context", "proposal", "label")}
-    return proposals.identified(context) | others | form.row(context, proposal, right)
+    return proposals.identified(context, row) | others | form.row(context, proposal, right)
 
 
 def false_accepts(prediction: Prediction) -> bool:
