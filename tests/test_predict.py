@@ -1,6 +1,7 @@
 """`snaketune predict`: every row back, in order, and no reply made twice."""
 
 import csv
+import io
 import json
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import openpyxl
 import pytest
 import tiny
 from chat_server import last_word
-from workspaces import model
+from workspaces import crash, model
 
 from snaketune import workflow
 from snaketune.asking import door_to, predictions
@@ -23,6 +24,7 @@ from snaketune.data.shapes import reshape
 from snaketune.errors import BadRow
 from snaketune.models import generation
 from snaketune.stages.lineage import Lineage
+from snaketune.tokens.store import Tokens
 
 
 def test_a_kill_repeats_no_finished_row_and_replies_are_the_evals(workspace, monkeypatch):
@@ -259,6 +261,26 @@ BUILDER = """
 def titled(row):
     return {"prompt": f"In {row['language']}: {row['body']}", "completion": ["red", "blue"][int(row["label"])]}
 """
+
+
+def test_a_row_gets_the_template_variables_that_all_training_rows_had(workspace, monkeypatch):
+    tiny.save(Path("base"), template="{{ mood | default('') }}" + tiny.CHATML)
+    rows = [{"prompt": f"red {n}", "completion": "blue", "chat_template_kwargs": {"mood": "lamp"}} for n in range(24)]
+    tiny.write_rows(Path("chat.jsonl"), rows)
+    workspace.build(models={"m": model({"max_steps": 1})})
+    seen, fetch = [], Local.fetch
+
+    def watched(door, requests, *rest):
+        seen.extend(door.tokenizer.decode(each.prompt).partition("<")[0] for each in requests)
+        return fetch(door, requests, *rest)
+
+    monkeypatch.setattr(Local, "fetch", watched)
+    tiny.write_rows(Path("in.jsonl"), [{"prompt": "a"}, {"prompt": "a", "chat_template_kwargs": {"mood": "stone"}}])
+    assert main(["predict", "m", "in.jsonl", "--out", "out.jsonl", "--max-new-tokens", "1"]) == 0
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
+    monkeypatch.setattr(Tokens, "joined", lambda prompt, _: seen.append(prompt) or crash(None))
+    assert main(["chat", "m"]) == 130
+    assert sorted(seen[:2]) == ["lamp", "stone"] and tiny.tokenizer().decode(seen[2]).startswith("lamp")
 
 
 def test_the_builder_of_the_training_rows_makes_the_prompts_without_the_replies(echo, server, monkeypatch, capsys):

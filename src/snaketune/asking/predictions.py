@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 from snaketune.asking.door import NO_REPLY, Answer, Decoding, Door, Question
 from snaketune.config.datasets import Dataset
@@ -13,6 +14,7 @@ from snaketune.data.columns import UNKNOWN_SHAPE
 from snaketune.data.leftovers import listening
 from snaketune.data.prompts import Prompts
 from snaketune.data.records import Record, Row, fold
+from snaketune.data.template_kwargs import COLUMN, template_kwargs
 from snaketune.data.unread import UnreadKeys
 from snaketune.errors import BadRow, LeftOut, UserError
 from snaketune.terminal import Progress, say
@@ -25,6 +27,8 @@ class Source:
     dataset: Dataset
     prompts: Prompts
     files: list[sources.File]
+    variables: dict[str, Any] = field(default_factory=dict)
+    """Of the chat template, as all training rows set them. A row's own win."""
 
     def records(self, note: Callable[[str], None] = lambda _: None) -> Iterator[Record]:
         for file in self.files:
@@ -81,7 +85,9 @@ def answered(source: Source, door: Door, limit: int, decoding: Decoding) -> Iter
                 if unfit:
                     raise unfit
                 with listening(source.dataset.ignore):
-                    questions.append(Question(additions.to(source.prompts.of(row), place), limit))
+                    asked = additions.to(source.prompts.of(row), place)
+                asked |= {COLUMN: source.variables | template_kwargs(asked)} if source.variables else {}
+                questions.append(Question(asked, limit))
             except BadRow as fault:
                 faults[number] = Answer(NO_REPLY, [], 0, "skipped", str(fault))
         answers = iter(door.ask(questions, decoding))

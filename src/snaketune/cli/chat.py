@@ -15,7 +15,9 @@ from snaketune.data.additions import read_tools
 from snaketune.data.messages import Message, Reply
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
+from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import BadRow, UserError
+from snaketune.release.prompt import defaults_of, training_rows
 from snaketune.stages.files import RESULTS
 from snaketune.workspace import current_model
 
@@ -41,6 +43,7 @@ def main(options: argparse.Namespace) -> None:
         raise UserError("give --temperature 0 or more, and --max-new-tokens 1 or more.")
     trained = bool(lineage.spec.data)
     opening, tools = setting(lineage.spec, options)
+    variables = defaults_of(training_rows(lineage)).variables
 
     from snaketune.asking.local import tokenizer_for
     from snaketune.models import hardware, inference, loading, suitability
@@ -63,7 +66,7 @@ def main(options: argparse.Namespace) -> None:
             if _unanswered(asked):
                 messages = asked
                 continue
-            row = {"prompt": asked, "tools": tools}
+            row = {"prompt": asked, "tools": tools, COLUMN: variables}
             try:
                 prompt, cut = encoder.prompt(row, min(options.max_new_tokens, encoder.max_length // 2))
             except BadRow as fault:

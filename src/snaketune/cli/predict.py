@@ -19,6 +19,7 @@ from snaketune.data.builders import user_builder
 from snaketune.data.built_prompts import BuiltPrompts
 from snaketune.data.prompts import Prompts
 from snaketune.errors import UserError
+from snaketune.release import prompt
 from snaketune.stages import named_files
 from snaketune.stages.lineage import Lineage
 from snaketune.stages.plan import Plan
@@ -58,7 +59,8 @@ def main(options: argparse.Namespace) -> None:
     _require_free(out, plan, [options.file, options.tools, *dataset.files.values()], [file.path for file in files])
     overruled = tuple(part for part in ("system", "tools") if getattr(options, part) is not None)
     prompts = _prompts(list(trained_on.values()), options.prompt, overruled)
-    source, added = predictions.Source(dataset, prompts, files), predictions.added_columns(options.column)
+    variables = prompt.defaults_of(prompt.training_rows(predictor.model)).variables if predictor.model else {}
+    source, added = predictions.Source(dataset, prompts, files, variables), predictions.added_columns(options.column)
     decoding, faults = Decoding(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
     with output_files.replacing(out) as file:
         found = predictions.survey(source, added)
