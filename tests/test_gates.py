@@ -70,10 +70,10 @@ def test_the_turns_of_a_conversation_are_read_once(monkeypatch):
     assert sum(computed) <= 6 * 120
 
 
-def stored(name, scores, metric="exact_match", summary=None, groups=None, **more):
-    """A finished eval, whose rows have these scores."""
+def stored(name, scores, metric="exact_match", summary=None, groups=None, fields=None, **more):
+    """A finished eval, whose rows have these scores and `fields`."""
     folder = Path("results/evals/e", name)
-    entries = [{"scores": {metric: score}, "group": n, "tokens": 3} for n, score in enumerate(scores)]
+    entries = [{"scores": {metric: score}, "group": n, "tokens": 3} | (fields or {}) for n, score in enumerate(scores)]
     entries = [entry | {"group": group} for entry, group in zip(entries, groups or range(len(scores)), strict=True)]
     tiny.write_rows(folder / "predictions.jsonl", entries)
     write_json(folder / "metrics.json", {metric: figures.of("e", entries, metric) | more})
@@ -81,16 +81,18 @@ def stored(name, scores, metric="exact_match", summary=None, groups=None, **more
     return entries
 
 
-def passes(ours, theirs=None, metric="exact_match", eval=None, **gate):
+def passes(ours, theirs=None, metric="exact_match", eval=None, rival=None, **gate):
     entries = stored("a", ours, metric, **eval or {})
     if theirs:
-        difference = figures.between_models(entries, stored("b", theirs, metric), metric)
+        difference = figures.between_models(entries, stored("b", theirs, metric, **rival or {}), metric)
         write_json(Path("results/comparisons/e/b/differences.json"), {"a": {metric: difference}})
     gate = Gate(eval="e", metric=metric, against="b" if theirs else None, **gate)
     return all(finding.check.passed for finding in gates.of_gate(gate, gates.Scores("a")))
 
 
 NINE = [1] * 18 + [0] * 2
+CUT, LIKELIEST = {"fields": {"stopped": False}}, {"fields": {"stopped": False, "probability": 0.5}}
+AHEAD = {"theirs": [0] * 20, "max_regression": -0.05}
 FLOOR = {"all": {"an empty reply": 0.0, "the commonest reply": 1.0}}
 
 
@@ -112,6 +114,12 @@ FLOOR = {"all": {"an empty reply": 0.0, "the commonest reply": 1.0}}
         (NINE, {"theirs": [1] * 19 + [0], "max_regression": 0.05}, True),
         ([1] * 19 + [0], {"theirs": NINE, "max_regression": -0.05}, False),
         (NINE, {"theirs": [0] * 20, "max_regression": -0.05}, True),
+        # A rival that was cut off.
+        (NINE, AHEAD | {"rival": CUT}, False),
+        (NINE, AHEAD | {"rival": CUT, "eval": CUT}, False),
+        (NINE, AHEAD | {"rival": CUT, "eval": CUT, "max_regression": 0}, True),
+        (NINE, AHEAD | {"rival": CUT, "metric": "label_accuracy"}, False),
+        (NINE, AHEAD | {"rival": LIKELIEST, "metric": "label_accuracy"}, True),
         # Unscored rows.
         ([1] * 10 + ["gold_failed"] * 90, {"min": 1}, True),
         ([1] * 18 + ["rejected"] * 2, {"min": 0.9}, True),

@@ -10,10 +10,13 @@ from datasets import Dataset, DatasetDict
 from workspaces import crash, model
 
 from snaketune import workflow
+from snaketune.config.evals import EarlyStopping
 from snaketune.data import drawn
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
+from snaketune.evaluation import scores
 from snaketune.stages import gates, runner
+from snaketune.tasks.metric import STEP_RAISED
 from snaketune.workflow import closing, work
 
 SIDES = ("train", "validation", "test")
@@ -209,14 +212,18 @@ def test_models_that_were_trained_before_a_choice_stay_current_and_it_is_called_
 
 
 def test_an_eval_of_test_rows_alone_chooses_on_rows_of_the_models_own_data(workspace):
-    tiny.write_rows(Path("other.jsonl"), tiny.rows(12, seed=1))
-    workspace.config["datasets"]["other"] = {"source": "other.jsonl", "split": {"test": 1}}
+    """Those lack the column by which the eval's rows are grouped, and which its other metric reads."""
+    Path("mine.py").write_text("def score(shop):\n    return shop\n")
+    tiny.write_rows(Path("other.jsonl"), [row | {"shop": n} for n, row in enumerate(tiny.rows(12, seed=1))])
+    workspace.config["datasets"]["other"] = {"source": "other.jsonl", "split": {"test": 1, "group_by": "shop"}}
     release = {"model": ["a", "b"], "best": {"eval": "e", "metric": "loss"}}
-    workspace.build(
-        models={"a": model({"max_steps": 1}), "b": model()}, evals={"e": {"data": "other"}}, releases={"r": release}
-    )
+    spec = {"data": "other", "metrics": ["loss", "mine.py:score"], "max_new_tokens": 1}
+    workspace.build(models={"a": model({"max_steps": 1}), "b": model()}, evals={"e": spec}, releases={"r": release})
     places = [entry["place"] for entry in read_rows(Path("results/evals/e/a/validation/predictions.jsonl"))]
     assert workspace.read("gates.json")["r"]["best"]["split"] == "validation" and places[0].startswith("chat.jsonl")
+    release["best"]["metric"] = "mine.py:score"
+    with pytest.raises(UserError, match="rows of 'chat' were held out for `best`.*give it `split.validation`"):
+        workspace.build()
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -246,6 +253,11 @@ def test_early_stopping_keeps_no_step_that_was_scored_on_fewer_rows(workspace):
     run = workspace.read("models/m/training.json")
     assert ([check["value"] for check in run["checks"]], run["kept_step"]) == ([1, 0.5], 4)
     assert run["held_out"] == "validation"
+
+
+def test_a_failed_episode_is_the_worst_for_early_stopping_by_a_count_of_faults():
+    spec = EarlyStopping(metric="mine.py:faults", lower_is_better=True).as_eval("chat")
+    assert scores._failures_as_worst([0, 3, STEP_RAISED], None, scores.direction_of(spec, "mine.py:faults"))[2] == 3
 
 
 @pytest.mark.parametrize(

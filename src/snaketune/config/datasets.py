@@ -59,6 +59,11 @@ class Split(Section):
     drop_leaks: bool | None = None
     """Training rows with a held-out row's input go, counted. `true`: also those with only its prompt. `false`: none."""
 
+    @property
+    def shares_inputs(self) -> bool:
+        """Whether its sides are meant to have inputs in common."""
+        return self.drop_leaks is False or (self.drop_leaks is None and self.by == "row")
+
 
 class Episodes(Section):
     train: Positive = 256

@@ -45,7 +45,7 @@ class EarlyStopping(Section):
 
     def as_eval(self, data: str) -> "Eval":
         shared = self.model_dump(include={"limit", "turns", "max_new_tokens", "options", "timeout"})
-        return Eval(data=data, metrics=[self.metric], **shared)
+        return Eval(data=data, metrics=[self.metric], lower_is_better=[self.metric] * self.lower_is_better, **shared)
 
 
 class Cascade(Section):

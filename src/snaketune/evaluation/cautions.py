@@ -63,29 +63,34 @@ def _trained_on(model: Lineage) -> Iterator[tuple[str, str, Path]]:
     for ancestor in model.ancestors:
         who = "the model" if ancestor is model else f"its ancestor {ancestor.name}"
         yield from ((who, f"dataset {data}", folder) for data, folder in ancestor.datasets.items())
+    who = "its base" if model.spec.data or model.parent else "the model"
+    for folder in _behind_base(model):
+        earlier = "an earlier result of " * folder.is_relative_to(store.KEPT)
+        yield who, f"{earlier}dataset {store.owner(folder).partition('/')[2]}", folder
+
+
+def _behind_base(model: Lineage) -> Iterator[Path]:
+    """Lists the datasets that the model's base was trained on, if it was made here."""
     if model.spec.endpoint:
         return
-    who = "its base" if model.spec.data or model.parent else "the model"
     for weights in filter(None, (pins.adapter_folder(model.base, False), pins.base_folder(model.base, False))):
-        for folder in provenance.datasets_behind(weights):
-            earlier = "an earlier result of " * folder.is_relative_to(store.KEPT)
-            if (folder / "train.prompts").exists():
-                yield who, f"{earlier}dataset {store.owner(folder).partition('/')[2]}", folder
+        yield from (folder for folder in provenance.datasets_behind(weights) if (folder / "train.prompts").exists())
 
 
 def trained_on(given: Evaluation, rows: list[Row]) -> list[bool]:
-    """Says of each row whether the model or an ancestor trained on its input, so that no gate may count it.
+    """Says of each row whether the model, an ancestor or its base trained on its input, so that no gate may count it.
 
-    A dataset that says `drop_leaks: false` means its own rows to repeat.
+    A dataset that says `drop_leaks: false` or `by: row` means its own rows to repeat.
     """
-    meant = given.rows if given.dataset and given.dataset.split.drop_leaks is False else None
+    meant = given.rows if given.dataset and given.dataset.split.shares_inputs else None
+    learnt = [(set(each.datasets.values()), drawn.held_out_by(each.folder)) for each in given.model.ancestors]
+    learnt += [] if meant else [(set(_behind_base(given.model)), set())]
     seen: set[tuple[int, int]] = set()
     prompts = np.array(list(map(leaks.prompt_digest, rows)), dtype="<u8")
-    for ancestor in given.model.ancestors:
-        unseen = list(drawn.held_out_by(ancestor.folder))
-        for folder in set(ancestor.datasets.values()) - {meant}:
+    for folders, unseen in learnt:
+        for folder in folders - {meant}:
             trained = leaks.trained_prompts(folder)
-            if (alike := np.isin(trained, np.setdiff1d(prompts, np.array(unseen, dtype="<u8")))).any():
+            if (alike := np.isin(trained, np.setdiff1d(prompts, np.array(list(unseen), dtype="<u8")))).any():
                 inputs = map(splits.input_digest, compress(read_rows(folder / "train.jsonl"), alike))
                 seen.update(zip(trained[alike].tolist(), inputs, strict=True))
     return [

@@ -19,8 +19,9 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
     if not rows_are_known:
         yield from (Calls(each.name, possible=None) for each in (given.model, *remote.values()) if each.spec.endpoint)
         return
-    if remote and given.draw and VALIDATION not in held_out_sides(given.rows):
-        yield from _on_drawn_rows(given, given.draw, remote)
+    choosing = {name: judge for name, judge in remote.items() if given.choosing and name in given.choosing.metrics}
+    if given.choosing and choosing and VALIDATION not in held_out_sides(given.rows):
+        yield from _on_drawn_rows(given, given.choosing.draw, choosing)
     for side in held_out_sides(given.rows) if given.chooses else [given.spec.split]:
         spec = given.spec.model_copy(update={"split": side})
         asked = turns.checked(given.name, spec, given.rows, given.seed)

@@ -33,19 +33,26 @@ class Pairing:
 
     @property
     def cut_off(self) -> int:
-        """The rows on which only the rival's reply was cut off, where that is not what the metric measures."""
+        """The rows on which the rival's reply was cut off, where that is not what the metric measures."""
         if self.ours.metric in OF_LENGTH or turns.needs_of(self.ours.metric) not in ("reply", "label"):
             return 0
-        return sum(theirs.cut_off and not ours.cut_off for ours, theirs in self.pairs)
+        return sum(theirs.cut_off for _, theirs in self.pairs)
 
     @property
     def had_it_finished(self) -> float | None:
-        """`at_worst`, had each of those replies got the best score: the metric's, or else the best of any row."""
+        """`at_worst`, had each of those replies got the best score: the metric's, or else the best of any row.
+
+        Where the model's reply was cut off too, the rival only draws level.
+        """
         direction = self.ours.direction
         seen = (float(cell.score) for pair in self.pairs for cell in pair)
         best = ends.best(direction) if (ends := self.ours.range) else max(seen, key=lambda score: score * direction)
-        whole = ((a, b._replace(score=best) if b.cut_off and not a.cut_off else b) for a, b in self.pairs)
-        return _difference([*whole, *self.unsure])
+
+        def finished(ours: Cell, theirs: Cell) -> Cell:
+            level = max(ours, theirs, key=lambda cell: float(cell.score) * direction).score
+            return theirs._replace(score=level if ours.cut_off else best) if theirs.cut_off else theirs
+
+        return _difference([*((a, finished(a, b)) for a, b in self.pairs), *self.unsure])
 
 
 def of(ours: Column, theirs: Column, is_rival: bool) -> Pairing:

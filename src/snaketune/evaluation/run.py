@@ -17,6 +17,7 @@ from snaketune.asking.local import Local
 from snaketune.asking.local import tokenizer_for as tokenizer_for
 from snaketune.data import drawn
 from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows, read_rows, refuse_playing
+from snaketune.errors import UserError
 from snaketune.evaluation import (
     agreement,
     cases,
@@ -31,7 +32,7 @@ from snaketune.evaluation import (
     trivial,
     turns,
 )
-from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.setup import Choosing, Evaluation
 from snaketune.models import loading
 from snaketune.stages.files import read_json, write_json
 from snaketune.stages.lineage import Lineage
@@ -48,12 +49,20 @@ def evaluate(given: Evaluation, out: Path) -> None:
         (out / VALIDATION).mkdir()
         spec, before = given.spec.model_copy(update={"split": VALIDATION}), given.baseline
         _score(replace(given, spec=spec, baseline=before and before / VALIDATION), out / VALIDATION)
-    elif given.chooses and given.draw and (given.model.folder / drawn.RECORD).exists():
-        _on_drawn_rows(given, given.draw, out / VALIDATION)
+    elif given.chooses and given.choosing and (given.model.folder / drawn.RECORD).exists():
+        try:
+            _on_drawn_rows(given, given.choosing, out / VALIDATION)
+        except UserError as error:
+            raise UserError(
+                f"{error}\nThese rows of '{given.choosing.draw.folder.name}' were held out for `best`, since "
+                f"'{given.spec.data}' has no validation rows. To choose on others, give it `split.validation` or "
+                "`source.validation`."
+            ) from None
 
 
-def _on_drawn_rows(given: Evaluation, draw: drawn.Draw, out: Path) -> None:
+def _on_drawn_rows(given: Evaluation, choosing: Choosing, out: Path) -> None:
     """Scores the rows that the model held out to be chosen by. Nothing, if it or an ancestor trained on them."""
+    draw = choosing.draw
     with tempfile.TemporaryDirectory(dir=out.parent.parent) as scratch:
         rows, before = draw.folder, None
         if draw.is_needed:
@@ -62,8 +71,8 @@ def _on_drawn_rows(given: Evaluation, draw: drawn.Draw, out: Path) -> None:
             (rows := Path(scratch, draw.folder.name)).mkdir()
             shutil.copyfile(draw.folder / "summary.json", rows / "summary.json")
             drawn.add_validation(draw.folder, inputs, rows)
-        spec = given.spec.model_copy(update={"split": VALIDATION})
-        given = replace(given, spec=spec, rows=rows, baseline=None, draw=None)
+        spec = given.spec.model_copy(update={"split": VALIDATION, "metrics": choosing.metrics})
+        given = replace(given, spec=spec, dataset=choosing.dataset, rows=rows, baseline=None, choosing=None)
         if "preference_accuracy" in spec.metrics:  # it is measured from the start
             (before := Path(scratch, ".start")).mkdir()
             _score(given, before)
@@ -96,7 +105,8 @@ def _score(given: Evaluation, out: Path) -> dict[str, Any]:
         before, doubts = read_json(baseline / "metrics.json"), cautions.find(given.model, entries, earlier, found)
         if figures.per_own_token(earlier, entries):
             before["loss"] = figures.of(given.name, earlier, "loss")
-        floors = {metric: best for metric in found if (best := trivial.best(entries, metric, metric in lower))}
+        unseen = [entry for entry in entries if not entry.get("leaked")]  # the rows that a gate reads
+        floors = {metric: best for metric in found if (best := trivial.best(unseen, metric, metric in lower))}
         for metric, entry in found.items():
             entry["baseline"] = before[metric]["value"]
             entry |= {"trivial": floors[metric]["value"]} if metric in floors else {}
@@ -165,7 +175,8 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
     labelled = [
         (turn.place, turn.row, entry["group"]) for turn, entry in zip(asked, entries, strict=True) if turn.is_last
     ]
-    for name, judge in ((name, judge) for name, judge in given.judges.items() if judge.rubric and not given.alone):
+    rubrics = ((name, judge) for name, judge in given.judges.items() if judge.rubric and name in metrics)
+    for name, judge in () if given.alone else rubrics:
         summary.setdefault("judges", {})[name] = agrees = agreement.of(name, judge, labelled)
         found[name] |= {"agreement": agrees["value"]} if agrees else {}
     return found, summary

@@ -39,7 +39,8 @@ def scoring(given: Evaluation, metric: str) -> Iterator[Scoring]:
         judge = judging.grader(given.judges[metric])
         yield lambda made: judge.score([each.context for each in made], [each.said for each in made])
     elif needs_of(metric) == "reply":
-        with Scorer(metric, spec.options, spec.timeout, _own_options(spec, metric)) as scorer:
+        own = set() if given.alone else _own_options(spec, metric)  # a choice may leave out the metric that takes one
+        with Scorer(metric, spec.options, spec.timeout, own) as scorer:
             yield scorer.score
     else:
         yield lambda made: [_plain(metric, each) for each in made]

@@ -12,6 +12,17 @@ from snaketune.stages.lineage import Lineage
 
 
 @dataclass(frozen=True)
+class Choosing:
+    """How `best` scores a model where the eval's dataset has no validation rows."""
+
+    draw: Draw
+    dataset: Dataset
+    """The one that is drawn from, which may be another than the eval's."""
+    metrics: list[str]
+    """Those that choose. The eval's others need not apply to the drawn rows."""
+
+
+@dataclass(frozen=True)
 class Evaluation:
     name: str
     spec: Eval
@@ -28,8 +39,7 @@ class Evaluation:
     """A release takes its best model, so validation rows are scored too."""
     labels: list[Path] = field(default_factory=list)
     """The datasets whose training labels the model chooses among, beside those of its rows."""
-    draw: Draw | None = None
-    """Where the validation rows come from, if the dataset has none."""
+    choosing: Choosing | None = None
     alone: bool = False
     """The model is scored with no baseline and no trivial replies, as for a choice."""
     door: Callable[[Lineage, bool, list[str]], Any] | None = None

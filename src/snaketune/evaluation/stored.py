@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from snaketune.evaluation.turns import needs_of
 from snaketune.stages.files import read_json
 from snaketune.tasks import unscored
 from snaketune.tasks.metric import NOT_APPLICABLE
@@ -109,11 +110,13 @@ def _cells(file: Path, _state: tuple[int, ...]) -> dict[str, list[Cell]]:
     absent, rows = Cell(NOT_APPLICABLE), 0
     with file.open("rb") as lines:
         for rows, entry in enumerate(map(json.loads, lines), 1):
-            shared = entry["group"], not entry.get("stopped", True), entry.get("leaked", False)
+            leaked, cut_off = entry.get("leaked", False), not entry.get("stopped", True)
             for metric, score in entry["scores"].items():
                 cells, weight = found.setdefault(metric, []), entry["tokens"] if metric == "loss" else 1
                 cells += [absent] * (rows - 1 - len(cells))
-                cells.append(Cell(score, weight, *shared, entry.get("start", {}).get(metric)))
+                # Only an endpoint's label is its reply. Any other is the likeliest, however the reply ended.
+                is_cut = cut_off and not ("probability" in entry and needs_of(metric) == "label")
+                cells.append(Cell(score, weight, entry["group"], is_cut, leaked, entry.get("start", {}).get(metric)))
     return {metric: cells + [absent] * (rows - len(cells)) for metric, cells in found.items()}
 
 

@@ -11,7 +11,7 @@ from snaketune.config.references import user_function
 from snaketune.config.resources import Resources
 from snaketune.config.rewards import is_environments
 from snaketune.evaluation import turns
-from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.setup import Choosing, Evaluation
 from snaketune.kinds import benchmarks, choosing, datasets, fetch, graders, models, tokens
 from snaketune.stages import hashes, inputs, servers
 from snaketune.stages.files import RESULTS
@@ -152,8 +152,10 @@ def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluati
     before = RESULTS / baseline if baseline else None
     given = Evaluation(name, spec, config.seed, Lineage.of(config, model), judges, dataset, rows, before)
     labels = [RESULTS / "datasets" / data for data in label_sources(config, name, model)]
-    draw = choosing.for_best(config, name, model) if baseline else None
-    return replace(given, chooses=_chooses(config, name), labels=labels, draw=draw)
+    if baseline and (draw := choosing.for_best(config, name, model)):
+        how = Choosing(draw, config.datasets[draw.folder.name], choosing.metrics_of(config, name))
+        given = replace(given, choosing=how)
+    return replace(given, chooses=_chooses(config, name), labels=labels)
 
 
 def _scores_itself(config: Config, stage: Stage) -> bool:

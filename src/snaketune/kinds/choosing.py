@@ -83,6 +83,12 @@ def for_best(config: Config, evaluation: str, model: str) -> Draw | None:
     return _draw(config, next(iter(config.models[among[0][0]].data)) if only_tests else spec.data)
 
 
+def metrics_of(config: Config, evaluation: str) -> list[str]:
+    """Names the metrics of an eval by which a release chooses."""
+    choices = filter(None, (release.best for release in config.releases.values()))
+    return sorted({best.metric for best in choices if best.eval == evaluation})
+
+
 def _draw(config: Config, data: str) -> Draw:
     origin = config.origin(data)
     return Draw(RESULTS / "datasets" / origin, tasks.group_column(config.datasets[origin]), config.seed)

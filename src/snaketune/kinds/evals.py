@@ -1,16 +1,23 @@
 """Scores a model's saved files, and compares them with its baseline."""
 
+from contextlib import suppress
+from pathlib import Path
+
 from snaketune.config import Config
 from snaketune.config.resources import GpuResources
 from snaketune.data import drawn
 from snaketune.evaluation import results, turns
-from snaketune.kinds import baselines, benchmarks, choosing, models
+from snaketune.kinds import baselines, benchmarks, choosing, datasets, models
+from snaketune.stages import stamps
+from snaketune.stages.files import read_json
 from snaketune.stages.graph import Graph, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.terminal import table
 
 WITH_TRIVIAL = 3
 """The first version whose results have trivial scores."""
+WITH_LEAKED_ROWS = 4
+"""The first whose results mark the rows that the model trained on."""
 
 
 class Evals(baselines.Scoring):
@@ -47,12 +54,20 @@ class Evals(baselines.Scoring):
         draw = choosing.for_best(keys.config, stage.evaluation, stage.model)
         has_own = keys.has(f"datasets/{spec.data}", "validation.*")
         if draw and not has_own and keys.has(f"models/{stage.model}", drawn.RECORD):
-            found.settings["drawn"] = {"group_by": draw.group_by, "seed": draw.seed}
+            metrics = choosing.metrics_of(keys.config, stage.evaluation)
+            found.settings["drawn"] = {"group_by": draw.group_by, "seed": draw.seed, "metrics": metrics}
             keys.made(found, "the rows to choose by", f"datasets/{draw.folder.name}", "*.jsonl")
         gates = (gate for each in releases if stage.model in each.model for gate in each.require)
         read = {turns.needs_of(gate.metric) for gate in gates if gate.eval == stage.evaluation}
         if spec.data and read & {"reply", "label"}:
             found.least_version = WITH_TRIVIAL
+        if spec.data and keys.config.models[stage.model].data:
+            if keys.config.datasets[keys.config.origin(spec.data)].split.shares_inputs:
+                found.watched[datasets.KEEPS_LEAKS] = "false"
+                found.watched_since[datasets.KEEPS_LEAKS] = WITH_LEAKED_ROWS
+            chosen_by = (each.best.eval for each in releases if each.best and stage.model in each.model)
+            if (read or stage.evaluation in chosen_by) and _has_unmarked_leaks(stage.result):
+                found.least_version = WITH_LEAKED_ROWS
 
     def metrics(self, stage: Stage) -> list[str]:
         return [f"{stage.result}/metrics.json"]
@@ -63,6 +78,15 @@ class Evals(baselines.Scoring):
 
 
 KIND = Evals()
+
+
+def _has_unmarked_leaks(result: Path) -> bool:
+    """Whether a stored result warns of rows that the model trained on, and does not say which they are."""
+    if not (stamp := stamps.read(result)) or stamp["version"] >= WITH_LEAKED_ROWS:
+        return False
+    with suppress(OSError, ValueError):  # a damaged result is made again in any case
+        return any(warning.startswith("leak:") for warning in read_json(result / "summary.json").get("warnings", ()))
+    return False
 
 
 def inputs_of(graph: Graph, evaluation: str) -> list[str]:

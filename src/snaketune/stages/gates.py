@@ -72,8 +72,9 @@ def findings(release: Release) -> list[Finding]:
     found = [finding for gate in release.require for finding in of_gate(gate, Scores(made.model))]
     if release.best and not made.values:
         words = f"not comparable ({'; '.join(f'{model}: {why}' for model, why in made.left_out.items())})"
+        cure = "Choose by a metric that scores every model on the same rows. `loss` needs one tokenizer and template"
         found.append(
-            _finding(release.best, words, "comparable, to choose by", False, value=None, bound=None, of="best")
+            _finding(release.best, words, "comparable, to choose by", False, cure, value=None, bound=None, of="best")
         )
     return found
 
@@ -154,6 +155,9 @@ def _enough_rows(gate: Gate, ours: Column, paired: Pairing | None) -> Iterator[F
         words = f"from {count(units, noun)}"
         figures = {"value": units, "bound": gate.min_rows, "side": "min", "of": "rows"}
         cure = "Score more rows, or lower the gate's `min_rows`"
+        if any(cell.leaked for cell in ours.cells):
+            cure = "Score rows that it did not train on. If a dataset's sides are meant to share inputs, give it "
+            cure += "`split.drop_leaks: false`"
         yield _finding(gate, words, f"from at least {gate.min_rows:,}", False, cure, **figures)
 
 
@@ -205,7 +209,7 @@ def cautions(release: Release) -> Iterator[str]:
         yield (
             f"the scores on {release.best.eval} are optimistic: the same rows chose {made.model} among "
             f"{len(release.model)} models, since not all of those have scores on validation rows. To choose fairly, "
-            "train them again, or give that dataset a `split.validation`"
+            "train them again, or choose by an eval of a dataset with `split.validation`"
         )
     ways = [set(_passing_trivially(gate, Scores(made.model))) for gate in release.require]
     for way in sorted(set.intersection(*ways))[:1] if ways else ():
