@@ -45,14 +45,16 @@ def openai_chat():
         said("user", [{"type": "text", "text": ASKED}]),
         said("assistant", ASIDE, reasoning_content=THOUGHT, tool_calls=chat_calls(), refusal=None, annotations=[]),
         *(said("tool", text, tool_call_id=mark) for mark, _, _, text in RESULTS),
-        said("assistant", ANSWER),
+        said("assistant", ANSWER, metadata={"id": "m1"}, usage={"prompt_tokens_details": {"cached_tokens": 0}}),
     ]
+    messages[4]["reasoning_details"] = [{"type": "reasoning.text", "text": THOUGHT, "format": "unknown", "index": 0}]
+    messages[4]["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": "c2ln"}}
     return {"messages": messages, "tools": chat_tools(), "parallel_tool_calls": True}
 
 
 def openai_responses():
     def reply(text, **more):
-        parts = [{"type": "output_text", "text": text, "annotations": []}]
+        parts = [{"type": "output_text", "text": text, "annotations": [{"type": "url_citation", "title": "Parts"}]}]
         return said("assistant", parts, type="message", id="msg_1", status="completed", **more)
 
     items = [
@@ -142,7 +144,7 @@ def bedrock():
         "schemaVersion": "bedrock-conversation-2024",
         "system": [{"text": SYSTEM}, {"cachePoint": {"type": "default"}}],
         "messages": messages,
-        "toolConfig": {"tools": tools},
+        "toolConfig": {"tools": tools, "toolChoice": {"tool": {"name": "stock"}}},
     }
 
 
@@ -159,7 +161,7 @@ def langchain(wrap=lambda kind, fields: {"type": kind, "data": fields | {"type":
         message("human", ASKED),
         message("ai", ASIDE, tool_calls=calls, invalid_tool_calls=[], additional_kwargs=providers),
         *(message("tool", text, tool_call_id=mark, status="success") for mark, _, _, text in RESULTS),
-        message("ai", ANSWER),
+        message("ai", ANSWER, response_metadata={"model_name": "m", "finish_reason": "stop"}),
     ]
     return {"messages": messages, "tools": chat_tools()}
 

@@ -13,6 +13,7 @@ from test_templates import encoder_for, trained
 
 from snaketune.data.prompts import Prompts
 from snaketune.errors import UserError
+from snaketune.tasks.playing import calls as playing
 
 FEATURES = ("reasoning", "tools")
 
@@ -96,6 +97,7 @@ BOTH = said("assistant", "", tool_calls=[call(mark="a"), call(mark="b")])
         ([BOTH, said("tool", "4", tool_call_id="b"), REPLY], "has no result.*'a'"),
         ([BOTH, said("tool", "4", tool_call_id="z"), REPLY], "answers no open call.*'z'"),
         ([REPLY | {"status": "incomplete"}], "cut off"),
+        ([{"type": "ai", "content": "a", "response_metadata": {"finish_reason": "MAX_TOKENS"}}], "cut off"),
         ([{"type": "ai", "content": "a", "invalid_tool_calls": [{"name": "f"}]}], "malformed call"),
         ([{"type": "web_search_call", "id": "w"}, REPLY], "type 'web_search_call'"),
         ([USER | {"images": ["aGk="]}, REPLY], "images: only text"),
@@ -188,9 +190,55 @@ def test_a_response_trains_only_its_output():
 
 def test_a_rejected_response_beside_the_messages_makes_a_pair():
     record = {"messages": [USER, REPLY], "rejected_response": "no, not at all"}
-    assert warnings(record)[0].endswith('{rejected: "rejected_response"}')
+    assert warnings(record, columns={"messages": "messages"})[0].endswith('{rejected: "rejected_response"}')
     (row,) = of_rows([record], columns={"rejected": "rejected_response"})[0]
     assert row == {"prompt": [USER], "chosen": [REPLY], "rejected": [said("assistant", "no, not at all")]}
+
+
+@pytest.mark.parametrize("earlier", [[], [said("user", "a"), said("assistant", "b")]])
+def test_every_providers_form_of_one_pair_gives_the_same_row(earlier):
+    def turn(message):
+        return {"role": message["role"].replace("assistant", "model"), "parts": [{"text": message["content"]}]}
+
+    system, worse = said("system", "Brief."), said("assistant", "no")
+    prompt = [system, *earlier, USER]
+    scored = [{"score": 0, "completion": turn(worse)}, {"score": 1, "completion": turn(REPLY)}]
+    vertex = {"system_instruction": turn(system), "contents": list(map(turn, prompt[1:])), "completions": scored}
+    forms = [
+        {"input": {"messages": prompt}, "preferred_output": [REPLY], "non_preferred_output": [worse]},
+        vertex,
+        {"messages": [*prompt, REPLY], "rejected_response": "no"},
+        *({"messages": [*prompt, REPLY], "rejected_messages": [*start, worse]} for start in (prompt, prompt[1:], [])),
+    ]
+    for form in forms:
+        (row,), _, summary = of_rows([form])
+        assert (row, summary["notes"]) == ({"prompt": prompt, "chosen": [REPLY], "rejected": [worse]}, []), form
+        assert Prompts(None, []).of(form) == {"prompt": prompt}, form
+    with pytest.raises(UserError, match="completions: should be two replies, with the scores 1 and 0"):
+        of_rows([vertex | {"completions": scored[1:] * 2}])
+
+
+def test_ms_swifts_other_forms_are_read_or_get_their_columns():
+    record = {"system": "Brief.", "conversation": [{"human": "a", "assistant": "b"}, {"human": "c", "assistant": "d"}]}
+    assert pairs(of_rows([record])[0]) == [("Brief.", *"abcd")]
+    with pytest.raises(UserError, match=r"columns: \{prompt: messages\}"):
+        of_rows([{"messages": [USER]}])
+    assert of_rows([{"messages": [USER]}], columns={"prompt": "messages"})[0] == [{"prompt": [USER]}]
+
+
+@pytest.mark.parametrize("template", ["gemma4_v5", "inkling"])
+def test_an_episodes_parallel_results_have_their_own_tools_names(template):
+    calls, encoder = [call("stock"), call("price")], encoder_for(template, ("tools",))
+    played = [USER, said("assistant", "", tool_calls=calls), *(playing.result(each, "4") for each in calls)]
+    marked = [USER, said("assistant", "", tool_calls=[call("stock", "a"), call("price", "b")])]
+    marked += [said("tool", "4", tool_call_id=mark) for mark in "ab"]
+    assert encoder.next_turn(played, exports.chat_tools()) == encoder.next_turn(marked, exports.chat_tools())
+
+
+def test_text_inside_a_harmless_key_is_named_unless_it_is_ignored():
+    record = {"messages": [USER | {"metadata": {"note": "urgent", "tries": 2}}, REPLY]}
+    assert re.findall(r"`(messages.*?)`", warnings(record)[0]) == ["messages[].metadata.note"]
+    assert warnings(record, ignore="metadata") == warnings(record, ignore="note") == []
 
 
 @pytest.mark.parametrize("form", FORMS)

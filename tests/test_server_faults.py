@@ -188,6 +188,19 @@ def test_a_field_that_the_model_refuses_is_named_with_the_line_that_removes_it(s
     assert field != "temperature" or ask(server, "abc", options={field: None}) == list("abc")
 
 
+@pytest.mark.parametrize(("words", "plain_rows"), [("Unknown parameter: 'chat_template_kwargs'.", "ab"), ("bad", "")])
+def test_a_server_that_refuses_a_rows_template_variables_gives_the_line_that_removes_them(server, words, plain_rows):
+    field = "chat_template_kwargs"
+    rows = [*map(question, plain_rows), *(Question(question(word).row | {field: {"mine": 1}}, 9) for word in "cd")]
+    server.answer = lambda request: error(400, words) if field in request else last_word(request)
+    with pytest.raises(UserError, match=r"`options: \{chat_template_kwargs: null\}`"):
+        door(server).ask(rows)
+    assert [each.reply.content for each in door(server, options={field: None}).ask(rows)] == [*plain_rows, "c", "d"]
+    server.answer = last_word
+    door(server, options={field: {"mine": 0, "common": 2}}).ask(rows[-1:])
+    assert server.requests[-1][field] == {"mine": 1, "common": 2}
+
+
 def test_an_episodes_replies_go_back_as_the_server_sent_them(workspace, server):
     def message(turn):
         signature = {"extra_content": {"google": {"thought_signature": f"s{turn}"}}}

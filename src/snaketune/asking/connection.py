@@ -12,8 +12,9 @@ from typing import Any
 from snaketune.asking import completions, server_faults, wire
 from snaketune.asking.cache import Entry
 from snaketune.asking.door import Decoding, Request
-from snaketune.asking.server_faults import FAILED, LIMITED, ROW, Fault
+from snaketune.asking.server_faults import FAILED, FATAL, LIMITED, REQUEST, ROW, Fault
 from snaketune.config.endpoints import Endpoint
+from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import UserError
 from snaketune.terminal import say
 
@@ -66,12 +67,15 @@ class Connection:
         if request.schema:
             form = {"name": "reply", "strict": True, "schema": request.schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": form}
-        return {name: value for name, value in (fields | self.endpoint.options).items() if value is not None}
+        fields |= self.endpoint.options
+        if (own := request.prompt.get(COLUMN)) and isinstance(common := fields.get(COLUMN, {}), dict):
+            fields[COLUMN] = common | own
+        return {name: value for name, value in fields.items() if value is not None}
 
     async def _post(self, request: Request) -> Entry:
         import openai
 
-        beside = {name: value for name, value in request.prompt.items() if name != "messages"}
+        beside = {name: value for name, value in request.prompt.items() if name not in ("messages", COLUMN)}
         try:
             async with asyncio.timeout(self.endpoint.timeout):
                 response = await self.client.chat.completions.with_raw_response.create(
@@ -84,7 +88,10 @@ class Connection:
             body = error.response.text.replace(self.key, "[key]") if self.key else error.response.text
             with suppress(ValueError, RecursionError):
                 body = json.loads(body)
-            raise server_faults.of_error(error.status_code, body, _retry_after(error.response.headers)) from None
+            fault = server_faults.of_error(error.status_code, body, _retry_after(error.response.headers))
+            if fault.kind == REQUEST and COLUMN in fault.words and COLUMN in self.fields(request):
+                fault.kind = FATAL  # rows without the field get replies, so this would pass for a fault of the others
+            raise fault from None
         except TimeoutError:
             raise Fault(FAILED, f"no reply within the `timeout` of {self.endpoint.timeout:g} s") from None
         except openai.APIConnectionError:

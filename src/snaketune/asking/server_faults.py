@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from snaketune.data.template_kwargs import COLUMN
+
 ROW = "row"
 """The server says that the prompt is at fault. Another try would end the same."""
 REQUEST = "request"
@@ -64,7 +66,7 @@ def printable(text: Any) -> str:
 def cure(fault: Fault, sent: Collection[str]) -> str:
     """Say what to change when a fault hits every request. `sent` has the fields beside the model and the prompt."""
     named = [field for field in sent if re.search(rf"\b{re.escape(field)}\b", fault.words)]
-    if fault.kind == REQUEST and named:
+    if named and (fault.kind == REQUEST or (fault.kind == FATAL and fault.status in (400, 422))):
         if "max_tokens" in named and "max_completion_tokens" in fault.words:
             return "Set `limit_field: max_completion_tokens`"
         if removable := [field for field in named if field not in ("max_tokens", "max_completion_tokens")]:
@@ -78,6 +80,8 @@ def cure(fault: Fault, sent: Collection[str]) -> str:
         return "Add credit to the account"
     if fault.kind == FATAL:
         return "Check `model`, and `url`, which usually ends in /v1"
+    if fault.kind == REQUEST and COLUMN in sent:
+        return f"If it takes no `{COLUMN}`, give the endpoint `options: {{{COLUMN}: null}}`"
     return "See `options`, `limit_field` and the account" if fault.kind == REQUEST else "Check the server and `url`"
 
 

@@ -27,6 +27,8 @@ OTHER_PROMPTS = ("question", "problem", "inputs", "user", "human", "input_text")
 OTHER_REPLIES = ("solution", "answer", "answers", "reply", "target", "targets", "assistant", "output_text")
 INSTRUCTIONS = "instructions"
 """The system prompt of OpenAI's Responses. Where the user names the columns, it may as well be a recipe's."""
+REPLYING = ("messages", "completion", "label", "reasoning", "tool_calls")
+"""A dataset that names one of these has said what its replies are."""
 POSITIVES = {"positive", "positives", "pos", "positive_passages", "positive_ctxs", "positive_messages"}
 
 
@@ -84,7 +86,7 @@ class Layout:
             parts = take("text")
         elif len(pair) == 2:
             parts = pair | (context("question") or talk)
-        elif talk and "rejected" in given:
+        elif talk and ("rejected" in given or (given.keys().isdisjoint(REPLYING) and _has_rejected_reply(free))):
             parts = talk | take("rejected")
         elif talk:
             parts = talk | label | (take("completion") if "completion" in given else {})
@@ -109,6 +111,11 @@ class Layout:
         if unused := [part for part in given if part not in parts]:
             raise BadRow(UNKNOWN_SHAPE, f"columns.{unused[0]}", f"does not go with {', '.join(parts)}. Remove it")
         return parts
+
+
+def _has_rejected_reply(names: list[str]) -> bool:
+    """Tell ms-swift's pairs by their columns. A bare `rejected` beside a conversation may be a reviewer's mark."""
+    return any(fold(name) in ("rejected_response", "rejected_messages") for name in names)
 
 
 def suggestion(names: tuple[str, ...]) -> str:

@@ -29,6 +29,7 @@ HARMLESS = (
     *("model", "usage", "usage_metadata", "response_metadata", "provider_specific_fields", "stop_sequence"),
     *("annotations", "logprobs", "phase", "artifact", "example", "eot", "ipython", *parts.SEALED),
 )
+ENDINGS = ("status", "finish_reason", "stop_reason", "done_reason")
 CUT_OFF = ("incomplete", "in_progress", "length", "max_tokens")
 FINISHED = ("completed", "stop", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call")
 WRITTEN_OUT = re.compile(r"""\[\s*\{(?=.*?(['"])(role|from)\1:\s*\1(system|user|human|assistant|gpt)\1)""", re.DOTALL)
@@ -76,8 +77,8 @@ def conversation(value: Any, field: str) -> list[Message]:
     if not isinstance(items, list) or not items:
         raise BadRow("should be a list of messages", field)
     entries: list[Entry] = []
-    for index, item in enumerate(items):
-        entry, last = _entry(item, f"{field}[{index}]"), entries[-1] if entries else None
+    for entry in (entry for index, item in enumerate(items) for entry in _entries(item, f"{field}[{index}]")):
+        last = entries[-1] if entries else None
         if last and _continues(last, entry):
             _join(last, entry)
         else:
@@ -114,6 +115,20 @@ def _one_weight(weights: set[int | None], path: str) -> int | None:
     if 0 in weights and len(weights) > 1:
         raise BadRow("only a part of the reply is to be trained", path, "give all of it one weight")
     return 0 if 0 in weights else 1 if 1 in weights else None
+
+
+def _entries(item: Any, path: str) -> list[Entry]:
+    """Read an item of the list. In ms-swift's kind of ShareGPT, one holds a question and its reply."""
+    if not (isinstance(item, dict) and "human" in item and "assistant" in item and "role" not in item):
+        return [_entry(item, path)]
+    keys = Keys(item, path, HARMLESS)
+    said = {role: keys.take(role) for role in ("system", "human", "assistant")}
+    settle(keys, in_reply=True)
+    return [
+        _entry({"role": role, "content": text}, keys.at(role))
+        for role, text in said.items()
+        if text or role != "system"
+    ]
 
 
 def _entry(item: Any, path: str) -> Entry:
@@ -181,7 +196,7 @@ def _take_beside_content(keys: Keys, entry: Entry) -> None:
         if thought != content.reasoning:
             content.reasoning = parts.joined(thought, content.reasoning)
         if thought:
-            source.take("reasoning_details"), source.take("thinking_blocks")  # routers repeat it in these
+            _take_repeats(source, thought)
         # LangChain keeps the provider's own spelling of each call beside its own.
         name = "tool_calls" if source.peek("tool_calls") else "function_call"
         made = calls.calls_of(source.take(name), source.at(name))
@@ -196,15 +211,29 @@ def _take_beside_content(keys: Keys, entry: Entry) -> None:
         own = parts.take_weight(keys)
         entry.weight = _one_weight({own if each is None else each for each in content.weights or {None}}, keys.path)
         entry.weight = 0 if own == 0 else entry.weight
-        for name in ("status", "finish_reason", "stop_reason"):
-            entry.is_cut_off |= keys.peek(name) in (*CUT_OFF, *FINISHED) and keys.take(name) in CUT_OFF
+        about = keys.peek("response_metadata")  # LangChain's
+        for source in (keys, *([Keys(about)] if isinstance(about, dict) else [])):
+            for name in ENDINGS:
+                if (ending := str(source.peek(name)).lower()) in (*CUT_OFF, *FINISHED) and source.take(name):
+                    entry.is_cut_off |= ending in CUT_OFF
         return
-    for name in (*parts.WEIGHTS, "masked"):  # only replies are trained, whatever these say
-        keys.take(name)
+    keys.pass_over(*parts.WEIGHTS, "masked")  # only replies are trained, whatever these say
     parts.take_outcome(keys)
     if entry.role == "tool":
         marks = {"name": keys.take("name"), "tool_call_id": keys.take(*calls.IDS[:-1])}
         entry.marks = {key: mark for key, mark in marks.items() if mark is not None}
+
+
+def _take_repeats(keys: Keys, thought: str) -> None:
+    """Take the blocks in which routers repeat a reply's reasoning. Text that it lacks is left to be named."""
+    for name in ("reasoning_details", "thinking_blocks"):
+        for index, block in enumerate(keys.take(name) if isinstance(keys.peek(name), list) else ()):
+            repeat = keys.open(
+                block, f"{keys.at(name)}[{index}]", ("type", "id", "index", "format", "data", *parts.SEALED)
+            )
+            for key in ("text", "summary", "thinking"):
+                if str(repeat.peek(key)).strip() in thought:
+                    repeat.take(key)
 
 
 def _message(entry: Entry) -> list[Message]:

@@ -9,6 +9,7 @@ from snaketune.data.parts import text_in
 from snaketune.data.records import Row, fold
 from snaketune.data.tool_definitions import tools_of
 from snaketune.data.unread import Keys, plain
+from snaketune.errors import BadRow
 
 OWN_NAMES = ("contents", "systeminstruction", "toolconfig", "input")
 BESIDE_INPUT = {"prompt", "instruction", "query", "completion", "output", "response", "chosen", "preferred_output"}
@@ -20,11 +21,33 @@ def with_usual_columns(row: Row, named: Collection[str] = ()) -> Row:
     Each is known by its value as well as its name, since other data has a `contents` or an `input` too. The columns
     that the user has `named` stay as they are.
     """
+    if "contents" in row and "completions" not in named and row.keys().isdisjoint({"chosen", "rejected"}):
+        row = _with_pair(row)
     for column in [name for name in row if plain(name) in OWN_NAMES and fold(name) not in map(fold, named)]:
         others = {fold(name) for name, value in row.items() if value is not None}
         if (found := _read(column, row[column], others)) and found[0] not in others:
             row = {name: value for name, value in row.items() if name != column} | {found[0]: found[1]}
     return row
+
+
+def _with_pair(row: Row) -> Row:
+    """Read the `completions` of Vertex's preference rows into `chosen` and `rejected`."""
+    given = row.get("completions")
+    if not (isinstance(given, list) and given and isinstance(given[0], dict) and "completion" in given[0]):
+        return row
+    scores, replies = [], []
+    for index, each in enumerate(given):
+        keys = Keys(each, f"completions[{index}]")
+        scores.append(keys.take("score", default=0))  # protobuf's JSON leaves out a zero
+        reply = keys.take("completion")
+        replies.append(
+            conversation({"role": "model"} | reply if isinstance(reply, dict) else reply, keys.at("completion"))
+        )
+        settle(keys)
+    if scores not in ([0, 1], [1, 0]):
+        raise BadRow("should be two replies, with the scores 1 and 0", "completions")
+    pair = {"chosen": replies[scores.index(1)], "rejected": replies[scores.index(0)]}
+    return {name: value for name, value in row.items() if name != "completions"} | pair
 
 
 def _read(column: str, value: Any, columns: set[str]) -> tuple[str, Any] | None:

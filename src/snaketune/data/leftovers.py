@@ -18,6 +18,19 @@ ATTACHED = ("attachments", "inlinedata", "filedata", "pixelvalues")
 SWITCH = re.compile(r"(?<![a-z])(loss|train|mask|weight|learn|skip|ignore|exclude|label(?!s))")
 ONLY_TEXT = "only text is trained here, not images, audio or files"
 IGNORE = "if it does not matter, list it in the dataset's `ignore:`"
+BOOKKEEPING = frozenset(
+    plain(name)
+    for names in (
+        "id type name tool function tool_id request_id created created_at timestamp format",
+        "model model_name model_provider system_fingerprint service_tier inference_geo traffic_type",
+        "usage token_usage modality prompt_tokens_details candidates_tokens_details cache_tokens_details",
+        "finish_reason stop_reason done_reason stop_sequence status safety_ratings category probability",
+        "logprobs top_logprobs token signature thought_signature google",
+        "url_citation url title file_id filename container_id cited_text document_title encrypted_index",
+    )
+    for name in names.split()
+)
+"""What providers write inside a message's metadata, usage, citations and signatures."""
 
 
 class Listener(NamedTuple):
@@ -49,9 +62,10 @@ def settle(keys: Keys, lacks: str = "", in_reply: bool = False) -> dict[str, Any
     `lacks` names what the reader looked for and did not find, such as a call's arguments: a leftover probably holds
     it. In a reply, a leftover that is spelt like a switch probably says whether the reply is trained.
     """
-    if not (left := keys.unread()):
-        return left
-    listener = _listener.get() or Listener(frozenset(), [])
+    listener, left = _listener.get() or Listener(frozenset(), []), keys.unread()
+    for path, value in keys.passed_over().items():
+        if plain(path.rpartition(".")[2]) not in listener.ignored:
+            listener.paths.extend(_unknown_texts(value, path, listener.ignored))
     for path, value in left.items():
         name = path.rpartition(".")[2]
         if plain(name) in listener.ignored:
@@ -64,6 +78,24 @@ def settle(keys: Keys, lacks: str = "", in_reply: bool = False) -> dict[str, Any
             raise BadRow("an unknown key may say what is trained", path, f"use `weight`, 0 or 1; {IGNORE}")
         listener.paths.append(path)
     return left
+
+
+def _unknown_texts(value: Any, path: str, ignored: frozenset[str]) -> Iterator[str]:
+    """Give the path of each key inside a harmless value that holds text and is no provider's bookkeeping."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _unknown_texts(item, f"{path}[]", ignored)
+    for key, item in value.items() if isinstance(value, dict) else ():
+        if plain(str(key)) in BOOKKEEPING:
+            yield from _unknown_texts(item, f"{path}.{key}", ignored)
+        elif plain(str(key)) not in ignored and _has_text(item):
+            yield f"{path}.{key}"
+
+
+def _has_text(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(value.strip())
 
 
 def take_cache_marks(keys: Keys) -> None:

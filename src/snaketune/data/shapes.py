@@ -71,7 +71,11 @@ def _shaped(values: dict[str, Any], fields: dict[str, str]) -> Row:
         start = max((index + 1 for index, message in enumerate(context) if message["role"] == "user"), default=0)
         if start == len(context):
             raise BadRow("there is no reply to train on", fields["messages"])
-        row = _pair(context[:start], values | {"chosen": context[start:]}, fields | {"chosen": fields["messages"]})
+        rejected = _turns(values["rejected"], "assistant", fields["rejected"])
+        if any(message["role"] == "user" for message in rejected):  # it repeats the prompt, perhaps without `system`
+            start = int(context[0]["role"] == "system" != rejected[0]["role"])
+        sides = {"chosen": context[start:], "rejected": rejected}
+        row = _pair(context[:start], values | sides, fields | {"chosen": fields["messages"]})
     elif "chosen" in values:
         row = _pair(context, values, fields)
     else:
@@ -83,7 +87,10 @@ def _shaped(values: dict[str, Any], fields: dict[str, str]) -> Row:
         if not answered and "messages" not in values:
             row = {"prompt": context}
         elif not any(map(is_trained, context)):
-            raise BadRow("there is no reply to train on", fields.get("completion") or fields["messages"])
+            field = fields.get("completion") or fields["messages"]
+            is_prompt = not answered and context[-1:] and context[-1]["role"] == "user"
+            fix = f"if the rows are prompts for rewards, write  columns: {{prompt: {field}}}" if is_prompt else ""
+            raise BadRow("there is no reply to train on", field, fix)
         elif "label" in values:
             if (verdict := VERDICTS.get(str(values["label"]).strip().lower())) is None:
                 fix = "if it is not a verdict on the reply, name the columns to use in `columns:`"

@@ -72,6 +72,8 @@ def _function(given: Any, path: str, from_gemini: bool = False) -> dict[str, Any
         raise BadRow("a tool has no name", path, f"it has {', '.join(map(str, given)) or 'no keys'}"[:100])
     is_usual = given.get("name") == name and given.get("parameters") is parameters and kind != "function"
     if is_usual and not from_gemini:
+        for key in SHOWN:
+            keys.take(key)
         has_object = parameters is None and any(isinstance(value, dict) for value in keys.unread().values())
         settle(keys, "parameters" if has_object else "")
         return given
@@ -80,8 +82,7 @@ def _function(given: Any, path: str, from_gemini: bool = False) -> dict[str, Any
         parameters = structured(wrapper.take("json"), wrapper.at("json"))
     elif from_gemini and "parameters" in keys:
         parameters = _from_openapi(parameters)
-    for setting in FOR_THE_PROVIDER:
-        keys.take(setting)
+    keys.pass_over(*FOR_THE_PROVIDER)
     shown = {key: keys.take(key) for key in SHOWN if key not in FOR_THE_PROVIDER}
     left = settle(keys, "parameters" if parameters is None and dict in map(type, keys.unread().values()) else "")
     own = {"name": name, "description": description, "parameters": parameters} | shown

@@ -83,6 +83,19 @@ class Keys:
         """Take the object under a key and open it. An absent one is empty."""
         return self.open(self.take(name, default={}), self.at(name), harmless)
 
+    def pass_over(self, *names: str) -> None:
+        """Add to this object's harmless keys."""
+        self._harmless = (*self._harmless, *names)
+
+    def passed_over(self) -> dict[str, Any]:
+        """Return, by path, the objects and lists under harmless keys, here and in every object opened from here."""
+        return {
+            keys.at(key): value
+            for keys in self._family
+            for key, value in keys._left.items()
+            if value and isinstance(value, dict | list) and plain(key) in map(plain, keys._harmless)
+        }
+
     def unread(self) -> dict[str, Any]:
         """Return, by path, what nobody took, here and in every object that was opened from here."""
         return {

@@ -114,7 +114,7 @@ def covering(tokenizer: Any, template: str, features: Collection[str], notes: li
     if "tools" in features and not lacks["tools"] and _needs_named_results(tokenizer, template):
         template = Path(__file__).with_name("named_results.jinja").read_text() + template
     if "results_without_ids" in features and not lacks["tools"]:
-        template = _pairing_results(tokenizer, template)
+        template = pairing_results(tokenizer, template)
     if not any(lacks.values()):
         return template
     missing = " or ".join(feature for feature, lacking in lacks.items() if lacking)
@@ -134,7 +134,7 @@ def _needs_named_results(tokenizer: Any, template: str) -> bool:
     return not text or "unknown" in text.partition(ASKED)[2]
 
 
-def _pairing_results(tokenizer: Any, template: str) -> str:
+def pairing_results(tokenizer: Any, template: str) -> str:
     """Add a preamble if, without ids, the template gives the results of parallel calls the wrong names, or none."""
     calls = calling(("probe_one", {}), ("probe_two", {}))["tool_calls"]
     result = {"role": "tool", "content": RESULT["content"]}

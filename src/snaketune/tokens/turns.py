@@ -7,12 +7,13 @@ It may open or close the reasoning in the prompt only, drop it from the reply, o
 import copy
 import os
 import re
+from functools import cache
 from typing import Any
 
 from snaketune.data.messages import Message
 from snaketune.data.tool_schemas import as_json_schemas, completed
 from snaketune.errors import BadRow
-from snaketune.tokens import marks, rendering
+from snaketune.tokens import marks, rendering, templates
 from snaketune.tokens.rendering import QUESTION, REPLY, SAID, THOUGHT
 
 HERE = "probe-here"
@@ -38,6 +39,7 @@ class Turns:
         self._takes_any_schema = "probe_parameter" in rendering.tried(self._render, [QUESTION], [listed], True)
         bare = {"type": "function", "function": {"name": "probe_schema"}}
         self._takes_bare_tools = bool(rendering.tried(self._render, [QUESTION], [bare], True))
+        self._pairs_by_id = cache(lambda: templates.pairing_results(tokenizer, template) != template)
 
     def with_kwargs(self, kwargs: dict[str, Any]) -> "Turns":
         """Return a copy that renders with these variables of the template."""
@@ -48,6 +50,8 @@ class Turns:
     def render(self, messages: list[Message], tools: Any, ask: bool) -> str:
         if not self._keeps_written_thoughts:
             messages = list(map(_with_thought_apart, messages))
+        if any(len(message.get("tool_calls") or ()) > 1 for message in messages) and self._pairs_by_id():
+            messages = _with_paired_ids(messages)
         tools = tools if self._takes_any_schema else as_json_schemas(tools)
         return self._render(messages, tools if self._takes_bare_tools else completed(tools), ask)
 
@@ -139,6 +143,22 @@ class Turns:
         render = rendering.renderer(tokenizer, tokenizer.chat_template, enable_thinking=True)
         text = rendering.after_question(render, REPLY | {"content": f"<think>\n{THOUGHT}\n</think>\n\n{SAID}"})
         return "</think>" in self.marks.thought and THOUGHT in text and text.count("</think>") == 1
+
+
+def _with_paired_ids(messages: list[Message]) -> list[Message]:
+    """Give ids to parallel calls and their results, in order, where the results have none, as in an episode."""
+    paired, waiting = list[Message](), list[str]()
+    for message, after in zip(messages, [*messages[1:], {}], strict=True):
+        calls = message.get("tool_calls") or []
+        if message["role"] == "tool":
+            message = message | {"tool_call_id": waiting.pop(0)} if waiting else message
+        elif len(calls) > 1 and after.get("role") == "tool" and not after.get("tool_call_id"):
+            waiting = [f"call{number:05}" for number in range(len(calls))]
+            message = message | {"tool_calls": [call | {"id": mark} for call, mark in zip(calls, waiting, strict=True)]}
+        else:
+            waiting = []
+        paired.append(message)
+    return paired
 
 
 def _with_thought_apart(message: Message) -> Message:
