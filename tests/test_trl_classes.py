@@ -136,6 +136,7 @@ def test_an_environment_whose_instances_all_begin_alike_is_refused(workspace):
         episodes_of(workspace, seeded_by("return f'Question {self.resets}.'"))
 
 
+@pytest.mark.slow
 def test_a_score_on_other_games_than_the_rows_hold_is_labelled(workspace, server, monkeypatch):
     dataset = seeded_by("return f'{os.environ[\"DAY\"]} {random.random()}'\n\n    def get_reward(self): return 1")
     monkeypatch.setenv("DAY", "Monday")

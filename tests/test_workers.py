@@ -82,6 +82,7 @@ def test_a_step_that_queued_behind_other_episodes_is_played_again_alone(workspac
     assert "It is played again, alone" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_step_has_its_limit_while_the_model_is_busy(workspace):
     body = "time.sleep(60 if seed else 0)"
     rollouts = play(workspace, game(body, 6), ["a"], max_turns=1, step_timeout=0.1, max_failed_episodes=1)
@@ -131,6 +132,7 @@ def test_a_killed_process_is_tried_again_and_is_never_a_score(workspace, capsys,
     assert "its process was killed, often for lack of memory. It is played again" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_episode_that_is_always_killed_has_no_score(workspace, server):
     dataset = game("if seed == 2: os.kill(os.getpid(), 9)", 1) | {"episodes": {"train": 1, "test": 24, "seed": 0}}
     scored = {"data": "chat", "metrics": "environment", "max_turns": 1}
@@ -139,6 +141,7 @@ def test_an_episode_that_is_always_killed_has_no_score(workspace, server):
     assert (found["value"], found["n"], found["killed"]) == (1, 23, 1)
 
 
+@pytest.mark.slow
 def test_a_process_that_cannot_be_started_is_tried_again(workspace, monkeypatch):
     pipe, refusals = workers.Pipe, [True, False, False, True]
 
@@ -202,7 +205,7 @@ def is_alive(process):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the keeper needs Linux")
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", ["episodes", *(pytest.param(s, marks=pytest.mark.slow) for s in list(STAGES)[1:])])
 def test_nothing_outlives_a_stage_that_is_killed(tmp_path, stage):
     (tmp_path / "hangs.py").write_text(HANGS)
     pids = tmp_path / "pids"

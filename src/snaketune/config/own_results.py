@@ -48,11 +48,13 @@ def _maker(config: Config, text: str) -> str:
     if len(text) > 4096 or "\0" in text or not ("/" in text or os.path.islink(text)):  # noqa: PTH114
         return ""
     path, results = (Path(os.path.realpath(os.path.expanduser(each))) for each in (text, RESULTS))  # noqa: PTH111
-    section, name, model, *_ = (*path.relative_to(results).parts, "", "", "") if path.is_relative_to(results) else "   "
+    if not path.is_relative_to(results):
+        return ""
+    section, name, model, *_ = (*path.relative_to(results).parts, "", "", "")
     if section == "evals" and name in config.evals:
         scored = config.models_of(name)
         return f"evals/{name}/{model if model in scored else scored[0]}" if scored else ""
-    made = {"datasets": config.datasets, "releases": config.releases}.get(section, ())
+    made = config.datasets if section == "datasets" else config.releases if section == "releases" else ()
     trained = section == "models" and name in config.models and config.models[name].data
     return f"{section}/{name}" if trained or name in made else ""
 
