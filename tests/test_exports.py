@@ -1,5 +1,6 @@
 """Each provider's export gives the same tokens, and no key of a row is dropped unread."""
 
+import io
 import json
 import random
 import re
@@ -11,6 +12,7 @@ from exports import FORMS, said
 from test_data import REPLY, USER, build, of_rows, pairs, scratch, write_table  # noqa: F401 - scratch is a fixture
 from test_templates import encoder_for, trained
 
+from snaketune.data import tables
 from snaketune.data.prompts import Prompts
 from snaketune.errors import UserError
 from snaketune.tasks.playing import calls as playing
@@ -172,6 +174,18 @@ def test_messages_in_a_cell_are_never_trained_as_their_text():
     assert pairs(build(table(json.dumps([USER], indent=1)))[0]) == [("hi", "yes")]
     with pytest.raises(UserError, match="a.csv:2: prompt: .*as Python prints them"):
         build(table(repr([{"content": "hi", "role": "user"}])))
+
+
+def test_rows_that_differ_in_their_template_variables_are_no_duplicates():
+    efforts = ["low", "high", "low"]
+    records = [{"messages": [USER, REPLY], "chat_template_kwargs": {"reasoning_effort": each}} for each in efforts]
+    assert of_rows(records)[0] == records[:2]
+
+
+def test_a_lone_column_may_end_each_line_with_a_separator():
+    text = io.StringIO("question,\nLost,\nQuestion; is it late?,\n")
+    records = tables.read_csv(text, "a.csv", Prompts(None, []).is_header, print, whole=True)
+    assert [record.row["question"] for record in records] == ["Lost", "Question; is it late?"]
 
 
 def test_instructions_are_the_system_message_unless_the_columns_are_named():

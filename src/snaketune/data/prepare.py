@@ -20,6 +20,7 @@ from snaketune.data.records import MAX_ROW_CHARACTERS, Record, Row, cell, each, 
 from snaketune.data.selection import Selection
 from snaketune.data.shapes import messages_of, reshape, shape_of, uses_tools
 from snaketune.data.sides import Sides
+from snaketune.data.template_kwargs import template_kwargs
 from snaketune.errors import BadRow, LeftOut, UserError
 from snaketune.stages.files import write_json
 from snaketune.terminal import count
@@ -89,6 +90,8 @@ def prepare(
                 finally:
                     findings.note_keys(place)
                 if dataset.deduplicate:
+                    if variables := template_kwargs(row):  # under other ones, the same messages are other tokens
+                        content = splits.digest([content, variables])
                     if content in seen[side]:
                         tally["duplicates"] += 1
                         continue

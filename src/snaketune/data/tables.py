@@ -15,7 +15,7 @@ HEADER_WITHIN = 30
 SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\x1f"
 """For a lone column, whose commas a spreadsheet that separates by semicolons does not quote."""
-SENTENCE = re.compile(r"[?!.]\s*$|(\S+\s+){4}\S")
+SENTENCE = re.compile(r"[?!.][\s,;|]*$|(\S+\s+){4}\S")
 NUMBER_FORMAT = re.compile(r'(?:"?([$€£])"?)?(#,##)?(0+)(?:\.(0+))?(%)?')
 
 Lines = Iterable[tuple[int, list[str]]]
