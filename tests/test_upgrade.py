@@ -16,7 +16,7 @@ from snaketune import workflow
 from snaketune.cli import main
 from snaketune.cli.show import harmless
 from snaketune.data.rows import read_rows
-from snaketune.stages import runner
+from snaketune.stages import dvc_file, runner
 from snaketune.workflow import work
 
 RELEASED = "7debe3f"
@@ -126,6 +126,18 @@ def test_its_results_are_found_after_a_rename_and_a_move(upgraded):
     file.write_text(file.read_text().replace("chat.jsonl", "rows.jsonl").replace("full", "whole"))
     plan = workflow.plan()
     assert {stage.id for stage in plan.stale if not plan.verdicts[stage.id].kept} == UNMADE
+
+
+def test_dvc_sees_that_a_stored_score_of_labels_must_be_made_again(workspace, released):
+    evals = {metric: {"data": "chat", "metrics": [metric]} for metric in ("label_accuracy", "loss")}
+    workspace.write(models={"m": {"base": "base"}}, evals=evals)
+    code = "from snaketune import workflow\nfrom snaketune.stages import dvc_file\n"
+    code += "dvc_file.write_fingerprints(workflow.plan())"
+    workspace.run(sys.executable, "-c", code, PYTHONPATH=str(released))
+    before = {file: file.read_text() for file in dvc_file.FINGERPRINTS.glob("*/*/*.txt")}
+    dvc_file.write_fingerprints(workflow.plan())
+    changed = sorted(file.parts[-3:-1] for file, text in before.items() if file.read_text() != text)
+    assert changed == [("baselines", "label_accuracy"), ("evals", "label_accuracy")]
 
 
 def test_a_gate_reads_no_score_that_lacks_trivial(upgraded):

@@ -91,7 +91,7 @@ class Sides:
     def remove_leaks(self, folder: Path, held_out_sides: tuple[str, ...]) -> int:
         """Removes the training rows that have a held-out row's input, and returns their number."""
         split = self.dataset.split
-        if split.drop_leaks is False or (split.drop_leaks is None and split.by == "row"):
+        if split.shares_inputs:
             return 0
         leaked = np.isin(np.asarray(self.trained), np.asarray(self.held_out))
         if split.drop_leaks:

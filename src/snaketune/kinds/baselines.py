@@ -130,6 +130,8 @@ def label_sources(config: Config, evaluation: str, name: str) -> list[str]:
 
 def _identify_labels(keys: Keys, found: Identity, sources: list[str]) -> None:
     own = Identity(unknown=found.unknown)
+    if sources:  # DVC's fingerprint has the settings alone, and must differ from that of a score without those labels
+        found.settings["labels"] = "of training too"
     for data in sources:
         keys.made(own, data, f"datasets/{data}", "train.jsonl")
     if sources and len(own.earlier) == len(sources):
