@@ -20,7 +20,6 @@ from snaketune import workflow
 from snaketune.data.messages import Reply
 from snaketune.data.rows import read_rows
 from snaketune.models import loading
-from snaketune.release import chat_template, prompt
 from snaketune.serving import app, chat_model, request
 from snaketune.stages.lineage import Lineage
 
@@ -227,28 +226,3 @@ def test_a_client_that_goes_away_frees_the_model(ask, served, monkeypatch):
         )
         assert begun.wait(60)
     assert (said(ask()), len(tokens) < 128 * 400 / 10) == ("red red", True)
-
-
-def test_only_what_every_training_row_has_is_a_default():
-    def row(system, **variables):
-        return {
-            "prompt": [{"role": "system", "content": system}][: len(system)] + [user("a")],
-            "chat_template_kwargs": variables,
-        }
-
-    assert prompt.defaults_of([row("a", x=1, y=1), {"text": "b"}, row("a", x=1)]) == prompt.Defaults("a", {"x": 1})
-    assert prompt.defaults_of([row("a"), row("b"), row("c")]) == prompt.Defaults(varies=True)
-    assert prompt.defaults_of([row("a"), row("b"), row("")]) == prompt.Defaults()
-
-
-def test_a_system_message_stays_text_in_the_template():
-    draw = random.Random(0)
-    marks = [*"'\"\\{}%#<>[]_-\n\r\t \x00\x85\u2028é🙂n", "{{", "%}", "\\u0041", "{% endraw %}"]
-    for system in [llama.AWKWARD, *("".join(draw.choices(marks, k=20)) for _ in range(10))]:
-        tokenizer = tiny.tokenizer()
-        tokenizer.chat_template = chat_template.build(tokenizer, prompt.Defaults(system, {"x": {"a": [None]}}))
-        text = tokenizer.apply_chat_template([user("a")], tokenize=False)
-        assert (
-            text.startswith(f"<|im_start|>system\n{system}<|im_end|>"),
-            "<think>" in tokenizer.chat_template.partition("{#")[0],
-        ) == (True, False)

@@ -122,7 +122,7 @@ def _learn(layout: Layout, text: str, messages: list[Message], tools: list[Any],
     for kind, value, place in _parts(messages, tools, layout.tools_first):
         spelt = _spellings(layout, kind, value)
         way = next((way for way, each in spelt.items() if each in text), None)
-        if place and layout.shown.setdefault((kind, *place), bool(way)) != bool(way):
+        if place and layout.shown.setdefault((kind, place[0], place[1]), bool(way)) != bool(way):
             return False
         if way is None and place and (kind == "thought" or place[1]):  # training drops or refuses these too
             continue

@@ -12,7 +12,7 @@ from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import BadRow
 
 UNCONSTRAINED = "needs constrained decoding, which this server lacks. Leave it out, or use `--server llama.cpp`"
-ONLY = {
+ONLY: dict[str, tuple[list[Any], str]] = {
     "response_format": ([{"type": "text"}], UNCONSTRAINED),
     "tool_choice": (["auto", "none"], UNCONSTRAINED),
     "modalities": ([["text"]], "the model writes text only"),
