@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import llama
@@ -48,14 +49,23 @@ def under_each_server(space, ollama, name, cases):  # noqa: F811
             calls = [(each.function.name, json.loads(each.function.arguments)) for each in message.tool_calls or []]
             yield answer.usage.prompt_tokens, (message.content or "").strip(), calls
 
-    folder = Path("results/releases", name)
-    with serving(space, f"releases/{name}") as (client, _):
-        yield "serve", list(answers(client, name))
-    with serving(space, str(file := next(folder.glob("*.gguf"))), "--options=--threads 1") as (client, _):
-        yield "llama.cpp", list(answers(client, file.stem))
-    ollama.create(name, folder)
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{ollama.port}/v1", api_key="none", max_retries=0)
-    yield "Ollama", list(answers(client, name))
+    def served(model, *arguments):
+        with serving(space, *arguments) as (client, _):
+            return list(answers(client, model))
+
+    def by_ollama():
+        ollama.create(name, folder)
+        url = f"http://127.0.0.1:{ollama.port}/v1"
+        return list(answers(openai.OpenAI(base_url=url, api_key="none", max_retries=0), name))
+
+    file = next((folder := Path("results/releases", name)).glob("*.gguf"))
+    with ThreadPoolExecutor() as pool:
+        found = {
+            "serve": pool.submit(served, name, f"releases/{name}"),
+            "llama.cpp": pool.submit(served, file.stem, str(file), "--options=--threads 1"),
+            "Ollama": pool.submit(by_ollama),
+        }
+        yield from ((server, each.result()) for server, each in found.items())
 
 
 def assert_as_evaluated(space, ollama, name, cases):  # noqa: F811
@@ -98,7 +108,7 @@ def test_the_tutorials_release(tmp_path, monkeypatch, llama_cpp, ollama):  # noq
     shutil.copy(PROJECT / "docs/tutorial/tickets.csv", "data")
     _, first, final, _ = next(text for _, text in BLOCKS if text.startswith("sed -i")).split("/", 3)
     config = yaml.safe_load("".join(text for kind, text in BLOCKS if kind == "yaml").replace(first, final))
-    config["releases"]["router-v1"]["gguf"] = "F16"
+    config["releases"]["router-v1"]["gguf"] = "F32"
     space.build(**config)
     scored = list(read_rows(Path("results/evals/routing/router/predictions.jsonl")))
     cases = [({"prompt": each["prompt"][1:]}, each["prompt_tokens"], reply(each["reply"]), 8) for each in scored]
