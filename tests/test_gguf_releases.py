@@ -103,7 +103,7 @@ def test_a_file_plays_episodes_that_grow_far_past_their_opening(workspace, llama
         evals={"e": {"data": "game", "metrics": ["environment"], "max_new_tokens": 6}},
         releases={"r": {"model": "m", "gguf": "Q8_0"}},
     )
-    assert [each["turns"] for each in read_rows(Path(f"results/gguf/r/{kept}/evals/e/predictions.jsonl"))] == [4, 4]
+    assert [each["turns"] for each in read_rows(Path("results/gguf/r/Q8_0/evals/e/predictions.jsonl"))] == [4, 4]
     assert "PARAMETER num_ctx 4096\n" in Path("results/releases/r/Modelfile").read_text()
 
 
