@@ -47,7 +47,8 @@ class Sides:
             drawn_by = [row.pop(splits.DRAWN_BY) for row in rows if splits.DRAWN_BY in row]
             if drawn_by and not self.dataset.split.group_by:
                 group = splits.group_of(rows[0], self.group_by)
-                point = self.recorded and self.recorded.point_of_conversation(rows, splits.drawn(group, self.seed))
+                former = splits.drawn(group, self.seed)
+                point = self.recorded.point_of_conversation(rows, former) if self.recorded else None
                 self.conversations.setdefault(group, splits.drawn(drawn_by[0], self.seed) if point is None else point)
             yield from together
 
