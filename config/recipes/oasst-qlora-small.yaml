@@ -15,7 +15,7 @@ models:
     data: pairs
     quantize: nf4
     lora: &lora {r: 16, lora_alpha: 32, lora_dropout: 0.05, bias: none}
-    train: &train {learning_rate: 5e-4, max_steps: 5, per_device_train_batch_size: 2, gradient_accumulation_steps: 4}
+    train: &train {learning_rate: 1e-3, max_steps: 20, per_device_train_batch_size: 2, gradient_accumulation_steps: 4}
   grpo:
     base: HuggingFaceTB/SmolLM2-135M-Instruct
     method: grpo
@@ -24,15 +24,15 @@ models:
     lora: *lora
     rewards:
       - {name: judge, weight: 1.0}
-      - {name: length, weight: 0.5, options: {target: 7}}
-    train: {<<: *train, num_generations: 2, max_completion_length: 16}
+      - {name: length, weight: 0.5, options: {target: 10}}
+    train: {<<: *train, learning_rate: 5e-4, max_steps: 5, num_generations: 2, max_completion_length: 16}
   dpo:
     base: HuggingFaceTB/SmolLM2-135M-Instruct
     method: dpo
     data: pairs
     quantize: nf4
     lora: *lora
-    train: *train
+    train: {<<: *train, max_steps: 8, loss_type: [sigmoid, sft]}
 
 evals:
   pairs: {data: pairs, models: [judge, dpo], metrics: [preference_accuracy]}
@@ -40,7 +40,7 @@ evals:
     data: pairs
     models: [grpo, dpo]
     metrics: [judge, length, word_count, stop_rate]
-    options: {target: 7}
+    options: {target: 10}
     lower_is_better: [word_count]
     max_new_tokens: 16
 
