@@ -9,6 +9,7 @@ import workloads
 
 from snaketune.models import hardware
 from snaketune.stages import pins
+from snaketune.stages.lineage import Lineage
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory
 
@@ -29,7 +30,9 @@ def main() -> None:
         plan = workloads.enter(Path(folder), config)
         for name in MODES:
             longest = int(TokenRows(Path("results/tokens", name), "train").lengths.max())
-            estimate = memory.estimate(plan.config, name, pins.base_folder(options.base), longest, hardware.detect())
+            estimate = memory.estimate(
+                Lineage.of(plan.config, name), pins.base_folder(options.base), longest, hardware.detect()
+            )
             resident = workloads.run_stage(f"models/{name}")
             peak = json.loads(Path("results/models", name, "training.json").read_text())["peak_card_bytes"] or resident
             print(f"{name}: measured {peak / 1e9:.2f} GB, {estimate.total / peak - 1:+.0%} for {estimate}", flush=True)

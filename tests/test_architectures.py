@@ -23,6 +23,7 @@ from snaketune import workflow
 from snaketune.cli import check
 from snaketune.errors import UserError
 from snaketune.models import generation, hardware, inference, loading, suitability
+from snaketune.stages.lineage import Lineage
 from snaketune.tokens.store import TokenRows
 
 QUICK = {
@@ -189,7 +190,7 @@ def test_an_adapter_trains_and_its_release_has_every_tensor_and_gives_the_same_r
     release = Path("results/releases/r")
     assert load_file(release / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
 
-    ours = inference.load(loading.trained_weights(workflow.plan().config, "m"), hardware.for_evaluation())
+    ours = inference.load(loading.trained_weights(Lineage.of(workflow.plan().config, "m")), hardware.for_evaluation())
     stored, plain = TokenRows(Path("results/tokens/m"), "train"), kind.from_pretrained(release)
     rows = [stored[row][0] for row in range(len(stored))]
     prompts = [row.ids[:-1].tolist() for row in rows]

@@ -15,9 +15,8 @@ from snaketune.cli import main
 from snaketune.config.releases import Gate, Release
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.evaluation import choice, figures
+from snaketune.evaluation import choice, figures, gates
 from snaketune.models import forward, generation
-from snaketune.stages import gates
 from snaketune.stages.files import write_json
 from snaketune.workflow import closing
 

@@ -55,7 +55,7 @@ def test_the_machinery_names_no_kind():
 
 
 def test_no_work_module_imports_the_whole_config_or_a_later_layer():
-    later = r"(?m)^\s*from snaketune(\.config\S* import .*\bConfig\b|(\.| import )(kinds|workflow|cli|released))"
+    later = r"(?m)^\s*from snaketune(\.config\S* import .*\bConfig\b|(\.| import )(kinds|workflow|cli))"
     assert not [
         file for name in WORKERS for file in (PACKAGE / name).rglob("*.py") if re.search(later, file.read_text())
     ]

@@ -16,6 +16,7 @@ from snaketune import workflow
 from snaketune.errors import UserError
 from snaketune.models import loading, text_reach
 from snaketune.models.hardware import Hardware
+from snaketune.stages.lineage import Lineage
 from snaketune.training import start
 
 CPU = Hardware(torch.device("cpu"), torch.float32, "cpu", 2**40)
@@ -120,7 +121,7 @@ def test_a_trainee_on_the_meta_device_is_laid_out_as_the_real_one(workspace, fam
     workspace.build(
         models={"m": model({"max_steps": 2, "save_steps": 1}, base="family", lora=lora, share_prefixes=False)}
     )
-    trainee = start.Trainee(workflow.plan().config, "m", 1, 2, Path("work"))
+    trainee = start.Trainee(Lineage.of(workflow.plan().config, "m"), 1, 2, Path("work"))
     half = replace(CPU, dtype=torch.bfloat16)
     for checkpoint in (None, next(Path(".snaketune/checkpoints").rglob("checkpoint-1"))):
         real, hollow = (trainee.load(replace(half, device=each.device), checkpoint) for each in (CPU, META))

@@ -13,8 +13,7 @@ from workspaces import Workspace, model
 
 from snaketune import workflow
 from snaketune.config.releases import Release
-from snaketune.evaluation import choice
-from snaketune.stages import gates
+from snaketune.evaluation import choice, gates
 from snaketune.workflow import closing
 
 LABELS = {"red": "apple", "green": "stone", "blue": "river", "lamp": "cloud"}

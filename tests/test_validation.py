@@ -14,8 +14,8 @@ from snaketune.config.evals import EarlyStopping
 from snaketune.data import drawn
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.evaluation import scores
-from snaketune.stages import gates, runner
+from snaketune.evaluation import gates, scores
+from snaketune.stages import runner
 from snaketune.tasks.metric import STEP_RAISED
 from snaketune.workflow import closing, work
 

@@ -15,7 +15,7 @@ models:
     data: pairs
     quantize: nf4
     lora: &lora {r: 16, lora_alpha: 32, lora_dropout: 0.05, bias: none}
-    train: &train {learning_rate: 1e-3, max_steps: 20, per_device_train_batch_size: 2, gradient_accumulation_steps: 4}
+    train: &train {learning_rate: 1e-3, max_steps: 10, per_device_train_batch_size: 2, gradient_accumulation_steps: 4}
   grpo:
     base: HuggingFaceTB/SmolLM2-135M-Instruct
     method: grpo
@@ -32,7 +32,7 @@ models:
     data: pairs
     quantize: nf4
     lora: *lora
-    train: {<<: *train, max_steps: 8, loss_type: [sigmoid, sft]}
+    train: {<<: *train, max_steps: 6, loss_type: [sigmoid, sft]}
 
 evals:
   pairs: {data: pairs, models: [judge, dpo], metrics: [preference_accuracy]}

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from snaketune import compat
 from snaketune.asking.cache import Cache, Entry, Forgetful
 from snaketune.asking.door import Answer, Decoding, Door, Keep, Question, Request, Talk
 from snaketune.asking.in_slots import InSlots
@@ -115,7 +114,6 @@ def _contents(folder: Path) -> dict[str, str]:
     return {name: file.name if file.parent.name == "blobs" else hashes.of_file(file) for name, file in files.items()}
 
 
-@compat.or_by_name
 def tokenizer_for(model: Lineage, trained: bool, features: list[str]) -> Any:
     """A model's own saved template. Its start is given the one that the model chose, so both read the same prompts."""
     spec, saved = model.spec, model if trained else model.parent

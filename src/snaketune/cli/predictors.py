@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from snaketune.config.endpoints import Endpoint
 from snaketune.errors import UserError
+from snaketune.evaluation import gates
 from snaketune.gguf import server, tools
-from snaketune.stages import gates, hashes, stamps
+from snaketune.stages import hashes, stamps
 from snaketune.stages.lineage import Lineage
 from snaketune.stages.plan import Plan
 from snaketune.workspace import current, current_model

@@ -19,8 +19,8 @@ from filelock import FileLock, Timeout
 
 from snaketune import installation, workflow
 from snaketune.errors import UserError
+from snaketune.evaluation import gates
 from snaketune.gguf import server, tools
-from snaketune.stages import gates
 from snaketune.stages.files import STATE, discard, read_json, write_json
 from snaketune.stages.lineage import Lineage
 from snaketune.terminal import say

@@ -6,7 +6,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from snaketune import compat
 from snaketune.errors import UserError
 from snaketune.evaluation import benchmark_data, figures, intervals, scores
 from snaketune.evaluation.setup import Evaluation
@@ -14,7 +13,6 @@ from snaketune.models import hardware, inference, loading
 from snaketune.terminal import say
 
 
-@compat.or_by_name
 def run(given: Evaluation, weights: loading.Weights, tokenizer: Any, out: Path) -> tuple[Any, Any]:
     """The metrics, and the evaluation's summary."""
     import lm_eval

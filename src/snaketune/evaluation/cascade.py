@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from snaketune import compat
 from snaketune.config.evals import ROLES, Eval
 from snaketune.data.rows import read_rows
 from snaketune.errors import BadRow, UserError
@@ -23,7 +22,6 @@ from snaketune.tokens.store import Tokens
 POINTS = 101
 
 
-@compat.or_by_name
 def evaluate(name: str, spec: Eval, folders: list[Path], verifier: Lineage, options: dict[str, Any], out: Path) -> None:
     """`folders` are the evaluations of the proposer and the large model. `options` say how to ask the verifier."""
     cascade = spec.cascade

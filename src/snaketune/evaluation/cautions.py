@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from snaketune import compat, tasks
+from snaketune import tasks
 from snaketune.asking.door import CUT_OFF, EMPTY, REFUSED
 from snaketune.config.references import user_function
 from snaketune.data import drawn, leaks, splits
@@ -24,7 +24,6 @@ from snaketune.tasks.metric import FAILED, NOT_APPLICABLE, NOT_FINITE
 FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", "agreement", CUT_OFF, EMPTY, REFUSED, *FAILED)
 
 
-@compat.or_by_name
 def find(model: Lineage, entries: list[Row], earlier: list[Row], metrics: dict[str, Any]) -> list[str]:
     """`earlier` are the entries of the model's start."""
     found = []
@@ -106,8 +105,11 @@ def no_better(floors: dict[str, Any], lower_is_better: Container[str]) -> Iterat
             if known.is_share and floor["value"] == (not lower):
                 yield f"{floor['reply']} gets the best possible {metric}, so read that beside another metric"
         elif lead and (lead["noise"] or (lead["value"] < 0) != lower):
-            how = f"not clearly {'below' if lower else 'above'}" if lead["noise"] else "clearly worse than"
-            yield f"{metric} is {how} trivial: {floor['reply']} scores {floor['value']:.3f}"
+            side, scores = "below" if lower else "above", f"{floor['reply']} scores {floor['value']:.3f}"
+            if lead["noise"]:
+                yield f"{metric} is not clearly {side} trivial: {scores}"
+            else:
+                yield f"{metric} is clearly worse than trivial: {scores}"
 
 
 def optimistic(given: Evaluation) -> Iterator[str]:

@@ -9,7 +9,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from snaketune import compat, tasks
+from snaketune import tasks
 from snaketune.asking import door_to
 from snaketune.asking.door import Question
 from snaketune.asking.episodes import Player
@@ -41,7 +41,6 @@ from snaketune.tasks.playing import accounts
 from snaketune.terminal import count, say
 
 
-@compat.or_by_name
 def evaluate(given: Evaluation, out: Path) -> None:
     found = _score(given, out)
     say(", ".join(f"{metric} {results.shown(entry['value'])}" for metric, entry in found.items()))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from snaketune import compat, tasks
+from snaketune import tasks
 from snaketune.asking import judging
 from snaketune.asking.door import EMPTY, REFUSED
 from snaketune.config.evals import Eval
@@ -53,7 +53,6 @@ def _plain(metric: str, prediction: Prediction) -> Score:
         return str(cause)
 
 
-@compat.or_by_name
 def column(given: Evaluation, metric: str, cases: list[Case]) -> list[Score]:
     """A row that the metric cannot score gets the cause."""
     with scoring(given, metric) as score:
@@ -109,7 +108,6 @@ def _lack(case: Case, needs: str) -> str:
     return "no_prompt" if case.prompt_tokens is None else ""
 
 
-@compat.or_by_name
 def entries(
     given: Evaluation, cases: list[Case], encode: trivial.Encode | None = None, earlier: Sequence[Row] = ()
 ) -> list[dict[str, Any]]:

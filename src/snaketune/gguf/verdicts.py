@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from snaketune.config.releases import Gate, Release
-from snaketune.evaluation import results
-from snaketune.stages import gates
+from snaketune.evaluation import gates, results
 from snaketune.stages.files import RESULTS, read_json
 from snaketune.terminal import size
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from snaketune.config import Config
 from snaketune.config.releases import Release
-from snaketune.evaluation import choice
+from snaketune.evaluation import choice, gates
 from snaketune.evaluation.results import shown
 from snaketune.gguf import verdicts
 from snaketune.kinds import releases
-from snaketune.stages import gates, stamps
+from snaketune.stages import stamps
 from snaketune.stages.files import RESULTS, read_json, write_json
 from snaketune.stages.graph import Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys

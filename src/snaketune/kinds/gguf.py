@@ -6,9 +6,10 @@ from pathlib import Path
 
 from snaketune.config import Config
 from snaketune.errors import UserError
+from snaketune.evaluation import gates
 from snaketune.gguf import tools, verdicts
 from snaketune.kinds import baselines, models, releases
-from snaketune.stages import gates, graph, pins, stamps
+from snaketune.stages import graph, pins, stamps
 from snaketune.stages.files import RESULTS, write_json
 from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys

@@ -3,9 +3,10 @@
 from functools import partial
 
 from snaketune.config import Config
+from snaketune.evaluation import gates
 from snaketune.kinds import comparisons, models
 from snaketune.release.card import Subject
-from snaketune.stages import gates, graph, stamps
+from snaketune.stages import graph, stamps
 from snaketune.stages.graph import Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.stages.lineage import Lineage

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
-from snaketune import compat
 from snaketune.errors import UserError, first_line
 from snaketune.models import adapter_files, classes, four_bits, output_layers, saving, text_reach, vocabulary
 from snaketune.models.hardware import Hardware
@@ -32,14 +31,12 @@ class Weights:
     """Tokens that the weights may lack. They get rows, which an adapter that trains then holds."""
 
 
-@compat.or_by_name
 def base_weights(model: Lineage, download: bool = True) -> Weights:
     """The base at the top of a model's lineage. Without `download`, the folder may hold no tensors."""
     folder, adapter = pins.base_folder(model.base, download), pins.adapter_folder(model.base, download)
     return Weights(folder, adapter, False, model.trusts_code)
 
 
-@compat.or_by_name
 def trained_weights(model: Lineage) -> Weights:
     own = Weights(model.folder, None, model.quantized, model.trusts_code, model.is_reward_model)
     if model.owner is None:
@@ -50,7 +47,6 @@ def trained_weights(model: Lineage) -> Weights:
     )
 
 
-@compat.or_by_name
 def starting_weights(model: Lineage) -> Weights:
     weights = trained_weights(model.parent) if model.parent else base_weights(model)
     return replace(weights, trust_remote_code=model.trusts_code)

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from snaketune import compat
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import BadRow
@@ -17,7 +16,6 @@ from snaketune.tokens.store import Tokens
 
 
 class RewardModel:
-    @compat.or_by_name
     def __init__(self, judge: Lineage) -> None:
         weights = loading.trained_weights(judge)
         tokenizer = templates.load_tokenizer(weights.adapter or weights.folder, weights.trust_remote_code)

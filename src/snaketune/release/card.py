@@ -8,14 +8,13 @@ from typing import Any
 
 import yaml
 
-from snaketune import compat
 from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_model
 from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
-from snaketune.evaluation import choice, results
+from snaketune.evaluation import choice, gates, results
 from snaketune.gguf import verdicts
-from snaketune.stages import gates, pins, reasons, stamps
+from snaketune.stages import pins, reasons, stamps
 from snaketune.stages.files import read_json
 from snaketune.stages.graph import Stage
 from snaketune.stages.lineage import Lineage
@@ -34,7 +33,6 @@ class Subject:
     evaluated: list[Stage]
 
 
-@compat.or_by_name
 def text(release: Subject) -> str:
     lineage, evaluated, ref = release.model.ancestors[::-1], release.evaluated, hub_model(release.model.base)
     folders = {name: folder for each in lineage for name, folder in each.datasets.items()}

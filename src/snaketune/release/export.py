@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from snaketune import compat
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
@@ -30,7 +29,6 @@ TENSORS = re.compile(r"model.*\.safetensors(\.index\.json)?|config\.json")
 NOT_LORA = ("trainable_token_indices", "modules_to_save")
 
 
-@compat.or_by_name
 def export(subject: card.Subject, out: Path) -> None:
     dtype, notes = weights_of(subject, out)
     defaults = prompt.defaults_of(prompt.training_rows(subject.model))

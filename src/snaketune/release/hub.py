@@ -9,7 +9,6 @@ from typing import TypeVar
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import RevisionNotFoundError
 
-from snaketune import compat
 from snaketune.config.releases import Hub
 from snaketune.errors import UserError
 from snaketune.release import screening
@@ -24,7 +23,6 @@ LEFT_ALONE = (".gitattributes", "license*", "notice*", "*.png", "*.jpg", "*.jpeg
 T = TypeVar("T")
 
 
-@compat.or_by_name
 def require_access(name: str, hub: Hub) -> None:
     """Creates the repo, empty. Creating one that exists succeeds for anyone who can read it, so the Hub is asked."""
     api = _logged_in(name)
@@ -32,7 +30,6 @@ def require_access(name: str, hub: Hub) -> None:
     _tried(name, lambda: api.auth_check(hub.repo, write=True))
 
 
-@compat.or_by_name
 def push(name: str, hub: Hub, folder: Path, out: Path) -> None:
     api, files = _logged_in(name), list((stamps.read(folder) or {})["files"])
     screening.screen(name, folder, pushed=True)

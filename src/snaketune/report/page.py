@@ -6,15 +6,15 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from snaketune import compat
 from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
 from snaketune.data import drawn
 from snaketune.data import prepare as datasets
 from snaketune.data.rows import read_rows
+from snaketune.evaluation import gates
 from snaketune.gguf import verdicts
 from snaketune.report import charts, comparisons, episodes
-from snaketune.stages import gates, reasons, stamps
+from snaketune.stages import reasons, stamps
 from snaketune.stages.files import read_json
 from snaketune.stages.graph import Stage
 from snaketune.stages.lineage import Lineage
@@ -34,7 +34,6 @@ class Contents:
     releases: dict[str, Release]
 
 
-@compat.or_by_name
 def render(shown: Contents, key: str) -> str:
     evals = {
         name: comparisons.section(stages, shown.cascades[name], _rivals(shown.releases, name))

@@ -8,7 +8,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from snaketune import compat
 from snaketune.config import Config
 from snaketune.config.document import Document
 from snaketune.config.hub import HubRef
@@ -202,6 +201,3 @@ def folder_name(name: str, detail: Any) -> str:
     """`detail` tells apart things that would otherwise share it."""
     readable = re.sub(r"[^A-Za-z0-9_.-]+", "--", name).strip(".-")[-80:].lstrip(".-") or "base"
     return readable if detail is None else f"{readable}-{hashes.of_value(detail)[:8]}"
-
-
-compat.keep_names(globals())

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from snaketune import compat
 from snaketune.config import Config
 from snaketune.config.document import Document
 from snaketune.errors import UserError
@@ -132,6 +131,3 @@ def how_found(stage: Stage, identity: Identity, found: Path) -> str:
     if store.owner(found) == stage.id:
         return f"{why(stage, identity)}; the earlier result returns"
     return f"it takes the result of {store.owner(found)}, which is the same work"
-
-
-compat.keep_names(globals())

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from pydantic import TypeAdapter
 
-from snaketune import compat, terminal
+from snaketune import terminal
 from snaketune.errors import Interrupted, UserError
 from snaketune.stages import signals
 from snaketune.stages.files import read_json, write_json
@@ -20,7 +20,6 @@ FAILURE = "failure.json"
 MODEL = "model.json"
 
 
-@compat.or_by_name
 def train(model: Lineage, out: Path) -> None:
     work, processes = out.parent, model.spec.resources.gpu
     for leftover in ("save", "stop", FAILURE):

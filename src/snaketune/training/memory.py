@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from snaketune import compat
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.config.methods import PAIRED
 from snaketune.config.models import Model
@@ -250,7 +249,6 @@ def _for_grpo(lineage: Lineage, shape: Shape, longest: int, hardware: Hardware, 
     return total
 
 
-@compat.or_by_name
 def of_run(lineage: Lineage, rows: TokenRows, hardware: Hardware, share: bool = True) -> Estimate:
     model, base = lineage.spec, loading.base_weights(lineage, download=False).folder
     if model.stochastic_rounding and hardware.dtype == torch.float16:
@@ -269,7 +267,6 @@ def of_run(lineage: Lineage, rows: TokenRows, hardware: Hardware, share: bool = 
     return estimate(lineage, base, longest_unit(model, rows), hardware, per_row, share, load)
 
 
-@compat.or_by_name
 def estimate(
     lineage: Lineage,
     base: Path,

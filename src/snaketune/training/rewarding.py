@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from accelerate.utils import gather_object
 
-from snaketune import compat
 from snaketune.asking import judging
 from snaketune.config.rewards import Reward
 from snaketune.data.rows import before_last_reply
@@ -28,7 +27,6 @@ FLAT_GROUPS, FLAT_STEPS = 32, 4
 
 
 class Rewards:
-    @compat.or_by_name
     def __init__(self, model: Lineage, held: ExitStack) -> None:
         self.name, self.spec = model.name, model.spec
         names = {reward.name for reward in self.spec.rewards}

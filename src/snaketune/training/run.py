@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from snaketune import compat
 from snaketune.config.models import Model
 from snaketune.errors import UserError, first_line
 from snaketune.models import adapters, allocator, fast_paths, forward, hardware, in_place, loading, suitability
@@ -28,7 +27,6 @@ from snaketune.training.stepwise import Run, Stepwise
 from snaketune.training.stopping import Stopper
 
 
-@compat.or_by_name
 def train(lineage: Lineage, out: Path) -> None:
     spec, tokens = lineage.spec, lineage.tokens
     device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))

@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-from snaketune import compat
 from snaketune.config import library_table, training
 from snaketune.config.models import Model
 from snaketune.errors import UserError, first_line
@@ -23,7 +22,6 @@ def steps_between_checks(spec: Model, schedule: Schedule) -> int:
     return schedule.steps_per_epoch if every else min(schedule.steps_per_epoch, math.ceil(schedule.steps / 10))
 
 
-@compat.or_by_name
 def for_trl(model: Lineage, work: Path, test_rows: int, **decided: Any) -> Any:
     """`decided` holds what follows from the hardware and the schedule."""
     name, spec = model.name, model.spec

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, set_seed
 
-from snaketune import compat
 from snaketune.config.hub import hub_model
 from snaketune.errors import UserError
 from snaketune.models import adapter_files, adapters, four_bits, loading, saving
@@ -26,7 +25,6 @@ START_SAMPLE = "start_sample.pt"
 
 
 class Trainee:
-    @compat.or_by_name
     def __init__(self, lineage: Lineage, stop_id: int, pad_id: int | None, work: Path) -> None:
         self.lineage, self.stop_id, self.work = lineage, stop_id, work
         self.name, self.owner = lineage.name, lineage.owner_name

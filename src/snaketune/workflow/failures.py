@@ -5,7 +5,6 @@ import sys
 from collections import Counter
 from typing import Any
 
-from snaketune import compat
 from snaketune.stages import store
 from snaketune.stages.files import read_json
 from snaketune.stages.graph import Stage
@@ -82,6 +81,3 @@ class Failures(logging.Filter):
 def _is_users(workflow: Any, name: str) -> bool:
     rule = workflow.get_rule(name)
     return not rule.norun and not any(file.startswith(str(FAILURES.parent)) for file in rule.output)
-
-
-compat.keep_names(globals())

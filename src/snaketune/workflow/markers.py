@@ -10,7 +10,6 @@ import time
 import uuid
 from pathlib import Path
 
-from snaketune import compat
 from snaketune.stages import hashes, stamps
 from snaketune.stages.files import STATE
 from snaketune.stages.plan import Plan
@@ -42,6 +41,3 @@ def _write(file: Path, content: str, when: int) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(content)
     os.utime(file, ns=(when, when))
-
-
-compat.keep_names(globals())

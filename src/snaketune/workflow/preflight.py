@@ -3,7 +3,6 @@
 import importlib.util
 from collections.abc import Iterable
 
-from snaketune import compat
 from snaketune.config import Config
 from snaketune.errors import UserError
 from snaketune.stages.graph import Stage
@@ -21,6 +20,3 @@ def require(config: Config, stages: list[Stage], write_access: bool = True) -> N
     may_write = write_access and any(stage.does.costly for stage in stages)
     for stage in stages:
         stage.does.preflight(config, stage, may_write)
-
-
-compat.keep_names(globals())

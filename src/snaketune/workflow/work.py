@@ -2,13 +2,9 @@
 
 from pathlib import Path
 
-from snaketune import compat
 from snaketune.config import Config
 from snaketune.stages.graph import Stage
 
 
 def do(config: Config, stage: Stage, out: Path, key: str) -> None:
     stage.does.job(config, stage, key)(out)
-
-
-compat.keep_names(globals())
