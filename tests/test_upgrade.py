@@ -45,7 +45,7 @@ for stage in sorted(plan.stale, key=lambda stage: stage.id == "models/half"):
     except KeyboardInterrupt:
         pass
 """
-UNMADE = {"models/half", "gates", "releases/r", "report"}
+UNMADE = {"models/half", "gates", "report"}
 
 
 @pytest.fixture(scope="module")
@@ -97,8 +97,10 @@ def upgraded(stored, tmp_path, monkeypatch):
 
 def test_nothing_is_done_again_and_a_checkpoint_resumes(upgraded):
     assert {stage.id for stage in workflow.plan().stale} == UNMADE
-    assert "snaketune run --force datasets/chat" in workflow.plan().notices[0]
+    assert "snaketune run --force datasets/chat" in "".join(workflow.plan().notices)
     assert sorted(upgraded.build()) == sorted(UNMADE)
+    assert "snaketune run --force releases/r" in (plan := workflow.plan()).notices[0]
+    runner.run(plan.config, plan.stages["releases/r"], work.do, force=True)
     assert upgraded.read("releases/r/generation_config.json")["do_sample"] is False
     half, full = (upgraded.read(f"models/{name}/training.json") for name in ("half", "full"))
     assert (half["resumed_from_step"], half["loss"]) == (2, pytest.approx(full["loss"], abs=1e-4))
@@ -142,7 +144,7 @@ def test_dvc_sees_that_a_stored_score_of_labels_must_be_made_again(workspace, re
 
 def test_a_gate_reads_no_score_that_lacks_trivial(upgraded):
     upgraded.config["releases"]["r"]["require"] = [{"eval": "e", "metric": "exact_match", "min": 0}]
-    assert sorted(upgraded.build()) == ["evals/e/lora", "gates", "models/half", "releases/r", "report"]
+    assert sorted(upgraded.build()) == ["evals/e/lora", "gates", "models/half", "report"]
     assert upgraded.read("gates.json")["r"]["gates"][-1]["of"] == "trivial"
 
 
@@ -152,7 +154,7 @@ def test_rows_tokens_and_scores_that_are_made_again_are_the_same(upgraded):
         assert {stage.id for stage in workflow.plan().stale} == UNMADE
         for stage in (stage for stage in plan.stages.values() if stage.kind in kinds):
             runner.run(plan.config, stage, work.do, force=True)
-    assert not workflow.plan().notices
+    assert [notice for notice in workflow.plan().notices if "releases/r" not in notice] == []
     for name, metrics in before.items():
         after = upgraded.read(f"evals/e/{name}/metrics.json")
         for metric, figures in metrics.items():

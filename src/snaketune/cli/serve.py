@@ -21,6 +21,7 @@ from snaketune import installation, workflow
 from snaketune.errors import UserError
 from snaketune.evaluation import gates
 from snaketune.gguf import server, tools
+from snaketune.kinds import releases
 from snaketune.stages.files import STATE, discard, read_json, write_json
 from snaketune.stages.lineage import Lineage
 from snaketune.terminal import say
@@ -189,6 +190,8 @@ def _folder(options: argparse.Namespace, scratch: Path) -> Served:
     """It lies in `scratch` under its own name, which is the one that transformers' server answers to."""
     name, model, release = _find(options)
     (folder := scratch / name).mkdir()
+    if release and (lack := releases.lacks_prompt(name)):
+        raise UserError(f"{lack}, or leave out `--server`.")
     if release:
         for file in release.iterdir():
             (folder / file.name).symlink_to(file.absolute())

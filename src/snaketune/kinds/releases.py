@@ -3,13 +3,18 @@
 from functools import partial
 
 from snaketune.config import Config
+from snaketune.config.document import Document
 from snaketune.evaluation import gates
 from snaketune.kinds import comparisons, models
 from snaketune.release.card import Subject
 from snaketune.stages import graph, stamps
+from snaketune.stages.files import RESULTS
 from snaketune.stages.graph import Graph, Job, Kind, Stage
 from snaketune.stages.keys import Identity, Keys
 from snaketune.stages.lineage import Lineage
+
+WITH_PROMPT = 3
+"""The first version whose exports carry the prompt and decoding that were measured."""
 
 
 class Releases(Kind):
@@ -24,7 +29,6 @@ class Releases(Kind):
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         release = keys.config.releases[stage.name]
-        found.least_version = 3  # an older one lacks the prompt and decoding that were measured
         found.settings = release.changed("model", "best", "require", "adapter", "dtype")
         for model in release.model:
             models.weights(keys, found, f"the model {model}", model, labels=release.adapter)
@@ -40,6 +44,9 @@ class Releases(Kind):
 
         return partial(export.export, subject(config, stage.name, gates.chosen(config.releases[stage.name])))
 
+    def notices(self, config: Config, document: Document) -> list[str]:
+        return list(filter(None, map(lacks_prompt, config.releases)))
+
     def failed_gates(self, config: Config, stage: Stage) -> tuple[str, ...]:
         return gates.failed(config.releases[stage.name])
 
@@ -53,6 +60,16 @@ class Releases(Kind):
 
 
 KIND = Releases()
+
+
+def lacks_prompt(name: str) -> str:
+    """Says so if a stored release lacks its prompt. It is not exported again unasked, since that may push it."""
+    if (stamp := stamps.read(RESULTS / "releases" / name)) is None or stamp["version"] >= WITH_PROMPT:
+        return ""
+    return (
+        f"releases/{name} was exported without the system message and decoding that it was scored with. "
+        f"To export it again, with no training: snaketune run --force releases/{name}"
+    )
 
 
 def scores_for(config: Config, name: str) -> list[str]:
