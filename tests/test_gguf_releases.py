@@ -14,7 +14,7 @@ from snaketune import workflow
 from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.gguf import tools
+from snaketune.gguf import tools, trial
 from snaketune.workflow import closing
 
 EVALS = {"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_tokens": 6}}
@@ -134,6 +134,17 @@ def test_one_config_runs_against_a_real_server(workspace, llama_cpp):  # noqa: F
         for name in ("api", "smol")
     )
     assert remote == local != []
+
+
+@pytest.mark.slow
+def test_a_withheld_file_fails_the_run_that_asks_for_its_release(workspace, monkeypatch):
+    """A result that names other tokens stands in for llama.cpp's trial."""
+    facts = {"bytes": 1, "tokens_per_second": 1, "tokens_differ": "from token 3", "differences": {}}
+    monkeypatch.setattr(trial, "make", lambda _, out: (out / "facts.json").write_text(json.dumps(facts)))
+    workspace.build(models={"m": model({"max_steps": 1})}, releases={"r": {"model": "m", "gguf": "Q8_0"}})
+    assert Path("results/releases/r/model.safetensors").is_file()
+    assert "error: releases/r went out without r-Q8_0.gguf" in workspace.snakemake(fails=True)
+    assert "went out without" not in workspace.snakemake("models")
 
 
 def test_check_says_early_that_llama_cpp_is_missing(workspace, tmp_path, monkeypatch, capsys):
