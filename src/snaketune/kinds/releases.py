@@ -5,6 +5,7 @@ from functools import partial
 from snaketune.config import Config
 from snaketune.config.document import Document
 from snaketune.evaluation import gates
+from snaketune.gguf import verdicts
 from snaketune.kinds import comparisons, models
 from snaketune.release.card import Subject
 from snaketune.stages import graph, stamps
@@ -43,6 +44,9 @@ class Releases(Kind):
         from snaketune.release import export
 
         return partial(export.export, subject(config, stage.name, gates.chosen(config.releases[stage.name])))
+
+    def withheld_files(self, config: Config, stage: Stage) -> list[str]:
+        return verdicts.refusals(stage.name, config.releases[stage.name])
 
     def notices(self, config: Config, document: Document) -> list[str]:
         return list(filter(None, map(lacks_prompt, config.releases)))

@@ -150,6 +150,10 @@ class Kind:
         """What the user is told of its failed gates."""
         return ""
 
+    def withheld_files(self, config: Config, stage: Stage) -> list[str]:
+        """Gives an error for each file that was asked of a current stage, and that a gate kept out of it."""
+        return []
+
     def notices(self, config: Config, document: Document) -> list[str]:
         """For each plan. It may raise for a mistake that the config alone does not show."""
         return []

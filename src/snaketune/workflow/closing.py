@@ -3,7 +3,6 @@
 from collections.abc import Container
 
 from snaketune.errors import UserError
-from snaketune.gguf import verdicts
 from snaketune.stages import dvc_cache, dvc_file, earlier_datasets, graph, split_files
 from snaketune.stages.plan import Plan
 from snaketune.terminal import first_few
@@ -37,10 +36,6 @@ def require_released(plan: Plan, among: Container[str] | None = None) -> None:
 
 
 def withheld_files(plan: Plan, among: Container[str] | None = None) -> list[str]:
-    """Return an error for each GGUF file that a release went out without."""
-    return [
-        error
-        for name, release in plan.config.releases.items()
-        if plan.verdicts[stage := f"releases/{name}"].current and (among is None or stage in among)
-        for error in verdicts.refusals(name, release)
-    ]
+    """Return an error for each file that a current stage was made without."""
+    made = (s for s in plan.stages.values() if plan.verdicts[s.id].current and (among is None or s.id in among))
+    return [error for stage in made for error in stage.does.withheld_files(plan.config, stage)]
