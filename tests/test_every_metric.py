@@ -11,7 +11,7 @@ from workspaces import Workspace
 
 from snaketune import tasks
 from snaketune.data.rows import read_rows
-from snaketune.evaluation import cases, run, scores, trivial, turns
+from snaketune.evaluation import cases, run, scores, shared_prompts, trivial, turns
 from snaketune.kinds import baselines
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.replies import Reader
@@ -142,7 +142,7 @@ def test_replies_that_reach_the_limit_are_counted_beside_each_score_of_replies(s
 
 
 def test_a_metric_of_calls_meets_every_call_and_a_conversation_is_one_unit(scored):
-    rows = list(read_rows(scored.folder / "results/evals/calls/random/predictions.jsonl"))
+    rows = list(shared_prompts.whole(read_rows(scored.folder / "results/evals/calls/random/predictions.jsonl")))
     assert [(row["group"], row["turn"], sorted(row["scores"])) for row in rows[:2]] == [
         (0, 1, ["tool_call_match", "tool_name"]),
         (0, 2, ["false_calls"]),
