@@ -111,7 +111,8 @@ def test_a_resumed_run_ends_with_the_bytes_of_an_unbroken_one(workspace, at_step
     assert [broken[key] for key in ("curves", "episodes", "checks")] == [
         whole[k] for k in ("curves", "episodes", "checks")
     ]
-    assert sum(whole["episodes"]["ended"].values()) == 48
+    # Three of the 12 prompts are drawn for validation, so the epoch's last step has one prompt and not two.
+    assert (workspace.read("models/whole/drawn.json")["rows"], sum(whole["episodes"]["ended"].values())) == (3, 44)
     assert workspace.weights("whole") == workspace.weights("broken")
 
 

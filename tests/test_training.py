@@ -122,7 +122,7 @@ def test_the_best_checkpoint_can_be_the_result(workspace, at_step):
         "save_total_limit": 1,
         "load_best_model_at_end": True,
     }
-    workspace.build(models={"m": model(best)}, evals={"e": {"data": "chat"}})
+    workspace.build(models={"m": model(best)}, evals={"e": {"data": "chat", "split": "validation"}})
     training = workspace.read("models/m/training.json")
     assert training["kept_step"] == 2
     assert workspace.read("evals/e/m/metrics.json")["loss"]["value"] == pytest.approx(
