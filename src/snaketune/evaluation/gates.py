@@ -199,7 +199,7 @@ def _is_exempt(gate: Gate, ours: Column) -> bool:
     if known := tasks.metrics().get(ours.metric):
         return gate.allow_trivial or known.trivially_met
     faultless = _asked_direction(gate, ours) < 0 and not ours.range and _trivial(ours).get(EMPTY) == 0
-    return gate.allow_trivial or faultless or ours.metric in ours.summary.get("trivially_met", ())
+    return gate.allow_trivial or faultless
 
 
 def cautions(release: Release) -> Iterator[str]:

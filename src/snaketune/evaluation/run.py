@@ -165,8 +165,6 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
     lower = [name for name, metric in tasks.metrics().items() if metric.lower_is_better and name in metrics]
     summary: dict[str, Any] = {"parameters": parameters, "lower_is_better": lower} | figures.confusion(entries)
     summary["scales"] = {metric: ends for metric in metrics if (ends := scores.range_of(given, metric, prepared))}
-    environment = tasks.environments().get(given.dataset and given.dataset.environment or "")
-    summary["trivially_met"] = [f"environment.{part}" for part in getattr(environment, "trivially_met", ())]
     if episodes := accounts.tally(filter(None, (case.prediction.played for case in prepared))):
         say(accounts.describe(episodes))
         summary["episodes"] = episodes

@@ -26,7 +26,6 @@ class Medication:
     scoring_version = 3
     """Scores of another version do not compare, so evals are made again. No model is."""
     is_share = True
-    trivially_met = ("format_schema",)
     scores_all_content = True
     """`score` also gets what stands before a `</think>` that the model's template does not know."""
 

@@ -18,7 +18,6 @@ SHOWN_CHARACTERS = 600
 
 class SqlAgent:
     is_share = True
-    trivially_met = ("runs",)
     scoring_version = 2
     """Scores of another version do not compare, so evals are made again. No model is."""
 
