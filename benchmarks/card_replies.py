@@ -21,12 +21,14 @@ Ways = Iterator[tuple[str, Callable[[Prompts, list[int]], Any]]]
 
 
 def snaketune() -> Ways:
-    from snaketune.models import generation, hardware, inference, loading, suitability
+    from snaketune.compute import suitability
+    from snaketune.inference import engine, frozen_model
+    from snaketune.models import hardware, loading
     from snaketune.tokens.store import Tokens
 
-    model = inference.load(loading.Weights(Path("base")), hardware.for_evaluation())
+    model = frozen_model.load(loading.Weights(Path("base")), hardware.for_evaluation())
     share = suitability.shares_prefixes(model, [Tokens.joined(list(range(5, 60)), [7, 8])])
-    yield "defaults", lambda prompts, limits: generation.generate(model, prompts, limits, [-1], share)
+    yield "defaults", lambda prompts, limits: engine.generate(model, prompts, limits, [-1], share)
 
 
 def generate() -> Ways:

@@ -24,9 +24,10 @@ import workloads
 from speed import shape
 
 from snaketune import workflow
+from snaketune.compute import fast_paths
 from snaketune.errors import first_line
-from snaketune.models import fast_paths, hardware
-from snaketune.stages.lineage import Lineage
+from snaketune.models import hardware
+from snaketune.models.resolved import Lineage
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory, run

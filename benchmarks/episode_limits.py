@@ -37,7 +37,7 @@ class Large:
 STAGES = """
 import resource
 from snaketune import workflow
-from snaketune.stages import runner
+from snaketune.build import runner
 from snaketune.workflow import work
 
 plan = workflow.plan()

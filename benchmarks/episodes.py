@@ -15,7 +15,7 @@ from speed import figures
 
 from snaketune.data.rows import read_rows
 from snaketune.models import hardware
-from snaketune.tasks.playing import accounts
+from snaketune.rollouts import accounts
 from snaketune.tasks.sql import agent, database
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows

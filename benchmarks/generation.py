@@ -24,12 +24,13 @@ def generate(side: str, folder: str, batch: int) -> None:
     prompts = tokenizer.apply_chat_template(rows, add_generation_prompt=True)["input_ids"]
     device, stop = hardware.detect(bf16=False), tokenizer.eos_token_id
     if side == "snaketune":
-        from snaketune.models import forward, generation, inference
+        from snaketune.compute import forward
+        from snaketune.inference import engine, frozen_model
 
-        model = inference.load(loading.Weights(Path(folder)), device)
+        model = frozen_model.load(loading.Weights(Path(folder)), device)
         forward.enable_trees(model)
         began = time.perf_counter()
-        replies = generation.generate(model, prompts, [NEW_TOKENS] * ROWS, [stop], share=True)
+        replies = engine.generate(model, prompts, [NEW_TOKENS] * ROWS, [stop], share=True)
     else:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device.device)
         began, order, replies = time.perf_counter(), sorted(range(ROWS), key=lambda n: len(prompts[n])), [[]] * ROWS

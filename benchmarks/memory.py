@@ -7,9 +7,9 @@ from pathlib import Path
 
 import workloads
 
+from snaketune.hub import pins
 from snaketune.models import hardware
-from snaketune.stages import pins
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory
 

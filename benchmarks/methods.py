@@ -15,8 +15,8 @@ import workloads
 from speed import figures
 
 from snaketune.data.rows import read_rows
+from snaketune.hub import pins
 from snaketune.models import hardware
-from snaketune.stages import pins
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
 

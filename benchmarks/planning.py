@@ -9,10 +9,10 @@ from pathlib import Path
 import workloads
 
 from snaketune import workflow
+from snaketune.build import runner
+from snaketune.build.graph import Stage
 from snaketune.cli.init import SNAKEFILE
 from snaketune.config import Config
-from snaketune.stages import runner
-from snaketune.stages.graph import Stage
 
 GIGABYTES, MODELS = 10, 500
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import workloads
 
 from snaketune.config.hub import HubRef
-from snaketune.stages import pins
+from snaketune.hub import pins
 
 
 def write_rows(count: int, base: Path) -> None:

@@ -8,11 +8,11 @@ import tempfile
 import time
 from contextlib import chdir
 
-from snaketune.asking.cache import Cache
-from snaketune.asking.door import Question
-from snaketune.asking.remote import Remote
 from snaketune.config.endpoints import Endpoint
-from snaketune.stages import hashes
+from snaketune.inference.cache import Cache
+from snaketune.inference.client import Question
+from snaketune.inference.endpoint.remote import Remote
+from snaketune.system import hashes
 
 ENDPOINT = Endpoint(url="http://localhost:8080/v1", model="never-called")
 QUESTION = Question({"prompt": [{"role": "user", "content": "Hello"}]}, 16)

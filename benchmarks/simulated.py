@@ -24,7 +24,7 @@ import trl.trainer.utils
 from simulation import BYTES_A_SECOND
 from transformers import TrainerCallback
 
-from snaketune.models import compiled_regions
+from snaketune.compute import compiled_regions
 from snaketune.terminal import table
 
 SAVED: Counter[str] = Counter()

@@ -16,9 +16,10 @@ import numpy as np
 import stock_trl
 import workloads
 
-from snaketune.models import forward, hardware
-from snaketune.stages import pins
-from snaketune.stages.lineage import Lineage
+from snaketune.compute import forward
+from snaketune.hub import pins
+from snaketune.models import hardware
+from snaketune.models.resolved import Lineage
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory

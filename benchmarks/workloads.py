@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import workflow
-from snaketune.stages.plan import Plan
+from snaketune.build.plan import Plan
 from snaketune.workflow import early
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"

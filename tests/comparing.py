@@ -5,7 +5,8 @@ import pytest
 import tiny
 import torch
 
-from snaketune.models import adapters, forward, hardware, loading
+from snaketune.compute import forward
+from snaketune.models import adapters, hardware, loading
 from snaketune.tokens.store import Tokens
 
 CPU = hardware.Hardware(torch.device("cpu"), torch.float32, "cpu", 0)

@@ -10,9 +10,9 @@ from hub_server import Hub
 from huggingface_hub import constants, hf_api
 from workspaces import Workspace
 
-from snaketune.models import fast_paths
-from snaketune.stages import signals
-from snaketune.training.stepwise import Stepwise
+from snaketune.compute import fast_paths
+from snaketune.system import signals
+from snaketune.training.loop import Stepwise
 
 torch.set_num_threads(1)
 

@@ -18,8 +18,9 @@ from test_templates import encoder_for
 from transformers import AutoTokenizer
 from workspaces import wait_for
 
-from snaketune.gguf import files, install, tools
+from snaketune.inference.llama_cpp import install, programs
 from snaketune.release import chat_template, prompt
+from snaketune.release.gguf import files
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AWKWARD = (
@@ -33,11 +34,13 @@ AWKWARD = (
 def llama_cpp(tmp_path_factory):
     """Installed as a user would, in SNAKETUNE_LLAMA_CPP if that is set."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(tools.VARIABLE, os.environ.get(tools.VARIABLE) or str(tmp_path_factory.getbasetemp() / "llama"))
-        if not any(map(tools.find, (*install.INSTALLERS, "llama-server"))):
+        patch.setenv(
+            programs.VARIABLE, os.environ.get(programs.VARIABLE) or str(tmp_path_factory.getbasetemp() / "llama")
+        )
+        if not any(map(programs.find, (*install.INSTALLERS, "llama-server"))):
             pytest.skip("llama.cpp cannot be installed without micromamba or conda")
         install.everything()
-        yield tools.home()
+        yield programs.home()
 
 
 def save_base(folder, **changes):

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from snaketune.asking.door import Answer, Talk
-from snaketune.asking.episodes import Player, Rollout
 from snaketune.config.playing import Playing
 from snaketune.data.messages import Reply
 from snaketune.data.rows import placed_rows
-from snaketune.tasks.metric import Prediction
-from snaketune.tasks.scorer import Scorer
+from snaketune.inference.client import Answer, Talk
+from snaketune.rollouts.player import Player, Rollout
+from snaketune.scoring.metric import Prediction
+from snaketune.scoring.scorer import Scorer
 
 
 def call(name, /, **arguments):

@@ -8,7 +8,7 @@ from workspaces import model
 
 from snaketune import workflow
 from snaketune.errors import UserError
-from snaketune.stages.pins import base_folder
+from snaketune.hub.pins import base_folder
 from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.replies import Reader

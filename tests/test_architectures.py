@@ -21,9 +21,11 @@ from workspaces import model
 
 from snaketune import workflow
 from snaketune.cli import check
+from snaketune.compute import suitability
 from snaketune.errors import UserError
-from snaketune.models import generation, hardware, inference, loading, suitability
-from snaketune.stages.lineage import Lineage
+from snaketune.inference import engine, frozen_model
+from snaketune.models import hardware, loading
+from snaketune.models.resolved import Lineage
 from snaketune.tokens.store import TokenRows
 
 QUICK = {
@@ -190,11 +192,13 @@ def test_an_adapter_trains_and_its_release_has_every_tensor_and_gives_the_same_r
     release = Path("results/releases/r")
     assert load_file(release / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
 
-    ours = inference.load(loading.trained_weights(Lineage.of(workflow.plan().config, "m")), hardware.for_evaluation())
+    ours = frozen_model.load(
+        loading.trained_weights(Lineage.of(workflow.plan().config, "m")), hardware.for_evaluation()
+    )
     stored, plain = TokenRows(Path("results/tokens/m"), "train"), kind.from_pretrained(release)
     rows = [stored[row][0] for row in range(len(stored))]
     prompts = [row.ids[:-1].tolist() for row in rows]
-    replies = generation.generate(ours, prompts, [3] * len(rows), [2], suitability.shares_prefixes(ours, rows))
+    replies = engine.generate(ours, prompts, [3] * len(rows), [2], suitability.shares_prefixes(ours, rows))
     for prompt, reply in zip(prompts, replies, strict=True):
         with torch.no_grad():
             logits = plain(input_ids=torch.tensor([prompt + reply]), use_cache=False).logits[0, len(prompt) - 1 : -1]

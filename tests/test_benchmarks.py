@@ -8,9 +8,9 @@ import pytest
 from workspaces import model
 
 from snaketune import workflow
+from snaketune.config import lockfile
 from snaketune.errors import UserError
 from snaketune.evaluation import benchmark_data
-from snaketune.stages import record
 
 PIN = "datasets/them/quiz@main"
 TASK = """
@@ -40,19 +40,19 @@ def baseline():
 
 
 def unpin():
-    lock = json.loads(record.RECORD.read_text())
-    record.RECORD.write_text(json.dumps(lock | {"hub": {}}))
+    lock = json.loads(lockfile.RECORD.read_text())
+    lockfile.RECORD.write_text(json.dumps(lock | {"hub": {}}))
 
 
 def test_a_first_pin_changes_no_key_and_a_moved_one_does(quiz):
     stage, before = baseline()
     assert (stage.needs, workflow.plan().stages["benchmarks/e"].does.local) == (("benchmarks/e",), True)
-    record.write("hub", PIN, "a" * 40)
-    record.write("benchmarks", f"quiz {PIN}", "a" * 40)
+    lockfile.write("hub", PIN, "a" * 40)
+    lockfile.write("benchmarks", f"quiz {PIN}", "a" * 40)
     assert baseline()[1].key == before.key
     unpin()
     assert baseline()[1].unknown == ["them/quiz"]
-    record.write("hub", PIN, "b" * 40)
+    lockfile.write("hub", PIN, "b" * 40)
     assert baseline()[1].key != before.key
 
 
@@ -64,7 +64,7 @@ def test_scoring_needs_no_network_and_keeps_to_the_pinned_rows(quiz, hub):
 
     first = publish(6)
     quiz.snakemake("download_e", **hub.variables())
-    assert (record.read("hub"), Path("results/baselines").exists()) == ({PIN: first}, False)
+    assert (lockfile.read("hub"), Path("results/baselines").exists()) == ({PIN: first}, False)
     publish(8)
     hub.requests.clear()
     quiz.snakemake("evals", **hub.variables("another cache"))

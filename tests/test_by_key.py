@@ -13,9 +13,9 @@ from peft import AutoPeftModelForCausalLM
 from workspaces import crash, model
 
 from snaketune import workflow
+from snaketune.build import runner
 from snaketune.cli import main
 from snaketune.errors import UserError
-from snaketune.stages import runner
 from snaketune.workflow import work
 
 

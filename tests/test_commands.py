@@ -8,8 +8,8 @@ import pytest
 import tiny
 from workspaces import Workspace, model
 
+from snaketune.build import stamps
 from snaketune.cli import main
-from snaketune.stages import stamps
 from snaketune.workflow.job import cause
 
 PROJECT = Path(__file__).parents[1]

@@ -10,7 +10,7 @@ from multiprocessing import Pipe
 
 import pytest
 
-from snaketune.tasks.deadline import Deadline
+from snaketune.system.deadline import Deadline
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who waits for a core")
 

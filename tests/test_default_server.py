@@ -20,8 +20,8 @@ from snaketune import workflow
 from snaketune.data.messages import Reply
 from snaketune.data.rows import read_rows
 from snaketune.models import loading
+from snaketune.models.resolved import Lineage
 from snaketune.serving import app, chat_model, request
-from snaketune.stages.lineage import Lineage
 
 SYSTEM = "Repeat {{ it }}"
 STOCK = {"type": "function", "function": {"name": "stock", "parameters": {"type": "object", "properties": {}}}}

@@ -4,10 +4,11 @@ import pytest
 import tiny
 import torch
 
-from snaketune.models import fast_paths, forward, generation
-from snaketune.models.generation import dialogues
-from snaketune.models.generation.dialogues import Dialogues, Turn
-from snaketune.models.sampling import Sampler, Settings
+from snaketune.compute import fast_paths, forward
+from snaketune.inference import engine
+from snaketune.inference.engine import dialogues
+from snaketune.inference.engine.dialogues import Dialogues, Turn
+from snaketune.inference.engine.sampling import Sampler, Settings
 
 STOPS = range(2, 60)
 SAMPLING = Settings(0.9, repetition_penalty=1.3)
@@ -24,9 +25,9 @@ def ready(family="llama", **changes):
 @torch.no_grad()
 def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypatch):
     """Dialogues outnumber the slots, return in any order, outgrow the cache, and have their history rewritten."""
-    monkeypatch.setitem(generation.slots.TOKENS_BETWEEN_LOOKS, "cpu", between)
+    monkeypatch.setitem(engine.slots.TOKENS_BETWEEN_LOOKS, "cpu", between)
     if between > 1:
-        monkeypatch.setattr(generation.slots.Slots, "_close_ranks", lambda _: None)
+        monkeypatch.setattr(engine.slots.Slots, "_close_ranks", lambda _: None)
     model, draw = ready(**shape), random.Random(0)
 
     def words(most):
@@ -54,7 +55,7 @@ def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypat
     assert len(made) > 36
     assert 0 < slots.computed <= new
     for turn, reply in made:
-        alone = generation.generate(model, [turn.prompt], [9], STOPS, False, sampler=Sampler(SAMPLING, [(turn.seed,)]))
+        alone = engine.generate(model, [turn.prompt], [9], STOPS, False, sampler=Sampler(SAMPLING, [(turn.seed,)]))
         assert [reply] == alone
 
 
@@ -62,6 +63,6 @@ def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypat
 def test_a_cache_that_gives_other_numbers_is_dropped(monkeypatch, capsys):
     monkeypatch.setattr(dialogues.trees, "common_prefix", lambda held, prompt: min(len(held), len(prompt)))
     model = ready(initializer_range=0.3)
-    model.ways_to_generate = generation.proof.Ways(in_slots=True)
+    model.ways_to_generate = engine.proof.Ways(in_slots=True)
     assert not dialogues.suit(model, True, [list(range(60, 90))])
     assert "a later turn differ" in fast_paths.dropped[dialogues.NAME]

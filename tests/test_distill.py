@@ -12,11 +12,12 @@ from transformers import AutoModelForCausalLM
 from workspaces import model
 
 from snaketune import workflow
+from snaketune.compute import divergence, suitability
+from snaketune.compute.head import Logits
 from snaketune.config import library_table
 from snaketune.errors import UserError
-from snaketune.models import divergence, hardware, suitability
-from snaketune.models.head import Logits
-from snaketune.stages.lineage import Lineage
+from snaketune.models import hardware
+from snaketune.models.resolved import Lineage
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory
 from snaketune.workflow import preflight

@@ -12,8 +12,8 @@ from test_simulated_cards import simulated
 from workspaces import model
 
 from snaketune import cli
-from snaketune.models import checkup
-from snaketune.models.fused import gate
+from snaketune.cli import checkup
+from snaketune.compute.fused import gate
 
 SMALL = (256, 600, 64)
 CHECK = Path(__file__).parents[1] / "benchmarks" / "gpu_check.py"
@@ -86,7 +86,7 @@ def test_gpu_check_compares_the_same_tokens_though_packing_takes_fewer_steps():
 
 @pytest.mark.slow
 def test_gpu_check_writes_every_part_on_the_simulated_card(workspace, simulator):
-    shrink = f"import simulation\nfrom snaketune.models import checkup\ncheckup.SIZES['cuda'] = {SMALL}\n"
+    shrink = f"import simulation\nfrom snaketune.cli import checkup\ncheckup.SIZES['cuda'] = {SMALL}\n"
     Path("sitecustomize.py").write_text(shrink)
     variables = simulated(simulator, "H100")
     variables["PYTHONPATH"] += os.pathsep + str(workspace.folder)

@@ -9,8 +9,8 @@ import yaml
 from workspaces import model
 
 from snaketune import workflow
+from snaketune.backends.dvc import dvc_file
 from snaketune.errors import UserError
-from snaketune.stages import dvc_file
 from snaketune.workflow import closing
 
 OWN = """

@@ -13,10 +13,11 @@ from test_every_metric import conversation
 from workspaces import model, wait_for
 
 from snaketune import workflow
-from snaketune.asking import cache, remote
 from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
+from snaketune.inference import cache
+from snaketune.inference.endpoint import remote
 
 STAGES = ("datasets/chat", "datasets/made")
 

@@ -12,8 +12,8 @@ from workspaces import crash, model
 
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.models.generation import dialogues
-from snaketune.training import grpo
+from snaketune.inference.engine import dialogues
+from snaketune.training.methods import grpo
 
 TALK = """
 class Talk:

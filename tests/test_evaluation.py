@@ -11,8 +11,8 @@ from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.evaluation import intervals
 from snaketune.samples import shop
+from snaketune.scoring.metric import Prediction
 from snaketune.tasks.actions.proposals import next_action
-from snaketune.tasks.metric import Prediction
 from snaketune.tasks.sql.execution import sql_execution
 
 

@@ -15,7 +15,7 @@ from test_templates import encoder_for, trained
 from snaketune.data import tables
 from snaketune.data.prompts import Prompts
 from snaketune.errors import UserError
-from snaketune.tasks.playing import calls as playing
+from snaketune.rollouts import calls as playing
 
 FEATURES = ("reasoning", "tools")
 

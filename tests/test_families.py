@@ -14,8 +14,10 @@ from comparing import CPU, alone, assert_same, load, random_rows, shared
 from workspaces import model
 
 from snaketune.cli import check
+from snaketune.compute import forward, no_grad, suitability
 from snaketune.errors import UserError
-from snaketune.models import forward, generation, loading, scoring, suitability, text_reach
+from snaketune.inference import engine
+from snaketune.models import loading, probe
 from snaketune.tokens.store import TokenRows
 
 STOP = 2
@@ -26,7 +28,7 @@ def ours_and_plain(folder, family):
     ours = loading.load(loading.Weights(families.save(folder, family)), CPU, torch.float32)
     plain = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     plain.text_reach = ours.text_reach
-    text_reach.freeze(plain)
+    probe.freeze(plain)
     return ours, plain
 
 
@@ -34,19 +36,19 @@ def ours_and_plain(folder, family):
 def test_a_family_trains_scores_and_generates_many_rows_a_pass(tmp_path, family):
     (ours, plain), rows = ours_and_plain(tmp_path, family), random_rows(3, count=6)
     assert max(len(row.ids) for row in rows) > 24  # the windows
-    assert text_reach.of(ours).logits, "the trial without weights failed"
+    assert probe.of(ours).logits, "the trial without weights failed"
     expected = alone(plain, rows)
     assert suitability.shares_prefixes(ours, rows, CPU)
     assert_same(shared(ours.train(), rows), expected, 1e-3 if "loud" in family else 1e-4)
 
     passes = []
     ours.eval().get_input_embeddings().register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
-    assert -scoring.summed_log_probs(ours, rows, share=True).sum() == pytest.approx(expected[0], rel=1e-4)
+    assert -no_grad.summed_log_probs(ours, rows, share=True).sum() == pytest.approx(expected[0], rel=1e-4)
     assert len(passes) == 1
 
     prompts, greedy = [row.ids.tolist() for row in rows], {"do_sample": False, "eos_token_id": STOP}
     replies = [plain.generate(torch.tensor([ids]), max_new_tokens=4, **greedy)[0, len(ids) :] for ids in prompts]
-    assert generation.generate(ours, prompts, [4] * len(rows), [STOP], True) == [each.tolist() for each in replies]
+    assert engine.generate(ours, prompts, [4] * len(rows), [STOP], True) == [each.tolist() for each in replies]
     assert max(passes) >= len(rows) - 1  # one may have stopped at once
 
 
@@ -76,7 +78,7 @@ def test_short_and_long_rows_in_one_pass_each_get_their_own_rotary_frequencies(t
     ours = load(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=20)
     plain, rows = transformers.Phi3ForCausalLM.from_pretrained(tmp_path), random_rows(3)
     assert {len(row.ids) > 20 for row in rows} == {True, False}
-    assert text_reach.of(ours).logits is not None
+    assert probe.of(ours).logits is not None
     assert suitability.shares_prefixes(ours, rows)
     assert_same(shared(ours, rows, share, size=4096), alone(plain, rows))
 

@@ -5,8 +5,9 @@ import pytest
 import torch
 from comparing import DEVICE, alone, assert_same, load, random_rows, shared
 
+from snaketune.compute import forward, fused, suitability
+from snaketune.compute.cpu import cpu_matmul, in_place
 from snaketune.config.models import Model
-from snaketune.models import forward, fused, in_place, products, suitability
 from snaketune.tokens import tree
 from snaketune.tokens.encoding import Sequence
 from snaketune.tokens.order import Schedule
@@ -73,12 +74,12 @@ def test_an_evaluation_leaves_4_bit_gradients_as_they_were(tmp_path):
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_products_for_amd_are_the_layers_own_and_come_off_again(monkeypatch, capability, bias):
-    monkeypatch.setattr(products, "_is_amd", lambda: True)
+    monkeypatch.setattr(cpu_matmul, "_is_amd", lambda: True)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     torch.manual_seed(0)
     layer = torch.nn.Linear(24, 40, bias=bias)
-    own, inputs = layer.forward, [torch.randn(*rows, 24) for rows in ((1,), (3, 5), (2, products.FEW_ROWS))]
-    with torch.no_grad(), products.installed(layer):
+    own, inputs = layer.forward, [torch.randn(*rows, 24) for rows in ((1,), (3, 5), (2, cpu_matmul.FEW_ROWS))]
+    with torch.no_grad(), cpu_matmul.installed(layer):
         assert layer.forward != own
         for each in inputs:
             torch.testing.assert_close(layer(each), own(each))
@@ -88,12 +89,12 @@ def test_the_products_for_amd_are_the_layers_own_and_come_off_again(monkeypatch,
 @pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bf16 on this processor")
 @pytest.mark.parametrize("bias", [False, True])
 def test_packed_weights_are_the_current_ones_and_take_no_more_than_their_room(monkeypatch, bias):
-    monkeypatch.setattr(products, "MOST_PACKED", 24 * 40)
+    monkeypatch.setattr(cpu_matmul, "MOST_PACKED", 24 * 40)
     torch.manual_seed(0)
     layer, beyond = model = torch.nn.Sequential(torch.nn.Linear(24, 40, bias=bias), torch.nn.Linear(40, 8))
     own, inputs = [each.forward for each in model], [torch.randn(*rows, 24) for rows in ((1,), (3, 5), (2, 200))]
     for _ in range(2):
-        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), products.installed(model):
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), cpu_matmul.installed(model):
             assert (layer.forward == own[0], beyond.forward == own[1]) == (False, True)
             for each in inputs:
                 torch.testing.assert_close(layer(each), own[0](each))

@@ -12,12 +12,13 @@ from workspaces import model
 
 from snaketune import workflow
 from snaketune.cli import main
+from snaketune.compute import forward
 from snaketune.config.releases import Gate, Release
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.evaluation import choice, figures, gates
-from snaketune.models import forward, generation
-from snaketune.stages.files import write_json
+from snaketune.inference import engine
+from snaketune.system.files import write_json
 from snaketune.workflow import closing
 
 CALLS = {"data": "chat", "metrics": ["tool_call_match"], "max_new_tokens": 4}
@@ -59,13 +60,13 @@ def test_the_turns_of_a_conversation_are_read_once(monkeypatch):
     forward.enable_trees(network)
     wholes = [draw.integers(10, 300, 120).tolist() for _ in range(6)]
     prompts, families = [whole[:end] for whole in wholes for end in (30, 60, 120)], np.arange(6).repeat(3).tolist()
-    monkeypatch.setattr(generation, "MAX_ROWS", 7)
-    alone = generation.generate(network, prompts, [3] * 18, [], True)
+    monkeypatch.setattr(engine, "MAX_ROWS", 7)
+    alone = engine.generate(network, prompts, [3] * 18, [], True)
     own = forward.hidden_states
     monkeypatch.setattr(
         forward, "hidden_states", lambda m, tree, *rest: computed.append(len(tree.positions)) or own(m, tree, *rest)
     )
-    assert generation.generate(network, prompts, [3] * 18, [], True, families=families) == alone
+    assert engine.generate(network, prompts, [3] * 18, [], True, families=families) == alone
     assert sum(computed) <= 6 * 120
 
 

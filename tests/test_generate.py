@@ -13,7 +13,7 @@ from snaketune import workflow
 from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.models import generation
+from snaketune.inference import engine
 
 STAGES = ("datasets/chat", "datasets/made")
 NUMBER = "def number(completion_texts, **_):\n    return [float(text.strip() or 0) for text in completion_texts]\n"
@@ -71,9 +71,9 @@ def test_each_way_to_keep_replies(workspace, server):
 def test_a_round_of_a_models_own_samples_trains_dpo_and_a_sample_depends_on_its_row_alone(
     workspace, monkeypatch, capsys
 ):
-    asked, own = [], generation.generate
+    asked, own = [], engine.generate
     monkeypatch.setattr(
-        generation, "generate", lambda m, prompts, *rest: asked.append(len(prompts)) or own(m, prompts, *rest)
+        engine, "generate", lambda m, prompts, *rest: asked.append(len(prompts)) or own(m, prompts, *rest)
     )
     settings = {
         "model": "sft",

@@ -6,8 +6,9 @@ import tiny
 import torch
 from comparing import DEVICE, load, random_rows
 
-from snaketune.models import fast_paths, generation, sampling, suitability
-from snaketune.models.generation import cache, graphs, proof, slots
+from snaketune.compute import fast_paths, suitability
+from snaketune.inference import engine
+from snaketune.inference.engine import cuda_graphs, decode_options, kv_cache, sampling, slots
 
 STOPS = list(range(0, tiny.VOCABULARY, 19))
 ON_CARD = DEVICE.device.type == "cuda"
@@ -40,17 +41,17 @@ def by_transformers(model, prompts, limits):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generation_gives_transformers_greedy_text(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(generation, "MAX_ROWS", 4)
+    monkeypatch.setattr(engine, "MAX_ROWS", 4)
     model, (rows, prompts, limits) = load(tmp_path, family, device=DEVICE, **FAMILIES[family]).eval(), asked()
     expected = by_transformers(model, prompts, limits)
-    assert generation.generate(model, prompts, limits, STOPS, share=False) == expected
+    assert engine.generate(model, prompts, limits, STOPS, share=False) == expected
     assert suitability.shares_prefixes(model, rows)
     heard, progress = [[] for _ in prompts], []
     listening = {"advance": progress.append, "heard": lambda row, tokens: heard[row].extend(tokens)}
-    assert generation.generate(model, prompts, limits, STOPS, share=True, **listening) == heard == expected
+    assert engine.generate(model, prompts, limits, STOPS, share=True, **listening) == heard == expected
     assert sum(progress) == sum(map(len, prompts)) + sum(limits)
     assert (slots.NAME in fast_paths.taken) == (family != "lfm2")
-    assert family != "llama" or (graphs.NAME in fast_paths.taken) == ON_CARD
+    assert family != "llama" or (cuda_graphs.NAME in fast_paths.taken) == ON_CARD
 
 
 @pytest.mark.parametrize("mode", ["lora", "4-bit"])
@@ -58,8 +59,8 @@ def test_an_adapter_is_merged_on_a_card_except_into_4_bits_and_comes_out_again(t
     model, (rows, prompts, limits) = load(tmp_path, "llama", mode, device=DEVICE).eval(), asked(count=3)
     expected, weights = by_transformers(model, prompts, limits), [each.clone() for each in model.parameters()]
     assert suitability.shares_prefixes(model, rows)
-    assert generation.generate(model, prompts, limits, STOPS, share=True) == expected
-    assert (proof.MERGED in fast_paths.taken) == (ON_CARD and mode == "lora")
+    assert engine.generate(model, prompts, limits, STOPS, share=True) == expected
+    assert (decode_options.MERGED in fast_paths.taken) == (ON_CARD and mode == "lora")
     assert all(torch.equal(*pair) for pair in zip(weights, model.parameters(), strict=True))
     with model.disable_adapter():
         assert by_transformers(model, prompts, limits) != expected
@@ -72,11 +73,11 @@ def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_slot(tmp_path, monke
     def sample(share, penalty=30.0):
         settings = sampling.Settings(0.3, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=penalty)
         sampler = sampling.Sampler(settings, [[7, row] for row in range(len(prompts))])
-        return generation.generate(model, prompts, limits, STOPS, share, sampler=sampler)
+        return engine.generate(model, prompts, limits, STOPS, share, sampler=sampler)
 
     expected = sample(share=False)
     assert sample(share=True) == expected != sample(share=True, penalty=1.0)
-    monkeypatch.setattr(generation, "MAX_ROWS", 2)
+    monkeypatch.setattr(engine, "MAX_ROWS", 2)
     assert sample(share=True) == expected
 
 
@@ -84,10 +85,10 @@ def test_waiting_prompts_take_the_slots_of_finished_ones(tmp_path, monkeypatch):
     model, steps = load(tmp_path, "llama", device=DEVICE).eval(), []
     prompts, limits = [[4 + row, 5, 6] for row in range(9)], [80] + [9] * 8
     assert suitability.shares_prefixes(model, random_rows(0))
-    generation.generate(model, prompts[:1], [2], [-1], share=True)
-    monkeypatch.setattr(generation, "MAX_ROWS", 2)
+    engine.generate(model, prompts[:1], [2], [-1], share=True)
+    monkeypatch.setattr(engine, "MAX_ROWS", 2)
     monkeypatch.setattr(slots.Slots, "_look", lambda self, own=slots.Slots._look: steps.append(1) or own(self))
-    assert list(map(len, generation.generate(model, prompts, limits, [-1], share=True))) == limits
+    assert list(map(len, engine.generate(model, prompts, limits, [-1], share=True))) == limits
     assert len(steps) == np.ceil(79 / slots.TOKENS_BETWEEN_LOOKS[DEVICE.device.type])
 
 
@@ -95,8 +96,10 @@ def test_a_cache_that_gives_other_numbers_is_dropped_for_transformers_own(tmp_pa
     model, (rows, prompts, limits) = load(tmp_path, "llama", device=DEVICE).eval(), asked(count=3)
     expected = by_transformers(model, prompts, limits)
     assert suitability.shares_prefixes(model, rows)
-    monkeypatch.setattr(cache.Cache, "attend", lambda *given, own=cache.Cache.attend, **more: 0 * own(*given, **more))
-    assert generation.generate(model, prompts, limits, STOPS, share=True) == expected
+    monkeypatch.setattr(
+        kv_cache.Cache, "attend", lambda *given, own=kv_cache.Cache.attend, **more: 0 * own(*given, **more)
+    )
+    assert engine.generate(model, prompts, limits, STOPS, share=True) == expected
     assert f"not using {slots.NAME}, since the log-probabilities" in capsys.readouterr().err
 
 
@@ -106,5 +109,5 @@ def test_a_model_that_waits_for_the_device_generates_without_graphs(tmp_path):
     model.model.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() != 0))
     expected = by_transformers(model, prompts, limits)
     assert suitability.shares_prefixes(model, rows)
-    assert generation.generate(model, prompts, limits, STOPS, share=True) == expected
-    assert list(fast_paths.dropped) == [graphs.NAME]
+    assert engine.generate(model, prompts, limits, STOPS, share=True) == expected
+    assert list(fast_paths.dropped) == [cuda_graphs.NAME]

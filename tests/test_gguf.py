@@ -12,9 +12,10 @@ from test_templates import CASES, TOOLS, encoder_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from workspaces import model
 
-from snaketune.asking import wire
 from snaketune.errors import UserError
-from snaketune.gguf import files, install, jinja, server, tools
+from snaketune.inference.endpoint import wire
+from snaketune.inference.llama_cpp import install, programs, server
+from snaketune.release.gguf import files, jinja
 
 RELEASE = Path("results/releases/r")
 TURNS = [("system", "Be brief."), ("user", "Is it 1234, Ünï 🙂?"), ("assistant", "Yes.\n\nIt is."), ("user", " Sure?")]
@@ -22,12 +23,12 @@ MESSAGES = [{"role": role, "content": text} for role, text in TURNS]
 
 
 def test_what_is_missing_is_named_with_the_command_that_installs_it(tmp_path, monkeypatch):
-    monkeypatch.setenv(tools.VARIABLE, str(tmp_path))
+    monkeypatch.setenv(programs.VARIABLE, str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match="llama-quantize is neither in .* Run `snaketune install llama.cpp`"):
-        tools.require()
+        programs.require()
     with pytest.raises(UserError, match="converter is not in .* Run `snaketune install llama.cpp`"):
-        tools.converter()
+        programs.converter()
     with pytest.raises(UserError, match="none of micromamba, mamba, conda is installed"):
         install.everything()
 
@@ -54,7 +55,7 @@ def test_what_llama_cpp_does_not_know_is_named(llama_cpp, tmp_path):  # noqa: F8
         files.convert(folder, tmp_path / "m.gguf", "m")
     (folder / "config.json").write_text('{"architectures": ["XGLMForCausalLM"]}')
     with pytest.raises(UserError, match="does not know XGLMForCausalLM"):
-        tools.require_architecture(folder)
+        programs.require_architecture(folder)
     (tmp_path / "m.gguf").write_text("not one")
     with (
         pytest.raises(UserError, match="llama-server cannot load m.gguf: .*model"),

@@ -14,7 +14,8 @@ from snaketune import workflow
 from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.gguf import tools, trial
+from snaketune.inference.llama_cpp import programs
+from snaketune.release.gguf import trial
 from snaketune.workflow import closing
 
 EVALS = {"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_tokens": 6}}
@@ -148,7 +149,7 @@ def test_a_withheld_file_fails_the_run_that_asks_for_its_release(workspace, monk
 
 
 def test_check_says_early_that_llama_cpp_is_missing(workspace, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv(tools.VARIABLE, str(tmp_path))
+    monkeypatch.setenv(programs.VARIABLE, str(tmp_path))
     workspace.write(models={"m": model()}, releases={"r": {"model": "m", "gguf": "Q8_0"}})
     assert main(["check", "--json"]) == 1
     assert "releases.r.gguf: llama.cpp's" in json.loads(capsys.readouterr().out)["errors"]["before training"]

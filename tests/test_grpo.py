@@ -8,8 +8,8 @@ from workspaces import crash, model
 
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.tasks.metric import Prediction
-from snaketune.tasks.scorer import TIMED_OUT, Scorer
+from snaketune.scoring.metric import Prediction
+from snaketune.scoring.scorer import TIMED_OUT, Scorer
 
 HIGH_TOKENS = "def reward(completion_ids, **_):\n    return [sum(ids) / len(ids) / 100 for ids in completion_ids]\n"
 

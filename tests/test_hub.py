@@ -9,13 +9,14 @@ import yaml
 from hub_server import NARROW_TOKEN, READ_TOKEN, TOKEN
 from huggingface_hub import constants, hf_hub_download
 
+from snaketune.build import graph, stamps
+from snaketune.build.keys import Identity
 from snaketune.config.hub import hub_dataset, hub_model
 from snaketune.config.releases import Hub
 from snaketune.data import hub as hub_data
 from snaketune.errors import UserError
-from snaketune.release import hub as pushing
-from snaketune.stages import graph, pins, stamps
-from snaketune.stages.keys import Identity
+from snaketune.hub import pins
+from snaketune.release import push as pushing
 
 OUT, TINY = "models/me/out", hub_model("them/tiny")
 SMALL = {"config.json": b"{}", "tokenizer.json": b"{ }"}

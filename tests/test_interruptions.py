@@ -10,7 +10,7 @@ import pytest
 from workspaces import model, wait_for
 
 from snaketune import workflow
-from snaketune.stages import dvc_file
+from snaketune.backends.dvc import dvc_file
 from snaketune.training.checkpoints import step_of
 
 

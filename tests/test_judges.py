@@ -10,9 +10,9 @@ from test_generate import judged_reply
 from transformers import AutoModelForCausalLM
 
 from snaketune import workflow
-from snaketune.asking import endings, judging, verdicts
-from snaketune.models import generation, inference
-from snaketune.stages.lineage import Lineage
+from snaketune.inference import endings, engine, frozen_model
+from snaketune.models.resolved import Lineage
+from snaketune.scoring import judging, verdicts
 
 ROW = {"prompt": [{"role": "user", "content": "red"}]}
 RIVALS = "Tone\nScore: 5\nBrevity\nScore: 3"
@@ -118,13 +118,13 @@ def test_a_local_judge_with_rival_verdicts_gives_its_likeliest_number(workspace,
         ids, given = torch.tensor(text + tokenizer.encode(ending)), len(text)
         return network(ids[None]).logits[0, given - 1 : -1].softmax(-1).gather(1, ids[given:, None]).prod().item()
 
-    monkeypatch.setattr(generation, "generate", generate)
+    monkeypatch.setattr(engine, "generate", generate)
     judge = judge_of(workspace, {"base": "base"}, scale=[1, 10])
     text = judge.door.prompt_of(judge.question(ROW, "a"))[0] + tokenizer.encode(RIVALS)
     expected = [begins(text + tokenizer.encode(judging.LEAD), f" {n}") for n in range(1, 11)]
     expected[0] -= expected[9]
     assert judge.score([ROW], ["a"]) == [1 + expected.index(max(expected))]
-    monkeypatch.delattr(inference, "load")
+    monkeypatch.delattr(frozen_model, "load")
     cached = judge_of(workspace, {"base": "base"}).door
     found = endings.probabilities(cached, [text], judging.LEAD, [f" {n}" for n in range(1, 11)])
     assert found == [pytest.approx(expected, rel=1e-4)]

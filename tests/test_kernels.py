@@ -9,20 +9,11 @@ import torch
 from comparing import DEVICE, alone, assert_same, load, random_rows, shared
 from torch.nn.attention import flex_attention
 
-from snaketune.models import (
-    compiled_regions,
-    cpu_attention,
-    fast_paths,
-    forward,
-    fused,
-    hardware,
-    head,
-    kernels,
-    suitability,
-)
-from snaketune.models.fused import gate, lora, norm, rotary
-from snaketune.models.kernels import blocks, flex, segments
-from snaketune.models.kernels.terms import Branches, Kind
+from snaketune.compute import attention, compiled_regions, fast_paths, forward, fused, head, suitability
+from snaketune.compute.attention import blocks, flex, segments
+from snaketune.compute.attention.terms import Branches, Kind
+from snaketune.compute.fused import gate, lora, norm, rotary
+from snaketune.models import hardware
 from snaketune.tokens import tree
 
 HALF = hardware.detect().dtype if DEVICE.device.type == "cuda" else torch.bfloat16
@@ -31,7 +22,7 @@ EXTRAS = [{}, {"windowed": True}, {"capped": True}, {"sinks": True, "windowed": 
 
 def by_rows(kind, built, query, key, value, sinks=None):
     """In fp64, from a mask of every node's ancestors."""
-    call, seen = kernels.trial_call(kind), torch.zeros(len(query), len(query), dtype=torch.bool)
+    call, seen = attention.trial_call(kind), torch.zeros(len(query), len(query), dtype=torch.bool)
     for path in np.split(built.paths, np.cumsum([length for _, length in built.segments])[:-1]):
         for depth, node in enumerate(path):
             seen[node, path[max(0, depth + 1 - (call.window or len(path))) : depth + 1]] = True
@@ -45,10 +36,10 @@ def by_rows(kind, built, query, key, value, sinks=None):
 
 def assert_right(kernel, kind, seed):
     built = tree.build(random_rows(seed, count=6, longest=200))
-    inputs = kernels.trial_inputs(kind, len(built.ids))
+    inputs = attention.trial_inputs(kind, len(built.ids))
     exact = fast_paths.with_gradients(partial(by_rows, kind, built), [each.cpu().double() for each in inputs])
     branches = Branches(built.segments, torch.from_numpy(built.paths).to(kind.device))
-    found = [each.cpu() for each in kernels.results(kernel, kind, branches, inputs)]
+    found = [each.cpu() for each in attention.results(kernel, kind, branches, inputs)]
     assert fast_paths.difference(found, exact) < fast_paths.ROUNDING[kind.dtype] / 2, kernel.NAME
 
 
@@ -57,10 +48,10 @@ def assert_right(kernel, kind, seed):
 def test_every_kernel_that_takes_a_kind_of_attention_gets_it_right(monkeypatch, dtype, extras):
     monkeypatch.setattr(segments, "MASKED_QUERIES", 50)
     kind = Kind(DEVICE.device, dtype, 4, 2, 16, 16)._replace(**extras)
-    takers = [kernel for kernel in kernels.BEST_FIRST if kernel.takes(kind)] + [blocks]
+    takers = [kernel for kernel in attention.BEST_FIRST if kernel.takes(kind)] + [blocks]
     for seed, kernel in enumerate(takers):
         assert_right(kernel, kind, [seed, len(str(extras))])
-    assert kernels.choose(kind) is takers[0], fast_paths.dropped
+    assert attention.choose(kind) is takers[0], fast_paths.dropped
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a card runs the compiled kernel, in the test above")
@@ -70,14 +61,6 @@ def test_flex_attention_is_given_the_right_mask_cap_and_sinks(monkeypatch, extra
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     monkeypatch.setattr(flex, "_compiled", lambda: flex_attention.flex_attention)
     assert_right(flex, Kind(DEVICE.device, torch.float32, 4, 2, 16, 16)._replace(**extras), 1)
-
-
-def test_attention_with_heads_first_is_still_offered():
-    kind, built = Kind(torch.device("cpu"), torch.float32, 4, 2, 16, 16), tree.build(random_rows(0))
-    inputs, paths = kernels.trial_inputs(kind, len(built.ids)), torch.from_numpy(built.paths)
-    states = (each.transpose(0, 1)[None] for each in inputs)
-    found = cpu_attention.attend(*states, built.segments, paths, kernels.trial_call(kind).scale)
-    torch.testing.assert_close(found[0], by_rows(kind, built, *inputs))
 
 
 @pytest.mark.parametrize("window", [None, 40, 300])
@@ -116,16 +99,16 @@ SPOILERS = {"raises": fail, "nan": lambda result: result * math.nan, "gradient":
 @pytest.mark.parametrize("spoil", SPOILERS)
 def test_a_kernel_that_raises_or_differs_is_dropped_by_name(monkeypatch, capsys, spoil):
     kind = Kind(DEVICE.device, HALF, 4, 2, 16, 16)
-    best = next(kernel for kernel in kernels.BEST_FIRST if kernel.takes(kind))
+    best = next(kernel for kernel in attention.BEST_FIRST if kernel.takes(kind))
     monkeypatch.setattr(best, "attend", lambda *given, own=best.attend: SPOILERS[spoil](own(*given)))
-    assert kernels.choose(kind) is not best
+    assert attention.choose(kind) is not best
     assert list(fast_paths.dropped) == [best.NAME]
     assert f"not using {best.NAME}, since " in capsys.readouterr().err
 
 
 def test_a_kernel_that_ignores_the_window_is_dropped_though_no_row_reaches_it_yet(tmp_path, monkeypatch):
     model = load(tmp_path, "mistral", device=DEVICE, sliding_window=400)
-    best = kernels.choose(Kind(DEVICE.device, torch.float32, 4, 2, 16, 16))
+    best = attention.choose(Kind(DEVICE.device, torch.float32, 4, 2, 16, 16))
     monkeypatch.setattr(best, "attend", lambda *given, own=best.attend: own(*given[:4], given[4]._replace(window=None)))
     assert suitability.shares_prefixes(model, random_rows(0))
     assert best.NAME in fast_paths.dropped

@@ -10,13 +10,27 @@ from workspaces import model
 
 import snaketune
 from snaketune import kinds, workflow
+from snaketune.backends.dvc import dvc_file
+from snaketune.build import graph
 from snaketune.config import Config
-from snaketune.stages import dvc_file, graph
 from snaketune.workflow import closing
 
 PACKAGE = Path(snaketune.__file__).parent
 PROJECT = Path(__file__).parents[1]
-WORKERS = ("data", "tokens", "models", "tasks", "training", "evaluation", "gguf", "release", "report")
+WORKERS = (
+    "data",
+    "tokens",
+    "models",
+    "tasks",
+    "training",
+    "evaluation",
+    "compute",
+    "scoring",
+    "rollouts",
+    "generate",
+    "release",
+    "report",
+)
 
 
 @pytest.fixture
@@ -45,7 +59,7 @@ def test_a_new_kind_is_planned_run_stored_and_summed_up(workspace, documented_ki
 
 
 def test_the_machinery_names_no_kind():
-    names = "stages/plan stages/runner stages/store stages/dvc_file stages/dvc_cache cli/gc cli/run"
+    names = "build/plan build/runner build/store backends/dvc/dvc_file backends/dvc/dvc_cache cli/gc cli/run"
     files = [*(PACKAGE / f"{name}.py" for name in names.split()), *(PACKAGE / "workflow").glob("*.py")]
     trees = {file.name: ast.parse(file.read_bytes()) for file in files}
     texts = {

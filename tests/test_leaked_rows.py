@@ -8,9 +8,9 @@ import tiny
 from workspaces import model
 
 from snaketune import workflow
+from snaketune.build import stamps
 from snaketune.data.rows import read_rows
-from snaketune.stages import stamps
-from snaketune.stages.files import write_json
+from snaketune.system.files import write_json
 
 ONE_STEP = {"max_steps": 1}
 GATED = {"r": {"model": "m", "require": [{"eval": "e", "metric": "loss", "max": 99}]}}

@@ -14,9 +14,9 @@ from workspaces import model
 
 from snaketune import workflow
 from snaketune.errors import UserError
-from snaketune.models import loading, text_reach
+from snaketune.models import loading, probe
 from snaketune.models.hardware import Hardware
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
 from snaketune.training import start
 
 CPU = Hardware(torch.device("cpu"), torch.float32, "cpu", 2**40)
@@ -67,7 +67,7 @@ def test_a_large_model_is_traced_without_its_weights(tmp_path):
     transformers.Gemma3Config(text_config=text).save_pretrained(tmp_path)
     found = loading.empty(tmp_path, False)
     assert found.num_parameters() > 1e11
-    assert text_reach.of(found).apart == ("model.multi_modal_projector", "model.vision_tower")
+    assert probe.of(found).apart == ("model.multi_modal_projector", "model.vision_tower")
 
 
 def test_training_and_evaluation_modes_leave_a_replaced_forward_in_place(tmp_path):

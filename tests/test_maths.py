@@ -3,9 +3,9 @@
 import pytest
 
 from snaketune.data.rows import read_rows
+from snaketune.scoring.metric import TIMED_OUT, Prediction
+from snaketune.scoring.scorer import Scorer
 from snaketune.tasks.maths import math_answer
-from snaketune.tasks.metric import TIMED_OUT, Prediction
-from snaketune.tasks.scorer import Scorer
 
 
 def score(reply, reference, question="Work it out."):

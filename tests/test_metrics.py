@@ -13,7 +13,7 @@ from snaketune import tasks
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.evaluation import figures, intervals
-from snaketune.tasks.metric import Metric, Prediction, Unscorable
+from snaketune.scoring.metric import Metric, Prediction, Unscorable
 
 CALL = {"name": "find", "arguments": {"id": 1, "tags": ["a"]}}
 LOCAL_TASK = """

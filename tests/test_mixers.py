@@ -4,8 +4,9 @@ import pytest
 import torch
 from comparing import DEVICE, alone, assert_same, load, random_rows, shared
 
-from snaketune.models import delta_rule, fast_paths, hardware, mixers, suitability
-from snaketune.models.fused import experts
+from snaketune.compute import delta_rule, fast_paths, mixers, suitability
+from snaketune.compute.fused import experts
+from snaketune.models import hardware
 
 DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}

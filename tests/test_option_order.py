@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from snaketune import workflow
+from snaketune.build import option_order
 from snaketune.data.rows import read_rows
-from snaketune.stages import option_order
-from snaketune.stages.files import read_json, write_json
+from snaketune.system.files import read_json, write_json
 
 BUILDER = "def rows(row, labels): return {'prompt': row['messages'][1]['content'], 'completion': ' '.join(labels)}"
 

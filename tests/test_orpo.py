@@ -6,9 +6,9 @@ import tiny
 from workspaces import model
 
 from snaketune.cli import main
+from snaketune.compute import head
 from snaketune.config import library_table
 from snaketune.errors import UserError
-from snaketune.models import head
 
 slow = pytest.mark.slow
 

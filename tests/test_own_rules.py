@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from workspaces import model, wait_for
 
-from snaketune.stages import inputs
+from snaketune.config import inputs
 
 EVALS = {"e": {"data": "chat"}}
 DEPLOY = """

@@ -14,9 +14,9 @@ from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.evaluation import cases
-from snaketune.tasks.metric import Prediction
-from snaketune.tasks.scorer import Scorer
-from snaketune.tasks.user_rewards import UserReward
+from snaketune.scoring.metric import Prediction
+from snaketune.scoring.scorer import Scorer
+from snaketune.scoring.user_rewards import UserReward
 from snaketune.tokens.replies import Reader
 
 PARTS = """

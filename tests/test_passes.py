@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load
 from workspaces import model
 
+from snaketune.compute import forward
 from snaketune.errors import UserError
-from snaketune.models import forward
-from snaketune.training import memory, stepwise
+from snaketune.training import loop, memory
 
 SGD = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 3}
 
@@ -30,7 +30,7 @@ def runs_out(monkeypatch):
     """A step's pass runs out of memory if `when` says so: half way back, when some gradients are already added."""
 
     def arrange(when):
-        own = stepwise.Stepwise._scores
+        own = loop.Stepwise._scores
 
         def refuse(*_):
             raise torch.OutOfMemoryError("CUDA out of memory")
@@ -43,7 +43,7 @@ def runs_out(monkeypatch):
             with trainer.model.model.layers[0].register_forward_hook(watch):
                 return own(trainer, network, each)
 
-        monkeypatch.setattr(stepwise.Stepwise, "_scores", scores)
+        monkeypatch.setattr(loop.Stepwise, "_scores", scores)
 
     return arrange
 

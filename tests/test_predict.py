@@ -12,9 +12,6 @@ from chat_server import last_word
 from workspaces import crash, model
 
 from snaketune import workflow
-from snaketune.asking import door_to, predictions
-from snaketune.asking.cache import Cache
-from snaketune.asking.local import Local
 from snaketune.cli import main, predictors
 from snaketune.data import output_files
 from snaketune.data.columns import Layout
@@ -22,8 +19,10 @@ from snaketune.data.prompts import Prompts
 from snaketune.data.rows import read_rows
 from snaketune.data.shapes import reshape
 from snaketune.errors import BadRow
-from snaketune.models import generation
-from snaketune.stages.lineage import Lineage
+from snaketune.inference import door_to, engine, predictions
+from snaketune.inference.cache import Cache
+from snaketune.inference.local import Local
+from snaketune.models.resolved import Lineage
 from snaketune.tokens.store import Tokens
 
 
@@ -31,7 +30,7 @@ def test_a_kill_repeats_no_finished_row_and_replies_are_the_evals(workspace, mon
     workspace.config["datasets"]["chat"]["split"] = {"test": 0.5}
     workspace.make("datasets/chat", "tokens/m", "models/m", models={"m": model({"max_steps": 12})})
     monkeypatch.setattr(predictions, "ROWS_AT_ONCE", 10)
-    kept, asked, put, generate = [], [], Cache.put, generation.generate
+    kept, asked, put, generate = [], [], Cache.put, engine.generate
 
     def dying(*arguments):
         if len(kept) == 15:
@@ -44,7 +43,7 @@ def test_a_kill_repeats_no_finished_row_and_replies_are_the_evals(workspace, mon
         patch.setattr(Cache, "put", dying)
         assert (main(command), list(Path().glob("*out.jsonl*"))) == (130, [])
     monkeypatch.setattr(
-        generation, "generate", lambda m, prompts, *rest: asked.extend(prompts) or generate(m, prompts, *rest)
+        engine, "generate", lambda m, prompts, *rest: asked.extend(prompts) or generate(m, prompts, *rest)
     )
     assert (main(command), len(asked)) == (0, 48 - 15)
     rows = list(read_rows(Path("out.jsonl")))
@@ -292,7 +291,7 @@ def test_the_builder_of_the_training_rows_makes_the_prompts_without_the_replies(
     config = workflow.plan().config
     # The endpoint stands in for the weights, and shows what was asked.
     monkeypatch.setattr(predictors, "current_model", lambda plan, name: Lineage.of(config, name))
-    monkeypatch.setattr("snaketune.asking.door_to", lambda *_: door_to(Lineage.of(config, "api")))
+    monkeypatch.setattr("snaketune.inference.door_to", lambda *_: door_to(Lineage.of(config, "api")))
     for text, flags in (
         ("Body,Language\nnew,fr\n", []),
         ("prompt\nwhole\n", []),

@@ -10,7 +10,7 @@ from workspaces import Workspace
 from snaketune import config, tasks, workflow
 from snaketune.cli.init import SNAKEFILE
 from snaketune.models.hardware import Hardware
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
 from snaketune.training import memory
 
 FOLDER = workflow.bundled() / "config/recipes"

@@ -52,7 +52,9 @@ def figures(workspace):
     for file in sorted(Path("results").glob("*/*/*/metrics.json")):
         found[str(file.relative_to("results"))] = json.loads(file.read_text())
     for file in sorted(Path("results").glob("*/*/*/predictions.jsonl")):
-        found[str(file.relative_to("results"))] = [{name: row.get(name) for name in ("reply", "scores")} for row in read_rows(file)]
+        found[str(file.relative_to("results"))] = [
+            {name: row.get(name) for name in ("reply", "scores")} for row in read_rows(file)
+        ]
     found["generated"] = [row["messages"][-1] for row in read_rows(Path("results/datasets/made/train.jsonl"))]
     return dict(flat(found))
 

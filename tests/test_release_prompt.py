@@ -10,8 +10,8 @@ from test_templates import FOLDER, user
 from workspaces import model
 
 from snaketune import workflow
+from snaketune.models.resolved import Lineage
 from snaketune.release import chat_template, prompt, usage
-from snaketune.stages.lineage import Lineage
 
 
 def test_only_what_every_training_row_has_is_a_default():

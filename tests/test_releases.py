@@ -13,8 +13,9 @@ from weights import plain_loss
 from workspaces import model
 
 from snaketune import workflow
+from snaketune.backends.dvc import dvc_file
+from snaketune.build import runner
 from snaketune.errors import UserError
-from snaketune.stages import dvc_file, runner
 from snaketune.workflow import work
 
 EVALS = {"e": {"data": "chat"}}

@@ -17,7 +17,7 @@ from workspaces import model
 
 from snaketune.config.training import _LOSS_TYPES
 from snaketune.errors import UserError
-from snaketune.models import generation
+from snaketune.inference import engine
 
 ROWS, GROUP = 6, 4
 SGD = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 3, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
@@ -207,7 +207,7 @@ def test_grpo(compare, monkeypatch, train, ways):
 
     monkeypatch.setattr(trl.GRPOTrainer, "__init__", without_starting_vllm)
     monkeypatch.setattr(trl.GRPOTrainer, "_generate_single_turn", generate)
-    monkeypatch.setattr(generation, "generate", lambda _, prompts, *__, **___: fixed_replies(prompts))
+    monkeypatch.setattr(engine, "generate", lambda _, prompts, *__, **___: fixed_replies(prompts))
     Path("mine.py").write_text(REWARDS)
     exec(REWARDS, functions := {})
     compare(

@@ -14,9 +14,9 @@ import pytest
 from snaketune import tasks
 from snaketune.config.rewards import Reward
 from snaketune.errors import UserError
+from snaketune.scoring.metric import NOT_APPLICABLE, TIMED_OUT, Prediction, Unscorable
+from snaketune.scoring.scorer import Scorer
 from snaketune.tasks import episodes
-from snaketune.tasks.metric import NOT_APPLICABLE, TIMED_OUT, Prediction, Unscorable
-from snaketune.tasks.scorer import Scorer
 from snaketune.training.rewarding import Rewards
 
 MINE = """
@@ -44,7 +44,7 @@ REWARDS = [name for name, metric in tasks.metrics().items() if metric.needs == "
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("snaketune.tasks.scorer.ROWS_IN_A_CALL", 1)
+    monkeypatch.setattr("snaketune.scoring.scorer.ROWS_IN_A_CALL", 1)
     Path("mine.py").write_text(MINE)
     Path("t").mkdir()
     with closing(sqlite3.connect("t/t.sqlite")) as connection:

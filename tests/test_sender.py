@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from hub_server import READ_TOKEN
 
-from snaketune.jobs import machine, sender, tracking
-from snaketune.jobs.mirror import Mirror
-from snaketune.jobs.sender import Sender
-from snaketune.stages import graph, stamps, store
-from snaketune.stages.files import STATE, discard, write_json
-from snaketune.stages.graph import Stage
-from snaketune.stages.keys import Identity
+from snaketune.backends.hf_jobs import machine, sender, tracking
+from snaketune.backends.hf_jobs.mirror import Mirror
+from snaketune.backends.hf_jobs.sender import Sender
+from snaketune.build import graph, stamps, store
+from snaketune.build.graph import Stage
+from snaketune.build.keys import Identity
+from snaketune.system.files import STATE, discard, write_json
 from snaketune.training import checkpoints
 
 NAME, REPO, KEY, SIZE = "me/job", "datasets/me/job", "k" * 32, 10_000

@@ -12,15 +12,16 @@ import torch
 from chat_server import REJECTIONS, Raw, ending, error, last_word
 
 from snaketune import workflow
-from snaketune.asking import cache, door_to, remote
-from snaketune.asking.door import Question
-from snaketune.asking.remote import Remote
+from snaketune.build import runner
 from snaketune.config.endpoints import Endpoint
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
+from snaketune.inference import cache, door_to
+from snaketune.inference.client import Question
+from snaketune.inference.endpoint import forcing, remote
+from snaketune.inference.endpoint.remote import Remote
 from snaketune.models import hardware
-from snaketune.stages import forcing, runner
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
 from snaketune.workflow import work
 
 LONG = "word " * 400

@@ -11,10 +11,13 @@ from chat_server import ChatServer, ending, last_word
 from workspaces import model
 
 from snaketune import workflow
+from snaketune.backends.dvc import dvc_file
+from snaketune.build import runner
+from snaketune.config import lockfile
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.stages import dvc_file, record, runner, servers
-from snaketune.stages.files import STATE
+from snaketune.inference.endpoint import servers
+from snaketune.system.files import STATE
 from snaketune.workflow import work
 
 BEFORE_IDS = "23f886b"
@@ -75,7 +78,7 @@ def test_another_url_is_another_model_unless_an_id_names_the_server(space, serve
     assert stale(space, api=server.model(id="prod-2")) == {"datasets/made"}
 
 
-@pytest.mark.parametrize("lose", [record.RECORD.unlink, lambda: shutil.rmtree(STATE)], ids=["checkout", "clone"])
+@pytest.mark.parametrize("lose", [lockfile.RECORD.unlink, lambda: shutil.rmtree(STATE)], ids=["checkout", "clone"])
 def test_the_lock_and_its_copy_each_tell_the_servers_apart(space, server, other, lose):
     space.make("datasets/chat", "datasets/made")
     lose()
@@ -100,7 +103,7 @@ def test_two_servers_may_share_a_models_name_and_a_forced_eval_asks_again(space,
 
 def test_replies_that_two_servers_could_have_given_are_given_to_neither(space, server, other):
     space.make("datasets/chat", "datasets/made")
-    record.RECORD.unlink()
+    lockfile.RECORD.unlink()
     servers.COPY.unlink()
     with pytest.raises(UserError, match="do not say whether this server gave them, or that of 'b'"):
         stale(space, b=other.model())
@@ -127,7 +130,7 @@ def test_a_workspace_from_before_ids_keeps_its_results_and_its_whole_replies(spa
         evals={"e": {"data": "chat", "models": ["api"], "metrics": ["length"]}},
     )
     space.run(sys.executable, "-c", BUILD, str(tmp_path), PYTHONPATH=str(tmp_path / "src"))
-    assert "endpoints" not in record.RECORD.read_text() and not stale(space)
+    assert "endpoints" not in lockfile.RECORD.read_text() and not stale(space)
 
     assert stale(space, rater=other.model(model="judge")) == {"models/rl"}
     assert stale(space, rater=server.model(model="another judge")) == {"models/rl"}

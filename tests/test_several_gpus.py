@@ -7,9 +7,9 @@ import tiny
 from safetensors.torch import load
 from workspaces import model
 
+from snaketune.build.graph import Stage
 from snaketune.config.resources import GpuResources
-from snaketune.stages.graph import Stage
-from snaketune.workflow import cards
+from snaketune.workflow import gpus
 
 
 @pytest.mark.parametrize(
@@ -87,8 +87,8 @@ def test_fsdp_holds_one_copy_on_the_host_and_sends_half_precision(workspace):
 def test_jobs_side_by_side_get_different_cards(workspace, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     seen, held = [], []
-    for gpus in (1, 2, 0):
-        monkeypatch.setenv(cards.VISIBLE, "4,5,6")
-        held += cards.take(Stage("models", "m", resources=GpuResources(gpu=gpus)))
-        seen.append(os.environ[cards.VISIBLE])
+    for wanted in (1, 2, 0):
+        monkeypatch.setenv(gpus.VISIBLE, "4,5,6")
+        held += gpus.take(Stage("models", "m", resources=GpuResources(gpu=wanted)))
+        seen.append(os.environ[gpus.VISIBLE])
     assert seen == ["4", "5,6", ""]

@@ -11,7 +11,8 @@ from test_dvc import commit, tracked  # noqa: F401
 from workspaces import model
 
 from snaketune import workflow
-from snaketune.stages import dvc_file, links
+from snaketune.backends.dvc import dvc_file
+from snaketune.system import links
 from snaketune.workflow import closing
 
 MODEL, RELEASE = (Path("results", each, "model.safetensors") for each in ("models/m", "releases/r"))

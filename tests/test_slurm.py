@@ -15,7 +15,7 @@ import pytest
 from workspaces import model, wait_for
 
 from snaketune.errors import UserError
-from snaketune.stages import locks
+from snaketune.system import locks
 
 PROJECT = Path(__file__).parents[1]
 SANDBOX = Path(os.environ.get("SLURM_SANDBOX") or PROJECT.parent / "shared" / "slurm-sandbox")

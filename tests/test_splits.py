@@ -14,12 +14,13 @@ from test_data import of_rows
 from workspaces import Workspace, model
 
 from snaketune import workflow
+from snaketune.backends.hf_jobs import bundle
+from snaketune.build import runner, split_files
+from snaketune.config import lockfile
 from snaketune.config.datasets import Dataset
 from snaketune.data import prepare, splits
 from snaketune.data.rows import held_out_sides, read_rows
 from snaketune.errors import UserError
-from snaketune.jobs import bundle
-from snaketune.stages import record, runner, split_files
 from snaketune.workflow import closing, work
 
 SHARES = {"test": 0.3, "validation": 0.2}
@@ -235,7 +236,7 @@ def as_clone(space, evidence):
     if evidence == "dvc.lock":
         Path("dvc.lock").write_text(json.dumps({"stages": {"datasets_a": {}, "datasets_b": {}}}))
     else:
-        record.write("models", "m", "0" * 32)
+        lockfile.write("models", "m", "0" * 32)
         space.run("sh", "-c", "git init -q && git add snaketune.lock && git commit -qm trained")
     shutil.move("results", "remote")
     shutil.rmtree(".snaketune")

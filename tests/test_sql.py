@@ -12,8 +12,8 @@ import pytest
 
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.tasks.metric import Prediction, Unscorable
-from snaketune.tasks.playing.session import TOOL_ERRORS, Session
+from snaketune.rollouts.session import TOOL_ERRORS, Session
+from snaketune.scoring.metric import Prediction, Unscorable
 from snaketune.tasks.sql import database, results
 from snaketune.tasks.sql.agent import SqlAgent
 from snaketune.tasks.sql.execution import RULES, sql_execution

@@ -11,12 +11,14 @@ from huggingface_hub import hf_hub_download
 from workspaces import Workspace, model
 
 from snaketune import workflow
+from snaketune.backends.dvc import dvc_file
+from snaketune.build import graph, stamps
+from snaketune.build.keys import Keys
 from snaketune.cli import main
 from snaketune.config import Config
 from snaketune.config.hub import hub_model
 from snaketune.errors import UserError
-from snaketune.stages import dvc_file, graph, pins, stamps
-from snaketune.stages.keys import Keys
+from snaketune.hub import pins
 
 BUILDER = (
     "from wording import SUFFIX\n\n\ndef rows(row):\n    row['messages'][1]['content'] += SUFFIX\n    return row\n"

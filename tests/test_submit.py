@@ -13,11 +13,11 @@ from hub_server import NARROW_TOKEN, READ_TOKEN, TOKEN
 from workspaces import model, wait_for
 
 from snaketune import workflow
+from snaketune.backends.hf_jobs import extras, submission, tracking
 from snaketune.cli import main
 from snaketune.errors import UserError
-from snaketune.jobs import extras, submission, tracking
-from snaketune.stages.files import write_json
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system.files import write_json
 from snaketune.training import settings
 
 REPO, BUCKET = "datasets/me/snaketune-ws", "me/snaketune-ws"

@@ -5,8 +5,8 @@ import json
 import pytest
 from test_templates import encoder_for, reply, trained, user
 
-from snaketune.asking import wire
 from snaketune.evaluation import cases
+from snaketune.inference.endpoint import wire
 from snaketune.tokens import methods
 
 ASKED = [user("Wheels?")]

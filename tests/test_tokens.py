@@ -8,7 +8,7 @@ from workspaces import model
 
 from snaketune.errors import UserError
 from snaketune.evaluation import cases
-from snaketune.stages.pins import base_folder
+from snaketune.hub.pins import base_folder
 from snaketune.tokens import methods, templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 from snaketune.tokens.store import TokenRows

@@ -17,7 +17,7 @@ from workspaces import crash, model
 from snaketune import workflow
 from snaketune.errors import UserError
 from snaketune.models import adapters, loading
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
 from snaketune.training import start
 
 MODEL, RELEASE = Path("results/models/m"), Path("results/releases/r")
@@ -181,7 +181,7 @@ def test_a_reward_model_on_a_base_with_a_tower_trains_its_text(workspace):
 def as_once_saved(monkeypatch):
     """Earlier versions took every checkpoint's causal class, and trained all of that."""
     monkeypatch.setattr("snaketune.models.classes.choices", lambda *_: [transformers.AutoModelForCausalLM])
-    monkeypatch.setattr("snaketune.models.text_reach.find", lambda _: loading.reach.Reach())
+    monkeypatch.setattr("snaketune.models.probe.find", lambda _: loading.reach.Reach())
     monkeypatch.setattr(loading, "_REACHES", {})
 
 

@@ -8,7 +8,7 @@ from scripted import call, play, scores
 
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.tasks.playing import accounts
+from snaketune.rollouts import accounts
 
 PATTERNS = """
 import random, threading

@@ -1,4 +1,4 @@
-"""`training/trl_private.py` lists exactly the trainers' private names that snaketune uses, and none has changed."""
+"""`upstream/trl_private.py` lists exactly the trainers' private names that snaketune uses, and none has changed."""
 
 import ast
 import importlib
@@ -13,7 +13,7 @@ import trl
 
 import snaketune
 from snaketune.config.methods import METHODS
-from snaketune.training import trl_private
+from snaketune.upstream import trl_private
 
 SOURCE = Path(snaketune.__file__).parent
 TRAINERS = (trl.SFTTrainer, trl.DPOTrainer, trl.KTOTrainer, trl.RewardTrainer, trl.GRPOTrainer)

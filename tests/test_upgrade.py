@@ -13,10 +13,11 @@ from test_templates import CASES, FOLDER, TOOLS
 from workspaces import Workspace, model
 
 from snaketune import workflow
+from snaketune.backends.dvc import dvc_file
+from snaketune.build import runner
 from snaketune.cli import main
 from snaketune.cli.show import harmless
 from snaketune.data.rows import read_rows
-from snaketune.stages import dvc_file, runner
 from snaketune.workflow import work
 
 RELEASED = "7debe3f"

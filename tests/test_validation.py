@@ -10,13 +10,13 @@ from datasets import Dataset, DatasetDict
 from workspaces import crash, model
 
 from snaketune import workflow
+from snaketune.build import runner
 from snaketune.config.evals import EarlyStopping
 from snaketune.data import drawn
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.evaluation import gates, scores
-from snaketune.stages import runner
-from snaketune.tasks.metric import STEP_RAISED
+from snaketune.scoring.metric import STEP_RAISED
 from snaketune.workflow import closing, work
 
 SIDES = ("train", "validation", "test")

@@ -16,10 +16,11 @@ from test_tutorial import BLOCKS, PROJECT
 from workspaces import Workspace, model
 
 from snaketune import workflow
-from snaketune.asking import door_to, wire
-from snaketune.asking.door import Question
 from snaketune.data.rows import before_last_reply, read_rows
-from snaketune.stages.lineage import Lineage
+from snaketune.inference import door_to
+from snaketune.inference.client import Question
+from snaketune.inference.endpoint import wire
+from snaketune.models.resolved import Lineage
 
 PLACE = {"place": {"type": "string", "default": "shed"}, "item": {"description": "What.", "type": "string"}}
 STOCK = {"name": "stock", "description": "Counts.", "parameters": {"type": "object", "properties": PLACE}}

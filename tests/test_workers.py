@@ -13,9 +13,9 @@ import pytest
 from scripted import play, scores
 from workspaces import wait_for
 
-from snaketune.asking.door import Talk
 from snaketune.errors import UserError
-from snaketune.tasks.playing import workers
+from snaketune.inference.client import Talk
+from snaketune.rollouts import workers
 
 GAME = """
 import fcntl, os, subprocess, time
@@ -115,7 +115,7 @@ def test_no_episode_sees_what_another_left_and_the_stage_stops_by_the_whole_coun
 
 def test_batches_do_not_depend_on_which_step_ends_first(workspace, monkeypatch):
     monkeypatch.setattr(Talk, "is_batched", True)
-    monkeypatch.setattr("snaketune.asking.episodes.PATIENCE", 0.01)
+    monkeypatch.setattr("snaketune.rollouts.player.PATIENCE", 0.01)
     orders = []
     for slow in (0, 2):
         asked = []
@@ -151,7 +151,7 @@ def test_a_process_that_cannot_be_started_is_tried_again(workspace, monkeypatch)
         return pipe()
 
     monkeypatch.setattr(workers, "Pipe", scarce)
-    monkeypatch.setattr("snaketune.asking.episodes.PATIENCE", 0.01)
+    monkeypatch.setattr("snaketune.rollouts.player.PATIENCE", 0.01)
     assert ends(play(workspace, game("pass", 3), ["a"], max_turns=1)) == ["max_turns"] * 3
     refusals[:] = [True] * 3
     with pytest.raises(UserError, match="no process could be started for an episode, in 3 tries: Too many open files"):
@@ -177,21 +177,21 @@ class Game:
 """
 STAGES = {
     "episodes": """
-from snaketune.tasks.playing.workers import Workers
+from snaketune.rollouts.workers import Workers
 (workers := Workers(600)).start(["hangs.py:Game"])
 origin = {"name": "hangs.py:Game", "options": "{}", "reset": {}}
 workers.ask(worker := workers.take(), "begin", {"environment": origin, "episode": {}, "seed": 0}, 0, True)
 worker.answers_by(None)
 """,
     "scorer": """
-from snaketune.tasks.metric import Prediction
-from snaketune.tasks.scorer import Scorer
+from snaketune.scoring.metric import Prediction
+from snaketune.scoring.scorer import Scorer
 Scorer("hangs.py:hang", {}, 600).score([Prediction({})])
 """,
     "dataset": """
 from pathlib import Path
 from snaketune.config import Config
-from snaketune.stages import graph
+from snaketune.build import graph
 config = Config.model_validate({"datasets": {"d": {"environment": "hangs.py:Game"}}})
 (stage := graph.build(config)["datasets/d"]).does.job(config, stage, "")(Path())
 """,

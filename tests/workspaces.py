@@ -12,8 +12,8 @@ import tiny
 import yaml
 
 from snaketune import workflow
+from snaketune.build import graph, runner, store
 from snaketune.cli.init import SNAKEFILE
-from snaketune.stages import graph, runner, store
 from snaketune.workflow import work
 
 TRAIN = {"learning_rate": 0.003, "max_steps": 4, "per_device_train_batch_size": 8, "bf16": False}

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import workflow
+from snaketune.build.plan import Plan
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.errors import UserError, nearest
-from snaketune.stages.files import read_json
-from snaketune.stages.lineage import Lineage
-from snaketune.stages.plan import Plan
+from snaketune.models.resolved import Lineage
+from snaketune.system.files import read_json
 
 
 class Workspace:
@@ -61,7 +61,7 @@ class Workspace:
         """A current model of the config and its tokenizer, as evaluation loads them: on a card if there is one."""
         with chdir(self.folder):
             lineage = current_model(workflow.plan(lenient=True), model)
-            from snaketune.asking.local import tokenizer_for
+            from snaketune.inference.local import tokenizer_for
             from snaketune.models import hardware, loading
 
             trained, device = bool(lineage.spec.data), hardware.for_evaluation()

@@ -3,7 +3,7 @@
 import pytest
 from test_episodes import talking
 
-from snaketune.models.generation import dialogues, graphs
+from snaketune.inference.engine import cuda_graphs, dialogues
 
 pytestmark = pytest.mark.slow
 
@@ -13,5 +13,5 @@ def test_rollouts_keep_their_cache_and_their_graph(workspace, settings):
     workspace.build(models={"m": talking(workspace, {"max_steps": 2, "bf16": True}, **settings)})
     training = workspace.read("models/m/training.json")
     assert training["fast_paths"]["dropped"] == {}
-    assert {dialogues.NAME, graphs.NAME} <= set(training["fast_paths"]["ran"])
+    assert {dialogues.NAME, cuda_graphs.NAME} <= set(training["fast_paths"]["ran"])
     assert "4" in training["episodes"]["turns"]

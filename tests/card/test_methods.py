@@ -7,7 +7,7 @@ import pytest
 import tiny
 from workspaces import model
 
-from snaketune.models import suitability
+from snaketune.compute import suitability
 
 pytestmark = pytest.mark.slow
 METHODS = {"distill": {"teacher": "teacher"}, "orpo": {"data": "pairs"}}

@@ -10,11 +10,13 @@ import torch
 from comparing import alone, assert_same, load, random_rows, shared
 from workspaces import model
 
+from snaketune.compute import compiled_regions, head, suitability
+from snaketune.compute.attention import efficient, flash
+from snaketune.compute.fused import gate, lora, norm, rotary
 from snaketune.errors import UserError
-from snaketune.models import compiled_regions, generation, hardware, head, suitability
-from snaketune.models.fused import gate, lora, norm, rotary
-from snaketune.models.generation import cache, graphs, proof, slots
-from snaketune.models.kernels import efficient, flash
+from snaketune.inference import engine
+from snaketune.inference.engine import cuda_graphs, decode_options, kv_cache, slots
+from snaketune.models import hardware
 
 HALF = {"bf16": True, "max_steps": 3}
 GRPO = HALF | {"num_generations": 4, "max_completion_length": 6, "beta": 0.1, "max_steps": 2}
@@ -54,7 +56,12 @@ def test_it_trains_on_every_fast_path_and_says_so(workspace, offline, name):
     expected += [lora] * ("lora" in RUNS[name]) + [compiled_regions] * compiled_regions.compiles(torch.device("cuda"))
     names = {each.NAME for each in expected}
     if name == "grpo":
-        names |= {slots.NAME, graphs.NAME, proof.MERGED, cache.FLASH if has_flash() else cache.MASKED}
+        names |= {
+            slots.NAME,
+            cuda_graphs.NAME,
+            decode_options.MERGED,
+            kv_cache.FLASH if has_flash() else kv_cache.MASKED,
+        }
     assert training["fast_paths"] == {"ran": sorted(names), "dropped": {}}
     assert training["hardware"].endswith("in bf16" if has_flash() else "in fp16")
     assert training["weights_changed"] > 0.3
@@ -120,7 +127,7 @@ def test_a_generated_token_meets_no_new_shape_and_no_wait(tmp_path, simulated):
         attention.SHAPES.clear()
         simulated.COUNTS.clear()
         simulated.SYNCS.clear()
-        generation.generate(network, prompts, [limit] * len(prompts), [-1], share=True)
+        engine.generate(network, prompts, [limit] * len(prompts), [-1], share=True)
         costs.append((len(attention.SHAPES), simulated.COUNTS.copy(), simulated.SYNCS.total()))
     _, (shapes, counts, waits), (more_shapes, more_counts, more_waits) = costs
     assert shapes == more_shapes <= 1

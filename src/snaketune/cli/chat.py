@@ -18,7 +18,7 @@ from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import BadRow, UserError
 from snaketune.release.prompt import defaults_of, training_rows
-from snaketune.stages.files import RESULTS
+from snaketune.system.files import RESULTS
 from snaketune.workspace import current_model
 
 if TYPE_CHECKING:
@@ -45,8 +45,10 @@ def main(options: argparse.Namespace) -> None:
     opening, tools = setting(lineage.spec, options)
     variables = defaults_of(training_rows(lineage)).variables
 
-    from snaketune.asking.local import tokenizer_for
-    from snaketune.models import hardware, inference, loading, suitability
+    from snaketune.compute import suitability
+    from snaketune.inference import frozen_model
+    from snaketune.inference.local import tokenizer_for
+    from snaketune.models import hardware, loading
     from snaketune.tokens import added
     from snaketune.tokens.encoding import Encoder
     from snaketune.tokens.prepare import context_length
@@ -56,7 +58,7 @@ def main(options: argparse.Namespace) -> None:
     weights = (loading.trained_weights if trained else loading.starting_weights)(lineage)
     tokenizer = tokenizer_for(lineage, trained, ["tools"] if tools else [])
     encoder = Encoder(tokenizer, context_length(weights.folder) or 2**31, reserved=added.reserved_by(weights.folder))
-    model, reader = inference.load(weights, hardware.for_evaluation()), Reader(encoder, loading.stops_of(weights))
+    model, reader = frozen_model.load(weights, hardware.for_evaluation()), Reader(encoder, loading.stops_of(weights))
     messages, share = list(opening), None
     while (line := _read()) is not None:
         if line.strip() == "/new":
@@ -161,7 +163,8 @@ class _Printer:
 def _reply(
     model: Any, reader: "Reader", prompt: list[int], row: Row, share: bool, options: argparse.Namespace
 ) -> Reply:
-    from snaketune.models import generation, sampling
+    from snaketune.inference import engine
+    from snaketune.inference.engine import sampling
 
     printer, heard = _Printer(), list[int]()
 
@@ -172,7 +175,7 @@ def _reply(
     limit = min(options.max_new_tokens, reader.encoder.max_length - len(prompt))
     seed = [[secrets.randbits(64)]]
     sampler = sampling.Sampler(sampling.Settings(options.temperature), seed) if options.temperature else None
-    (made,) = generation.generate(model, [prompt], [limit], reader.stops, share, sampler=sampler, heard=hear)
+    (made,) = engine.generate(model, [prompt], [limit], reader.stops, share, sampler=sampler, heard=hear)
     printer.end(reply := reader.read(prompt, made, row, controls=False))
     if not reply.stopped:
         print(f"(no stop token within {limit:,} tokens)", file=sys.stderr)

@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import workflow
+from snaketune.build.plan import Plan
 from snaketune.config.methods import PAIRED
 from snaketune.config.models import Model
 from snaketune.data import drawn
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
 from snaketune.kinds import choosing
-from snaketune.stages.files import RESULTS, read_json
-from snaketune.stages.lineage import Lineage
-from snaketune.stages.plan import Plan
+from snaketune.models.resolved import Lineage
+from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import count, table
 from snaketune.workflow import early, preflight
 
@@ -147,7 +147,8 @@ def _training(model: Lineage, card_gb: float | None) -> tuple[dict[str, Any], li
     import numpy as np
     import torch
 
-    from snaketune.models import forward, hardware
+    from snaketune.compute import forward
+    from snaketune.models import hardware
     from snaketune.tokens.order import Schedule
     from snaketune.tokens.store import TokenRows, held_out
     from snaketune.training import memory, settings, summaries

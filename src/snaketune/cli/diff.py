@@ -6,12 +6,12 @@ import textwrap
 from pathlib import Path
 
 from snaketune import workflow
+from snaketune.build.plan import Plan
 from snaketune.cli.show import harmless
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError, nearest
 from snaketune.evaluation import differences, figures, results
-from snaketune.stages.files import read_json
-from snaketune.stages.plan import Plan
+from snaketune.system.files import read_json
 from snaketune.terminal import count
 from snaketune.workspace import current
 

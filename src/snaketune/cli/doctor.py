@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from snaketune.models import checkup, hardware
+    from snaketune.cli import checkup
+    from snaketune.models import hardware
 
     if problem := hardware.unusable_card():
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # so that the CPU is tried, where a stage would stop

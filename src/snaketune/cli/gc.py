@@ -5,10 +5,11 @@ import re
 from pathlib import Path
 
 from snaketune import workflow
-from snaketune.asking import cache
-from snaketune.stages import locks, store
-from snaketune.stages.files import STATE, discard
-from snaketune.stages.plan import Plan, Verdict
+from snaketune.build import store
+from snaketune.build.plan import Plan, Verdict
+from snaketune.inference import cache
+from snaketune.system import locks
+from snaketune.system.files import STATE, discard
 from snaketune.terminal import size, table
 
 NAMED_BY_KEY = re.compile(r"([0-9a-f]{32}|unstamped)(-[0-9a-f]{8})?")

@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 from snaketune import samples, workflow
+from snaketune.backends.dvc import dvc_file
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.errors import UserError, nearest
-from snaketune.stages import dvc_file
 
 SNAKEFILE = """from snaketune.workflow import snakefile
 

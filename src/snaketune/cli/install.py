@@ -2,15 +2,15 @@
 
 import argparse
 
-from snaketune.gguf import tools
+from snaketune.inference.llama_cpp import programs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("what", choices=["llama.cpp"], help=f"into ${tools.VARIABLE}, or else ~/.cache/snaketune")
+    parser.add_argument("what", choices=["llama.cpp"], help=f"into ${programs.VARIABLE}, or else ~/.cache/snaketune")
 
 
 def main(options: argparse.Namespace) -> None:
-    from snaketune.gguf import install
+    from snaketune.inference.llama_cpp import install
 
     install.everything()
-    print("\n".join([*map(tools.program, tools.PROGRAMS), str(tools.converter())]))
+    print("\n".join([*map(programs.program, programs.PROGRAMS), str(programs.converter())]))

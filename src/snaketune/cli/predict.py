@@ -8,6 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from snaketune import workflow
+from snaketune.build import named_files
+from snaketune.build.plan import Plan
 from snaketune.cli import chat, predictors
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.config.datasets import Dataset
@@ -19,10 +21,8 @@ from snaketune.data.builders import user_builder
 from snaketune.data.built_prompts import BuiltPrompts
 from snaketune.data.prompts import Prompts
 from snaketune.errors import UserError
+from snaketune.models.resolved import Lineage
 from snaketune.release import prompt
-from snaketune.stages import named_files
-from snaketune.stages.lineage import Lineage
-from snaketune.stages.plan import Plan
 from snaketune.terminal import count, say
 
 READING = ("format", "encoding", "sheet", "subset")
@@ -45,8 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    from snaketune.asking import predictions
-    from snaketune.asking.door import Decoding
+    from snaketune.inference import predictions
+    from snaketune.inference.client import Decoding
 
     alone = options.model.endswith(".gguf") and not options.configfile and not DEFAULT_CONFIG.exists()
     plan, out = None if alone else workflow.plan(options.configfile, lenient=True), options.out.expanduser()

@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from snaketune.build import stamps
+from snaketune.build.plan import Plan
 from snaketune.config.endpoints import Endpoint
 from snaketune.errors import UserError
 from snaketune.evaluation import gates
-from snaketune.gguf import server, tools
-from snaketune.stages import hashes, stamps
-from snaketune.stages.lineage import Lineage
-from snaketune.stages.plan import Plan
+from snaketune.inference.llama_cpp import programs, server
+from snaketune.models.resolved import Lineage
+from snaketune.system import hashes
 from snaketune.workspace import current, current_model
 
 if TYPE_CHECKING:
-    from snaketune.asking.door import Door
+    from snaketune.inference.client import Door
 
 KEY_VARIABLE = "SNAKETUNE_LLAMA_KEY"
 PLAIN_SAMPLING = {"top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
@@ -34,7 +35,7 @@ class Predictor:
 
     @contextmanager
     def opened(self, features: list[str]) -> Iterator["Door"]:
-        from snaketune.asking import door_to
+        from snaketune.inference import door_to
 
         if self.gguf:
             with _llama_cpp(self.gguf) as door:
@@ -68,7 +69,7 @@ def gguf_file(name: str, plan: Plan | None) -> Predictor:
     """Finds the file, and by its bytes the release that holds it, so that a copy is asked in the same way."""
     if not (file := Path(name).expanduser()).is_file():
         raise UserError(f"{name}: there is no such file. Check its name.")
-    tools.program("llama-server")
+    programs.program("llama-server")
     if plan is None:
         return Predictor(None, gguf=file)
     for release, spec in plan.config.releases.items():
@@ -80,7 +81,7 @@ def gguf_file(name: str, plan: Plan | None) -> Predictor:
 
 def _released(model: Lineage, folder: Path, is_adapter: bool, features: list[str]) -> "Door":
     """The weights that ship, behind the template that was evaluated."""
-    from snaketune.asking.local import Local
+    from snaketune.inference.local import Local
     from snaketune.models import loading
 
     own = loading.trained_weights(model)
@@ -90,13 +91,13 @@ def _released(model: Lineage, folder: Path, is_adapter: bool, features: list[str
 
 @contextmanager
 def _llama_cpp(file: Path) -> Iterator["Door"]:
-    from snaketune.asking.cache import Cache
-    from snaketune.asking.remote import Remote
+    from snaketune.inference.cache import Cache
+    from snaketune.inference.endpoint.remote import Remote
 
     with server.running(file, context=0) as llama:  # 0 is the model's own
         os.environ[KEY_VARIABLE] = llama.key
         os.environ["no_proxy"] = f"{server.HOST},{os.environ.get('no_proxy', os.environ.get('NO_PROXY', ''))}"
         settings = {"key_variable": KEY_VARIABLE, "concurrency": 1, "timeout": 3600, "options": PLAIN_SAMPLING}
         door = Remote(file.stem, Endpoint.model_validate({"url": f"{llama.url}/v1", "model": file.stem} | settings))
-        door.cache = Cache([hashes.of_file(file), tools.BUILD, PLAIN_SAMPLING])
+        door.cache = Cache([hashes.of_file(file), programs.BUILD, PLAIN_SAMPLING])
         yield door

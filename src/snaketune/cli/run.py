@@ -7,8 +7,12 @@ from pathlib import Path
 import psutil
 
 from snaketune import config, tasks, terminal, workflow
+from snaketune.backends.dvc import dvc_cache, dvc_file
+from snaketune.build import graph
+from snaketune.config import inputs
 from snaketune.errors import UserError, nearest
-from snaketune.stages import dvc_cache, dvc_file, graph, inputs, locks, pins, signals
+from snaketune.hub import pins
+from snaketune.system import locks, signals
 from snaketune.workflow import closing, job, preflight
 
 

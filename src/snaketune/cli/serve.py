@@ -20,10 +20,10 @@ from filelock import FileLock, Timeout
 from snaketune import installation, workflow
 from snaketune.errors import UserError
 from snaketune.evaluation import gates
-from snaketune.gguf import server, tools
+from snaketune.inference.llama_cpp import programs, server
 from snaketune.kinds import releases
-from snaketune.stages.files import STATE, discard, read_json, write_json
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system.files import STATE, discard, read_json, write_json
 from snaketune.terminal import say
 from snaketune.workspace import current, current_model
 
@@ -131,9 +131,9 @@ def _require_server(kind: str, converts: bool) -> None:
             "--server vllm: `vllm` is not on the PATH. Install it, in an environment of its own if need be."
         )
     if kind == "llama.cpp":
-        tools.program("llama-server")
+        programs.program("llama-server")
         if converts:
-            tools.require()
+            programs.require()
 
 
 def _require_port(host: str, port: int) -> None:
@@ -196,7 +196,7 @@ def _folder(options: argparse.Namespace, scratch: Path) -> Served:
         for file in release.iterdir():
             (folder / file.name).symlink_to(file.absolute())
     else:
-        from snaketune.asking.local import tokenizer_for
+        from snaketune.inference.local import tokenizer_for
         from snaketune.release import served
 
         served.write(model, tokenizer_for(model, bool(model.spec.data), []), folder)
@@ -235,7 +235,7 @@ def _vllm(served: Served, _: Path) -> list[str]:
 
 def _llama_cpp(served: Served, scratch: Path) -> list[str]:
     if served.path.is_dir():
-        from snaketune.gguf import files
+        from snaketune.release.gguf import files
         from snaketune.tokens.templates import load_tokenizer
 
         say("converting it to GGUF, with no weight rounded")
@@ -246,7 +246,7 @@ def _llama_cpp(served: Served, scratch: Path) -> list[str]:
         files.quantize(converted, file, files.exact_type(served.path), tokenizer, stops)
         converted.unlink()
         served = replace(served, path=file)
-    return [tools.program("llama-server"), "--model", str(served.path), "--alias", served.name, *server.PLAIN]
+    return [programs.program("llama-server"), "--model", str(served.path), "--alias", served.name, *server.PLAIN]
 
 
 SERVERS = {"transformers": _transformers, "vllm": _vllm, "llama.cpp": _llama_cpp}

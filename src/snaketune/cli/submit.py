@@ -8,9 +8,10 @@ import re
 from pathlib import Path
 
 from snaketune import workflow
+from snaketune.backends.hf_jobs import extras
 from snaketune.errors import UserError
-from snaketune.jobs import extras
-from snaketune.stages import hub_calls, locks
+from snaketune.hub import retries
+from snaketune.system import locks
 from snaketune.terminal import say
 from snaketune.workflow import closing, early, preflight
 
@@ -44,18 +45,18 @@ def main(options: argparse.Namespace) -> None:
     try:
         _submit(options, secrets, packages)
     except Exception as error:
-        if isinstance(error, UserError) or not hub_calls.is_the_hubs(error):
+        if isinstance(error, UserError) or not retries.is_the_hubs(error):
             raise
         fix = "Check the token's rights, the options and the network"
-        fix = hub_calls.FULL if hub_calls.is_full(error) else "Run again later" if hub_calls.busy(error) else fix
-        raise UserError(f"the Hub: {hub_calls.problem(error)}. {fix}.") from None
+        fix = retries.FULL if retries.is_full(error) else "Run again later" if retries.busy(error) else fix
+        raise UserError(f"the Hub: {retries.problem(error)}. {fix}.") from None
 
 
 def _submit(options: argparse.Namespace, secrets: dict[str, str], packages: list[str]) -> None:
     from huggingface_hub import HfApi
 
-    from snaketune.jobs import bundle, submission, tracking
-    from snaketune.jobs.mirror import Mirror
+    from snaketune.backends.hf_jobs import bundle, submission, tracking
+    from snaketune.backends.hf_jobs.mirror import Mirror
 
     plan, job = workflow.plan(), submission.last()
     if options.fetch and not job:
@@ -67,7 +68,7 @@ def _submit(options: argparse.Namespace, secrets: dict[str, str], packages: list
         plan, errors = early.build([], plan, early.stages(plan))
         early.raise_all(errors)
         preflight.require(plan.config, plan.stale)
-        user = hub_calls.patiently(HfApi().whoami)["name"]
+        user = retries.patiently(HfApi().whoami)["name"]
         folder = re.sub(r"[^A-Za-z0-9]+", "-", Path.cwd().name).strip("-")[:80] or "workspace"
         mirror = Mirror(options.repo or (job["repo"] if job else f"{user}/snaketune-{folder}"))
         mirror.create()

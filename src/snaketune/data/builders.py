@@ -11,7 +11,7 @@ from typing import Any
 
 from snaketune.data.records import Record, Row, each
 from snaketune.errors import BadRow, UserError, first_line, nearest
-from snaketune.stages import imports
+from snaketune.system import imports
 
 
 @dataclass(frozen=True)

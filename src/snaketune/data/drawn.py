@@ -11,7 +11,7 @@ from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import VALIDATION, held_out_sides, placed_rows, read_rows
 from snaketune.errors import UserError
-from snaketune.stages.files import read_json, write_json
+from snaketune.system.files import read_json, write_json
 
 RECORD = "drawn.json"
 """In a model's folder: the `inputs` that it was not trained on, as digests, and how many `rows` those were."""

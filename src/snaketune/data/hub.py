@@ -8,7 +8,7 @@ from typing import Any
 
 from snaketune.config.hub import HubRef
 from snaketune.errors import UserError, nearest
-from snaketune.stages import pins
+from snaketune.hub import pins
 
 DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|xlsx)(\.gz)?$", re.IGNORECASE)
 NOT_DATA = ("dataset_info.json", "dataset_infos.json")

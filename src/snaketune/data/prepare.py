@@ -22,7 +22,7 @@ from snaketune.data.shapes import messages_of, reshape, shape_of, uses_tools
 from snaketune.data.sides import Sides
 from snaketune.data.template_kwargs import template_kwargs
 from snaketune.errors import BadRow, LeftOut, UserError
-from snaketune.stages.files import write_json
+from snaketune.system.files import write_json
 from snaketune.terminal import count
 
 SIDES = ("train", "test")

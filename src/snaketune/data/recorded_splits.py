@@ -19,7 +19,7 @@ from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
 from snaketune.errors import UserError
-from snaketune.stages.files import read_json
+from snaketune.system.files import read_json
 
 SIDES = ("test", "validation", "train")
 ENTRY = np.dtype([("words", "<u8"), ("input", "<u4"), ("content", "<u4"), ("side", "u1")])

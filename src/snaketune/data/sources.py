@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_dataset
+from snaketune.config.inputs import matching
 from snaketune.data import arrow_files, hub, json_files, tables, text_files
 from snaketune.data.records import Record
 from snaketune.errors import UserError
-from snaketune.stages.files import files_under
-from snaketune.stages.inputs import matching
+from snaketune.system.files import files_under
 
 FORMATS = {"jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text"}
 HELD_OUT = ("test", "validation", "dev", "eval")

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from snaketune.asking import judging
 from snaketune.config.judges import Judge
 from snaketune.data.records import Row, cell
 from snaketune.data.rows import reference_message
 from snaketune.errors import UserError, nearest
 from snaketune.evaluation import intervals
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.scoring import judging
 
 
 def labelled_replies(spec: Judge, row: Row) -> list[str]:

@@ -9,11 +9,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from snaketune.config import lockfile
 from snaketune.config.evals import Eval
 from snaketune.config.hub import HubRef, hub_dataset
 from snaketune.errors import UserError, first_line, nearest
-from snaketune.stages import hashes, hub_calls, pins, record
-from snaketune.stages.files import STATE, read_json, write_json
+from snaketune.hub import pins, retries
+from snaketune.system import hashes
+from snaketune.system.files import STATE, read_json, write_json
 from snaketune.terminal import say
 
 KEPT = STATE / "benchmarks"
@@ -23,7 +25,7 @@ ANTLR = "antlr4-python3-runtime"
 
 def first_pins(names: list[str]) -> dict[HubRef, str]:
     """Each dataset that these tasks are known to read, with the commit at which they first read it."""
-    entries = ((*name.split(" ", 1), commit) for name, commit in record.read("benchmarks").items())
+    entries = ((*name.split(" ", 1), commit) for name, commit in lockfile.read("benchmarks").items())
     return {
         HubRef("dataset", *pin.removeprefix("datasets/").split("@", 1)): commit
         for task, pin, commit in entries
@@ -43,7 +45,7 @@ def fetched(names: list[str], key: str) -> bool:
 
 
 def _commits(names: list[str]) -> dict[str, str | None]:
-    return {ref.pin: record.read("hub").get(ref.pin) for ref in first_pins(names)}
+    return {ref.pin: lockfile.read("hub").get(ref.pin) for ref in first_pins(names)}
 
 
 @contextmanager
@@ -72,8 +74,8 @@ def tasks(name: str, spec: Eval, used: list[str]) -> Iterator[tuple[Any, dict[st
             found |= _load(name, manager, task, allowed)
             while reader.read:
                 ref, commit = reader.read.pop()
-                if f"{task} {ref.pin}" not in record.read("benchmarks"):
-                    record.write("benchmarks", f"{task} {ref.pin}", commit)
+                if f"{task} {ref.pin}" not in lockfile.read("benchmarks"):
+                    lockfile.write("benchmarks", f"{task} {ref.pin}", commit)
         yield manager, found
     finally:
         datasets.load_dataset = own
@@ -129,7 +131,7 @@ class _Reader:
         ref = None
         if not is_format:
             ref = hub_dataset(path) or HubRef("dataset", path, str(options.get("revision") or "main"))
-            if constants.HF_HUB_OFFLINE and ref.pin not in record.read("hub"):
+            if constants.HF_HUB_OFFLINE and ref.pin not in lockfile.read("hub"):
                 say(f"warning: {path} is read from the cache of `datasets`, unpinned. Run once without HF_HUB_OFFLINE.")
                 return self.own(path, name, *more, **options)
             options["revision"] = pins.commit_of(ref)
@@ -146,7 +148,7 @@ def _keep(load: Any, ref: HubRef | None, folder: Path) -> None:
 
     if ref:  # `datasets` would hide the cause, or take whatever version its cache holds
         with pins.explained(ref):
-            hub_calls.patiently(partial(HfApi().auth_check, ref.repo, repo_type="dataset"), hub_calls.busy)
+            retries.patiently(partial(HfApi().auth_check, ref.repo, repo_type="dataset"), retries.busy)
     KEPT.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=KEPT) as scratch:
         load(cache_dir=f"{scratch}/cache").save_to_disk(f"{scratch}/data")

@@ -9,7 +9,8 @@ from typing import Any
 from snaketune.errors import UserError
 from snaketune.evaluation import benchmark_data, figures, intervals, scores
 from snaketune.evaluation.setup import Evaluation
-from snaketune.models import hardware, inference, loading
+from snaketune.inference import frozen_model
+from snaketune.models import hardware, loading
 from snaketune.terminal import say
 
 
@@ -24,7 +25,7 @@ def run(given: Evaluation, weights: loading.Weights, tokenizer: Any, out: Path) 
         sizes = {task: len(loaded.eval_docs) for task, loaded in tasks.items()}
         drawn = {task: random.Random(given.seed).sample(range(n), min(spec.limit or n, n)) for task, n in sizes.items()}
         say(f"running {', '.join(spec.benchmarks)} on {device}")
-        model = inference.load(weights, device)
+        model = frozen_model.load(weights, device)
         results = lm_eval.simple_evaluate(
             HFLM(loading.causal_model(model), tokenizer=tokenizer, batch_size=options.pop("batch_size", 8)),
             tasks=list(spec.benchmarks),
@@ -56,7 +57,7 @@ def run(given: Evaluation, weights: loading.Weights, tokenizer: Any, out: Path) 
                     entry["scores"].pop(metric, None)
             lower += [metric] * (results["higher_is_better"].get(task, {}).get(measure) is False)
     scores.write(entries, out)
-    return found, {"parameters": inference.size(model), "lower_is_better": lower}
+    return found, {"parameters": frozen_model.size(model), "lower_is_better": lower}
 
 
 def _entries(samples: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:

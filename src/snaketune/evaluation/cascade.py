@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from snaketune.compute import suitability
 from snaketune.config.evals import ROLES, Eval
 from snaketune.data.rows import read_rows
 from snaketune.errors import BadRow, UserError
 from snaketune.evaluation import intervals, predict, run, shared_prompts
-from snaketune.models import hardware, inference, loading, suitability
-from snaketune.stages.files import read_json, write_json
-from snaketune.stages.lineage import Lineage
+from snaketune.inference import frozen_model
+from snaketune.models import hardware, loading
+from snaketune.models.resolved import Lineage
+from snaketune.system.files import read_json, write_json
 from snaketune.tasks.actions.verdicts import Form
 from snaketune.terminal import count, say
 from snaketune.tokens.encoding import Encoder
@@ -114,10 +116,10 @@ def _verify(verifier: Lineage, form: Form, proposals: list[tuple[Any, str]]) -> 
             continue
     if not prompts:
         raise UserError(f"models.{verifier.name}: can read none of the proposals. Raise its `train.max_length`.")
-    model = inference.load(weights, hardware.for_evaluation())
+    model = frozen_model.load(weights, hardware.for_evaluation())
     share = suitability.shares_prefixes(model, [Tokens(np.array(next(iter(prompts.values()))), np.zeros(0))])
     scores = predict.label_scores(model, list(prompts.values()), share, verdicts)
     accepting, costs = np.full(len(proposals), -1.0), np.zeros(len(proposals))
     accepting[list(prompts)] = np.exp(scores[:, 0] - np.logaddexp(scores[:, 0], scores[:, 1]))
-    costs[list(prompts)] = [len(prompt) * inference.size(model) for prompt in prompts.values()]
+    costs[list(prompts)] = [len(prompt) * frozen_model.size(model) for prompt in prompts.values()]
     return accepting, costs

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from snaketune.asking.door import UNASKED, Answer
 from snaketune.data.faults import Faults
 from snaketune.data.records import Row
 from snaketune.data.rows import last_reply
@@ -14,7 +13,8 @@ from snaketune.data.shapes import as_conversation
 from snaketune.errors import BadRow
 from snaketune.evaluation.turns import Turn, needs_of
 from snaketune.evaluation.turns import chosen as chosen
-from snaketune.tasks.metric import Prediction
+from snaketune.inference.client import UNASKED, Answer
+from snaketune.scoring.metric import Prediction
 from snaketune.tokens import methods
 from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder
 from snaketune.tokens.store import Tokens

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from snaketune import tasks
-from snaketune.asking.door import CUT_OFF, EMPTY, REFUSED
+from snaketune.build import provenance, store
 from snaketune.config.references import user_function
 from snaketune.data import drawn, leaks, splits
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
 from snaketune.evaluation.setup import Evaluation
-from snaketune.stages import pins, provenance, store
-from snaketune.stages.files import read_json
-from snaketune.stages.lineage import Lineage
-from snaketune.tasks import unscored
-from snaketune.tasks.metric import FAILED, NOT_APPLICABLE, NOT_FINITE
+from snaketune.hub import pins
+from snaketune.inference.client import CUT_OFF, EMPTY, REFUSED
+from snaketune.models.resolved import Lineage
+from snaketune.scoring import unscored
+from snaketune.scoring.metric import FAILED, NOT_APPLICABLE, NOT_FINITE
+from snaketune.system.files import read_json
 
 FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", "agreement", CUT_OFF, EMPTY, REFUSED, *FAILED)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from snaketune.config.releases import Release
 from snaketune.evaluation import stored
 from snaketune.evaluation.stored import Cell, Column
-from snaketune.stages.files import RESULTS
-from snaketune.tasks import unscored
+from snaketune.scoring import unscored
+from snaketune.system.files import RESULTS
 
 
 class Choice(NamedTuple):

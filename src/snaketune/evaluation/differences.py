@@ -7,7 +7,7 @@ from typing import NamedTuple
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import figures
-from snaketune.tasks.playing import accounts
+from snaketune.rollouts import accounts
 
 PARTS = {"reasoning", "tool_calls"}
 """A reply that has one of these is shown whole."""

@@ -1,11 +1,11 @@
 """An endpoint's cases. It gives replies and no log-probabilities, so its label is the reply that it writes."""
 
-from snaketune.asking import judging
-from snaketune.asking.door import Question
 from snaketune.config.evals import Eval
 from snaketune.config.schema import PAIR_METRICS
 from snaketune.data.rows import reference_message
 from snaketune.evaluation.turns import Turn
+from snaketune.inference.client import Question
+from snaketune.scoring import judging
 
 LIMIT = 1024
 """Its tokenizer is not known, so the references' lengths say nothing."""

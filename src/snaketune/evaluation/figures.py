@@ -5,12 +5,12 @@ from collections import Counter
 from typing import Any
 
 from snaketune import tasks
-from snaketune.asking.door import CUT_OFF
 from snaketune.errors import UserError
 from snaketune.evaluation import intervals
 from snaketune.evaluation.turns import needs_of
-from snaketune.tasks import unscored
-from snaketune.tasks.metric import NOT_APPLICABLE, NOT_FINITE
+from snaketune.inference.client import CUT_OFF
+from snaketune.scoring import unscored
+from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE
 
 Entries = list[dict[str, Any]]
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from snaketune.asking import door_to
+from snaketune.build.graph import Calls
 from snaketune.data import drawn
 from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows
 from snaketune.evaluation import agreement, endpoints, turns
 from snaketune.evaluation.setup import Evaluation
-from snaketune.stages.graph import Calls
-from snaketune.stages.lineage import Lineage
+from snaketune.inference import door_to
+from snaketune.models.resolved import Lineage
 
 JUDGED_ROWS, WAYS = 32, 4
 """A judge is paid by the reply, so it sees the trivial ones, of which there are four at most, for this many rows."""

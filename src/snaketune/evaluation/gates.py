@@ -12,8 +12,8 @@ from snaketune.config.spelling import spell
 from snaketune.evaluation import choice, pairing, stored
 from snaketune.evaluation.pairing import Pairing
 from snaketune.evaluation.stored import Column
-from snaketune.stages.files import RESULTS, read_json
-from snaketune.tasks import unscored
+from snaketune.scoring import unscored
+from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import count
 
 ROUNDING = 1e-9

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from snaketune.evaluation import stored, turns
 from snaketune.evaluation.stored import Cell, Column
-from snaketune.tasks import unscored
+from snaketune.scoring import unscored
 
 OF_LENGTH = ("stop_rate", "length", "word_count")
 

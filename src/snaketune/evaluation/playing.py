@@ -3,13 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
-from snaketune.asking.door import Answer, Door, Question, Talk
-from snaketune.asking.episodes import Player, Rollout
 from snaketune.config.playing import Playing
 from snaketune.data.messages import Reply
 from snaketune.data.rows import has_turns
 from snaketune.evaluation import trivial
 from snaketune.evaluation.cases import Case
+from snaketune.inference.client import Answer, Door, Question, Talk
+from snaketune.rollouts.player import Player, Rollout
 
 MAX_COPIED = 20_000
 """Characters of a message that a trivial reply copies. A tool may return far more than any model writes."""

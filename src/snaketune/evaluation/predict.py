@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from snaketune.compute import no_grad
 from snaketune.data.rows import has_turns
 from snaketune.evaluation.cases import Case
-from snaketune.models import generation, loading, scoring
-from snaketune.models.reward_model import after_last
+from snaketune.inference import engine
+from snaketune.models import loading
+from snaketune.scoring.reward_model import after_last
 from snaketune.terminal import Progress
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.replies import Reader
@@ -48,7 +50,7 @@ def _summed(model: Any, sequences: list[Tokens], share: bool, advance: Callable[
     """A model that is no torch module scores for itself."""
     if hasattr(model, "summed_log_probs"):
         return model.summed_log_probs(sequences, advance)
-    return scoring.summed_log_probs(model, sequences, share, advance)
+    return no_grad.summed_log_probs(model, sequences, share, advance)
 
 
 def losses(model: Any, cases: list[Case], share: bool) -> None:
@@ -93,7 +95,7 @@ def replies(
     limits = [max(1, min(limit_of(case, limit), context - len(case.prompt))) for case in cases]
     progress = Progress("replies", sum(map(len, (case.prompt for case in cases))) + sum(limits), as_share=True)
     prompts, families = [case.prompt for case in cases], [case.turn and case.turn.conversation for case in cases]
-    made = generation.generate(model, prompts, limits, reader.stops, share, progress.advance, families=families)
+    made = engine.generate(model, prompts, limits, reader.stops, share, progress.advance, families=families)
     for case, ids in zip(cases, made, strict=True):
         case.prediction.take(ids, reader.read(case.prompt, ids, case.prediction.row))
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from snaketune.stages.files import read_json
-from snaketune.stages.graph import Stage
-from snaketune.tasks import unscored
+from snaketune.build.graph import Stage
+from snaketune.scoring import unscored
+from snaketune.system.files import read_json
 
 HEADINGS = ["Eval", "Model", "Metric", "Trivial", "Before", "After", "95% interval", "Change", "Rows"]
 

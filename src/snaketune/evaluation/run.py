@@ -10,11 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import tasks
-from snaketune.asking import door_to
-from snaketune.asking.door import Question
-from snaketune.asking.episodes import Player
-from snaketune.asking.local import Local
-from snaketune.asking.local import tokenizer_for as tokenizer_for
 from snaketune.data import drawn
 from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows, read_rows, refuse_playing
 from snaketune.errors import UserError
@@ -33,11 +28,15 @@ from snaketune.evaluation import (
     turns,
 )
 from snaketune.evaluation.setup import Choosing, Evaluation
+from snaketune.inference import door_to
+from snaketune.inference.client import Question
+from snaketune.inference.local import Local, tokenizer_for
 from snaketune.models import loading
-from snaketune.stages.files import read_json, write_json
-from snaketune.stages.lineage import Lineage
-from snaketune.tasks.metric import Prediction
-from snaketune.tasks.playing import accounts
+from snaketune.models.resolved import Lineage
+from snaketune.rollouts import accounts
+from snaketune.rollouts.player import Player
+from snaketune.scoring.metric import Prediction
+from snaketune.system.files import read_json, write_json
 from snaketune.terminal import count, say
 
 

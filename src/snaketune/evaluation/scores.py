@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import tasks
-from snaketune.asking import judging
-from snaketune.asking.door import EMPTY, REFUSED
 from snaketune.config.evals import Eval
 from snaketune.config.references import user_function
 from snaketune.config.rewards import is_environments
@@ -21,10 +19,11 @@ from snaketune.evaluation import forecast, shared_prompts, trivial
 from snaketune.evaluation.cases import Case
 from snaketune.evaluation.setup import Evaluation
 from snaketune.evaluation.turns import needs_of as needs_of
-from snaketune.tasks import unscored
-from snaketune.tasks.metric import FAILED, NOT_APPLICABLE, Prediction, Unscorable, finite
-from snaketune.tasks.playing import accounts
-from snaketune.tasks.scorer import Score, Scorer
+from snaketune.inference.client import EMPTY, REFUSED
+from snaketune.rollouts import accounts
+from snaketune.scoring import judging, unscored
+from snaketune.scoring.metric import FAILED, NOT_APPLICABLE, Prediction, Unscorable, finite
+from snaketune.scoring.scorer import Score, Scorer
 from snaketune.terminal import say
 
 SHOWN = {"reply": ("reply", "stopped"), "label": ("label",), "loss": ("tokens",), "margin": ("margin",)}

@@ -8,7 +8,7 @@ from typing import Any
 from snaketune.config.datasets import Dataset
 from snaketune.config.evals import Eval
 from snaketune.data.drawn import Draw
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from snaketune.evaluation.turns import needs_of
-from snaketune.stages.files import read_json
-from snaketune.tasks import unscored
-from snaketune.tasks.metric import NOT_APPLICABLE
-from snaketune.tasks.unscored import Range
+from snaketune.scoring import unscored
+from snaketune.scoring.metric import NOT_APPLICABLE
+from snaketune.scoring.unscored import Range
+from snaketune.system.files import read_json
 
 UNASKED = ("too_long", "skipped")
 """Causes that a model shares with its start, which reads the rows as it does."""

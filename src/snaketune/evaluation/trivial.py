@@ -10,7 +10,7 @@ from snaketune.data.messages import Reply
 from snaketune.data.rows import before_last_reply, reference_message
 from snaketune.evaluation import figures
 from snaketune.evaluation.cases import Case
-from snaketune.tasks.metric import Prediction
+from snaketune.scoring.metric import Prediction
 from snaketune.tasks.tool_calls import expected_calls
 
 EMPTY, COMMONEST, COMMONEST_CALL, COPY = (

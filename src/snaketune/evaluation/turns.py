@@ -11,7 +11,7 @@ from snaketune.data.messages import is_trained
 from snaketune.data.records import Row
 from snaketune.data.rows import has_turns, held_out_sides, placed_rows, require_test_rows
 from snaketune.errors import UserError
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
 
 
 class Turn(NamedTuple):

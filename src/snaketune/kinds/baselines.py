@@ -6,18 +6,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from snaketune.config import Config
+from snaketune.build.graph import Calls, Graph, Job, Kind, Stage, folder_name
+from snaketune.build.keys import Identity, Keys
+from snaketune.config import Config, inputs
 from snaketune.config.references import user_function
 from snaketune.config.resources import Resources
 from snaketune.config.rewards import is_environments
 from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Choosing, Evaluation
+from snaketune.inference.endpoint import servers
 from snaketune.kinds import benchmarks, choosing, datasets, fetch, graders, models, tokens
-from snaketune.stages import hashes, inputs, servers
-from snaketune.stages.files import RESULTS
-from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage, folder_name
-from snaketune.stages.keys import Identity, Keys
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system import hashes
+from snaketune.system.files import RESULTS
 
 
 class Scoring(Kind):

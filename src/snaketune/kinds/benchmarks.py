@@ -3,12 +3,12 @@
 from functools import partial
 from importlib.metadata import distributions
 
+from snaketune.build.graph import Graph, Job, Kind, Stage
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.evals import Eval
 from snaketune.evaluation import benchmark_data
-from snaketune.stages import pins
-from snaketune.stages.graph import Graph, Job, Kind, Stage
-from snaketune.stages.keys import Identity, Keys
+from snaketune.hub import pins
 
 
 class Benchmarks(Kind):

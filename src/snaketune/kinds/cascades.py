@@ -2,15 +2,15 @@
 
 from functools import partial
 
+from snaketune.build.graph import Graph, Job, Kind, Stage
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.evals import ROLES
 from snaketune.evaluation import results
 from snaketune.kinds import evals, models
-from snaketune.stages import hashes
-from snaketune.stages.files import RESULTS
-from snaketune.stages.graph import Graph, Job, Kind, Stage
-from snaketune.stages.keys import Identity, Keys
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system import hashes
+from snaketune.system.files import RESULTS
 
 
 class Cascades(Kind):

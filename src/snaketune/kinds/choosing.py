@@ -14,8 +14,8 @@ from snaketune.config import Config
 from snaketune.data import drawn
 from snaketune.data.drawn import Draw
 from snaketune.kinds import tokens
-from snaketune.stages.files import RESULTS, discard
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system.files import RESULTS, discard
 
 
 @dataclass(frozen=True)

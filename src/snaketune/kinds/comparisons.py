@@ -3,11 +3,11 @@
 from functools import partial
 from pathlib import Path
 
+from snaketune.build.graph import Graph, Job, Kind, Stage
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.data.rows import read_rows
-from snaketune.stages.files import RESULTS, read_json, write_json
-from snaketune.stages.graph import Graph, Job, Kind, Stage
-from snaketune.stages.keys import Identity, Keys
+from snaketune.system.files import RESULTS, read_json, write_json
 
 
 class Comparisons(Kind):

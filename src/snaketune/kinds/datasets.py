@@ -7,15 +7,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from snaketune.build import earlier_datasets, split_files
+from snaketune.build.graph import Calls, Graph, Job, Kind, Stage
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_dataset
 from snaketune.config.references import user_function
 from snaketune.data.splits import DEFAULT_TEST_SHARE
 from snaketune.kinds import fetch
-from snaketune.stages import earlier_datasets, hashes, process_tree, split_files
-from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
-from snaketune.stages.keys import Identity, Keys
+from snaketune.system import hashes, process_tree
 from snaketune.terminal import say
 
 KEYED = (

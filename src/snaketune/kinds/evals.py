@@ -3,15 +3,15 @@
 from contextlib import suppress
 from pathlib import Path
 
+from snaketune.build import stamps
+from snaketune.build.graph import Graph, Stage
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.resources import GpuResources
 from snaketune.data import drawn
 from snaketune.evaluation import results, turns
 from snaketune.kinds import baselines, benchmarks, choosing, datasets, models
-from snaketune.stages import stamps
-from snaketune.stages.files import read_json
-from snaketune.stages.graph import Graph, Stage
-from snaketune.stages.keys import Identity, Keys
+from snaketune.system.files import read_json
 from snaketune.terminal import table
 
 WITH_TRIVIAL = 3

@@ -3,11 +3,11 @@
 from functools import partial
 from pathlib import Path
 
-from snaketune.config import Config
+from snaketune.build.graph import Graph, Job, Kind, Stage, folder_name
+from snaketune.build.keys import Identity
+from snaketune.config import Config, lockfile
 from snaketune.config.hub import HubRef, hub_model
-from snaketune.stages import pins, record
-from snaketune.stages.graph import Graph, Job, Kind, Stage, folder_name
-from snaketune.stages.keys import Identity
+from snaketune.hub import pins
 from snaketune.terminal import say
 
 
@@ -17,7 +17,7 @@ class Fetch(Kind):
 
     def outdated(self, stage: Stage, identity: Identity, wanted: bool) -> str:
         assert stage.ref
-        if not (commit := record.read("hub").get(stage.ref.pin)):
+        if not (commit := lockfile.read("hub").get(stage.ref.pin)):
             return "its commit is not pinned yet"
         return "not downloaded yet" if wanted and not pins.downloaded(stage.ref, commit) else ""
 

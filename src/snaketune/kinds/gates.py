@@ -5,16 +5,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from snaketune.build import stamps
+from snaketune.build.graph import Graph, Job, Kind, Stage
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.releases import Release
 from snaketune.evaluation import choice, gates
 from snaketune.evaluation.results import shown
-from snaketune.gguf import verdicts
 from snaketune.kinds import releases
-from snaketune.stages import stamps
-from snaketune.stages.files import RESULTS, read_json, write_json
-from snaketune.stages.graph import Graph, Job, Kind, Stage
-from snaketune.stages.keys import Identity, Keys
+from snaketune.release.gguf import verdicts
+from snaketune.system.files import RESULTS, read_json, write_json
 from snaketune.terminal import size, table
 
 

@@ -5,19 +5,18 @@ from collections.abc import Container, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from snaketune.config import Config
+from snaketune.build.graph import Calls, Graph, Job
+from snaketune.build.keys import Identity, Keys
+from snaketune.config import Config, inputs
 from snaketune.config.generation import Generate
 from snaketune.config.references import user_function
 from snaketune.data.rows import has_turns
 from snaketune.kinds import datasets, graders, models
-from snaketune.stages import inputs
-from snaketune.stages.files import RESULTS
-from snaketune.stages.graph import Calls, Graph, Job
-from snaketune.stages.keys import Identity, Keys
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system.files import RESULTS
 
 if TYPE_CHECKING:
-    from snaketune.asking.sampled_rows import Setup
+    from snaketune.generate.sampled_rows import Setup
 
 KEYED = ("limit", "samples", "temperature", "top_p", "max_new_tokens", "min_score", "keep", "max_turns", "step_timeout")
 
@@ -49,7 +48,7 @@ def identify(keys: Keys, name: str, found: Identity) -> None:
 
 
 def job(config: Config, name: str) -> Job:
-    from snaketune.asking import sampled_rows
+    from snaketune.generate import sampled_rows
 
     return partial(sampled_rows.make, _setup(config, name))
 
@@ -60,7 +59,8 @@ def preflight(config: Config, name: str) -> None:
 
 
 def calls(config: Config, name: str, built: Container[str]) -> Iterator[Calls]:
-    from snaketune.asking import door_to, sampled_rows
+    from snaketune.generate import sampled_rows
+    from snaketune.inference import door_to
 
     given, known = _setup(config, name), f"datasets/{_spec(config, name).prompts}" in built
     judges = models.remote_judges(config, given.graders).values()
@@ -85,7 +85,7 @@ def _asked(config: Config, name: str) -> list[str]:
 
 
 def _setup(config: Config, name: str) -> "Setup":
-    from snaketune.asking.sampled_rows import Setup
+    from snaketune.generate.sampled_rows import Setup
 
     spec, once = _spec(config, name), config.datasets[name].deduplicate
     judges = Lineage.graders(config, [score.name for score in spec.scores])

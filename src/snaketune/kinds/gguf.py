@@ -4,15 +4,17 @@ from collections.abc import Container, Iterator
 from functools import partial
 from pathlib import Path
 
+from snaketune.build import graph, stamps
+from snaketune.build.graph import Calls, Graph, Job, Kind, Stage
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.errors import UserError
 from snaketune.evaluation import gates
-from snaketune.gguf import tools, verdicts
+from snaketune.hub import pins
+from snaketune.inference.llama_cpp import programs
 from snaketune.kinds import baselines, models, releases
-from snaketune.stages import graph, pins, stamps
-from snaketune.stages.files import RESULTS, write_json
-from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
-from snaketune.stages.keys import Identity, Keys
+from snaketune.release.gguf import verdicts
+from snaketune.system.files import RESULTS, write_json
 from snaketune.terminal import say
 
 
@@ -55,7 +57,7 @@ class Gguf(Kind):
         name, _, kind = stage.name.partition("/")
         if gates.failed(config.releases[name]):
             return _nothing
-        from snaketune.gguf import trial
+        from snaketune.release.gguf import trial
 
         subject = releases.subject(config, name, gates.chosen(config.releases[name]))
         scored = _scored(config, [subject.model.name])
@@ -65,9 +67,9 @@ class Gguf(Kind):
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
         name = stage.name.partition("/")[0]
         try:
-            tools.require()
+            programs.require()
             for base in dict.fromkeys(map(config.base_of, config.releases[name].model)):
-                tools.require_architecture(pins.base_folder(base, weights=False))
+                programs.require_architecture(pins.base_folder(base, weights=False))
         except UserError as error:
             raise UserError(f"releases.{name}.gguf: {error}") from None
         for each in _scored(config, config.releases[name].model):

@@ -4,7 +4,9 @@ from collections.abc import Container, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from snaketune.config import Config, training
+from snaketune.build.graph import Calls, Graph, Job, Kind, Stage
+from snaketune.build.keys import NOT_WEIGHTS, Identity, Keys
+from snaketune.config import Config, inputs, training
 from snaketune.config.document import Document, Key
 from snaketune.config.evals import Eval
 from snaketune.config.hub import ADAPTER_CONFIG, hub_model
@@ -15,12 +17,12 @@ from snaketune.config.section import listed
 from snaketune.data import drawn, rows
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
+from snaketune.hub import pins
+from snaketune.inference.endpoint import servers
 from snaketune.kinds import choosing, datasets, fetch, graders, tokens
-from snaketune.stages import hashes, inputs, pins, servers
-from snaketune.stages.files import write_json
-from snaketune.stages.graph import Calls, Graph, Job, Kind, Stage
-from snaketune.stages.keys import NOT_WEIGHTS, Identity, Keys
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system import hashes
+from snaketune.system.files import write_json
 from snaketune.terminal import count, say
 
 KEYED = ("method", "lora", "quantize", "share_prefixes", "stochastic_rounding", "reward_sum", "max_turns")
@@ -189,7 +191,7 @@ def scorer(keys: Keys, found: Identity, at: Key, name: str) -> None:
 def require_keys(config: Config, models: Iterable[str]) -> None:
     for name in models:
         if endpoint := config.models[name].endpoint:
-            from snaketune.asking.remote import key_of
+            from snaketune.inference.endpoint.connection import key_of
 
             key_of(name, endpoint)
 

@@ -2,11 +2,11 @@
 
 from functools import partial
 
+from snaketune.build.graph import Graph, Job, Kind, Stage
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.releases import Hub
-from snaketune.stages.files import RESULTS, read_json
-from snaketune.stages.graph import Graph, Job, Kind, Stage
-from snaketune.stages.keys import Identity, Keys
+from snaketune.system.files import RESULTS, read_json
 
 
 class Pushes(Kind):
@@ -23,15 +23,15 @@ class Pushes(Kind):
         keys.made(found, "the release", f"releases/{stage.name}")
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
-        from snaketune.release import hub
+        from snaketune.release import push
 
-        return partial(hub.push, stage.name, _target(config, stage), RESULTS / "releases" / stage.name)
+        return partial(push.push, stage.name, _target(config, stage), RESULTS / "releases" / stage.name)
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
         if may_write:
-            from snaketune.release import hub
+            from snaketune.release import push
 
-            hub.require_access(stage.name, _target(config, stage))
+            push.require_access(stage.name, _target(config, stage))
 
     def summary(self, stages: list[Stage]) -> list[str]:
         pushed = (read_json(stage.result / "push.json") for stage in stages)

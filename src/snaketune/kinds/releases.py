@@ -2,17 +2,17 @@
 
 from functools import partial
 
+from snaketune.build import graph, stamps
+from snaketune.build.graph import Graph, Job, Kind, Stage
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.document import Document
 from snaketune.evaluation import gates
-from snaketune.gguf import verdicts
 from snaketune.kinds import comparisons, models
-from snaketune.release.card import Subject
-from snaketune.stages import graph, stamps
-from snaketune.stages.files import RESULTS
-from snaketune.stages.graph import Graph, Job, Kind, Stage
-from snaketune.stages.keys import Identity, Keys
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.release.gguf import verdicts
+from snaketune.release.model_card import Subject
+from snaketune.system.files import RESULTS
 
 WITH_PROMPT = 3
 """The first version whose exports carry the prompt and decoding that were measured."""

@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from snaketune.build import graph
+from snaketune.build.graph import Graph, Job, Kind, Stage
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
-from snaketune.stages import graph
-from snaketune.stages.files import RESULTS, write_text
-from snaketune.stages.graph import Graph, Job, Kind, Stage
-from snaketune.stages.keys import Identity, Keys
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system.files import RESULTS, write_text
 
 if TYPE_CHECKING:
     from snaketune.report.page import Contents

@@ -5,15 +5,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from snaketune.config import Config
+from snaketune.build import stamps
+from snaketune.build.graph import Graph, Job, Kind, Stage
+from snaketune.build.keys import Identity, Keys
+from snaketune.config import Config, inputs
 from snaketune.config.document import Document
 from snaketune.config.hub import hub_model
+from snaketune.hub import pins
 from snaketune.kinds import datasets, fetch
-from snaketune.stages import hashes, inputs, pins, stamps
-from snaketune.stages.files import RESULTS, read_json
-from snaketune.stages.graph import Graph, Job, Kind, Stage
-from snaketune.stages.keys import Identity, Keys
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system import hashes
+from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import say
 
 WINDOWS_SINCE = 3

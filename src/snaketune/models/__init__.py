@@ -1,1 +1,1 @@
-"""Loading, adapters, precision, the forward pass and generation."""
+"""Loads, probes, adapts, quantizes and saves models."""

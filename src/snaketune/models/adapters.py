@@ -12,7 +12,7 @@ from peft.utils.transformers_weight_conversion import convert_peft_config_for_tr
 from transformers.pytorch_utils import Conv1D
 
 from snaketune.errors import UserError, first_line
-from snaketune.models import four_bits, text_reach, vocabulary
+from snaketune.models import probe, quantization, vocabulary
 from snaketune.terminal import say
 
 NOT_FOR_BARE_WEIGHTS = ("lora_dropout", "lora_bias", "use_dora", "fan_in_fan_out")
@@ -42,7 +42,7 @@ def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None, ne
             tied = head.weight is model.get_input_embeddings().weight
             head_name = next(name for name, module in model.named_modules() if module is head)
             settings["trainable_token_indices"] = stops if tied else {head_name: stops}
-        apart = [name for name, _ in model.named_modules() if name in text_reach.of(model).apart]
+        apart = [name for name, _ in model.named_modules() if name in probe.of(model).apart]
         if settings["target_modules"] == "all-linear" and (unfit := _unfit(model)):
             say(f"LoRA cannot adapt this model's {', '.join(sorted({name.rpartition('.')[2] for name in unfit}))}")
             apart += unfit
@@ -54,13 +54,13 @@ def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None, ne
         raise UserError(f"lora: PEFT refuses these settings: {first_line(error)}") from error
     if apart and settings["target_modules"] == "all-linear":
         _name_targets(adapted, model)
-    text_reach.freeze(model)
+    probe.freeze(model)
     return adapted
 
 
 def _check(model: Any, head: Any, settings: dict[str, Any]) -> None:
     modules = dict(model.named_modules())
-    text = {name: module for name, module in modules.items() if not text_reach.of(model).misses(name)}
+    text = {name: module for name, module in modules.items() if not probe.of(model).misses(name)}
     linear = [name for name, m in text.items() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
     unfit = set(_unfit(model))
     choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear if name not in unfit}))
@@ -108,17 +108,17 @@ def _unfit(model: Any) -> list[str]:
         except (ValueError, RuntimeError, AttributeError, TypeError):
             return False
 
-    usual, text = LoraConfig(), (each for each in model.named_modules() if not text_reach.of(model).misses(each[0]))
+    usual, text = LoraConfig(), (each for each in model.named_modules() if not probe.of(model).misses(each[0]))
     return [name for name, layer in text if isinstance(layer, torch.nn.Linear) and not fits(name, layer)]
 
 
 def _namesakes(model: Any) -> list[str]:
     """PEFT may shorten a tower's layer `mlp.0` to `0`, which then also names the first of the text's blocks."""
     numbered = [(name, layer) for name, layer in model.named_modules() if name.rpartition(".")[2].isdigit()]
-    if not any(isinstance(layer, torch.nn.Linear) and text_reach.of(model).misses(name) for name, layer in numbered):
+    if not any(isinstance(layer, torch.nn.Linear) and probe.of(model).misses(name) for name, layer in numbered):
         return []
     blocks = {name.rpartition(".")[0] for name, layer in numbered if any(layer.children())}
-    return [rf"{re.escape(name)}\.\d+" for name in sorted(blocks) if not text_reach.of(model).misses(name)]
+    return [rf"{re.escape(name)}\.\d+" for name in sorted(blocks) if not probe.of(model).misses(name)]
 
 
 def _excluding(apart: Sequence[str], given: str | list[str] | None, others: Sequence[str]) -> str:
@@ -149,11 +149,11 @@ def merged(model: Any) -> Any:
     A 4-bit layer is first expanded to the very weights that the adapter was trained on. Merging into the 4-bit
     weights would round the update away, and merging into the original base would fit it to other weights.
     """
-    if not four_bits.are_in(model.get_base_model()):
+    if not quantization.are_in(model.get_base_model()):
         return model.merge_and_unload(safe_merge=True)
     config, state = model.peft_config["default"], get_peft_model_state_dict(model, save_embedding_layers=False)
     inner = model.unload()
-    four_bits.expand(inner, torch.float32)
+    quantization.expand(inner, torch.float32)
     model = get_peft_model(inner, config)
     set_peft_model_state_dict(model, state)
     return model.merge_and_unload(safe_merge=True)

@@ -9,15 +9,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
 from snaketune.errors import UserError, first_line
-from snaketune.models import adapter_files, classes, four_bits, output_layers, saving, text_reach, vocabulary
+from snaketune.hub import pins
+from snaketune.models import adapter_files, classes, output_layers, probe, quantization, saving, vocabulary
 from snaketune.models.hardware import Hardware
-from snaketune.stages import pins
-from snaketune.stages.files import read_json
-from snaketune.stages.lineage import MERGED_START, Lineage
+from snaketune.models.resolved import MERGED_START, Lineage
+from snaketune.system.files import read_json
 from snaketune.terminal import say
 from snaketune.tokens.templates import cannot_load, load_tokenizer
 
-_REACHES: dict[tuple[Any, str], text_reach.Reach] = {}
+_REACHES: dict[tuple[Any, str], probe.Reach] = {}
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype:
         raise UserError(f"cannot build the model that {folder / 'config.json'} describes: {cause}. {fix}.") from error
     if (key := (type(model), config.to_json_string())) not in _REACHES:
         try:
-            _REACHES[key] = text_reach.find(build)
-        except text_reach.Unfit as error:
+            _REACHES[key] = probe.find(build)
+        except probe.Unfit as error:
             raise UserError(f"{folder}: {type(model).__name__} {error}. Give a causal language model.") from error
         except Exception as error:
             cause = first_line(error)[:200].rstrip(".")
@@ -80,11 +80,11 @@ def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype:
                     f"{folder}: {type(model).__name__} does not run on text alone ({cause}). Use another base."
                 ) from error
             say(f"{type(model).__name__} fails a trial without weights ({cause}), so all of it is taken to read text")
-            _REACHES[key] = text_reach.Reach()
+            _REACHES[key] = probe.Reach()
     if attention := _REACHES[key].attention:
         model = build(dtype, attn_implementation=attention)
     model.text_reach = _REACHES[key]
-    text_reach.freeze(model)
+    probe.freeze(model)
     return model
 
 
@@ -104,7 +104,7 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
             continue  # it was made for the class that holds the text alone
         model, missing = _read(weights, auto, config, shape, hardware, dtype)
         missing = sorted(key for key in missing if not key.startswith(excused))
-        if last or not missing or not all(map(text_reach.of(shape).misses, missing)):
+        if last or not missing or not all(map(probe.of(shape).misses, missing)):
             break
         say(f"{weights.folder} lacks the weights of its towers, so it is loaded as a model of text alone")
     if scores and not hasattr(model, "score"):
@@ -115,7 +115,7 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
             f"{', ...' if len(missing) > 3 else ''}. Give a whole causal language model."
         )
     model.generation_config = GenerationConfig(eos_token_id=stop_ids(weights.folder) or None)
-    model.text_reach = text_reach.of(shape)
+    model.text_reach = probe.of(shape)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # Otherwise one pass in evaluation mode repacks a 4-bit layer, and every later gradient is wrong.
@@ -124,7 +124,7 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
         model = adapter_files.attach(model, weights.adapter, trainable_adapter, bool(head), weights.new_ids)
     else:
         vocabulary.grow(model, max(weights.new_ids, default=0) + 1)
-    text_reach.freeze(causal_model(model))
+    probe.freeze(causal_model(model))
     return model.eval()
 
 
@@ -159,7 +159,7 @@ def _read(
     elif packing and weights.quantized:
         raise UserError(f"{weights.folder}: is already quantized, as {packing.get('quant_method')}. Remove `quantize`.")
     elif weights.quantized:
-        options["quantization_config"] = four_bits.settings(shape, dtype)
+        options["quantization_config"] = quantization.settings(shape, dtype)
     try:
         model, report = auto.from_pretrained(
             weights.folder,
@@ -168,7 +168,7 @@ def _read(
             device_map={"": hardware.device},
             trust_remote_code=weights.trust_remote_code,
             use_kernels=False,
-            attn_implementation=text_reach.of(shape).attention,
+            attn_implementation=probe.of(shape).attention,
             output_loading_info=True,
             **options,
         )

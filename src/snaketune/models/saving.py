@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
-from snaketune.stages.files import read_json
+from snaketune.system.files import read_json
 
 SIDE_FILES = ("*processor*.json", "*_config.json", "*.model")
 """What prepares pictures and sound, and the vocabulary that converters read."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from snaketune.errors import UserError
-from snaketune.models import text_reach
+from snaketune.models import probe
 
 SPREAD = 0.1
 """A new row's distance from the mean row, as a share of the old rows' own: enough to tell new tokens apart."""
@@ -23,7 +23,7 @@ def tables(model: Any) -> dict[str, Any]:
         name: module
         for name, module in model.named_modules()
         if module is head or (isinstance(module, torch.nn.Embedding) and module.num_embeddings == rows)
-        if not text_reach.of(model).misses(name) and "position" not in name
+        if not probe.of(model).misses(name) and "position" not in name
     }
 
 

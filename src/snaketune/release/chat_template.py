@@ -7,7 +7,7 @@ from typing import Any
 
 from snaketune.models.saving import PROCESSORS_TEMPLATE
 from snaketune.release.prompt import Defaults
-from snaketune.stages.files import read_json, write_json, write_text
+from snaketune.system.files import read_json, write_json, write_text
 from snaketune.tokens import templates
 
 FILE = "chat_template.jinja"

@@ -8,19 +8,20 @@ from typing import Any
 
 import torch
 
+from snaketune.build import stamps
+from snaketune.build.keys import NOT_WEIGHTS
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.gguf import known_tools, modelfile, verdicts
 from snaketune.models import adapters, hardware, loading, saving
-from snaketune.release import card, folder, prompt, scores, screening, usage
+from snaketune.release import folder, model_card, prompt, scores, screening, usage
+from snaketune.release.gguf import known_tools, modelfile, verdicts
 from snaketune.release.scores import CHECKED_TOKENS as CHECKED_TOKENS
 from snaketune.release.scores import HALF_TOLERANCE as HALF_TOLERANCE
 from snaketune.release.scores import TOLERANCE as TOLERANCE
-from snaketune.stages import links, stamps
-from snaketune.stages.files import discard, read_json, write_text
-from snaketune.stages.keys import NOT_WEIGHTS
+from snaketune.system import links
+from snaketune.system.files import discard, read_json, write_text
 from snaketune.terminal import say
 from snaketune.tokens import templates
 from snaketune.tokens.prepare import context_length
@@ -29,7 +30,7 @@ TENSORS = re.compile(r"model.*\.safetensors(\.index\.json)?|config\.json")
 NOT_LORA = ("trainable_token_indices", "modules_to_save")
 
 
-def export(subject: card.Subject, out: Path) -> None:
+def export(subject: model_card.Subject, out: Path) -> None:
     dtype, notes = weights_of(subject, out)
     defaults = prompt.defaults_of(prompt.training_rows(subject.model))
     if passed := [each for each in verdicts.of(subject.name, subject.spec) if not each.failed]:
@@ -40,14 +41,14 @@ def export(subject: card.Subject, out: Path) -> None:
         for_ollama = modelfile.build(passed[0].name, tokenizer, generation, known, defaults.system)
         write_text(out / "Modelfile", for_ollama.text)
         notes += for_ollama.notes
-    write_text(out / "README.md", f"{card.text(subject)}\n{usage.text(out, defaults, notes)}")
+    write_text(out / "README.md", f"{model_card.text(subject)}\n{usage.text(out, defaults, notes)}")
     screening.screen(subject.name, out, pushed=subject.spec.hub is not None)
     say(f"exported {subject.model.name} in {_spelt(dtype)}, and reloaded it to the same scores")
     for note in notes:
         say(f"warning: {note}")
 
 
-def weights_of(subject: card.Subject, out: Path) -> tuple[torch.dtype, list[str]]:
+def weights_of(subject: model_card.Subject, out: Path) -> tuple[torch.dtype, list[str]]:
     """Writes and checks all that transformers loads. Returns its dtype, and what a user of it must know."""
     name, release, model = subject.name, subject.spec, subject.model
     weights, base, rows = loading.trained_weights(model), loading.base_weights(model), scores.sample(model.tokens)
@@ -99,7 +100,7 @@ def copy_files(result: Path, out: Path, with_weights: bool) -> None:
             links.copy(result / file, out / file)
 
 
-def _rows(subject: card.Subject) -> Iterator[Row]:
+def _rows(subject: model_card.Subject) -> Iterator[Row]:
     """Yield the training rows of the model's datasets, replayed ones too."""
     for data in subject.model.datasets.values():
         yield from read_rows(data / "train.jsonl")

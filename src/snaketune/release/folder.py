@@ -5,7 +5,7 @@ from pathlib import Path
 from snaketune.models import loading
 from snaketune.release import chat_template, portable
 from snaketune.release.prompt import Defaults
-from snaketune.stages.files import write_json
+from snaketune.system.files import write_json
 from snaketune.tokens import response_templates, templates
 
 GENERATION = "generation_config.json"

@@ -7,7 +7,7 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
 from snaketune.errors import UserError
-from snaketune.stages.files import read_json, write_json
+from snaketune.system.files import read_json, write_json
 from snaketune.tokens import templates
 
 LOWEST, OLDEST = "min_transformers_version", "4.57.6"

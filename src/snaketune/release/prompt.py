@@ -9,8 +9,8 @@ from typing import Any
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.data.template_kwargs import COLUMN, template_kwargs
-from snaketune.stages.files import read_json
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system.files import read_json
 
 LEAST_CONTEXT = 16_384
 """Ollama allocates its whole context at once, and a base's own can take many times the memory of its weights."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snaketune.models import forward
+from snaketune.compute import forward
 from snaketune.tokens.store import TokenRows, Tokens
 
 CHECKED_TOKENS = 256

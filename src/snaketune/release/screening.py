@@ -4,10 +4,10 @@ from pathlib import Path
 
 from huggingface_hub import constants, get_token
 
+from snaketune.build import stamps
 from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.errors import UserError
-from snaketune.stages import stamps
-from snaketune.stages.files import files_under, read_json
+from snaketune.system.files import files_under, read_json
 
 TEXT_FILES = (".json", ".jinja", ".txt", ".md", ".py", ".tiktoken")
 

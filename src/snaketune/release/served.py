@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from snaketune.models import adapters, four_bits, hardware, loading, saving
+from snaketune.models import adapters, hardware, loading, quantization, saving
+from snaketune.models.resolved import Lineage
 from snaketune.release import export, folder, prompt
-from snaketune.stages.lineage import Lineage
 from snaketune.tokens.prepare import context_length
 
 
@@ -19,8 +19,8 @@ def write(model: Lineage, tokenizer: Any, out: Path) -> None:
     else:
         loaded = loading.load(weights, hardware.detect(bf16=False), torch.float32)
         loaded = adapters.merged(loaded) if weights.adapter else loaded
-        if four_bits.are_in(loaded):  # a base that was published so
-            four_bits.expand(loaded, torch.float32)
+        if quantization.are_in(loaded):  # a base that was published so
+            quantization.expand(loaded, torch.float32)
         loaded.generation_config.eos_token_id = loading.stops_of(weights) or None
         saving.cast(loaded, hardware.for_evaluation().dtype, weights.folder)
         loading.save(loaded, out, source=weights.folder)

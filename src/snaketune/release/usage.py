@@ -5,7 +5,7 @@ from pathlib import Path
 
 from snaketune.release import folder, portable
 from snaketune.release.prompt import Defaults
-from snaketune.stages.files import read_json
+from snaketune.system.files import read_json
 
 VARIES = "Its training rows have different system messages, so it has no default one. Send one with each request."
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from snaketune.stages.graph import Stage
+from snaketune.build.graph import Stage
 
 WIDTH, HEIGHT = 475, 210
 STYLE = {

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from snaketune.build.graph import Stage
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import differences, figures, results
 from snaketune.evaluation.differences import PARTS as PARTS
 from snaketune.report import charts, episodes
-from snaketune.stages.files import RESULTS, read_json
-from snaketune.stages.graph import Stage
+from snaketune.system.files import RESULTS, read_json
 
 EXAMPLES = 3
 """Rows that two models score alike."""

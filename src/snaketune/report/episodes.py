@@ -5,7 +5,7 @@ from typing import Any
 
 from snaketune.data.records import Row
 from snaketune.evaluation import figures
-from snaketune.tasks.playing import accounts
+from snaketune.rollouts import accounts
 
 TRANSCRIPTS = 60
 """For an eval, among all its models."""

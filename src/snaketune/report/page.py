@@ -6,18 +6,18 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from snaketune.build import reasons, stamps
+from snaketune.build.graph import Stage
 from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
 from snaketune.data import drawn
 from snaketune.data import prepare as datasets
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import gates
-from snaketune.gguf import verdicts
+from snaketune.models.resolved import Lineage
+from snaketune.release.gguf import verdicts
 from snaketune.report import charts, comparisons, episodes
-from snaketune.stages import reasons, stamps
-from snaketune.stages.files import read_json
-from snaketune.stages.graph import Stage
-from snaketune.stages.lineage import Lineage
+from snaketune.system.files import read_json
 from snaketune.terminal import count
 from snaketune.tokens import prepare as tokens
 from snaketune.training import summaries

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snaketune.asking.local import tokenizer_for
 from snaketune.data.messages import Reply
 from snaketune.data.records import Row
 from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import BadRow
-from snaketune.models import hardware, inference, loading
-from snaketune.models.generation import stock
+from snaketune.inference import frozen_model
+from snaketune.inference.engine import hf_generate
+from snaketune.inference.local import tokenizer_for
+from snaketune.models import hardware, loading
+from snaketune.models.resolved import Lineage
 from snaketune.release import prompt as prompts
 from snaketune.serving.decoding import Picker, Scored
 from snaketune.serving.request import ChatRequest, Refusal
-from snaketune.stages.lineage import Lineage
 from snaketune.tokens import added
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 from snaketune.tokens.prepare import context_length
@@ -51,7 +52,7 @@ class ChatModel:
         self.default_limit = prompts.context_for(lineage, [], self.context)
         self._readers: dict[bool, Reader] = {}
         self.tokenizer = self._reader(reasons=False).encoder.tokenizer
-        self.model = inference.load(weights, hardware.for_evaluation())
+        self.model = frozen_model.load(weights, hardware.for_evaluation())
 
     def _reader(self, reasons: bool) -> Reader:
         """A template that cannot show tools or earlier reasoning gets them as text, as it does in an eval."""
@@ -94,8 +95,8 @@ class ChatModel:
                     heard(picker)
             return torch.tensor([token if before_stop is None else stops[0]], device=logits.device)
 
-        cached = stock.form_of(self.model, prompt.ids, stops).cached
-        stock.run(self.model, [prompt.ids], prompt.limit, stops, cached, pick)
+        cached = hf_generate.form_of(self.model, prompt.ids, stops).cached
+        hf_generate.run(self.model, [prompt.ids], prompt.limit, stops, cached, pick)
         ids = picker.ids if before_stop is None else [*reader.encoder.pieces.reply(before_stop), stops[0]]
         reply = reader.read(prompt.ids, ids, prompt.row if request.tool_choice == "auto" else None)
         reply = reply if request.parallel_tool_calls else reply._replace(tool_calls=reply.tool_calls[:1])

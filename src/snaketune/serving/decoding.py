@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from snaketune.models import sampling
+from snaketune.inference.engine import sampling
 from snaketune.serving.request import ChatRequest
 
 GREEDY_BELOW = 1e-5

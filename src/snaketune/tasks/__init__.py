@@ -13,7 +13,7 @@ from typing import Any
 from snaketune.config import Catalog
 from snaketune.config.datasets import Dataset
 from snaketune.data.builders import Builder
-from snaketune.tasks.metric import Metric
+from snaketune.scoring.metric import Metric
 
 
 @cache

@@ -16,9 +16,9 @@ from snaketune.data.columns import NAMES, OTHER_PROMPTS
 from snaketune.data.messages import Message, conversation, tools_of
 from snaketune.data.records import Record, Row, each, fold
 from snaketune.errors import BadRow, UserError, first_line, nearest
-from snaketune.tasks.metric import Prediction, without_reasoning
-from snaketune.tasks.playing import forms, seeds
-from snaketune.tasks.playing.session import MAX_CHARACTERS, OVERGROWN, Session, opening_of
+from snaketune.rollouts import environments, seeds
+from snaketune.rollouts.session import MAX_CHARACTERS, OVERGROWN, Session, opening_of
+from snaketune.scoring.metric import Prediction, without_reasoning
 from snaketune.terminal import say
 
 EXPERT_TURNS = 1000
@@ -46,12 +46,12 @@ class _Rows:
     """A row keeps its whole episode, and the environment that can play and score it."""
 
     def __init__(self, dataset: Dataset) -> None:
-        forms.forget()
+        environments.forget()
         self.name = str(dataset.environment)
         self.origin = {"name": self.name, "options": json.dumps(dataset.options, sort_keys=True)}
-        self.environment = forms.made(self.name, self.origin["options"])
-        self.steps = forms.step_of(self.environment) is not None
-        self.tools = functions.schemas(forms.functions_in(getattr(self.environment, "tools", None)))
+        self.environment = environments.made(self.name, self.origin["options"])
+        self.steps = environments.step_of(self.environment) is not None
+        self.tools = functions.schemas(environments.functions_in(getattr(self.environment, "tools", None)))
         if hasattr(self.environment, "step") and not self.steps:
             say(f"warning: {self.name}: its `step` does not take (episode, message), so it is not called")
 
@@ -59,7 +59,7 @@ class _Rows:
         """Label the rows to come if the environment ignores its seed. Any other fault is left for a row to show."""
         if not cases or not (self.steps or self.tools):
             return
-        make = partial(forms.make, self.name, self.origin["options"])
+        make = partial(environments.make, self.name, self.origin["options"])
         try:
             found = seeds.check(self.name, self.environment, make, cases)
         except UserError:
@@ -72,15 +72,15 @@ class _Rows:
 
     def of(self, seed: int, source: Row) -> Row:
         try:
-            episode = forms.reset(self.environment, seed, deepcopy(source))
+            episode = environments.reset(self.environment, seed, deepcopy(source))
             if not isinstance(episode, Mapping) or "prompt" not in episode:
                 raise BadRow("reset should return a dict with a `prompt`")
-            if self.steps or self.tools or forms.functions_in(episode.get("tools")):
+            if self.steps or self.tools or environments.functions_in(episode.get("tools")):
                 return self._with_turns(dict(episode), seed, source)
             expert = {"completion": self.environment.expert(episode)} if hasattr(self.environment, "expert") else {}
         except (BadRow, UserError):
             raise
-        except forms.Busy as error:
+        except environments.Busy as error:
             raise UserError(f"{self.name}: {error}.") from None
         except Exception as error:
             detail = f"{where(error, Path(self.name.rpartition(':')[0] or self.name))}: {first_line(error)}"
@@ -88,8 +88,8 @@ class _Rows:
         plain = {key: episode[key] for key in ("prompt", "difficulty") if key in episode}
         return plain | expert | {"seed": seed, "episode": dict(episode), "environment": self.origin}
 
-    def _with_turns(self, episode: forms.Episode, seed: int, source: Row) -> Row:
-        own, opening = forms.functions_in(episode.get("tools")), opening_of(episode)
+    def _with_turns(self, episode: environments.Episode, seed: int, source: Row) -> Row:
+        own, opening = environments.functions_in(episode.get("tools")), opening_of(episode)
         tools = functions.schemas(own) or self.tools + tools_of(episode.get("tools"), "tools")
         kept = deepcopy({key: value for key, value in episode.items() if key != "tools"})
         session, row = (
@@ -101,15 +101,15 @@ class _Rows:
             row["messages"] = context + self._by_the_expert(session, seed)[len(opening) :]
         else:
             row["prompt"] = opening
-        if not isinstance(self.environment, forms.OfTrl):  # whose rewards may be costly, or fail before any turn
+        if not isinstance(self.environment, environments.OfTrl):  # whose rewards may be costly, or fail before any turn
             session.close()
         row |= {key: part for key, part in (("tools", tools), ("difficulty", kept.get("difficulty"))) if part}
         return row | {"seed": seed, "episode": kept, "environment": self.origin | {"turns": True, "reset": source}}
 
     def _by_the_expert(self, session: Session, seed: int) -> list[Message]:
-        forms.reseed(seed)
+        environments.reseed(seed)
         for _ in range(EXPERT_TURNS):
-            said = forms.awaited(self.environment.expert(session.episode))
+            said = environments.awaited(self.environment.expert(session.episode))
             given = {"role": "assistant"} | (dict(said) if isinstance(said, Mapping) else {"content": said})
             outcome = session.step(conversation([given], "the expert's reply")[0])
             if OVERGROWN in dict(outcome.noted):
@@ -169,7 +169,7 @@ def builder(dataset: Dataset) -> Builder:
             seen[splits.digest(record.row)] += 1
             if len(seen) > FEW_PROMPTS:
                 break
-        few = len(seen) <= min(FEW_PROMPTS, len(ahead) / 2) and isinstance(rows.environment, forms.Stateful)
+        few = len(seen) <= min(FEW_PROMPTS, len(ahead) / 2) and isinstance(rows.environment, environments.Stateful)
         if not copies:
             rows.try_seeds(cases)
         return each(chain(ahead, records), partial(convert, few))
@@ -185,7 +185,7 @@ def score(prediction: Prediction, part: str) -> Any:
     """With no `part`, the environment's one number, or the mean of its parts."""
     origin, reply = prediction.row["environment"], prediction.said
     if prediction.played is None:
-        environment = forms.made(origin["name"], origin["options"])
+        environment = environments.made(origin["name"], origin["options"])
         reply = reply.strip() if getattr(environment, "scores_all_content", False) else without_reasoning(reply)
         found = environment.score(prediction.row["episode"], reply)
     elif isinstance(found := prediction.played.score, Exception):

@@ -12,7 +12,7 @@ from typing import Any
 
 from snaketune.data.records import cell
 from snaketune.data.rows import before_last_reply
-from snaketune.tasks.metric import Metric, Prediction, Unscorable, without_reasoning
+from snaketune.scoring.metric import Metric, Prediction, Unscorable, without_reasoning
 
 LONGEST_FORMULA = 1000
 HASHES = re.compile(r"####(?!#)(?:[ \t]*(-?\$?[\d,./]*\d)[ \t\r]*$|\s*(\S.*)\Z)", re.MULTILINE)

@@ -7,8 +7,8 @@ from typing import Any
 
 from snaketune.data.messages import Message
 from snaketune.errors import UserError, first_line
-from snaketune.tasks.playing import calls
-from snaketune.tasks.playing.forms import ONE_TURN, Busy, Episode, Stateful
+from snaketune.rollouts import calls
+from snaketune.rollouts.environments import ONE_TURN, Busy, Episode, Stateful
 
 ACT = "act"
 CONNECT_SECONDS, ANSWER_SECONDS = 10, 600

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from snaketune.data.rows import reference_reply
 from snaketune.errors import UserError
+from snaketune.scoring.metric import Metric, Prediction, Unscorable, without_reasoning
 from snaketune.tasks import tool_calls
-from snaketune.tasks.metric import Metric, Prediction, Unscorable, without_reasoning
 
 
 def _reference(prediction: Prediction) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 from snaketune.data.records import Row
 from snaketune.data.rows import reference_message
+from snaketune.scoring.metric import NOT_APPLICABLE, Metric, Prediction, Unscorable, without_reasoning
 from snaketune.tasks.actions.proposals import CONVERSATION
-from snaketune.tasks.metric import NOT_APPLICABLE, Metric, Prediction, Unscorable, without_reasoning
 
 CALL_MARK = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<function=")
 ACTION = re.compile(r"^([\w.-]+)(?: (\{.*))?$", re.MULTILINE)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
-from snaketune.stages.files import read_json
+from snaketune.system.files import read_json
 from snaketune.tokens import rendering
 from snaketune.tokens.rendering import CALL, QUESTION, REPLY, RESULT, TOOLS
 

@@ -15,7 +15,7 @@ from snaketune.data.rows import placed_rows
 from snaketune.data.shapes import shape_of
 from snaketune.data.splits import digest, sample
 from snaketune.errors import UserError
-from snaketune.stages.files import read_json, write_json
+from snaketune.system.files import read_json, write_json
 from snaketune.terminal import Progress, count
 from snaketune.tokens import added, methods, templates
 from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder

@@ -1,1 +1,1 @@
-"""Trains a model. Each method is a file with a `Trainer`; the other files are what any method needs."""
+"""Trains a model: the loop, checkpoints, several GPUs and the memory estimate. Each method is a file in `methods`."""

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snaketune.models import forward, head, shapes
+from snaketune.compute import forward, head
+from snaketune.models import shapes
 from snaketune.models.shapes import Layer
 from snaketune.tokens import tree
 from snaketune.tokens.order import Schedule

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from snaketune.stages.files import discard, files_under, flush, read_json, write_json
+from snaketune.system.files import discard, files_under, flush, read_json, write_json
 
 LISTING = "checkpoint.json"
 MODEL_FILES = "model_files"

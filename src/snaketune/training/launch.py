@@ -12,9 +12,9 @@ from pydantic import TypeAdapter
 
 from snaketune import terminal
 from snaketune.errors import Interrupted, UserError
-from snaketune.stages import signals
-from snaketune.stages.files import read_json, write_json
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system import signals
+from snaketune.system.files import read_json, write_json
 
 FAILURE = "failure.json"
 MODEL = "model.json"

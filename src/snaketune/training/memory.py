@@ -11,16 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from snaketune.compute import divergence, forward, suitability
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.config.methods import PAIRED
 from snaketune.config.models import Model
 from snaketune.data.rows import has_turns
 from snaketune.errors import UserError
-from snaketune.models import adapters, divergence, forward, generation, loading, shapes, suitability, text_reach
+from snaketune.hub import pins
+from snaketune.inference import engine
+from snaketune.models import adapters, loading, probe, shapes
 from snaketune.models.hardware import Hardware
-from snaketune.stages import pins
-from snaketune.stages.files import read_json
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system.files import read_json
 from snaketune.terminal import size
 from snaketune.tokens import tree
 from snaketune.tokens.order import Schedule
@@ -214,7 +216,7 @@ def shape_of(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) -
         if isinstance(layer, torch.nn.Embedding)
         or (layer is model.get_output_embeddings() and hasattr(layer, "weight"))
     }
-    text = [name for name, _ in model.named_modules() if not text_reach.of(model).misses(name)]
+    text = [name for name, _ in model.named_modules() if not probe.of(model).misses(name)]
     norms = [name for name in text if name.endswith("norm") and ".layers.0." in name]
     of_heads = [name for name in norms if name.endswith(("q_norm", "k_norm", "v_norm"))]
     if lora is not None:
@@ -240,7 +242,7 @@ def _for_grpo(lineage: Lineage, shape: Shape, longest: int, hardware: Hardware, 
     model, half = lineage.spec, hardware.dtype.itemsize
     # On a card the cache takes what is free between two steps, and is gone before the passes begin.
     cache = shapes.cached_values(shape.config) * half * longest * model.batch
-    total: float = min(cache, generation.CPU_CACHE_BYTES) if hardware.device.type == "cpu" else 0
+    total: float = min(cache, engine.CPU_CACHE_BYTES) if hardware.device.type == "cpu" else 0
     total += (half * shape.parameters if full else 4 * shape.trainable) if model.setting("beta") else 0
     for judge in lineage.local_judges:
         other = shape_of(pins.base_folder(judge.base, weights=False), None, judge.trusts_code)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snaketune.models import forward
+from snaketune.compute import forward
 from snaketune.models.hardware import to_device
 from snaketune.tokens.store import Tokens
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snaketune.models import forward
+from snaketune.compute import forward
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
 

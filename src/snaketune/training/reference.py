@@ -15,7 +15,7 @@ from snaketune.errors import UserError
 from snaketune.models.hardware import to_device
 from snaketune.terminal import Progress
 from snaketune.tokens.store import TokenRows, Tokens
-from snaketune.training.stepwise import Stepwise, padded
+from snaketune.training.loop import Stepwise, padded
 
 FILE = "reference.npz"
 AT_ONCE = 20_000

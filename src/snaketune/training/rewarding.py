@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 from accelerate.utils import gather_object
 
-from snaketune.asking import judging
 from snaketune.config.rewards import Reward
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
-from snaketune.stages.lineage import Lineage
-from snaketune.tasks import unscored
-from snaketune.tasks.metric import FAILED, NOT_APPLICABLE, NOT_FINITE, Prediction, finite
-from snaketune.tasks.playing import accounts
-from snaketune.tasks.scorer import Score, Scorer
+from snaketune.models.resolved import Lineage
+from snaketune.rollouts import accounts
+from snaketune.scoring import judging, unscored
+from snaketune.scoring.metric import FAILED, NOT_APPLICABLE, NOT_FINITE, Prediction, finite
+from snaketune.scoring.scorer import Score, Scorer
 from snaketune.training.trainer import History
 
 SAMPLED_STEPS = 10

@@ -12,18 +12,21 @@ from typing import Any
 
 import torch
 
+from snaketune.build import store
+from snaketune.compute import fast_paths, forward, suitability
+from snaketune.compute.cpu import allocator, in_place
 from snaketune.config.models import Model
 from snaketune.errors import UserError, first_line
-from snaketune.models import adapters, allocator, fast_paths, forward, hardware, in_place, loading, suitability
-from snaketune.stages import signals, store
-from snaketune.stages.files import LOGS, read_json, write_json, write_text
-from snaketune.stages.lineage import Lineage
+from snaketune.models import adapters, hardware, loading
+from snaketune.models.resolved import Lineage
+from snaketune.system import signals
+from snaketune.system.files import LOGS, read_json, write_json, write_text
 from snaketune.terminal import count, say
 from snaketune.tokens import templates
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, held_out
 from snaketune.training import checkpoints, memory, settings, sharding, start, summaries
-from snaketune.training.stepwise import Run, Stepwise
+from snaketune.training.loop import Run, Stepwise
 from snaketune.training.stopping import Stopper
 
 
@@ -93,7 +96,7 @@ def prepared(
         raise UserError(
             f"models.{lineage.name}: the tokenizer gives token {largest}, which the model lacks. Use its own tokenizer."
         )
-    method = importlib.import_module(f"{__package__}.{spec.method}")
+    method = importlib.import_module(f"{__package__}.methods.{spec.method}")
     trainer: Stepwise = method.Trainer(
         model, arguments, tokenizer, Run(trainee, schedule, test, device, sharded, summary["max_length"])
     )

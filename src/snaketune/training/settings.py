@@ -7,7 +7,7 @@ from typing import Any
 from snaketune.config import library_table, training
 from snaketune.config.models import Model
 from snaketune.errors import UserError, first_line
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
 from snaketune.tokens.order import Schedule
 
 

@@ -10,11 +10,11 @@ from transformers import GenerationConfig, set_seed
 
 from snaketune.config.hub import hub_model
 from snaketune.errors import UserError
-from snaketune.models import adapter_files, adapters, four_bits, loading, saving
+from snaketune.hub import pins
+from snaketune.models import adapter_files, adapters, loading, quantization, saving
 from snaketune.models.hardware import Hardware
-from snaketune.stages import pins
-from snaketune.stages.files import discard, read_json
-from snaketune.stages.lineage import Lineage
+from snaketune.models.resolved import Lineage
+from snaketune.system.files import discard, read_json
 from snaketune.terminal import say
 from snaketune.training import sharding
 
@@ -58,8 +58,8 @@ class Trainee:
         set_seed(self.lineage.seed)
         if not self.adapts:
             model = loading.load(replace(start, folder=checkpoint or start.folder), hardware, dtype, **head)
-            if four_bits.are_in(model):  # a base that was published so
-                four_bits.expand(model, dtype)
+            if quantization.are_in(model):  # a base that was published so
+                quantization.expand(model, dtype)
         else:
             weights = replace(start, quantized=self.lineage.quantized)
             if self.merges_parent:

@@ -7,21 +7,21 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from snaketune import tasks
-from snaketune.asking.episodes import Player
-from snaketune.asking.local import Training
+from snaketune.compute.cpu import cpu_matmul
 from snaketune.data.rows import has_turns
 from snaketune.errors import UserError
 from snaketune.evaluation import cases, figures, labels, playing, predict, scores, turns
 from snaketune.evaluation.setup import Evaluation
-from snaketune.models import products
-from snaketune.tasks import unscored
+from snaketune.inference.local import Training
+from snaketune.rollouts.player import Player
+from snaketune.scoring import unscored
 from snaketune.terminal import say
 from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.prepare import context_length
 from snaketune.tokens.replies import Reader
 from snaketune.training import settings
-from snaketune.training.stepwise import Stepwise
+from snaketune.training.loop import Stepwise
 
 
 class Stopper:
@@ -102,7 +102,7 @@ class _Metric:
             predict.measure(model, self.cases, trainer.share, self.choices)
             if asked := predict.to_answer(self.cases):
                 stops, limit = trainer.trainee.stops, self.given.spec.max_new_tokens
-                with products.installed(model):
+                with cpu_matmul.installed(model):
                     if single := [case for case in asked if not has_turns(case.prediction.row)]:
                         predict.replies(model, single, trainer.share, self.tokenizer, stops, limit, self.context)
                     door = Training(model, trainer.share, Reader(self.encoder, stops), self.context)

@@ -4,7 +4,7 @@ from statistics import mean
 from typing import Any
 
 from snaketune.config.models import Model
-from snaketune.tasks.playing import accounts
+from snaketune.rollouts import accounts
 from snaketune.terminal import count
 
 

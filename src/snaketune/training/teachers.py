@@ -1,8 +1,8 @@
 """Whether a teacher can read its student's tokens. It needs no weights, so neither model need be trained yet."""
 
 from snaketune.errors import UserError
-from snaketune.stages import pins
-from snaketune.stages.lineage import Lineage
+from snaketune.hub import pins
+from snaketune.models.resolved import Lineage
 from snaketune.tokens import added, templates
 from snaketune.tokens.prepare import context_length
 from snaketune.tokens.store import TokenRows

@@ -12,8 +12,8 @@ from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from snaketune.errors import Interrupted, UserError
 from snaketune.models.hardware import to_device
-from snaketune.stages import signals
-from snaketune.stages.files import discard
+from snaketune.system import signals
+from snaketune.system.files import discard
 from snaketune.terminal import Progress, say
 from snaketune.training import checkpoints, sharding, start
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import config, tasks
-from snaketune.stages.plan import Plan
+from snaketune.build.plan import Plan
 
 
 def bundled() -> Path:

@@ -2,9 +2,10 @@
 
 from collections.abc import Container
 
+from snaketune.backends.dvc import dvc_cache, dvc_file
+from snaketune.build import earlier_datasets, graph, split_files
+from snaketune.build.plan import Plan
 from snaketune.errors import UserError
-from snaketune.stages import dvc_cache, dvc_file, earlier_datasets, graph, split_files
-from snaketune.stages.plan import Plan
 from snaketune.terminal import first_few
 
 

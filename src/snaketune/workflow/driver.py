@@ -11,11 +11,13 @@ from typing import Any, ClassVar
 from snakemake.common.configfile import load_configfile
 
 from snaketune import workflow as workflows
+from snaketune.backends import slurm
+from snaketune.build import graph, runner, store
+from snaketune.build.graph import Stage
 from snaketune.config import DEFAULT_CONFIG, Config
 from snaketune.errors import UserError, nearest
-from snaketune.stages import graph, hashes, locks, runner, store
-from snaketune.stages.graph import Stage
-from snaketune.workflow import frozen, markers, slurm
+from snaketune.system import hashes, locks
+from snaketune.workflow import frozen, markers
 from snaketune.workflow.events import Run, plainly
 
 WARNING_SECONDS = 300

@@ -6,9 +6,11 @@ from io import StringIO
 from pathlib import Path
 
 from snaketune import workflow
+from snaketune.build import runner
+from snaketune.build.plan import Plan
 from snaketune.errors import UserError
-from snaketune.stages import locks, pins, runner
-from snaketune.stages.plan import Plan
+from snaketune.hub import pins
+from snaketune.system import locks
 from snaketune.terminal import say
 from snaketune.workflow import work
 

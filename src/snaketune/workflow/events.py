@@ -13,12 +13,15 @@ from typing import Any
 
 from snakemake.logging import logger
 
+from snaketune.backends import slurm
+from snaketune.backends.dvc import dvc_cache
+from snaketune.build.graph import Stage
+from snaketune.build.plan import Plan
+from snaketune.config import inputs
 from snaketune.errors import UserError
-from snaketune.stages import dvc_cache, hashes, inputs, locks, signals
-from snaketune.stages.files import discard
-from snaketune.stages.graph import Stage
-from snaketune.stages.plan import Plan
-from snaketune.workflow import cards, closing, failures, frozen, job, markers, preflight, slurm
+from snaketune.system import hashes, locks, signals
+from snaketune.system.files import discard
+from snaketune.workflow import closing, failures, frozen, gpus, job, markers, preflight
 
 
 @contextmanager
@@ -94,14 +97,14 @@ class Run(logging.Filter):
         dag, local = self.workflow.dag, self.workflow.local_exec
         rules = {job.rule.name for job in dag.needrun_jobs()}
         running = [stage for rule, stage in self.by_rule.items() if rule in rules]
-        granted, present = self.workflow.global_resources.get("gpu"), cards.present() if local else []
+        granted, present = self.workflow.global_resources.get("gpu"), gpus.present() if local else []
         for stage in running:
             if granted is not None and granted.value is not None and stage.gpus > granted.value:
                 raise UserError(
                     f"{stage.id} asks for `gpu: {stage.gpus}`, but --resources grants gpu={granted.value}. "
                     "Grant more, or lower its `resources.gpu`."
                 )
-            cards.require(stage, present)
+            gpus.require(stage, present)
             locks.hold_stage(stage.id).close()
         slurm.prepare(self.workflow, running)
         preflight.require(self.plan.config, running)

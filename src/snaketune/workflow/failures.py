@@ -5,9 +5,9 @@ import sys
 from collections import Counter
 from typing import Any
 
-from snaketune.stages import store
-from snaketune.stages.files import read_json
-from snaketune.stages.graph import Stage
+from snaketune.build import store
+from snaketune.build.graph import Stage
+from snaketune.system.files import read_json
 from snaketune.training import checkpoints
 from snaketune.workflow.frozen import FAILURES
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from snaketune.stages.files import STATE, read_json, write_json
+from snaketune.system.files import STATE, read_json, write_json
 
 FILE = STATE / "plan.json"
 FAILURES = STATE / "failures"

@@ -8,12 +8,14 @@ from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
 from snaketune import terminal
+from snaketune.build import graph, runner
+from snaketune.build.graph import Stage
 from snaketune.config import Config
 from snaketune.errors import Interrupted, UserError, first_line
-from snaketune.stages import forcing, graph, runner, signals
-from snaketune.stages.files import write_json
-from snaketune.stages.graph import Stage
-from snaketune.workflow import cards, frozen, work
+from snaketune.inference.endpoint import forcing
+from snaketune.system import signals
+from snaketune.system.files import write_json
+from snaketune.workflow import frozen, gpus, work
 
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "true"}
 
@@ -41,7 +43,7 @@ def run(config: Config, stage: Stage, force: bool) -> tuple[str, ...]:
 
 def _on_its_cards(config: Config, stage: Stage, out: Path, key: str) -> None:
     """They stay its own until the process ends, which is when their memory is free."""
-    _held.extend(cards.take(stage))
+    _held.extend(gpus.take(stage))
     work.do(config, stage, out, key)
 
 

@@ -10,9 +10,10 @@ import time
 import uuid
 from pathlib import Path
 
-from snaketune.stages import hashes, stamps
-from snaketune.stages.files import STATE
-from snaketune.stages.plan import Plan
+from snaketune.build import stamps
+from snaketune.build.plan import Plan
+from snaketune.system import hashes
+from snaketune.system.files import STATE
 
 DONE = STATE / "done"
 START = DONE / "start"

@@ -3,9 +3,9 @@
 import importlib.util
 from collections.abc import Iterable
 
+from snaketune.build.graph import Stage
 from snaketune.config import Config
 from snaketune.errors import UserError
-from snaketune.stages.graph import Stage
 
 
 def extra_packages(config: Config, stages: Iterable[Stage]) -> dict[str, str]:

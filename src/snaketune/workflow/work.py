@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from snaketune.build.graph import Stage
 from snaketune.config import Config
-from snaketune.stages.graph import Stage
 
 
 def do(config: Config, stage: Stage, out: Path, key: str) -> None:

@@ -11,8 +11,8 @@ from snaketune.data.messages import Message, conversation, text_of
 from snaketune.data.records import Record, Row, cell, each, fold
 from snaketune.data.shapes import VERDICTS
 from snaketune.errors import BadRow, LeftOut, UserError
+from snaketune.scoring.metric import NOT_APPLICABLE, Prediction, Unscorable
 from snaketune.tasks.actions import proposals
-from snaketune.tasks.metric import NOT_APPLICABLE, Prediction, Unscorable
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import json
 from itertools import combinations
 from typing import Any
 
+from snaketune.scoring.metric import without_reasoning
 from snaketune.tasks.medication.tables import Tables
-from snaketune.tasks.metric import without_reasoning
 
 Action = dict[str, str]
 

@@ -1,7 +1,7 @@
 """Text to SQL: questions in Spider's layout, scored by running the query."""
 
 from snaketune.data.builders import Builder
-from snaketune.tasks.metric import Metric
+from snaketune.scoring.metric import Metric
 from snaketune.tasks.sql.agent import SqlAgent
 from snaketune.tasks.sql.execution import sql_execution
 from snaketune.tasks.sql.questions import text2sql

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
-from snaketune.tasks.metric import Prediction, Unscorable
+from snaketune.scoring.metric import Prediction, Unscorable
 from snaketune.tasks.sql import database, questions
 from snaketune.tasks.sql.execution import MAX_ROWS, check_rule, query_in, sql_execution
 

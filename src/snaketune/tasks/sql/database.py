@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import BadRow, UserError
-from snaketune.tasks.metric import TIMED_OUT, TOO_LARGE
+from snaketune.scoring.metric import TIMED_OUT, TOO_LARGE
 
 READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 MAX_VALUE_BYTES = 1_000_000

@@ -8,7 +8,7 @@ from typing import Any
 
 from snaketune.data.records import Row, cell
 from snaketune.errors import BadRow, UserError
-from snaketune.tasks.metric import TOO_LARGE, Prediction, Unscorable
+from snaketune.scoring.metric import TOO_LARGE, Prediction, Unscorable
 from snaketune.tasks.sql import database, results
 from snaketune.terminal import say
 

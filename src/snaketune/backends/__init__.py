@@ -1,0 +1,1 @@
+"""The services that a run can use: DVC, SLURM and Hugging Face Jobs."""

@@ -1,0 +1,1 @@
+"""dvc.yaml, and the hand-over of results to DVC's cache."""

@@ -1,0 +1,72 @@
+"""What a job starts from: the config, the files that stages read, this very package, and the command that runs them."""
+
+import io
+import re
+import tarfile
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from snaketune import workflow
+from snaketune.backends.hf_jobs import extras
+from snaketune.backends.hf_jobs.mirror import BUNDLE
+from snaketune.build import split_files
+from snaketune.build.plan import Plan
+from snaketune.config import DEFAULT_CONFIG, lockfile
+from snaketune.errors import UserError
+from snaketune.system.files import files_under
+from snaketune.workflow import preflight
+
+RUNTIME = ".runtime"
+UNPACK = f"""
+import os, sys, tarfile, tempfile
+from huggingface_hub import hf_hub_download
+archive = hf_hub_download(os.environ["SNAKETUNE_REPO"], "{BUNDLE}", repo_type="dataset")
+os.chdir(tempfile.mkdtemp())
+tar = tarfile.open(archive)
+tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python 3.11.2 has no filters
+tar.extractall()
+os.environ["PYTHONPATH"] = os.path.abspath("{RUNTIME}")
+os.execv(sys.executable, [sys.executable, "-m", "snaketune.backends.hf_jobs.machine"])
+"""
+
+
+def command(plan: Plan, packages: Sequence[str] = ()) -> list[str]:
+    """Installs the library versions that are installed here. No value of the user's is part of the shell's text."""
+    names = [re.split(r"[^\w.-]", line)[0] for line in metadata.requires("snaketune") or [] if "extra ==" not in line]
+    names += preflight.extra_packages(plan.config, plan.stages.values())
+    pinned = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in names]
+    pinned = list({extras.name_of(each): each for each in (*pinned, *packages)}.values())  # the user's choice wins
+    return ["sh", "-c", 'python -m pip install --quiet "$@" && exec python -c "$0"', UNPACK, *pinned]
+
+
+def user_files(plan: Plan) -> list[Path]:
+    """Only what some stage reads leaves the machine."""
+    found = {
+        DEFAULT_CONFIG,
+        *split_files.FOLDER.glob("*.json"),
+        *([lockfile.RECORD] if lockfile.RECORD.exists() else []),
+    }
+    found |= {file for verdict in plan.verdicts.values() for files in verdict.identity.paths.values() for file in files}
+    if outside := sorted(path for path in found if path.is_absolute() or ".." in path.parts):
+        raise UserError(
+            f"{outside[0]}: a job has only the workspace. Copy or link this into it, and name it by a relative path."
+        )
+    return sorted(found)
+
+
+def write(plan: Plan, archive: Path) -> None:
+    split_files.files()  # a job that prepares a dataset anew has no earlier result to read its split from
+    package, bundled = Path(workflow.__file__).parents[1], workflow.bundled()
+    files = {str(path): path for path in user_files(plan)}
+    files |= {f"{RUNTIME}/snaketune/{path.relative_to(package)}": path for path in files_under(package)}
+    for path in (bundled / "Snakefile", *files_under(bundled / "rules"), *files_under(bundled / "scripts")):
+        files[f"{RUNTIME}/snaketune/bundled/{path.relative_to(bundled)}"] = path
+    version = metadata.version("snaketune")
+    details = f"Metadata-Version: 2.1\nName: snaketune\nVersion: {version}\n".encode()
+    with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
+        for name, path in files.items():
+            tar.add(path, name)
+        entry = tarfile.TarInfo(f"{RUNTIME}/snaketune-{version}.dist-info/METADATA")
+        entry.size = len(details)
+        tar.addfile(entry, io.BytesIO(details))

@@ -1,0 +1,134 @@
+"""Judges every stage of a config: is its result current, and if not, why not. It uses no network."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from snaketune.build import graph, reasons, stamps, store
+from snaketune.build.graph import Stage
+from snaketune.build.keys import Identity, Keys
+from snaketune.config import Config
+from snaketune.config.document import Document
+from snaketune.errors import UserError
+from snaketune.system import hashes
+from snaketune.terminal import first_few
+
+
+@dataclass(frozen=True)
+class Verdict:
+    identity: Identity
+    reason: str = ""
+    """Why the stage will run. Empty if it is current."""
+    certain: bool = True
+    """False if it only waits for earlier stages, and will do nothing should they give the same bytes."""
+    kept: bool = False
+    """The workspace holds its result, displaced or under another name, and that only needs putting into place."""
+    withheld: tuple[str, ...] = ()
+    """The failed gates of this stage, or of one that it needs."""
+    found: Path | None = None
+    """Where the `kept` result lies."""
+
+    @property
+    def current(self) -> bool:
+        return not self.reason and not self.withheld
+
+
+class Plan:
+    def __init__(self, config: Config, document: Document, lenient: bool = False) -> None:
+        """If `lenient`, a missing file is no error until `require_files`, since a user's own rule may make it."""
+        self.config, self.document, self.stages = config, document, graph.build(config)
+        self.verdicts: dict[str, Verdict] = {}
+        self._older: list[str] = []
+        self._misgraded: list[str] = []
+        self._stamps: dict[str, stamps.Stamp] = {}
+        self._shelf = store.Shelf()
+        keys = Keys(config, self._stamps.get)
+        for stage in self.stages.values():
+            self.verdicts[stage.id] = self._judge(stage, keys.of(stage))
+        self.notices = [notice for kind in graph.kinds().values() for notice in kind.notices(config, document)]
+        if not lenient:
+            self.require_files()
+        for need in {need for stage in self.stale if not self.verdicts[stage.id].kept for need in stage.needs}:
+            if not (stage := self.stages[need]).does.version:
+                identity = self.verdicts[need].identity
+                self.verdicts[need] = Verdict(identity, stage.does.outdated(stage, identity, wanted=True))
+        self.notices += self._misgraded
+        if older := self._older:
+            self.notices.append(
+                f"made by an older snaketune, and still current: {first_few(older)}. "
+                f"To rebuild one: snaketune run --force {older[0]}"
+            )
+
+    @property
+    def stale(self) -> list[Stage]:
+        return [stage for stage in self.stages.values() if self.verdicts[stage.id].reason]
+
+    @property
+    def withheld(self) -> list[Stage]:
+        """Those whose own gates failed."""
+        held = [stage for stage in self.stages.values() if self.verdicts[stage.id].withheld]
+        return [stage for stage in held if not any(self.verdicts[need].withheld for need in stage.needs)]
+
+    def require_files(self, to_be_made: Callable[[str], object] = lambda _: False) -> None:
+        missing = (entry for verdict in self.verdicts.values() for entry in verdict.identity.missing.items())
+        if problems := [self.document.describe(error.problem) for path, error in missing if not to_be_made(path)]:
+            raise UserError("\n".join(dict.fromkeys(problems)))
+
+    @cached_property
+    def twins(self) -> dict[str, str]:
+        """Each stage that would do the very work of an earlier one, and so should wait for that one's result."""
+        first: dict[str, str] = {}
+        work: dict[str, str] = {}
+        for stage in self.stages.values():
+            identity, needs = self.verdicts[stage.id].identity, [work[need] for need in stage.needs]
+            own = [stage.kind, identity.settings, identity.inputs, needs]
+            work[stage.id] = first.setdefault(hashes.of_value(own), stage.id) if stage.does.any_name else stage.id
+        return {stage: twin for stage, twin in work.items() if twin != stage}
+
+    def _judge(self, stage: Stage, identity: Identity) -> Verdict:
+        if not stage.does.version:
+            return Verdict(identity, stage.does.outdated(stage, identity, wanted=False))
+        needs = [self.verdicts[need] for need in stage.needs if self.stages[need].does.version]
+        if withheld := next((need.withheld for need in needs if need.withheld), None):
+            return Verdict(identity, withheld=withheld)
+        # Gates go before the stamp: an export that passed an earlier snaketune's may fail today's.
+        if all(need.current for need in needs) and (withheld := stage.does.failed_gates(self.config, stage)):
+            return Verdict(identity, withheld=withheld)
+        if stamp := stamps.current(stage.result, identity):
+            self._stamps[stage.id] = stamp
+            if stamp["version"] < stamps.VERSIONS[stage.kind]:
+                self._older.append(stage.id)
+            if mended := stamps.mended_graders(stamp, identity):
+                self._misgraded.append(
+                    f"{stage.id} was made when {', '.join(mended)} could give wrong scores, and is still current. "
+                    f"To make it with the mended ones: snaketune run --force {stage.id}"
+                )
+            return Verdict(identity)
+        if found := self._shelf.find(stage, identity):
+            self._stamps[stage.id] = stamps.read(found) or {}
+            return Verdict(identity, how_found(stage, identity, found), kept=True, found=found)
+        if reason := why(stage, identity):
+            return Verdict(identity, reason)
+        return Verdict(identity, f"only if {' or '.join(identity.unknown[:3])} comes out differently", certain=False)
+
+
+def why(stage: Stage, identity: Identity) -> str:
+    """What sets the stage apart from its result, as far as is known."""
+    stamp = stamps.read(stage.result)
+    if stamp is None:
+        return "its stamp is missing or damaged" if stage.result.exists() else "not built yet"
+    found = reasons.differences(stamp, identity)
+    if not found and not identity.unknown and stamp["key"] != identity.key:
+        return "its inputs changed"
+    if not found and stamp["version"] < identity.least_version:
+        return "an older snaketune made it, without all that is now read of it"
+    return ", ".join(found) or stamps.damage(stage.result, stamp) or ""
+
+
+def how_found(stage: Stage, identity: Identity, found: Path) -> str:
+    if found == stage.result:
+        return "a path that it names has moved, and is rewritten"
+    if store.owner(found) == stage.id:
+        return f"{why(stage, identity)}; the earlier result returns"
+    return f"it takes the result of {store.owner(found)}, which is the same work"

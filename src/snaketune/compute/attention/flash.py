@@ -1,0 +1,68 @@
+"""One call of variable-length flash attention, in which each segment's queries meet the keys of its path.
+
+Keys and values are gathered again for the backward pass, so that only one layer's copies exist at a time.
+The operators are those behind `torch.nn.attention.varlen`, which takes grouped keys only from torch 2.13 on.
+"""
+
+from typing import Any
+
+import torch
+
+from snaketune.compute.attention.terms import Branches, Call, Kind
+
+NAME = "flash attention"
+
+
+def takes(kind: Kind) -> bool:
+    if kind.device.type != "cuda" or kind.dtype == torch.float32 or kind.capped:
+        return False
+    fits = kind.width == kind.value_width <= 256 and kind.width % 8 == 0
+    return fits and torch.cuda.get_device_capability(kind.device)[0] >= 8
+
+
+def options(call: Call) -> dict[str, Any]:
+    left, right = (call.window - 1, 0) if call.window else (-1, -1)
+    return {"scale": call.scale, "window_size_left": left, "window_size_right": right}
+
+
+def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: Call) -> torch.Tensor:
+    return _Flash.apply(query.contiguous(), key.contiguous(), value.contiguous(), call.sinks, branches, call)
+
+
+class _Flash(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        sinks: torch.Tensor | None,
+        branches: Branches,
+        call: Call,
+    ) -> torch.Tensor:
+        states = query, branches.gather(key), branches.gather(value)
+        output, total, *random, _ = torch.ops.aten._flash_attention_forward(
+            *states, *branches.spans, call.dropout, True, False, **options(call)
+        )
+        if sinks is not None:
+            # A sink only adds to softmax's denominator, `total`, from which the backward kernel makes its weights.
+            without, total = total, torch.logaddexp(total, sinks.float()[:, None])
+            output.mul_((without - total).exp().T[..., None])
+        ctx.save_for_backward(query, key, value, sinks, output, total, *random)
+        ctx.branches, ctx.call = branches, call
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        query, key, value, sinks, output, total, *random = ctx.saved_tensors
+        branches, call = ctx.branches, ctx.call
+        states = upstream.contiguous(), query, branches.gather(key), branches.gather(value), output, total
+        to_query, *to_paths = torch.ops.aten._flash_attention_backward(
+            *states, *branches.spans, call.dropout, True, *random, **options(call)
+        )
+        del states
+        to_sinks = None
+        if sinks is not None:
+            along = (upstream.float() * output).sum(-1).T
+            to_sinks = -((sinks.float()[:, None] - total).exp() * along).sum(1).to(sinks.dtype)
+        return to_query, *(branches.scatter(each, len(key)) for each in to_paths), to_sinks, None, None

@@ -1,0 +1,1 @@
+"""Tuning that applies only on a CPU."""

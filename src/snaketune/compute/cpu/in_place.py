@@ -1,0 +1,67 @@
+"""Adds gradients straight into the step's own buffers, for one process on a CPU.
+
+Autograd would give each pass a new dense gradient for the embedding and another for the output layer, each as large
+as the vocabulary, and a new fp32 copy of every other. DDP and FSDP need those, since they listen for them.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from snaketune.compute import head
+
+
+class Buffers:
+    def __init__(self, model: Any) -> None:
+        self.gradients: dict[torch.Tensor, torch.Tensor] = {}
+        self.halves: dict[torch.Tensor, torch.Tensor] = {}
+        embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
+        plain = type(embedding) is torch.nn.Embedding and (output is None or type(output) is torch.nn.Linear)
+        ends = [layer.weight for layer in (embedding, output) if plain and layer is not None]
+        if ends and all(weight.requires_grad for weight in ends):
+            embedding.sparse = True
+            setattr(ends[-1], head.IN_PLACE, True)
+            self.gradients |= {weight: torch.zeros_like(weight) for weight in ends}
+        for layer in model.modules():
+            if type(layer) is torch.nn.Linear and layer is not output and layer.weight.requires_grad:
+                self.gradients[layer.weight] = torch.zeros_like(layer.weight)
+                layer.forward = partial(self._linear, layer)  # type: ignore[method-assign]
+
+    def begin_step(self) -> None:
+        for weight, gradient in self.gradients.items():
+            weight.grad = gradient.zero_()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """After the weights changed."""
+        for weight, half in self.halves.items():
+            half.copy_(weight.detach())
+
+    def _linear(self, layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+        weight, bias, working = layer.weight, layer.bias, layer.weight.detach()
+        if torch.is_autocast_enabled("cpu"):
+            if weight not in self.halves:
+                self.halves[weight] = working.to(torch.get_autocast_dtype("cpu"))
+            working = self.halves[weight]
+        return _Linear.apply(
+            inputs.to(working.dtype), weight, working, None if bias is None else bias.to(working.dtype)
+        )
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, working: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.weight, ctx.working = weight, working
+        return torch.nn.functional.linear(inputs, working, bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (inputs,) = ctx.saved_tensors
+        rows = upstream.flatten(0, -2)
+        ctx.weight.grad.add_(rows.T @ inputs.flatten(0, -2))
+        to_inputs = upstream @ ctx.working if ctx.needs_input_grad[0] else None
+        return to_inputs, None, None, rows.sum(0) if ctx.needs_input_grad[3] else None

@@ -1,0 +1,163 @@
+"""The output layer at the targets only, a slice of the vocabulary at a time.
+
+No more than one slice of logits exists at once, forward or backward: the backward pass computes each again. On a card
+the work is done by TRL's Triton kernels, once they have given the numbers of the plain operators here.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from snaketune.compute import fast_paths
+from snaketune.compute.cpu import cpu_matmul
+from snaketune.models.hardware import product_dtype
+
+NAME = "fused loss head"
+FUSED_SLICE = 8192
+"""Of the vocabulary. TRL's kernels take 4,096 tokens at a time."""
+LOGITS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
+"""4 MB in fp32 stays in a CPU's cache; 268 MB keeps a card busy."""
+IN_PLACE = "adds_gradient_in_place"
+
+
+class Logits(NamedTuple):
+    """Some tokens' logits, not yet computed. Without a `weight`, `hidden` holds them already."""
+
+    hidden: torch.Tensor
+    weight: Any = None
+    bias: Any = None
+    cap: float | None = None
+
+    @property
+    def words(self) -> int:
+        return self.hidden.shape[1] if self.weight is None else len(self.weight)
+
+    def at(self, part: slice) -> torch.Tensor:
+        """A slice of the vocabulary, as a new tensor in fp32."""
+        if self.weight is None:
+            return self.hidden[:, part].to(torch.float32, copy=True)
+        bias = None if self.bias is None else self.bias[part].to(self.hidden.dtype)
+        logits = torch.nn.functional.linear(self.hidden, self.weight[part].to(self.hidden.dtype), bias).float()
+        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
+
+
+def log_probs(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, cap: float | None
+) -> torch.Tensor:
+    """The log-probability of each target, in fp32. `cap` is the model's soft cap on logits."""
+    dtype = product_dtype(weight)
+    hidden, case = hidden.to(dtype), (dtype, weight.dtype, bias is None, cap is None)
+    with torch.autocast(hidden.device.type, enabled=False):
+        if hidden.is_cuda and fast_paths.proved(NAME, case, partial(prove, hidden, weight, bias, cap)):
+            fast_paths.taken[NAME] += 1
+            return fused(targets, cap, hidden, weight, bias)
+        return plain(targets, cap, hidden, weight, bias)
+
+
+def plain(targets: torch.Tensor, cap: float | None, hidden: torch.Tensor, weight: Any, bias: Any = None) -> Any:
+    return _LogProbs.apply(hidden, weight, bias, targets, cap)
+
+
+def fused(targets: torch.Tensor, cap: float | None, hidden: torch.Tensor, weight: Any, bias: Any = None) -> Any:
+    from trl.kernels import ChunkedLogProbFunction
+
+    return ChunkedLogProbFunction.apply(hidden, weight, bias, targets, 1.0, FUSED_SLICE, cap, 1.0, ())[0]
+
+
+def prove(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cap: float | None) -> None:
+    """On made-up values of the same precisions, over more than one slice, and under a cap that they reach."""
+    tokens, words, width = 40, FUSED_SLICE + 200, 16
+    inputs = [fast_paths.noise(tokens, width, like=hidden), fast_paths.noise(words, width, like=weight, seed=1) / 2]
+    inputs += [] if bias is None else [fast_paths.noise(words, like=bias, seed=2)]
+    targets = torch.linspace(0, words - 1, tokens, device=hidden.device).long()
+    results = (fast_paths.with_gradients(partial(way, targets, cap and 2.0), inputs) for way in (fused, plain))
+    allowed = fast_paths.ROUNDING[hidden.dtype]
+    fast_paths.require_within(fast_paths.difference(*results), allowed, "its results or gradients")
+
+
+def slices(hidden: torch.Tensor, words: int, at_once: int = 0) -> list[slice]:
+    width = max(256, (at_once or LOGITS_AT_ONCE[hidden.device.type]) // len(hidden) // 256 * 256)
+    return [slice(start, min(start + width, words)) for start in range(0, words, width)]
+
+
+def _locate(targets: torch.Tensor, part: slice) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each target's column in this slice, and whether it lies there. Nothing here waits for the device."""
+    column = (targets - part.start).clamp(0, part.stop - part.start - 1)
+    return column[:, None], column == targets - part.start
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        cap: float | None,
+    ) -> torch.Tensor:
+        chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        total = torch.full_like(chosen, -torch.inf)
+        for part in slices(hidden, len(weight)):
+            logits = Logits(hidden, weight, bias, cap).at(part)
+            column, inside = _locate(targets, part)
+            chosen += logits.gather(1, column)[:, 0] * inside
+            peak = logits.amax(1)
+            total = torch.logaddexp(total, logits.sub_(peak[:, None]).exp_().sum(1).log_() + peak)
+        ctx.save_for_backward(hidden, weight, bias, targets, total)
+        ctx.cap, ctx.buffer = cap, buffer_of(weight)
+        return chosen - total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, weight, bias, targets, total = ctx.saved_tensors
+
+        def derivative(part: slice, logits: torch.Tensor) -> torch.Tensor:
+            """Of -log p(target): p - [is the target]."""
+            column, inside = _locate(targets, part)
+            return logits.sub_(total[:, None]).exp_().scatter_add_(1, column, -inside[:, None].float())
+
+        logits = Logits(hidden, weight, bias, ctx.cap)
+        return *gradients(ctx, logits, slices(hidden, len(weight)), derivative, -upstream), None, None
+
+
+def buffer_of(weight: Any) -> torch.Tensor | None:
+    return weight.grad if getattr(weight, IN_PLACE, False) else None
+
+
+def gradients(
+    ctx: Any,
+    source: Logits,
+    parts: list[slice],
+    derivative: Callable[[slice, torch.Tensor], torch.Tensor],
+    upstream: torch.Tensor,
+) -> tuple[torch.Tensor | None, ...]:
+    """Of the hidden states, the weight and the bias, which are the first inputs of `ctx`'s function.
+
+    `derivative` turns a slice of logits into each token's derivative by them.
+    """
+    hidden, weight, bias, cap = source
+    to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+    to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and ctx.buffer is None else None
+    to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+    if to_weight is not None:
+        to_weight[parts[-1].stop :] = 0
+    for part in parts:
+        logits = source.at(part)
+        slope = 1 - (logits / cap).square_() if cap else None
+        to_logits = derivative(part, logits).mul_(upstream[:, None] if slope is None else upstream[:, None] * slope)
+        if weight is None:
+            to_hidden[:, part] = to_logits
+            continue
+        if to_bias is not None:
+            to_bias[part] = to_logits.sum(0)
+        # In fp32: the slices' products cancel, so rounding each of them would swamp their sum.
+        to_hidden += cpu_matmul.exact(to_logits, weight[part].float())
+        to_logits = to_logits.to(hidden.dtype)
+        if to_weight is not None:
+            to_weight[part] = to_logits.T @ hidden
+        elif ctx.buffer is not None:
+            ctx.buffer[part] += to_logits.T @ hidden
+    return to_hidden.to(hidden.dtype), to_weight, to_bias

@@ -1,0 +1,38 @@
+"""snaketune.lock, which git tracks: Hub names' commits, Hub adapters' bases, trained models' keys, endpoints' tags."""
+
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from snaketune.errors import UserError
+from snaketune.system.files import STATE, read_json, write_json
+
+RECORD = Path("snaketune.lock")
+
+
+def _sections() -> dict[str, Any]:
+    try:
+        return read_json(RECORD) if RECORD.exists() else {}
+    except ValueError as error:
+        raise UserError(f"{RECORD}: not valid JSON ({error}). Finish the merge, or `git checkout {RECORD}`.") from None
+
+
+def read(section: str) -> dict[str, str]:
+    return _sections().get(section, {})
+
+
+def committed(section: str) -> dict[str, str]:
+    try:
+        shown = subprocess.run(["git", "show", f"HEAD:./{RECORD}"], capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return {}
+    return json.loads(shown.stdout).get(section, {})
+
+
+def write(section: str, name: str, value: str) -> None:
+    with FileLock(STATE / "record.lock"):
+        if (entries := read(section)).get(name) != value:
+            write_json(RECORD, {"format": 1} | _sections() | {section: dict(sorted((entries | {name: value}).items()))})

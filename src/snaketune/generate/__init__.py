@@ -1,0 +1,1 @@
+"""Datasets that a model writes: a dataset's `generate:`."""

@@ -1,1 +1,0 @@
-"""llama.cpp: its programs and converter, GGUF files, and a server to measure them with."""

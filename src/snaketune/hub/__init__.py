@@ -1,0 +1,1 @@
+"""The Hugging Face Hub as an input: pinned commits, downloads, and retries."""

@@ -1,0 +1,118 @@
+"""One call to an OpenAI-compatible server: what is sent, and the entry or the fault that comes back."""
+
+import asyncio
+import json
+import os
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import cache
+from typing import Any
+
+from snaketune.config.endpoints import Endpoint
+from snaketune.data.template_kwargs import COLUMN
+from snaketune.errors import UserError
+from snaketune.inference.cache import Entry
+from snaketune.inference.client import Decoding, Request
+from snaketune.inference.endpoint import completions, server_faults, wire
+from snaketune.inference.endpoint.server_faults import FAILED, FATAL, LIMITED, REQUEST, ROW, Fault
+from snaketune.terminal import say
+
+
+def key_of(name: str, endpoint: Endpoint) -> str:
+    if not (variable := endpoint.key_variable):
+        return ""
+    key = os.environ.get(variable, "").strip()
+    if not key or not (key.isascii() and key.isprintable()):
+        state = "holds characters that no key has" if key else "is not set"
+        raise UserError(f"models.{name}.endpoint.key_variable: {variable} {state}. Export the server's key in it.")
+    return key
+
+
+class Connection:
+    """The client's own retries are off, since a rate limit must pause every call, and not use up a row's tries."""
+
+    def __init__(self, name: str, endpoint: Endpoint, decoding: Decoding, takes_schemas: bool) -> None:
+        import openai
+
+        self.name, self.endpoint, self.decoding, self.takes_schemas = name, endpoint, decoding, takes_schemas
+        self.key = key_of(name, endpoint)
+        self.client = openai.AsyncOpenAI(
+            base_url=endpoint.url,
+            api_key=self.key or "none",
+            max_retries=0,
+            timeout=None,
+            http_client=openai.DefaultAsyncHttpxClient(verify=_certificates(), timeout=None),
+        )
+
+    async def call(self, request: Request) -> Entry:
+        """Make one call. If the server answers a schema with an error, make it again without."""
+        plain = request._replace(schema=None)
+        try:
+            return await self._post(sent := request if self.takes_schemas else plain)
+        except Fault as fault:
+            if not sent.schema or not fault.status or fault.kind == LIMITED:
+                raise
+            entry = await self._post(plain)
+            if self.takes_schemas and (fault.kind != FAILED or fault.status == 501):
+                say(f"{self.name} takes no JSON schema ({fault}), so its verdicts are read from text")
+                self.takes_schemas = False
+            return entry
+
+    def fields(self, request: Request) -> dict[str, Any]:
+        """Return the fields of a request beside its model and its prompt."""
+        fields: dict[str, Any] = {self.endpoint.limit_field: request.limit, "temperature": self.decoding.temperature}
+        fields |= {"seed": request.seed % 2**31} if self.decoding.temperature else {}
+        fields |= {"top_p": self.decoding.top_p} if self.decoding.top_p < 1 else {}
+        if request.schema:
+            form = {"name": "reply", "strict": True, "schema": request.schema}
+            fields["response_format"] = {"type": "json_schema", "json_schema": form}
+        fields |= self.endpoint.options
+        if (own := request.prompt.get(COLUMN)) and isinstance(common := fields.get(COLUMN, {}), dict):
+            fields[COLUMN] = common | own
+        return {name: value for name, value in fields.items() if value is not None}
+
+    async def _post(self, request: Request) -> Entry:
+        import openai
+
+        beside = {name: value for name, value in request.prompt.items() if name not in ("messages", COLUMN)}
+        try:
+            async with asyncio.timeout(self.endpoint.timeout):
+                response = await self.client.chat.completions.with_raw_response.create(
+                    model=self.endpoint.model,
+                    messages=wire.as_sent(request.prompt["messages"], request.sent or {}),  # type: ignore[arg-type]
+                    extra_body=self.fields(request) | beside,
+                    extra_headers=None if self.key else {"Authorization": openai.omit},
+                )
+        except openai.APIStatusError as error:
+            body = error.response.text.replace(self.key, "[key]") if self.key else error.response.text
+            with suppress(ValueError, RecursionError):
+                body = json.loads(body)
+            fault = server_faults.of_error(error.status_code, body, _retry_after(error.response.headers))
+            if fault.kind == REQUEST and COLUMN in fault.words and COLUMN in self.fields(request):
+                fault.kind = FATAL  # rows without the field get replies, so this would pass for a fault of the others
+            raise fault from None
+        except TimeoutError:
+            raise Fault(FAILED, f"no reply within the `timeout` of {self.endpoint.timeout:g} s") from None
+        except openai.APIConnectionError:
+            raise Fault(FAILED, "the connection failed") from None
+        except UnicodeEncodeError:
+            raise Fault(ROW, "the prompt holds half a character, so it cannot be sent") from None
+        # A short key, such as `none`, may be a word of the reply.
+        return completions.entry_of(response.text.replace(self.key, "[key]") if len(self.key) >= 12 else response.text)
+
+
+@cache
+def _certificates() -> Any:
+    """Load the client's usual certificates once. It takes 0.1 s, and episodes open a connection for each turn."""
+    import httpx2
+
+    return httpx2.create_ssl_context()
+
+
+def _retry_after(headers: Any) -> float:
+    with suppress(KeyError, ValueError):
+        return max(0, float(headers["retry-after"]))
+    with suppress(KeyError, ValueError):
+        return max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return 0

@@ -1,0 +1,265 @@
+"""A model behind an OpenAI-compatible server, and the policy that tells a bad row from a bad server."""
+
+import asyncio
+import random
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from filelock import FileLock
+
+from snaketune.config.endpoints import Endpoint
+from snaketune.data.messages import Message
+from snaketune.data.records import Row
+from snaketune.data.unread import UnreadKeys
+from snaketune.errors import UserError
+from snaketune.inference.cache import Cache, Entry
+from snaketune.inference.client import (
+    GREEDY,
+    NO_REPLY,
+    REFUSED,
+    REJECTED,
+    UNKEPT,
+    Answer,
+    Decoding,
+    Door,
+    Keep,
+    Question,
+    Request,
+    Talk,
+)
+from snaketune.inference.endpoint import completions, forcing, server_faults, servers, wire
+from snaketune.inference.endpoint.connection import Connection
+from snaketune.inference.endpoint.server_faults import BROKEN, FAILED, FATAL, LIMITED, REQUEST, ROW, Fault, printable
+from snaketune.terminal import Progress, count, say
+
+PATIENCE = 900
+"""Seconds of rate limits without one reply, after which the stage stops."""
+FIRST_WAIT, LONGEST_WAIT = 0.5, 30
+BILLED_TRIES = 3
+"""Of a row whose replies are broken, at most: each one costs money."""
+WITNESSES = 6
+"""Other rows that are asked when one fails, to see whether the server does."""
+TRIAL = {"messages": [{"role": "user", "content": "Reply with OK"}]}
+KEPT = "The replies so far are kept"
+
+
+class Remote(Door):
+    def __init__(self, name: str, endpoint: Endpoint) -> None:
+        self.name, self.endpoint, self.cache = name, endpoint, Cache(servers.identity(endpoint), forcing.since())
+        self.answered: Request | None = None
+        """One that the server is known to have answered."""
+        self.takes_schemas, self.unread, self.named = True, UnreadKeys(), 0
+
+    def ask(self, questions: Sequence[Question], decoding: Decoding = GREEDY) -> list[Answer]:
+        answers = super().ask(questions, decoding)
+        if len(self.unread.counts) > self.named:
+            self.named = len(self.unread.counts)
+            say(f"warning: the replies of {self.name} have fields that are not read: {self.unread.describe()}")
+        return answers
+
+    def talk(self, decoding: Decoding, turns: int, episodes: int) -> Talk:
+        return _Echoing(self, decoding)
+
+    def turn(self) -> AbstractContextManager[Any]:
+        """One stage asks at a time, so two never pay for one reply, and `concurrency` holds for the whole run."""
+        self.cache.folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.cache.folder / "lock")
+
+    def prompt_of(self, question: Question) -> tuple[dict[str, Any], int]:
+        return wire.prompt(question.row), question.limit
+
+    def stored(self, request: Request) -> Entry | None:
+        """Return the cached reply, if it would be kept today. An earlier snaketune kept broken ones too."""
+        if not (entry := super().stored(request)):
+            return None
+        try:
+            stopped = self.check(request, entry).reply.stopped
+        except Fault:
+            return None
+        if not stopped and entry["finish"] != "length" and entry["fits"] != request.limit:
+            return None  # it was stored as whole, for any limit
+        self.answered = request
+        return entry
+
+    def check(self, request: Request, entry: Entry) -> completions.Completion:
+        return completions.check(entry, request.prompt, self.endpoint.finish_reasons)
+
+    def fetch(self, requests: list[Request], decoding: Decoding, keep: Keep, cached: int) -> None:
+        calls = _Calls(self, Connection(self.name, self.endpoint, decoding, self.takes_schemas), keep, requests)
+        asyncio.run(calls.make())
+        self.takes_schemas = calls.connection.takes_schemas
+        used = f"{calls.tokens[0]:,} prompt and {calls.tokens[1]:,} reply tokens"
+        say(f"asked {self.name} {count(calls.made, 'time')}, for {used}; {cached:,} more were in the cache")
+
+    def read(self, request: Request, entry: Entry, row: Row) -> Answer:
+        if REJECTED in entry:
+            return Answer(NO_REPLY, [], 0, REJECTED, entry[REJECTED])
+        (reply, refusal, unread), (asked, written) = completions.read(entry), entry["tokens"]
+        self.unread.add(map(printable, unread))
+        sent = completions.mended(entry["message"])
+        return Answer(reply, [0] * written, asked, REFUSED if refusal else "", refusal, sent)
+
+
+class _Echoing(Talk):
+    """Gives each of an episode's replies back as the server sent it, since some refuse a turn without its signature."""
+
+    def __init__(self, door: Remote, decoding: Decoding) -> None:
+        super().__init__(lambda questions: door.ask(questions, decoding))
+        self.sent: dict[int, dict[int, Message]] = {}
+
+    def ask(self, questions: dict[int, Question]) -> None:
+        super().ask({n: each._replace(sent=dict(self.sent.get(n, {}))) for n, each in questions.items()})
+
+    def listen(self) -> dict[int, Answer]:
+        places = {number: len(each.row.get("prompt", ())) for number, each in self.waiting.items()}
+        answers = super().listen()
+        for number, answer in answers.items():
+            self.sent.setdefault(number, {})[places[number]] = answer.sent or {}
+        return answers
+
+    def forget(self, episode: int) -> None:
+        self.sent.pop(episode, None)
+
+
+class _Calls:
+    """Asks for a batch of replies. A row that fails is put aside, and tried once more when all others are done.
+
+    It is given up only if the server has answered a request that was sent after the row failed. Otherwise the fault
+    is taken to hit all rows, and the stage stops.
+    """
+
+    def __init__(self, door: Remote, connection: Connection, keep: Keep, requests: list[Request]) -> None:
+        self.door, self.connection, self.keep, self.endpoint = door, connection, keep, door.endpoint
+        self.at, self.waiting = f"models.{door.name}.endpoint", deque(requests)
+        self.is_one_prompt = all(each.prompt == requests[0].prompt for each in requests)
+        self.progress, self.tokens, self.made = Progress(f"asking {door.name}", len(requests)), [0, 0], 0
+        self.not_before = self.last_reply = self.worked_at = time.monotonic()
+        """`worked_at` is when the latest request that got a reply was sent."""
+        self.aside: list[tuple[Request, Fault, float]] = []
+        self.vouched: set[str] = set()
+        """Rejections that were seen while the server worked."""
+        self.rejected: tuple[Request, Fault] | None = None
+        self.failure: UserError | None = None
+        self.checking, self.is_last_round = asyncio.Lock(), False
+
+    async def make(self) -> None:
+        async with self.connection.client:
+            await self._round()
+            for failed in reversed(self.aside):
+                await self._require_working(*failed)
+            self.waiting, self.is_last_round = deque(request for request, *_ in self.aside), True
+            await self._round()
+        if self.rejected and not self.door.answered and not self.is_one_prompt:
+            raise self._stop(*self.rejected)
+
+    async def _round(self) -> None:
+        async def work() -> None:
+            """After a failure, the calls in flight may finish, since they are paid for."""
+            while self.waiting and not self.failure:
+                try:
+                    await self._settle(self.waiting.popleft())
+                except UserError as error:
+                    self.failure = self.failure or error
+
+        await asyncio.gather(*(work() for _ in range(self.endpoint.concurrency)))
+        if self.failure:
+            raise self.failure
+
+    async def _settle(self, request: Request) -> None:
+        if not (fault := await self._try(request, self._tries(0 if self.is_last_round else self.endpoint.retries))):
+            return
+        if fault.kind == ROW or self.is_last_round:
+            self.rejected = request, fault
+            self.keep(request, {UNKEPT: True} | (fault.entry or {REJECTED: str(fault)}), None, False)
+            self.progress.advance(note=f"{sum(self.tokens):,} tokens")
+            return
+        self.aside.append(failed := (request, fault, time.monotonic()))
+        if len(self.waiting) >= WITNESSES:  # with fewer, those in flight may yet tell
+            await self._require_working(*failed)
+
+    async def _require_working(self, request: Request, fault: Fault, when: float) -> None:
+        """Stop the stage, unless the server answers another row, or again one that it has answered before."""
+        async with self.checking:
+            for number in range(WITNESSES):
+                if self.waiting and self.worked_at < when and str(fault) not in self.vouched:
+                    other = self.waiting[at := (len(self.waiting) - 1) * (WITNESSES - number) // WITNESSES]
+                    del self.waiting[at]
+                    if await self._try(other, self._tries(0)):
+                        self.waiting.appendleft(other)
+            if self.worked_at < when and str(fault) not in self.vouched:
+                known = self.door.answered or (Request(request.key, TRIAL, 0, None) if self.is_one_prompt else None)
+                # A row whose replies were broken had few tries, so the server still has the others to recover in.
+                tries = self._tries(self.endpoint.retries)[FAILED if fault.kind == BROKEN else BROKEN]
+                trial = dict.fromkeys((FAILED, BROKEN), tries)
+                if not known or await self._try(known._replace(limit=request.limit), trial, is_trial=True):
+                    self.failure = self.failure or self._stop(request, fault)
+                    raise self.failure
+            self.vouched |= {str(fault)} if fault.kind == REQUEST else set()
+
+    @staticmethod
+    def _tries(retries: int) -> dict[str, int]:
+        return {FAILED: retries + 1, BROKEN: min(retries + 1, BILLED_TRIES)}
+
+    async def _try(self, request: Request, tries: dict[str, int], is_trial: bool = False) -> Fault | None:
+        """Ask until there is a reply, and keep it; or return the fault, once the `tries` for its kind are used up."""
+        failures = waits = 0
+        while not self.failure:
+            if (pause := self.not_before - (began := time.monotonic())) > 0:
+                await asyncio.sleep(min(pause, 1))
+                continue
+            try:
+                await self._call(request, is_trial)
+                self.worked_at, self.last_reply = max(self.worked_at, began), time.monotonic()
+                return None
+            except Fault as fault:
+                if fault.kind == FATAL:
+                    raise self._stop(request, fault) from None
+                if fault.kind == LIMITED:
+                    self._pause(max(fault.pause, _backoff(waits := waits + 1)), fault)
+                    continue
+                if fault.kind == BROKEN and request.schema and self.connection.takes_schemas:
+                    request = request._replace(schema=None)  # under one, a server may give reasoning and no reply
+                    continue
+                if (failures := failures + 1) >= tries.get(fault.kind, 1):
+                    fault.times = failures
+                    return fault
+                if fault.pause:
+                    self._pause(fault.pause, fault)
+            await asyncio.sleep(_backoff(failures))
+        raise self.failure
+
+    async def _call(self, request: Request, is_trial: bool) -> None:
+        self.made += 1
+        entry = await self.connection.call(request)
+        self.tokens = [total + more for total, more in zip(self.tokens, entry["tokens"], strict=True)]
+        stopped = self.door.check(request, entry).reply.stopped
+        self.door.answered = request
+        if not is_trial:
+            self.keep(request, entry, entry["tokens"][1], stopped)
+            self.progress.advance(note=f"{sum(self.tokens):,} tokens")
+
+    def _pause(self, seconds: float, fault: Fault) -> None:
+        until = time.monotonic() + seconds
+        if until - self.last_reply > PATIENCE:
+            raise UserError(
+                f"{self.at}: the rate limit outlasts {PATIENCE // 60} minutes: {fault.words}. Run again later. {KEPT}."
+            )
+        if until - max(self.not_before, time.monotonic()) >= 10:
+            say(f"the server asks for a pause of {seconds:.0f} s")
+        self.not_before = max(self.not_before, until)
+
+    def _stop(self, request: Request, fault: Fault) -> UserError:
+        if fault.kind == FATAL:
+            what = f"the server answers {fault.status}: {fault.words}"
+        elif fault.kind in (ROW, REQUEST):
+            what = f"the server rejects every request: {fault}"
+        else:
+            what = f"{self.endpoint.url} answers no row, and failed {count(fault.times, 'time')} on one row: {fault}"
+        return UserError(f"{self.at}: {what}. {server_faults.cure(fault, self.connection.fields(request))}. {KEPT}.")
+
+
+def _backoff(times: int) -> float:
+    return min(FIRST_WAIT * 2 ** min(times - 1, 10), LONGEST_WAIT) * random.SystemRandom().uniform(0.75, 1)

@@ -1,0 +1,140 @@
+"""Keys and values for a fixed number of slots, allocated once, and attention for one new token in each slot.
+
+On a card no shape here depends on how long the replies have grown.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from snaketune.compute import attention, fast_paths
+from snaketune.compute.attention import blocks, flash, layouts
+from snaketune.compute.attention.terms import Call, Kind
+
+FLASH, MASKED = "flash attention on the cache", "masked attention on the cache"
+
+
+class Cache:
+    """Slot s has its token at position p in [s, p]. `positions` holds where each slot's newest token stands."""
+
+    def __init__(self, slots: int, width: int, device: torch.device) -> None:
+        self.slots, self.width = slots, width
+        self.layers: dict[int, list[torch.Tensor]] = {}
+        self.numbers = torch.arange(slots, device=device)
+        self.bounds = torch.arange(slots + 1, dtype=torch.int32, device=device)
+        self.starts = self.bounds * width
+        self.begin(self.numbers, width)
+
+    def begin(self, positions: torch.Tensor, reach: int) -> None:
+        """Before each token, for the first slots. No position is as far as `reach`."""
+        self.positions, self.reach, self._used = positions, reach, (positions + 1).int()
+        self._seen: dict[int | None, torch.Tensor] = {}
+
+    def write(self, layer: int, slots: torch.Tensor, positions: torch.Tensor, *states: torch.Tensor) -> None:
+        """`states` are the keys and the values, as (tokens, heads, width)."""
+        if layer not in self.layers:
+            self.layers[layer] = [self._allocate(each) for each in states]
+        for kept, new in zip(self.layers[layer], states, strict=True):
+            kept[slots, positions] = new
+
+    def _allocate(self, like: torch.Tensor) -> torch.Tensor:
+        """A CPU reads a head's keys fastest where they lie together, and flash attention wants a token's together."""
+        if like.is_cpu:
+            return like.new_zeros(self.slots, like.shape[1], self.width, like.shape[2]).transpose(1, 2)
+        return like.new_zeros(self.slots, self.width, *like.shape[1:])
+
+    def move(self, source: int, target: int) -> None:
+        for kept in (kept for pair in self.layers.values() for kept in pair):
+            kept[target, : self.reach] = kept[source, : self.reach]
+
+    def swap(self, first: int, second: int) -> None:
+        for kept in (kept[:, : self.reach] for pair in self.layers.values() for kept in pair):
+            kept[first], kept[second] = kept[second], kept[first].clone()
+
+    def widened(self, width: int) -> "Cache":
+        """A layer at a time, so that the two are never whole together."""
+        wider = Cache(self.slots, width, self.numbers.device)
+        for layer in list(self.layers):
+            wider.layers[layer] = [wider._allocate(kept[0]) for kept in self.layers[layer]]
+            for new, old in zip(wider.layers[layer], self.layers.pop(layer), strict=True):
+                new[:, : self.width] = old
+        return wider
+
+    def attend(
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        window: int | None,
+        **options: Any,
+    ) -> torch.Tensor:
+        query, key, value = (states[:, :, 0] for states in (query, key, value))
+        self.write(layer, self.numbers[: len(query)], self.positions, key, value)
+        call = layouts.call_of(query, window, **options)
+        kind, way = Kind.of(query, value, call), self.by_formula
+        for name, takes, fast in ((FLASH, flash.takes(kind), self.by_flash), (MASKED, not kind.capped, self.by_mask)):
+            if takes and not kind.sinks and fast_paths.proved(name, kind, partial(prove, fast.__name__, kind)):
+                fast_paths.taken[name] += 1
+                way = fast
+                break
+        keys, values = self.layers[layer]
+        with torch.autocast(query.device.type, enabled=False):
+            return way(query, keys, values, call).reshape(len(query), 1, query.shape[1], -1)
+
+    def by_flash(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: Call) -> torch.Tensor:
+        states = query.contiguous(), keys.flatten(0, 1), values.flatten(0, 1)
+        spans = self.bounds, self.starts, 1, self.width
+        options = flash.options(call) | {"seqused_k": self._used}
+        return torch.ops.aten._flash_attention_forward(*states, *spans, 0.0, False, False, **options)[0]
+
+    def by_mask(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: Call) -> torch.Tensor:
+        grouped, keys, values, seen = self._grouped(query, keys, values, call)
+        return scaled_dot_product_attention(grouped, keys, values, seen, scale=call.scale)
+
+    def by_formula(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: Call) -> torch.Tensor:
+        grouped, keys, values, seen = self._grouped(query, keys, values, call)
+        weights = blocks.weights((grouped @ keys.mT)[..., None, :], seen[..., None, :], call)
+        return weights[..., 0, :].to(values.dtype) @ values
+
+    def _grouped(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: Call) -> tuple[Any, ...]:
+        """The heads that share a key are its queries, so that each key is read once."""
+        if call.window not in self._seen:
+            distance = self.positions[:, None] - torch.arange(self.reach, device=query.device)
+            self._seen[call.window] = ((distance >= 0) & (distance < (call.window or self.reach)))[:, None, None]
+        keys, values = (kept[: len(query), : self.reach].transpose(1, 2) for kept in (keys, values))
+        return query.unflatten(1, (keys.shape[1], -1)), keys, values, self._seen[call.window]
+
+
+@torch.no_grad()
+def prove(way: str, kind: Kind) -> None:
+    slots, width = 4, 300
+    cache, call = Cache(slots, width, kind.device), attention.trial_call(kind)
+    cache.begin(torch.linspace(0, width - 1, slots, device=kind.device).long(), width)
+    queries, *states = attention.trial_inputs(kind, slots * width)
+    inputs = [queries[:slots], *(each.unflatten(0, (slots, width)) for each in states)]
+    exact = cache.by_formula(inputs[0].float(), inputs[1].float(), inputs[2].float(), call)
+    distance = fast_paths.difference([getattr(cache, way)(*inputs, call).reshape(exact.shape)], [exact])
+    fast_paths.require_within(distance, fast_paths.ROUNDING[kind.dtype], "its results")
+
+
+class Prefill:
+    """Attends over a tree of prompts, and hands every prompt the keys and values of its path."""
+
+    def __init__(self, tree: layouts.TreeLayout, cache: Cache, *places: torch.Tensor) -> None:
+        self.tree, self.cache = tree, cache
+        self.nodes, self.slots, self.positions = places
+
+    def attend(
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        window: int | None,
+        **options: Any,
+    ) -> torch.Tensor:
+        self.cache.write(layer, self.slots, self.positions, *(s[0].transpose(0, 1)[self.nodes] for s in (key, value)))
+        return self.tree.attend(layer, query, key, value, window, **options)

@@ -1,0 +1,1 @@
+"""llama.cpp: finding and installing its programs, and GGUF files behind its server."""

@@ -1,0 +1,87 @@
+"""One model as a work function sees it: its own settings, those of the models that it starts from, and their paths."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from snaketune.config import Config
+from snaketune.config.judges import Judge
+from snaketune.config.models import Model
+from snaketune.hub import pins
+from snaketune.system.files import RESULTS
+
+MERGED_START = "base"
+"""Inside a model's folder: its parent with the adapter merged in, where a new adapter was trained on top of that."""
+
+
+@dataclass(frozen=True)
+class Lineage:
+    name: str
+    spec: Model
+    parent: "Lineage | None"
+    judges: "dict[str, Lineage]"
+    """The reward models and judges among its rewards."""
+    base: str
+    seed: int
+    quantized: bool
+    trusts_code: bool
+    owner_name: str | None
+    tokens: Path
+    folder: Path
+    datasets: dict[str, Path]
+    teacher: "Lineage | None" = None
+    rubric: Judge | None = None
+    """Set where the model is asked as a judge."""
+    drawn: list[int] | None = None
+    """Set where it trains without validation rows that were drawn from its training rows: their inputs."""
+
+    @classmethod
+    def of(cls, config: Config, name: str) -> "Lineage":
+        spec = config.models[name]
+        return cls(
+            name,
+            spec,
+            cls.of(config, spec.parent) if spec.parent else None,
+            cls.graders(config, spec.scorers),
+            config.base_of(name),
+            config.seed_of(name),
+            config.quantized(name),
+            config.trusts_code(name),
+            config.adapter_owner(name),
+            RESULTS / config.tokens_of(name),
+            RESULTS / "models" / name,
+            {data: RESULTS / "datasets" / data for data in spec.datasets},
+            cls.of(config, spec.teacher) if spec.teacher else None,
+        )
+
+    @classmethod
+    def graders(cls, config: Config, scorers: list[str]) -> "dict[str, Lineage]":
+        behind = config.graders(scorers).items()
+        return {name: replace(cls.of(config, model), rubric=config.judges.get(name)) for name, model in behind}
+
+    @property
+    def ancestors(self) -> "list[Lineage]":
+        """The model, its parent, and so on up to the one with a base."""
+        return [self, *(self.parent.ancestors if self.parent else ())]
+
+    @property
+    def owner(self) -> "Lineage | None":
+        """The model that created the adapter which this one trains."""
+        return next((each for each in self.ancestors if each.name == self.owner_name), None)
+
+    @property
+    def local_judges(self) -> "list[Lineage]":
+        """Those that are loaded beside it."""
+        return [judge for judge in self.judges.values() if not judge.spec.endpoint]
+
+    @property
+    def is_reward_model(self) -> bool:
+        return self.spec.method == "reward"
+
+    def below_adapter(self, recorded: dict[str, str] | None = None) -> str | None:
+        """The weights that its adapter lies on, as a user would name them. None for full fine-tuning."""
+        owner, adapted = self.owner, pins.below(self.base, recorded)
+        if owner is None:
+            return adapted
+        if adapted or (owner.parent and owner.parent.owner):
+            return (owner.folder / MERGED_START).as_posix()
+        return owner.parent.folder.as_posix() if owner.parent else self.base

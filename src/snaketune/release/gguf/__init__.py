@@ -1,0 +1,1 @@
+"""A release's GGUF files and their Ollama Modelfile."""

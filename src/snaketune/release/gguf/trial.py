@@ -1,0 +1,99 @@
+"""The stage for one type of GGUF file: it is made, and scored under llama.cpp as the model was under torch."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from snaketune.data.records import Row
+from snaketune.data.rows import before_last_reply, read_rows
+from snaketune.errors import BadRow, UserError
+from snaketune.evaluation import figures, run, turns
+from snaketune.evaluation.setup import Evaluation
+from snaketune.inference.endpoint import wire
+from snaketune.inference.llama_cpp import server
+from snaketune.inference.llama_cpp.client import Quantized
+from snaketune.inference.local import Local
+from snaketune.release import export, model_card, prompt
+from snaketune.release.gguf import files, verdicts
+from snaketune.system.files import RESULTS, read_json, write_json
+from snaketune.terminal import say, size
+from snaketune.tokens.encoding import Encoder
+from snaketune.tokens.store import TokenRows
+
+COMPARED_PROMPTS = 50
+"""Of the training rows of each dataset, and of each eval."""
+TIMED_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Setup:
+    subject: model_card.Subject
+    kind: str
+    evaluations: list[Evaluation]
+
+
+def make(given: Setup, out: Path) -> None:
+    subject, file = given.subject, out / verdicts.FILE
+    door = Local(subject.model, True, ["tools"])
+    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+        (exported := Path(scratch, "model")).mkdir()
+        export.weights_of(subject, exported)
+        files.convert(exported, whole := Path(scratch, "whole.gguf"), subject.name)
+        files.quantize(whole, file, given.kind, door.tokenizer, door.reader.stops)
+    with server.Growing(file, door.context) as servers:
+        llama = servers.fitting(2 * TIMED_TOKENS)
+        facts = {"bytes": file.stat().st_size, "tokens_differ": _other_tokens(given, door.encoder, llama)}
+        facts["tokens_per_second"] = _speed(llama, TokenRows(subject.model.tokens, "train").ids[:8].tolist())
+        for evaluation in given.evaluations:
+            (folder := out / "evals" / evaluation.name).mkdir(parents=True)
+            run.evaluate(replace(evaluation, chooses=False, door=partial(Quantized, file, servers)), folder)
+    differences: dict[str, dict[str, dict[str, object]]] = {}
+    for gate in (gate for gate in subject.spec.require if gate.against):
+        folders = out / "evals" / gate.eval, RESULTS / "evals" / gate.eval / str(gate.against)
+        ours, theirs = (list(read_rows(folder / "predictions.jsonl")) for folder in folders)
+        found = {
+            metric: figures.between_models(ours, theirs, metric) for metric in read_json(folders[0] / "metrics.json")
+        }
+        differences.setdefault(gate.eval, {})[str(gate.against)] = dict(found)
+    write_json(out / verdicts.FACTS, facts | {"differences": differences})
+    say(f"{size(file.stat().st_size)}, {facts['tokens_per_second']} tokens a second")
+
+
+def _rows(given: Setup) -> Iterator[Iterator[Row]]:
+    for folder in given.subject.model.datasets.values():
+        yield islice(read_rows(folder / "train.jsonl"), COMPARED_PROMPTS)
+    for each in given.evaluations:
+        yield (turn.row for turn in turns.checked(each.name, each.spec, each.rows, each.seed))
+
+
+def _other_tokens(given: Setup, encoder: Encoder, llama: server.Server) -> str:
+    """Say where llama.cpp's template or tokenizer first reads a chat request otherwise than evaluation does."""
+    defaults = prompt.defaults_of(prompt.training_rows(given.subject.model))
+    for row in (row for rows in _rows(given) for row in islice(filter(before_last_reply, rows), COMPARED_PROMPTS)):
+        try:
+            ours, cut = encoder.prompt(defaults.added_to(row), 1)
+            request = wire.prompt(row)
+            if not cut:
+                messages, tools = request.pop("messages"), request.pop("tools", None)
+                for sent, own in zip(messages, before_last_reply(row), strict=True):
+                    sent |= {key: own[key] for key in ("reasoning_content",) if key in own}
+                server.require_same_tokens(llama, encoder.tokenizer, messages, tools, ours, **request)
+        except BadRow:  # training and the evals have counted it
+            continue
+        except UserError as error:
+            return str(error).rstrip(".")
+    return ""
+
+
+def _speed(llama: server.Server, ids: list[int]) -> int | None:
+    """For one reply at a time."""
+    try:
+        answer = llama.ask("/completion", {"prompt": ids, "n_predict": TIMED_TOKENS, "ignore_eos": True, "top_k": 1})
+    except UserError as error:
+        if "Failed to parse input" not in str(error):
+            raise
+        return None
+    return round(answer["timings"]["predicted_per_second"])

@@ -1,0 +1,1 @@
+"""Plays episodes: environments, their worker processes, and the player."""

@@ -1,0 +1,28 @@
+"""Checks a model's tool calls, and runs those whose tools are functions. What is wrong goes back as a message."""
+
+import inspect
+import json
+from typing import Any
+
+from snaketune.data.call_checks import breach_of
+from snaketune.data.functions import EPISODE, Function
+from snaketune.data.messages import Message
+from snaketune.rollouts.environments import Episode, awaited
+
+UNREADABLE: Message = {"role": "user", "content": "Error: that tool call is malformed. Write it again."}
+NOT_RUN = "Error: not run, since another call of this reply is malformed."
+
+
+def fault_of(call: dict[str, Any], tools: list[dict[str, Any]]) -> str:
+    """Nothing, if it suits its tool's schema."""
+    return f"Error: {breach}" if (breach := breach_of(call, tools)) else ""
+
+
+def run(function: Function, arguments: dict[str, Any], episode: Episode) -> str:
+    own = {EPISODE: episode} if EPISODE in inspect.signature(function).parameters else {}
+    found = awaited(function(**arguments | own))
+    return json.dumps(found, ensure_ascii=False, default=str) if isinstance(found, dict | list) else str(found)
+
+
+def result(call: dict[str, Any], text: str) -> Message:
+    return {"role": "tool", "content": text, "name": call["function"]["name"]}

@@ -1,0 +1,1 @@
+"""Scores replies with functions, judges and reward models."""

@@ -1,0 +1,47 @@
+"""A trained reward model, as the judge of generated replies."""
+
+from typing import Any
+
+import numpy as np
+
+from snaketune.compute import no_grad, suitability
+from snaketune.data.records import Row
+from snaketune.data.rows import before_last_reply
+from snaketune.errors import BadRow
+from snaketune.inference import frozen_model
+from snaketune.models import hardware, loading
+from snaketune.models.resolved import Lineage
+from snaketune.tokens import templates
+from snaketune.tokens.encoding import TOO_LONG, Encoder
+from snaketune.tokens.prepare import context_length
+from snaketune.tokens.store import Tokens
+
+
+class RewardModel:
+    def __init__(self, judge: Lineage) -> None:
+        weights = loading.trained_weights(judge)
+        tokenizer = templates.load_tokenizer(weights.adapter or weights.folder, weights.trust_remote_code)
+        self.encoder = Encoder(tokenizer, context_length(weights.folder) or 2**31)
+        self.model: Any = frozen_model.load(weights, hardware.for_evaluation())
+        self.share: bool | None = None
+
+    def score(self, rows: list[Row], replies: list[str]) -> list[float | str]:
+        """A score for each reply to its row's prompt, or why there is none."""
+        sequences: list[Tokens | str] = []
+        for row, reply in zip(rows, replies, strict=True):
+            messages = [*before_last_reply(row), {"role": "assistant", "content": reply}]
+            try:
+                ids, _ = self.encoder.for_row(row).scored(messages, row.get("tools"), checked=False)
+                sequences.append(after_last(np.array(ids, np.uint32)))
+            except BadRow as fault:
+                sequences.append("too_long" if fault.cause == TOO_LONG else "skipped")
+        scorable = [sequence for sequence in sequences if isinstance(sequence, Tokens)]
+        if self.share is None and scorable:
+            self.share = suitability.shares_prefixes(self.model, scorable)
+        scores = iter(no_grad.summed_log_probs(self.model, scorable, bool(self.share)).tolist())
+        return [sequence if isinstance(sequence, str) else next(scores) for sequence in sequences]
+
+
+def after_last(ids: np.ndarray) -> Tokens:
+    """The forward pass scores the token before each target, so a stand-in target follows the last one."""
+    return Tokens(np.append(ids, ids[-1:]), np.arange(len(ids) + 1) == len(ids))

@@ -1,0 +1,1 @@
+"""Files, locks, hashes, signals and processes: what every layer needs of the operating system."""
