@@ -27,7 +27,7 @@ from snaketune import workflow
 from snaketune.compute import fast_paths
 from snaketune.errors import first_line
 from snaketune.models import hardware
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory, run
@@ -61,7 +61,7 @@ def scheduled(name: str) -> tuple[Any, Schedule]:
 
 def ours(name: str, clock: Any) -> dict[str, Any]:
     config, schedule = scheduled(name)
-    model = Lineage.of(config, name)
+    model = ResolvedModel.of(config, name)
     estimates = [memory.of_run(model, schedule.rows, hardware.detect())]
     with tempfile.TemporaryDirectory() as work:
         trainer = run.prepared(model, schedule, estimates, Path(work), None)

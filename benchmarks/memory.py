@@ -9,7 +9,7 @@ import workloads
 
 from snaketune.hub import pins
 from snaketune.models import hardware
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory
 
@@ -31,7 +31,7 @@ def main() -> None:
         for name in MODES:
             longest = int(TokenRows(Path("results/tokens", name), "train").lengths.max())
             estimate = memory.estimate(
-                Lineage.of(plan.config, name), pins.base_folder(options.base), longest, hardware.detect()
+                ResolvedModel.of(plan.config, name), pins.base_folder(options.base), longest, hardware.detect()
             )
             resident = workloads.run_stage(f"models/{name}")
             peak = json.loads(Path("results/models", name, "training.json").read_text())["peak_card_bytes"] or resident

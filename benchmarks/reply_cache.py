@@ -9,9 +9,9 @@ import time
 from contextlib import chdir
 
 from snaketune.config.endpoints import Endpoint
-from snaketune.inference.cache import Cache
+from snaketune.inference.cache import ReplyCache
 from snaketune.inference.client import Question
-from snaketune.inference.endpoint.remote import Remote
+from snaketune.inference.endpoint.remote import EndpointClient
 from snaketune.system import hashes
 
 ENDPOINT = Endpoint(url="http://localhost:8080/v1", model="never-called")
@@ -23,13 +23,13 @@ def seconds(files: int) -> float:
     """Return the least of five lookups, each by a new client. Every earlier run has left a file of one reply."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for number in range(files):
-            Cache(ENDPOINT.identity).put(hashes.of_value(number), 16, ENTRY, 2, True)
+            ReplyCache(ENDPOINT.identity).put(hashes.of_value(number), 16, ENTRY, 2, True)
         times = []
         for _ in range(5):
-            start, door = time.process_time(), Remote("api", ENDPOINT)
-            assert len(door.unanswered([QUESTION])) == 1
+            start, client = time.process_time(), EndpointClient("api", ENDPOINT)
+            assert len(client.unanswered([QUESTION])) == 1
             times.append(time.process_time() - start)
-            assert len(door.cache.places) == files
+            assert len(client.cache.places) == files
         return min(times)
 
 

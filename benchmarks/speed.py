@@ -19,7 +19,7 @@ import workloads
 from snaketune.compute import forward
 from snaketune.hub import pins
 from snaketune.models import hardware
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory
@@ -83,7 +83,9 @@ def compare(work: str, options: argparse.Namespace, folder: Path) -> None:
     }
     plan, base = workloads.enter(folder, config), str(pins.base_folder(base))
     rows, model = TokenRows(Path("results/tokens", work), "train"), plan.config.models[work]
-    estimate = memory.estimate(Lineage.of(plan.config, work), Path(base), int(rows.lengths.max()), hardware.detect())
+    estimate = memory.estimate(
+        ResolvedModel.of(plan.config, work), Path(base), int(rows.lengths.max()), hardware.detect()
+    )
     train["data_seed"], ratio = fair_seed(rows, model, options.steps, estimate.tokens_per_pass)
     schedule = Schedule(rows, workloads.enter(folder, config).config.models[work], 0)
     print(f"{work} on {hardware.detect()}: an epoch's tokens / tokens_computed is {ratio:.2f}", flush=True)

@@ -12,7 +12,7 @@ from workspaces import Workspace
 
 from snaketune.compute import fast_paths
 from snaketune.system import signals
-from snaketune.training.loop import Stepwise
+from snaketune.training.loop import TrainLoop
 
 torch.set_num_threads(1)
 
@@ -89,14 +89,14 @@ def at_step(monkeypatch):
     """Calls a function once, as the given step begins."""
 
     def arrange(step, action):
-        pending, own = [action], Stepwise.training_step
+        pending, own = [action], TrainLoop.training_step
 
         def training_step(trainer, *arguments):
             if trainer.state.global_step + 1 == step and pending:
                 pending.pop()(trainer)
             return own(trainer, *arguments)
 
-        monkeypatch.setattr(Stepwise, "training_step", training_step)
+        monkeypatch.setattr(TrainLoop, "training_step", training_step)
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
     signals.listen()

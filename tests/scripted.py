@@ -5,7 +5,7 @@ from pathlib import Path
 from snaketune.config.playing import Playing
 from snaketune.data.messages import Reply
 from snaketune.data.rows import placed_rows
-from snaketune.inference.client import Answer, Talk
+from snaketune.inference.client import Answer, ChatSession
 from snaketune.rollouts.player import Player, Rollout
 from snaketune.scoring.metric import Prediction
 from snaketune.scoring.scorer import Scorer
@@ -28,7 +28,7 @@ def play(workspace, dataset, policy, samples=1, **settings):
     rows = placed_rows(Path("results/datasets/chat"), "train")
     rollouts = [Rollout(place, row, sample) for place, row in rows for sample in range(samples)]
     with Player("evals.e", Playing(**settings)) as player:
-        player.with_talk(Talk(lambda questions: list(map(answer, questions))), rollouts, 9)
+        player.with_talk(ChatSession(lambda questions: list(map(answer, questions))), rollouts, 9)
     return rollouts
 
 

@@ -25,7 +25,7 @@ from snaketune.compute import suitability
 from snaketune.errors import UserError
 from snaketune.inference import engine, frozen_model
 from snaketune.models import hardware, loading
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens.store import TokenRows
 
 QUICK = {
@@ -193,7 +193,7 @@ def test_an_adapter_trains_and_its_release_has_every_tensor_and_gives_the_same_r
     assert load_file(release / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
 
     ours = frozen_model.load(
-        loading.trained_weights(Lineage.of(workflow.plan().config, "m")), hardware.for_evaluation()
+        loading.trained_weights(ResolvedModel.of(workflow.plan().config, "m")), hardware.for_evaluation()
     )
     stored, plain = TokenRows(Path("results/tokens/m"), "train"), kind.from_pretrained(release)
     rows = [stored[row][0] for row in range(len(stored))]

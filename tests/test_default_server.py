@@ -20,7 +20,7 @@ from snaketune import workflow
 from snaketune.data.messages import Reply
 from snaketune.data.rows import read_rows
 from snaketune.models import loading
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.serving import app, chat_model, request
 
 SYSTEM = "Repeat {{ it }}"
@@ -50,9 +50,9 @@ def space(tmp_path_factory):
 @pytest.fixture(scope="module")
 def served(space):
     with chdir(space.folder):
-        lineage = Lineage.of(workflow.plan().config, "m")
-        loaded = chat_model.ChatModel("m", lineage, loading.trained_weights(lineage))
-    server = app.Server(loaded, "127.0.0.1", llama.free_port())
+        resolved = ResolvedModel.of(workflow.plan().config, "m")
+        loaded = chat_model.ChatModel("m", resolved, loading.trained_weights(resolved))
+    server = app.ApiServer(loaded, "127.0.0.1", llama.free_port())
     (thread := threading.Thread(target=server.run)).start()
     wait_for(lambda: server.started)
     yield loaded, server.config.port

@@ -7,7 +7,7 @@ import torch
 from snaketune.compute import fast_paths, forward
 from snaketune.inference import engine
 from snaketune.inference.engine import dialogues
-from snaketune.inference.engine.dialogues import Dialogues, Turn
+from snaketune.inference.engine.dialogues import Dialogues, SlotTurn
 from snaketune.inference.engine.sampling import Sampler, Settings
 
 STOPS = range(2, 60)
@@ -34,7 +34,7 @@ def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypat
         return draw.choices(range(60, tiny.VOCABULARY), k=draw.randint(1, most))
 
     opening = words(20)
-    asked = {number: Turn(number, opening + words(5), 9, number) for number in range(9)}
+    asked = {number: SlotTurn(number, opening + words(5), 9, number) for number in range(9)}
     assert dialogues.suit(model, True, [opening])
     slots = Dialogues(model, list(asked.values()), STOPS, Sampler(SAMPLING, []), 4, 5)
     slots.ask(list(asked.values()))
@@ -47,7 +47,7 @@ def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypat
                 continue
             history = turn.prompt + reply
             kept = history if draw.random() < 0.6 else history[: draw.randrange(len(history))]
-            asked[number] = Turn(number, kept + words(30), 9, turn.seed + 10)
+            asked[number] = SlotTurn(number, kept + words(30), 9, turn.seed + 10)
             new += len(asked[number].prompt) - len(kept) + 1
             parked.append(asked[number])
         draw.shuffle(parked)

@@ -17,7 +17,7 @@ from snaketune.compute.head import Logits
 from snaketune.config import library_table
 from snaketune.errors import UserError
 from snaketune.models import hardware
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory
 from snaketune.workflow import preflight
@@ -182,7 +182,7 @@ def test_the_estimate_holds_the_teacher(workspace):
     workspace.make("datasets/chat", "tokens/m")
     config, rows = workflow.plan().config, TokenRows(Path("results/tokens/m"), "train")
     card = replace(hardware.detect(), device=torch.device("cuda"), dtype=torch.bfloat16)
-    taught, alone = (memory.of_run(Lineage.of(config, name), rows, card) for name in ("m", "sft"))
+    taught, alone = (memory.of_run(ResolvedModel.of(config, name), rows, card) for name in ("m", "sft"))
     weights = 2 * tiny.model(hidden_size=512).num_parameters()
     assert weights < taught.total - alone.total == pytest.approx(taught.parts["teacher"])
     assert taught.parts["teacher"] < 2 * weights

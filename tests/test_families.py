@@ -36,7 +36,7 @@ def ours_and_plain(folder, family):
 def test_a_family_trains_scores_and_generates_many_rows_a_pass(tmp_path, family):
     (ours, plain), rows = ours_and_plain(tmp_path, family), random_rows(3, count=6)
     assert max(len(row.ids) for row in rows) > 24  # the windows
-    assert probe.of(ours).logits, "the trial without weights failed"
+    assert probe.reach_of(ours).logits, "the trial without weights failed"
     expected = alone(plain, rows)
     assert suitability.shares_prefixes(ours, rows, CPU)
     assert_same(shared(ours.train(), rows), expected, 1e-3 if "loud" in family else 1e-4)
@@ -78,7 +78,7 @@ def test_short_and_long_rows_in_one_pass_each_get_their_own_rotary_frequencies(t
     ours = load(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=20)
     plain, rows = transformers.Phi3ForCausalLM.from_pretrained(tmp_path), random_rows(3)
     assert {len(row.ids) > 20 for row in rows} == {True, False}
-    assert probe.of(ours).logits is not None
+    assert probe.reach_of(ours).logits is not None
     assert suitability.shares_prefixes(ours, rows)
     assert_same(shared(ours, rows, share, size=4096), alone(plain, rows))
 

@@ -76,7 +76,7 @@ def stored(name, scores, metric="exact_match", summary=None, groups=None, fields
     entries = [{"scores": {metric: score}, "group": n, "tokens": 3} | (fields or {}) for n, score in enumerate(scores)]
     entries = [entry | {"group": group} for entry, group in zip(entries, groups or range(len(scores)), strict=True)]
     tiny.write_rows(folder / "predictions.jsonl", entries)
-    write_json(folder / "metrics.json", {metric: figures.of("e", entries, metric) | more})
+    write_json(folder / "metrics.json", {metric: figures.summarize("e", entries, metric) | more})
     write_json(folder / "summary.json", {"lower_is_better": ["loss"]} | (summary or {}))
     return entries
 
@@ -87,7 +87,7 @@ def passes(ours, theirs=None, metric="exact_match", eval=None, rival=None, **gat
         difference = figures.between_models(entries, stored("b", theirs, metric, **rival or {}), metric)
         write_json(Path("results/comparisons/e/b/differences.json"), {"a": {metric: difference}})
     gate = Gate(eval="e", metric=metric, against="b" if theirs else None, **gate)
-    return all(finding.check.passed for finding in gates.of_gate(gate, gates.Scores("a")))
+    return all(finding.check.passed for finding in gates.of_gate(gate, gates.GateScores("a")))
 
 
 NINE = [1] * 18 + [0] * 2
@@ -153,7 +153,7 @@ def test_the_best_model_is_chosen_on_the_rows_that_all_scored(tmp_path, monkeypa
     stored("skips", [2] * 19 + ["too_long"], "loss")
     stored("tries", [1.9] * 19 + [9], "loss")
     stored("hides", [1] * 18 + ["too_long"] * 2, "loss")
-    made = choice.of(Release(model=["hides", "skips", "tries"], best={"eval": "e", "metric": "loss"}))
+    made = choice.choose(Release(model=["hides", "skips", "tries"], best={"eval": "e", "metric": "loss"}))
     assert (made.model, made.values, list(made.left_out)) == (
         "tries",
         pytest.approx({"skips": 2, "tries": 1.9}),

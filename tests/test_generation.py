@@ -97,7 +97,7 @@ def test_a_cache_that_gives_other_numbers_is_dropped_for_transformers_own(tmp_pa
     expected = by_transformers(model, prompts, limits)
     assert suitability.shares_prefixes(model, rows)
     monkeypatch.setattr(
-        kv_cache.Cache, "attend", lambda *given, own=kv_cache.Cache.attend, **more: 0 * own(*given, **more)
+        kv_cache.KVCache, "attend", lambda *given, own=kv_cache.KVCache.attend, **more: 0 * own(*given, **more)
     )
     assert engine.generate(model, prompts, limits, STOPS, share=True) == expected
     assert f"not using {slots.NAME}, since the log-probabilities" in capsys.readouterr().err

@@ -94,7 +94,7 @@ def test_files_read_our_tokens_and_score_as_the_release_does_but_for_their_round
                 with pytest.raises(UserError, match="other tokens than training did: from token 0"):
                     server.require_same_tokens(running, tokenizer, asked, None, prompt[1:])
                 with pytest.raises(UserError, match="Invalid API Key"):
-                    server.Server(running.url, "other").greedy(prompt, 1)
+                    server.LlamaServer(running.url, "other").greedy(prompt, 1)
         assert not [each for each in psutil.Process().children() if each.name() == "llama-server"]
     print(gaps)
     assert gaps["F32"] < 2e-3 < gaps["Q8_0"] < gaps["Q4_0"]

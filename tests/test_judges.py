@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from snaketune import workflow
 from snaketune.inference import endings, engine, frozen_model
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring import judging, verdicts
 
 ROW = {"prompt": [{"role": "user", "content": "red"}]}
@@ -20,7 +20,7 @@ RIVALS = "Tone\nScore: 5\nBrevity\nScore: 3"
 
 def judge_of(workspace, model, **settings):
     workspace.write(models={"m": model}, judges={"j": {"model": "m", "rubric": "Good?"} | settings})
-    return judging.Judge(Lineage.graders(workflow.plan().config, ["j"])["j"])
+    return judging.ModelJudge(ResolvedModel.graders(workflow.plan().config, ["j"])["j"])
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_an_endpoint_is_held_to_one_verdict_whatever_it_does_with_a_schema(works
 def test_a_clear_verdict_that_was_paid_for_without_a_schema_is_used(workspace, server):
     server.answer = lambda request: {"a": "Score: 4", "b": RIVALS}[judged_reply(request)]
     judge = judge_of(workspace, server.model())
-    judge.door.ask([judge.question(ROW, reply)._replace(schema=None) for reply in "ab"])
+    judge.client.ask([judge.question(ROW, reply)._replace(schema=None) for reply in "ab"])
     server.answer = lambda _: "Score: 2"
     assert (judge.score([ROW] * 2, list("ab")), len(server.paid)) == ([4, 2], 3)
 
@@ -120,11 +120,11 @@ def test_a_local_judge_with_rival_verdicts_gives_its_likeliest_number(workspace,
 
     monkeypatch.setattr(engine, "generate", generate)
     judge = judge_of(workspace, {"base": "base"}, scale=[1, 10])
-    text = judge.door.prompt_of(judge.question(ROW, "a"))[0] + tokenizer.encode(RIVALS)
+    text = judge.client.prompt_of(judge.question(ROW, "a"))[0] + tokenizer.encode(RIVALS)
     expected = [begins(text + tokenizer.encode(judging.LEAD), f" {n}") for n in range(1, 11)]
     expected[0] -= expected[9]
     assert judge.score([ROW], ["a"]) == [1 + expected.index(max(expected))]
     monkeypatch.delattr(frozen_model, "load")
-    cached = judge_of(workspace, {"base": "base"}).door
+    cached = judge_of(workspace, {"base": "base"}).client
     found = endings.probabilities(cached, [text], judging.LEAD, [f" {n}" for n in range(1, 11)])
     assert found == [pytest.approx(expected, rel=1e-4)]

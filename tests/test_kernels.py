@@ -11,7 +11,7 @@ from torch.nn.attention import flex_attention
 
 from snaketune.compute import attention, compiled_regions, fast_paths, forward, fused, head, suitability
 from snaketune.compute.attention import blocks, flex, segments
-from snaketune.compute.attention.terms import Branches, Kind
+from snaketune.compute.attention.terms import AttentionKind, Branches
 from snaketune.compute.fused import gate, lora, norm, rotary
 from snaketune.models import hardware
 from snaketune.tokens import tree
@@ -47,7 +47,7 @@ def assert_right(kernel, kind, seed):
 @pytest.mark.parametrize("extras", EXTRAS, ids=str)
 def test_every_kernel_that_takes_a_kind_of_attention_gets_it_right(monkeypatch, dtype, extras):
     monkeypatch.setattr(segments, "MASKED_QUERIES", 50)
-    kind = Kind(DEVICE.device, dtype, 4, 2, 16, 16)._replace(**extras)
+    kind = AttentionKind(DEVICE.device, dtype, 4, 2, 16, 16)._replace(**extras)
     takers = [kernel for kernel in attention.BEST_FIRST if kernel.takes(kind)] + [blocks]
     for seed, kernel in enumerate(takers):
         assert_right(kernel, kind, [seed, len(str(extras))])
@@ -60,7 +60,7 @@ def test_every_kernel_that_takes_a_kind_of_attention_gets_it_right(monkeypatch, 
 def test_flex_attention_is_given_the_right_mask_cap_and_sinks(monkeypatch, extras):
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     monkeypatch.setattr(flex, "_compiled", lambda: flex_attention.flex_attention)
-    assert_right(flex, Kind(DEVICE.device, torch.float32, 4, 2, 16, 16)._replace(**extras), 1)
+    assert_right(flex, AttentionKind(DEVICE.device, torch.float32, 4, 2, 16, 16)._replace(**extras), 1)
 
 
 @pytest.mark.parametrize("window", [None, 40, 300])
@@ -98,7 +98,7 @@ SPOILERS = {"raises": fail, "nan": lambda result: result * math.nan, "gradient":
 
 @pytest.mark.parametrize("spoil", SPOILERS)
 def test_a_kernel_that_raises_or_differs_is_dropped_by_name(monkeypatch, capsys, spoil):
-    kind = Kind(DEVICE.device, HALF, 4, 2, 16, 16)
+    kind = AttentionKind(DEVICE.device, HALF, 4, 2, 16, 16)
     best = next(kernel for kernel in attention.BEST_FIRST if kernel.takes(kind))
     monkeypatch.setattr(best, "attend", lambda *given, own=best.attend: SPOILERS[spoil](own(*given)))
     assert attention.choose(kind) is not best
@@ -108,7 +108,7 @@ def test_a_kernel_that_raises_or_differs_is_dropped_by_name(monkeypatch, capsys,
 
 def test_a_kernel_that_ignores_the_window_is_dropped_though_no_row_reaches_it_yet(tmp_path, monkeypatch):
     model = load(tmp_path, "mistral", device=DEVICE, sliding_window=400)
-    best = attention.choose(Kind(DEVICE.device, torch.float32, 4, 2, 16, 16))
+    best = attention.choose(AttentionKind(DEVICE.device, torch.float32, 4, 2, 16, 16))
     monkeypatch.setattr(best, "attend", lambda *given, own=best.attend: own(*given[:4], given[4]._replace(window=None)))
     assert suitability.shares_prefixes(model, random_rows(0))
     assert best.NAME in fast_paths.dropped
@@ -135,7 +135,7 @@ def test_a_tree_that_gives_nan_is_not_taken(tmp_path, monkeypatch):
 def test_fused_operators_run_both_ways_after_a_change_of_mode(tmp_path, monkeypatch, family):
     model, rows, backward = load(tmp_path, family, "lora", device=DEVICE), random_rows(0), set()
     assert suitability.shares_prefixes(model, rows, DEVICE)
-    for operator in (norm._Norm, gate._Gate, rotary._Turn):
+    for operator in (norm._Norm, gate._Gate, rotary._Rotate):
         noted = partial(lambda name, own, *given: backward.add(name) or own(*given), operator, operator.backward)
         monkeypatch.setattr(operator, "backward", staticmethod(noted))
     fast_paths.taken.clear()

@@ -16,7 +16,7 @@ from snaketune import workflow
 from snaketune.errors import UserError
 from snaketune.models import loading, probe
 from snaketune.models.hardware import Hardware
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.training import start
 
 CPU = Hardware(torch.device("cpu"), torch.float32, "cpu", 2**40)
@@ -67,7 +67,7 @@ def test_a_large_model_is_traced_without_its_weights(tmp_path):
     transformers.Gemma3Config(text_config=text).save_pretrained(tmp_path)
     found = loading.empty(tmp_path, False)
     assert found.num_parameters() > 1e11
-    assert probe.of(found).apart == ("model.multi_modal_projector", "model.vision_tower")
+    assert probe.reach_of(found).apart == ("model.multi_modal_projector", "model.vision_tower")
 
 
 def test_training_and_evaluation_modes_leave_a_replaced_forward_in_place(tmp_path):
@@ -121,7 +121,7 @@ def test_a_trainee_on_the_meta_device_is_laid_out_as_the_real_one(workspace, fam
     workspace.build(
         models={"m": model({"max_steps": 2, "save_steps": 1}, base="family", lora=lora, share_prefixes=False)}
     )
-    trainee = start.Trainee(Lineage.of(workflow.plan().config, "m"), 1, 2, Path("work"))
+    trainee = start.Trainee(ResolvedModel.of(workflow.plan().config, "m"), 1, 2, Path("work"))
     half = replace(CPU, dtype=torch.bfloat16)
     for checkpoint in (None, next(Path(".snaketune/checkpoints").rglob("checkpoint-1"))):
         real, hollow = (trainee.load(replace(half, device=each.device), checkpoint) for each in (CPU, META))

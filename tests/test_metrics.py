@@ -107,7 +107,7 @@ def test_pairing_finds_a_small_steady_gain_and_calls_a_shuffle_noise():
 
 
 def scored(metric, scores):
-    return figures.of("e", [{"scores": {metric: each}, "group": row} for row, each in enumerate(scores)], metric)
+    return figures.summarize("e", [{"scores": {metric: each}, "group": row} for row, each in enumerate(scores)], metric)
 
 
 def test_a_metric_says_whether_it_is_a_share_and_otherwise_its_scores_do(monkeypatch):

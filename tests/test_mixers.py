@@ -31,7 +31,7 @@ def test_the_delta_rule_on_a_tree_gives_the_gradients_of_rows_alone(tmp_path, se
 
 
 def test_a_delta_rule_that_loses_its_state_at_forks_gives_way_to_padded_paths(tmp_path, monkeypatch):
-    monkeypatch.setattr(delta_rule.Run, "level", 0)
+    monkeypatch.setattr(delta_rule.Span, "level", 0)
     model, rows = remembering(tmp_path), random_rows(0)
     plain = alone(model, rows)
     assert suitability.shares_prefixes(model, rows)

@@ -39,6 +39,9 @@ def test_reordering_a_mapping_reruns_its_builder(workspace, is_older):
 def test_only_an_order_that_can_be_seen_counts():
     two = {"b": 1, "a": 2}
     model = {"train": two, "rewards": {"my.py:f": {"weight": 1, "options": {"x": 1, "by": [two]}}}}
-    assert option_order.of(model) == {"rewards.my.py:f.options.by.0": ["b", "a"]}
-    assert option_order.of({"builder": "my.py:f", "options": two, "tools": [two]}).keys() == {"options", "tools.0"}
-    assert option_order.of({"environment": "my.py:E", "options": {"by": two}}) == {}
+    assert option_order.order_of(model) == {"rewards.my.py:f.options.by.0": ["b", "a"]}
+    assert option_order.order_of({"builder": "my.py:f", "options": two, "tools": [two]}).keys() == {
+        "options",
+        "tools.0",
+    }
+    assert option_order.order_of({"environment": "my.py:E", "options": {"by": two}}) == {}

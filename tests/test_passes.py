@@ -30,7 +30,7 @@ def runs_out(monkeypatch):
     """A step's pass runs out of memory if `when` says so: half way back, when some gradients are already added."""
 
     def arrange(when):
-        own = loop.Stepwise._scores
+        own = loop.TrainLoop._scores
 
         def refuse(*_):
             raise torch.OutOfMemoryError("CUDA out of memory")
@@ -43,7 +43,7 @@ def runs_out(monkeypatch):
             with trainer.model.model.layers[0].register_forward_hook(watch):
                 return own(trainer, network, each)
 
-        monkeypatch.setattr(loop.Stepwise, "_scores", scores)
+        monkeypatch.setattr(loop.TrainLoop, "_scores", scores)
 
     return arrange
 

@@ -83,7 +83,7 @@ def test_a_server_parses_what_was_trained_from_the_whole_prompt_and_reply(name):
     for case in ("several turns", "tool calls", "reasoning"):
         features = {"tool calls": ("tools",), "reasoning": ("reasoning",)}.get(case, ())
         encoder, tools = encoder_for(name, features), test_templates.TOOLS if case == "tool calls" else None
-        form = json.loads(json.dumps(response_templates.of(encoder.tokenizer)))
+        form = json.loads(json.dumps(response_templates.reply_format(encoder.tokenizer)))
         replies = [message for message in CASES[case] if message["role"] == "assistant"]
         for message, (prompt, ids) in zip(
             replies, trained(encoder, {"messages": CASES[case], "tools": tools}), strict=True

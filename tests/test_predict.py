@@ -14,15 +14,15 @@ from workspaces import crash, model
 from snaketune import workflow
 from snaketune.cli import main, predictors
 from snaketune.data import output_files
-from snaketune.data.columns import Layout
+from snaketune.data.columns import ColumnLayout
 from snaketune.data.prompts import Prompts
 from snaketune.data.rows import read_rows
 from snaketune.data.shapes import reshape
 from snaketune.errors import BadRow
-from snaketune.inference import door_to, engine, predictions
-from snaketune.inference.cache import Cache
-from snaketune.inference.local import Local
-from snaketune.models.resolved import Lineage
+from snaketune.inference import client_for, engine, predictions
+from snaketune.inference.cache import ReplyCache
+from snaketune.inference.local import LocalClient
+from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens.store import Tokens
 
 
@@ -30,7 +30,7 @@ def test_a_kill_repeats_no_finished_row_and_replies_are_the_evals(workspace, mon
     workspace.config["datasets"]["chat"]["split"] = {"test": 0.5}
     workspace.make("datasets/chat", "tokens/m", "models/m", models={"m": model({"max_steps": 12})})
     monkeypatch.setattr(predictions, "ROWS_AT_ONCE", 10)
-    kept, asked, put, generate = [], [], Cache.put, engine.generate
+    kept, asked, put, generate = [], [], ReplyCache.put, engine.generate
 
     def dying(*arguments):
         if len(kept) == 15:
@@ -40,7 +40,7 @@ def test_a_kill_repeats_no_finished_row_and_replies_are_the_evals(workspace, mon
 
     command = ["predict", "m", "chat.jsonl", "--out", "out.jsonl", "--max-new-tokens", "4"]
     with monkeypatch.context() as patch:
-        patch.setattr(Cache, "put", dying)
+        patch.setattr(ReplyCache, "put", dying)
         assert (main(command), list(Path().glob("*out.jsonl*"))) == (130, [])
     monkeypatch.setattr(
         engine, "generate", lambda m, prompts, *rest: asked.extend(prompts) or generate(m, prompts, *rest)
@@ -185,7 +185,7 @@ def test_a_row_that_reads_like_a_header_hides_no_row_above_it(echo, capsys):
     ],
 )
 def test_a_row_gets_the_prompt_that_training_made_of_it(row, columns):
-    trained = reshape(row, Layout(columns))
+    trained = reshape(row, ColumnLayout(columns))
     for given in (row, dict(list(row.items())[:-1])):
         for named in (None, next(iter(row))):
             made = Prompts(named, [columns]).of(given)
@@ -243,13 +243,13 @@ def test_a_release_is_asked_with_its_own_weights_and_its_datasets_system_message
     tiny.write_rows(Path("chat.jsonl"), rows)
     workspace.config["datasets"]["chat"]["system"] = "green lamp"
     workspace.build(models={"m": model({"max_steps": 1}, lora={"r": 2})}, releases={"v1": {"model": "m"}})
-    seen, fetch = [], Local.fetch
+    seen, fetch = [], LocalClient.fetch
 
-    def watched(door, requests, *rest):
-        seen.append((door.weights.folder.name, door.weights.adapter, door.tokenizer.decode(requests[0].prompt)))
-        return fetch(door, requests, *rest)
+    def watched(client, requests, *rest):
+        seen.append((client.weights.folder.name, client.weights.adapter, client.tokenizer.decode(requests[0].prompt)))
+        return fetch(client, requests, *rest)
 
-    monkeypatch.setattr(Local, "fetch", watched)
+    monkeypatch.setattr(LocalClient, "fetch", watched)
     Path("in.csv").write_text("question\nred 2\n")
     assert main(["predict", "releases/v1", "in.csv", "--out", "out.csv", "--max-new-tokens", "2"]) == 0
     prompt = "<|im_start|>system\ngreen lamp<|im_end|>\n<|im_start|>user\nred 2<|im_end|>\n<|im_start|>assistant\n"
@@ -267,13 +267,13 @@ def test_a_row_gets_the_template_variables_that_all_training_rows_had(workspace,
     rows = [{"prompt": f"red {n}", "completion": "blue", "chat_template_kwargs": {"mood": "lamp"}} for n in range(24)]
     tiny.write_rows(Path("chat.jsonl"), rows)
     workspace.build(models={"m": model({"max_steps": 1})})
-    seen, fetch = [], Local.fetch
+    seen, fetch = [], LocalClient.fetch
 
-    def watched(door, requests, *rest):
-        seen.extend(door.tokenizer.decode(each.prompt).partition("<")[0] for each in requests)
-        return fetch(door, requests, *rest)
+    def watched(client, requests, *rest):
+        seen.extend(client.tokenizer.decode(each.prompt).partition("<")[0] for each in requests)
+        return fetch(client, requests, *rest)
 
-    monkeypatch.setattr(Local, "fetch", watched)
+    monkeypatch.setattr(LocalClient, "fetch", watched)
     tiny.write_rows(Path("in.jsonl"), [{"prompt": "a"}, {"prompt": "a", "chat_template_kwargs": {"mood": "stone"}}])
     assert main(["predict", "m", "in.jsonl", "--out", "out.jsonl", "--max-new-tokens", "1"]) == 0
     monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
@@ -290,8 +290,8 @@ def test_the_builder_of_the_training_rows_makes_the_prompts_without_the_replies(
     echo.make("datasets/chat", models=echo.config["models"] | {"m": model()})
     config = workflow.plan().config
     # The endpoint stands in for the weights, and shows what was asked.
-    monkeypatch.setattr(predictors, "current_model", lambda plan, name: Lineage.of(config, name))
-    monkeypatch.setattr("snaketune.inference.door_to", lambda *_: door_to(Lineage.of(config, "api")))
+    monkeypatch.setattr(predictors, "current_model", lambda plan, name: ResolvedModel.of(config, name))
+    monkeypatch.setattr("snaketune.inference.client_for", lambda *_: client_for(ResolvedModel.of(config, "api")))
     for text, flags in (
         ("Body,Language\nnew,fr\n", []),
         ("prompt\nwhole\n", []),

@@ -10,7 +10,7 @@ from test_templates import FOLDER, user
 from workspaces import model
 
 from snaketune import workflow
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.release import chat_template, prompt, usage
 
 
@@ -59,12 +59,12 @@ def test_the_card_shows_the_system_message_as_text(tmp_path):
 
 def test_the_context_holds_twice_the_longest_row_and_transcript(workspace, tmp_path):
     workspace.write(models={"m": model()})
-    lineage = replace(Lineage.of(workflow.plan().config, "m"), tokens=tmp_path)
+    resolved = replace(ResolvedModel.of(workflow.plan().config, "m"), tokens=tmp_path)
 
     def context(longest, transcript, limit):
         (tmp_path / "summary.json").write_text(json.dumps({"train": {"length_percentiles": {"100": longest}}}))
         tiny.write_rows(tmp_path / "predictions.jsonl", [{"prompt_tokens": 9, "transcript": [user(transcript)]}])
-        return prompt.context_for(lineage, [tmp_path], limit)
+        return prompt.context_for(resolved, [tmp_path], limit)
 
     assert [context(40, "", limit) for limit in (2048, 262_144)] == [2048, 16_384]
     assert context(20_480, "", 262_144) == 40_960

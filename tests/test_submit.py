@@ -16,7 +16,7 @@ from snaketune import workflow
 from snaketune.backends.hf_jobs import extras, submission, tracking
 from snaketune.cli import main
 from snaketune.errors import UserError
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import write_json
 from snaketune.training import settings
 
@@ -131,7 +131,7 @@ def test_tracking_is_private_and_what_would_be_lost_or_seen_is_named(workspace, 
     plan = workflow.plan()
     public, lost = tracking.notices(plan, ["COMET_API_KEY"], "me")
     assert ("open exists and is public" in public, "--secret WANDB_API_KEY" in lost) == (True, True)
-    given = settings.for_trl(Lineage.of(plan.config, "new"), Path("work"), 1, use_cpu=True)
+    given = settings.for_trl(ResolvedModel.of(plan.config, "new"), Path("work"), 1, use_cpu=True)
     assert (given.hub_private_repo, given.trackio_static_space_id) == (True, False)
 
 

@@ -2,27 +2,27 @@
 
 import pytest
 
-from snaketune.data.unread import Keys, UnreadKeys
+from snaketune.data.unread import TrackedKeys, UnreadKeys
 from snaketune.errors import BadRow
 
 
 def test_what_is_neither_taken_nor_harmless_nor_empty_is_reported_by_its_path():
     message = {"Content": "Hi", "audio": {"id": "a"}, "refusal": None, "annotations": [], "loss": False}
-    reply = Keys({"requestId": "r", "choices": [{"message": message}]}, harmless={"request_id"})
+    reply = TrackedKeys({"requestId": "r", "choices": [{"message": message}]}, harmless={"request_id"})
     inner = reply.open(reply.take("choices")[0], "choices[0]").child("message")
     assert inner.take("content") == "Hi" and inner.peek("loss") is False
     assert reply.unread() == {"choices[0].message.audio": {"id": "a"}, "choices[0].message.loss": False}
 
 
 def test_a_second_spelling_stays_unread_unless_it_says_the_same():
-    keys = Keys({"content": "", "text": "a", "value": "a", "body": "b", "Text": "c"})
+    keys = TrackedKeys({"content": "", "text": "a", "value": "a", "body": "b", "Text": "c"})
     assert keys.take("content", "text", "value", "body") == "a"
     assert keys.unread() == {"body": "b", "Text": "c"}
 
 
 def test_something_else_in_place_of_an_object_is_named():
     with pytest.raises(BadRow, match="usage"):
-        Keys({"usage": [1]}).child("usage")
+        TrackedKeys({"usage": [1]}).child("usage")
 
 
 def test_a_key_counts_once_a_row_whatever_its_index():

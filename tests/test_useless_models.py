@@ -138,7 +138,7 @@ def test_a_verdict_below_the_scale_is_its_lowest(scored):
 
 @pytest.mark.parametrize("metric", ["failing", "mine.py:right", "exact_match"])
 def test_the_best_is_not_the_one_that_was_scored_least(metric):
-    assert choice.of(Release(model=[*USELESS, "good"], best={"eval": "e", "metric": metric})).model == "good"
+    assert choice.choose(Release(model=[*USELESS, "good"], best={"eval": "e", "metric": metric})).model == "good"
 
 
 def test_a_gate_needs_ten_rows_unless_it_says_fewer():

@@ -17,10 +17,10 @@ from workspaces import Workspace, model
 
 from snaketune import workflow
 from snaketune.data.rows import before_last_reply, read_rows
-from snaketune.inference import door_to
+from snaketune.inference import client_for
 from snaketune.inference.client import Question
 from snaketune.inference.endpoint import wire
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 
 PLACE = {"place": {"type": "string", "default": "shed"}, "item": {"description": "What.", "type": "string"}}
 STOCK = {"name": "stock", "description": "Counts.", "parameters": {"type": "object", "properties": PLACE}}
@@ -31,9 +31,9 @@ LONG = "My parcel has not arrived. " * 1000
 
 def as_evaluated(name, system, asked):
     """Each bare prompt with the eval's count of its tokens and the eval's reply."""
-    door = door_to(Lineage.of(workflow.plan().config, name), ["tools"])
+    client = client_for(ResolvedModel.of(workflow.plan().config, name), ["tools"])
     rows = [row | {"prompt": [{"role": "system", "content": system}, *row["prompt"]]} for row in asked]
-    answers = door.ask([Question(row, 48 if row.get("tools") else 8) for row in rows])
+    answers = client.ask([Question(row, 48 if row.get("tools") else 8) for row in rows])
     return [
         (row, each.prompt_tokens, each.reply.message, len(each.ids)) for row, each in zip(asked, answers, strict=True)
     ]

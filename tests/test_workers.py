@@ -14,7 +14,7 @@ from scripted import play, scores
 from workspaces import wait_for
 
 from snaketune.errors import UserError
-from snaketune.inference.client import Talk
+from snaketune.inference.client import ChatSession
 from snaketune.rollouts import workers
 
 GAME = """
@@ -114,7 +114,7 @@ def test_no_episode_sees_what_another_left_and_the_stage_stops_by_the_whole_coun
 
 
 def test_batches_do_not_depend_on_which_step_ends_first(workspace, monkeypatch):
-    monkeypatch.setattr(Talk, "is_batched", True)
+    monkeypatch.setattr(ChatSession, "is_batched", True)
     monkeypatch.setattr("snaketune.rollouts.player.PATIENCE", 0.01)
     orders = []
     for slow in (0, 2):

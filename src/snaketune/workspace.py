@@ -12,7 +12,7 @@ from snaketune import workflow
 from snaketune.build.plan import Plan
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.errors import UserError, nearest
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import read_json
 
 
@@ -60,13 +60,13 @@ class Workspace:
     def load(self, model: str) -> tuple[Any, Any]:
         """A current model of the config and its tokenizer, as evaluation loads them: on a card if there is one."""
         with chdir(self.folder):
-            lineage = current_model(workflow.plan(lenient=True), model)
+            resolved = current_model(workflow.plan(lenient=True), model)
             from snaketune.inference.local import tokenizer_for
             from snaketune.models import hardware, loading
 
-            trained, device = bool(lineage.spec.data), hardware.for_evaluation()
-            weights = (loading.trained_weights if trained else loading.starting_weights)(lineage)
-            return loading.load(weights, device, device.dtype), tokenizer_for(lineage, trained, [])
+            trained, device = bool(resolved.spec.data), hardware.for_evaluation()
+            weights = (loading.trained_weights if trained else loading.starting_weights)(resolved)
+            return loading.load(weights, device, device.dtype), tokenizer_for(resolved, trained, [])
 
 
 def current(plan: Plan, stage: str) -> Path:
@@ -77,10 +77,10 @@ def current(plan: Plan, stage: str) -> Path:
     return plan.stages[stage].result
 
 
-def current_model(plan: Plan, name: str) -> Lineage:
+def current_model(plan: Plan, name: str) -> ResolvedModel:
     if name not in plan.config.models:
         raise UserError(f"there is no model '{name}'. {nearest(name, plan.config.models)}")
-    model = Lineage.of(plan.config, name)
+    model = ResolvedModel.of(plan.config, name)
     if model.spec.endpoint:
         raise UserError(f"'{name}' is an endpoint, which has no weights here. Name a model with a `base` or `parent`.")
     for ancestor in reversed(model.ancestors) if model.spec.data else ():

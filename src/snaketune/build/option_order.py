@@ -7,7 +7,7 @@ Order = dict[str, list[str]]
 """The keys of each such mapping, by its place among a stage's settings."""
 
 
-def of(settings: dict[str, Any]) -> Order:
+def order_of(settings: dict[str, Any]) -> Order:
     """Return the order within `options`, `template_options` and inline `tools`.
 
     The options themselves are keywords, whose order only a builder can see. An environment gets all of its sorted.
@@ -19,7 +19,7 @@ def of(settings: dict[str, Any]) -> Order:
 
 def changed(stored: Order | None, settings: dict[str, Any]) -> list[str]:
     """Name the mappings that have the keys that were stored, in another order."""
-    now = of(settings)
+    now = order_of(settings)
     if stored is None or sorted(stored.values()) == sorted(now.values()):  # their places may hold a name that changed
         return []
     return [place for place, keys in now.items() if keys != (old := stored.get(place, keys)) and {*keys} == {*old}]

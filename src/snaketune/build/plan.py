@@ -16,7 +16,7 @@ from snaketune.terminal import first_few
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StageStatus:
     identity: Identity
     reason: str = ""
     """Why the stage will run. Empty if it is current."""
@@ -38,7 +38,7 @@ class Plan:
     def __init__(self, config: Config, document: Document, lenient: bool = False) -> None:
         """If `lenient`, a missing file is no error until `require_files`, since a user's own rule may make it."""
         self.config, self.document, self.stages = config, document, graph.build(config)
-        self.verdicts: dict[str, Verdict] = {}
+        self.verdicts: dict[str, StageStatus] = {}
         self._older: list[str] = []
         self._misgraded: list[str] = []
         self._stamps: dict[str, stamps.Stamp] = {}
@@ -52,7 +52,7 @@ class Plan:
         for need in {need for stage in self.stale if not self.verdicts[stage.id].kept for need in stage.needs}:
             if not (stage := self.stages[need]).does.version:
                 identity = self.verdicts[need].identity
-                self.verdicts[need] = Verdict(identity, stage.does.outdated(stage, identity, wanted=True))
+                self.verdicts[need] = StageStatus(identity, stage.does.outdated(stage, identity, wanted=True))
         self.notices += self._misgraded
         if older := self._older:
             self.notices.append(
@@ -86,15 +86,15 @@ class Plan:
             work[stage.id] = first.setdefault(hashes.of_value(own), stage.id) if stage.does.any_name else stage.id
         return {stage: twin for stage, twin in work.items() if twin != stage}
 
-    def _judge(self, stage: Stage, identity: Identity) -> Verdict:
+    def _judge(self, stage: Stage, identity: Identity) -> StageStatus:
         if not stage.does.version:
-            return Verdict(identity, stage.does.outdated(stage, identity, wanted=False))
+            return StageStatus(identity, stage.does.outdated(stage, identity, wanted=False))
         needs = [self.verdicts[need] for need in stage.needs if self.stages[need].does.version]
         if withheld := next((need.withheld for need in needs if need.withheld), None):
-            return Verdict(identity, withheld=withheld)
+            return StageStatus(identity, withheld=withheld)
         # Gates go before the stamp: an export that passed an earlier snaketune's may fail today's.
         if all(need.current for need in needs) and (withheld := stage.does.failed_gates(self.config, stage)):
-            return Verdict(identity, withheld=withheld)
+            return StageStatus(identity, withheld=withheld)
         if stamp := stamps.current(stage.result, identity):
             self._stamps[stage.id] = stamp
             if stamp["version"] < stamps.VERSIONS[stage.kind]:
@@ -104,13 +104,15 @@ class Plan:
                     f"{stage.id} was made when {', '.join(mended)} could give wrong scores, and is still current. "
                     f"To make it with the mended ones: snaketune run --force {stage.id}"
                 )
-            return Verdict(identity)
+            return StageStatus(identity)
         if found := self._shelf.find(stage, identity):
             self._stamps[stage.id] = stamps.read(found) or {}
-            return Verdict(identity, how_found(stage, identity, found), kept=True, found=found)
+            return StageStatus(identity, how_found(stage, identity, found), kept=True, found=found)
         if reason := why(stage, identity):
-            return Verdict(identity, reason)
-        return Verdict(identity, f"only if {' or '.join(identity.unknown[:3])} comes out differently", certain=False)
+            return StageStatus(identity, reason)
+        return StageStatus(
+            identity, f"only if {' or '.join(identity.unknown[:3])} comes out differently", certain=False
+        )
 
 
 def why(stage: Stage, identity: Identity) -> str:

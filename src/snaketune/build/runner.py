@@ -114,7 +114,7 @@ def _take_up(config: Config, stage: Stage, identity: Identity, folder: Path) -> 
     if watched != identity.watched or reordered or imports.changed(imports.listed(folder)):
         discard(folder)
     write_json(folder / WATCHED, identity.watched)
-    write_json(folder / ORDER, option_order.of(identity.settings))
+    write_json(folder / ORDER, option_order.order_of(identity.settings))
 
 
 def _make(config: Config, stage: Stage, identity: Identity, out: Path, work: Work) -> None:

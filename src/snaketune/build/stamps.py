@@ -33,7 +33,7 @@ def write(folder: Path, kind: str, identity: Identity, imported: dict[str, str] 
         "earlier": identity.earlier,
         "watched": identity.watched,
         "nameless": identity.nameless,
-        "order": option_order.of(identity.settings),
+        "order": option_order.order_of(identity.settings),
         "imported": imported or {},
         **({"graders": identity.graders} if identity.graders else {}),
         "files": files,
@@ -98,7 +98,7 @@ def is_of(stamp: Stamp, identity: Identity) -> bool:
             write_json(
                 SUPPLEMENTS / f"{stamp['key']}.json", {"watched": identity.watched, "nameless": identity.nameless}
             )
-    if "order" not in stamp and (order := option_order.of(identity.settings)):
+    if "order" not in stamp and (order := option_order.order_of(identity.settings)):
         with suppress(OSError):
             write_json(_noted_order(stamp), order)
     if option_order.changed(stamp.get("order"), identity.settings):

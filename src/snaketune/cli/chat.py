@@ -36,14 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> None:
     plan, name = workflow.plan(options.configfile), options.model
-    lineage = current_model(plan, name)
-    if lineage.is_reward_model:
+    resolved = current_model(plan, name)
+    if resolved.is_reward_model:
         raise UserError(f"'{name}' is a reward model, which scores replies and writes none. Name another.")
     if not options.temperature >= 0 or options.max_new_tokens < 1:
         raise UserError("give --temperature 0 or more, and --max-new-tokens 1 or more.")
-    trained = bool(lineage.spec.data)
-    opening, tools = setting(lineage.spec, options)
-    variables = defaults_of(training_rows(lineage)).variables
+    trained = bool(resolved.spec.data)
+    opening, tools = setting(resolved.spec, options)
+    variables = defaults_of(training_rows(resolved)).variables
 
     from snaketune.compute import suitability
     from snaketune.inference import frozen_model
@@ -55,8 +55,8 @@ def main(options: argparse.Namespace) -> None:
     from snaketune.tokens.replies import Reader
     from snaketune.tokens.store import Tokens
 
-    weights = (loading.trained_weights if trained else loading.starting_weights)(lineage)
-    tokenizer = tokenizer_for(lineage, trained, ["tools"] if tools else [])
+    weights = (loading.trained_weights if trained else loading.starting_weights)(resolved)
+    tokenizer = tokenizer_for(resolved, trained, ["tools"] if tools else [])
     encoder = Encoder(tokenizer, context_length(weights.folder) or 2**31, reserved=added.reserved_by(weights.folder))
     model, reader = frozen_model.load(weights, hardware.for_evaluation()), Reader(encoder, loading.stops_of(weights))
     messages, share = list(opening), None

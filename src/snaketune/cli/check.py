@@ -20,7 +20,7 @@ from snaketune.data import drawn
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
 from snaketune.kinds import choosing
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import count, table
 from snaketune.workflow import early, preflight
@@ -70,7 +70,9 @@ def _findings(plan: Plan, card_gb: float | None, errors: dict[str, str]) -> dict
             models[name] = {"lines": [words]}
         elif not plan.verdicts[config.tokens_of(name)].current:
             if any(
-                config.datasets[data].generate for each in config.lineage(name) for data in config.models[each].datasets
+                config.datasets[data].generate
+                for each in config.resolved(name)
+                for data in config.models[each].datasets
             ):
                 models[name] = {"lines": ["its rows wait for a dataset that is still to be generated"]}
         else:
@@ -132,7 +134,7 @@ def _in_words(found: dict[str, Any]) -> Iterator[str]:
 
 def _held_out_and_trained(plan: Plan, name: str, card_gb: float | None) -> tuple[dict[str, Any], list[str]]:
     """Describes a model's run, without the rows that it will hold out to be chosen by, or that it did."""
-    model, hold_out = Lineage.of(plan.config, name), choosing.hold_out(plan.config, name)
+    model, hold_out = ResolvedModel.of(plan.config, name), choosing.hold_out(plan.config, name)
     if plan.verdicts[f"models/{name}"].current:
         inputs = drawn.held_out_by(model.folder)
     else:
@@ -143,7 +145,7 @@ def _held_out_and_trained(plan: Plan, name: str, card_gb: float | None) -> tuple
     return figures, held * bool(rows) + lines
 
 
-def _training(model: Lineage, card_gb: float | None) -> tuple[dict[str, Any], list[str]]:
+def _training(model: ResolvedModel, card_gb: float | None) -> tuple[dict[str, Any], list[str]]:
     import numpy as np
     import torch
 

@@ -14,7 +14,7 @@ from transformers.models.qwen3 import modeling_qwen3
 
 from snaketune.compute import attention, compiled_regions, fast_paths, forward, fused, head, suitability
 from snaketune.compute.attention import blocks, segments
-from snaketune.compute.attention.terms import Kind
+from snaketune.compute.attention.terms import AttentionKind
 from snaketune.compute.fused import gate, lora, norm, rotary
 from snaketune.inference import engine
 from snaketune.inference.engine import decode_options
@@ -35,7 +35,7 @@ ROWS, REPLY, REPEATS = 16, 32, 3
 
 
 @dataclass(frozen=True)
-class Finding:
+class PathCheck:
     path: str
     beside: str
     fault: str | None = None
@@ -59,7 +59,7 @@ class Checkup:
         ends = draw.integers(self.words, size=(ROWS, length // 4)).tolist()
         self.rows = [Tokens.joined(starts[number % 4], end) for number, end in enumerate(ends)]
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[PathCheck]:
         yield from self._attention()
         yield from self._operators()
         yield self._found(suitability.NAME, "a padded batch", self._tree)
@@ -70,12 +70,12 @@ class Checkup:
         yield self._found(lora.NAME, "PEFT's", partial(self._module, lora, layer))
         yield from self._generation()
 
-    def _found(self, path: str, beside: str, measure: Callable[[], dict[str, float]]) -> Finding:
+    def _found(self, path: str, beside: str, measure: Callable[[], dict[str, float]]) -> PathCheck:
         try:
-            return Finding(path, beside, None, **measure())
+            return PathCheck(path, beside, None, **measure())
         except Exception as error:
             reason = "the device has too little free memory" if is_out_of_memory(error) else None
-            return Finding(path, beside, reason or fast_paths.reason_for(error))
+            return PathCheck(path, beside, reason or fast_paths.reason_for(error))
 
     def _seconds(self, work: Callable[[], Any]) -> float:
         times = []
@@ -106,10 +106,10 @@ class Checkup:
         fast_paths.require_within(distance, fast_paths.ROUNDING[dtype], "its results or gradients")
         return {"difference": distance, "plain_seconds": self._seconds(theirs), "seconds": self._seconds(ours)}
 
-    def _attention(self) -> Iterator[Finding]:
+    def _attention(self) -> Iterator[PathCheck]:
         tree = trees.build(self.rows)
         branches = forward.tree_layout(self.model, tree)
-        usual = Kind(self.hardware.device, self.hardware.dtype, self.heads, self.heads // 2, 128, 128)
+        usual = AttentionKind(self.hardware.device, self.hardware.dtype, self.heads, self.heads // 2, 128, 128)
         kinds = {words: usual._replace(**extras) for words, extras in ATTENTION.items()}
         if usual.dtype != torch.float32:
             kinds["fp32"] = usual._replace(dtype=torch.float32)
@@ -127,7 +127,7 @@ class Checkup:
         like = torch.empty(0, dtype=self.hardware.dtype if half else torch.float32, device=self.hardware.device)
         return fast_paths.noise(*shape, like=like, seed=shape[0])
 
-    def _operators(self) -> Iterator[Finding]:
+    def _operators(self) -> Iterator[PathCheck]:
         layer = self.model.model.layers[0]
         yield self._found(norm.NAME, "transformers'", partial(self._module, norm, layer.input_layernorm, half=False))
         yield self._found(gate.NAME, "transformers'", partial(self._module, gate, layer.mlp))
@@ -182,18 +182,18 @@ class Checkup:
         found = {"difference": fast_paths.difference(step(True), plain), "plain_seconds": plain_seconds}
         return _unless_dropped(fused.NAME, found | {"seconds": self._seconds(partial(step, True))})
 
-    def _generation(self) -> Iterator[Finding]:
+    def _generation(self) -> Iterator[PathCheck]:
         """Each way is added to those before it."""
         self.model.to(self.hardware.dtype).eval()
-        share, ways = suitability.shares_prefixes(self.model, self.rows), decode_options.Ways()
-        for field in decode_options.Ways._fields if self.hardware.device.type == "cuda" else ["in_slots"]:
+        share, ways = suitability.shares_prefixes(self.model, self.rows), decode_options.DecodeOptions()
+        for field in decode_options.DecodeOptions._fields if self.hardware.device.type == "cuda" else ["in_slots"]:
             more, name = ways._replace(**{field: True}), getattr(decode_options.NAMES, field)
             finding = self._found(name, "`generate`", partial(self._replies, name, share, more))
             ways = ways if finding.fault else more
             yield finding
 
     @torch.no_grad()
-    def _replies(self, name: str, share: bool, ways: decode_options.Ways) -> dict[str, float]:
+    def _replies(self, name: str, share: bool, ways: decode_options.DecodeOptions) -> dict[str, float]:
         prompts = np.array([row.ids for row in self.rows], np.int64)
         decode_options.prove(self.model, prompts.tolist(), ways)
         self.model.get_base_model().ways_to_generate = ways

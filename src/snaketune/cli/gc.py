@@ -6,7 +6,7 @@ from pathlib import Path
 
 from snaketune import workflow
 from snaketune.build import store
-from snaketune.build.plan import Plan, Verdict
+from snaketune.build.plan import Plan, StageStatus
 from snaketune.inference import cache
 from snaketune.system import locks
 from snaketune.system.files import STATE, discard
@@ -67,6 +67,6 @@ def unused(plan: Plan) -> dict[Path, str]:
     return found | dict.fromkeys(STATE.glob(".deleting-*"), "half deleted")
 
 
-def _reached(verdict: Verdict) -> list[Path]:
+def _reached(verdict: StageStatus) -> list[Path]:
     files = [file for each in verdict.identity.paths.values() for file in each]
     return [path.resolve() for path in (*files, verdict.found) if path]

@@ -21,7 +21,7 @@ from snaketune.data.builders import user_builder
 from snaketune.data.built_prompts import BuiltPrompts
 from snaketune.data.prompts import Prompts
 from snaketune.errors import UserError
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.release import prompt
 from snaketune.terminal import count, say
 
@@ -60,22 +60,25 @@ def main(options: argparse.Namespace) -> None:
     overruled = tuple(part for part in ("system", "tools") if getattr(options, part) is not None)
     prompts = _prompts(list(trained_on.values()), options.prompt, overruled)
     variables = prompt.defaults_of(prompt.training_rows(predictor.model)).variables if predictor.model else {}
-    source, added = predictions.Source(dataset, prompts, files, variables), predictions.added_columns(options.column)
+    source, added = (
+        predictions.PromptSource(dataset, prompts, files, variables),
+        predictions.added_columns(options.column),
+    )
     decoding, faults = Decoding(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
     with output_files.replacing(out) as file:
         found = predictions.survey(source, added)
         say("reading " + ", ".join(f"'{column}' as the {part}" for column, part in found.read.items()))
-        with predictor.opened(found.features) as door:
-            door.quiet = True
-            answers = predictions.answered(source, door, options.max_new_tokens, decoding)
+        with predictor.opened(found.features) as client:
+            client.quiet = True
+            answers = predictions.answered(source, client, options.max_new_tokens, decoding)
             rows = predictions.with_replies(answers, found.rows, options.column, faults)
             output_files.write(rows, [*found.columns, *added], out, file)
     listed = ", ".join(f"{number:,} {fault.replace('_', ' ')}" for fault, number in faults.most_common())
     marked = f"; {listed}, marked in {options.column}_fault" if faults else ""
-    print(f"{out}: {count(found.rows, 'row')}, {door.cached:,} of them answered earlier{marked}")
+    print(f"{out}: {count(found.rows, 'row')}, {client.cached:,} of them answered earlier{marked}")
 
 
-def _trained_on(plan: Plan | None, model: Lineage | None) -> dict[str, Dataset]:
+def _trained_on(plan: Plan | None, model: ResolvedModel | None) -> dict[str, Dataset]:
     """Finds the datasets whose sources gave the model's prompts."""
     if not plan or not model:
         return {}
@@ -108,7 +111,7 @@ def _require_free(out: Path, plan: Plan | None, named: list[str | None], files: 
         raise UserError(f"--out {out}: {use}. Name another.")
 
 
-def _dataset(model: Lineage | None, trained_on: dict[str, Dataset], options: argparse.Namespace) -> Dataset:
+def _dataset(model: ResolvedModel | None, trained_on: dict[str, Dataset], options: argparse.Namespace) -> Dataset:
     """Describes the file as a dataset, with the system message and tools for rows that have none."""
     system: str | None = options.system
     tools: Any = read_tools("--tools", options.tools) if options.tools else None

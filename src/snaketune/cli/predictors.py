@@ -13,12 +13,12 @@ from snaketune.config.endpoints import Endpoint
 from snaketune.errors import UserError
 from snaketune.evaluation import gates
 from snaketune.inference.llama_cpp import programs, server
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.workspace import current, current_model
 
 if TYPE_CHECKING:
-    from snaketune.inference.client import Door
+    from snaketune.inference.client import ModelClient
 
 KEY_VARIABLE = "SNAKETUNE_LLAMA_KEY"
 PLAIN_SAMPLING = {"top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
@@ -27,25 +27,25 @@ PLAIN_SAMPLING = {"top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
 
 @dataclass(frozen=True)
 class Predictor:
-    model: Lineage | None
+    model: ResolvedModel | None
     """The model whose training decides the prompt. None for a GGUF file that no current release holds."""
     release: Path | None = None
     is_adapter: bool = False
     gguf: Path | None = None
 
     @contextmanager
-    def opened(self, features: list[str]) -> Iterator["Door"]:
-        from snaketune.inference import door_to
+    def opened(self, features: list[str]) -> Iterator["ModelClient"]:
+        from snaketune.inference import client_for
 
         if self.gguf:
-            with _llama_cpp(self.gguf) as door:
-                yield door
+            with _llama_cpp(self.gguf) as client:
+                yield client
             return
         assert self.model
         yield (
             _released(self.model, self.release, self.is_adapter, features)
             if self.release
-            else door_to(self.model, features)
+            else client_for(self.model, features)
         )
 
 
@@ -57,9 +57,11 @@ def find(plan: Plan, name: str) -> Predictor:
         if failed := plan.verdicts[stage].withheld:
             raise UserError(f"{stage} is withheld ({failed[0]}). To try its model, name that.")
         release = plan.config.releases[plan.stages[stage].name]
-        found = Predictor(Lineage.of(plan.config, gates.chosen(release)), folder, release.adapter)
+        found = Predictor(ResolvedModel.of(plan.config, gates.chosen(release)), folder, release.adapter)
     else:
-        found = Predictor(Lineage.of(plan.config, name) if plan.config.is_endpoint(name) else current_model(plan, name))
+        found = Predictor(
+            ResolvedModel.of(plan.config, name) if plan.config.is_endpoint(name) else current_model(plan, name)
+        )
     if found.model and found.model.is_reward_model:
         raise UserError(f"'{found.model.name}' is a reward model, which scores replies and writes none. Name another.")
     return found
@@ -75,29 +77,31 @@ def gguf_file(name: str, plan: Plan | None) -> Predictor:
     for release, spec in plan.config.releases.items():
         stamp = stamps.read(plan.stages[stage := f"releases/{release}"].result)
         if stamp and plan.verdicts[stage].current and hashes.of_file(file) in stamp["files"].values():
-            return Predictor(Lineage.of(plan.config, gates.chosen(spec)), gguf=file)
+            return Predictor(ResolvedModel.of(plan.config, gates.chosen(spec)), gguf=file)
     return Predictor(None, gguf=file)
 
 
-def _released(model: Lineage, folder: Path, is_adapter: bool, features: list[str]) -> "Door":
+def _released(model: ResolvedModel, folder: Path, is_adapter: bool, features: list[str]) -> "ModelClient":
     """The weights that ship, behind the template that was evaluated."""
-    from snaketune.inference.local import Local
+    from snaketune.inference.local import LocalClient
     from snaketune.models import loading
 
     own = loading.trained_weights(model)
     shipped = replace(own, adapter=folder) if is_adapter else replace(own, folder=folder, adapter=None, quantized=False)
-    return Local(model, True, features, shipped)
+    return LocalClient(model, True, features, shipped)
 
 
 @contextmanager
-def _llama_cpp(file: Path) -> Iterator["Door"]:
-    from snaketune.inference.cache import Cache
-    from snaketune.inference.endpoint.remote import Remote
+def _llama_cpp(file: Path) -> Iterator["ModelClient"]:
+    from snaketune.inference.cache import ReplyCache
+    from snaketune.inference.endpoint.remote import EndpointClient
 
     with server.running(file, context=0) as llama:  # 0 is the model's own
         os.environ[KEY_VARIABLE] = llama.key
         os.environ["no_proxy"] = f"{server.HOST},{os.environ.get('no_proxy', os.environ.get('NO_PROXY', ''))}"
         settings = {"key_variable": KEY_VARIABLE, "concurrency": 1, "timeout": 3600, "options": PLAIN_SAMPLING}
-        door = Remote(file.stem, Endpoint.model_validate({"url": f"{llama.url}/v1", "model": file.stem} | settings))
-        door.cache = Cache([hashes.of_file(file), programs.BUILD, PLAIN_SAMPLING])
-        yield door
+        client = EndpointClient(
+            file.stem, Endpoint.model_validate({"url": f"{llama.url}/v1", "model": file.stem} | settings)
+        )
+        client.cache = ReplyCache([hashes.of_file(file), programs.BUILD, PLAIN_SAMPLING])
+        yield client

@@ -22,7 +22,7 @@ from snaketune.errors import UserError
 from snaketune.evaluation import gates
 from snaketune.inference.llama_cpp import programs, server
 from snaketune.kinds import releases
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import STATE, discard, read_json, write_json
 from snaketune.terminal import say
 from snaketune.workspace import current, current_model
@@ -89,7 +89,7 @@ def _serve(options: argparse.Namespace) -> None:
     if loaded.defaults.varies:
         say("its training rows have different system messages, so send one with each request")
     _announce(OWN, options, name)
-    app.Server(loaded, options.host, options.port).run()
+    app.ApiServer(loaded, options.host, options.port).run()
 
 
 def _announce(kind: str, options: argparse.Namespace, name: str) -> None:
@@ -172,7 +172,7 @@ def _file(file: Path) -> Served:
     return Served(file.stem, file.absolute())
 
 
-def _find(options: argparse.Namespace) -> tuple[str, Lineage, Path | None]:
+def _find(options: argparse.Namespace) -> tuple[str, ResolvedModel, Path | None]:
     """Return the name that requests use, the model, and its release's folder if that was asked for."""
     plan, name = workflow.plan(options.configfile, lenient=True), options.model.rstrip("/").removeprefix("results/")
     if not name.startswith("releases/"):
@@ -183,7 +183,7 @@ def _find(options: argparse.Namespace) -> tuple[str, Lineage, Path | None]:
     release = plan.config.releases[stage.name]
     if release.adapter:
         raise UserError(f"{name} is an adapter alone. Name its model, which is served with the adapter.")
-    return stage.name, _writing(Lineage.of(plan.config, gates.chosen(release))), folder
+    return stage.name, _writing(ResolvedModel.of(plan.config, gates.chosen(release))), folder
 
 
 def _folder(options: argparse.Namespace, scratch: Path) -> Served:
@@ -203,7 +203,7 @@ def _folder(options: argparse.Namespace, scratch: Path) -> Served:
     return Served(name, folder, model.trusts_code)
 
 
-def _writing(model: Lineage) -> Lineage:
+def _writing(model: ResolvedModel) -> ResolvedModel:
     if model.is_reward_model:
         raise UserError(f"'{model.name}' is a reward model, which scores replies and writes none. Name another.")
     return model

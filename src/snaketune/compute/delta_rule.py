@@ -23,7 +23,7 @@ CPU_CHUNK = 32
 """Runs are short, and a CPU pays for every token that pads one to a whole chunk."""
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     first: int
     stop: int
     parent: int
@@ -32,7 +32,7 @@ class Run(NamedTuple):
 
 
 @dataclass
-class Runs:
+class Spans:
     segments: list[tuple[int, int]]
     paths: np.ndarray
     device: torch.device
@@ -45,17 +45,17 @@ class Runs:
             yield path[:-own], path[-own:]
 
     @cached_property
-    def batches(self) -> list[list[Run]]:
+    def batches(self) -> list[list[Span]]:
         """Runs of like length whose parents are in earlier batches."""
         forks = {int(before[-1]) for before, _ in self._segments() if len(before)}
-        runs: dict[int, Run] = {}
+        runs: dict[int, Span] = {}
         for before, own in self._segments():
             first, parent = int(own[0]), int(before[-1]) if len(before) else -1
             for last in sorted({node for node in forks if own[0] <= node < own[-1]} | {int(own[-1])}):
-                runs[last] = Run(first, last + 1, parent, runs[parent].level + 1 if parent >= 0 else 0)
+                runs[last] = Span(first, last + 1, parent, runs[parent].level + 1 if parent >= 0 else 0)
                 first, parent = last + 1, last
 
-        def kind(run: Run) -> tuple[int, int]:
+        def kind(run: Span) -> tuple[int, int]:
             chunks = (run.stop - run.first - 1) // CPU_CHUNK
             return run.level, chunks if self.device.type == "cpu" else (chunks // 8).bit_length()
 
@@ -90,7 +90,7 @@ def may_take(mixer: Any) -> bool:
 
 
 @contextmanager
-def along(mixer: Any, runs: Runs) -> Iterator[None]:
+def along(mixer: Any, runs: Spans) -> Iterator[None]:
     """Meanwhile the mixer takes the tree's nodes as one row."""
     source = vars(sys.modules[type(mixer).__module__])
     own = {name: source[name] for name in (CONVOLUTION, RECURRENCE)}
@@ -103,14 +103,14 @@ def along(mixer: Any, runs: Runs) -> Iterator[None]:
 
 
 def _convolved(
-    own: Callable[..., Any], runs: Runs, states: torch.Tensor, weight: Any, *more: Any, **options: Any
+    own: Callable[..., Any], runs: Spans, states: torch.Tensor, weight: Any, *more: Any, **options: Any
 ) -> Any:
     laid, places = runs.with_context((weight.shape[-1] - 1) * options.get("dilation", 1))
     rows = torch.nn.functional.pad(states[0].T, (0, 0, 1, 0)).index_select(0, laid)
     return own(rows.T[None], weight, *more, **options)[0].T.index_select(0, places).T[None]
 
 
-def _recurred(own: Callable[..., Any], runs: Runs, *states: torch.Tensor, g: Any, beta: Any, **options: Any) -> Any:
+def _recurred(own: Callable[..., Any], runs: Spans, *states: torch.Tensor, g: Any, beta: Any, **options: Any) -> Any:
     shapes, nodes, real, places = runs.places
     laid = [each[0].index_select(0, nodes) for each in (*states, g, beta)]
     laid[-2:] = (each * real[:, None] for each in laid[-2:])  # padding neither decays the state nor writes to it

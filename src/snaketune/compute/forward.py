@@ -28,7 +28,7 @@ REPEATED = 0.125
 """Where rows share more of a tree's targets than this, as when prompts are trained, each is scored once."""
 
 
-class Scores(NamedTuple):
+class ForwardOutput(NamedTuple):
     log_probs: torch.Tensor
     """Of every trained token, sequence after sequence."""
     balance_loss: torch.Tensor | None = None
@@ -76,8 +76,8 @@ def rules_for(config: Any, balance: bool = False) -> trees.Rules:
     return trees.Rules(balance, rope_scaling.threshold(config), padded=bool(mixes))
 
 
-def logit_form(inner: Any) -> output_layers.Form:
-    return probe.of(inner).logits or output_layers.stated(inner.config)
+def logit_form(inner: Any) -> output_layers.OutputHead:
+    return probe.reach_of(inner).logits or output_layers.stated(inner.config)
 
 
 def enable_trees(model: Any) -> None:
@@ -142,15 +142,15 @@ def tree_layout(model: Any, tree: trees.Tree) -> layouts.TreeLayout:
     return layouts.TreeLayout(tree.segments, on(model, tree.paths))
 
 
-def _decode(inner: Any, tree: trees.Tree, layout: layouts.Layout, **options: Any) -> Any:
+def _decode(inner: Any, tree: trees.Tree, layout: layouts.AttentionLayout, **options: Any) -> Any:
     ids, positions, state = on(inner, tree.ids)[None], on(inner, tree.positions)[None], state_of(inner)
     long = on(inner, tree.long)[None] if tree.long.any() else None
     state.begin(True, positions, long, mixers.paths_of(tree, ids.device) if state.mixers else None)
-    inputs = layouts.inputs(layout, ids.device) | probe.of(inner).all_text(ids)
+    inputs = layouts.inputs(layout, ids.device) | probe.reach_of(inner).all_text(ids)
     return state.decoder(input_ids=ids, position_ids=positions, **inputs, **options)
 
 
-def hidden_states(inner: Any, tree: trees.Tree, layout: layouts.Layout) -> torch.Tensor:
+def hidden_states(inner: Any, tree: trees.Tree, layout: layouts.AttentionLayout) -> torch.Tensor:
     return _decode(inner, tree, layout).last_hidden_state[0]
 
 
@@ -162,7 +162,7 @@ def log_probs(
     temperature: float = 1.0,
     tree: trees.Tree | None = None,
     measure: Measure | None = None,
-) -> Scores:
+) -> ForwardOutput:
     """With `share`, the model must have passed `suitability.shares_prefixes`. `tree` is theirs, if it is built."""
     inner = causal_model(getattr(model, "module", model))
     rules, options = rules_for(inner.config, balance), {"output_router_logits": True} if balance else {}
@@ -179,8 +179,8 @@ def log_probs(
         )
     state_of(inner).long = None
     if not balance or not (routing := experts.routing(routers, on(model, rows_through), inner.config)):
-        return Scores(scores)
-    return Scores(scores, experts.balance_loss(routing, routing.chosen, inner.config), routing)
+        return ForwardOutput(scores)
+    return ForwardOutput(scores, experts.balance_loss(routing, routing.chosen, inner.config), routing)
 
 
 @torch.no_grad()
@@ -219,7 +219,7 @@ def _padded(
     inputs: dict[str, Any] = {"input_ids": on(model, ids), "use_cache": False}
     # No token sees the padding after it, and some sparse attention takes all masked tokens to come first.
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    inputs |= probe.of(inner).all_text(inputs["input_ids"])
+    inputs |= probe.reach_of(inner).all_text(inputs["input_ids"])
     if is_reward_model(inner):
         everywhere: list[torch.Tensor] = []  # the model scores every token, and then returns the last one's only
         with inner.score.register_forward_hook(lambda *call: everywhere.append(call[-1])):

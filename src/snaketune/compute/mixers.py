@@ -25,7 +25,7 @@ class Paths(NamedTuple):
     """(paths, longest). A shorter path is padded at its end, where a causal layer cannot see it."""
     own: torch.Tensor
     """Where each node stands in its own segment's path, in `nodes` flattened."""
-    runs: delta_rule.Runs
+    runs: delta_rule.Spans
 
     def spread(self, states: torch.Tensor) -> torch.Tensor:
         return states.flatten(0, 1).index_select(0, self.nodes.flatten()).unflatten(0, self.nodes.shape)
@@ -45,7 +45,7 @@ def _padded(segments: list[tuple[int, int]], paths: np.ndarray, device: torch.de
     nodes = np.zeros(real.shape, np.int64)
     nodes[real] = paths
     places = np.flatnonzero(real & (depth >= (lengths - own)[:, None]))
-    return Paths(to_device(nodes, device), to_device(places, device), delta_rule.Runs(segments, paths, device))
+    return Paths(to_device(nodes, device), to_device(places, device), delta_rule.Spans(segments, paths, device))
 
 
 def find(decoder: Any) -> list[Any]:

@@ -30,7 +30,7 @@ class Config(Section):
     user: dict[str, Free] = {}
     """Anything, for your own Snakemake rules. It is in no key."""
 
-    def lineage(self, name: str) -> list[str]:
+    def resolved(self, name: str) -> list[str]:
         """The model, its parent, and so on up to the one with a base."""
         names = [name]
         while (parent := self.models[names[-1]].parent) is not None:
@@ -38,10 +38,10 @@ class Config(Section):
         return names
 
     def base_of(self, name: str) -> str:
-        return str(self.models[self.lineage(name)[-1]].base)
+        return str(self.models[self.resolved(name)[-1]].base)
 
     def trusts_code(self, name: str) -> bool:
-        return any(self.models[ancestor].trust_remote_code for ancestor in self.lineage(name))
+        return any(self.models[ancestor].trust_remote_code for ancestor in self.resolved(name))
 
     def seed_of(self, name: str) -> int:
         return self.models[name].train.get("seed", self.seed)
@@ -52,14 +52,14 @@ class Config(Section):
         A child continues its parent's adapter unless it has a different `lora:` of its own.
         """
         owner = None
-        for ancestor in reversed(self.lineage(name)):
+        for ancestor in reversed(self.resolved(name)):
             lora = self.models[ancestor].lora
             if lora is not None and (owner is None or lora != self.models[owner].lora):
                 owner = ancestor
         return owner
 
     def quantized(self, name: str) -> bool:
-        return any(self.models[ancestor].quantize for ancestor in self.lineage(name))
+        return any(self.models[ancestor].quantize for ancestor in self.resolved(name))
 
     def models_of(self, evaluation: str) -> list[str]:
         return list(self._scored[evaluation])

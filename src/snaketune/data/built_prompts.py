@@ -9,7 +9,7 @@ from itertools import chain, islice
 from snaketune.config.datasets import Dataset
 from snaketune.data import sources
 from snaketune.data.builders import Builder
-from snaketune.data.columns import UNKNOWN_SHAPE, Layout
+from snaketune.data.columns import UNKNOWN_SHAPE, ColumnLayout
 from snaketune.data.prompts import Parts, Prompts
 from snaketune.data.records import Record, Row, fold
 from snaketune.data.rows import before_last_reply
@@ -27,7 +27,7 @@ class BuiltPrompts(Prompts):
     def __init__(self, dataset: Dataset, builder: Builder, overruled: tuple[str, ...]) -> None:
         super().__init__(None, [], overruled)
         self.plain = Prompts(None, [], overruled)
-        self.dataset, self.builder, self.layout = dataset, builder, Layout(dataset.columns)
+        self.dataset, self.builder, self.layout = dataset, builder, ColumnLayout(dataset.columns)
         self.others: Row = {}
         """For each column whose values differ among the training rows, one that is not the example's."""
         files = sources.find(dataset, lambda _: None)["train"]

@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import Any
 
 from snaketune.data.leftovers import settle
-from snaketune.data.unread import Keys
+from snaketune.data.unread import TrackedKeys
 from snaketune.data.values import structured
 from snaketune.errors import BadRow
 
@@ -22,14 +22,14 @@ def calls_of(value: Any, field: str) -> list[Call]:
     for index, call in enumerate(given if isinstance(given, list) else [given]):
         if not isinstance(call, dict):
             raise BadRow("a tool call has no name", field)
-        keys = Keys(call, f"{field}[{index}]" if field and isinstance(given, list) else field, HARMLESS)
+        keys = TrackedKeys(call, f"{field}[{index}]" if field and isinstance(given, list) else field, HARMLESS)
         made, lacks = take_call(keys)
         settle(keys, lacks, in_reply=True)
         calls.append(made)
     return calls
 
 
-def take_call(keys: Keys) -> tuple[Call, str]:
+def take_call(keys: TrackedKeys) -> tuple[Call, str]:
     """Take a call's keys. Return the call, and "arguments" if none were found."""
     identity = keys.take(*IDS)
     if isinstance(keys.peek("function"), dict):

@@ -32,7 +32,7 @@ REPLYING = ("messages", "completion", "label", "reasoning", "tool_calls")
 POSITIVES = {"positive", "positives", "pos", "positive_passages", "positive_ctxs", "positive_messages"}
 
 
-class Layout:
+class ColumnLayout:
     """The mapping that a dataset's `columns:` gives, completed from the usual names."""
 
     def __init__(self, columns: dict[str, str]) -> None:

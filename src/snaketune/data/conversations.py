@@ -9,7 +9,7 @@ from snaketune.data.json_files import parse
 from snaketune.data.leftovers import settle, take_cache_marks
 from snaketune.data.parts import Content
 from snaketune.data.records import fold
-from snaketune.data.unread import Keys
+from snaketune.data.unread import TrackedKeys
 from snaketune.data.values import structured, text_of
 from snaketune.errors import BadRow
 
@@ -59,7 +59,7 @@ def is_conversation(value: Any) -> bool:
         return first.startswith("{")
     if not isinstance(first, dict):
         return False
-    keys = Keys(first)
+    keys = TrackedKeys(first)
     has_content = "content" in keys or "data" in keys
     typed = keys.peek("type") in (*ITEMS, "constructor") or (keys.peek("type") in LANGCHAIN and has_content)
     return typed or any(name in keys for name in ("role", "from", "messages", "parts"))
@@ -70,7 +70,7 @@ def conversation(value: Any, field: str) -> list[Message]:
         raise BadRow("the messages are written as Python prints them", field, "write them as JSON, by json.dumps")
     items = structured(value, field)
     if isinstance(items, dict) and "messages" in items:
-        whole = Keys(items, field, ("parallel_tool_calls", "tool_choice", *HARMLESS))
+        whole = TrackedKeys(items, field, ("parallel_tool_calls", "tool_choice", *HARMLESS))
         items = whole.take("messages")
         settle(whole)
     items = [items] if isinstance(items, dict) else items
@@ -121,7 +121,7 @@ def _entries(item: Any, path: str) -> list[Entry]:
     """Read an item of the list. In ms-swift's kind of ShareGPT, one holds a question and its reply."""
     if not (isinstance(item, dict) and "human" in item and "assistant" in item and "role" not in item):
         return [_entry(item, path)]
-    keys = Keys(item, path, HARMLESS)
+    keys = TrackedKeys(item, path, HARMLESS)
     said = {role: keys.take(role) for role in ("system", "human", "assistant")}
     settle(keys, in_reply=True)
     return [
@@ -139,9 +139,9 @@ def _entry(item: Any, path: str) -> Entry:
         raise BadRow("a message should have a role and content", path)
     if len(item) == 2 and item.get("role") in ("system", "user", "assistant") and isinstance(item.get("content"), str):
         return Entry(path, item["role"], Content(item["content"]))  # the commonest case, quickly
-    keys, spoken_as = _opened(Keys(item, path, HARMLESS))
+    keys, spoken_as = _opened(TrackedKeys(item, path, HARMLESS))
     if spoken_as in ITEMS and "role" not in keys and "from" not in keys:
-        parts.read_part(Keys(item, path, parts.HARMLESS), content := Content())
+        parts.read_part(TrackedKeys(item, path, parts.HARMLESS), content := Content())
         weight = _one_weight(content.weights, path)
         return Entry(path, ITEMS[spoken_as], content, weight, is_piece=True, is_cut_off=keys.peek("status") in CUT_OFF)
     if spoken_as not in ROLES:
@@ -157,7 +157,7 @@ def _entry(item: Any, path: str) -> Entry:
     return entry
 
 
-def _opened(keys: Keys) -> tuple[Keys, str]:
+def _opened(keys: TrackedKeys) -> tuple[TrackedKeys, str]:
     """Return the message inside LangChain's wrappers, if there are any, and its role or type."""
     kind = keys.peek("type")
     if kind in LANGCHAIN and isinstance(keys.peek("data"), dict):
@@ -173,7 +173,7 @@ def _opened(keys: Keys) -> tuple[Keys, str]:
     return keys, fold(str(role or kind or ("user" if "parts" in keys else "")))
 
 
-def _take_content(keys: Keys, spoken_as: str, entry: Entry) -> bool:
+def _take_content(keys: TrackedKeys, spoken_as: str, entry: Entry) -> bool:
     """Take a message's content, and tell whether it has any."""
     content, at = entry.content, keys.at("content")
     value = keys.take("content", "value", "text", *(("output",) if entry.role == "tool" else ()))
@@ -189,7 +189,7 @@ def _take_content(keys: Keys, spoken_as: str, entry: Entry) -> bool:
     return value is not None
 
 
-def _take_beside_content(keys: Keys, entry: Entry) -> None:
+def _take_beside_content(keys: TrackedKeys, entry: Entry) -> None:
     content = entry.content
     for source in (keys, *([keys.child("additional_kwargs")] if "additional_kwargs" in keys else [])):
         thought = parts.text_in(source.take("reasoning_content", *parts.THOUGHTS), source.at("reasoning"))
@@ -212,7 +212,7 @@ def _take_beside_content(keys: Keys, entry: Entry) -> None:
         entry.weight = _one_weight({own if each is None else each for each in content.weights or {None}}, keys.path)
         entry.weight = 0 if own == 0 else entry.weight
         about = keys.peek("response_metadata")  # LangChain's
-        for source in (keys, *([Keys(about)] if isinstance(about, dict) else [])):
+        for source in (keys, *([TrackedKeys(about)] if isinstance(about, dict) else [])):
             for name in ENDINGS:
                 if (ending := str(source.peek(name)).lower()) in (*CUT_OFF, *FINISHED) and source.take(name):
                     entry.is_cut_off |= ending in CUT_OFF
@@ -224,7 +224,7 @@ def _take_beside_content(keys: Keys, entry: Entry) -> None:
         entry.marks = {key: mark for key, mark in marks.items() if mark is not None}
 
 
-def _take_repeats(keys: Keys, thought: str) -> None:
+def _take_repeats(keys: TrackedKeys, thought: str) -> None:
     """Take the blocks in which routers repeat a reply's reasoning. Text that it lacks is left to be named."""
     for name in ("reasoning_details", "thinking_blocks"):
         for index, block in enumerate(keys.take(name) if isinstance(keys.peek(name), list) else ()):

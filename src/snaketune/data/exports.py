@@ -8,7 +8,7 @@ from snaketune.data.leftovers import settle
 from snaketune.data.parts import text_in
 from snaketune.data.records import Row, fold
 from snaketune.data.tool_definitions import tools_of
-from snaketune.data.unread import Keys, plain
+from snaketune.data.unread import TrackedKeys, plain
 from snaketune.errors import BadRow
 
 OWN_NAMES = ("contents", "systeminstruction", "toolconfig", "input")
@@ -37,7 +37,7 @@ def _with_pair(row: Row) -> Row:
         return row
     scores, replies = [], []
     for index, each in enumerate(given):
-        keys = Keys(each, f"completions[{index}]")
+        keys = TrackedKeys(each, f"completions[{index}]")
         scores.append(keys.take("score", default=0))  # protobuf's JSON leaves out a zero
         reply = keys.take("completion")
         replies.append(
@@ -55,7 +55,7 @@ def _read(column: str, value: Any, columns: set[str]) -> tuple[str, Any] | None:
     if name == "systeminstruction" and (isinstance(value, dict | list) or columns & {"contents", "messages"}):
         return "system", text_in(value, column)
     if name == "toolconfig" and isinstance(value, dict) and "tools" in value:
-        config = Keys(value, column, ("toolChoice",))
+        config = TrackedKeys(value, column, ("toolChoice",))
         tools = tools_of(config.take("tools"), config.at("tools"))
         settle(config)
         return "tools", tools

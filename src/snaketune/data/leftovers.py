@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from snaketune.data.unread import Keys, plain
+from snaketune.data.unread import TrackedKeys, plain
 from snaketune.errors import BadRow
 
 MEDIA = re.compile(r"(input)?(image|img|picture|photo|audio|video)s?(url|uri|path|file|filename|bytes|data|base64)?s?")
@@ -56,7 +56,7 @@ def is_media(name: str) -> bool:
     return plain(name) in ATTACHED or MEDIA.fullmatch(plain(name)) is not None
 
 
-def settle(keys: Keys, lacks: str = "", in_reply: bool = False) -> dict[str, Any]:
+def settle(keys: TrackedKeys, lacks: str = "", in_reply: bool = False) -> dict[str, Any]:
     """Refuse or report what is left of an object, and return it by path.
 
     `lacks` names what the reader looked for and did not find, such as a call's arguments: a leftover probably holds
@@ -98,7 +98,7 @@ def _has_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value.strip())
 
 
-def take_cache_marks(keys: Keys) -> None:
+def take_cache_marks(keys: TrackedKeys) -> None:
     """Take the marks for a provider's prompt cache, which change no text."""
     for name in ("cache_control", "cachePoint", "prompt_cache_breakpoint"):
         if isinstance(keys.peek(name), dict):

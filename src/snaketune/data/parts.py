@@ -6,7 +6,7 @@ from typing import Any
 
 from snaketune.data.calls import IDS, Call, calls_of, take_call
 from snaketune.data.leftovers import ONLY_TEXT, is_media, settle, take_cache_marks
-from snaketune.data.unread import Keys
+from snaketune.data.unread import TrackedKeys
 from snaketune.data.values import text_of
 from snaketune.errors import BadRow
 
@@ -43,7 +43,7 @@ def joined(first: str, second: str) -> str:
     return f"{first}\n{second}" if first[-1:].strip() and second[:1].strip() else first + second
 
 
-def take_weight(keys: Keys) -> int | None:
+def take_weight(keys: TrackedKeys) -> int | None:
     """Take the keys that say whether something is trained. Return 0 or 1, or None if there are none."""
     masked = keys.take("masked")
     weight = keys.take(*WEIGHTS, default=None if masked is None else not masked)
@@ -56,7 +56,7 @@ def are_parts(value: Any, in_result: bool = False) -> bool:
     """Tell a list of parts from other JSON. A tool's result may be any JSON, so there parts must be unmistakable."""
     if not isinstance(value, list):
         return False
-    objects = [Keys(part) for part in value if isinstance(part, dict)]
+    objects = [TrackedKeys(part) for part in value if isinstance(part, dict)]
     if not in_result:
         return bool(objects) or not value
     kinds = (*TEXTS, *RESULTS, "document", "file", "input_file", "search_result")
@@ -71,10 +71,10 @@ def read_parts(parts: Any, path: str, content: Content) -> None:
         if isinstance(part, str):
             content.add_text(part)
         else:
-            read_part(Keys(part, f"{path}[{index}]", HARMLESS), content)
+            read_part(TrackedKeys(part, f"{path}[{index}]", HARMLESS), content)
 
 
-def read_part(part: Keys, content: Content) -> None:
+def read_part(part: TrackedKeys, content: Content) -> None:
     take_cache_marks(part)
     kind, weight = part.take("type"), take_weight(part)
     take_outcome(part)
@@ -86,7 +86,7 @@ def read_part(part: Keys, content: Content) -> None:
 
 def text_in(value: Any, path: str) -> str:
     """Read text that may be given as parts, such as a system prompt or reasoning."""
-    if isinstance(value, dict) and ("parts" in (whole := Keys(value, path, ("role",)))):
+    if isinstance(value, dict) and ("parts" in (whole := TrackedKeys(value, path, ("role",)))):
         text = _only_text(whole.take("parts"), whole.at("parts"))
         settle(whole)
         return text
@@ -102,7 +102,7 @@ def result_text(value: Any, path: str) -> str:
     )
 
 
-def take_outcome(keys: Keys) -> None:
+def take_outcome(keys: TrackedKeys) -> None:
     """Take a mark of success. A mark of failure is left to be named, since no template shows it."""
     if keys.peek("is_error") is False:
         keys.take("is_error")
@@ -117,7 +117,7 @@ def _only_text(parts: Any, path: str) -> str:
     return content.text
 
 
-def _typed(kind: Any, part: Keys, content: Content) -> str:
+def _typed(kind: Any, part: TrackedKeys, content: Content) -> str:
     """Read a part by its `type`. Return the name of the key that it lacks, if any."""
     if kind in TEXTS:
         text = part.take("text", "value", "content", "refusal")
@@ -145,7 +145,7 @@ def _typed(kind: Any, part: Keys, content: Content) -> str:
     raise BadRow("a content part is not text", part.path, f"type {kind!r:.40}; {ONLY_TEXT}")
 
 
-def _keyed(part: Keys, content: Content) -> str:
+def _keyed(part: TrackedKeys, content: Content) -> str:
     """Read a part whose keys say what it is. Return the name of the key that it lacks, if any."""
     lacks = "" if any(name in part for name in KEYED) else "text"
     text = text_of(part.take("text"), part.at("text"))
@@ -179,7 +179,7 @@ def _keyed(part: Keys, content: Content) -> str:
     return lacks
 
 
-def _result(keys: Keys, text: str) -> dict[str, Any]:
+def _result(keys: TrackedKeys, text: str) -> dict[str, Any]:
     take_outcome(keys)
     # Beside `type`, an `id` is the item's own.
     marks = {"name": keys.take("name"), "tool_call_id": keys.take(*(IDS[:-1] if "type" in keys else IDS))}

@@ -12,7 +12,7 @@ from snaketune.config.datasets import Dataset
 from snaketune.data import leaks, sources, splits
 from snaketune.data.additions import Additions
 from snaketune.data.builders import Builder
-from snaketune.data.columns import UNKNOWN_SHAPE, Layout
+from snaketune.data.columns import UNKNOWN_SHAPE, ColumnLayout
 from snaketune.data.faults import Faults
 from snaketune.data.findings import Findings
 from snaketune.data.recorded_splits import Recorded
@@ -167,13 +167,13 @@ def describe(summary: dict[str, Any]) -> list[str]:
 
 def _read(files: list[sources.File], dataset: Dataset, notes: list[str]) -> Iterator[Record]:
     for file in files:
-        yield from sources.read(file, dataset, Layout(dataset.columns).is_header, notes.append)
+        yield from sources.read(file, dataset, ColumnLayout(dataset.columns).is_header, notes.append)
 
 
 def _rows(
     source: Iterable[Record], dataset: Dataset, builder: Builder | None, additions: Additions, tally: Counter[str]
 ) -> Iterator[Record]:
-    layout = Layout(dataset.columns)
+    layout = ColumnLayout(dataset.columns)
     source_row: Row = {}
 
     def read() -> Iterator[Record]:
@@ -185,7 +185,7 @@ def _rows(
             yield record
             tally["left_out_by_builder"] += in_step and made == tally["made"]
 
-    def shaped(records: Iterable[Record], layout: Layout, unless: str = "") -> Iterator[Record]:
+    def shaped(records: Iterable[Record], layout: ColumnLayout, unless: str = "") -> Iterator[Record]:
         return each(records, lambda row: [row if unless and cell(row, unless) is not None else reshape(row, layout)])
 
     if builder is None:
@@ -198,7 +198,7 @@ def _rows(
             else Record(record.place, additions.to(record.row, record.place))
             for record in shaped(read(), layout, unless)
         )
-        records = shaped(builder.build(completed, **dataset.options), Layout({}))
+        records = shaped(builder.build(completed, **dataset.options), ColumnLayout({}))
     else:
         records = shaped(builder.build(read(), **dataset.options), layout)
     column = dataset.split.group_by

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from functools import lru_cache
 
-from snaketune.data.columns import NAMES, OTHER_PROMPTS, UNKNOWN_SHAPE, Layout
+from snaketune.data.columns import NAMES, OTHER_PROMPTS, UNKNOWN_SHAPE, ColumnLayout
 from snaketune.data.exports import with_usual_columns
 from snaketune.data.messages import conversation
 from snaketune.data.records import Row, fold
@@ -85,7 +85,9 @@ class Prompts:
         if self.named and fold(parts.get("prompt", "")) != fold(self.named):
             beside = {part: column for part, column in present.items() if fold(column) != fold(self.named)}
             beside.pop("messages", None)
-            parts = Layout(beside | {"prompt": self.named}).parts(_without_replies(names, self.named, *beside.values()))
+            parts = ColumnLayout(beside | {"prompt": self.named}).parts(
+                _without_replies(names, self.named, *beside.values())
+            )
         if not parts:
             raise BadRow(UNKNOWN_SHAPE, detail=f"found {', '.join(names)}. Name the prompt's, as in --prompt COLUMN")
         return parts, {part: column for part, column in lacking.items() if part not in ("prompt", "messages", *parts)}
@@ -94,7 +96,7 @@ class Prompts:
 def _by_layout(columns: Parts, names: tuple[str, ...]) -> Parts:
     for among in (names, _without_replies(names, *columns.values())):
         with suppress(BadRow):
-            if (parts := Layout(columns).parts(among)).keys() & {"messages", "prompt"}:
+            if (parts := ColumnLayout(columns).parts(among)).keys() & {"messages", "prompt"}:
                 return parts
     return {}
 
@@ -121,4 +123,4 @@ def _without_replies(names: tuple[str, ...], *kept: str) -> tuple[str, ...]:
     return tuple(name for name in names if fold(name) not in replies)
 
 
-_PLAIN, _WITH_CONTEXT = Layout({}), Layout({"context": "context"})
+_PLAIN, _WITH_CONTEXT = ColumnLayout({}), ColumnLayout({"context": "context"})

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from snaketune.data.columns import INSTRUCTIONS, Layout
+from snaketune.data.columns import INSTRUCTIONS, ColumnLayout
 from snaketune.data.conversations import is_conversation
 from snaketune.data.exports import with_usual_columns
 from snaketune.data.messages import Message, calls_of, conversation, is_trained, text_of, tools_of
@@ -44,7 +44,7 @@ def as_conversation(row: Row, side: str = "chosen") -> Row:
     return {"messages": context + row[key]} | beside_messages(row)
 
 
-def reshape(row: Row, layout: Layout) -> Row:
+def reshape(row: Row, layout: ColumnLayout) -> Row:
     """Columns that are no part of the shape are kept; one with a part's name gets `source_` in front."""
     row = with_usual_columns(row, layout.columns.values())
     parts = layout.parts(tuple(row))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from snaketune.data.leftovers import settle, take_cache_marks
-from snaketune.data.unread import Keys, plain
+from snaketune.data.unread import TrackedKeys, plain
 from snaketune.data.values import structured
 from snaketune.errors import BadRow
 
@@ -36,7 +36,7 @@ def _entry(tool: Any, path: str) -> list[Tool]:
     """Read an entry of the list. Gemini's holds several tools, and Bedrock's may be a cache mark."""
     if not isinstance(tool, dict) or not isinstance(tool.get("function", tool), dict):
         raise BadRow("should be a list of tool schemas", path)
-    keys = Keys(tool, path)
+    keys = TrackedKeys(tool, path)
     take_cache_marks(keys)
     if "function" in tool:
         keys.take("type")
@@ -62,7 +62,7 @@ def _wrapped(function: dict[str, Any]) -> Tool:
 
 def _function(given: Any, path: str, from_gemini: bool = False) -> dict[str, Any]:
     """Return a function's schema: as it is if it has the usual form, else rewritten. Unknown keys stay in it."""
-    keys = Keys(given, path, SHOWN)
+    keys = TrackedKeys(given, path, SHOWN)
     take_cache_marks(keys)
     name, description, parameters = keys.take("name"), keys.take("description"), keys.take(*PARAMETERS)
     kind = keys.peek("type")

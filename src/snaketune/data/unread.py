@@ -33,7 +33,7 @@ def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | list) and not value)
 
 
-class Keys:
+class TrackedKeys:
     """One JSON object while it is read. Names match in any case and with any separators; a null counts as absent."""
 
     __slots__ = ("_family", "_harmless", "_left", "_values", "path")
@@ -72,14 +72,14 @@ class Keys:
         name = self._values.get(plain(name), (name,))[0]
         return f"{self.path}.{name}" if self.path else name
 
-    def open(self, values: Any, path: str, harmless: Collection[str] = ()) -> "Keys":
+    def open(self, values: Any, path: str, harmless: Collection[str] = ()) -> "TrackedKeys":
         """Start to read an object that was found inside this one. Its leftovers are reported with this one's."""
-        inner = Keys(values, path, harmless)
+        inner = TrackedKeys(values, path, harmless)
         inner._family = self._family
         self._family.append(inner)
         return inner
 
-    def child(self, name: str, harmless: Collection[str] = ()) -> "Keys":
+    def child(self, name: str, harmless: Collection[str] = ()) -> "TrackedKeys":
         """Take the object under a key and open it. An absent one is empty."""
         return self.open(self.take(name, default={}), self.at(name), harmless)
 

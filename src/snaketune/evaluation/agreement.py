@@ -8,7 +8,7 @@ from snaketune.data.records import Row, cell
 from snaketune.data.rows import reference_message
 from snaketune.errors import UserError, nearest
 from snaketune.evaluation import intervals
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring import judging
 
 
@@ -20,7 +20,7 @@ def labelled_replies(spec: Judge, row: Row) -> list[str]:
     return [judging.said(row[side][0]) for side in sides]
 
 
-def of(name: str, model: Lineage, rows: list[tuple[str, Row, Any]]) -> dict[str, Any] | None:
+def measure(name: str, model: ResolvedModel, rows: list[tuple[str, Row, Any]]) -> dict[str, Any] | None:
     """`rows` have their places and groups. None if they have no labels."""
     spec = model.rubric
     assert spec
@@ -33,7 +33,7 @@ def of(name: str, model: Lineage, rows: list[tuple[str, Row, Any]]) -> dict[str,
         return None
     ratings = [_rating(spec, place, row) for place, row, *_ in labelled]
     # A judge that is shown the row's own reply as the reference would only be asked to recognise it.
-    judge = judging.Judge(model)
+    judge = judging.ModelJudge(model)
     judge.spec = spec.model_copy(update={"reference": False})
     pairs = [(row, reply) for _, row, _, replies in labelled for reply in replies]
     verdicts: Iterator[Any] = iter(judge.score([row for row, _ in pairs], [reply for _, reply in pairs]))

@@ -47,7 +47,7 @@ def run(given: Evaluation, weights: loading.Weights, tokenizer: Any, out: Path) 
                 raise UserError(f"evals.{name}: {metric} is not finite. Check the model's weights.")
             rows = [entry["scores"][metric] for entry in entries if metric in entry["scores"]]
             if rows and math.isclose(fmean(rows), value, abs_tol=1e-6):
-                found[metric] = figures.of(name, entries, metric)
+                found[metric] = figures.summarize(name, entries, metric)
             else:  # no mean of rows, such as a perplexity or a group's score: it has the harness's error, and no pairs
                 low, high = (
                     value + side * intervals.Z * spread if isinstance(spread, float) else None for side in (-1, 1)

@@ -13,9 +13,9 @@ from snaketune.errors import BadRow, UserError
 from snaketune.evaluation import intervals, predict, run, shared_prompts
 from snaketune.inference import frozen_model
 from snaketune.models import hardware, loading
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import read_json, write_json
-from snaketune.tasks.actions.verdicts import Form
+from snaketune.tasks.actions.verdicts import VerdictFormat
 from snaketune.terminal import count, say
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.prepare import context_length
@@ -24,7 +24,9 @@ from snaketune.tokens.store import Tokens
 POINTS = 101
 
 
-def evaluate(name: str, spec: Eval, folders: list[Path], verifier: Lineage, options: dict[str, Any], out: Path) -> None:
+def evaluate(
+    name: str, spec: Eval, folders: list[Path], verifier: ResolvedModel, options: dict[str, Any], out: Path
+) -> None:
     """`folders` are the evaluations of the proposer and the large model. `options` say how to ask the verifier."""
     cascade = spec.cascade
     assert cascade
@@ -39,7 +41,7 @@ def evaluate(name: str, spec: Eval, folders: list[Path], verifier: Lineage, opti
     sure = np.array([entry.get("probability", 0) >= (cascade.verify_below or np.inf) for entry, _ in rows])
     accepting, asking = np.ones(len(rows)), np.zeros(len(rows))
     if not sure.all():
-        accepting[~sure], asking[~sure] = _verify(verifier, Form.of(options), list(compress(proposals, ~sure)))
+        accepting[~sure], asking[~sure] = _verify(verifier, VerdictFormat.of(options), list(compress(proposals, ~sure)))
     right = np.array([[entry["scores"][metric] for entry in pair] for pair in rows]).T
     sizes = [read_json(folder / "summary.json")["parameters"] for folder in folders]
     small, large = (
@@ -102,7 +104,9 @@ def _over_mix(
     return intervals.of_difference((cascade.tolist(), weights), (mix.tolist(), weights), groups, shares=True)
 
 
-def _verify(verifier: Lineage, form: Form, proposals: list[tuple[Any, str]]) -> tuple[np.ndarray, np.ndarray]:
+def _verify(
+    verifier: ResolvedModel, form: VerdictFormat, proposals: list[tuple[Any, str]]
+) -> tuple[np.ndarray, np.ndarray]:
     """The probability of accepting each proposal, -1 where it cannot be asked; and the cost of asking."""
     weights = loading.trained_weights(verifier)
     limit = verifier.spec.setting("max_length") or context_length(weights.folder) or 2**31

@@ -11,7 +11,7 @@ from snaketune.data.records import Row
 from snaketune.data.rows import last_reply
 from snaketune.data.shapes import as_conversation
 from snaketune.errors import BadRow
-from snaketune.evaluation.turns import Turn, needs_of
+from snaketune.evaluation.turns import EvalTurn, needs_of
 from snaketune.evaluation.turns import chosen as chosen
 from snaketune.inference.client import UNASKED, Answer
 from snaketune.scoring.metric import Prediction
@@ -31,7 +31,7 @@ class Case:
     reference: list[int] = field(default_factory=list)
     left_out: str = ""
     """The name under which a row that cannot be scored is counted."""
-    turn: Turn | None = None
+    turn: EvalTurn | None = None
     """Without one, it is a whole row that every metric is about."""
     answer: Answer | None = None
     trivially: dict[str, Prediction] = field(default_factory=dict)
@@ -92,7 +92,7 @@ def prepare(
     return cases
 
 
-def of_turns(turns: list[Turn], encoder: Encoder, may_skip: bool, scores: bool, out: Path) -> list[Case]:
+def of_turns(turns: list[EvalTurn], encoder: Encoder, may_skip: bool, scores: bool, out: Path) -> list[Case]:
     needs = {needs_of(metric) for turn in turns for metric in turn.metrics}
     cases = prepare([(turn.place, turn.row) for turn in turns], encoder, needs, may_skip, scores, out)
     return [replace(case, turn=turn) for case, turn in zip(cases, turns, strict=True)]

@@ -17,7 +17,7 @@ from snaketune.data.rows import read_rows
 from snaketune.evaluation.setup import Evaluation
 from snaketune.hub import pins
 from snaketune.inference.client import CUT_OFF, EMPTY, REFUSED
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring import unscored
 from snaketune.scoring.metric import FAILED, NOT_APPLICABLE, NOT_FINITE
 from snaketune.system.files import read_json
@@ -25,7 +25,7 @@ from snaketune.system.files import read_json
 FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", "agreement", CUT_OFF, EMPTY, REFUSED, *FAILED)
 
 
-def find(model: Lineage, entries: list[Row], earlier: list[Row], metrics: dict[str, Any]) -> list[str]:
+def find(model: ResolvedModel, entries: list[Row], earlier: list[Row], metrics: dict[str, Any]) -> list[str]:
     """`earlier` are the entries of the model's start."""
     found = []
     for metric, entry in metrics.items():
@@ -58,7 +58,7 @@ def find(model: Lineage, entries: list[Row], earlier: list[Row], metrics: dict[s
     return found
 
 
-def _trained_on(model: Lineage) -> Iterator[tuple[str, str, Path]]:
+def _trained_on(model: ResolvedModel) -> Iterator[tuple[str, str, Path]]:
     """Lists the known training rows: who saw them, their name, and their folder. A base may have been made here."""
     for ancestor in model.ancestors:
         who = "the model" if ancestor is model else f"its ancestor {ancestor.name}"
@@ -69,7 +69,7 @@ def _trained_on(model: Lineage) -> Iterator[tuple[str, str, Path]]:
         yield who, f"{earlier}dataset {store.owner(folder).partition('/')[2]}", folder
 
 
-def _behind_base(model: Lineage) -> Iterator[Path]:
+def _behind_base(model: ResolvedModel) -> Iterator[Path]:
     """Lists the datasets that the model's base was trained on, if it was made here."""
     if model.spec.endpoint:
         return

@@ -21,7 +21,7 @@ class Choice(NamedTuple):
     """The rows that chose: `validation`, or `test` where some model has no scores on validation rows."""
 
 
-def of(release: Release) -> Choice:
+def choose(release: Release) -> Choice:
     if (best := release.best) is None:
         return Choice(release.model[0])
     folders = {model: RESULTS / "evals" / best.eval / model for model in release.model}

@@ -3,7 +3,7 @@
 from snaketune.config.evals import Eval
 from snaketune.config.schema import PAIR_METRICS
 from snaketune.data.rows import reference_message
-from snaketune.evaluation.turns import Turn
+from snaketune.evaluation.turns import EvalTurn
 from snaketune.inference.client import Question
 from snaketune.scoring import judging
 
@@ -15,11 +15,11 @@ def metrics(spec: Eval) -> list[str]:
     return [metric for metric in spec.metrics if metric not in PAIR_METRICS]
 
 
-def questions(spec: Eval, turns: list[Turn]) -> dict[int, Question]:
+def questions(spec: Eval, turns: list[EvalTurn]) -> dict[int, Question]:
     """By the turn's number in the list."""
     asked = (each for each in enumerate(turns) if "text" not in each[1].row and {*each[1].metrics} & {*metrics(spec)})
     return {index: Question(turn.row, spec.max_new_tokens or LIMIT) for index, turn in asked}
 
 
-def reference(turn: Turn) -> str | None:
+def reference(turn: EvalTurn) -> str | None:
     return judging.said(message) if (message := reference_message(turn.row)) else None

@@ -30,7 +30,7 @@ def _are_shares(metric: str, scores: list[float]) -> bool:
     return (declared is None or declared.is_share) and all(score in (0, 0.5, 1) for score in scores)
 
 
-def of(evaluation: str, entries: Entries, metric: str, section: str = "evals") -> dict[str, Any]:
+def summarize(evaluation: str, entries: Entries, metric: str, section: str = "evals") -> dict[str, Any]:
     """A row that the metric cannot score is counted under its cause, beside `n`."""
     kept, at = [entry for entry in entries if is_scored(entry, metric)], f"{section}.{evaluation}"
     causes = Counter(score for entry in entries if isinstance(score := entry["scores"].get(metric), str))

@@ -7,8 +7,8 @@ from snaketune.data import drawn
 from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows
 from snaketune.evaluation import agreement, endpoints, turns
 from snaketune.evaluation.setup import Evaluation
-from snaketune.inference import door_to
-from snaketune.models.resolved import Lineage
+from snaketune.inference import client_for
+from snaketune.models.resolved import ResolvedModel
 
 JUDGED_ROWS, WAYS = 32, 4
 """A judge is paid by the reply, so it sees the trivial ones, of which there are four at most, for this many rows."""
@@ -28,7 +28,7 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
         if given.model.spec.endpoint:
             questions = list(endpoints.questions(spec, asked).values())
             later = (spec.max_turns - 1) * sum(has_turns(question.row) for question in questions)
-            yield Calls(given.model.name, door_to(given.model).unanswered(questions), later)
+            yield Calls(given.model.name, client_for(given.model).unanswered(questions), later)
         for name, judge in remote.items():
             assert judge.rubric
             replies = sum(name in turn.metrics for turn in asked)
@@ -38,9 +38,11 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
             )
 
 
-def _on_drawn_rows(given: Evaluation, draw: drawn.Draw, judges: dict[str, Lineage]) -> Iterator[Calls]:
+def _on_drawn_rows(given: Evaluation, draw: drawn.Draw, judges: dict[str, ResolvedModel]) -> Iterator[Calls]:
     inputs = draw.inputs() if draw.is_needed else None
     rows = placed_rows(draw.folder, VALIDATION if inputs is None else "train")
-    asked = list(turns.of((each for each in rows if inputs is None or drawn.input_of(each[1]) in inputs), given.spec))
+    asked = list(
+        turns.scored_turns((each for each in rows if inputs is None or drawn.input_of(each[1]) in inputs), given.spec)
+    )
     for name, judge in judges.items():
         yield Calls(judge.name, possible=sum(name in turn.metrics for turn in asked))

@@ -34,14 +34,14 @@ class Check(NamedTuple):
         return f"{self.metric} is {self.value}, and must be {self.threshold}{self.cure and f'. {self.cure}'}"
 
 
-class Finding(NamedTuple):
+class GateFinding(NamedTuple):
     check: Check
     figures: dict[str, Any]
     """The same as numbers, for gates.json."""
 
 
 @dataclass(frozen=True)
-class Scores:
+class GateScores:
     """Where the scores of what is gated lie."""
 
     model: str
@@ -56,7 +56,7 @@ class Scores:
 
 
 def chosen(release: Release) -> str:
-    return choice.of(release).model
+    return choice.choose(release).model
 
 
 def checks(release: Release) -> list[Check]:
@@ -67,9 +67,9 @@ def failed(release: Release) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(check) for check in checks(release) if not check.passed))
 
 
-def findings(release: Release) -> list[Finding]:
-    made = choice.of(release)
-    found = [finding for gate in release.require for finding in of_gate(gate, Scores(made.model))]
+def findings(release: Release) -> list[GateFinding]:
+    made = choice.choose(release)
+    found = [finding for gate in release.require for finding in of_gate(gate, GateScores(made.model))]
     if release.best and not made.values:
         words = f"not comparable ({'; '.join(f'{model}: {why}' for model, why in made.left_out.items())})"
         cure = "Choose by a metric that scores every model on the same rows. `loss` needs one tokenizer and template"
@@ -79,14 +79,14 @@ def findings(release: Release) -> list[Finding]:
     return found
 
 
-def of_gate(gate: Gate, scores: Scores) -> list[Finding]:
+def of_gate(gate: Gate, scores: GateScores) -> list[GateFinding]:
     """Gives a finding for each bound, and one for each further condition that is not met."""
     ours = stored.column(scores.folder(gate.eval), gate.metric)
     found = [_bound(gate, ours, bound, side) for bound, side in ((gate.min, 1), (gate.max, -1)) if bound is not None]
     paired = None
     if gate.max_regression is not None:
-        theirs = stored.column(Scores(gate.against).folder(gate.eval), gate.metric) if gate.against else ours.start
-        paired = pairing.of(ours, theirs, is_rival=bool(gate.against))
+        theirs = stored.column(GateScores(gate.against).folder(gate.eval), gate.metric) if gate.against else ours.start
+        paired = pairing.pair(ours, theirs, is_rival=bool(gate.against))
         interval = scores.difference(gate) if gate.against else ours.summary.get("changes", {}).get(gate.metric)
         found.append(regression := _regression(gate, paired, theirs, interval))
         found += _fair_try(gate, paired) if regression.check.passed and gate.against else []
@@ -94,7 +94,7 @@ def of_gate(gate: Gate, scores: Scores) -> list[Finding]:
     return found + (list(_beats_trivial(gate, ours)) if all(each.check.passed for each in found) else [])
 
 
-def _bound(gate: Gate, ours: Column, bound: float, side: int) -> Finding:
+def _bound(gate: Gate, ours: Column, bound: float, side: int) -> GateFinding:
     worst, words, more = ours.at_worst(side), _value(ours), {}
     if worst != ours.value:
         words += f", or {_shown(worst)} with its unscored rows at their worst ({unscored.in_words(ours.missing)})"
@@ -105,7 +105,7 @@ def _bound(gate: Gate, ours: Column, bound: float, side: int) -> Finding:
     return _finding(gate, words, must, passed, cure, value=ours.value, bound=bound, side=_side(side), **more)
 
 
-def _regression(gate: Gate, paired: Pairing, theirs: Column, interval: dict[str, Any] | None) -> Finding:
+def _regression(gate: Gate, paired: Pairing, theirs: Column, interval: dict[str, Any] | None) -> GateFinding:
     """The measured difference decides. A gain that is asked for over a rival must also be more than noise."""
     ours, allowed, side = paired.ours, gate.max_regression or 0, paired.ours.direction
     bound = None if theirs.value is None else theirs.value - side * allowed
@@ -131,7 +131,7 @@ def _regression(gate: Gate, paired: Pairing, theirs: Column, interval: dict[str,
     return _finding(gate, f"{_value(ours)} ({words})", must, passed, cure, **figures)
 
 
-def _fair_try(gate: Gate, paired: Pairing) -> Iterator[Finding]:
+def _fair_try(gate: Gate, paired: Pairing) -> Iterator[GateFinding]:
     """Fails a gate that passes only because its rival's replies were cut off or not scored."""
     if paired.cut_off and not _holds(gate, paired.had_it_finished, paired.ours.direction):
         words = f"compared with {gate.against}, whose reply was cut off on {paired.cut_off:,} of {paired.rows:,} rows"
@@ -143,7 +143,7 @@ def _fair_try(gate: Gate, paired: Pairing) -> Iterator[Finding]:
         yield _missing(gate, words, paired.rival_missing, paired.rows)
 
 
-def _enough_rows(gate: Gate, ours: Column, paired: Pairing | None) -> Iterator[Finding]:
+def _enough_rows(gate: Gate, ours: Column, paired: Pairing | None) -> Iterator[GateFinding]:
     if not ours.figures:
         return
     rows, missing = len(ours.counted), ours.missing
@@ -161,13 +161,13 @@ def _enough_rows(gate: Gate, ours: Column, paired: Pairing | None) -> Iterator[F
         yield _finding(gate, words, f"from at least {gate.min_rows:,}", False, cure, **figures)
 
 
-def _missing(gate: Gate, words: str, missing: Counter[str], rows: int) -> Finding:
+def _missing(gate: Gate, words: str, missing: Counter[str], rows: int) -> GateFinding:
     share, cure = 1 - unscored.MOST_MISSING, unscored.cure(missing, gate.metric)
     figures = {"value": rows - missing.total(), "bound": share * rows, "side": "min", "of": "rows"}
     return _finding(gate, words, f"from {share:.0%} of its {rows:,} rows", False, cure, **figures)
 
 
-def _beats_trivial(gate: Gate, ours: Column) -> Iterator[Finding]:
+def _beats_trivial(gate: Gate, ours: Column) -> Iterator[GateFinding]:
     side, floors = _asked_direction(gate, ours), _trivial(ours)
     if not floors or _is_exempt(gate, ours):
         return
@@ -204,19 +204,19 @@ def _is_exempt(gate: Gate, ours: Column) -> bool:
 
 def cautions(release: Release) -> Iterator[str]:
     """Says why gates that pass may prove little."""
-    made = choice.of(release)
+    made = choice.choose(release)
     if release.best and len(release.model) > 1 and made.split == "test":
         yield (
             f"the scores on {release.best.eval} are optimistic: the same rows chose {made.model} among "
             f"{len(release.model)} models, since not all of those have scores on validation rows. To choose fairly, "
             "train them again, or choose by an eval of a dataset with `split.validation`"
         )
-    ways = [set(_passing_trivially(gate, Scores(made.model))) for gate in release.require]
+    ways = [set(_passing_trivially(gate, GateScores(made.model))) for gate in release.require]
     for way in sorted(set.intersection(*ways))[:1] if ways else ():
         yield f"{way} would pass every gate. Add one that needs skill"
 
 
-def _passing_trivially(gate: Gate, scores: Scores) -> Iterator[str]:
+def _passing_trivially(gate: Gate, scores: GateScores) -> Iterator[str]:
     ours = stored.column(scores.folder(gate.eval), gate.metric)
     bounds = [each.figures for each in of_gate(gate, scores) if "of" not in each.figures]
     for way, value in _trivial(ours).items() if _is_exempt(gate, ours) else ():
@@ -226,7 +226,7 @@ def _passing_trivially(gate: Gate, scores: Scores) -> Iterator[str]:
 
 def choice_in_words(release: Release) -> str:
     """Says by which scores `best` chose. Empty if it did not."""
-    made = choice.of(release)
+    made = choice.choose(release)
     if not release.best or not made.values:
         return ""
     scores = [f"{model} {_shown(value)}" for model, value in made.values.items()]
@@ -235,9 +235,9 @@ def choice_in_words(release: Release) -> str:
     return f"{made.model} is the best of {len(release.model)} by {by} ({'; '.join(scores)})"
 
 
-def _finding(reader: Gate | Best, shown: str, must: str, passed: bool, cure: str = "", **figures: Any) -> Finding:
+def _finding(reader: Gate | Best, shown: str, must: str, passed: bool, cure: str = "", **figures: Any) -> GateFinding:
     check = Check(f"{reader.eval}: {reader.metric}", shown, must, passed, cure)
-    return Finding(check, {"eval": reader.eval, "metric": reader.metric, **figures, "passed": passed})
+    return GateFinding(check, {"eval": reader.eval, "metric": reader.metric, **figures, "passed": passed})
 
 
 def _meets(value: float | None, bound: float | None, side: int) -> bool:

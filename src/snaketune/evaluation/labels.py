@@ -46,7 +46,7 @@ def candidates(
 
 
 def _labelled(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[tuple[str, Row]]:
-    for turn in turns.of(rows, spec):
+    for turn in turns.scored_turns(rows, spec):
         if "label" in map(turns.needs_of, turn.metrics) and "messages" in (row := cases.answered(turn.row) or {}):
             yield turn.place, row
 

@@ -55,7 +55,7 @@ class Pairing:
         return _difference([*((a, finished(a, b)) for a, b in self.pairs), *self.unsure])
 
 
-def of(ours: Column, theirs: Column, is_rival: bool) -> Pairing:
+def pair(ours: Column, theirs: Column, is_rival: bool) -> Pairing:
     """A row that only the model's own start missed is left out. For `loss`, a row must have as many tokens for both."""
     found, ends, direction = Pairing(ours), ours.range, ours.direction
     if ours.value is None or theirs.figures.get("value") is None:

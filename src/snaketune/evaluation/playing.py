@@ -8,17 +8,17 @@ from snaketune.data.messages import Reply
 from snaketune.data.rows import has_turns
 from snaketune.evaluation import trivial
 from snaketune.evaluation.cases import Case
-from snaketune.inference.client import Answer, Door, Question, Talk
+from snaketune.inference.client import Answer, ChatSession, ModelClient, Question
 from snaketune.rollouts.player import Player, Rollout
 
 MAX_COPIED = 20_000
 """Characters of a message that a trivial reply copies. A tool may return far more than any model writes."""
 
 
-def play(player: Player, door: Door, cases: list[Case], limit: int) -> None:
+def play(player: Player, client: ModelClient, cases: list[Case], limit: int) -> None:
     """Those of the cases that have turns."""
     if cases := [case for case in cases if has_turns(case.prediction.row)]:
-        player.play(door, rollouts := _rollouts(cases), limit)
+        player.play(client, rollouts := _rollouts(cases), limit)
         for case, rollout in zip(cases, rollouts, strict=True):
             case.take(rollout.answer)
             case.prediction.played = rollout.played
@@ -31,7 +31,7 @@ def play_trivially(at: str, spec: Playing, cases: list[Case], encode: trivial.En
         for way, made in trivial.replies(cases, "reply", encode).items() if cases else ():
             first = made[0]
             fixed = Answer(Reply(first.reply, "", first.tool_calls, first.text, True), first.ids, 0)
-            talk = Talk(partial(_answers, None if way == trivial.COPY else fixed, encode))
+            talk = ChatSession(partial(_answers, None if way == trivial.COPY else fixed, encode))
             player.with_talk(talk, rollouts := _rollouts(cases), 1)
             for case, rollout in zip(cases, rollouts, strict=True):
                 case.trivially[way] = rollout.fill(replace(case.prediction))

@@ -28,11 +28,11 @@ from snaketune.evaluation import (
     turns,
 )
 from snaketune.evaluation.setup import Choosing, Evaluation
-from snaketune.inference import door_to
+from snaketune.inference import client_for
 from snaketune.inference.client import Question
-from snaketune.inference.local import Local, tokenizer_for
+from snaketune.inference.local import LocalClient, tokenizer_for
 from snaketune.models import loading
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.rollouts import accounts
 from snaketune.rollouts.player import Player
 from snaketune.scoring.metric import Prediction
@@ -78,7 +78,7 @@ def _on_drawn_rows(given: Evaluation, choosing: Choosing, out: Path) -> None:
         _score(replace(given, baseline=before, alone=True), out)
 
 
-def _trained_on(model: Lineage, inputs: set[int]) -> bool:
+def _trained_on(model: ResolvedModel, inputs: set[int]) -> bool:
     for ancestor in model.ancestors:
         if others := inputs - drawn.held_out_by(ancestor.folder):
             rows = (row for folder in ancestor.datasets.values() for row in read_rows(folder / "train.jsonl"))
@@ -102,7 +102,7 @@ def _score(given: Evaluation, out: Path) -> dict[str, Any]:
         entries, earlier = (list(read_rows(folder / "predictions.jsonl")) for folder in (out, baseline))
         before, doubts = read_json(baseline / "metrics.json"), cautions.find(given.model, entries, earlier, found)
         if figures.per_own_token(earlier, entries):
-            before["loss"] = figures.of(given.name, earlier, "loss")
+            before["loss"] = figures.summarize(given.name, earlier, "loss")
         unseen = [entry for entry in entries if not entry.get("leaked")]  # the rows that a gate reads
         floors = {metric: best for metric in found if (best := trivial.best(unseen, metric, metric in lower))}
         for metric, entry in found.items():
@@ -167,18 +167,20 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
     if episodes := accounts.tally(filter(None, (case.prediction.played for case in prepared))):
         say(accounts.describe(episodes))
         summary["episodes"] = episodes
-    found = {metric: figures.of(given.name, entries, metric) for metric in metrics}
+    found = {metric: figures.summarize(given.name, entries, metric) for metric in metrics}
     labelled = [
         (turn.place, turn.row, entry["group"]) for turn, entry in zip(asked, entries, strict=True) if turn.is_last
     ]
     rubrics = ((name, judge) for name, judge in given.judges.items() if judge.rubric and name in metrics)
     for name, judge in () if given.alone else rubrics:
-        summary.setdefault("judges", {})[name] = agrees = agreement.of(name, judge, labelled)
+        summary.setdefault("judges", {})[name] = agrees = agreement.measure(name, judge, labelled)
         found[name] |= {"agreement": agrees["value"]} if agrees else {}
     return found, summary
 
 
-def _predicted(given: Evaluation, asked: list[turns.Turn], out: Path) -> tuple[list[cases.Case], trivial.Encode, int]:
+def _predicted(
+    given: Evaluation, asked: list[turns.EvalTurn], out: Path
+) -> tuple[list[cases.Case], trivial.Encode, int]:
     """The cases, filled in; how the model would spell a reply; and its size."""
     spec, judges, may_skip = (
         given.spec,
@@ -186,31 +188,31 @@ def _predicted(given: Evaluation, asked: list[turns.Turn], out: Path) -> tuple[l
         bool(given.dataset and given.dataset.skip_bad_rows),
     )
     features = read_json(given.rows / "summary.json")["features"][spec.split]
-    door: Local = (given.door or Local)(given.model, not given.is_of_start, features)
-    encoder, parameters = door.encoder, 0
+    client: LocalClient = (given.client or LocalClient)(given.model, not given.is_of_start, features)
+    encoder, parameters = client.encoder, 0
     prepared = cases.of_turns(asked, encoder, may_skip, judges, out)
     # A reward model's start has no score layer yet, and so prefers neither reply.
-    if (sample := cases.sample(prepared)) and judges == door.weights.reward_model:
+    if (sample := cases.sample(prepared)) and judges == client.weights.reward_model:
         noun = "turn" if any(turn.number for turn in asked) else "row"
-        say(f"scoring {count(len(asked), noun)} on {door.place}")
-        door.load(sample)
-        parameters, every = door.parameters, placed_rows(given.rows, spec.split)
+        say(f"scoring {count(len(asked), noun)} on {client.place}")
+        client.load(sample)
+        parameters, every = client.parameters, placed_rows(given.rows, spec.split)
         choices = partial(labels.candidates, every, given.labels, spec, encoder, may_skip)
-        predict.measure(door.model, prepared, door.share, choices)
+        predict.measure(client.model, prepared, client.share, choices)
         if waiting := predict.to_answer(prepared):
             with Player(f"evals.{given.name}", spec) as player:
                 for limit, alike in predict.by_limit(waiting, spec.max_new_tokens).items():
-                    playing.play(player, door, alike, limit)
+                    playing.play(player, client, alike, limit)
             waiting = [case for case in waiting if not has_turns(case.prediction.row)]
             limits = (predict.limit_of(case, spec.max_new_tokens) for case in waiting)
             questions = [
                 Question(case.prediction.row, limit, 0, case.turn and case.turn.conversation, case.prompt)
                 for case, limit in zip(waiting, limits, strict=True)
             ]
-            for case, answer in zip(waiting, door.ask(questions), strict=True):
+            for case, answer in zip(waiting, client.ask(questions), strict=True):
                 case.take(answer)
         if spec.records_probabilities and spec.cascade_metric == "exact_match":
-            predict.probabilities(door.model, prepared, door.share)
+            predict.probabilities(client.model, prepared, client.share)
     return (
         prepared,
         lambda text: [*encoder.tokenizer.encode(text, add_special_tokens=False), encoder.stop_id],
@@ -218,18 +220,18 @@ def _predicted(given: Evaluation, asked: list[turns.Turn], out: Path) -> tuple[l
     )
 
 
-def _asked(given: Evaluation, asked: list[turns.Turn]) -> tuple[list[cases.Case], trivial.Encode, int]:
+def _asked(given: Evaluation, asked: list[turns.EvalTurn]) -> tuple[list[cases.Case], trivial.Encode, int]:
     """The same for an endpoint."""
     made = (Prediction(turn.row, endpoints.reference(turn), place=turn.place) for turn in asked)
     prepared = [cases.Case(prediction, turn=turn) for prediction, turn in zip(made, asked, strict=True)]
     questions = endpoints.questions(given.spec, asked)
-    door = door_to(given.model)
+    client = client_for(given.model)
     with Player(f"evals.{given.name}", given.spec) as player:
         playing.play(
-            player, door, [prepared[index] for index in questions], given.spec.max_new_tokens or endpoints.LIMIT
+            player, client, [prepared[index] for index in questions], given.spec.max_new_tokens or endpoints.LIMIT
         )
     questions = {index: question for index, question in questions.items() if not has_turns(question.row)}
-    answers = door.ask(list(questions.values()))
+    answers = client.ask(list(questions.values()))
     for case, answer in zip((prepared[index] for index in questions), answers, strict=True):
         case.take(answer)
         case.prediction.label = case.prediction.answer

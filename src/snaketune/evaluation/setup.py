@@ -8,7 +8,7 @@ from typing import Any
 from snaketune.config.datasets import Dataset
 from snaketune.config.evals import Eval
 from snaketune.data.drawn import Draw
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Evaluation:
     name: str
     spec: Eval
     seed: int
-    model: Lineage
-    judges: dict[str, Lineage]
+    model: ResolvedModel
+    judges: dict[str, ResolvedModel]
     """The reward models among its metrics."""
     dataset: Dataset | None
     """None for benchmarks."""
@@ -42,7 +42,7 @@ class Evaluation:
     choosing: Choosing | None = None
     alone: bool = False
     """The model is scored with no baseline and no trivial replies, as for a choice."""
-    door: Callable[[Lineage, bool, list[str]], Any] | None = None
+    client: Callable[[ResolvedModel, bool, list[str]], Any] | None = None
     """Makes what stands in for the model's own weights, such as its GGUF file."""
 
     @property

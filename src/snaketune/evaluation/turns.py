@@ -11,10 +11,10 @@ from snaketune.data.messages import is_trained
 from snaketune.data.records import Row
 from snaketune.data.rows import has_turns, held_out_sides, placed_rows, require_test_rows
 from snaketune.errors import UserError
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 
 
-class Turn(NamedTuple):
+class EvalTurn(NamedTuple):
     place: str
     row: Row
     """It ends with the reply that is scored, after the true history."""
@@ -40,7 +40,7 @@ def chosen(folder: Path, limit: int | None, seed: int, side: str = "test") -> li
     return list(rows) if limit is None else splits.sample(rows, limit, seed)
 
 
-def of(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[Turn]:
+def scored_turns(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[EvalTurn]:
     """The loss is taken once, over the whole row."""
     wanted = (each for each in spec.metrics if needs_of(each) in ("reply", "label") and spec.turns != "last")
     everywhere = [metric for metric in wanted if spec.turns == "all" or picks_its_turns(metric)]
@@ -52,10 +52,10 @@ def of(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[Turn]:
             shown = [*((each, calls) for each in own), (row, [m for m in spec.metrics if m not in calls])]
         for number, (part, metrics) in enumerate(shown, len(shown) > 1):
             if about := [metric for metric in metrics if _is_about(metric, part)]:
-                yield Turn(place, part, conversation, number, about, part is row)
+                yield EvalTurn(place, part, conversation, number, about, part is row)
 
 
-def require(at: str, spec: Eval, turns: Iterable[Turn]) -> None:
+def require(at: str, spec: Eval, turns: Iterable[EvalTurn]) -> None:
     """A metric with nothing to judge must not pass for a score."""
     met = {metric for turn in turns for metric in turn.metrics}
     if idle := next((metric for metric in spec.metrics if metric not in met), None):
@@ -68,19 +68,19 @@ def require(at: str, spec: Eval, turns: Iterable[Turn]) -> None:
         )
 
 
-def checked(name: str, spec: Eval, folder: Path, seed: int) -> list[Turn]:
+def checked(name: str, spec: Eval, folder: Path, seed: int) -> list[EvalTurn]:
     require_test_rows(name, folder, spec.split)
-    found = list(of(chosen(folder, spec.limit, seed, spec.split), spec))
+    found = list(scored_turns(chosen(folder, spec.limit, seed, spec.split), spec))
     require(f"evals.{name}", spec, found)
     return found
 
 
-def for_stopping(model: Lineage, side: str) -> tuple[list[tuple[str, Row]], list[Turn]]:
+def for_stopping(model: ResolvedModel, side: str) -> tuple[list[tuple[str, Row]], list[EvalTurn]]:
     """The held-out rows of a model's datasets, and the turns of them that its early stopping measures."""
     assert model.spec.early_stopping
     spec, folders = model.spec.early_stopping.as_eval("its own"), [model.datasets[name] for name in model.spec.data]
     rows = [row for folder in folders if side in held_out_sides(folder) for row in placed_rows(folder, side)]
-    found = list(of(splits.sample(rows, spec.limit, model.seed) if spec.limit else rows, spec))
+    found = list(scored_turns(splits.sample(rows, spec.limit, model.seed) if spec.limit else rows, spec))
     require(f"models.{model.name}.early_stopping", spec, found)
     return rows, found
 

@@ -23,9 +23,9 @@ from snaketune.data.rows import (
 )
 from snaketune.data.shapes import CONTENT, shape_of
 from snaketune.errors import UserError
-from snaketune.inference import door_to
-from snaketune.inference.client import Answer, Decoding, Door, Question
-from snaketune.models.resolved import Lineage
+from snaketune.inference import client_for
+from snaketune.inference.client import Answer, Decoding, ModelClient, Question
+from snaketune.models.resolved import ResolvedModel
 from snaketune.rollouts import accounts
 from snaketune.rollouts.player import Player, Rollout
 from snaketune.rollouts.session import MALFORMED_CALLS
@@ -41,13 +41,13 @@ UNSCORED, BELOW = "unscored", "below_min_score"
 
 
 @dataclass(frozen=True)
-class Setup:
+class GenerateSetup:
     name: str
     spec: Generate
     deduplicate: bool
     seed: int
-    model: Lineage
-    graders: dict[str, Lineage]
+    model: ResolvedModel
+    graders: dict[str, ResolvedModel]
     prompts: Path
 
 
@@ -61,7 +61,7 @@ class Sample(NamedTuple):
         return self.played.up_to_last_reply[self.played.opening :] if self.played else [self.message]
 
 
-def prompts_of(given: Setup, tally: Counter[str]) -> Iterable[tuple[str, Row]]:
+def prompts_of(given: GenerateSetup, tally: Counter[str]) -> Iterable[tuple[str, Row]]:
     """A prompt that is also held out is not asked."""
     if "text" in read_json(given.prompts / "summary.json")["shapes"]:
         raise UserError(f"datasets.{given.name}.generate.prompts: plain text has no prompt. Name another dataset.")
@@ -76,7 +76,7 @@ def prompts_of(given: Setup, tally: Counter[str]) -> Iterable[tuple[str, Row]]:
     return splits.sample(usable(), given.spec.limit, given.seed) if given.spec.limit else usable()
 
 
-def questions(given: Setup, rows: Iterable[tuple[str, Row]]) -> tuple[list[Question], Decoding]:
+def questions(given: GenerateSetup, rows: Iterable[tuple[str, Row]]) -> tuple[list[Question], Decoding]:
     spec = given.spec
     asked = [
         Question(row, spec.max_new_tokens, n, family)
@@ -86,7 +86,7 @@ def questions(given: Setup, rows: Iterable[tuple[str, Row]]) -> tuple[list[Quest
     return asked, Decoding(spec.temperature, spec.top_p, given.seed)
 
 
-def make(given: Setup, out: Path) -> None:
+def make(given: GenerateSetup, out: Path) -> None:
     spec, before, sides = given.spec, read_json(given.prompts / "summary.json"), held_out_sides(given.prompts)
     for file in (file for side in sides for file in given.prompts.glob(f"{side}.*")):
         shutil.copyfile(file, out / file.name)
@@ -95,8 +95,8 @@ def make(given: Setup, out: Path) -> None:
         files = {
             kind: stack.enter_context((out / f"train.{kind}").open("wb")) for kind in ("jsonl", "places", "prompts")
         }
-        door = door_to(given.model, before["features"]["train"])
-        for place, row, samples in _sampled(given, door, stack, tally, unused, out):
+        client = client_for(given.model, before["features"]["train"])
+        for place, row, samples in _sampled(given, client, stack, tally, unused, out):
             for made in _kept(spec, row, samples, unused):
                 if given.deduplicate and (content := splits.content_digest(made)) in seen:
                     tally["duplicates"] += 1
@@ -128,7 +128,7 @@ def make(given: Setup, out: Path) -> None:
 
 
 def _sampled(
-    given: Setup, door: Door, stack: ExitStack, tally: Counter[str], unused: Counter[str], out: Path
+    given: GenerateSetup, client: ModelClient, stack: ExitStack, tally: Counter[str], unused: Counter[str], out: Path
 ) -> Iterator[tuple[str, Row, list[Sample]]]:
     """Each prompt with its whole replies. Every reply, whole or not, goes to samples.jsonl."""
     spec, rows, episodes = given.spec, iter(prompts_of(given, tally)), accounts.Tally()
@@ -138,7 +138,7 @@ def _sampled(
     scorers = {s.name: stack.enter_context(Scorer(s.name, s.options, s.timeout, s.options, s.weight)) for s in plain}
     player = stack.enter_context(Player(f"datasets.{given.name}.generate", spec))
     while part := list(islice(rows, max(1, REPLIES_AT_ONCE // spec.samples))):
-        answers, made = _asked(given, door, player, part)
+        answers, made = _asked(given, client, player, part)
         episodes = accounts.tally(filter(None, (each.played for each in made)), episodes)
         whole = [each for each, answer in zip(made, answers, strict=True) if not answer.fault]
         columns = {name: iter(scorer.score(whole)) for name, scorer in scorers.items()}
@@ -173,19 +173,19 @@ def _sampled(
 
 
 def _asked(
-    given: Setup, door: Door, player: Player, rows: list[tuple[str, Row]]
+    given: GenerateSetup, client: ModelClient, player: Player, rows: list[tuple[str, Row]]
 ) -> tuple[list[Answer], list[Prediction]]:
     """An episode is not a whole reply if its environment failed, or if it holds a call that should not be learnt."""
     spec, (asked, decoding) = given.spec, questions(given, rows)
     made = [Prediction(row, reference_reply(row), place=place) for place, row in rows for _ in range(spec.samples)]
     if not any(has_turns(row) for _, row in rows):
         refuse_playing(f"datasets.{given.name}.generate", spec.playing)
-        answers = door.ask(asked, decoding)
+        answers = client.ask(asked, decoding)
         for each, answer in zip(made, answers, strict=True):
             each.take(answer.ids, answer.reply)
         return answers, made
     rollouts = [Rollout(each.place, each.row, question.sample) for each, question in zip(made, asked, strict=True)]
-    player.play(door, rollouts, spec.max_new_tokens, decoding)
+    player.play(client, rollouts, spec.max_new_tokens, decoding)
     answers = []
     for rollout, each in zip(rollouts, made, strict=True):
         played = rollout.fill(each).played

@@ -29,7 +29,7 @@ def folder_of(identity: Any) -> Path:
     return FOLDER / hashes.of_value(identity)[:32]
 
 
-class Cache:
+class ReplyCache:
     def __init__(self, identity: Any, since: int = 0) -> None:
         """With `since`, in nanoseconds, the replies from before that time are not seen."""
         self.folder, self.since = folder_of(identity), since
@@ -103,7 +103,7 @@ class Cache:
                 return None
 
 
-class Forgetful(Cache):
+class Forgetful(ReplyCache):
     def __init__(self) -> None:
         self.places, self.since = {}, 0
 

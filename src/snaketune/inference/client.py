@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from snaketune.data.messages import Message, Reply
 from snaketune.data.records import Row
 from snaketune.errors import BadRow
-from snaketune.inference.cache import Cache, Entry
+from snaketune.inference.cache import Entry, ReplyCache
 from snaketune.system import hashes
 from snaketune.tokens.encoding import TOO_LONG
 
@@ -74,8 +74,8 @@ Keep = Callable[[Request, Entry, int | None, bool], None]
 """Takes a reply, its length and whether it ended, at once."""
 
 
-class Door:
-    cache: Cache
+class ModelClient:
+    cache: ReplyCache
     quiet = False
     """The caller asks in parts, and shows the progress of the whole."""
     cached = 0
@@ -110,9 +110,9 @@ class Door:
         empty = not found.reply.content.strip() and not found.reply.tool_calls
         return found._replace(fault=found.fault or (CUT_OFF if not found.reply.stopped else EMPTY if empty else ""))
 
-    def talk(self, decoding: Decoding, turns: int, episodes: int) -> "Talk":
+    def talk(self, decoding: Decoding, turns: int, episodes: int) -> "ChatSession":
         """For so many episodes at once, of so many turns at most."""
-        return Talk(lambda questions: self.ask(questions, decoding))
+        return ChatSession(lambda questions: self.ask(questions, decoding))
 
     def unanswered(self, questions: Sequence[Question], decoding: Decoding = GREEDY) -> set[tuple[str, int]]:
         """The calls that `ask` would make. It makes none."""
@@ -158,7 +158,7 @@ def unasked(fault: BadRow) -> Answer:
     return Answer(NO_REPLY, [], 0, "too_long" if fault.cause == TOO_LONG else "skipped", str(fault))
 
 
-class Talk(ExitStack):
+class ChatSession(ExitStack):
     """The model's side of episodes that are under way, each by its number. This one answers all that wait at once."""
 
     call_mark = "<tool_call>"

@@ -9,12 +9,12 @@ from snaketune.compute import suitability
 from snaketune.data.records import Row
 from snaketune.hub import pins
 from snaketune.inference import engine, frozen_model
-from snaketune.inference.cache import Cache, Entry, Forgetful
-from snaketune.inference.client import Answer, Decoding, Door, Keep, Question, Request, Talk
+from snaketune.inference.cache import Entry, Forgetful, ReplyCache
+from snaketune.inference.client import Answer, ChatSession, Decoding, Keep, ModelClient, Question, Request
 from snaketune.inference.engine import sampling
-from snaketune.inference.local_session import InSlots
+from snaketune.inference.local_session import LocalSession
 from snaketune.models import hardware, loading
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.terminal import Progress
 from snaketune.tokens import added, templates
@@ -30,9 +30,9 @@ MALFORMED = "malformed"
 """The reply spells out a control token, so it could not be trained on."""
 
 
-class Local(Door):
+class LocalClient(ModelClient):
     def __init__(
-        self, model: Lineage, trained: bool, features: list[str], weights: loading.Weights | None = None
+        self, model: ResolvedModel, trained: bool, features: list[str], weights: loading.Weights | None = None
     ) -> None:
         """Without `trained`, it is the model's start. `weights`, such as a release's, take the place of its own."""
         self.weights = weights = weights or (loading.trained_weights if trained else loading.starting_weights)(model)
@@ -44,7 +44,7 @@ class Local(Door):
         self.reader = Reader(self.encoder, loading.stops_of(weights))
         files = [_contents(folder) for folder in (weights.folder, weights.adapter) if folder]
         identity, device = [files, weights.quantized, self.reader.stops], hardware.for_evaluation()
-        self.cache = Cache([*identity, device.device.type, str(device.dtype)])
+        self.cache = ReplyCache([*identity, device.device.type, str(device.dtype)])
         self.cache.take_over(identity)
         self.model: Any = None
         self.share = False
@@ -89,8 +89,8 @@ class Local(Door):
         settings = sampling.Settings(decoding.temperature, top_p=decoding.top_p)
         return sampling.Sampler(settings, seeds) if decoding.temperature else None
 
-    def talk(self, decoding: Decoding, turns: int, episodes: int) -> Talk:
-        return InSlots(self, decoding, turns, episodes)
+    def talk(self, decoding: Decoding, turns: int, episodes: int) -> ChatSession:
+        return LocalSession(self, decoding, turns, episodes)
 
     def read(self, request: Request, entry: Entry, row: Row) -> Answer:
         reply = self.reader.read(request.prompt, entry["ids"], row)
@@ -98,7 +98,7 @@ class Local(Door):
         return Answer(reply, entry["ids"], len(request.prompt), MALFORMED if stray else "")
 
 
-class Training(Local):
+class TrainingClient(LocalClient):
     """A model in training, whose weights no cache knows."""
 
     quiet = True
@@ -118,7 +118,7 @@ def _contents(folder: Path) -> dict[str, str]:
     return {name: file.name if file.parent.name == "blobs" else hashes.of_file(file) for name, file in files.items()}
 
 
-def tokenizer_for(model: Lineage, trained: bool, features: list[str]) -> Any:
+def tokenizer_for(model: ResolvedModel, trained: bool, features: list[str]) -> Any:
     """A model's own saved template. Its start is given the one that the model chose, so both read the same prompts."""
     spec, saved = model.spec, model if trained else model.parent
     tokenizer = templates.load_tokenizer(

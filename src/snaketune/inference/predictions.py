@@ -16,14 +16,14 @@ from snaketune.data.records import Record, Row, fold
 from snaketune.data.template_kwargs import COLUMN, template_kwargs
 from snaketune.data.unread import UnreadKeys
 from snaketune.errors import BadRow, LeftOut, UserError
-from snaketune.inference.client import NO_REPLY, Answer, Decoding, Door, Question
+from snaketune.inference.client import NO_REPLY, Answer, Decoding, ModelClient, Question
 from snaketune.terminal import Progress, say
 
 ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
-class Source:
+class PromptSource:
     dataset: Dataset
     prompts: Prompts
     files: list[sources.File]
@@ -44,7 +44,7 @@ class Survey:
     """Each column that reaches a prompt, with its part there."""
 
 
-def survey(source: Source, added: list[str]) -> Survey:
+def survey(source: PromptSource, added: list[str]) -> Survey:
     """A first pass, so that a row which could not be written back stops the run before any reply is made."""
     rows, columns, additions, features = 0, dict[str, None](), Additions("predict", source.dataset), set[str]()
     read: dict[str, str] = {}
@@ -76,7 +76,9 @@ def added_columns(column: str) -> list[str]:
     return [column, *(f"{column}_{part}" for part in ("reasoning", "tool_calls", "fault"))]
 
 
-def answered(source: Source, door: Door, limit: int, decoding: Decoding) -> Iterator[tuple[Record, Answer]]:
+def answered(
+    source: PromptSource, client: ModelClient, limit: int, decoding: Decoding
+) -> Iterator[tuple[Record, Answer]]:
     records, additions = source.records(), Additions("predict", source.dataset)
     while part := list(islice(records, ROWS_AT_ONCE)):
         questions, faults = [], {}
@@ -90,7 +92,7 @@ def answered(source: Source, door: Door, limit: int, decoding: Decoding) -> Iter
                 questions.append(Question(asked, limit))
             except BadRow as fault:
                 faults[number] = Answer(NO_REPLY, [], 0, "skipped", str(fault))
-        answers = iter(door.ask(questions, decoding))
+        answers = iter(client.ask(questions, decoding))
         yield from ((record, faults.get(number) or next(answers)) for number, record in enumerate(part))
 
 

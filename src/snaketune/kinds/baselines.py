@@ -16,7 +16,7 @@ from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Choosing, Evaluation
 from snaketune.inference.endpoint import servers
 from snaketune.kinds import benchmarks, choosing, datasets, fetch, graders, models, tokens
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.system.files import RESULTS
 
@@ -86,7 +86,7 @@ class Baselines(Scoring):
         if keys.config.is_endpoint(stage.model):
             models.asked(keys, found, "the endpoint", stage.model)
             return
-        for name in keys.config.lineage(stage.model):
+        for name in keys.config.resolved(stage.model):
             tokens.template(keys, found, name)
         models.start(keys, found, stage.model)
 
@@ -94,7 +94,9 @@ class Baselines(Scoring):
 KIND = Baselines()
 
 
-def of(graph: Graph, evaluation: str, name: str, needs: list[str], resources: Resources, remote: bool = False) -> str:
+def add_stage(
+    graph: Graph, evaluation: str, name: str, needs: list[str], resources: Resources, remote: bool = False
+) -> str:
     """The stage that scores a model's start. Models that read rows alike share it."""
     config = graph.config
     if endpoint := config.models[name].endpoint:
@@ -125,7 +127,7 @@ def label_sources(config: Config, evaluation: str, name: str) -> list[str]:
     if not spec.data or "label" not in map(turns.needs_of, spec.metrics) or config.is_endpoint(name):
         return []
     trained = [name] if config.models[name].data else config.models_of(evaluation)
-    ancestors = (config.models[each] for model in trained for each in config.lineage(model))
+    ancestors = (config.models[each] for model in trained for each in config.resolved(model))
     return sorted({spec.data, *(data for model in ancestors for data in model.datasets)})
 
 
@@ -142,7 +144,7 @@ def _identify_labels(keys: Keys, found: Identity, sources: list[str]) -> None:
 def reading_of(config: Config, name: str) -> dict[str, Any]:
     """The settings that decide how a model reads a test row. Its baseline must read the row in the same way."""
     model, reading = config.models[name], ("template", "template_options", "new_tokens")
-    templates = [config.models[each].changed(*reading) for each in config.lineage(name)]
+    templates = [config.models[each].changed(*reading) for each in config.resolved(name)]
     found = {"templates": [template for template in reversed(templates) if template], **model.changed("train_on")}
     found |= {"max_length": model.setting("max_length"), "reward_model": model.method == "reward"}
     return {key: value for key, value in found.items() if value}
@@ -150,10 +152,10 @@ def reading_of(config: Config, name: str) -> dict[str, Any]:
 
 def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluation:
     spec = config.evals[name]
-    judges = Lineage.graders(config, spec.metrics)
+    judges = ResolvedModel.graders(config, spec.metrics)
     dataset, rows = config.datasets.get(config.origin(spec.data or "")), RESULTS / "datasets" / (spec.data or "")
     before = RESULTS / baseline if baseline else None
-    given = Evaluation(name, spec, config.seed, Lineage.of(config, model), judges, dataset, rows, before)
+    given = Evaluation(name, spec, config.seed, ResolvedModel.of(config, model), judges, dataset, rows, before)
     labels = [RESULTS / "datasets" / data for data in label_sources(config, name, model)]
     if baseline and (draw := choosing.for_best(config, name, model)):
         how = Choosing(draw, config.datasets[draw.folder.name], choosing.metrics_of(config, name))

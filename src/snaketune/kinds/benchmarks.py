@@ -40,7 +40,7 @@ class Benchmarks(Kind):
 KIND = Benchmarks()
 
 
-def of(graph: Graph, evaluation: str) -> list[str]:
+def add_stages(graph: Graph, evaluation: str) -> list[str]:
     return [graph.add("benchmarks", evaluation, [])] if graph.config.evals[evaluation].benchmarks else []
 
 

@@ -8,7 +8,7 @@ from snaketune.config import Config
 from snaketune.config.evals import ROLES
 from snaketune.evaluation import results
 from snaketune.kinds import evals, models
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.system.files import RESULTS
 
@@ -40,7 +40,9 @@ class Cascades(Kind):
         dataset = spec.cascade and config.verifier_data(spec.cascade.verifier)
         assert spec.cascade and dataset
         answers = [RESULTS / "evals" / stage.name / model for model in (spec.cascade.proposer, spec.cascade.large)]
-        return partial(evaluate, stage.name, spec, answers, Lineage.of(config, spec.cascade.verifier), dataset.options)
+        return partial(
+            evaluate, stage.name, spec, answers, ResolvedModel.of(config, spec.cascade.verifier), dataset.options
+        )
 
     def summary(self, stages: list[Stage]) -> list[str]:
         return [line for stage in stages for line in results.cascade_lines(stage)]

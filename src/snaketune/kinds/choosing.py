@@ -14,7 +14,7 @@ from snaketune.config import Config
 from snaketune.data import drawn
 from snaketune.data.drawn import Draw
 from snaketune.kinds import tokens
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS, discard
 
 
@@ -35,7 +35,9 @@ class HoldOut:
         return {each for choice in lacking for draw in choice for each in draw.inputs()}
 
     @contextmanager
-    def applied(self, model: Lineage, inputs: set[int], scratch: Path | None = None) -> Iterator[tuple[Lineage, int]]:
+    def applied(
+        self, model: ResolvedModel, inputs: set[int], scratch: Path | None = None
+    ) -> Iterator[tuple[ResolvedModel, int]]:
         """Gives the model with datasets and tokens that hold these inputs out, and the number of rows that it loses."""
         if not inputs:
             yield model, 0
@@ -56,7 +58,7 @@ class HoldOut:
 
 def hold_out(config: Config, name: str) -> HoldOut:
     """A model's ancestors hold out what it does, or it would have learnt those rows from them."""
-    heirs = [each for each in config.models if name in config.lineage(each)]
+    heirs = [each for each in config.models if name in config.resolved(each)]
     choices = [
         tuple(dict.fromkeys(_draw(config, data) for data in config.models[heir].data))
         for heir in heirs

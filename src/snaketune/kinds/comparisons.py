@@ -19,7 +19,10 @@ class Comparisons(Kind):
             for rival in graph.config.rivals(evaluation):
                 wanted = f"comparisons/{evaluation}/{rival}"
                 models = [
-                    m for name, r in graph.config.releases.items() if wanted in of(graph.config, name) for m in r.model
+                    m
+                    for name, r in graph.config.releases.items()
+                    if wanted in stage_ids(graph.config, name)
+                    for m in r.model
                 ]
                 graph.add("comparisons", f"{evaluation}/{rival}", [f"evals/{evaluation}/{m}" for m in (rival, *models)])
 
@@ -34,7 +37,7 @@ class Comparisons(Kind):
 KIND = Comparisons()
 
 
-def of(config: Config, release: str) -> list[str]:
+def stage_ids(config: Config, release: str) -> list[str]:
     return [f"comparisons/{gate.eval}/{gate.against}" for gate in config.releases[release].require if gate.against]
 
 

@@ -31,7 +31,7 @@ class Datasets(Kind):
 
     def add(self, graph: Graph) -> None:
         for name in sorted(graph.config.datasets, key=lambda name: bool(graph.config.datasets[name].generate)):
-            of(graph, name)
+            add_stage(graph, name)
 
     def is_early(self, stage: Stage) -> bool:
         return not stage.model
@@ -84,13 +84,13 @@ class Datasets(Kind):
 KIND = Datasets()
 
 
-def of(graph: Graph, name: str) -> str:
+def add_stage(graph: Graph, name: str) -> str:
     dataset = graph.config.datasets[name]
     if f"datasets/{name}" in graph.stages:
         return f"datasets/{name}"
     if dataset.generate:
         return _generated().add(graph, name)
-    return graph.add("datasets", name, [fetch.of(graph, ref) for ref in dataset.hub_refs], dataset.resources)
+    return graph.add("datasets", name, [fetch.add_stage(graph, ref) for ref in dataset.hub_refs], dataset.resources)
 
 
 def _generated() -> Any:

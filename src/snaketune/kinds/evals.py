@@ -27,12 +27,12 @@ class Evals(baselines.Scoring):
         config = graph.config
         for evaluation in config.evals:
             inputs = inputs_of(graph, evaluation)
-            for name in sorted(config.models_of(evaluation), key=lambda name: len(config.lineage(name))):
+            for name in sorted(config.models_of(evaluation), key=lambda name: len(config.resolved(name))):
                 spec = config.evals[evaluation]
                 resources, remote = models.to_ask(
                     config, [name, *config.graders(spec.metrics).values()], spec.resources
                 )
-                baseline = baselines.of(graph, evaluation, name, inputs, resources, remote)
+                baseline = baselines.add_stage(graph, evaluation, name, inputs, resources, remote)
                 # A model that is not trained here is its own baseline, whose scores only need copying.
                 asked = resources if config.models[name].data else None
                 needs = [*inputs, baseline, *models.to_load(graph, name)]
@@ -92,7 +92,7 @@ def _has_unmarked_leaks(result: Path) -> bool:
 def inputs_of(graph: Graph, evaluation: str) -> list[str]:
     spec = graph.config.evals[evaluation]
     judges = [need for judge in graph.config.graders(spec.metrics).values() for need in models.to_load(graph, judge)]
-    return [f"datasets/{spec.data}", *judges] if spec.data else benchmarks.of(graph, evaluation)
+    return [f"datasets/{spec.data}", *judges] if spec.data else benchmarks.add_stages(graph, evaluation)
 
 
 def resources_of(config: Config, evaluation: str, model: str) -> GpuResources:

@@ -29,7 +29,7 @@ class Fetch(Kind):
 KIND = Fetch()
 
 
-def of(graph: Graph, ref: HubRef) -> str:
+def add_stage(graph: Graph, ref: HubRef) -> str:
     plain = (ref.kind, ref.revision, ref.part, ref.subset) == ("model", "main", "", "")
     return graph.add("fetch", folder_name(ref.repo, None if plain else repr(ref)), [], ref=ref)
 
@@ -37,7 +37,7 @@ def of(graph: Graph, ref: HubRef) -> str:
 def of_base(graph: Graph, model: str) -> list[str]:
     given = graph.config.base_of(model)
     ref = hub_model(given) or hub_model(pins.below(given) or "")
-    return [of(graph, ref)] if ref else []
+    return [add_stage(graph, ref)] if ref else []
 
 
 def _download(ref: HubRef, _: Path) -> None:

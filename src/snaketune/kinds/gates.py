@@ -72,7 +72,7 @@ KIND = Gates()
 def _verdicts(specs: dict[str, Release]) -> dict[str, Any]:
     found = {}
     for name, release in specs.items():
-        findings, files, made = gates.findings(release), verdicts.of(name, release), choice.of(release)
+        findings, files, made = gates.findings(release), verdicts.judge_files(name, release), choice.choose(release)
         figures, checks = [each.figures for each in findings], (each.check for each in findings)
         best = {"split": made.split, "values": made.values, "words": gates.choice_in_words(release)}
         found[name] = {

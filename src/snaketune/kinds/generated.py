@@ -12,18 +12,21 @@ from snaketune.config.generation import Generate
 from snaketune.config.references import user_function
 from snaketune.data.rows import has_turns
 from snaketune.kinds import datasets, graders, models
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS
 
 if TYPE_CHECKING:
-    from snaketune.generate.sampled_rows import Setup
+    from snaketune.generate.sampled_rows import GenerateSetup
 
 KEYED = ("limit", "samples", "temperature", "top_p", "max_new_tokens", "min_score", "keep", "max_turns", "step_timeout")
 
 
 def add(graph: Graph, name: str) -> str:
     spec, asked = _spec(graph.config, name), _asked(graph.config, name)
-    needs = [datasets.of(graph, spec.prompts), *(need for model in asked for need in models.to_load(graph, model))]
+    needs = [
+        datasets.add_stage(graph, spec.prompts),
+        *(need for model in asked for need in models.to_load(graph, model)),
+    ]
     resources, remote = models.to_ask(graph.config, asked, spec.resources)
     return graph.add(
         "datasets", name, needs, spec.resources or resources, model=spec.model, remote=remote and not spec.resources
@@ -60,7 +63,7 @@ def preflight(config: Config, name: str) -> None:
 
 def calls(config: Config, name: str, built: Container[str]) -> Iterator[Calls]:
     from snaketune.generate import sampled_rows
-    from snaketune.inference import door_to
+    from snaketune.inference import client_for
 
     given, known = _setup(config, name), f"datasets/{_spec(config, name).prompts}" in built
     judges = models.remote_judges(config, given.graders).values()
@@ -69,7 +72,7 @@ def calls(config: Config, name: str, built: Container[str]) -> Iterator[Calls]:
     questions, decoding = sampled_rows.questions(given, sampled_rows.prompts_of(given, Counter()) if known else [])
     if given.model.spec.endpoint:
         later = (given.spec.max_turns - 1) * sum(has_turns(question.row) for question in questions)
-        yield Calls(given.model.name, door_to(given.model).unanswered(questions, decoding), later if known else None)
+        yield Calls(given.model.name, client_for(given.model).unanswered(questions, decoding), later if known else None)
     yield from (Calls(judge, possible=len(questions) if known else None) for judge in judges)
 
 
@@ -84,11 +87,11 @@ def _asked(config: Config, name: str) -> list[str]:
     return [spec.model, *config.graders(score.name for score in spec.scores).values()]
 
 
-def _setup(config: Config, name: str) -> "Setup":
-    from snaketune.generate.sampled_rows import Setup
+def _setup(config: Config, name: str) -> "GenerateSetup":
+    from snaketune.generate.sampled_rows import GenerateSetup
 
     spec, once = _spec(config, name), config.datasets[name].deduplicate
-    judges = Lineage.graders(config, [score.name for score in spec.scores])
-    return Setup(
-        name, spec, once, config.seed, Lineage.of(config, spec.model), judges, RESULTS / "datasets" / spec.prompts
+    judges = ResolvedModel.graders(config, [score.name for score in spec.scores])
+    return GenerateSetup(
+        name, spec, once, config.seed, ResolvedModel.of(config, spec.model), judges, RESULTS / "datasets" / spec.prompts
     )

@@ -62,7 +62,7 @@ class Gguf(Kind):
         subject = releases.subject(config, name, gates.chosen(config.releases[name]))
         scored = _scored(config, [subject.model.name])
         setups = [baselines.setup(config, each.evaluation, each.model, each.baseline) for each in scored]
-        return partial(trial.make, trial.Setup(subject, kind, setups))
+        return partial(trial.make, trial.GgufSetup(subject, kind, setups))
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
         name = stage.name.partition("/")[0]

@@ -20,7 +20,7 @@ from snaketune.evaluation import turns
 from snaketune.hub import pins
 from snaketune.inference.endpoint import servers
 from snaketune.kinds import choosing, datasets, fetch, graders, tokens
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.system.files import write_json
 from snaketune.terminal import count, say
@@ -34,12 +34,12 @@ class Models(Kind):
     verb, target, costly, listed = "train", "models", True, True
 
     def add(self, graph: Graph) -> None:
-        for name in sorted(graph.config.models, key=lambda name: len(graph.config.lineage(name))):
+        for name in sorted(graph.config.models, key=lambda name: len(graph.config.resolved(name))):
             if graph.config.models[name].data:
                 to_load(graph, name)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
-        model = Lineage.of(keys.config, stage.name)
+        model = ResolvedModel.of(keys.config, stage.name)
         spec, made = model.spec, keys.config.tokens_of(stage.name)
         found.settings = spec.changed(*KEYED) | {"train": training.learning_settings(spec.train)}
         found.settings |= {"rows_per_step": spec.rows_per_step, "seed": model.seed}
@@ -83,7 +83,7 @@ class Models(Kind):
             found.labels = {ADAPTER_CONFIG: {"base_model_name_or_path": below}}
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
-        model = Lineage.of(config, stage.name)
+        model = ResolvedModel.of(config, stage.name)
         evals = {name: config.evals[name] for name in config.evals_of(stage.name)}
         tested = {name: spec for name, spec in evals.items() if spec.data in model.spec.data}
         return partial(_train, model, tested, choosing.hold_out(config, stage.name))
@@ -108,7 +108,7 @@ class Models(Kind):
         return found | ({"vllm": f"{at}.use_vllm"} if train.get("use_vllm") else {})
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
-        require_adapter(model := Lineage.of(config, stage.name))
+        require_adapter(model := ResolvedModel.of(config, stage.name))
         if model.teacher:
             from snaketune.training import teachers
 
@@ -117,7 +117,7 @@ class Models(Kind):
         require_keys(config, config.graders(config.models[stage.name].scorers).values())
 
     def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterator[Calls]:
-        model = Lineage.of(config, stage.name)
+        model = ResolvedModel.of(config, stage.name)
         judges, hold_out = remote_judges(config, model.spec.scorers), choosing.hold_out(config, stage.name)
         if not all(need in built for need in (config.tokens_of(stage.name), *hold_out.needs)):
             yield from (Calls(judge, possible=None) for judge in judges.values())
@@ -141,8 +141,10 @@ def to_load(graph: Graph, name: str) -> list[str]:
         others = filter(None, [*graph.config.graders(model.scorers).values(), model.parent, model.teacher])
         earlier = [need for each in others for need in to_load(graph, each)]
         drawn_from = [draw.folder.name for each in choosing.hold_out(graph.config, name).choices for draw in each]
-        earlier += [datasets.of(graph, data) for data in drawn_from]
-        graph.add("models", name, [tokens.of(graph, name), *earlier, *fetch.of_base(graph, name)], model.resources)
+        earlier += [datasets.add_stage(graph, data) for data in drawn_from]
+        graph.add(
+            "models", name, [tokens.add_stage(graph, name), *earlier, *fetch.of_base(graph, name)], model.resources
+        )
     return [*([f"models/{name}"] if model.data else []), *fetch.of_base(graph, name)]
 
 
@@ -208,13 +210,13 @@ def to_ask(config: Config, names: list[str], given: GpuResources | None) -> tupl
     return given or local[0].model_copy(update={"gpu": min(local[0].gpu, 1)}), False
 
 
-def require_adapter(model: Lineage) -> None:
+def require_adapter(model: ResolvedModel) -> None:
     """Whether a Hub base is an adapter, which could be continued in 4 bits, cannot be told from the config."""
     if model.quantized and not model.owner and not pins.adapter_folder(model.base, weights=False):
         raise UserError(f"models.{model.name}.quantize: {NEEDS_ADAPTER}")
 
 
-def _judged(model: Lineage, judge: str) -> int:
+def _judged(model: ResolvedModel, judge: str) -> int:
     """The most replies that training can show to one of its judges."""
     from snaketune.tokens.order import Schedule
     from snaketune.tokens.store import TokenRows, held_out
@@ -229,7 +231,7 @@ def _judged(model: Lineage, judge: str) -> int:
     return total
 
 
-def _require_playable(model: Lineage) -> None:
+def _require_playable(model: ResolvedModel) -> None:
     with_turns = [name for name, folder in model.datasets.items() if rows.holds_turns(folder, "train")]
     if not with_turns:
         rows.refuse_playing(f"models.{model.name}", model.spec.playing)
@@ -240,7 +242,7 @@ def _require_playable(model: Lineage) -> None:
         )
 
 
-def _train(model: Lineage, tested: dict[str, Eval], hold_out: choosing.HoldOut, out: Path) -> None:
+def _train(model: ResolvedModel, tested: dict[str, Eval], hold_out: choosing.HoldOut, out: Path) -> None:
     from snaketune.training import checkpoints, launch
 
     for name, spec in tested.items():

@@ -9,7 +9,7 @@ from snaketune.config import Config
 from snaketune.config.document import Document
 from snaketune.evaluation import gates
 from snaketune.kinds import comparisons, models
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.release.gguf import verdicts
 from snaketune.release.model_card import Subject
 from snaketune.system.files import RESULTS
@@ -37,7 +37,7 @@ class Releases(Kind):
                 keys.made(found, f"{model}'s scores on {name}", f"evals/{name}/{model}", "[ms]*.json")
                 if release.best and keys.has(f"evals/{name}/{model}", "validation/*"):
                     keys.made(found, f"{model}'s validation scores on {name}", f"evals/{name}/{model}", "validation/*")
-        for need in (*comparisons.of(keys.config, stage.name), *_files(keys.config, stage.name)):
+        for need in (*comparisons.stage_ids(keys.config, stage.name), *_files(keys.config, stage.name)):
             keys.made(found, need, need)
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
@@ -79,7 +79,7 @@ def lacks_prompt(name: str) -> str:
 def scores_for(config: Config, name: str) -> list[str]:
     """The stages that its gates and its card read."""
     evaluated = [f"evals/{each}/{model}" for model in config.releases[name].model for each in config.evals_of(model)]
-    paired = comparisons.of(config, name)
+    paired = comparisons.stage_ids(config, name)
     return evaluated + [need.replace("comparisons", "evals", 1) for need in paired] + paired
 
 
@@ -92,7 +92,7 @@ def _files(config: Config, name: str) -> list[str]:
 
 
 def subject(config: Config, name: str, chosen: str) -> Subject:
-    model, stages = Lineage.of(config, chosen), graph.build(config)
+    model, stages = ResolvedModel.of(config, chosen), graph.build(config)
     datasets = {data: config.datasets[data] for each in reversed(model.ancestors) for data in each.datasets}
     evaluated = [stages[f"evals/{evaluation}/{chosen}"] for evaluation in config.evals_of(chosen)]
     return Subject(name, config.releases[name], model, datasets, evaluated)

@@ -9,7 +9,7 @@ from snaketune.build import graph
 from snaketune.build.graph import Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS, write_text
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def contents(config: Config) -> "Contents":
     return Contents(
         stages=list(stages.values()),
         datasets={name: RESULTS / "datasets" / name for name in config.datasets},
-        models={name: Lineage.of(config, name) for name, model in config.models.items() if model.data},
+        models={name: ResolvedModel.of(config, name) for name, model in config.models.items() if model.data},
         evals={name: [stages[f"evals/{name}/{model}"] for model in config.models_of(name)] for name in config.evals},
         cascades={name: stages.get(f"cascades/{name}") for name in config.evals},
         releases=config.releases,

@@ -13,7 +13,7 @@ from snaketune.config.document import Document
 from snaketune.config.hub import hub_model
 from snaketune.hub import pins
 from snaketune.kinds import datasets, fetch
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import say
@@ -22,7 +22,7 @@ WINDOWS_SINCE = 3
 """The version from which a window of plain text is a row."""
 
 
-class Tokens(Kind):
+class TokensKind(Kind):
     verb, version, priority, early, drawn = "tokenize", 3, 3, True, False
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
@@ -41,7 +41,7 @@ class Tokens(Kind):
         found.nameless = hashes.of_value([*others, sorted(uses)])
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
-        model = Lineage.of(config, stage.name)
+        model = ResolvedModel.of(config, stage.name)
         folders = {folder: config.datasets[name].skip_bad_rows for name, folder in model.datasets.items()}
         return partial(_tokenize, model, folders, config.seed)
 
@@ -60,14 +60,16 @@ class Tokens(Kind):
         return found
 
 
-KIND = Tokens()
+KIND = TokensKind()
 
 
-def of(graph: Graph, name: str) -> str:
+def add_stage(graph: Graph, name: str) -> str:
     config, model = graph.config, graph.config.models[name]
     if config.tokens_of(name) in graph.stages:
         return config.tokens_of(name)
-    needs = [datasets.of(graph, data) for data in model.datasets] + ([of(graph, model.parent)] if model.parent else [])
+    needs = [datasets.add_stage(graph, data) for data in model.datasets] + (
+        [add_stage(graph, model.parent)] if model.parent else []
+    )
     reading = config.datasets[model.datasets[0]].resources
     return graph.add("tokens", config.tokens_of(name).partition("/")[2], needs + fetch.of_base(graph, name), reading)
 
@@ -78,7 +80,7 @@ def template(keys: Keys, found: Identity, name: str) -> None:
 
 
 def base(keys: Keys, found: Identity, name: str, weights: bool) -> None:
-    named, at = keys.config.base_of(name), ("models", keys.config.lineage(name)[-1], "base")
+    named, at = keys.config.base_of(name), ("models", keys.config.resolved(name)[-1], "base")
     for whose, given in (("the base's", named), ("the adapter's base's", pins.below(named, keys.adapters))):
         if given and (ref := hub_model(given)):
             keys.pin(found, ref)
@@ -87,14 +89,14 @@ def base(keys: Keys, found: Identity, name: str, weights: bool) -> None:
             found.inputs |= {f"{whose} {Path(path).name}": digest for path, digest in files.items()}
 
 
-def _tokenize(model: Lineage, folders: dict[Path, bool], seed: int, out: Path) -> None:
+def _tokenize(model: ResolvedModel, folders: dict[Path, bool], seed: int, out: Path) -> None:
     from snaketune.tokens import prepare
 
     for line in prepare.describe(tokenize(model, folders, seed, out)):
         say(line)
 
 
-def tokenize(model: Lineage, folders: dict[Path, bool], seed: int, out: Path) -> dict[str, Any]:
+def tokenize(model: ResolvedModel, folders: dict[Path, bool], seed: int, out: Path) -> dict[str, Any]:
     """Writes the rows of these datasets as the model's tokens, and returns their summary."""
     from snaketune.tokens import added, prepare, templates
 

@@ -42,7 +42,7 @@ def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None, ne
             tied = head.weight is model.get_input_embeddings().weight
             head_name = next(name for name, module in model.named_modules() if module is head)
             settings["trainable_token_indices"] = stops if tied else {head_name: stops}
-        apart = [name for name, _ in model.named_modules() if name in probe.of(model).apart]
+        apart = [name for name, _ in model.named_modules() if name in probe.reach_of(model).apart]
         if settings["target_modules"] == "all-linear" and (unfit := _unfit(model)):
             say(f"LoRA cannot adapt this model's {', '.join(sorted({name.rpartition('.')[2] for name in unfit}))}")
             apart += unfit
@@ -60,7 +60,7 @@ def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None, ne
 
 def _check(model: Any, head: Any, settings: dict[str, Any]) -> None:
     modules = dict(model.named_modules())
-    text = {name: module for name, module in modules.items() if not probe.of(model).misses(name)}
+    text = {name: module for name, module in modules.items() if not probe.reach_of(model).misses(name)}
     linear = [name for name, m in text.items() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
     unfit = set(_unfit(model))
     choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear if name not in unfit}))
@@ -108,17 +108,17 @@ def _unfit(model: Any) -> list[str]:
         except (ValueError, RuntimeError, AttributeError, TypeError):
             return False
 
-    usual, text = LoraConfig(), (each for each in model.named_modules() if not probe.of(model).misses(each[0]))
+    usual, text = LoraConfig(), (each for each in model.named_modules() if not probe.reach_of(model).misses(each[0]))
     return [name for name, layer in text if isinstance(layer, torch.nn.Linear) and not fits(name, layer)]
 
 
 def _namesakes(model: Any) -> list[str]:
     """PEFT may shorten a tower's layer `mlp.0` to `0`, which then also names the first of the text's blocks."""
     numbered = [(name, layer) for name, layer in model.named_modules() if name.rpartition(".")[2].isdigit()]
-    if not any(isinstance(layer, torch.nn.Linear) and probe.of(model).misses(name) for name, layer in numbered):
+    if not any(isinstance(layer, torch.nn.Linear) and probe.reach_of(model).misses(name) for name, layer in numbered):
         return []
     blocks = {name.rpartition(".")[0] for name, layer in numbered if any(layer.children())}
-    return [rf"{re.escape(name)}\.\d+" for name in sorted(blocks) if not probe.of(model).misses(name)]
+    return [rf"{re.escape(name)}\.\d+" for name in sorted(blocks) if not probe.reach_of(model).misses(name)]
 
 
 def _excluding(apart: Sequence[str], given: str | list[str] | None, others: Sequence[str]) -> str:

@@ -12,7 +12,7 @@ from snaketune.errors import UserError, first_line
 from snaketune.hub import pins
 from snaketune.models import adapter_files, classes, output_layers, probe, quantization, saving, vocabulary
 from snaketune.models.hardware import Hardware
-from snaketune.models.resolved import MERGED_START, Lineage
+from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.system.files import read_json
 from snaketune.terminal import say
 from snaketune.tokens.templates import cannot_load, load_tokenizer
@@ -31,13 +31,13 @@ class Weights:
     """Tokens that the weights may lack. They get rows, which an adapter that trains then holds."""
 
 
-def base_weights(model: Lineage, download: bool = True) -> Weights:
-    """The base at the top of a model's lineage. Without `download`, the folder may hold no tensors."""
+def base_weights(model: ResolvedModel, download: bool = True) -> Weights:
+    """The base at the top of a model's line of parents. Without `download`, the folder may hold no tensors."""
     folder, adapter = pins.base_folder(model.base, download), pins.adapter_folder(model.base, download)
     return Weights(folder, adapter, False, model.trusts_code)
 
 
-def trained_weights(model: Lineage) -> Weights:
+def trained_weights(model: ResolvedModel) -> Weights:
     own = Weights(model.folder, None, model.quantized, model.trusts_code, model.is_reward_model)
     if model.owner is None:
         return replace(own, folder=base_weights(model).folder, adapter=model.folder) if pins.below(model.base) else own
@@ -47,7 +47,7 @@ def trained_weights(model: Lineage) -> Weights:
     )
 
 
-def starting_weights(model: Lineage) -> Weights:
+def starting_weights(model: ResolvedModel) -> Weights:
     weights = trained_weights(model.parent) if model.parent else base_weights(model)
     return replace(weights, trust_remote_code=model.trusts_code)
 
@@ -104,7 +104,7 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
             continue  # it was made for the class that holds the text alone
         model, missing = _read(weights, auto, config, shape, hardware, dtype)
         missing = sorted(key for key in missing if not key.startswith(excused))
-        if last or not missing or not all(map(probe.of(shape).misses, missing)):
+        if last or not missing or not all(map(probe.reach_of(shape).misses, missing)):
             break
         say(f"{weights.folder} lacks the weights of its towers, so it is loaded as a model of text alone")
     if scores and not hasattr(model, "score"):
@@ -115,7 +115,7 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
             f"{', ...' if len(missing) > 3 else ''}. Give a whole causal language model."
         )
     model.generation_config = GenerationConfig(eos_token_id=stop_ids(weights.folder) or None)
-    model.text_reach = probe.of(shape)
+    model.text_reach = probe.reach_of(shape)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # Otherwise one pass in evaluation mode repacks a 4-bit layer, and every later gradient is wrong.
@@ -168,7 +168,7 @@ def _read(
             device_map={"": hardware.device},
             trust_remote_code=weights.trust_remote_code,
             use_kernels=False,
-            attn_implementation=probe.of(shape).attention,
+            attn_implementation=probe.reach_of(shape).attention,
             output_loading_info=True,
             **options,
         )

@@ -15,7 +15,7 @@ FAINT, LOUD = 2.0**-12, 2.0**40
 """Logits that no soft cap changes, and that any soft cap stops."""
 
 
-class Form(NamedTuple):
+class OutputHead(NamedTuple):
     factor: float = 1.0
     """By which the output layer's result is multiplied."""
     cap: float | None = None
@@ -45,13 +45,13 @@ def expose_output_layer(model: Any) -> Any:
     return model
 
 
-def stated(config: Any) -> Form:
+def stated(config: Any) -> OutputHead:
     """For a model that could not be measured. The trial at a run's start shows whether it is right."""
-    return Form(cap=getattr(config.get_text_config(), "final_logit_softcapping", None))
+    return OutputHead(cap=getattr(config.get_text_config(), "final_logit_softcapping", None))
 
 
 @torch.no_grad()
-def measure(model: Any, logits: Callable[[], torch.Tensor]) -> Form:
+def measure(model: Any, logits: Callable[[], torch.Tensor]) -> OutputHead:
     """`logits` runs the model. Known values are put in the place of its hidden states, and of its output layer's."""
     head = model.get_output_embeddings()
     seen: dict[str, torch.Tensor] = {}
@@ -70,9 +70,9 @@ def measure(model: Any, logits: Callable[[], torch.Tensor]) -> Form:
         faint, loud = logits()[0, :, : len(head.weight)]
     given, taken = seen["given"], seen["taken"]
     if taken.shape != given.shape or not taken.any() or not torch.allclose(taken, given * taken[0]):
-        return Form(obstacle="it has further layers before its output layer")
+        return OutputHead(obstacle="it has further layers before its output layer")
     if len(faint) < len(head.weight) or (faint != faint[0]).any():
-        return Form(obstacle="it leaves out some of its output layer's logits")
+        return OutputHead(obstacle="it leaves out some of its output layer's logits")
     after = faint[0].item() / FAINT
     cap = loud[0].item() if loud[0] < after * LOUD / 2 else None
-    return Form(float(f"{taken[0].item() * after:.7g}"), cap)
+    return OutputHead(float(f"{taken[0].item() * after:.7g}"), cap)

@@ -28,7 +28,7 @@ class Reach:
     """The largest modules, and the single weights, that text never reaches."""
     attention: str | None = None
     """The implementation that computes the model's true maths, where the default one does not."""
-    logits: output_layers.Form | None = None
+    logits: output_layers.OutputHead | None = None
     token_types: tuple[str, ...] = ()
     """Inputs that tell text from pictures, where the model does not train without them."""
 
@@ -43,14 +43,14 @@ class Unfit(Exception):
     """The model cannot learn to continue a text. The words follow its name."""
 
 
-def of(model: Any) -> Reach:
+def reach_of(model: Any) -> Reach:
     """What loading found. A model that came from elsewhere is taken to be all text."""
     return getattr(model, "text_reach", Reach())
 
 
 def freeze(model: Any) -> None:
     """Adapters' weights too, in a model that has them."""
-    reach = of(model)
+    reach = reach_of(model)
     for name, parameter in model.named_parameters():
         if reach.misses(name):
             parameter.requires_grad_(False)
@@ -88,12 +88,12 @@ def _logits(model: Any, ids: torch.Tensor, zeros: Sequence[str] = ()) -> torch.T
     return model(input_ids=ids, attention_mask=None if ids.is_meta else ids**0, use_cache=False, **inputs).logits
 
 
-def _run(model: Any, tokens: int = SHORT, zeros: Sequence[str] = ()) -> tuple[torch.Tensor, weightless.Pass]:
+def _run(model: Any, tokens: int = SHORT, zeros: Sequence[str] = ()) -> tuple[torch.Tensor, weightless.DryPass]:
     text, large = model.config.get_text_config(), LARGE[tokens]
     if 0 < (context := getattr(text, "max_position_embeddings", None) or 0) < 2 * tokens:
         tokens = context // 2
     ids = (10 + torch.arange(tokens)[None] % SHORT) % (getattr(text, "vocab_size", None) or LONG)
-    with weightless.Pass(tokens, large) as trial:
+    with weightless.DryPass(tokens, large) as trial:
         return _logits(model, ids, zeros), trial
 
 
@@ -135,7 +135,7 @@ def _largest(missed: set[str], names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted({next(part for part in enclosing(name) if part not in in_use) for name in missed}))
 
 
-def _logit_form(model: Any) -> output_layers.Form | None:
+def _logit_form(model: Any) -> output_layers.OutputHead | None:
     with suppress(Exception):  # it has no output layer, or does not call it
         return output_layers.measure(model, lambda: _run(model)[0])
     return None

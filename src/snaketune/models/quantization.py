@@ -11,7 +11,7 @@ from snaketune.models import probe
 
 def settings(empty: Any, dtype: torch.dtype) -> Any:
     """Towers are left as they are, so that a release has them unrounded."""
-    apart = probe.of(empty).apart
+    apart = probe.reach_of(empty).apart
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",

@@ -14,11 +14,11 @@ MERGED_START = "base"
 
 
 @dataclass(frozen=True)
-class Lineage:
+class ResolvedModel:
     name: str
     spec: Model
-    parent: "Lineage | None"
-    judges: "dict[str, Lineage]"
+    parent: "ResolvedModel | None"
+    judges: "dict[str, ResolvedModel]"
     """The reward models and judges among its rewards."""
     base: str
     seed: int
@@ -28,14 +28,14 @@ class Lineage:
     tokens: Path
     folder: Path
     datasets: dict[str, Path]
-    teacher: "Lineage | None" = None
+    teacher: "ResolvedModel | None" = None
     rubric: Judge | None = None
     """Set where the model is asked as a judge."""
     drawn: list[int] | None = None
     """Set where it trains without validation rows that were drawn from its training rows: their inputs."""
 
     @classmethod
-    def of(cls, config: Config, name: str) -> "Lineage":
+    def of(cls, config: Config, name: str) -> "ResolvedModel":
         spec = config.models[name]
         return cls(
             name,
@@ -54,22 +54,22 @@ class Lineage:
         )
 
     @classmethod
-    def graders(cls, config: Config, scorers: list[str]) -> "dict[str, Lineage]":
+    def graders(cls, config: Config, scorers: list[str]) -> "dict[str, ResolvedModel]":
         behind = config.graders(scorers).items()
         return {name: replace(cls.of(config, model), rubric=config.judges.get(name)) for name, model in behind}
 
     @property
-    def ancestors(self) -> "list[Lineage]":
+    def ancestors(self) -> "list[ResolvedModel]":
         """The model, its parent, and so on up to the one with a base."""
         return [self, *(self.parent.ancestors if self.parent else ())]
 
     @property
-    def owner(self) -> "Lineage | None":
+    def owner(self) -> "ResolvedModel | None":
         """The model that created the adapter which this one trains."""
         return next((each for each in self.ancestors if each.name == self.owner_name), None)
 
     @property
-    def local_judges(self) -> "list[Lineage]":
+    def local_judges(self) -> "list[ResolvedModel]":
         """Those that are loaded beside it."""
         return [judge for judge in self.judges.values() if not judge.spec.endpoint]
 

@@ -23,7 +23,7 @@ def tables(model: Any) -> dict[str, Any]:
         name: module
         for name, module in model.named_modules()
         if module is head or (isinstance(module, torch.nn.Embedding) and module.num_embeddings == rows)
-        if not probe.of(model).misses(name) and "position" not in name
+        if not probe.reach_of(model).misses(name) and "position" not in name
     }
 
 

@@ -34,7 +34,7 @@ def fill(model: Any) -> Any:
     return model.eval()
 
 
-class Pass(TorchDispatchMode):
+class DryPass(TorchDispatchMode):
     """Autograd records every operator, but results of more than `large` values are made up. Ids and masks stay real."""
 
     def __init__(self, tokens: int, large: int) -> None:

@@ -33,7 +33,7 @@ NOT_LORA = ("trainable_token_indices", "modules_to_save")
 def export(subject: model_card.Subject, out: Path) -> None:
     dtype, notes = weights_of(subject, out)
     defaults = prompt.defaults_of(prompt.training_rows(subject.model))
-    if passed := [each for each in verdicts.of(subject.name, subject.spec) if not each.failed]:
+    if passed := [each for each in verdicts.judge_files(subject.name, subject.spec) if not each.failed]:
         for each in passed:
             links.copy(each.result / verdicts.FILE, out / each.name)
         tokenizer = templates.load_tokenizer(out, subject.model.trusts_code)
@@ -64,10 +64,10 @@ def weights_of(subject: model_card.Subject, out: Path) -> tuple[torch.dtype, lis
 
     def excess(dtype: torch.dtype) -> float | None:
         loaded = _load(weights, torch.float32)
-        expected = scores.of(loaded, rows)
+        expected = scores.log_probs(loaded, rows)
         if weights.adapter and not release.adapter:
             loaded = adapters.merged(loaded)
-            if gap := scores.excess(scores.of(loaded, rows), expected, rows, half=False):
+            if gap := scores.excess(scores.log_probs(loaded, rows), expected, rows, half=False):
                 raise _differs(name, gap, f"Use {model.folder} as it is")
         if rewritten := not release.adapter and bool(weights.adapter or saving.dtype_of(weights.folder) != dtype):
             saving.cast(loaded, dtype, base.folder)
@@ -76,7 +76,7 @@ def weights_of(subject: model_card.Subject, out: Path) -> tuple[torch.dtype, lis
         copy_files(model.folder, out, with_weights=not rewritten)
         saving.copy_side_files(weights.folder, out)
         folder.finish(out, weights, defaults, context)
-        return scores.excess(scores.of(_load(shipped, dtype), rows), expected, rows, dtype != torch.float32)
+        return scores.excess(scores.log_probs(_load(shipped, dtype), rows), expected, rows, dtype != torch.float32)
 
     notes = _about_adapter(model.folder) if release.adapter else []
     dtype = (

@@ -20,7 +20,7 @@ def finish(folder: Path, weights: loading.Weights, defaults: Defaults, context: 
         portable.tokenizer(folder, trusts, None)
         return
     chat_template.write(folder, tokenizer, defaults)
-    portable.tokenizer(folder, trusts, response_templates.of(tokenizer, loading.stop_ids(folder)))
+    portable.tokenizer(folder, trusts, response_templates.reply_format(tokenizer, loading.stop_ids(folder)))
     ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": templates.padding_id(tokenizer)}
     own = {name: each for name, each in ids.items() if each is not None}
     stops = response_templates.stops(tokenizer, loading.stop_ids(folder))

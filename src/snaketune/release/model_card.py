@@ -16,7 +16,7 @@ from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
 from snaketune.evaluation import choice, gates, results
 from snaketune.hub import pins
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.release.gguf import verdicts
 from snaketune.system.files import read_json
 
@@ -29,18 +29,18 @@ class Subject:
 
     name: str
     spec: Release
-    model: Lineage
+    model: ResolvedModel
     datasets: dict[str, Dataset]
     evaluated: list[Stage]
 
 
 def text(release: Subject) -> str:
-    lineage, evaluated, ref = release.model.ancestors[::-1], release.evaluated, hub_model(release.model.base)
-    folders = {name: folder for each in lineage for name, folder in each.datasets.items()}
+    resolved, evaluated, ref = release.model.ancestors[::-1], release.evaluated, hub_model(release.model.base)
+    folders = {name: folder for each in resolved for name, folder in each.datasets.items()}
     start = f"`{ref.repo}` at `{pins.commit_of(ref)}`" if ref else "a local model"
     metadata = yaml.safe_dump(_metadata(release), sort_keys=False)
-    parts = [f"---\n{metadata}---", f"# {release.name}", "## Lineage", f"It starts from {start}."]
-    parts.append(_table(["Model", "Method", "Data", "Steps", "Settings"], map(_model, lineage)))
+    parts = [f"---\n{metadata}---", f"# {release.name}", "## ResolvedModel", f"It starts from {start}."]
+    parts.append(_table(["Model", "Method", "Data", "Steps", "Settings"], map(_model, resolved)))
     if release.spec.adapter and release.model.quantized:
         parts.append("Load the base in 4-bit NF4 with double quantization, as it was in training.")
     data = (_data(name, dataset, folders[name]) for name, dataset in release.datasets.items())
@@ -58,7 +58,7 @@ def text(release: Subject) -> str:
     parts.append("## Gates")
     if best := release.spec.best:
         among = len(release.spec.model)
-        fair = choice.of(release.spec).split == "validation"
+        fair = choice.choose(release.spec).split == "validation"
         how = ", chosen by the validation rows" if fair else ", so its scores there are a little flattering"
         parts.append(f"It is the best of {among} models on `{best.eval}`{how}.")
     if checks := gates.checks(release.spec):
@@ -66,7 +66,7 @@ def text(release: Subject) -> str:
         parts.append(_table(["Metric", "Value", "Must be", "Result"], rows))
     else:
         parts.append("This release has no gate: nothing was required of its scores.")
-    if files := verdicts.table(verdicts.of(release.name, release.spec)):
+    if files := verdicts.table(verdicts.judge_files(release.name, release.spec)):
         parts += ["## GGUF", _table([_escaped(_without_folders(each)) for each in files[0]], files[1:])]
         parts.append(
             "Each file was scored under llama.cpp, and is here only if it passed the gates itself. The speed is of one "
@@ -102,7 +102,7 @@ def _metadata(release: Subject) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value}
 
 
-def _model(model: Lineage) -> list[str]:
+def _model(model: ResolvedModel) -> list[str]:
     spec, folder = model.spec, model.folder
     settings = reasons.flat((stamps.read(folder) or {})["settings"])
     spelt = [FOLDERS.sub("", f"{key}: {spell(value)}") for key, value in settings.items() if key != "method"]

@@ -9,7 +9,7 @@ from typing import Any
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.data.template_kwargs import COLUMN, template_kwargs
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import read_json
 
 LEAST_CONTEXT = 16_384
@@ -35,7 +35,7 @@ class Defaults:
         return {"prompt": messages, "tools": row.get("tools"), COLUMN: self.variables | template_kwargs(row)}
 
 
-def training_rows(model: Lineage) -> Iterator[Row]:
+def training_rows(model: ResolvedModel) -> Iterator[Row]:
     """Yield the rows of the model's own datasets, or else its parent's. Replayed ones are left out."""
     model = next((each for each in model.ancestors if each.spec.data), model)
     for name in model.spec.data:
@@ -57,7 +57,7 @@ def defaults_of(rows: Iterable[Row]) -> Defaults:
     return Defaults(shared, variables or {}, len(systems) > 1 and "" not in systems)
 
 
-def context_for(model: Lineage, evaluated: Iterable[Path], limit: int | None) -> int:
+def context_for(model: ResolvedModel, evaluated: Iterable[Path], limit: int | None) -> int:
     """Size a context for twice the longest row of training and of these evals. `limit` is the base's context."""
     lengths = [length for folder in evaluated for length in map(_length, read_rows(folder / "predictions.jsonl"))]
     if model.spec.data:

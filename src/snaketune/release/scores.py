@@ -27,7 +27,7 @@ def sample(tokens: Path) -> list[Tokens]:
 
 
 @torch.no_grad()
-def of(model: Any, rows: list[Tokens]) -> torch.Tensor:
+def log_probs(model: Any, rows: list[Tokens]) -> torch.Tensor:
     every = [Tokens(row.ids, np.arange(len(row.ids)) > 0) for row in rows]
     return forward.log_probs(model, every, share=False).log_probs.float()
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from snaketune.models import adapters, hardware, loading, quantization, saving
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.release import export, folder, prompt
 from snaketune.tokens.prepare import context_length
 
 
-def write(model: Lineage, tokenizer: Any, out: Path) -> None:
+def write(model: ResolvedModel, tokenizer: Any, out: Path) -> None:
     """Write it with a release's template and decoding."""
     weights = (loading.trained_weights if model.spec.data else loading.starting_weights)(model)
     if model.spec.data and not weights.adapter:

@@ -14,7 +14,7 @@ from snaketune.data import drawn
 from snaketune.data import prepare as datasets
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import gates
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.release.gguf import verdicts
 from snaketune.report import charts, comparisons, episodes
 from snaketune.system.files import read_json
@@ -27,7 +27,7 @@ from snaketune.training import summaries
 class Contents:
     stages: list[Stage]
     datasets: dict[str, Path]
-    models: dict[str, Lineage]
+    models: dict[str, ResolvedModel]
     """Those that are trained."""
     evals: dict[str, list[Stage]]
     cascades: dict[str, Stage | None]
@@ -42,8 +42,8 @@ def render(shown: Contents, key: str) -> str:
     }
     releases = {
         name: {"model": gates.chosen(release), "checks": gates.checks(release), "spec": release}
-        | {"choice": gates.choice_in_words(release), "files": verdicts.table(verdicts.of(name, release))}
-        | {"warnings": [*gates.cautions(release), *verdicts.warnings(verdicts.of(name, release))]}
+        | {"choice": gates.choice_in_words(release), "files": verdicts.table(verdicts.judge_files(name, release))}
+        | {"warnings": [*gates.cautions(release), *verdicts.warnings(verdicts.judge_files(name, release))]}
         for name, release in shown.releases.items()
     }
     environment = Environment(
@@ -69,7 +69,7 @@ def _rivals(releases: dict[str, Release], evaluation: str) -> list[tuple[str, st
     return [(gates.chosen(release), gate.against) for release, gate in held if gate.against]
 
 
-def _baseline(model: Lineage) -> str:
+def _baseline(model: ResolvedModel) -> str:
     words = f"For {model.name}, Before is its {f'parent {model.parent.name}' if model.parent else f'base {model.base}'}"
     if model.parent and model.parent.quantized:
         return f"{words}. Both are scored over 4-bit weights."
@@ -80,7 +80,7 @@ def _baseline(model: Lineage) -> str:
     return f"{words}."
 
 
-def _model(model: Lineage) -> dict[str, Any]:
+def _model(model: ResolvedModel) -> dict[str, Any]:
     spec, folder = model.spec, model.folder
     training, samples = read_json(folder / "training.json"), folder / "samples.jsonl"
     settings = reasons.flat((stamps.read(folder) or {})["settings"])

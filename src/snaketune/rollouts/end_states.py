@@ -15,7 +15,7 @@ from snaketune.rollouts.plain_values import is_plain
 DEPTH = 8
 
 
-def of(instance: Any) -> dict[str, Any]:
+def capture(instance: Any) -> dict[str, Any]:
     """Return an instance's attributes and properties as `state`, why each other one is `left_out`, and its `class`."""
     kind, state, left_out = type(instance), {}, {}
     declared = {name: inspect.getattr_static(kind, name) for name in dir(kind) if not name.startswith("__")}

@@ -74,7 +74,7 @@ class OfTrl(Stateful):
         if self.has_reward:
             reward = self.instance.get_reward
             episode["reward"] = call(reward, {}) if callable(reward) else reward
-        episode |= end_states.of(self.instance)
+        episode |= end_states.capture(self.instance)
 
     def reveal(self, episode: Episode) -> dict[str, Any]:
         return attributes(self.instance)

@@ -14,7 +14,7 @@ FIXES = {
 }
 
 
-class Failures:
+class EpisodeFailures:
     """Training counts among its latest episodes, so that a server which dies late in a run is soon noticed.
 
     Any other stage counts among all of its episodes, so that whether it stops does not depend on their order.

@@ -11,8 +11,8 @@ from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, has_turns
 from snaketune.data.template_kwargs import beside_messages
 from snaketune.errors import BadRow, UserError
-from snaketune.inference.client import GREEDY, UNASKED, Answer, Decoding, Door, Question, Talk, unasked
-from snaketune.rollouts.failures import Failures
+from snaketune.inference.client import GREEDY, UNASKED, Answer, ChatSession, Decoding, ModelClient, Question, unasked
+from snaketune.rollouts.failures import EpisodeFailures
 from snaketune.rollouts.rollout import Rollout
 from snaketune.rollouts.session import MALFORMED_CALLS, OVERGROWN, Outcome
 from snaketune.rollouts.workers import STALLED, TRIES, CannotStart, Worker, Workers, wait_for_any
@@ -39,7 +39,7 @@ class Player:
 
     def __init__(self, at: str, spec: Playing, quiet: bool = False, training: bool = False) -> None:
         self.at, self.spec, self.training = at, spec, training
-        self.workers, self.failures = Workers(spec.step_timeout), Failures(at, spec, quiet, training)
+        self.workers, self.failures = Workers(spec.step_timeout), EpisodeFailures(at, spec, quiet, training)
 
     def __enter__(self) -> Self:
         return self
@@ -47,14 +47,14 @@ class Player:
     def __exit__(self, *_: object) -> None:
         self.workers.close()
 
-    def play(self, door: Door, rollouts: Sequence[Rollout], limit: int, decoding: Decoding = GREEDY) -> None:
+    def play(self, client: ModelClient, rollouts: Sequence[Rollout], limit: int, decoding: Decoding = GREEDY) -> None:
         """Fills them in. `limit` is that of each reply."""
-        advance = (lambda: None) if door.quiet else Progress("episodes", len(rollouts)).advance
-        with door.talk(decoding, self.spec.max_turns, min(len(rollouts), self.spec.episodes_at_once)) as talk:
+        advance = (lambda: None) if client.quiet else Progress("episodes", len(rollouts)).advance
+        with client.talk(decoding, self.spec.max_turns, min(len(rollouts), self.spec.episodes_at_once)) as talk:
             self.with_talk(talk, rollouts, limit, decoding.seed, advance)
 
     def with_talk(
-        self, talk: Talk, rollouts: Sequence[Rollout], limit: int, seed: int = 0, advance: Advance = lambda: None
+        self, talk: ChatSession, rollouts: Sequence[Rollout], limit: int, seed: int = 0, advance: Advance = lambda: None
     ) -> None:
         if names := {each.row["environment"]["name"] for each in rollouts if has_turns(each.row)}:
             self.workers.start(names)
@@ -67,7 +67,7 @@ class _Round:
     def __init__(
         self,
         player: Player,
-        talk: Talk,
+        talk: ChatSession,
         rollouts: Sequence[Rollout],
         limit: int,
         seed: int,

@@ -25,12 +25,12 @@ Case = tuple[int, Row]
 """A seed, and the source's row."""
 
 
-class Finding(NamedTuple):
+class SeedCheck(NamedTuple):
     kind: str = ""
     evidence: str = ""
 
 
-def check(name: str, environment: Any, make: Callable[[], Any], cases: Sequence[Case]) -> Finding:
+def check(name: str, environment: Any, make: Callable[[], Any], cases: Sequence[Case]) -> SeedCheck:
     """Reset an environment a few times and compare. `make` gives a new instance, as each episode of an eval gets.
 
     An episode of our own form is stored in its row, so there only what `reset` leaves on `self` can differ.
@@ -42,7 +42,7 @@ def check(name: str, environment: Any, make: Callable[[], Any], cases: Sequence[
     if (differing := _unrepeated(first, lambda: _look(environment, cases[0]))) and (is_live or differing != [OPENING]):
         fresh = _look(make(), cases[0])
         if anew := _unrepeated(fresh, lambda: _look(make(), cases[0])):
-            return Finding(UNSEEDED, f"two resets with seed {cases[0][0]} differ in {first_few(anew)}")
+            return SeedCheck(UNSEEDED, f"two resets with seed {cases[0][0]} differ in {first_few(anew)}")
         alike = is_live and bool(others) and all(_look(make(), case) == fresh for case in others[:REPEATS])
         if alike and OPENING in differing:
             raise UserError(
@@ -50,13 +50,13 @@ def check(name: str, environment: Any, make: Callable[[], Any], cases: Sequence[
                 "episode. Choose the episode by the `seed` that `reset` is given, or by `random`, which is seeded."
             )
         if OPENING in differing:
-            return Finding(UNSEEDED, f"two resets of one instance with seed {cases[0][0]} differ in {OPENING}")
+            return SeedCheck(UNSEEDED, f"two resets of one instance with seed {cases[0][0]} differ in {OPENING}")
     if alike and first.get(environments.ONE_TURN) == "true":
         raise UserError(
             f"{name}: {len(others) + 1} seeds gave one and the same question, so every episode, held out or not, would "
             "be that one. Some servers use the seed only beside other keywords: give those in `options.reset`."
         )
-    return Finding(ALIKE, f"{len(others) + 1} seeds gave the same opening and state") if alike else Finding()
+    return SeedCheck(ALIKE, f"{len(others) + 1} seeds gave the same opening and state") if alike else SeedCheck()
 
 
 def _unrepeated(first: dict[str, str], look: Callable[[], dict[str, str]]) -> list[str]:

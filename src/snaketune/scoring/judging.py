@@ -7,10 +7,10 @@ from snaketune.config.spelling import spell
 from snaketune.data.messages import Message
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, reference_message
-from snaketune.inference import door_to
+from snaketune.inference import client_for
 from snaketune.inference.client import CUT_OFF, UNASKED, Answer, Question
 from snaketune.inference.endpoint import wire
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring import verdicts
 from snaketune.scoring.verdicts import UNREADABLE, verdict
 from snaketune.system import hashes
@@ -34,23 +34,23 @@ class Grader(Protocol):
         """A score for each reply to its row's prompt, or why there is none."""
 
 
-def grader(model: Lineage) -> Grader:
+def grader(model: ResolvedModel) -> Grader:
     if model.rubric:
-        return Judge(model)
+        return ModelJudge(model)
     from snaketune.scoring.reward_model import RewardModel
 
     return RewardModel(model)
 
 
-class Judge:
-    def __init__(self, model: Lineage) -> None:
+class ModelJudge:
+    def __init__(self, model: ResolvedModel) -> None:
         assert model.rubric
-        self.spec, self.door, self.is_remote = model.rubric, door_to(model), bool(model.spec.endpoint)
+        self.spec, self.client, self.is_remote = model.rubric, client_for(model), bool(model.spec.endpoint)
 
     def score(self, rows: list[Row], replies: list[str]) -> list[float | str]:
         """Return each reply's verdict. A judge whose text has no single one is made to give one."""
         questions = [self.question(row, reply) for row, reply in zip(rows, replies, strict=True)]
-        answers = self.door.ask(questions)
+        answers = self.client.ask(questions)
         found = list(map(self._read, answers))
         unclear = [
             number
@@ -77,20 +77,20 @@ class Judge:
             turns = {"assistant": answer.reply.content, "user": self._on_scale(AGAIN)}
             more = [{"role": role, "content": text} for role, text in turns.items()]
             questions.append(question._replace(row={"prompt": question.row["prompt"] + more}))
-        return list(map(self._read, self.door.ask(questions)))
+        return list(map(self._read, self.client.ask(questions)))
 
     def _continue(self, unclear: list[tuple[Question, Answer]]) -> list[float | str]:
         """Continue a local model's reply with `Overall Score:`, and take the likeliest number of the scale."""
         from snaketune.inference import endings
-        from snaketune.inference.local import Local
+        from snaketune.inference.local import LocalClient
 
-        assert isinstance(self.door, Local)
+        assert isinstance(self.client, LocalClient)
         points = verdicts.points(*self.spec.scale)
         texts = [
-            self.door.prompt_of(question)[0] + (answer.ids[:-1] if answer.reply.stopped else answer.ids)
+            self.client.prompt_of(question)[0] + (answer.ids[:-1] if answer.reply.stopped else answer.ids)
             for question, answer in unclear
         ]
-        found = endings.probabilities(self.door, texts, LEAD, [f" {point:g}" for point in points])
+        found = endings.probabilities(self.client, texts, LEAD, [f" {point:g}" for point in points])
         return [
             points[each.index(max(each))] if sum(each) > (0 if answer.reply.stopped else READY) else UNREADABLE
             for each, (_, answer) in zip(found, unclear, strict=True)

@@ -10,7 +10,7 @@ from snaketune.data.rows import before_last_reply
 from snaketune.errors import BadRow
 from snaketune.inference import frozen_model
 from snaketune.models import hardware, loading
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens import templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 from snaketune.tokens.prepare import context_length
@@ -18,7 +18,7 @@ from snaketune.tokens.store import Tokens
 
 
 class RewardModel:
-    def __init__(self, judge: Lineage) -> None:
+    def __init__(self, judge: ResolvedModel) -> None:
         weights = loading.trained_weights(judge)
         tokenizer = templates.load_tokenizer(weights.adapter or weights.folder, weights.trust_remote_code)
         self.encoder = Encoder(tokenizer, context_length(weights.folder) or 2**31)

@@ -18,7 +18,7 @@ from snaketune.errors import first_line
 from snaketune.serving import request as requests
 from snaketune.serving.chat_model import Abandoned, ChatModel
 from snaketune.serving.request import ChatRequest, Refusal
-from snaketune.serving.responses import Completion, Json
+from snaketune.serving.responses import ChatResponse, Json
 from snaketune.terminal import say
 
 MOST_BYTES = 16 * 2**20
@@ -35,7 +35,7 @@ class Exchange:
 
     def work(self) -> None:
         try:
-            completion = Completion(self.model, self.request, self._check)
+            completion = ChatResponse(self.model, self.request, self._check)
             if self.request.stream:
                 completion.stream(self._send)
             else:
@@ -111,7 +111,7 @@ def build(model: ChatModel, closing: threading.Event) -> FastAPI:
     return app
 
 
-class Server(uvicorn.Server):
+class ApiServer(uvicorn.Server):
     def __init__(self, model: ChatModel, host: str, port: int) -> None:
         self.closing = threading.Event()
         super().__init__(uvicorn.Config(build(model, self.closing), host, port, log_level="warning"))

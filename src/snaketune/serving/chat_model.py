@@ -14,7 +14,7 @@ from snaketune.inference import frozen_model
 from snaketune.inference.engine import hf_generate
 from snaketune.inference.local import tokenizer_for
 from snaketune.models import hardware, loading
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.release import prompt as prompts
 from snaketune.serving.decoding import Picker, Scored
 from snaketune.serving.request import ChatRequest, Refusal
@@ -33,7 +33,7 @@ class Prompt(NamedTuple):
     reader: Reader
 
 
-class Choice(NamedTuple):
+class ChatChoice(NamedTuple):
     reply: Reply
     tokens: int
     scored: list[Scored]
@@ -44,12 +44,12 @@ class Abandoned(Exception):
 
 
 class ChatModel:
-    def __init__(self, name: str, lineage: Lineage, weights: loading.Weights) -> None:
+    def __init__(self, name: str, resolved: ResolvedModel, weights: loading.Weights) -> None:
         """`weights` are the model's own, or its release's."""
-        self.name, self.lineage, self.weights = name, lineage, weights
+        self.name, self.resolved, self.weights = name, resolved, weights
         self.context = context_length(weights.folder) or 2**31
-        self.defaults = prompts.defaults_of(prompts.training_rows(lineage))
-        self.default_limit = prompts.context_for(lineage, [], self.context)
+        self.defaults = prompts.defaults_of(prompts.training_rows(resolved))
+        self.default_limit = prompts.context_for(resolved, [], self.context)
         self._readers: dict[bool, Reader] = {}
         self.tokenizer = self._reader(reasons=False).encoder.tokenizer
         self.model = frozen_model.load(weights, hardware.for_evaluation())
@@ -58,7 +58,7 @@ class ChatModel:
         """A template that cannot show tools or earlier reasoning gets them as text, as it does in an eval."""
         if reasons not in self._readers:
             features = ["tools", *["reasoning"] * reasons]
-            tokenizer = tokenizer_for(self.lineage, bool(self.lineage.spec.data), features)
+            tokenizer = tokenizer_for(self.resolved, bool(self.resolved.spec.data), features)
             encoder = Encoder(tokenizer, self.context, reserved=added.reserved_by(self.weights.folder))
             self._readers[reasons] = Reader(encoder, loading.stops_of(self.weights))
         return self._readers[reasons]
@@ -82,7 +82,7 @@ class ChatModel:
         return Prompt(row, ids, min(request.limit or self.default_limit, self.context - len(ids)), reader)
 
     @torch.no_grad()
-    def answer(self, request: ChatRequest, prompt: Prompt, choice: int, heard: Callable[[Picker], None]) -> Choice:
+    def answer(self, request: ChatRequest, prompt: Prompt, choice: int, heard: Callable[[Picker], None]) -> ChatChoice:
         """Generate one reply. `heard` is called after each token, and may raise `Abandoned`."""
         picker, reader, stops = Picker(request, prompt.ids, choice), prompt.reader, prompt.reader.stops
         before_stop: str | None = None
@@ -101,7 +101,7 @@ class ChatModel:
         reply = reader.read(prompt.ids, ids, prompt.row if request.tool_choice == "auto" else None)
         reply = reply if request.parallel_tool_calls else reply._replace(tool_calls=reply.tool_calls[:1])
         require_strict_calls(request, reply)
-        return Choice(reply, len(picker.ids), [each for each in picker.scored if each.token not in stops])
+        return ChatChoice(reply, len(picker.ids), [each for each in picker.scored if each.token not in stops])
 
     def _before_stop(self, ids: list[int], stops: list[str]) -> str | None:
         text = self.tokenizer.decode(ids) if stops else ""

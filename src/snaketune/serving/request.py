@@ -49,7 +49,7 @@ class Called(Fields):
     arguments: str | dict[str, Any]
 
 
-class Call(Fields):
+class ToolCall(Fields):
     id: str = ""
     index: int = Field(default=0, exclude=True)
     type: Literal["function"] = "function"
@@ -60,12 +60,12 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Turn(Fields):
+class RequestMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[Text], BeforeValidator(_as_parts)] = Field(default=[], max_length=1000)
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: list[Call] = []
+    tool_calls: list[ToolCall] = []
     tool_call_id: str = ""
     name: str = ""
     annotations: list[Any] = Field(default=[], max_length=0)
@@ -115,7 +115,7 @@ Stops = Annotated[
 
 class ChatRequest(Fields):
     model: str = ""
-    messages: list[Turn] = Field(min_length=1, max_length=10_000)
+    messages: list[RequestMessage] = Field(min_length=1, max_length=10_000)
     tools: list[dict[str, Any]] = []
     """As they were sent, since the order of their keys is part of the prompt."""
     tool_choice: Any = "auto"

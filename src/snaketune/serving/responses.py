@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from snaketune.data.messages import Reply
-from snaketune.serving.chat_model import ChatModel, Choice, Prompt
+from snaketune.serving.chat_model import ChatChoice, ChatModel, Prompt
 from snaketune.serving.decoding import Picker, Scored
 from snaketune.serving.request import ChatRequest
 
@@ -17,7 +17,7 @@ LEAST_LOG_PROB = -9999.0
 """OpenAI's for a token that cannot come. JSON has no infinity."""
 
 
-class Completion:
+class ChatResponse:
     def __init__(self, model: ChatModel, request: ChatRequest, check: Callable[[], None]) -> None:
         """`check` raises once the client has gone."""
         check()
@@ -37,7 +37,7 @@ class Completion:
         if self.request.stream_options.include_usage:
             send(head | {"choices": [], "usage": self._usage(made)})
 
-    def _streamed(self, index: int, send: Callable[[Json], None]) -> Choice:
+    def _streamed(self, index: int, send: Callable[[Json], None]) -> ChatChoice:
         sent = {"reasoning_content": "", "content": ""}
 
         def change(delta: Json) -> None:
@@ -62,7 +62,7 @@ class Completion:
         send({"index": index, "delta": {}} | self._end(choice))
         return choice
 
-    def _end(self, choice: Choice) -> Json:
+    def _end(self, choice: ChatChoice) -> Json:
         reason = "length" if not choice.reply.stopped else "tool_calls" if choice.reply.tool_calls else "stop"
         logprobs = {"content": list(map(self._scored, choice.scored))} if self.request.logprobs else None
         return {"logprobs": logprobs, "finish_reason": reason}
@@ -78,7 +78,7 @@ class Completion:
         spelt = None if "\ufffd" in text else list(text.encode())
         return {"token": text, "logprob": max(log_prob, LEAST_LOG_PROB), "bytes": spelt}
 
-    def _usage(self, made: list[Choice]) -> Json:
+    def _usage(self, made: list[ChatChoice]) -> Json:
         read, written = len(self.prompt.ids), sum(each.tokens for each in made)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 

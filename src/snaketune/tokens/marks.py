@@ -28,7 +28,7 @@ class Marks(NamedTuple):
         return prompt.rstrip().endswith(self.think.strip())
 
 
-def of(tokenizer: Any, template: str) -> Marks:
+def read_marks(tokenizer: Any, template: str) -> Marks:
     render = renderer(tokenizer, template, enable_thinking=True)
     asked, plain = after_question(render, ask=True), after_question(render, REPLY)
     lead, _, ending = plain.rpartition(SAID)

@@ -24,7 +24,7 @@ def stops(tokenizer: Any, own: Collection[int]) -> list[int]:
     return list(dict.fromkeys([*own, *tokenizer.convert_tokens_to_ids([turns.stop, turns.call_stop])]))
 
 
-def of(tokenizer: Any, own_stops: Collection[int] = ()) -> Format:
+def reply_format(tokenizer: Any, own_stops: Collection[int] = ()) -> Format:
     turns, trials = Turns(tokenizer), []
     for context, message in [([QUESTION, CALL, RESULT], REPLY), *(([QUESTION], each) for each in TRIALS)]:
         given = {key: part for key, part in message.items() if part != []}

@@ -109,7 +109,7 @@ def covering(tokenizer: Any, template: str, features: Collection[str], notes: li
         and not all(word in exchange for word in ("probe_schema", "probe_call", "probe-result")),
         "reasoning": "reasoning" in features
         and "reasoning_as_text = true" not in template
-        and not marks.of(tokenizer, template).own,
+        and not marks.read_marks(tokenizer, template).own,
     }
     if "tools" in features and not lacks["tools"] and _needs_named_results(tokenizer, template):
         template = Path(__file__).with_name("named_results.jinja").read_text() + template

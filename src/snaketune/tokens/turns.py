@@ -27,7 +27,7 @@ class Turns:
         template = tokenizer.chat_template
         self._tokenizer, self.template = tokenizer, template
         self._render = rendering.renderer(tokenizer, template)
-        self.marks = marks.of(tokenizer, template)
+        self.marks = marks.read_marks(tokenizer, template)
         self.thinks = self.marks.own or "</think>" in template or "<think>" in template
         self.stop = str(marks.stop_token(tokenizer, template))
         self._closes = self.stop in marks.after_reply(tokenizer, template)

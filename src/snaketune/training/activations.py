@@ -41,7 +41,7 @@ def heaviest(schedule: Schedule) -> Load | None:
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassShape:
     config: Any
     on_card: bool
     half: int

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from snaketune import terminal
 from snaketune.errors import Interrupted, UserError
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system import signals
 from snaketune.system.files import read_json, write_json
 
@@ -20,7 +20,7 @@ FAILURE = "failure.json"
 MODEL = "model.json"
 
 
-def train(model: Lineage, out: Path) -> None:
+def train(model: ResolvedModel, out: Path) -> None:
     work, processes = out.parent, model.spec.resources.gpu
     for leftover in ("save", "stop", FAILURE):
         (work / leftover).unlink(missing_ok=True)
@@ -29,7 +29,7 @@ def train(model: Lineage, out: Path) -> None:
 
         run.train(model, out)
         return
-    write_json(work / MODEL, TypeAdapter(Lineage).dump_python(model, mode="json", exclude_unset=True))
+    write_json(work / MODEL, TypeAdapter(ResolvedModel).dump_python(model, mode="json", exclude_unset=True))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -65,7 +65,7 @@ def _work(name: str, out: Path, job: int) -> None:
     from snaketune.training import run
 
     try:
-        run.train(TypeAdapter(Lineage).validate_python(read_json(out.parent / MODEL)), out)
+        run.train(TypeAdapter(ResolvedModel).validate_python(read_json(out.parent / MODEL)), out)
     except UserError as error:
         write_json(out.parent / FAILURE, {"message": str(error), "interrupted": isinstance(error, Interrupted)})
         raise

@@ -30,7 +30,7 @@ from snaketune.training.trainer import Guarded
 CHECKPOINTING = "activation_checkpointing"
 
 
-class Run(NamedTuple):
+class TrainSetup(NamedTuple):
     trainee: Trainee
     schedule: Schedule
     test: TokenRows
@@ -63,7 +63,7 @@ class _Sharded(torch.nn.Module):
         return self.module(**keywords)
 
 
-class Stepwise(Guarded):
+class TrainLoop(Guarded):
     """A mixin, before one of TRL's trainers."""
 
     temperature = 1.0
@@ -75,9 +75,9 @@ class Stepwise(Guarded):
     callback_handler: Any
     train: Callable[..., Any]
 
-    def __init__(self, model: Any, settings: Any, tokenizer: Any, run: Run) -> None:
+    def __init__(self, model: Any, settings: Any, tokenizer: Any, run: TrainSetup) -> None:
         self.trainee, self.schedule, self.test, self.hardware, self.sharded, self.max_length = run
-        self.spec = self.trainee.lineage.spec
+        self.spec = self.trainee.resolved.spec
         self.share, self.pass_size, self.held = False, 1, ExitStack()
         self.buffers: in_place.Buffers | None = None
         inner = loading.causal_model(model)
@@ -218,7 +218,7 @@ class Stepwise(Guarded):
                         self.accelerator.backward(loss * ranks)
                 self.step_loss += loss.detach()
 
-    def _scores(self, model: Any, each: passes.Pass) -> forward.Scores:
+    def _scores(self, model: Any, each: passes.Pass) -> forward.ForwardOutput:
         return forward.log_probs(model, each.sequences, self.share, bool(self.balance), self.temperature, each.tree)
 
     def _experts_chosen(self, model: Any, later: list[passes.Pass]) -> Any:

@@ -21,14 +21,14 @@ from snaketune.hub import pins
 from snaketune.inference import engine
 from snaketune.models import adapters, loading, probe, shapes
 from snaketune.models.hardware import Hardware
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import read_json
 from snaketune.terminal import size
 from snaketune.tokens import tree
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
 from snaketune.training import teachers
-from snaketune.training.activations import Load, Pass, heaviest
+from snaketune.training.activations import Load, PassShape, heaviest
 
 RUNTIME = 0.8e9
 """Python and the libraries; on a card, its context and the kernels' workspaces."""
@@ -135,7 +135,7 @@ class Estimate:
 
     def _activations(self) -> float:
         half = self.hardware.dtype.itemsize
-        held = Pass(
+        held = PassShape(
             self.shape.config,
             on_card=self.hardware.device.type == "cuda",
             half=half,
@@ -216,7 +216,7 @@ def shape_of(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) -
         if isinstance(layer, torch.nn.Embedding)
         or (layer is model.get_output_embeddings() and hasattr(layer, "weight"))
     }
-    text = [name for name, _ in model.named_modules() if not probe.of(model).misses(name)]
+    text = [name for name, _ in model.named_modules() if not probe.reach_of(model).misses(name)]
     norms = [name for name in text if name.endswith("norm") and ".layers.0." in name]
     of_heads = [name for name in norms if name.endswith(("q_norm", "k_norm", "v_norm"))]
     if lora is not None:
@@ -238,39 +238,39 @@ def longest_unit(model: Model, rows: TokenRows) -> int:
     return prompt + reply
 
 
-def _for_grpo(lineage: Lineage, shape: Shape, longest: int, hardware: Hardware, full: bool) -> float:
-    model, half = lineage.spec, hardware.dtype.itemsize
+def _for_grpo(resolved: ResolvedModel, shape: Shape, longest: int, hardware: Hardware, full: bool) -> float:
+    model, half = resolved.spec, hardware.dtype.itemsize
     # On a card the cache takes what is free between two steps, and is gone before the passes begin.
     cache = shapes.cached_values(shape.config) * half * longest * model.batch
     total: float = min(cache, engine.CPU_CACHE_BYTES) if hardware.device.type == "cpu" else 0
     total += (half * shape.parameters if full else 4 * shape.trainable) if model.setting("beta") else 0
-    for judge in lineage.local_judges:
+    for judge in resolved.local_judges:
         other = shape_of(pins.base_folder(judge.base, weights=False), None, judge.trusts_code)
         packed = other.in_linear_layers if judge.quantized else 0
         total += (other.parameters - packed) * (4 if hardware.device.type == "cpu" else 2) + packed * NF4_BYTES
     return total
 
 
-def of_run(lineage: Lineage, rows: TokenRows, hardware: Hardware, share: bool = True) -> Estimate:
-    model, base = lineage.spec, loading.base_weights(lineage, download=False).folder
+def of_run(resolved: ResolvedModel, rows: TokenRows, hardware: Hardware, share: bool = True) -> Estimate:
+    model, base = resolved.spec, loading.base_weights(resolved, download=False).folder
     if model.stochastic_rounding and hardware.dtype == torch.float16:
         raise UserError(
-            f"models.{lineage.name}.stochastic_rounding: needs bf16, which {hardware.name} lacks. Remove it."
+            f"models.{resolved.name}.stochastic_rounding: needs bf16, which {hardware.name} lacks. Remove it."
         )
-    if lineage.teacher:
-        teachers.require_room(lineage, lineage.teacher)
+    if resolved.teacher:
+        teachers.require_room(resolved, resolved.teacher)
     # A template or a length limit may make several sequences of a row.
     per_row = int(np.diff(rows.row_bounds).max()) if model.method in ("sft", "distill") else 1
     # On a CPU every pass is full. GRPO and KTO make sequences of their own.
     reads = hardware.device.type == "cuda" and model.method in ("sft", "distill", *PAIRED)
-    load = heaviest(Schedule(rows, model, lineage.seed)) if reads else None
+    load = heaviest(Schedule(rows, model, resolved.seed)) if reads else None
     if load and model.method == "orpo":  # its prompts are targets too
         load = load._replace(targets=load.tokens)
-    return estimate(lineage, base, longest_unit(model, rows), hardware, per_row, share, load)
+    return estimate(resolved, base, longest_unit(model, rows), hardware, per_row, share, load)
 
 
 def estimate(
-    lineage: Lineage,
+    resolved: ResolvedModel,
     base: Path,
     longest: int,
     hardware: Hardware,
@@ -280,15 +280,15 @@ def estimate(
 ) -> Estimate:
     """With the largest passes that fit, and activation checkpointing only if none does. It depends on the device's
     whole memory, never on what is free, so that a resumed run repeats the same arithmetic."""
-    model, lora = lineage.spec, lineage.owner.spec.lora if lineage.owner else None
-    if lora is None and (given := pins.adapter_folder(lineage.base, weights=False)):
+    model, lora = resolved.spec, resolved.owner.spec.lora if resolved.owner else None
+    if lora is None and (given := pins.adapter_folder(resolved.base, weights=False)):
         lora = {
             key: value for key, value in read_json(given / ADAPTER_CONFIG).items() if key in ("r", "target_modules")
         }
     if lora and model.method == "reward":  # the shape is a language model's, and a score layer is always saved
         lora = lora | {"modules_to_save": [each for each in lora.get("modules_to_save", []) if each != "score"]}
-    shape = shape_of(base, lora, lineage.trusts_code)
-    teacher = lineage.teacher
+    shape = shape_of(base, lora, resolved.trusts_code)
+    teacher = resolved.teacher
     teaching = shape_of(pins.base_folder(teacher.base, weights=False), None, teacher.trusts_code) if teacher else None
     obstacles = (suitability.obstacle(each.config) for each in (shape, teaching) if each)
     padded = not (share and model.share_prefixes) or any(obstacles)
@@ -297,7 +297,7 @@ def estimate(
         shape,
         hardware,
         adapter=lora is not None,
-        quantized=lineage.quantized,
+        quantized=resolved.quantized,
         optimizer=model.setting("optim"),
         shards=cards if sharded else 1,
         replicas=1 if sharded else cards,
@@ -308,7 +308,7 @@ def estimate(
         padded_rows=model.setting("per_device_train_batch_size") if padded else 0,
         step_tokens=longest * model.batch * per_row,
         half_weights=model.stochastic_rounding and lora is None,
-        others=_for_grpo(lineage, shape, longest, hardware, lora is None) if model.method == "grpo" else 0,
+        others=_for_grpo(resolved, shape, longest, hardware, lora is None) if model.method == "grpo" else 0,
         teacher=teaching,
         teacher_quantized=bool(teacher and teacher.quantized),
     )

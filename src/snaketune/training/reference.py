@@ -15,14 +15,14 @@ from snaketune.errors import UserError
 from snaketune.models.hardware import to_device
 from snaketune.terminal import Progress
 from snaketune.tokens.store import TokenRows, Tokens
-from snaketune.training.loop import Stepwise, padded
+from snaketune.training.loop import TrainLoop, padded
 
 FILE = "reference.npz"
 AT_ONCE = 20_000
 """Sequences that are sorted together, and so share their prefixes across steps."""
 
 
-class Referenced(Stepwise):
+class ReferenceLogProbs(TrainLoop):
     """The scores are kept beside the checkpoints. A resumed run that lacks some loads the starting model anew."""
 
     trl: Any

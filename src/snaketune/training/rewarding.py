@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 from snaketune.config.rewards import Reward
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.rollouts import accounts
 from snaketune.scoring import judging, unscored
 from snaketune.scoring.metric import FAILED, NOT_APPLICABLE, NOT_FINITE, Prediction, finite
@@ -26,7 +26,7 @@ FLAT_GROUPS, FLAT_STEPS = 32, 4
 
 
 class Rewards:
-    def __init__(self, model: Lineage, held: ExitStack) -> None:
+    def __init__(self, model: ResolvedModel, held: ExitStack) -> None:
         self.name, self.spec = model.name, model.spec
         names = {reward.name for reward in self.spec.rewards}
         self.judges = {name: judging.grader(judge) for name, judge in model.judges.items() if name in names}

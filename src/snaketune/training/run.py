@@ -18,7 +18,7 @@ from snaketune.compute.cpu import allocator, in_place
 from snaketune.config.models import Model
 from snaketune.errors import UserError, first_line
 from snaketune.models import adapters, hardware, loading
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system import signals
 from snaketune.system.files import LOGS, read_json, write_json, write_text
 from snaketune.terminal import count, say
@@ -26,21 +26,21 @@ from snaketune.tokens import templates
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, held_out
 from snaketune.training import checkpoints, memory, settings, sharding, start, summaries
-from snaketune.training.loop import Run, Stepwise
+from snaketune.training.loop import TrainLoop, TrainSetup
 from snaketune.training.stopping import Stopper
 
 
-def train(lineage: Lineage, out: Path) -> None:
-    spec, tokens = lineage.spec, lineage.tokens
+def train(resolved: ResolvedModel, out: Path) -> None:
+    spec, tokens = resolved.spec, resolved.tokens
     device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))
-    schedule = Schedule(TokenRows(tokens, "train"), spec, lineage.seed)
-    estimate = memory.of_run(lineage, schedule.rows, device)
+    schedule = Schedule(TokenRows(tokens, "train"), spec, resolved.seed)
+    estimate = memory.of_run(resolved, schedule.rows, device)
     say(f"training on {device}: {count(schedule.steps, 'step')} of {summaries.step_size(spec)}")
     _tell(estimate, spec.setting("activation_checkpointing"))
     estimates = [estimate]
     with _memory_explained(estimates):
         checkpoint = checkpoints.newest(out.parent)
-        trainer = prepared(lineage, schedule, estimates, out.parent, checkpoint)
+        trainer = prepared(resolved, schedule, estimates, out.parent, checkpoint)
         resumed = checkpoints.step_of(checkpoint) if checkpoint else 0
         if checkpoint:
             say(f"resuming from step {resumed}")
@@ -62,18 +62,18 @@ def _tell(estimate: memory.Estimate, checkpointing_asked: bool | None) -> None:
 
 
 def prepared(
-    lineage: Lineage, schedule: Schedule, estimates: list[memory.Estimate], work: Path, checkpoint: Path | None
-) -> Stepwise:
+    resolved: ResolvedModel, schedule: Schedule, estimates: list[memory.Estimate], work: Path, checkpoint: Path | None
+) -> TrainLoop:
     """A trainer whose fast paths are proved. If the model needs padded batches, their estimate is added to the list."""
     fast_paths.forget()
     estimate = estimates[-1]
-    spec, tokens, device = lineage.spec, lineage.tokens, estimate.hardware
+    spec, tokens, device = resolved.spec, resolved.tokens, estimate.hardware
     test = held_out(tokens)
     os.environ.setdefault(
-        "TENSORBOARD_LOGGING_DIR", str(LOGS / "tensorboard" / lineage.name)
+        "TENSORBOARD_LOGGING_DIR", str(LOGS / "tensorboard" / resolved.name)
     )  # the work folder is deleted
     arguments = settings.for_trl(
-        lineage,
+        resolved,
         work,
         len(test),
         max_steps=schedule.steps,
@@ -82,10 +82,10 @@ def prepared(
         activation_checkpointing=estimate.checkpointing,
         **_loss_checks(spec, schedule),
     )
-    tokenizer = templates.load_tokenizer(tokens / "tokenizer", lineage.trusts_code)
+    tokenizer = templates.load_tokenizer(tokens / "tokenizer", resolved.trusts_code)
     summary = read_json(tokens / "summary.json")
     stop_id = tokenizer.convert_tokens_to_ids(summary["stop_token"])
-    trainee = start.Trainee(lineage, stop_id, templates.padding_id(tokenizer), work)
+    trainee = start.Trainee(resolved, stop_id, templates.padding_id(tokenizer), work)
     host = replace(device, device=torch.device("cpu"))
     with arguments.main_process_first():
         trainee.merge_parent(host)
@@ -94,11 +94,11 @@ def prepared(
     model = trainee.load(place, checkpoint)
     if (largest := int(schedule.rows.ids.max())) >= len(model.get_input_embeddings().weight):
         raise UserError(
-            f"models.{lineage.name}: the tokenizer gives token {largest}, which the model lacks. Use its own tokenizer."
+            f"models.{resolved.name}: the tokenizer gives token {largest}, which the model lacks. Use its tokenizer."
         )
     method = importlib.import_module(f"{__package__}.methods.{spec.method}")
-    trainer: Stepwise = method.Trainer(
-        model, arguments, tokenizer, Run(trainee, schedule, test, device, sharded, summary["max_length"])
+    trainer: TrainLoop = method.Trainer(
+        model, arguments, tokenizer, TrainSetup(trainee, schedule, test, device, sharded, summary["max_length"])
     )
 
     def made_ready(model: Any) -> bool:
@@ -124,7 +124,7 @@ def prepared(
 
     trainer.share = made_ready(model)
     if not trainer.share and not estimate.padded_rows:
-        estimates.append(memory.of_run(lineage, schedule.rows, device, share=False))
+        estimates.append(memory.of_run(resolved, schedule.rows, device, share=False))
         arguments.activation_checkpointing = estimates[-1].checkpointing
         _tell(estimates[-1], spec.setting("activation_checkpointing"))
     if trainer.share and device.device.type == "cpu" and arguments.world_size == 1 and not spec.stochastic_rounding:
@@ -148,7 +148,7 @@ def _loss_checks(spec: Model, schedule: Schedule) -> dict[str, Any]:
     return {"eval_strategy": "steps", "eval_steps": settings.steps_between_checks(spec, schedule)}
 
 
-def _write_result(trainer: Stepwise, out: Path, resumed: int) -> None:
+def _write_result(trainer: TrainLoop, out: Path, resumed: int) -> None:
     changed, history = start.share_changed(trainer.model, trainer.start_sample), trainer.history
     if not changed:
         raise UserError(

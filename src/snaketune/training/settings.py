@@ -7,7 +7,7 @@ from typing import Any
 from snaketune.config import library_table, training
 from snaketune.config.models import Model
 from snaketune.errors import UserError, first_line
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens.order import Schedule
 
 
@@ -22,7 +22,7 @@ def steps_between_checks(spec: Model, schedule: Schedule) -> int:
     return schedule.steps_per_epoch if every else min(schedule.steps_per_epoch, math.ceil(schedule.steps / 10))
 
 
-def for_trl(model: Lineage, work: Path, test_rows: int, **decided: Any) -> Any:
+def for_trl(model: ResolvedModel, work: Path, test_rows: int, **decided: Any) -> Any:
     """`decided` holds what follows from the hardware and the schedule."""
     name, spec = model.name, model.spec
     train = {key: value for key, value in spec.train.items() if key != "max_prompt_length"}

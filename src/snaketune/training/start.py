@@ -13,7 +13,7 @@ from snaketune.errors import UserError
 from snaketune.hub import pins
 from snaketune.models import adapter_files, adapters, loading, quantization, saving
 from snaketune.models.hardware import Hardware
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import discard, read_json
 from snaketune.terminal import say
 from snaketune.training import sharding
@@ -25,16 +25,16 @@ START_SAMPLE = "start_sample.pt"
 
 
 class Trainee:
-    def __init__(self, lineage: Lineage, stop_id: int, pad_id: int | None, work: Path) -> None:
-        self.lineage, self.stop_id, self.work = lineage, stop_id, work
-        self.name, self.owner = lineage.name, lineage.owner_name
-        new_ids = read_json(lineage.tokens / "summary.json").get("added_token_ids", ())
-        self.start = replace(loading.starting_weights(lineage), new_ids=tuple(new_ids))
+    def __init__(self, resolved: ResolvedModel, stop_id: int, pad_id: int | None, work: Path) -> None:
+        self.resolved, self.stop_id, self.work = resolved, stop_id, work
+        self.name, self.owner = resolved.name, resolved.owner_name
+        new_ids = read_json(resolved.tokens / "summary.json").get("added_token_ids", ())
+        self.start = replace(loading.starting_weights(resolved), new_ids=tuple(new_ids))
         self.stops = list(dict.fromkeys([stop_id, *loading.stops_of(self.start)]))
         self.merges_parent = self.owner == self.name and self.start.adapter is not None
         self.adapts = self.owner is not None or self.start.adapter is not None
         self.pad_id = pad_id
-        if self.merges_parent and lineage.quantized:
+        if self.merges_parent and resolved.quantized:
             raise UserError(
                 f"models.{self.name}.lora: the base's adapter would be rounded away in 4 bits. Remove `lora:`."
             )
@@ -50,18 +50,18 @@ class Trainee:
 
     def load(self, hardware: Hardware, checkpoint: Path | None) -> Any:
         """Weights that train are fp32, where small updates are not rounded away. Frozen ones need no more than half."""
-        scores = self.lineage.is_reward_model
+        scores = self.resolved.is_reward_model
         start = replace(self.start, reward_model=scores) if checkpoint else self.start
         head: dict[str, Any] = {"pad_token_id": self.pad_id} if scores and not start.reward_model else {}
-        rounds = self.lineage.spec.stochastic_rounding and not self.adapts
+        rounds = self.resolved.spec.stochastic_rounding and not self.adapts
         dtype = torch.bfloat16 if rounds else torch.float32
-        set_seed(self.lineage.seed)
+        set_seed(self.resolved.seed)
         if not self.adapts:
             model = loading.load(replace(start, folder=checkpoint or start.folder), hardware, dtype, **head)
             if quantization.are_in(model):  # a base that was published so
                 quantization.expand(model, dtype)
         else:
-            weights = replace(start, quantized=self.lineage.quantized)
+            weights = replace(start, quantized=self.resolved.quantized)
             if self.merges_parent:
                 weights = replace(weights, folder=self.work / loading.MERGED_START, adapter=None)
             adapter, continues = checkpoint or weights.adapter, weights.adapter and not checkpoint
@@ -71,8 +71,8 @@ class Trainee:
                 known = scores or self.stop_id in loading.stop_ids(weights.folder)
                 if not known:
                     say("the base never stops on this template's stop token, so that token's row trains too")
-                set_seed(self.lineage.seed)
-                lora = self.lineage.spec.lora or {}
+                set_seed(self.resolved.seed)
+                lora = self.resolved.spec.lora or {}
                 model = adapters.add(model, lora, None if known else self.stop_id, start.new_ids)
             self._name_base(model.peft_config["default"])
         if checkpoint and (checkpoint / START_SAMPLE).is_file():
@@ -88,7 +88,7 @@ class Trainee:
 
     def _name_base(self, adapter: Any) -> None:
         """As a user would name it, and not by its place in this machine's cache."""
-        ref = hub_model(base := str(self.lineage.below_adapter()))
+        ref = hub_model(base := str(self.resolved.below_adapter()))
         adapter.base_model_name_or_path, adapter.revision = (ref.repo, pins.commit_of(ref)) if ref else (base, None)
         if isinstance(adapter.target_modules, set):
             adapter.target_modules = sorted(adapter.target_modules)
@@ -104,7 +104,7 @@ class Trainee:
             loading.save(model, folder, state, source)
         else:
             adapter_files.save(model, folder, state)
-        shutil.copytree(self.lineage.tokens / "tokenizer", folder, dirs_exist_ok=True)
+        shutil.copytree(self.resolved.tokens / "tokenizer", folder, dirs_exist_ok=True)
         for source in filter(None, (self.start.adapter, self.start.folder)):
             saving.copy_side_files(source, folder)
 

@@ -12,7 +12,7 @@ from snaketune.data.rows import has_turns
 from snaketune.errors import UserError
 from snaketune.evaluation import cases, figures, labels, playing, predict, scores, turns
 from snaketune.evaluation.setup import Evaluation
-from snaketune.inference.local import Training
+from snaketune.inference.local import TrainingClient
 from snaketune.rollouts.player import Player
 from snaketune.scoring import unscored
 from snaketune.terminal import say
@@ -21,17 +21,17 @@ from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.prepare import context_length
 from snaketune.tokens.replies import Reader
 from snaketune.training import settings
-from snaketune.training.loop import Stepwise
+from snaketune.training.loop import TrainLoop
 
 
 class Stopper:
     """All that it knows is in the history's `checks`, which each checkpoint holds."""
 
-    def __init__(self, trainer: Stepwise) -> None:
-        self.trainer, self.lineage = trainer, trainer.trainee.lineage
-        assert self.lineage.spec.early_stopping
-        self.spec, self.checks = self.lineage.spec.early_stopping, trainer.history.checks
-        self.every = settings.steps_between_checks(self.lineage.spec, trainer.schedule)
+    def __init__(self, trainer: TrainLoop) -> None:
+        self.trainer, self.resolved = trainer, trainer.trainee.resolved
+        assert self.resolved.spec.early_stopping
+        self.spec, self.checks = self.resolved.spec.early_stopping, trainer.history.checks
+        self.every = settings.steps_between_checks(self.resolved.spec, trainer.schedule)
         known = tasks.metrics().get(self.spec.metric)
         self.sign = -1 if self.spec.lower_is_better or (known and known.lower_is_better) else 1
         self.measure: Callable[[], dict[str, float]] = lambda: {"value": trainer.held_out_loss()}
@@ -72,25 +72,25 @@ def _lacks_rows(check: dict[str, float], other: dict[str, float]) -> bool:
 class _Metric:
     """An eval of one metric, on the model as it is in memory."""
 
-    def __init__(self, trainer: Stepwise, as_it_started: Callable[[], Any]) -> None:
-        self.trainer, lineage, side = trainer, trainer.trainee.lineage, trainer.test.split
-        assert lineage.spec.early_stopping
-        self.name, self.metric = f"{lineage.name}.early_stopping", lineage.spec.early_stopping.metric
-        folders = [lineage.datasets[name] for name in lineage.spec.data]
-        spec = lineage.spec.early_stopping.as_eval(folders[0].name)
-        self.given = Evaluation(self.name, spec, lineage.seed, lineage, lineage.judges, None, folders[0], None)
-        rows, asked = turns.for_stopping(lineage, side)
+    def __init__(self, trainer: TrainLoop, as_it_started: Callable[[], Any]) -> None:
+        self.trainer, resolved, side = trainer, trainer.trainee.resolved, trainer.test.split
+        assert resolved.spec.early_stopping
+        self.name, self.metric = f"{resolved.name}.early_stopping", resolved.spec.early_stopping.metric
+        folders = [resolved.datasets[name] for name in resolved.spec.data]
+        spec = resolved.spec.early_stopping.as_eval(folders[0].name)
+        self.given = Evaluation(self.name, spec, resolved.seed, resolved, resolved.judges, None, folders[0], None)
+        rows, asked = turns.for_stopping(resolved, side)
         start = trainer.trainee.start.folder
-        self.tokenizer = templates.load_tokenizer(lineage.tokens / "tokenizer", lineage.trusts_code)
+        self.tokenizer = templates.load_tokenizer(resolved.tokens / "tokenizer", resolved.trusts_code)
         self.context = context_length(start) or 2**31
         self.encoder = encoder = Encoder(self.tokenizer, trainer.max_length, reserved=added.reserved_by(start))
-        self.player = trainer.held.enter_context(Player(f"models.{lineage.name}", lineage.spec))
+        self.player = trainer.held.enter_context(Player(f"models.{resolved.name}", resolved.spec))
         # The tokens stage has refused or counted the bad rows.
-        self.cases = cases.of_turns(asked, encoder, True, lineage.is_reward_model, trainer.work)
-        trained_on = {folder: None for each in lineage.ancestors for folder in each.datasets.values()}
+        self.cases = cases.of_turns(asked, encoder, True, resolved.is_reward_model, trainer.work)
+        trained_on = {folder: None for each in resolved.ancestors for folder in each.datasets.values()}
         self.choices = cache(lambda: labels.candidates(rows, trained_on, spec, encoder, True))
         self.margins: list[float | None] = []
-        if self.metric == "preference_accuracy" and not lineage.is_reward_model:
+        if self.metric == "preference_accuracy" and not resolved.is_reward_model:
             self._predict(as_it_started())
             self.margins = [case.prediction.margin for case in self.cases]
 
@@ -105,16 +105,16 @@ class _Metric:
                 with cpu_matmul.installed(model):
                     if single := [case for case in asked if not has_turns(case.prediction.row)]:
                         predict.replies(model, single, trainer.share, self.tokenizer, stops, limit, self.context)
-                    door = Training(model, trainer.share, Reader(self.encoder, stops), self.context)
+                    client = TrainingClient(model, trainer.share, Reader(self.encoder, stops), self.context)
                     for longest, alike in predict.by_limit(asked, limit).items():
-                        playing.play(self.player, door, alike, longest)
+                        playing.play(self.player, client, alike, longest)
 
     def check(self, direction: int) -> dict[str, float]:
         """Measures the metric's `value`, with each missing row at the worst, and counts the `rows` behind it."""
         self._predict(self.trainer.model)
         predict.compare_with_start(self.cases, self.margins, self.given.model.is_reward_model)
         entries = scores.entries(self.given, self.cases)
-        found = figures.of(self.name, entries, self.metric, "models")
+        found = figures.summarize(self.name, entries, self.metric, "models")
         if found["value"] is None:
             raise UserError(f"models.{self.name}: {self.metric} returned NaN or an infinity. Return finite numbers.")
         if not (ends := scores.range_of(self.given, self.metric, self.cases)):

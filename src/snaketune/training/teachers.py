@@ -2,13 +2,13 @@
 
 from snaketune.errors import UserError
 from snaketune.hub import pins
-from snaketune.models.resolved import Lineage
+from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens import added, templates
 from snaketune.tokens.prepare import context_length
 from snaketune.tokens.store import TokenRows
 
 
-def require_same_vocabulary(student: Lineage, teacher: Lineage) -> None:
+def require_same_vocabulary(student: ResolvedModel, teacher: ResolvedModel) -> None:
     own, taught = _vocabulary(student), _vocabulary(teacher)
     if differing := own.items() ^ taught.items():
         token = min(differing, key=lambda entry: entry[::-1])[0]
@@ -20,7 +20,7 @@ def require_same_vocabulary(student: Lineage, teacher: Lineage) -> None:
         )
 
 
-def require_room(student: Lineage, teacher: Lineage) -> None:
+def require_room(student: ResolvedModel, teacher: ResolvedModel) -> None:
     """Once the student's tokens are made."""
     limit = context_length(pins.base_folder(teacher.base, weights=False))
     splits = (TokenRows(student.tokens, split) for split in ("train", "test"))
@@ -32,7 +32,7 @@ def require_room(student: Lineage, teacher: Lineage) -> None:
         )
 
 
-def _vocabulary(model: Lineage) -> dict[str, int]:
+def _vocabulary(model: ResolvedModel) -> dict[str, int]:
     tokenizer = templates.load_tokenizer(pins.tokenizer_folder(model.base), model.trusts_code)
     for each in reversed(model.ancestors):
         added.add(tokenizer, each.name, each.spec.new_tokens, ())

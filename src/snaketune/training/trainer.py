@@ -118,7 +118,11 @@ class Guarded:
             torch.save(self.lr_scheduler.state_dict(), draft / "scheduler.pt")  # type: ignore[attr-defined]
             torch.save(self.start_sample, draft / START_SAMPLE)
             self.state.save_to_json(str(draft / "trainer_state.json"))
-            state = {"asked": self.save_was_asked, "history": asdict(self.history), "drawn": self.trainee.lineage.drawn}
+            state = {
+                "asked": self.save_was_asked,
+                "history": asdict(self.history),
+                "drawn": self.trainee.resolved.drawn,
+            }
             checkpoints.finish(self.work, step, details | state)
             checkpoints.rotate(self.work, self.args.save_total_limit, self.state.best_global_step)
         signals.answered("save", self.work)

@@ -30,7 +30,7 @@ USED = {
 }
 
 REPLACED = {
-    "DPOTrainer.__init__": "It holds a reference, or hashes every weight. `Referenced` calls its parent's instead.",
+    "DPOTrainer.__init__": "It holds a reference, or hashes every weight.",
     "KTOTrainer.__init__": "The same.",
     "DPOTrainer._compute_loss": "It runs the model on a padded batch, and meets every other rank in each pass.",
     "KTOTrainer._compute_loss": "The same.",

@@ -18,7 +18,7 @@ from snaketune.config import DEFAULT_CONFIG, Config
 from snaketune.errors import UserError, nearest
 from snaketune.system import hashes, locks
 from snaketune.workflow import frozen, markers
-from snaketune.workflow.events import Run, plainly
+from snaketune.workflow.events import WorkflowRun, plainly
 
 WARNING_SECONDS = 300
 
@@ -29,7 +29,7 @@ class Driver:
     def __init__(self, workflow: Any) -> None:
         gc.freeze()  # or each collection, and the exit, would walk through all of Snakemake's imports
         self.workflow = workflow
-        self.run: Run | None = None
+        self.run: WorkflowRun | None = None
         self.checkpoint: Any = None
         if workflow.is_main_process:
             with plainly():
@@ -53,7 +53,7 @@ class Driver:
             sys.exit("error: result() needs snaketune's rules. Add `include: snakefile()` to the Snakefile.")
         return cls.made[-1]
 
-    def _plan(self) -> Run:
+    def _plan(self) -> WorkflowRun:
         settings, dry = self.workflow.config_settings, self.workflow.output_settings.dryrun
         paths, overrides = list(map(Path, settings.configfiles)), dict(settings.config)
         if self.workflow.modifier.skip_configfile:  # a `module` with a `config:`
@@ -72,7 +72,7 @@ class Driver:
             with suppress(UserError), locks.hold_workspace():
                 markers.match(markers.DONE, plan)
         usual = [path.resolve() for path in paths] in ([], [DEFAULT_CONFIG.resolve()]) and overrides.keys() <= {"user"}
-        return Run(self.workflow, plan, lock, busy, in_dvc=usual)
+        return WorkflowRun(self.workflow, plan, lock, busy, in_dvc=usual)
 
     @property
     def targets(self) -> list[str]:
@@ -82,7 +82,7 @@ class Driver:
         return [stage for stage in self.stages.values() if stage.kind == kind]
 
     def done(self, stage: Stage) -> str:
-        return str(markers.of(markers.DONE, stage.id))
+        return str(markers.marker_path(markers.DONE, stage.id))
 
     def all_done(self, *kinds: str) -> list[str]:
         return [self.done(stage) for kind in kinds for stage in self.of(kind)]

@@ -32,7 +32,7 @@ def plainly() -> Iterator[None]:
         sys.exit(f"error: {job.cause(error)}")
 
 
-class Run(logging.Filter):
+class WorkflowRun(logging.Filter):
     def __init__(self, workflow: Any, plan: Plan, lock: ExitStack | None, busy: UserError | None, in_dvc: bool) -> None:
         super().__init__()
         self.workflow, self.plan, self.lock, self.busy, self.in_dvc = workflow, plan, lock, busy, in_dvc
@@ -58,7 +58,7 @@ class Run(logging.Filter):
     @cached_property
     def by_rule(self) -> dict[str, Stage]:
         """By their outputs, since a `module` may rename the rules."""
-        stages = {str(markers.of(markers.DONE, stage.id)): stage for stage in self.plan.stages.values()}
+        stages = {str(markers.marker_path(markers.DONE, stage.id)): stage for stage in self.plan.stages.values()}
         return {rule.name: stages[file] for rule in self.workflow.rules for file in rule.output if file in stages}
 
     @cached_property
@@ -85,7 +85,7 @@ class Run(logging.Filter):
             raise self.busy
         frozen.FILE.unlink(missing_ok=True)
         discard(frozen.FAILURES)
-        self.failures = failures.Failures(self.workflow, self.by_rule)
+        self.failures = failures.JobFailures(self.workflow, self.by_rule)
         logger.addFilter(self.failures)
         for handler in logger.handlers:
             on_terminal = hasattr(handler, "stream") and not isinstance(handler, logging.FileHandler)

@@ -14,7 +14,7 @@ from snaketune.workflow.frozen import FAILURES
 ATTEMPTS_WITHOUT_PROGRESS = 3
 
 
-class Failures(logging.Filter):
+class JobFailures(logging.Filter):
     def __init__(self, workflow: Any, stages: dict[str, Stage]) -> None:
         """`stages` are by the names of their rules."""
         super().__init__()

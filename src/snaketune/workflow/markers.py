@@ -20,7 +20,7 @@ START = DONE / "start"
 STALE, STARTED, CURRENT = (day * 86_400 * 10**9 for day in (10_000, 10_001, 10_002))
 
 
-def of(folder: Path, stage_id: str) -> Path:
+def marker_path(folder: Path, stage_id: str) -> Path:
     return folder / f"{stage_id}.done"
 
 
@@ -34,8 +34,8 @@ def match(folder: Path, plan: Plan) -> None:
         read = (file.stat().st_mtime_ns for files in plan.verdicts[stage.id].identity.paths.values() for file in files)
         times[stage.id] = min(now, max(CURRENT, own, *read, *map(times.__getitem__, needs)))
         content = hashes.of_value((stamps.read(stage.result) or {}).get("files", own))
-        _write(of(folder, stage.id), content, times[stage.id] if plan.verdicts[stage.id].current else STALE)
-        _write(of(folder, stage.id).with_suffix(".ready"), "", times[stage.id])
+        _write(marker_path(folder, stage.id), content, times[stage.id] if plan.verdicts[stage.id].current else STALE)
+        _write(marker_path(folder, stage.id).with_suffix(".ready"), "", times[stage.id])
 
 
 def _write(file: Path, content: str, when: int) -> None:

@@ -167,7 +167,7 @@ def write_fingerprints(plan: Plan) -> None:
             imports.changed(stamp.get("imported", {})),
             identity.least_version,
             identity.endpoints,
-            option_order.changed(stamp.get("order"), identity.settings) and option_order.of(identity.settings),
+            option_order.changed(stamp.get("order"), identity.settings) and option_order.order_of(identity.settings),
         ]
         parts = [identity.settings, identity.inputs, *filter(None, beside)]
         write_text(_fingerprint(stage), hashes.of_value(parts) + "\n")

@@ -11,7 +11,7 @@ import torch
 
 from snaketune.compute import fast_paths
 from snaketune.compute.attention import blocks, cpu_blocks, efficient, flash, flex, segments
-from snaketune.compute.attention.terms import Branches, Call, Kind
+from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches
 
 BEST_FIRST = (flash, efficient, flex, cpu_blocks, segments)
 TRIAL_SEGMENTS = [(150, 150), (1, 71), (135, 200), (9, 190), (20, 20)]
@@ -19,7 +19,7 @@ TRIAL_SEGMENTS = [(150, 150), (1, 71), (135, 200), (9, 190), (20, 20)]
 TRIAL_WINDOW, TRIAL_CAP = 24, 2.0
 
 
-def choose(kind: Kind) -> ModuleType:
+def choose(kind: AttentionKind) -> ModuleType:
     """The first kernel that takes such attention and gives what `blocks` does."""
     for kernel in BEST_FIRST:
         if kernel.takes(kind) and fast_paths.proved(kernel.NAME, kind, partial(prove, kernel, kind)):
@@ -35,7 +35,7 @@ def trial_branches(segments: list[tuple[int, int]], device: torch.device) -> Bra
     return Branches(segments, torch.from_numpy(np.concatenate(paths)).to(device))
 
 
-def trial_inputs(kind: Kind, tokens: int) -> list[torch.Tensor]:
+def trial_inputs(kind: AttentionKind, tokens: int) -> list[torch.Tensor]:
     """Queries, keys, values, and sinks if there are any."""
     like = torch.empty(0, dtype=kind.dtype, device=kind.device)
     shapes = [(kind.heads, kind.width), (kind.key_heads, kind.width), (kind.key_heads, kind.value_width)]
@@ -43,21 +43,23 @@ def trial_inputs(kind: Kind, tokens: int) -> list[torch.Tensor]:
     return inputs + [fast_paths.noise(kind.heads, like=like.float()) + 3] * kind.sinks
 
 
-def trial_call(kind: Kind, sinks: torch.Tensor | None = None) -> Call:
+def trial_call(kind: AttentionKind, sinks: torch.Tensor | None = None) -> AttentionCall:
     """A window and a cap so tight that a kernel cannot ignore them unnoticed."""
     window, cap = TRIAL_WINDOW if kind.windowed else None, TRIAL_CAP if kind.capped else None
-    return Call(1.5 * kind.width**-0.5, window, cap, sinks)
+    return AttentionCall(1.5 * kind.width**-0.5, window, cap, sinks)
 
 
-def attended(kernel: ModuleType, kind: Kind, branches: Branches, *inputs: torch.Tensor) -> torch.Tensor:
+def attended(kernel: ModuleType, kind: AttentionKind, branches: Branches, *inputs: torch.Tensor) -> torch.Tensor:
     return kernel.attend(*inputs[:3], branches, trial_call(kind, *inputs[3:]))
 
 
-def results(kernel: ModuleType, kind: Kind, branches: Branches, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+def results(
+    kernel: ModuleType, kind: AttentionKind, branches: Branches, inputs: list[torch.Tensor]
+) -> list[torch.Tensor]:
     return fast_paths.with_gradients(partial(attended, kernel, kind, branches), inputs)
 
 
-def prove(kernel: ModuleType, kind: Kind) -> None:
+def prove(kernel: ModuleType, kind: AttentionKind) -> None:
     branches = trial_branches(TRIAL_SEGMENTS, kind.device)
     inputs = trial_inputs(kind, sum(branches.own))
     exact = results(blocks, kind, branches, [tensor.float() for tensor in inputs])

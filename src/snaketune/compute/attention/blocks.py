@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from snaketune.compute.attention.terms import Branches, Call, visible
+from snaketune.compute.attention.terms import AttentionCall, Branches, visible
 
 NAME = "attention by formula"
 BLOCK = 256
 
 
-def weights(scores: torch.Tensor, seen: torch.Tensor, call: Call) -> torch.Tensor:
+def weights(scores: torch.Tensor, seen: torch.Tensor, call: AttentionCall) -> torch.Tensor:
     """From (..., key heads, heads for each key, queries, keys) products to attention's weights, in fp32."""
     scores = scores.float() * call.scale
     if call.cap is not None:
@@ -26,7 +26,9 @@ def weights(scores: torch.Tensor, seen: torch.Tensor, call: Call) -> torch.Tenso
     return (scores - torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks)).exp()
 
 
-def _block(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, path: torch.Tensor, call: Call) -> torch.Tensor:
+def _block(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, path: torch.Tensor, call: AttentionCall
+) -> torch.Tensor:
     key, value = key.index_select(0, path), value.index_select(0, path)
     scores = torch.einsum("qhgw,khw->hgqk", query.unflatten(1, (key.shape[1], -1)), key)
     shares = weights(scores, visible(len(query), len(key), call.window, key.device), call)
@@ -34,7 +36,9 @@ def _block(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, path: to
     return torch.einsum("hgqk,khw->qhgw", shares, value).flatten(1, 2)
 
 
-def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: Call) -> torch.Tensor:
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: AttentionCall
+) -> torch.Tensor:
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": call.dropout > 0}
     return torch.cat(
         [

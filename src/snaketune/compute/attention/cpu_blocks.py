@@ -9,19 +9,21 @@ from typing import Any
 
 import torch
 
-from snaketune.compute.attention.terms import Branches, Call, Kind
+from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches
 
 NAME = "attention by block"
 BLOCK, LONG_BLOCK, LONG = 128, 256, 1024
 """Large blocks multiply faster, and waste more on the masked half of their last square, which a long path outweighs."""
 
 
-def takes(kind: Kind) -> bool:
+def takes(kind: AttentionKind) -> bool:
     plain = not (kind.windowed or kind.capped or kind.sinks or kind.dropout)
     return kind.device.type == "cpu" and kind.dtype == torch.bfloat16 and plain
 
 
-def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: Call) -> torch.Tensor:
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: AttentionCall
+) -> torch.Tensor:
     # (key heads, tokens, heads for each key, width): a block of tokens is then one matrix for each key head.
     grouped = query.unflatten(1, (key.shape[1], -1)).transpose(0, 1).contiguous() * call.scale
     key, value = (states.transpose(0, 1).contiguous() for states in (key, value))

@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 
-from snaketune.compute.attention.terms import Branches, Call, Kind
+from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches
 
 NAME = "memory-efficient attention"
 CAUSAL_FROM_BOTTOM_RIGHT = 2
 
 
-def takes(kind: Kind) -> bool:
+def takes(kind: AttentionKind) -> bool:
     aligned = kind.width % 8 == kind.value_width % 8 == 0
     return kind.device.type == "cuda" and aligned and not (kind.capped or kind.sinks or kind.dropout)
 
 
-def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: Call) -> torch.Tensor:
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: AttentionCall
+) -> torch.Tensor:
     return _Efficient.apply(query.contiguous(), key, value, branches, call)
 
 
@@ -31,7 +33,7 @@ def _batch(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches
 class _Efficient(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: Call
+        ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: AttentionCall
     ) -> torch.Tensor:
         output, total, seed, offset, *_ = torch.ops.aten._efficient_attention_forward(
             *_batch(query, key, value, branches),

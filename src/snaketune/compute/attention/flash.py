@@ -8,24 +8,26 @@ from typing import Any
 
 import torch
 
-from snaketune.compute.attention.terms import Branches, Call, Kind
+from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches
 
 NAME = "flash attention"
 
 
-def takes(kind: Kind) -> bool:
+def takes(kind: AttentionKind) -> bool:
     if kind.device.type != "cuda" or kind.dtype == torch.float32 or kind.capped:
         return False
     fits = kind.width == kind.value_width <= 256 and kind.width % 8 == 0
     return fits and torch.cuda.get_device_capability(kind.device)[0] >= 8
 
 
-def options(call: Call) -> dict[str, Any]:
+def options(call: AttentionCall) -> dict[str, Any]:
     left, right = (call.window - 1, 0) if call.window else (-1, -1)
     return {"scale": call.scale, "window_size_left": left, "window_size_right": right}
 
 
-def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: Call) -> torch.Tensor:
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: AttentionCall
+) -> torch.Tensor:
     return _Flash.apply(query.contiguous(), key.contiguous(), value.contiguous(), call.sinks, branches, call)
 
 
@@ -38,7 +40,7 @@ class _Flash(torch.autograd.Function):
         value: torch.Tensor,
         sinks: torch.Tensor | None,
         branches: Branches,
-        call: Call,
+        call: AttentionCall,
     ) -> torch.Tensor:
         states = query, branches.gather(key), branches.gather(value)
         output, total, *random, _ = torch.ops.aten._flash_attention_forward(

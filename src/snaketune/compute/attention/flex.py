@@ -12,14 +12,14 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.functional import pad
 
 from snaketune.compute import compiled_regions
-from snaketune.compute.attention.terms import Branches, Call, Kind
+from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches
 from snaketune.models.hardware import to_device
 
 NAME = "FlexAttention"
 BLOCK = 128
 
 
-def takes(kind: Kind) -> bool:
+def takes(kind: AttentionKind) -> bool:
     """Uncompiled, it would hold the square of the tree."""
     return compiled_regions.compiles(kind.device) and (kind.capped or kind.sinks) and not kind.dropout
 
@@ -60,7 +60,9 @@ def block_mask(segments: list[tuple[int, int]], size: int, window: int | None, d
     return BlockMask.from_kv_blocks(lists[0], lists[1], lists[2], lists[3], BLOCK, sees)
 
 
-def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: Call) -> torch.Tensor:
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: AttentionCall
+) -> torch.Tensor:
     # With two blocks or more no size is 1, for which the compiler would make another kernel.
     tokens, size = len(query), max(2, -(-len(query) // BLOCK)) * BLOCK
     if (NAME, call.window) not in branches.masks:

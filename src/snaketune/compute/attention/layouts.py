@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from snaketune.compute import attention, fast_paths
-from snaketune.compute.attention.terms import Branches, Call, Kind
+from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches
 from snaketune.compute.fast_paths import Unsuited
 from snaketune.models.hardware import product_dtype
 
@@ -21,7 +21,7 @@ HARMLESS = {"s_aux", "position_ids", "cache_position"}
 """Any other tensor that a layer hands to its attention, such as a bias or chosen keys, changes the result."""
 
 
-class Layout(Protocol):
+class AttentionLayout(Protocol):
     """Decides what each token of a forward pass attends to. Tensors are (batch, heads, tokens, width)."""
 
     def attend(
@@ -43,8 +43,8 @@ def call_of(
     dropout_p: float = 0.0,
     cap: float | None = None,
     sinks: torch.Tensor | None = None,
-) -> Call:
-    return Call(scale or query.shape[-1] ** -0.5, window, cap, sinks, dropout_p)
+) -> AttentionCall:
+    return AttentionCall(scale or query.shape[-1] ** -0.5, window, cap, sinks, dropout_p)
 
 
 @dataclass
@@ -64,10 +64,12 @@ class TreeLayout(Branches):
         # Tokens first: gathering and splitting then move whole rows of memory.
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
         call = call_of(query, window, **options)
-        kernel = attention.choose(Kind.of(query, value, call))  # so a window is proved before any row reaches it
+        kernel = attention.choose(
+            AttentionKind.of(query, value, call)
+        )  # so a window is proved before any row reaches it
         if window and window >= max(self.lengths):
             call = call._replace(window=None)
-            kernel = attention.choose(Kind.of(query, value, call))
+            kernel = attention.choose(AttentionKind.of(query, value, call))
         fast_paths.taken[kernel.NAME] += 1
         with torch.autocast(query.device.type, enabled=False):
             return kernel.attend(query, key, value, self, call)[None]
@@ -79,7 +81,7 @@ def _attention(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
-    layout: Layout | None = None,
+    layout: AttentionLayout | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     if layout is None:
@@ -93,7 +95,7 @@ def _attention(
     return layout.attend(id(module), query, key, value, options.get("sliding_window") or None, **terms), None
 
 
-def inputs(layout: Layout, device: torch.device) -> dict[str, Any]:
+def inputs(layout: AttentionLayout, device: torch.device) -> dict[str, Any]:
     """Keywords for a model's forward. A mask with four dimensions, even an empty one, stops it from building one."""
     return {"layout": layout, "attention_mask": torch.zeros(1, 1, 0, 0, device=device), "use_cache": False}
 

@@ -5,18 +5,20 @@ from typing import Any
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from snaketune.compute.attention.terms import Branches, Call, Kind, visible
+from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches, visible
 
 NAME = "attention by segment"
 MASKED_QUERIES = 1024
 """A mask has at most this many rows, so that it grows with a path's length and not with its square."""
 
 
-def takes(kind: Kind) -> bool:
+def takes(kind: AttentionKind) -> bool:
     return not (kind.capped or kind.sinks)
 
 
-def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: Call) -> torch.Tensor:
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: AttentionCall
+) -> torch.Tensor:
     if query.is_cuda:  # of a card's fused kernels only flash attention shares a key among heads
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
     paths = (branches.gather(states).split(branches.lengths) for states in (key, value))
@@ -25,7 +27,9 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches
     return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 
-def _segment(branches: Branches, call: Call, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Any:
+def _segment(
+    branches: Branches, call: AttentionCall, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> Any:
     own, length = query.shape[2], key.shape[2]
     before, window = length - own, call.window if call.window and call.window < length else None
     options: dict[str, Any] = {"scale": call.scale, "dropout_p": call.dropout}

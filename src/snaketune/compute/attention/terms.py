@@ -11,7 +11,7 @@ import torch
 from snaketune.models.hardware import to_device
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     scale: float
     window: int | None = None
     """The keys that a query sees, its own included."""
@@ -21,7 +21,7 @@ class Call(NamedTuple):
     dropout: float = 0.0
 
 
-class Kind(NamedTuple):
+class AttentionKind(NamedTuple):
     """All that decides which kernels can serve a layer."""
 
     device: torch.device
@@ -36,7 +36,7 @@ class Kind(NamedTuple):
     dropout: bool = False
 
     @classmethod
-    def of(cls, query: torch.Tensor, value: torch.Tensor, call: Call) -> Self:
+    def of(cls, query: torch.Tensor, value: torch.Tensor, call: AttentionCall) -> Self:
         shape = query.shape[-2], value.shape[-2], query.shape[-1], value.shape[-1]
         extras = call.window is not None, call.cap is not None, call.sinks is not None, call.dropout > 0
         return cls(query.device, query.dtype, *shape, *extras)

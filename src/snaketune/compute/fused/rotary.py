@@ -57,7 +57,7 @@ def _apply(own: Callable[..., Any], takes_parts: bool, *arguments: Any, **keywor
         return own(*arguments)
     fast_paths.taken[NAME] += 1
     turned = (
-        _Turn.apply(states.transpose(1, 2).flatten(0, 1), cos.flatten(0, 1), sin.flatten(0, 1))
+        _Rotate.apply(states.transpose(1, 2).flatten(0, 1), cos.flatten(0, 1), sin.flatten(0, 1))
         for states in (query, key)
     )
     return tuple(states.unflatten(0, cos.shape[:2]).transpose(1, 2) for states in turned)
@@ -75,7 +75,7 @@ def _turn(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, backward: 
     return (torch.cat([*(each.to(states.dtype) for each in halves), *rest], -1),)
 
 
-class _Turn(torch.autograd.Function):
+class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(cos, sin)

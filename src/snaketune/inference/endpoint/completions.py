@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from snaketune.data.calls import calls_of
 from snaketune.data.messages import Message, Reply
-from snaketune.data.unread import Keys
+from snaketune.data.unread import TrackedKeys
 from snaketune.errors import BadRow
 from snaketune.inference.cache import Entry
 from snaketune.inference.endpoint import server_faults, wire
@@ -52,7 +52,7 @@ class Completion(NamedTuple):
 def entry_of(text: str) -> Entry:
     """Return what is kept of the body of a 200, or raise the fault that it reports."""
     try:
-        body = Keys(json.loads(text), harmless=IN_BODY)
+        body = TrackedKeys(json.loads(text), harmless=IN_BODY)
         if error := body.take("error"):
             raise server_faults.of_error(200, {"error": error})
         choice = body.open(body.take("choices")[0], "choices[0]", IN_CHOICE)
@@ -101,7 +101,10 @@ def check(entry: Entry, prompt: dict[str, Any], also_whole: Collection[str | Non
 
 def read(entry: Entry) -> Completion:
     """Take an entry's message apart. A call that is malformed joins the content, as the text that it is."""
-    message, finish = Keys(entry["message"] or {}, "choices[0].message", IN_MESSAGE), str(entry["finish"]).lower()
+    message, finish = (
+        TrackedKeys(entry["message"] or {}, "choices[0].message", IN_MESSAGE),
+        str(entry["finish"]).lower(),
+    )
     parts = {"content": "", "reasoning": "", "refusal": str(message.take("refusal", default=""))}
     closed = _gather(message, "content", "content", parts)
     content, reasoning = parts["content"], str(message.take("reasoning_content", "reasoning") or parts["reasoning"])
@@ -126,7 +129,7 @@ def mended(value: Any) -> Any:
     return json.loads(HALF_A_CHARACTER.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
 
 
-def _gather(keys: Keys, name: str, into: str, parts: dict[str, str]) -> bool:
+def _gather(keys: TrackedKeys, name: str, into: str, parts: dict[str, str]) -> bool:
     """Add a text, or a list of typed parts, to `parts`. Return whether all thinking in it was closed."""
     value, closed = keys.take(name, default=""), True
     if not isinstance(value, list):
@@ -145,7 +148,7 @@ def _gather(keys: Keys, name: str, into: str, parts: dict[str, str]) -> bool:
     return closed
 
 
-def _calls(message: Keys) -> list[Message]:
+def _calls(message: TrackedKeys) -> list[Message]:
     listed = enumerate(message.take("tool_calls", default=[]))
     calls = [message.open(call, f"{message.at('tool_calls')}[{index}]", IN_PART) for index, call in listed]
     functions = [call.child("function") if "function" in call else call for call in calls]

@@ -15,7 +15,7 @@ from snaketune.data.messages import Message
 from snaketune.data.records import Row
 from snaketune.data.unread import UnreadKeys
 from snaketune.errors import UserError
-from snaketune.inference.cache import Cache, Entry
+from snaketune.inference.cache import Entry, ReplyCache
 from snaketune.inference.client import (
     GREEDY,
     NO_REPLY,
@@ -23,12 +23,12 @@ from snaketune.inference.client import (
     REJECTED,
     UNKEPT,
     Answer,
+    ChatSession,
     Decoding,
-    Door,
     Keep,
+    ModelClient,
     Question,
     Request,
-    Talk,
 )
 from snaketune.inference.endpoint import completions, forcing, server_faults, servers, wire
 from snaketune.inference.endpoint.connection import Connection
@@ -46,9 +46,9 @@ TRIAL = {"messages": [{"role": "user", "content": "Reply with OK"}]}
 KEPT = "The replies so far are kept"
 
 
-class Remote(Door):
+class EndpointClient(ModelClient):
     def __init__(self, name: str, endpoint: Endpoint) -> None:
-        self.name, self.endpoint, self.cache = name, endpoint, Cache(servers.identity(endpoint), forcing.since())
+        self.name, self.endpoint, self.cache = name, endpoint, ReplyCache(servers.identity(endpoint), forcing.since())
         self.answered: Request | None = None
         """One that the server is known to have answered."""
         self.takes_schemas, self.unread, self.named = True, UnreadKeys(), 0
@@ -60,7 +60,7 @@ class Remote(Door):
             say(f"warning: the replies of {self.name} have fields that are not read: {self.unread.describe()}")
         return answers
 
-    def talk(self, decoding: Decoding, turns: int, episodes: int) -> Talk:
+    def talk(self, decoding: Decoding, turns: int, episodes: int) -> ChatSession:
         return _Echoing(self, decoding)
 
     def turn(self) -> AbstractContextManager[Any]:
@@ -103,11 +103,11 @@ class Remote(Door):
         return Answer(reply, [0] * written, asked, REFUSED if refusal else "", refusal, sent)
 
 
-class _Echoing(Talk):
+class _Echoing(ChatSession):
     """Gives each of an episode's replies back as the server sent it, since some refuse a turn without its signature."""
 
-    def __init__(self, door: Remote, decoding: Decoding) -> None:
-        super().__init__(lambda questions: door.ask(questions, decoding))
+    def __init__(self, client: EndpointClient, decoding: Decoding) -> None:
+        super().__init__(lambda questions: client.ask(questions, decoding))
         self.sent: dict[int, dict[int, Message]] = {}
 
     def ask(self, questions: dict[int, Question]) -> None:
@@ -131,11 +131,11 @@ class _Calls:
     is taken to hit all rows, and the stage stops.
     """
 
-    def __init__(self, door: Remote, connection: Connection, keep: Keep, requests: list[Request]) -> None:
-        self.door, self.connection, self.keep, self.endpoint = door, connection, keep, door.endpoint
-        self.at, self.waiting = f"models.{door.name}.endpoint", deque(requests)
+    def __init__(self, client: EndpointClient, connection: Connection, keep: Keep, requests: list[Request]) -> None:
+        self.client, self.connection, self.keep, self.endpoint = client, connection, keep, client.endpoint
+        self.at, self.waiting = f"models.{client.name}.endpoint", deque(requests)
         self.is_one_prompt = all(each.prompt == requests[0].prompt for each in requests)
-        self.progress, self.tokens, self.made = Progress(f"asking {door.name}", len(requests)), [0, 0], 0
+        self.progress, self.tokens, self.made = Progress(f"asking {client.name}", len(requests)), [0, 0], 0
         self.not_before = self.last_reply = self.worked_at = time.monotonic()
         """`worked_at` is when the latest request that got a reply was sent."""
         self.aside: list[tuple[Request, Fault, float]] = []
@@ -152,7 +152,7 @@ class _Calls:
                 await self._require_working(*failed)
             self.waiting, self.is_last_round = deque(request for request, *_ in self.aside), True
             await self._round()
-        if self.rejected and not self.door.answered and not self.is_one_prompt:
+        if self.rejected and not self.client.answered and not self.is_one_prompt:
             raise self._stop(*self.rejected)
 
     async def _round(self) -> None:
@@ -190,7 +190,7 @@ class _Calls:
                     if await self._try(other, self._tries(0)):
                         self.waiting.appendleft(other)
             if self.worked_at < when and str(fault) not in self.vouched:
-                known = self.door.answered or (Request(request.key, TRIAL, 0, None) if self.is_one_prompt else None)
+                known = self.client.answered or (Request(request.key, TRIAL, 0, None) if self.is_one_prompt else None)
                 # A row whose replies were broken had few tries, so the server still has the others to recover in.
                 tries = self._tries(self.endpoint.retries)[FAILED if fault.kind == BROKEN else BROKEN]
                 trial = dict.fromkeys((FAILED, BROKEN), tries)
@@ -235,8 +235,8 @@ class _Calls:
         self.made += 1
         entry = await self.connection.call(request)
         self.tokens = [total + more for total, more in zip(self.tokens, entry["tokens"], strict=True)]
-        stopped = self.door.check(request, entry).reply.stopped
-        self.door.answered = request
+        stopped = self.client.check(request, entry).reply.stopped
+        self.client.answered = request
         if not is_trial:
             self.keep(request, entry, entry["tokens"][1], stopped)
             self.progress.advance(note=f"{sum(self.tokens):,} tokens")

@@ -8,7 +8,7 @@ import torch
 from snaketune.compute import forward, rope_scaling
 from snaketune.inference.engine import decode_options, hf_generate
 from snaketune.inference.engine.sampling import Sampler
-from snaketune.inference.engine.slots import Request, Slots, width_for
+from snaketune.inference.engine.slots import SlotRequest, Slots, width_for
 from snaketune.models import hardware, shapes
 from snaketune.models.loading import causal_model
 
@@ -40,12 +40,12 @@ def generate(
     `heard` gets a prompt's number and its reply's new tokens, as they come.
     Prompts of one of the `families`, such as a conversation's turns, are read together however their lengths differ.
     """
-    request = Request(prompts, limits, set(stops), sampler, advance, heard, [[] for _ in prompts], families)
+    request = SlotRequest(prompts, limits, set(stops), sampler, advance, heard, [[] for _ in prompts], families)
     # Not inference mode: a model that is being trained caches copies of its weights for its backward pass.
     with torch.no_grad():
         # A recurrent layer's state has no place in the slots' cache.
         in_slots = share and prompts and not forward.state_of(model).mixers
-        ways = decode_options.ways_of(model, prompts) if in_slots else decode_options.Ways()
+        ways = decode_options.ways_of(model, prompts) if in_slots else decode_options.DecodeOptions()
         with decode_options.merging(model, ways):
             for rows in _by_frequencies(model, request):
                 for band, count in _bands(model, request, rows):
@@ -53,7 +53,7 @@ def generate(
     return request.replies
 
 
-def _answer(model: Any, request: Request, rows: list[int], count: int, ways: decode_options.Ways) -> None:
+def _answer(model: Any, request: SlotRequest, rows: list[int], count: int, ways: decode_options.DecodeOptions) -> None:
     if ways.in_slots and not _crosses(model, request, rows[:1]):
         Slots(model, request, sorted(rows, key=lambda row: list(request.prompts[row])), count, ways.replayed).run()
         return
@@ -65,13 +65,13 @@ def _answer(model: Any, request: Request, rows: list[int], count: int, ways: dec
             _own_generate(model, request, part, form.cached)
 
 
-def _crosses(model: Any, request: Request, rows: list[int]) -> bool:
+def _crosses(model: Any, request: SlotRequest, rows: list[int]) -> bool:
     """Whether a padded batch of these rows may change its rotary frequencies half way."""
     above, width = rope_scaling.threshold(causal_model(model).config), max(len(request.prompts[row]) for row in rows)
     return above is not None and width <= above < width + max(request.limits[row] for row in rows)
 
 
-def _by_frequencies(model: Any, request: Request) -> Iterable[list[int]]:
+def _by_frequencies(model: Any, request: SlotRequest) -> Iterable[list[int]]:
     """Rows that are short throughout, long throughout, or first one and then the other."""
     above, groups = rope_scaling.threshold(causal_model(model).config), dict[tuple[bool, bool], list[int]]()
     for row, (prompt, limit) in enumerate(zip(request.prompts, request.limits, strict=True)):
@@ -80,7 +80,7 @@ def _by_frequencies(model: Any, request: Request) -> Iterable[list[int]]:
     return groups.values()
 
 
-def _bands(model: Any, request: Request, rows: list[int]) -> Iterator[tuple[list[int], int]]:
+def _bands(model: Any, request: SlotRequest, rows: list[int]) -> Iterator[tuple[list[int], int]]:
     """Rows of like lengths, longest first, and how many of them the cache has room for at once."""
     widths = {row: width_for(request, family) for family in request.by_family(rows) for row in family}
     rows = sorted(widths, key=lambda row: -widths[row])
@@ -99,7 +99,7 @@ def room_for(model: Any, width: int, rows: int) -> int:
     return max(1, min(MAX_ROWS, rows, budget // (width * values * hardware.product_dtype(weight).itemsize)))
 
 
-def _own_generate(model: Any, request: Request, rows: list[int], cached: bool) -> None:
+def _own_generate(model: Any, request: SlotRequest, rows: list[int], cached: bool) -> None:
     prompts, limits = [request.prompts[row] for row in rows], [request.limits[row] for row in rows]
     replies = [request.replies[row] for row in rows]
 

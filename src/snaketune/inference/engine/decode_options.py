@@ -18,13 +18,13 @@ MERGED = "merged adapters"
 PROMPT_TOKENS, REPLY_TOKENS = 24, 6
 
 
-class Ways(NamedTuple):
+class DecodeOptions(NamedTuple):
     in_slots: bool = False
     merged: bool = False
     replayed: bool = False
 
 
-NAMES = Ways(slots.NAME, MERGED, cuda_graphs.NAME)  # type: ignore[arg-type]
+NAMES = DecodeOptions(slots.NAME, MERGED, cuda_graphs.NAME)  # type: ignore[arg-type]
 
 
 class _Dictated(slots.Slots):
@@ -42,11 +42,11 @@ class _Dictated(slots.Slots):
         return tokens
 
 
-def ways_of(model: Any, prompts: Sequence[Sequence[int]]) -> Ways:
+def ways_of(model: Any, prompts: Sequence[Sequence[int]]) -> DecodeOptions:
     """Found once for a model. Each way is added to those that have passed."""
     inner = causal_model(model)
     if "ways_to_generate" not in vars(inner):
-        card, ways = inner.device.type == "cuda", Ways()
+        card, ways = inner.device.type == "cuda", DecodeOptions()
         for field, wanted in (("in_slots", True), ("merged", card and lora.mergeable(model)), ("replayed", card)):
             if not wanted:
                 continue
@@ -62,7 +62,7 @@ def ways_of(model: Any, prompts: Sequence[Sequence[int]]) -> Ways:
     return inner.ways_to_generate
 
 
-def merging(model: Any, ways: Ways) -> Any:
+def merging(model: Any, ways: DecodeOptions) -> Any:
     """Merged weights are copies, made only if they leave half of the card's free memory."""
     layers = lora.mergeable(model) if ways.merged else []
     if layers and 2 * sum(layer.base_layer.weight.nbytes for layer in layers) > hardware.free_bytes(model.device):
@@ -73,12 +73,12 @@ def merging(model: Any, ways: Ways) -> Any:
     return lora.merged(layers)
 
 
-def prove(model: Any, prompts: Sequence[Sequence[int]], ways: Ways) -> None:
+def prove(model: Any, prompts: Sequence[Sequence[int]], ways: DecodeOptions) -> None:
     starts = [list(prompts[0][:PROMPT_TOKENS]), list(prompts[-1][: PROMPT_TOKENS // 2])]
     replies = np.array([np.resize(prompt[::-1], REPLY_TOKENS) for prompt in (prompts[-1], prompts[0])], np.int64)
     rows = [Tokens.joined(start, reply) for start, reply in zip(starts, replies.tolist(), strict=True)]
     plain = torch.cat([forward.log_probs(model, [row], share=False).log_probs for row in rows])
-    request = slots.Request(starts, [REPLY_TOKENS] * 2, (), None, lambda _: None, lambda *_: None, [[], []])
+    request = slots.SlotRequest(starts, [REPLY_TOKENS] * 2, (), None, lambda _: None, lambda *_: None, [[], []])
     with merging(model, ways):
         found = _Dictated(model, request, [0, 1], 2, ways.replayed).dictate(replies)
     allowed = suitability.TOLERANCE[hardware.product_dtype(model.get_input_embeddings().weight)]

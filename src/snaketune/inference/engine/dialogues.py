@@ -13,12 +13,12 @@ import torch
 
 from snaketune.compute import attention, fast_paths, forward, rope_scaling, suitability
 from snaketune.compute.attention import layouts
-from snaketune.compute.attention.terms import Branches, Kind
+from snaketune.compute.attention.terms import AttentionKind, Branches
 from snaketune.compute.no_grad import TOKENS_PER_PASS
 from snaketune.inference.engine import cuda_graphs, decode_options, room_for
-from snaketune.inference.engine.kv_cache import Cache
+from snaketune.inference.engine.kv_cache import KVCache
 from snaketune.inference.engine.sampling import Sampler
-from snaketune.inference.engine.slots import REFILL, Request, Slots, width_for
+from snaketune.inference.engine.slots import REFILL, SlotRequest, Slots, width_for
 from snaketune.models import hardware
 from snaketune.models.loading import causal_model
 from snaketune.tokens import tree as trees
@@ -28,7 +28,7 @@ NAME = "the cache between turns"
 GROWTH = 1.5
 
 
-class Turn(NamedTuple):
+class SlotTurn(NamedTuple):
     dialogue: Hashable
     prompt: Sequence[int]
     limit: int
@@ -37,11 +37,17 @@ class Turn(NamedTuple):
 
 class Dialogues(Slots):
     def __init__(
-        self, model: Any, first: Sequence[Turn], stops: Collection[int], sampler: Sampler | None, turns: int, most: int
+        self,
+        model: Any,
+        first: Sequence[SlotTurn],
+        stops: Collection[int],
+        sampler: Sampler | None,
+        turns: int,
+        most: int,
     ) -> None:
         """It is sized for `most` dialogues of as many `turns` as begin like the `first`. It asks none of them yet."""
         self.prompts, self.bounds = [each.prompt for each in first], [each.limit for each in first]
-        request = Request(self.prompts, self.bounds, set(stops), sampler, lambda _: None, lambda *_: None, [])
+        request = SlotRequest(self.prompts, self.bounds, set(stops), sampler, lambda _: None, lambda *_: None, [])
         longest = max(len(each.prompt) + turns * each.limit for each in first)
         count = room_for(model, longest, most)
         super().__init__(model, request, range(len(first)), count, decode_options.ways_of(model, self.prompts).replayed)
@@ -55,7 +61,7 @@ class Dialogues(Slots):
         self.computed = 0
         """Tokens of later turns' prompts."""
 
-    def ask(self, turns: Sequence[Turn]) -> None:
+    def ask(self, turns: Sequence[SlotTurn]) -> None:
         resumed: list[int] = []
         for turn in turns:
             (resumed if turn.dialogue in self.held else self.waiting).append(len(self.prompts))
@@ -156,7 +162,7 @@ class Dialogues(Slots):
 class _Onward:
     """Writes new tokens into their slots, and lets each attend to all that its slot holds before it."""
 
-    cache: Cache
+    cache: KVCache
     branches: Branches
     new_slots: torch.Tensor
     new_positions: torch.Tensor
@@ -176,7 +182,7 @@ class _Onward:
         self.cache.write(layer, self.new_slots, self.new_positions, *new)
         key, value = (kept[self.slots, self.positions] for kept in self.cache.layers[layer])
         call = layouts.call_of(query, window if window and window < max(self.branches.lengths) else None, **options)
-        kernel = attention.choose(Kind.of(query, value, call))
+        kernel = attention.choose(AttentionKind.of(query, value, call))
         kernel = attention.blocks if kernel is attention.flex else kernel  # which wants a query for every key
         with torch.autocast(query.device.type, enabled=False):
             return kernel.attend(query, key, value, self.branches, call)[None]
@@ -205,13 +211,13 @@ class _Watched(Dialogues):
 def _prove(model: Any, prompt: Sequence[int]) -> None:
     """One dialogue goes on from its reply, and the other has its history rewritten."""
     words = np.resize(prompt, decode_options.PROMPT_TOKENS).tolist()
-    turns = [Turn(number, words[: len(words) // number], 2 * number) for number in (1, 2)]
+    turns = [SlotTurn(number, words[: len(words) // number], 2 * number) for number in (1, 2)]
     dialogues, replies = _Watched(model, turns, (), None, 1, 2), dict[Hashable, list[int]]()
     dialogues.ask(turns)
     while dialogues.busy:
         replies |= dialogues.advance()
     later = [words + replies[1] + words[::-1], words[:5] + words[::-2]]
-    dialogues.ask([Turn(number, each, 1) for number, each in enumerate(later, 1)])
+    dialogues.ask([SlotTurn(number, each, 1) for number, each in enumerate(later, 1)])
     scores, tokens = dialogues.first.topk(3)
     rows = [Tokens.joined(each, [token]) for each, own in zip(later, tokens.tolist(), strict=True) for token in own]
     plain = torch.cat([forward.log_probs(model, [row], share=False).log_probs for row in rows])

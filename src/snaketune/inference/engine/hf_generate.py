@@ -21,13 +21,16 @@ TRIAL_PROMPTS, TRIAL_REPLY = (10, 3), 4
 """Lengths in tokens."""
 
 
-class Form(NamedTuple):
+class GenerateOptions(NamedTuple):
     batched: bool
     cached: bool
 
 
-QUICKER = {"batches in `generate`": Form(True, True), "the cache of `generate`": Form(False, True)}
-SLOWEST = Form(False, False)
+QUICKER = {
+    "batches in `generate`": GenerateOptions(True, True),
+    "the cache of `generate`": GenerateOptions(False, True),
+}
+SLOWEST = GenerateOptions(False, False)
 
 
 def run(
@@ -61,7 +64,7 @@ def run(
 def _by_whole_passes(
     model: Any, prompt: Sequence[int], limit: int, stops: Collection[int], pick: Callable[[torch.Tensor], torch.Tensor]
 ) -> None:
-    ids, text = forward.on(model, np.array([prompt], np.int64)), probe.of(causal_model(model))
+    ids, text = forward.on(model, np.array([prompt], np.int64)), probe.reach_of(causal_model(model))
     for _ in range(limit):
         output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **text.all_text(ids))
         if (token := pick(output.logits[:, -1].float())).item() in stops:
@@ -69,7 +72,7 @@ def _by_whole_passes(
         ids = torch.cat((ids, token[:, None]), 1)
 
 
-def form_of(model: Any, prompt: Sequence[int], stops: Collection[int]) -> Form:
+def form_of(model: Any, prompt: Sequence[int], stops: Collection[int]) -> GenerateOptions:
     """Found once for a model."""
     inner = causal_model(model)
     if "form_of_generate" not in vars(inner):
@@ -82,7 +85,7 @@ def form_of(model: Any, prompt: Sequence[int], stops: Collection[int]) -> Form:
     return inner.form_of_generate
 
 
-def _prove(model: Any, prompt: Sequence[int], stops: Collection[int], form: Form) -> None:
+def _prove(model: Any, prompt: Sequence[int], stops: Collection[int], form: GenerateOptions) -> None:
     words = [token for token in prompt if token not in stops] or [max(stops) + 1]
     starts = [np.resize(words, length).tolist() for length in TRIAL_PROMPTS[: 1 + form.batched]]
     reply, scores = np.resize(words[::-1], TRIAL_REPLY).tolist(), list[torch.Tensor]()

@@ -11,12 +11,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from snaketune.compute import attention, fast_paths
 from snaketune.compute.attention import blocks, flash, layouts
-from snaketune.compute.attention.terms import Call, Kind
+from snaketune.compute.attention.terms import AttentionCall, AttentionKind
 
 FLASH, MASKED = "flash attention on the cache", "masked attention on the cache"
 
 
-class Cache:
+class KVCache:
     """Slot s has its token at position p in [s, p]. `positions` holds where each slot's newest token stands."""
 
     def __init__(self, slots: int, width: int, device: torch.device) -> None:
@@ -53,9 +53,9 @@ class Cache:
         for kept in (kept[:, : self.reach] for pair in self.layers.values() for kept in pair):
             kept[first], kept[second] = kept[second], kept[first].clone()
 
-    def widened(self, width: int) -> "Cache":
+    def widened(self, width: int) -> "KVCache":
         """A layer at a time, so that the two are never whole together."""
-        wider = Cache(self.slots, width, self.numbers.device)
+        wider = KVCache(self.slots, width, self.numbers.device)
         for layer in list(self.layers):
             wider.layers[layer] = [wider._allocate(kept[0]) for kept in self.layers[layer]]
             for new, old in zip(wider.layers[layer], self.layers.pop(layer), strict=True):
@@ -74,7 +74,7 @@ class Cache:
         query, key, value = (states[:, :, 0] for states in (query, key, value))
         self.write(layer, self.numbers[: len(query)], self.positions, key, value)
         call = layouts.call_of(query, window, **options)
-        kind, way = Kind.of(query, value, call), self.by_formula
+        kind, way = AttentionKind.of(query, value, call), self.by_formula
         for name, takes, fast in ((FLASH, flash.takes(kind), self.by_flash), (MASKED, not kind.capped, self.by_mask)):
             if takes and not kind.sinks and fast_paths.proved(name, kind, partial(prove, fast.__name__, kind)):
                 fast_paths.taken[name] += 1
@@ -84,22 +84,30 @@ class Cache:
         with torch.autocast(query.device.type, enabled=False):
             return way(query, keys, values, call).reshape(len(query), 1, query.shape[1], -1)
 
-    def by_flash(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: Call) -> torch.Tensor:
+    def by_flash(
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: AttentionCall
+    ) -> torch.Tensor:
         states = query.contiguous(), keys.flatten(0, 1), values.flatten(0, 1)
         spans = self.bounds, self.starts, 1, self.width
         options = flash.options(call) | {"seqused_k": self._used}
         return torch.ops.aten._flash_attention_forward(*states, *spans, 0.0, False, False, **options)[0]
 
-    def by_mask(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: Call) -> torch.Tensor:
+    def by_mask(
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: AttentionCall
+    ) -> torch.Tensor:
         grouped, keys, values, seen = self._grouped(query, keys, values, call)
         return scaled_dot_product_attention(grouped, keys, values, seen, scale=call.scale)
 
-    def by_formula(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: Call) -> torch.Tensor:
+    def by_formula(
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: AttentionCall
+    ) -> torch.Tensor:
         grouped, keys, values, seen = self._grouped(query, keys, values, call)
         weights = blocks.weights((grouped @ keys.mT)[..., None, :], seen[..., None, :], call)
         return weights[..., 0, :].to(values.dtype) @ values
 
-    def _grouped(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: Call) -> tuple[Any, ...]:
+    def _grouped(
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: AttentionCall
+    ) -> tuple[Any, ...]:
         """The heads that share a key are its queries, so that each key is read once."""
         if call.window not in self._seen:
             distance = self.positions[:, None] - torch.arange(self.reach, device=query.device)
@@ -109,9 +117,9 @@ class Cache:
 
 
 @torch.no_grad()
-def prove(way: str, kind: Kind) -> None:
+def prove(way: str, kind: AttentionKind) -> None:
     slots, width = 4, 300
-    cache, call = Cache(slots, width, kind.device), attention.trial_call(kind)
+    cache, call = KVCache(slots, width, kind.device), attention.trial_call(kind)
     cache.begin(torch.linspace(0, width - 1, slots, device=kind.device).long(), width)
     queries, *states = attention.trial_inputs(kind, slots * width)
     inputs = [queries[:slots], *(each.unflatten(0, (slots, width)) for each in states)]
@@ -123,7 +131,7 @@ def prove(way: str, kind: Kind) -> None:
 class Prefill:
     """Attends over a tree of prompts, and hands every prompt the keys and values of its path."""
 
-    def __init__(self, tree: layouts.TreeLayout, cache: Cache, *places: torch.Tensor) -> None:
+    def __init__(self, tree: layouts.TreeLayout, cache: KVCache, *places: torch.Tensor) -> None:
         self.tree, self.cache = tree, cache
         self.nodes, self.slots, self.positions = places
 

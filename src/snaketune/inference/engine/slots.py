@@ -17,7 +17,7 @@ from snaketune.compute import fast_paths, forward
 from snaketune.compute.attention import layouts
 from snaketune.compute.no_grad import TOKENS_PER_PASS
 from snaketune.inference.engine import cuda_graphs
-from snaketune.inference.engine.kv_cache import Cache, Prefill
+from snaketune.inference.engine.kv_cache import KVCache, Prefill
 from snaketune.inference.engine.sampling import Sampler
 from snaketune.models.loading import causal_model
 from snaketune.tokens import tree as trees
@@ -30,7 +30,7 @@ REFILL = 0.25
 
 
 @dataclass
-class Request:
+class SlotRequest:
     prompts: Sequence[Sequence[int]]
     limits: Sequence[int]
     stops: Collection[int]
@@ -49,13 +49,13 @@ class Request:
 
 
 class Slots:
-    def __init__(self, model: Any, request: Request, rows: Sequence[int], count: int, replayed: bool) -> None:
+    def __init__(self, model: Any, request: SlotRequest, rows: Sequence[int], count: int, replayed: bool) -> None:
         families = request.by_family(rows)
         self.inner, self.request, self.waiting = causal_model(model), request, deque(chain(*families))
         self.ends = {family[-1] for family in families}
         self.device = self.inner.device
         self.longest = max(request.limits[row] for row in rows)
-        self.cache = Cache(count, width_for(request, rows), self.device)
+        self.cache = KVCache(count, width_for(request, rows), self.device)
         self.rows: list[int | None] = [None] * count
         self.live = count
         """The slots that a step computes. Only a CPU gains by leaving idle ones out."""
@@ -199,7 +199,7 @@ class Slots:
         return [state for state in states if state is not None]
 
 
-def width_for(request: Request, rows: Sequence[int]) -> int:
+def width_for(request: SlotRequest, rows: Sequence[int]) -> int:
     """A card's efficient attention reads masks in eights."""
     return -(-max(len(request.prompts[row]) + request.limits[row] for row in rows) // 8) * 8
 

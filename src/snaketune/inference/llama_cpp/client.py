@@ -1,4 +1,4 @@
-"""A GGUF file behind the door for replies. It reads the tokens that training made, as the model itself does."""
+"""A GGUF file behind the client for replies. It reads the tokens that training made, as the model itself does."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -6,22 +6,22 @@ from pathlib import Path
 import numpy as np
 
 from snaketune.errors import UserError
-from snaketune.inference.cache import Cache
+from snaketune.inference.cache import ReplyCache
 from snaketune.inference.client import Decoding, Keep, Request
 from snaketune.inference.llama_cpp import programs
 from snaketune.inference.llama_cpp.server import Growing
-from snaketune.inference.local import Local
-from snaketune.models.resolved import Lineage
+from snaketune.inference.local import LocalClient
+from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.terminal import Progress, say
 from snaketune.tokens.store import Tokens
 
 
-class Quantized(Local):
-    def __init__(self, file: Path, servers: Growing, model: Lineage, trained: bool, features: list[str]) -> None:
+class LlamaCppClient(LocalClient):
+    def __init__(self, file: Path, servers: Growing, model: ResolvedModel, trained: bool, features: list[str]) -> None:
         super().__init__(model, trained, features)
         self.servers, self.model = servers, self
-        self.cache = Cache([hashes.of_file(file, ours=True), programs.BUILD, self.reader.stops])
+        self.cache = ReplyCache([hashes.of_file(file, ours=True), programs.BUILD, self.reader.stops])
 
     place, parameters = "llama.cpp", 0
 

@@ -33,7 +33,7 @@ FORCE = 1000.0
 
 
 @dataclass(frozen=True)
-class Server:
+class LlamaServer:
     url: str
     """With `/v1`, an OpenAI-compatible endpoint."""
     key: str = field(repr=False)
@@ -88,7 +88,7 @@ class Server:
 
 
 def require_same_tokens(
-    server: Server, tokenizer: Any, messages: list[Message], tools: Any, ours: list[int], **fields: Any
+    server: LlamaServer, tokenizer: Any, messages: list[Message], tools: Any, ours: list[int], **fields: Any
 ) -> None:
     """`ours` is the prompt that training made of these messages. `fields` are the request's others."""
     if (theirs := server.prompt(messages, tools, **fields)) != ours:
@@ -110,12 +110,12 @@ def ending_with_us() -> Callable[[], Any] | None:
 
 
 @contextmanager
-def running(file: Path, context: int, slots: int = 1) -> Iterator[Server]:
+def running(file: Path, context: int, slots: int = 1) -> Iterator[LlamaServer]:
     """It answers `slots` requests at a time, each of `context` tokens. Its key keeps other users of the machine out."""
     with socket.socket() as free:
         free.bind((HOST, 0))
         port = free.getsockname()[1]
-    server = Server(f"http://{HOST}:{port}", secrets.token_hex(16))
+    server = LlamaServer(f"http://{HOST}:{port}", secrets.token_hex(16))
     options = ["--model", file, "--host", HOST, "--port", port, "--ctx-size", context * slots, "--parallel", slots]
     options += ["--threads", threads] if (threads := os.environ.get("OMP_NUM_THREADS")) else []
     with tempfile.TemporaryFile() as log:
@@ -148,7 +148,7 @@ class Growing(ExitStack):
         super().__init__()
         self.file, self.limit, self.context = file, limit, 0
 
-    def fitting(self, tokens: int) -> Server:
+    def fitting(self, tokens: int) -> LlamaServer:
         """Return a server that has room for a prompt and a reply of so many tokens together."""
         if self.context < min(self.limit, tokens + 1):
             self.close()
@@ -157,7 +157,7 @@ class Growing(ExitStack):
         return self.server
 
 
-def _comes_up(server: Server, process: subprocess.Popen[bytes]) -> bool:
+def _comes_up(server: LlamaServer, process: subprocess.Popen[bytes]) -> bool:
     deadline = time.monotonic() + LOADING_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(UserError):

@@ -7,7 +7,7 @@ from statistics import mode
 
 from snaketune.release.gguf import layout as layouts
 from snaketune.release.gguf.known_tools import KnownTools, as_ollama_holds
-from snaketune.release.gguf.layout import END, NO_SYSTEM, PLAIN, START, Layout
+from snaketune.release.gguf.layout import END, NO_SYSTEM, PLAIN, START, TemplateLayout
 
 ESCAPES = {"\n": "\\n", "\\": "\\\\", '"': "\\x22"}
 NO_SUCH_TURN = "this model's template cannot show these messages in this order"
@@ -24,7 +24,7 @@ def failing(cause: str) -> str:
     return _actions(f"template {literal(cause)} .")
 
 
-def write(layout: Layout, known: KnownTools, think: tuple[str, str] | None) -> str:
+def write(layout: TemplateLayout, known: KnownTools, think: tuple[str, str] | None) -> str:
     """Write the whole template. `think` are the tags round reasoning, if the model's template knows of any."""
     parts = [Path(__file__).with_name("spellings.gotmpl").read_text().strip(), _hints(layout, think)]
     parts += [*_joints(layout), _objects(known), *([_tools(layout, known)] if layout.has_tools else [])]
@@ -35,7 +35,7 @@ def _actions(*actions: str) -> str:
     return "".join(f"{{{{- {action} -}}}}" for action in actions)
 
 
-def _hints(layout: Layout, think: tuple[str, str] | None) -> str:
+def _hints(layout: TemplateLayout, think: tuple[str, str] | None) -> str:
     """Ollama reads off a template's source how replies mark reasoning and calls, and whether it takes results.
 
     From 0.30 it prefers the file's Jinja template unless this one has all of those that the other seems to have.
@@ -46,13 +46,13 @@ def _hints(layout: Layout, think: tuple[str, str] | None) -> str:
     return _actions("if false", "range .Messages") + hints + _actions("end", "end")
 
 
-def _call_tag(layout: Layout) -> str:
+def _call_tag(layout: TemplateLayout) -> str:
     words, call = (layout.between[True, "question", kind] for kind in ("words", "name"))
     tag = layout.between.get((True, "words", "name"), call.removeprefix(os.path.commonprefix([words, call])))
     return tag.partition("{")[0].strip()
 
 
-def _joints(layout: Layout) -> list[str]:
+def _joints(layout: TemplateLayout) -> list[str]:
     """Define for each kind of part the text before it, by the kind that came last."""
     found = []
     for tools, kind in product((False, True)[: 1 + layout.has_tools], [*layouts.KINDS, END]):
@@ -88,7 +88,7 @@ def _objects(known: KnownTools) -> str:
     return _defined('"object"', listing + _switch(cases, _actions('template "sorted" .')))
 
 
-def _tools(layout: Layout, known: KnownTools) -> str:
+def _tools(layout: TemplateLayout, known: KnownTools) -> str:
     """Ollama sorts a schema's keys and drops those that it does not know, so a known tool is written from memory."""
     cases = [
         (f"eq $held {' '.join(map(literal, as_ollama_holds(tool)))}", _actions(literal(layout.tool_text(tool))))
@@ -99,7 +99,7 @@ def _tools(layout: Layout, known: KnownTools) -> str:
     return _defined('"tool"', _actions("$held := json .Function") + _switch(cases, other))
 
 
-def _spelt(layout: Layout, kind: str, value: str) -> str:
+def _spelt(layout: TemplateLayout, kind: str, value: str) -> str:
     """Write a text in the way that its kind mostly has, or in that of an exception."""
 
     def written(way: str) -> str:
@@ -118,7 +118,7 @@ def _whether(wanted: bool, value: str) -> str:
     return value if wanted else f"(not {value})"
 
 
-def _conversation(layout: Layout) -> list[str]:
+def _conversation(layout: TemplateLayout) -> list[str]:
     def before(kind: str) -> str:
         plain, with_tools = (f"template {_joint(kind, tools)} $last" for tools in (False, True))
         return _actions(*(("if $.Tools", with_tools, "else", plain, "end") if layout.has_tools else (plain,)))

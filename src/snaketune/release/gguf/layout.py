@@ -44,7 +44,7 @@ TOOL_STYLES = list(product((False, True), (None, 2, 4)))
 
 
 @dataclass
-class Layout:
+class TemplateLayout:
     between: dict[tuple[bool, str, str], str] = field(default_factory=dict)
     """By whether there are tools, and the kinds before and after."""
     spelling: dict[tuple[bool, str, str, bool], str] = field(default_factory=dict)
@@ -64,9 +64,9 @@ class Layout:
         return json.dumps(tool["function"] if alone else tool, ensure_ascii=False, indent=indent)
 
 
-def read(turns: Turns, bos: str) -> Layout | None:
+def read(turns: Turns, bos: str) -> TemplateLayout | None:
     """Return the layout of all that the template can show in this way, or None if plain chat has none."""
-    if not (found := _extended(Layout(), turns, bos, CHAT, 0)):
+    if not (found := _extended(TemplateLayout(), turns, bos, CHAT, 0)):
         return None
     for style, first in product(TOOL_STYLES, (False, True)):
         tried = _extended(replace(found, tool_style=style, tools_first=first), turns, bos, CALLS, 2)
@@ -80,7 +80,9 @@ def read(turns: Turns, bos: str) -> Layout | None:
     return found
 
 
-def _extended(layout: Layout, turns: Turns, bos: str, probes: tuple[str, ...], tools: int) -> Layout | None:
+def _extended(
+    layout: TemplateLayout, turns: Turns, bos: str, probes: tuple[str, ...], tools: int
+) -> TemplateLayout | None:
     """Return a copy that has learnt these probes, unless one contradicts it. The template may refuse a probe."""
     found = replace(layout, between=dict(layout.between), spelling=dict(layout.spelling), shown=dict(layout.shown))
     schemas = [schema(f"probe_tool_{number}", {"type": "object", "properties": {}}) for number in range(tools)]
@@ -117,7 +119,7 @@ def _messages(letters: str) -> Iterator[Message]:
         yield {"role": "assistant", "content": text() if says else ""} | {k: v for k, v in extras.items() if v}
 
 
-def _learn(layout: Layout, text: str, messages: list[Message], tools: list[Any], start: str) -> bool:
+def _learn(layout: TemplateLayout, text: str, messages: list[Message], tools: list[Any], start: str) -> bool:
     kinds, gaps = [start], []
     for kind, value, place in _parts(messages, tools, layout.tools_first):
         spelt = _spellings(layout, kind, value)
@@ -160,7 +162,7 @@ def _parts(messages: list[Message], tools: list[Any], tools_first: bool) -> Iter
             yield "arguments", call["function"]["arguments"], None
 
 
-def _spellings(layout: Layout, kind: str, value: Any) -> dict[str, str]:
+def _spellings(layout: TemplateLayout, kind: str, value: Any) -> dict[str, str]:
     """Return each way of writing the value, by its name in spellings.gotmpl, the longest first."""
     if not isinstance(value, str):
         return {PLAIN: layout.tool_text(value) if kind == "tool" else json.dumps(value)}

@@ -14,8 +14,8 @@ from snaketune.evaluation import figures, run, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference.endpoint import wire
 from snaketune.inference.llama_cpp import server
-from snaketune.inference.llama_cpp.client import Quantized
-from snaketune.inference.local import Local
+from snaketune.inference.llama_cpp.client import LlamaCppClient
+from snaketune.inference.local import LocalClient
 from snaketune.release import export, model_card, prompt
 from snaketune.release.gguf import files, verdicts
 from snaketune.system.files import RESULTS, read_json, write_json
@@ -29,27 +29,27 @@ TIMED_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class Setup:
+class GgufSetup:
     subject: model_card.Subject
     kind: str
     evaluations: list[Evaluation]
 
 
-def make(given: Setup, out: Path) -> None:
+def make(given: GgufSetup, out: Path) -> None:
     subject, file = given.subject, out / verdicts.FILE
-    door = Local(subject.model, True, ["tools"])
+    client = LocalClient(subject.model, True, ["tools"])
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         (exported := Path(scratch, "model")).mkdir()
         export.weights_of(subject, exported)
         files.convert(exported, whole := Path(scratch, "whole.gguf"), subject.name)
-        files.quantize(whole, file, given.kind, door.tokenizer, door.reader.stops)
-    with server.Growing(file, door.context) as servers:
+        files.quantize(whole, file, given.kind, client.tokenizer, client.reader.stops)
+    with server.Growing(file, client.context) as servers:
         llama = servers.fitting(2 * TIMED_TOKENS)
-        facts = {"bytes": file.stat().st_size, "tokens_differ": _other_tokens(given, door.encoder, llama)}
+        facts = {"bytes": file.stat().st_size, "tokens_differ": _other_tokens(given, client.encoder, llama)}
         facts["tokens_per_second"] = _speed(llama, TokenRows(subject.model.tokens, "train").ids[:8].tolist())
         for evaluation in given.evaluations:
             (folder := out / "evals" / evaluation.name).mkdir(parents=True)
-            run.evaluate(replace(evaluation, chooses=False, door=partial(Quantized, file, servers)), folder)
+            run.evaluate(replace(evaluation, chooses=False, client=partial(LlamaCppClient, file, servers)), folder)
     differences: dict[str, dict[str, dict[str, object]]] = {}
     for gate in (gate for gate in subject.spec.require if gate.against):
         folders = out / "evals" / gate.eval, RESULTS / "evals" / gate.eval / str(gate.against)
@@ -62,14 +62,14 @@ def make(given: Setup, out: Path) -> None:
     say(f"{size(file.stat().st_size)}, {facts['tokens_per_second']} tokens a second")
 
 
-def _rows(given: Setup) -> Iterator[Iterator[Row]]:
+def _rows(given: GgufSetup) -> Iterator[Iterator[Row]]:
     for folder in given.subject.model.datasets.values():
         yield islice(read_rows(folder / "train.jsonl"), COMPARED_PROMPTS)
     for each in given.evaluations:
         yield (turn.row for turn in turns.checked(each.name, each.spec, each.rows, each.seed))
 
 
-def _other_tokens(given: Setup, encoder: Encoder, llama: server.Server) -> str:
+def _other_tokens(given: GgufSetup, encoder: Encoder, llama: server.LlamaServer) -> str:
     """Say where llama.cpp's template or tokenizer first reads a chat request otherwise than evaluation does."""
     defaults = prompt.defaults_of(prompt.training_rows(given.subject.model))
     for row in (row for rows in _rows(given) for row in islice(filter(before_last_reply, rows), COMPARED_PROMPTS)):
@@ -88,7 +88,7 @@ def _other_tokens(given: Setup, encoder: Encoder, llama: server.Server) -> str:
     return ""
 
 
-def _speed(llama: server.Server, ids: list[int]) -> int | None:
+def _speed(llama: server.LlamaServer, ids: list[int]) -> int | None:
     """For one reply at a time."""
     try:
         answer = llama.ask("/completion", {"prompt": ids, "n_predict": TIMED_TOKENS, "ignore_eos": True, "top_k": 1})

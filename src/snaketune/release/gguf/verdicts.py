@@ -14,7 +14,7 @@ NOT_MADE = gates.Check("the model", "withheld", "released", False)
 
 
 @dataclass(frozen=True)
-class Scores(gates.Scores):
+class FileScores(gates.GateScores):
     result: Path
 
     def folder(self, evaluation: str) -> Path:
@@ -24,43 +24,43 @@ class Scores(gates.Scores):
         return read_json(self.result / FACTS)["differences"][gate.eval][gate.against].get(gate.metric)
 
 
-class Verdict(NamedTuple):
+class FileVerdict(NamedTuple):
     kind: str
     name: str
     """Of the file, in the release."""
     result: Path
     facts: dict[str, Any]
     """Empty if the model failed a gate, so that no file was made."""
-    findings: list[gates.Finding]
+    findings: list[gates.GateFinding]
 
     @property
     def failed(self) -> list[str]:
         return [str(each.check) for each in self.findings if not each.check.passed]
 
 
-def of(name: str, release: Release) -> list[Verdict]:
+def judge_files(name: str, release: Release) -> list[FileVerdict]:
     found = []
     for kind in release.gguf:
         result = RESULTS / "gguf" / name / kind
         if facts := read_json(result / FACTS):
-            scores = Scores(kind, result)
+            scores = FileScores(kind, result)
             findings = [finding for gate in release.require for finding in gates.of_gate(gate, scores)]
             if differ := facts["tokens_differ"]:
                 check = gates.Check("its reading of prompts", f"not training's ({differ})", "the same", False)
-                findings.append(gates.Finding(check, {"of": "tokens", "value": differ, "passed": False}))
+                findings.append(gates.GateFinding(check, {"of": "tokens", "value": differ, "passed": False}))
         else:
-            findings = [gates.Finding(NOT_MADE, {"of": "model", "passed": False})]
-        found.append(Verdict(kind, f"{name}-{kind}.gguf", result, facts, findings))
+            findings = [gates.GateFinding(NOT_MADE, {"of": "model", "passed": False})]
+        found.append(FileVerdict(kind, f"{name}-{kind}.gguf", result, facts, findings))
     return found
 
 
-def as_json(verdict: Verdict) -> dict[str, Any]:
+def as_json(verdict: FileVerdict) -> dict[str, Any]:
     facts = {key: verdict.facts[key] for key in ("bytes", "tokens_per_second") if verdict.facts}
     figures = [finding.figures for finding in verdict.findings]
     return {"passed": not verdict.failed, "file": verdict.name, **facts, "gates": figures}
 
 
-def warnings(verdicts: list[Verdict]) -> list[str]:
+def warnings(verdicts: list[FileVerdict]) -> list[str]:
     return [f"{each.name} is withheld: {'; '.join(each.failed)}" for each in verdicts if each.facts and each.failed]
 
 
@@ -70,12 +70,12 @@ def refusals(name: str, release: Release) -> list[str]:
         f"releases/{name} went out without {each.name}, which fails a gate:"
         + "".join(f"\n  {check}" for check in each.failed)
         + f"\nTake {each.kind} out of releases.{name}.gguf, or name a finer type."
-        for each in of(name, release)
+        for each in judge_files(name, release)
         if each.facts and each.failed
     ]
 
 
-def table(verdicts: list[Verdict]) -> list[list[str]]:
+def table(verdicts: list[FileVerdict]) -> list[list[str]]:
     """With its headings. Empty if no file was made."""
     rows, made = [], [each for each in verdicts if each.facts]
     for each in made:

@@ -16,7 +16,7 @@ from snaketune.tasks.actions import proposals
 
 
 @dataclass(frozen=True)
-class Form:
+class VerdictFormat:
     """How a verifier is asked, in training and in a cascade."""
 
     system: str = "You check an agent's next action. Answer {accept} if the proposed action is right, or else {reject}."
@@ -46,12 +46,12 @@ class Form:
 
 def verifier(
     records: Iterable[Record],
-    system: str = Form.system,
-    question: str = Form.question,
-    accept: str = Form.accept,
-    reject: str = Form.reject,
-    last_messages: int | None = Form.last_messages,
-    max_characters: int | None = Form.max_characters,
+    system: str = VerdictFormat.system,
+    question: str = VerdictFormat.question,
+    accept: str = VerdictFormat.accept,
+    reject: str = VerdictFormat.reject,
+    last_messages: int | None = VerdictFormat.last_messages,
+    max_characters: int | None = VerdictFormat.max_characters,
     arguments: bool = False,
     wrong_proposals: int = 1,
 ) -> Iterator[Record]:
@@ -68,7 +68,7 @@ def verifier(
             raise UserError(f"options.{name}: should be text, not {text!r}. Put quotes round it.")
     if "{proposal}" not in question or accept == reject:
         raise UserError("options: `question` must hold {proposal}, and `accept` must differ from `reject`.")
-    form, records = Form(system, question, accept, reject, last_messages, max_characters), list(records)
+    form, records = VerdictFormat(system, question, accept, reject, last_messages, max_characters), list(records)
     conversations = [r.row for r in records if not r.fault and "messages" in r.row and cell(r.row, "proposal") is None]
     actions = Counter(action for row in conversations for _, action in proposals.turns(row, arguments))
 
@@ -95,7 +95,7 @@ def verifier(
     return each(records, rows)
 
 
-def _judged(row: Row, form: Form) -> Row:
+def _judged(row: Row, form: VerdictFormat) -> Row:
     context = conversation(cell(row, "context"), "context")
     if not (proposal := text_of(cell(row, "proposal"), "proposal")).strip():
         raise BadRow("is empty", "proposal")
@@ -107,6 +107,6 @@ def _judged(row: Row, form: Form) -> Row:
 
 def false_accepts(prediction: Prediction) -> bool:
     """Of the wrong proposals, the share that the model does not reject."""
-    if prediction.row.get("proposal_is_right", (prediction.reference or "").strip() != Form.reject):
+    if prediction.row.get("proposal_is_right", (prediction.reference or "").strip() != VerdictFormat.reject):
         raise Unscorable(NOT_APPLICABLE)
     return prediction.label != prediction.reference

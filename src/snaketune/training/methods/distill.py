@@ -24,9 +24,9 @@ class Trainer(sft.Trainer):
         self.aux_loss_enabled, self.temperature = False, self.spec.setting("temperature")
         if settings.disable_dropout:
             disable_dropout_in_model(model)
-        teacher = self.trainee.lineage.teacher
+        teacher = self.trainee.resolved.teacher
         assert teacher
-        teachers.require_same_vocabulary(self.trainee.lineage, teacher)
+        teachers.require_same_vocabulary(self.trainee.resolved, teacher)
         say(f"loading the teacher, {teacher.name}")
         weights = loading.trained_weights(teacher) if teacher.spec.data else loading.base_weights(teacher)
         self.teacher = frozen_model.load(weights, self.hardware).requires_grad_(False)
@@ -39,7 +39,7 @@ class Trainer(sft.Trainer):
         own = super()._rules
         return replace(own, padded=own.padded or self.teachers_rules.padded)
 
-    def _scores(self, model: Any, each: passes.Pass) -> forward.Scores:
+    def _scores(self, model: Any, each: passes.Pass) -> forward.ForwardOutput:
         tree = each.tree if self._rules.long_above == self.teachers_rules.long_above else None
         with self.hardware.autocast(cache=False):
             taught = forward.logits_of(self.teacher, each.sequences, self.may_share, self.temperature, tree)

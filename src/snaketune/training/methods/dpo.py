@@ -11,7 +11,7 @@ from trl import DPOTrainer
 
 from snaketune.tokens.store import TokenRows
 from snaketune.training.loop import Batch
-from snaketune.training.reference import Referenced, summed
+from snaketune.training.reference import ReferenceLogProbs, summed
 
 DIVERGENCES: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
     "reverse_kl": lambda x, _: x,
@@ -24,7 +24,7 @@ UNPAIRED = {"nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down"}
 """Losses of each reply's own log-ratio, which no other divergence has."""
 
 
-class Trainer(Referenced, DPOTrainer):
+class Trainer(ReferenceLogProbs, DPOTrainer):
     trl = DPOTrainer
 
     def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:

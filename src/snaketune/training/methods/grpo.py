@@ -16,7 +16,7 @@ from snaketune.data.rows import before_last_reply, has_turns, reference_reply
 from snaketune.inference import engine
 from snaketune.inference.client import Decoding
 from snaketune.inference.engine.sampling import Sampler
-from snaketune.inference.local import Training
+from snaketune.inference.local import TrainingClient
 from snaketune.models import loading
 from snaketune.rollouts.player import Player, Rollout
 from snaketune.scoring.metric import Prediction
@@ -26,7 +26,7 @@ from snaketune.tokens.prepare import context_length
 from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training import policy_loss, start, vllm_weights
-from snaketune.training.loop import Batch, Stepwise, padded
+from snaketune.training.loop import Batch, TrainLoop, padded
 from snaketune.training.rewarding import Rewards
 
 FIRST_ADAPTER = "first_adapter.pt"
@@ -34,7 +34,7 @@ BY_REPLY = ("grpo", "sapo", "luspo", "dr_grpo")
 """Losses that are means over a step's replies. The rest are means over its tokens."""
 
 
-class Trainer(Stepwise, GRPOTrainer):
+class Trainer(TrainLoop, GRPOTrainer):
     looks_ahead = False
 
     def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
@@ -58,7 +58,7 @@ class Trainer(Stepwise, GRPOTrainer):
         self.reward_func_names = [*(reward.name for reward in self.spec.rewards), "sum"]
 
     def prepare(self, as_it_started: Callable[[], Any]) -> None:
-        self.rewards = Rewards(self.trainee.lineage, self.held)
+        self.rewards = Rewards(self.trainee.resolved, self.held)
         self.player = self.held.enter_context(Player(f"models.{self.trainee.name}", self.spec, training=True))
         if self.kl_weight and self.trainee.adapts:
             self.first_adapter = self._first_adapter(as_it_started)
@@ -196,10 +196,10 @@ class Trainer(Stepwise, GRPOTrainer):
     def _played(self) -> list[Rollout]:
         rollouts = [Rollout(each.place, each.row, number) for number, each in enumerate(self.replies)][self._mine]
         context = context_length(self.trainee.start.folder) or 2**31
-        door = Training(self.model, self.share, self.reader, context, self.args)
+        client = TrainingClient(self.model, self.share, self.reader, context, self.args)
         decoding = Decoding(self.temperature, seed=self.args.seed * 2**20 + self.state.global_step)
         with self.not_training(self.model), cpu_matmul.installed(self.model):
-            self.player.play(door, rollouts, self.max_completion_length, decoding)
+            self.player.play(client, rollouts, self.max_completion_length, decoding)
         return rollouts
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, replies: list[list[int]]) -> torch.Tensor:

@@ -7,10 +7,10 @@ from trl import KTOTrainer
 from snaketune.models.hardware import to_device
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training.loop import Batch
-from snaketune.training.reference import Referenced, summed
+from snaketune.training.reference import ReferenceLogProbs, summed
 
 
-class Trainer(Referenced, KTOTrainer):
+class Trainer(ReferenceLogProbs, KTOTrainer):
     trl, looks_ahead = KTOTrainer, False
 
     def needs(self, rows: TokenRows, chosen: list[int]) -> list[Tokens]:

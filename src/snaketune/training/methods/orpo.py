@@ -11,14 +11,14 @@ from trl.trainer.utils import disable_dropout_in_model
 
 from snaketune.models.hardware import to_device
 from snaketune.tokens.store import TokenRows, Tokens
-from snaketune.training.loop import Batch, Stepwise
+from snaketune.training.loop import Batch, TrainLoop
 from snaketune.training.reference import require_one_card, summed
 
 SURE = -1e-7
 """A mean log-probability above this is rounding, and at 0 the odds would be infinite."""
 
 
-class Trainer(Stepwise, transformers.Trainer):
+class Trainer(TrainLoop, transformers.Trainer):
     """TRL's ORPOTrainer adds only its tokenizing and its loss to this loop, and both are snaketune's."""
 
     def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:

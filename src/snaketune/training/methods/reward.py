@@ -11,10 +11,10 @@ from trl import RewardTrainer
 from snaketune.models.hardware import to_device
 from snaketune.scoring.reward_model import after_last
 from snaketune.tokens.store import TokenRows
-from snaketune.training.loop import Batch, Stepwise
+from snaketune.training.loop import Batch, TrainLoop
 
 
-class Trainer(Stepwise, RewardTrainer):
+class Trainer(TrainLoop, RewardTrainer):
     def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
         nothing = Dataset.from_dict({"chosen_ids": [[0]], "rejected_ids": [[0]]})
         RewardTrainer.__init__(

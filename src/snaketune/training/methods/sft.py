@@ -7,10 +7,10 @@ from datasets import Dataset
 from trl import SFTTrainer
 
 from snaketune.tokens.store import TokenRows
-from snaketune.training.loop import Batch, Stepwise
+from snaketune.training.loop import Batch, TrainLoop
 
 
-class Trainer(Stepwise, SFTTrainer):
+class Trainer(TrainLoop, SFTTrainer):
     def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
         nothing = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
         SFTTrainer.__init__(
