@@ -1,4 +1,4 @@
-"""Everything that needs a card, offline and within 8 minutes: `doctor`, the GPU tests, and speeds beside other tools'.
+"""Everything that needs a GPU, offline and within 8 minutes: `doctor`, the GPU tests, and speeds beside other tools'.
 
 It writes one JSON file, and exits with 1 if a test fails, a fast path is dropped or one of snaketune's parts is cut
 short. A missed target is only reported. This file imports nothing that the wheels bring.
@@ -20,7 +20,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 HERE = Path(__file__).resolve().parent
-TESTS = ["card", "test_kernels.py", "test_generation.py", "test_stock_sft.py", "test_passes.py"]
+TESTS = ["gpu", "test_kernels.py", "test_generation.py", "test_stock_sft.py", "test_passes.py"]
 TARGETS = {"unshared": 1.2, "spider": 2.5, "agent": 4.0, "generation": 5.0}
 """Times as fast as TRL's best setting, or as `generate`, on an H100."""
 WARM_UP = 2
@@ -110,13 +110,13 @@ def compared(sides: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 
 def measured(parts: Parts, shape: str, steps: int, prompts: int) -> dict[str, dict[str, Any]]:
-    making = f"import card_steps, pathlib; card_steps.enter(pathlib.Path.cwd(), {shape!r}, {steps})"
+    making = f"import gpu_steps, pathlib; gpu_steps.enter(pathlib.Path.cwd(), {shape!r}, {steps})"
     sides: dict[str, dict[str, Any]] = {"snaketune": {}}
     if not parts.run("workspace", "-c", making):
         return sides
     order = [("steps", "snaketune"), ("replies", "snaketune"), ("replies", "generate"), ("steps", "trl")]
     for kind, side in order + [each for each in (("steps", "unsloth"), ("replies", "vllm")) if find_spec(each[1])]:
-        parts.run(f"{kind} of {side}", HERE / f"card_{kind}.py", side, *[prompts] * (kind == "replies"))
+        parts.run(f"{kind} of {side}", HERE / f"gpu_{kind}.py", side, *[prompts] * (kind == "replies"))
         sides[side] = sides.get(side, {}) | parts.read(f"{kind}-{side}.json")
     return sides
 
@@ -147,8 +147,8 @@ def main() -> int:
         if wheels := sorted(options.wheels.resolve().glob("*.whl")):
             flags = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--target", "packages"]
             parts.run("wheels", "-m", "pip", "install", *flags, *wheels)
-        if not parts.run("card", "-c", "import torch, sys; sys.exit(not torch.cuda.is_available())"):
-            sys.exit(f"error: {sys.executable} has no torch that can use a card. `snaketune doctor` may say why.")
+        if not parts.run("gpu", "-c", "import torch, sys; sys.exit(not torch.cuda.is_available())"):
+            sys.exit(f"error: {sys.executable} has no torch that can use a GPU. `snaketune doctor` may say why.")
         parts.run("doctor", "-m", "snaketune", "doctor", "--json")
         result = {"doctor": parts.read("doctor.out"), "tests": tested(parts, options.tests) if options.tests else {}}
         sides = measured(parts, options.shape, options.steps, options.prompts)

@@ -1,4 +1,4 @@
-"""A simulation of a step on an H100: its operators, its waits and their seconds on the card's roofline, beside TRL's.
+"""A simulation of a step on an H100: its operators, its waits and their seconds on the GPU's roofline, beside TRL's.
 
 The roofline counts bytes moved and products' operations, with 2 microseconds at least for an operator. It knows nothing
 of Python's time, or of attention's operations. Needs the folder of `simulated_card` on PYTHONPATH.
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from dry_card import device  # isort: skip
+from dry_gpu import device  # isort: skip
 
 import argparse
 import contextlib
@@ -18,7 +18,7 @@ import tempfile
 from collections import Counter
 from typing import Any
 
-import card_steps
+import gpu_steps
 import torch
 import trl.trainer.utils
 from simulation import BYTES_A_SECOND
@@ -68,17 +68,17 @@ def line(name: str, side: str, sums: Counter[str], steps: float, peak: int) -> l
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", nargs="+", default=list(card_steps.RUNS), choices=card_steps.RUNS)
-    parser.add_argument("--trl", nargs="*", default=list(card_steps.TRL), choices=card_steps.TRL)
+    parser.add_argument("--work", nargs="+", default=list(gpu_steps.RUNS), choices=gpu_steps.RUNS)
+    parser.add_argument("--trl", nargs="*", default=list(gpu_steps.TRL), choices=gpu_steps.TRL)
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
     compiled_regions.Region.__call__ = _counted  # type: ignore[method-assign, assignment]
-    trl.trainer.utils._use_triton = lambda _: True  # as on a card, its output layer runs at trained tokens only
+    trl.trainer.utils._use_triton = lambda _: True  # as on a GPU, its output layer runs at trained tokens only
     lines = [["Work", "Side", "Operators", "Attention", "Waits", "ms", "Operators, fused", "ms, fused", "Peak GB"]]
     sizes: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        card_steps.enter(Path(folder), "1.7B", options.steps, hollow=True)
-        for name, label, trial in (*card_steps.trials("snaketune"), *card_steps.trials("trl")):
+        gpu_steps.enter(Path(folder), "1.7B", options.steps, hollow=True)
+        for name, label, trial in (*gpu_steps.trials("snaketune"), *gpu_steps.trials("trl")):
             if name in options.work and label in ("defaults", *options.trl):
                 gc.collect()
                 torch.cuda.reset_peak_memory_stats()

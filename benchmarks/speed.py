@@ -66,7 +66,7 @@ def run_trl(name: str, schedule: Schedule, steps: int, base: str) -> tuple[float
 
 
 def figures(result: Path, resident: int) -> tuple[float, float]:
-    """Seconds, and peak GB: the card's if there is one."""
+    """Seconds, and peak GB: the GPU's if there is one."""
     found = json.loads(result.read_text())
     return found["train_seconds"], (found["peak_card_bytes"] or resident) / 1e9
 

@@ -90,9 +90,9 @@ def tokens_by_step(trainer: Any) -> list[int]:
 
 def main(job: dict[str, Any]) -> None:
     trainer = train(job, clock := Clock())
-    card = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
+    gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
     tokens = trainer.state.log_history[-1].get("num_tokens")
-    found = {"train_seconds": sum(clock.steps), "peak_card_bytes": card, "tokens": tokens}
+    found = {"train_seconds": sum(clock.steps), "peak_card_bytes": gpu, "tokens": tokens}
     logged = {key: value for entry in trainer.state.log_history for key, value in entry.items()}
     found |= {"calls": logged.get("tools/call_frequency"), "reply_tokens": logged.get("completions/mean_length")}
     RESULT.write_text(json.dumps(found))

@@ -16,7 +16,7 @@ from snaketune.training.loop import TrainLoop
 
 torch.set_num_threads(1)
 
-LONG = ("test_slurm", "test_simulated_cards", "test_interruptions", "test_submit")
+LONG = ("test_slurm", "test_simulated_gpus", "test_interruptions", "test_submit")
 
 
 def pytest_collection_modifyitems(items):
@@ -30,7 +30,7 @@ def no_path_is_proved_yet():
 
 
 @pytest.fixture(autouse=True)
-def cards_that_a_command_hides_are_shown_again():
+def gpus_that_a_command_hides_are_shown_again():
     with mock.patch.dict(os.environ):
         yield
 
@@ -67,7 +67,7 @@ def public_data():
 def simulator():
     folder = Path(os.environ.get("SIMULATED_CARD") or Path(__file__).parents[2] / "shared" / "tools")
     if not (folder / "simulated_card").is_dir():
-        pytest.skip("the simulated card is absent; set SIMULATED_CARD to the folder that holds `simulated_card`")
+        pytest.skip("the simulated GPU is absent; set SIMULATED_CARD to the folder that holds `simulated_card`")
     return folder.resolve()
 
 

@@ -1,7 +1,7 @@
-"""What the simulated card lacks and snaketune uses. Import it, or name it to pytest with `-p`, before torch.
+"""What the simulated GPU lacks and snaketune uses. Import it, or name it to pytest with `-p`, before torch.
 
 These are reference versions, written from the operators' documentation. They show that snaketune calls a kernel as it
-is documented, and not that a card's kernel does what is documented.
+is documented, and not that a GPU's kernel does what is documented.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 BYTES_A_SECOND, OPERATIONS_A_SECOND = 2.6e12, 650e12
-"""The simulated card's roofline."""
+"""The simulated GPU's roofline."""
 
 
 def _segments(queries, keys, mask_type, window):
@@ -66,7 +66,7 @@ for op, run in {
     device.LIB.impl(op.default, device.kernel(op.default, run), device.KEY)
 device.LIB.impl(aten.addmm.dtype_out, _add_product_in_fp32, device.KEY)
 
-# Experts count their tokens with this. A card takes whole numbers, and a CPU does not.
+# Experts count their tokens with this. A GPU takes whole numbers, and a CPU does not.
 _counts = torch.library.Library("aten", "IMPL")
 _histogram = device.kernel(aten.histc.default, lambda values, *bins: values.float().histc(*bins).to(values.dtype))
 with warnings.catch_warnings(action="ignore"):

@@ -65,7 +65,7 @@ def test_each_failure_is_one_message_and_earlier_results_stay_whole(workspace, h
         assert words in said
         assert said.lower().count("error") == 1, said
     said = workspace.run("snakemake", "--cores", "1", "--resources", "gpu=2", fails=True, CUDA_VISIBLE_DEVICES="0")
-    assert "this machine shows 1 card" in said
+    assert "this machine shows 1 GPU" in said
     folder = Path("results/datasets/chat")
     assert stamps.damage(folder, stamps.read(folder)) is None
 

@@ -20,7 +20,7 @@ def ready(family="llama", **changes):
     return model
 
 
-@pytest.mark.parametrize("between", [1, 8], ids=["as on a CPU", "looking as seldom as on a card"])
+@pytest.mark.parametrize("between", [1, 8], ids=["as on a CPU", "looking as seldom as on a GPU"])
 @pytest.mark.parametrize("shape", [{}, {"family": "mistral", "sliding_window": 12}], ids=["full", "window"])
 @torch.no_grad()
 def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypatch):

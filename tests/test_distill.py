@@ -6,7 +6,7 @@ import pytest
 import stock
 import tiny
 import torch
-from test_simulated_cards import TESTS, simulated
+from test_simulated_gpus import TESTS, simulated
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 from workspaces import model
@@ -169,10 +169,10 @@ def test_two_processes_give_one_processs_weights(workspace, strategy, settings):
 
 
 @slow
-@pytest.mark.parametrize("card", ["H100", "T4"])
-def test_it_and_orpo_train_on_a_simulated_card(workspace, simulator, card):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulation", "-m", "slow", TESTS / "card/test_methods.py"]
-    output = workspace.run(*command, f"--basetemp={workspace.folder / 'inner'}", **simulated(simulator, card))
+@pytest.mark.parametrize("gpu", ["H100", "T4"])
+def test_it_and_orpo_train_on_a_simulated_card(workspace, simulator, gpu):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulation", "-m", "slow", TESTS / "gpu/test_methods.py"]
+    output = workspace.run(*command, f"--basetemp={workspace.folder / 'inner'}", **simulated(simulator, gpu))
     assert "skipped" not in output
 
 
@@ -181,8 +181,8 @@ def test_the_estimate_holds_the_teacher(workspace):
     workspace.write(models=TEACHER | {"m": student(), "sft": model()})
     workspace.make("datasets/chat", "tokens/m")
     config, rows = workflow.plan().config, TokenRows(Path("results/tokens/m"), "train")
-    card = replace(hardware.detect(), device=torch.device("cuda"), dtype=torch.bfloat16)
-    taught, alone = (memory.of_run(ResolvedModel.of(config, name), rows, card) for name in ("m", "sft"))
+    gpu = replace(hardware.detect(), device=torch.device("cuda"), dtype=torch.bfloat16)
+    taught, alone = (memory.of_run(ResolvedModel.of(config, name), rows, gpu) for name in ("m", "sft"))
     weights = 2 * tiny.model(hidden_size=512).num_parameters()
     assert weights < taught.total - alone.total == pytest.approx(taught.parts["teacher"])
     assert taught.parts["teacher"] < 2 * weights

@@ -1,4 +1,4 @@
-"""`snaketune doctor`, `make gpu-check`, and a card that torch cannot use."""
+"""`snaketune doctor`, `make gpu-check`, and a GPU that torch cannot use."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_simulated_cards import simulated
+from test_simulated_gpus import simulated
 from workspaces import model
 
 from snaketune import cli
@@ -26,10 +26,10 @@ def quick(monkeypatch):
 
 
 @pytest.fixture
-def idle_card(tmp_path):
-    """A machine whose driver shows a card that torch does not see."""
+def idle_gpu(tmp_path):
+    """A machine whose driver shows a GPU that torch does not see."""
     if torch.cuda.is_available():
-        pytest.skip("torch can use this machine's card")
+        pytest.skip("torch can use this machine's GPU")
     program = tmp_path / "bin" / "nvidia-smi"
     program.parent.mkdir()
     program.write_text('#!/bin/sh\n[ "$1" = -L ] && echo "GPU 0: Tesla T4" || echo 470.82.01\n')
@@ -55,15 +55,15 @@ def test_doctor_names_a_path_whose_gradient_is_wrong(monkeypatch, capsys):
     assert [line for line in output.splitlines() if line.startswith("fused norms") and "agrees" in line]
 
 
-def test_a_job_that_was_given_a_card_does_not_train_on_the_cpu(workspace, idle_card):
+def test_a_job_that_was_given_a_gpu_does_not_train_on_the_cpu(workspace, idle_gpu):
     workspace.write(models={"m": model()})
-    output = workspace.snakemake(fails=True, PATH=idle_card)
+    output = workspace.snakemake(fails=True, PATH=idle_gpu)
     assert "NVIDIA driver (470.82.01)" in output and "resources: {gpu: 0}" in output
     assert not Path("results/models/m").exists()
 
 
-def test_doctor_says_why_a_card_is_idle(idle_card, monkeypatch, capsys):
-    monkeypatch.setenv("PATH", idle_card)
+def test_doctor_says_why_a_gpu_is_idle(idle_gpu, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", idle_gpu)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     assert cli.main(["doctor"]) == 1
@@ -71,9 +71,9 @@ def test_doctor_says_why_a_card_is_idle(idle_card, monkeypatch, capsys):
     assert "built for CUDA 13.0" in output and "Update the driver" in output
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a card")
-def test_gpu_check_refuses_a_machine_without_a_card(workspace):
-    assert "no torch that can use a card" in workspace.run(sys.executable, str(CHECK), "--wheels=none", fails=True)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_gpu_check_refuses_a_machine_without_a_gpu(workspace):
+    assert "no torch that can use a GPU" in workspace.run(sys.executable, str(CHECK), "--wheels=none", fails=True)
 
 
 def test_gpu_check_compares_the_same_tokens_though_packing_takes_fewer_steps():

@@ -11,7 +11,7 @@ from snaketune.inference import engine
 from snaketune.inference.engine import cuda_graphs, decode_options, kv_cache, sampling, slots
 
 STOPS = list(range(0, tiny.VOCABULARY, 19))
-ON_CARD = DEVICE.device.type == "cuda"
+ON_GPU = DEVICE.device.type == "cuda"
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 FAMILIES = {
     "llama": {},
@@ -51,16 +51,16 @@ def test_generation_gives_transformers_greedy_text(tmp_path, monkeypatch, family
     assert engine.generate(model, prompts, limits, STOPS, share=True, **listening) == heard == expected
     assert sum(progress) == sum(map(len, prompts)) + sum(limits)
     assert (slots.NAME in fast_paths.taken) == (family != "lfm2")
-    assert family != "llama" or (cuda_graphs.NAME in fast_paths.taken) == ON_CARD
+    assert family != "llama" or (cuda_graphs.NAME in fast_paths.taken) == ON_GPU
 
 
 @pytest.mark.parametrize("mode", ["lora", "4-bit"])
-def test_an_adapter_is_merged_on_a_card_except_into_4_bits_and_comes_out_again(tmp_path, mode):
+def test_an_adapter_is_merged_on_a_gpu_except_into_4_bits_and_comes_out_again(tmp_path, mode):
     model, (rows, prompts, limits) = load(tmp_path, "llama", mode, device=DEVICE).eval(), asked(count=3)
     expected, weights = by_transformers(model, prompts, limits), [each.clone() for each in model.parameters()]
     assert suitability.shares_prefixes(model, rows)
     assert engine.generate(model, prompts, limits, STOPS, share=True) == expected
-    assert (decode_options.MERGED in fast_paths.taken) == (ON_CARD and mode == "lora")
+    assert (decode_options.MERGED in fast_paths.taken) == (ON_GPU and mode == "lora")
     assert all(torch.equal(*pair) for pair in zip(weights, model.parameters(), strict=True))
     with model.disable_adapter():
         assert by_transformers(model, prompts, limits) != expected
@@ -103,7 +103,7 @@ def test_a_cache_that_gives_other_numbers_is_dropped_for_transformers_own(tmp_pa
     assert f"not using {slots.NAME}, since the log-probabilities" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(not ON_CARD, reason="needs a GPU")
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_a_model_that_waits_for_the_device_generates_without_graphs(tmp_path):
     model, (rows, prompts, limits) = load(tmp_path, "llama", device=DEVICE).eval(), asked(count=3)
     model.model.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() != 0))

@@ -54,7 +54,7 @@ def test_every_kernel_that_takes_a_kind_of_attention_gets_it_right(monkeypatch, 
     assert attention.choose(kind) is takers[0], fast_paths.dropped
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a card runs the compiled kernel, in the test above")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the compiled kernel, in the test above")
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("extras", [{"capped": True}, {"sinks": True, "capped": True, "windowed": True}], ids=str)
 def test_flex_attention_is_given_the_right_mask_cap_and_sinks(monkeypatch, extras):
@@ -156,7 +156,7 @@ def test_the_loss_head_sums_its_slices_in_fp32(monkeypatch, way):
     assert hidden.grad[:, 0].abs().max() < 0.1
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a card compiles them in every other test, if it can")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU compiles them in every other test, if it can")
 @pytest.mark.slow
 def test_compiled_regions_give_the_plain_gradients_for_any_number_of_tokens(tmp_path, monkeypatch):
     """By the real compiler, for this CPU."""

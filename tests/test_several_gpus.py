@@ -84,7 +84,7 @@ def test_fsdp_holds_one_copy_on_the_host_and_sends_half_precision(workspace):
         assert f"holds weights: {holds} sent: torch.bfloat16 sums: torch.float32" in process.communicate(timeout=300)[0]
 
 
-def test_jobs_side_by_side_get_different_cards(workspace, monkeypatch):
+def test_jobs_side_by_side_get_different_gpus(workspace, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     seen, held = [], []
     for wanted in (1, 2, 0):

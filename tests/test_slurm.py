@@ -121,7 +121,7 @@ def test_a_job_saves_when_only_its_first_process_is_told_and_outlives_a_preempti
 
 
 @pytest.mark.slow
-def test_a_card_that_the_plugin_cannot_name_is_refused_before_any_job(workspace, cluster):
+def test_a_gpu_that_the_plugin_cannot_name_is_refused_before_any_job(workspace, cluster):
     workspace.write(models={"m": model(resources={"gpu_model": "a100-80gb"})})
     shutil.copytree(PROJECT / "profiles", "profiles")
     words = "models/m: resources.gpu_model: Snakemake's SLURM plugin"

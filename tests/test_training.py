@@ -200,12 +200,12 @@ def test_a_models_own_code_needs_the_key(workspace):
     assert not Path("ran").exists()
 
 
-def test_the_estimate_names_settings_that_fit_an_8b_model_on_one_card(tmp_path):
+def test_the_estimate_names_settings_that_fit_an_8b_model_on_one_gpu(tmp_path):
     shape = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
     AutoConfig.for_model("qwen3", num_hidden_layers=36, vocab_size=151936, **shape).save_pretrained(tmp_path)
-    card = Hardware(torch.device("cuda"), torch.bfloat16, "card", 24 * 10**9)
+    gpu = Hardware(torch.device("cuda"), torch.bfloat16, "gpu", 24 * 10**9)
     estimate = memory.Estimate(
-        memory.shape_of(tmp_path, None, False), card, False, False, "adamw_torch", 1, 2048, 0, 32768
+        memory.shape_of(tmp_path, None, False), gpu, False, False, "adamw_torch", 1, 2048, 0, 32768
     )
     assert estimate.shape.parameters == pytest.approx(8.19e9, rel=0.01)
     assert not estimate.fits

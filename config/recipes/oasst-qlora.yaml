@@ -1,5 +1,5 @@
 # Helpful and concise, by QLoRA: GRPO with a reward model and a length reward, beside DPO on the same pairs.
-# Fill in YOUR-NAME. It needs one 16 GB card.
+# Fill in YOUR-NAME. It needs one 16 GB GPU.
 seed: 42
 
 datasets:

@@ -1,5 +1,5 @@
 # A small model guesses an agent's next action, a verifier checks it, and a large model answers only on a rejection.
-# Fill in every YOUR-NAME. Each model needs one 80 GB card.
+# Fill in every YOUR-NAME. Each model needs one 80 GB GPU.
 seed: 42
 
 datasets:

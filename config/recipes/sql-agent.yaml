@@ -29,7 +29,7 @@ models:
     base: Qwen/Qwen2.5-1.5B-Instruct
     data: successes
     train: {learning_rate: 2e-5, num_train_epochs: 2, warmup_steps: 0.05, per_device_train_batch_size: 16, max_length: 4096}
-    resources: &card {gpu: 1, mem_mb: 32000, runtime: 12h}
+    resources: &gpu {gpu: 1, mem_mb: 32000, runtime: 12h}
   agent:
     parent: sft
     method: grpo
@@ -44,7 +44,7 @@ models:
       per_device_train_batch_size: 64
       max_prompt_length: 4096
       max_completion_length: 256
-    resources: *card
+    resources: *gpu
 
 evals:
   episodes:

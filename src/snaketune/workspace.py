@@ -58,7 +58,7 @@ class Workspace:
             return read_json(current(workflow.plan(lenient=True), f"evals/{eval}/{model}") / "metrics.json")
 
     def load(self, model: str) -> tuple[Any, Any]:
-        """A current model of the config and its tokenizer, as evaluation loads them: on a card if there is one."""
+        """A current model of the config and its tokenizer, as evaluation loads them: on a GPU if there is one."""
         with chdir(self.folder):
             resolved = current_model(workflow.plan(lenient=True), model)
             from snaketune.inference.local import tokenizer_for

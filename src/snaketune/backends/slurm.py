@@ -50,7 +50,7 @@ def faults(stages: Iterable[Stage]) -> list[str]:
     models = ((stage, getattr(stage.resources, "gpu_model", None) or "") for stage in stages if stage.gpus)
     return [
         f"{stage.id}: resources.gpu_model: Snakemake's SLURM plugin takes only letters, digits, '_' and '.', not "
-        f"'{model}'. Choose the card by `partition`, or by `constraint` under the profile's `default-resources`."
+        f"'{model}'. Choose the GPU by `partition`, or by `constraint` under the profile's `default-resources`."
         for stage, model in models
         if re.search(r"[^\w.]", model)
     ]

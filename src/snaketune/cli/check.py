@@ -30,7 +30,7 @@ SAMPLED_STEPS = 40
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--configfile", type=Path, action="append", default=[], help="in place of config/config.yaml")
-    parser.add_argument("--gpu-gb", type=float, metavar="GB", help="estimate for a card of this size, not this machine")
+    parser.add_argument("--gpu-gb", type=float, metavar="GB", help="estimate for a GPU of this size, not this machine")
     parser.add_argument("--json", action="store_true", help="print the same as one JSON object, for a program")
 
 
@@ -48,7 +48,7 @@ def main(options: argparse.Namespace) -> None:
     early.raise_all(errors)
 
 
-def _findings(plan: Plan, card_gb: float | None, errors: dict[str, str]) -> dict[str, Any]:
+def _findings(plan: Plan, gpu_gb: float | None, errors: dict[str, str]) -> dict[str, Any]:
     """Adds to `errors`."""
     from snaketune.data import prepare
     from snaketune.tokens import prepare as tokenized
@@ -79,7 +79,7 @@ def _findings(plan: Plan, card_gb: float | None, errors: dict[str, str]) -> dict
             summary = read_json(RESULTS / config.tokens_of(name) / "summary.json")
             models[name] = {"tokens": summary, "lines": tokenized.describe(summary)}
             with noted(f"models/{name}"):
-                figures, lines = _held_out_and_trained(plan, name, card_gb)
+                figures, lines = _held_out_and_trained(plan, name, gpu_gb)
                 models[name] |= figures | {"lines": models[name]["lines"] + lines}
     for name, spec in config.evals.items():
         with noted(f"evals/{name}"):
@@ -132,7 +132,7 @@ def _in_words(found: dict[str, Any]) -> Iterator[str]:
     yield from (f"notice: {notice}" for notice in found["notices"])
 
 
-def _held_out_and_trained(plan: Plan, name: str, card_gb: float | None) -> tuple[dict[str, Any], list[str]]:
+def _held_out_and_trained(plan: Plan, name: str, gpu_gb: float | None) -> tuple[dict[str, Any], list[str]]:
     """Describes a model's run, without the rows that it will hold out to be chosen by, or that it did."""
     model, hold_out = ResolvedModel.of(plan.config, name), choosing.hold_out(plan.config, name)
     if plan.verdicts[f"models/{name}"].current:
@@ -140,12 +140,12 @@ def _held_out_and_trained(plan: Plan, name: str, card_gb: float | None) -> tuple
     else:
         inputs = hold_out.inputs() if all(plan.verdicts[need].current for need in hold_out.needs) else set()
     with hold_out.applied(model, inputs) as (model, rows):
-        figures, lines = _training(model, card_gb)
+        figures, lines = _training(model, gpu_gb)
     held = [f"{count(rows, 'row')} of those held out to choose by, for want of validation rows"]
     return figures, held * bool(rows) + lines
 
 
-def _training(model: ResolvedModel, card_gb: float | None) -> tuple[dict[str, Any], list[str]]:
+def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any], list[str]]:
     import numpy as np
     import torch
 
@@ -157,9 +157,9 @@ def _training(model: ResolvedModel, card_gb: float | None) -> tuple[dict[str, An
 
     spec, folder = model.spec, model.tokens
     device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))
-    if card_gb:
+    if gpu_gb:
         dtype = torch.bfloat16 if spec.setting("bf16") or spec.setting("fp16") else torch.float32
-        device = replace(device, device=torch.device("cuda"), dtype=dtype, name="a card", memory=int(card_gb * 1e9))
+        device = replace(device, device=torch.device("cuda"), dtype=dtype, name="a GPU", memory=int(gpu_gb * 1e9))
     schedule = Schedule(TokenRows(folder, "train"), spec, model.seed)
     estimate = memory.of_run(model, schedule.rows, device)
     with tempfile.TemporaryDirectory() as scratch:
@@ -182,7 +182,7 @@ def _training(model: ResolvedModel, card_gb: float | None) -> tuple[dict[str, An
         f"tokens / tokens_computed about {ratio:.2f}x{', or more with shorter replies' * (spec.method == 'grpo')}",
         f"memory on {device}: {estimate}{', with activation checkpointing' if estimate.checkpointing else ''}",
         *([] if estimate.fits else [f"warning: that does not fit. {estimate.remedies()}"]),
-        *([f"warning: {problem}"] if spec.resources.gpu and (problem := hardware.unusable_card()) else []),
+        *([f"warning: {problem}"] if spec.resources.gpu and (problem := hardware.unusable_gpu()) else []),
     ]
 
 

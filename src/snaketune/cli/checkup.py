@@ -24,7 +24,7 @@ from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
 
 SIZES = {"cuda": (2048, 151936, 4096), "cpu": (512, 16384, 1024)}
-"""Hidden size, vocabulary and tokens. On a card they are Qwen3-1.7B's and a step's, with two of its layers."""
+"""Hidden size, vocabulary and tokens. On a GPU they are Qwen3-1.7B's and a step's, with two of its layers."""
 ATTENTION: dict[str, dict[str, Any]] = {
     "": {},
     "a window": {"windowed": True},

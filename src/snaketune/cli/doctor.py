@@ -1,7 +1,7 @@
 """Try this machine's device: versions, each fast path beside the plain one, and their speeds.
 
 It needs no workspace and no network. Paste its output into a bug report. It exits with 1 if a path would be dropped,
-or if the machine has a card that torch cannot use.
+or if the machine has a GPU that torch cannot use.
 """
 
 import argparse
@@ -25,7 +25,7 @@ def main(options: argparse.Namespace) -> int:
     from snaketune.cli import checkup
     from snaketune.models import hardware
 
-    if problem := hardware.unusable_card():
+    if problem := hardware.unusable_gpu():
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # so that the CPU is tried, where a stage would stop
     device = hardware.detect()
     facts = machine(device, hardware.driver()) | ({"problem": problem} if problem else {})
@@ -47,7 +47,7 @@ def machine(device: Any, driver: str | None) -> dict[str, str]:
 
     facts = {"device": f"{device}, {size(device.memory)}"}
     if device.device.type == "cuda":
-        facts["cards"] = "{}, compute capability {}.{}".format(
+        facts["gpus"] = "{}, compute capability {}.{}".format(
             torch.cuda.device_count(), *torch.cuda.get_device_capability()
         )
     facts |= {"driver": driver or "none", "CUDA of torch": torch.version.cuda or "none"}

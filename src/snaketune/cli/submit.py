@@ -64,7 +64,7 @@ def _submit(options: argparse.Namespace, secrets: dict[str, str], packages: list
     running = job and submission.status(Mirror(job["repo"]), job)[0] not in submission.ENDED
     if not running and not options.fetch:
         bundle.user_files(plan)
-        # A fault in the data is found here, before a card is paid for.
+        # A fault in the data is found here, before a GPU is paid for.
         plan, errors = early.build([], plan, early.stages(plan))
         early.raise_all(errors)
         preflight.require(plan.config, plan.stale)

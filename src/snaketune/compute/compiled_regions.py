@@ -1,4 +1,4 @@
-"""Small functions of tensors that a card runs as one kernel each, made by PyTorch's compiler.
+"""Small functions of tensors that a GPU runs as one kernel each, made by PyTorch's compiler.
 
 They hold no autograd: a fused operator has one region for its forward pass and one for its backward pass. So what is
 kept between the two is the same compiled or not, and a region is proved by running it both ways on its first inputs.

@@ -74,8 +74,8 @@ def proved(name: str, case: Hashable, trial: Callable[[], Any]) -> bool:
 def _apart() -> Iterator[None]:
     """Undoes the caller's modes. The hooks hide the trial's tensors from checkpointing, which counts them."""
     own_tensors = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-    on_cpu, on_card = (torch.autocast(kind, enabled=False) for kind in ("cpu", "cuda"))
-    with torch.inference_mode(False), torch.enable_grad(), own_tensors, on_cpu, on_card:
+    on_cpu, on_gpu = (torch.autocast(kind, enabled=False) for kind in ("cpu", "cuda"))
+    with torch.inference_mode(False), torch.enable_grad(), own_tensors, on_cpu, on_gpu:
         yield
 
 

@@ -1,6 +1,6 @@
 """The output layer at the targets only, a slice of the vocabulary at a time.
 
-No more than one slice of logits exists at once, forward or backward: the backward pass computes each again. On a card
+No more than one slice of logits exists at once, forward or backward: the backward pass computes each again. On a GPU
 the work is done by TRL's Triton kernels, once they have given the numbers of the plain operators here.
 """
 
@@ -18,7 +18,7 @@ NAME = "fused loss head"
 FUSED_SLICE = 8192
 """Of the vocabulary. TRL's kernels take 4,096 tokens at a time."""
 LOGITS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
-"""4 MB in fp32 stays in a CPU's cache; 268 MB keeps a card busy."""
+"""4 MB in fp32 stays in a CPU's cache; 268 MB keeps a GPU busy."""
 IN_PLACE = "adds_gradient_in_place"
 
 

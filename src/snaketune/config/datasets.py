@@ -122,7 +122,7 @@ class Dataset(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _cards_are_the_generators(cls, values: Any) -> Any:
+    def _gpus_are_the_generators(cls, values: Any) -> Any:
         generate, asked = (values.get(key) if isinstance(values, dict) else None for key in ("generate", "resources"))
         if not (isinstance(generate, dict) and isinstance(asked, dict)) or generate.get("resources"):
             return values

@@ -93,7 +93,7 @@ class Eval(Playing):
     cascade: Cascade | None = None
     """Also draws a cascade's accuracy against its cost."""
     resources: GpuResources | None = None
-    """Default: those of the model, with one card at most."""
+    """Default: those of the model, with one GPU at most."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

@@ -32,7 +32,7 @@ class Generate(Playing):
     keep: Literal["all", "best", "pairs", "labels"] = "all"
     """Every reply; each prompt's best; its best against its worst, for DPO; or every reply with a label, for KTO."""
     resources: GpuResources | None = None
-    """Default: those of the model, with one card at most; none for an endpoint."""
+    """Default: those of the model, with one GPU at most; none for an endpoint."""
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:
@@ -47,5 +47,5 @@ class Generate(Playing):
         if not self.temperature and (self.samples > 1 or self.top_p < 1):
             reject([(("temperature",), "at 0 every sample is the same. Raise it, or remove `samples` and `top_p`.")])
         if self.resources and self.resources.gpu > 1:
-            reject([(("resources", "gpu"), "generating uses one card. Set 1 or 0.")])
+            reject([(("resources", "gpu"), "generating uses one GPU. Set 1 or 0.")])
         return self

@@ -233,7 +233,7 @@ class Model(Playing):
 
     @property
     def batch(self) -> int:
-        """The same for any number of cards, so that resources never change what is learnt."""
+        """The same for any number of GPUs, so that resources never change what is learnt."""
         return int(self.setting("per_device_train_batch_size") * self.setting("gradient_accumulation_steps"))
 
     @property

@@ -175,7 +175,7 @@ class _Check:
             known = BENCHMARK_OPTIONS if spec.benchmarks else options
             yield from _refer((*at, "options", option), option, "option of these metrics called", known)
         if spec.resources and spec.resources.gpu > 1:
-            yield (*at, "resources", "gpu"), "an evaluation uses one card. Set 1 or 0."
+            yield (*at, "resources", "gpu"), "an evaluation uses one GPU. Set 1 or 0."
         if spec.cascade:
             for role in ROLES:
                 yield from _refer((*at, "cascade", role), getattr(spec.cascade, role), "model", self.names["models"])

@@ -32,8 +32,8 @@ class Resources(Section):
 
 class GpuResources(Resources):
     gpu: Count = 1
-    """Cards. 0 keeps the job on the CPU. With no card present, this many CPU processes."""
+    """GPUs. 0 keeps the job on the CPU. With no GPU present, this many CPU processes."""
     gpu_model: str | None = Field(default=None, pattern=CLUSTER_NAME)
-    """The card type that SLURM should give, such as `a100`."""
+    """The GPU type that SLURM should give, such as `a100`."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
-    """How several cards share a training job: a copy of the model each, or a shard each."""
+    """How several GPUs share a training job: a copy of the model each, or a shard each."""

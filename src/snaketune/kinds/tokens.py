@@ -1,4 +1,4 @@
-"""A model's rows as tokens, made on a CPU so that no card waits for them."""
+"""A model's rows as tokens, made on a CPU so that no GPU waits for them."""
 
 from contextlib import suppress
 from functools import partial

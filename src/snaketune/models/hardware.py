@@ -33,16 +33,16 @@ def detect(bf16: bool = True, fp16: bool = False) -> Hardware:
     """Half precision where it is wanted and the device computes it natively; emulated, it is slower than fp32."""
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        card = torch.cuda.get_device_properties(device)
+        gpu = torch.cuda.get_device_properties(device)
         # cuDNN plans anew for each shape, at 40 ms or more, and rows of text seldom have the same shape twice.
         torch.backends.cuda.enable_cudnn_sdp(False)
         if fp16 or (bf16 and not torch.cuda.is_bf16_supported(including_emulation=False)):
             dtype = torch.float16
         else:
             dtype = torch.bfloat16 if bf16 else torch.float32
-        return Hardware(device, dtype, card.name, card.total_memory)
+        return Hardware(device, dtype, gpu.name, gpu.total_memory)
     given = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip() not in ("", "-1")
-    if given and (problem := unusable_card()):
+    if given and (problem := unusable_gpu()):
         raise UserError(problem)
     native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     dtype = torch.bfloat16 if bf16 and not fp16 and native else torch.float32
@@ -61,8 +61,8 @@ def driver() -> str | None:
     return next(iter((asked.stdout + asked.stderr).strip().splitlines()), "unknown")
 
 
-def unusable_card() -> str | None:
-    """Where there is a driver and torch can use no card: why, and the cure."""
+def unusable_gpu() -> str | None:
+    """Where there is a driver and torch can use no GPU: why, and the cure."""
     if torch.cuda.is_available() or (version := driver()) is None:
         return None
     if torch.version.cuda is None:
@@ -87,9 +87,9 @@ def product_dtype(like: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
 
 
-def free_bytes(card: torch.device) -> int:
+def free_bytes(gpu: torch.device) -> int:
     """What PyTorch keeps from a training step is free too."""
-    return torch.cuda.mem_get_info(card)[0] + torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
+    return torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -98,5 +98,5 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def for_evaluation() -> Hardware:
-    """fp32 on a CPU, where scores then do not depend on how rows are batched; the card's half precision on a GPU."""
+    """fp32 on a CPU, where scores then do not depend on how rows are batched; the GPU's half precision on a GPU."""
     return detect(bf16=torch.cuda.is_available())

@@ -12,7 +12,7 @@ from snaketune.tokens import tree
 from snaketune.tokens.order import Schedule
 
 HEAD_TOKENS = 4096
-"""That the loss head takes at a time on a card."""
+"""That the loss head takes at a time on a GPU."""
 MIXER_WIDTHS = 40
 """fp32 values, in units of the hidden size, that a recurrent layer without its own kernels keeps for a place."""
 
@@ -43,7 +43,7 @@ def heaviest(schedule: Schedule) -> Load | None:
 @dataclass(frozen=True)
 class PassShape:
     config: Any
-    on_card: bool
+    on_gpu: bool
     half: int
     """Bytes of a value in a matrix product."""
     residual: int
@@ -63,7 +63,7 @@ class PassShape:
         if forward.rules_for(self.config).padded:
             layers = 1 if self.checkpointing else len(shapes.layers(self.config))
             kept += min(step.tokens, tree.PADDED_REACH * limit) * layers * 4 * MIXER_WIDTHS * self._widest.hidden
-        if not self.on_card:
+        if not self.on_gpu:
             return kept
         # Keys and values along the paths and their gradients, of one layer. Flash attention gathers each key once,
         # and makes its gradient for every head.
@@ -84,14 +84,14 @@ class PassShape:
     def _kept(self, layers: list[int]) -> float:
         """For a token. The layer whose backward pass is under way needs about as much again."""
         if self.checkpointing:
-            return len(layers) * self.residual * self._widest.hidden + (2 if self.on_card else 3) * max(layers)
-        return sum(layers) + (1.25 if self.on_card else 2) * max(layers)
+            return len(layers) * self.residual * self._widest.hidden + (2 if self.on_gpu else 3) * max(layers)
+        return sum(layers) + (1.25 if self.on_gpu else 2) * max(layers)
 
     def _fused(self, layer: Layer) -> int:
         """Norms' inputs and outputs; queries, keys, values and attention's output; three widths of the MLP."""
         hidden, queries, keys, inner, experts = layer
         values = self.norms * hidden + 2 * queries + 2 * keys + 3 * inner + self.head_norms * (queries + keys)
-        if self.adapter and not self.on_card:
+        if self.adapter and not self.on_gpu:
             # An adapter's passing results leave holes in glibc's heap: about one for each linear layer's output.
             values += 2 * hidden + queries + 2 * keys + 2 * inner
         # Experts also keep their activation, and a copy of the token going in and coming out, in their weights' type.

@@ -1,4 +1,4 @@
-"""Runs a model's training here, or through accelerate with a process for each card."""
+"""Runs a model's training here, or through accelerate with a process for each GPU."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""One optimizer step of any method: its rows, cut into passes under the token budget and divided among the cards.
+"""One optimizer step of any method: its rows, cut into passes under the token budget and divided among the GPUs.
 
 One item of TRL's loader is one whole step, whose rows the schedule knows by the step's number. A method says what a
 step holds and what each pass adds to its loss.

@@ -31,7 +31,7 @@ from snaketune.training import teachers
 from snaketune.training.activations import Load, PassShape, heaviest
 
 RUNTIME = 0.8e9
-"""Python and the libraries; on a card, its context and the kernels' workspaces."""
+"""Python and the libraries; on a GPU, its context and the kernels' workspaces."""
 PASS_SIZES = {"cpu": (768, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024, 512)}
 """Tried in turn. On a CPU, passes beyond the first size are no faster."""
 EXPERTS_PASS_SIZES = (3072, 1536)
@@ -79,10 +79,10 @@ class Estimate:
 
     @property
     def parts(self) -> dict[str, float]:
-        shape, half, on_card = self.shape, self.hardware.dtype.itemsize, self.hardware.device.type == "cuda"
+        shape, half, on_gpu = self.shape, self.hardware.dtype.itemsize, self.hardware.device.type == "cuda"
         packed = shape.in_linear_layers if self.quantized else 0
         frozen = (shape.parameters - packed) * half + packed * NF4_BYTES if self.adapter else 0
-        if not on_card:  # the file that was quantized stays mapped into memory
+        if not on_gpu:  # the file that was quantized stays mapped into memory
             frozen += 2 * packed
         trained = 2 if self.half_weights else 4
         frozen += 0 if self.adapter else trained * (shape.parameters - shape.trainable)
@@ -96,7 +96,7 @@ class Estimate:
         )
         activations, gradients = self._activations(), trained * shape.trainable / self.shards
         sent = gradients * (self.replicas > 1)
-        if on_card and self._is_one_pass:
+        if on_gpu and self._is_one_pass:
             gradients = max(0, gradients - 0.9 * activations)  # they take the place of the activations, as those go
         return {
             "weights": (frozen + trained * shape.trainable) / self.shards + copies,
@@ -137,7 +137,7 @@ class Estimate:
         half = self.hardware.dtype.itemsize
         held = PassShape(
             self.shape.config,
-            on_card=self.hardware.device.type == "cuda",
+            on_gpu=self.hardware.device.type == "cuda",
             half=half,
             residual=half if self.adapter or self.half_weights else 4,
             adapter=self.adapter,
@@ -152,7 +152,7 @@ class Estimate:
         return held.on_a_tree(self._limit, self._load)
 
     def _teacher(self, shape: Shape) -> float:
-        """Its weights, whole on each card; what it leaves for the student's pass; the slices that are compared.
+        """Its weights, whole on each GPU; what it leaves for the student's pass; the slices that are compared.
 
         Its own pass keeps a layer at a time, and ends before the student's begins.
         """
@@ -195,7 +195,7 @@ class Estimate:
                 if trial.fits and (not self.fits or trial.total < 0.75 * self.total):
                     return f"With {' and '.join(needed)} it needs about {size(trial.total)}."
         return (
-            f"Even with {', '.join(needed) or 'these settings'} it needs {size(trial.total)}: use more or larger cards."
+            f"Even with {', '.join(needed) or 'these settings'} it needs {size(trial.total)}: use more or larger GPUs."
         )
 
 
@@ -240,7 +240,7 @@ def longest_unit(model: Model, rows: TokenRows) -> int:
 
 def _for_grpo(resolved: ResolvedModel, shape: Shape, longest: int, hardware: Hardware, full: bool) -> float:
     model, half = resolved.spec, hardware.dtype.itemsize
-    # On a card the cache takes what is free between two steps, and is gone before the passes begin.
+    # On a GPU the cache takes what is free between two steps, and is gone before the passes begin.
     cache = shapes.cached_values(shape.config) * half * longest * model.batch
     total: float = min(cache, engine.CPU_CACHE_BYTES) if hardware.device.type == "cpu" else 0
     total += (half * shape.parameters if full else 4 * shape.trainable) if model.setting("beta") else 0
@@ -292,15 +292,15 @@ def estimate(
     teaching = shape_of(pins.base_folder(teacher.base, weights=False), None, teacher.trusts_code) if teacher else None
     obstacles = (suitability.obstacle(each.config) for each in (shape, teaching) if each)
     padded = not (share and model.share_prefixes) or any(obstacles)
-    cards, sharded = max(1, model.resources.gpu), model.resources.strategy == "fsdp"
+    gpus, sharded = max(1, model.resources.gpu), model.resources.strategy == "fsdp"
     start = Estimate(
         shape,
         hardware,
         adapter=lora is not None,
         quantized=resolved.quantized,
         optimizer=model.setting("optim"),
-        shards=cards if sharded else 1,
-        replicas=1 if sharded else cards,
+        shards=gpus if sharded else 1,
+        replicas=1 if sharded else gpus,
         dropout=bool(lora and lora.get("lora_dropout")),
         # Rows with other rotary frequencies share nothing with the rest.
         known_load=None if forward.rules_for(shape.config).long_above else load,

@@ -36,7 +36,7 @@ class ReferenceLogProbs(TrainLoop):
         text, weight = model.config.get_text_config(), settings.router_aux_loss_coef
         self.aux_loss_enabled = hasattr(text, "output_router_logits")
         self.router_aux_loss_coef = getattr(text, "router_aux_loss_coef", 0.0) if weight is None else weight
-        require_one_card(settings)
+        require_one_gpu(settings)
         if settings.disable_dropout:
             disable_dropout_in_model(model)
         nothing = Dataset.from_dict({"prompt": [""]})
@@ -77,9 +77,9 @@ class ReferenceLogProbs(TrainLoop):
         return to_device(np.array([self.known[_key(each)] for each in sequences], np.float32), self.hardware.device)
 
 
-def require_one_card(settings: Any) -> None:
+def require_one_gpu(settings: Any) -> None:
     if settings.n_gpu > 1:
-        raise UserError("one process sees several cards. Set `resources.gpu`, or CUDA_VISIBLE_DEVICES to one card.")
+        raise UserError("one process sees several GPUs. Set `resources.gpu`, or CUDA_VISIBLE_DEVICES to one GPU.")
 
 
 def summed(sequences: list[Tokens], flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""FSDP. Weights and optimizer state are saved whole, so a checkpoint resumes on any number of cards."""
+"""FSDP. Weights and optimizer state are saved whole, so a checkpoint resumes on any number of GPUs."""
 
 from typing import Any
 

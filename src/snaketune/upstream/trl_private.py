@@ -10,7 +10,7 @@ OVERRIDDEN = {
     "_move_model_to_device": "The model is loaded on its device, or goes there shard by shard.",
     "_wrap_model": "A sharded model must not be wrapped in DDP.",
     "_get_grad_norm": "The last moment before a step is applied, where a loss that is not finite stops it.",
-    "_save_checkpoint": "A checkpoint is renamed into place whole, and suits any number of cards.",
+    "_save_checkpoint": "A checkpoint is renamed into place whole, and suits any number of GPUs.",
     "_load_from_checkpoint": "The model is loaded from the checkpoint by the loader that refuses missing weights.",
     "_load_optimizer_and_scheduler": "The optimizer's whole state is split like the sharded parameters.",
     "_load_best_model": "The result is copied from the best checkpoint.",

@@ -134,14 +134,14 @@ class Driver:
             lazy = not self.workflow.output_settings.dryrun
             found = {n: partial(self._if_it_works, stage, each) if lazy and each else each for n, each in found.items()}
         found |= {"cpus_per_task": asked.cpus, "mem_mb": asked.mem_mb, "runtime": asked.runtime}
-        found |= {"slurm_account": asked.account, "nodes": int(stage.gpus > 1)}  # or its cards may be on several
+        found |= {"slurm_account": asked.account, "nodes": int(stage.gpus > 1)}  # or its GPUs may be on several
         # SLURM may send its warning a minute early, which a very short job would get before it can listen.
         if stage.does.costly and (asked.runtime or 60) > 2:
             found["slurm_extra"] = f"--signal=USR1@{min(WARNING_SECONDS, (asked.runtime or 60) * 15)}"
         return {name: value for name, value in found.items() if value}
 
     def _if_it_works(self, stage: Stage, value: Any, wildcards: Any) -> Any:
-        """Snakemake asks again once a job's inputs are there, and in the job. A result at hand needs no card."""
+        """Snakemake asks again once a job's inputs are there, and in the job. A result at hand needs no GPU."""
         if stage.id in (self.run.forced if self.run else frozen.Frozen.load().forced):
             return value
         if self.run and not self.run.started:

@@ -31,7 +31,7 @@ def run(config: Config, stage: Stage, force: bool) -> tuple[str, ...]:
     if cpus := stage.resources.cpus or os.environ.get("SLURM_CPUS_PER_TASK"):
         os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(cpus))
     try:
-        return runner.run(config, stage, _on_its_cards, force)
+        return runner.run(config, stage, _on_its_gpus, force)
     except KeyboardInterrupt:
         raise Interrupted(f"{stage.id}: stopped on request. The same command goes on from here.") from None
     except Exception as error:
@@ -41,7 +41,7 @@ def run(config: Config, stage: Stage, force: bool) -> tuple[str, ...]:
         raise kind(f"{stage.id}: {cause(error)}\nIts log: {stage.log}") from error
 
 
-def _on_its_cards(config: Config, stage: Stage, out: Path, key: str) -> None:
+def _on_its_gpus(config: Config, stage: Stage, out: Path, key: str) -> None:
     """They stay its own until the process ends, which is when their memory is free."""
     _held.extend(gpus.take(stage))
     work.do(config, stage, out, key)

@@ -1,4 +1,4 @@
-"""One call of the memory-efficient kernel, for fp32 and for cards before Ampere. It wants a key for every head.
+"""One call of the memory-efficient kernel, for fp32 and for GPUs before Ampere. It wants a key for every head.
 
 PyTorch's own gradient formula for this operator leaves the window out, so the backward kernel is called here.
 """

@@ -1,4 +1,4 @@
-"""A call of PyTorch's public attention for each segment: the way in fp32 on a CPU, and a card's last fused resort."""
+"""A call of PyTorch's public attention for each segment: the way in fp32 on a CPU, and a GPU's last fused resort."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def takes(kind: AttentionKind) -> bool:
 def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: AttentionCall
 ) -> torch.Tensor:
-    if query.is_cuda:  # of a card's fused kernels only flash attention shares a key among heads
+    if query.is_cuda:  # of a GPU's fused kernels only flash attention shares a key among heads
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
     paths = (branches.gather(states).split(branches.lengths) for states in (key, value))
     pieces = zip(query.split(branches.own), *paths, strict=True)

@@ -13,7 +13,7 @@ from snaketune.models import hardware, shapes
 from snaketune.models.loading import causal_model
 
 MAX_ROWS = 256
-PLAIN_ROWS, PLAIN_ROWS_ON_A_CARD = 16, 64
+PLAIN_ROWS, PLAIN_ROWS_ON_A_GPU = 16, 64
 CPU_CACHE_BYTES = 600_000_000
 BAND = 0.7
 """Prompts that need less than this share of a slot wait for a cache with more and narrower slots."""
@@ -57,7 +57,7 @@ def _answer(model: Any, request: SlotRequest, rows: list[int], count: int, ways:
     if ways.in_slots and not _crosses(model, request, rows[:1]):
         Slots(model, request, sorted(rows, key=lambda row: list(request.prompts[row])), count, ways.replayed).run()
         return
-    size = min(count, PLAIN_ROWS_ON_A_CARD if model.device.type == "cuda" else PLAIN_ROWS)
+    size = min(count, PLAIN_ROWS_ON_A_GPU if model.device.type == "cuda" else PLAIN_ROWS)
     form = hf_generate.form_of(model, request.prompts[rows[0]], request.stops)
     size = size if form.batched and forward.state_of(model).pads else 1
     for batch in (rows[first : first + size] for first in range(0, len(rows), size)):

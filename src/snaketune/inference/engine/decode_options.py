@@ -46,8 +46,8 @@ def ways_of(model: Any, prompts: Sequence[Sequence[int]]) -> DecodeOptions:
     """Found once for a model. Each way is added to those that have passed."""
     inner = causal_model(model)
     if "ways_to_generate" not in vars(inner):
-        card, ways = inner.device.type == "cuda", DecodeOptions()
-        for field, wanted in (("in_slots", True), ("merged", card and lora.mergeable(model)), ("replayed", card)):
+        gpu, ways = inner.device.type == "cuda", DecodeOptions()
+        for field, wanted in (("in_slots", True), ("merged", gpu and lora.mergeable(model)), ("replayed", gpu)):
             if not wanted:
                 continue
             more, name = ways._replace(**{field: True}), getattr(NAMES, field)
@@ -63,10 +63,10 @@ def ways_of(model: Any, prompts: Sequence[Sequence[int]]) -> DecodeOptions:
 
 
 def merging(model: Any, ways: DecodeOptions) -> Any:
-    """Merged weights are copies, made only if they leave half of the card's free memory."""
+    """Merged weights are copies, made only if they leave half of the GPU's free memory."""
     layers = lora.mergeable(model) if ways.merged else []
     if layers and 2 * sum(layer.base_layer.weight.nbytes for layer in layers) > hardware.free_bytes(model.device):
-        fast_paths.drop(MERGED, "the card has no room for a second copy of the weights")
+        fast_paths.drop(MERGED, "the GPU has no room for a second copy of the weights")
         layers = []
     if layers:
         fast_paths.taken[MERGED] += 1

@@ -1,6 +1,6 @@
 """Keys and values for a fixed number of slots, allocated once, and attention for one new token in each slot.
 
-On a card no shape here depends on how long the replies have grown.
+On a GPU no shape here depends on how long the replies have grown.
 """
 
 from functools import partial

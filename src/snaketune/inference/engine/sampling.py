@@ -1,4 +1,4 @@
-"""Draws tokens. Each reply has a random stream of its own, so it depends neither on its batch nor on its card."""
+"""Draws tokens. Each reply has a random stream of its own, so it depends neither on its batch nor on its GPU."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

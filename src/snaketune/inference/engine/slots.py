@@ -200,7 +200,7 @@ class Slots:
 
 
 def width_for(request: SlotRequest, rows: Sequence[int]) -> int:
-    """A card's efficient attention reads masks in eights."""
+    """A GPU's efficient attention reads masks in eights."""
     return -(-max(len(request.prompts[row]) + request.limits[row] for row in rows) // 8) * 8
 
 

@@ -12,7 +12,7 @@ from trl.trainer.utils import disable_dropout_in_model
 from snaketune.models.hardware import to_device
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training.loop import Batch, TrainLoop
-from snaketune.training.reference import require_one_card, summed
+from snaketune.training.reference import require_one_gpu, summed
 
 SURE = -1e-7
 """A mean log-probability above this is rounding, and at 0 the odds would be infinite."""
@@ -22,7 +22,7 @@ class Trainer(TrainLoop, transformers.Trainer):
     """TRL's ORPOTrainer adds only its tokenizing and its loss to this loop, and both are snaketune's."""
 
     def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
-        require_one_card(settings)
+        require_one_gpu(settings)
         text = model.config.get_text_config()
         self.aux_loss_enabled = getattr(text, "output_router_logits", False)
         self.router_aux_loss_coef = getattr(text, "router_aux_loss_coef", 0.0)

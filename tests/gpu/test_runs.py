@@ -1,4 +1,4 @@
-"""Whole stages on a card, in its half precision, with no network."""
+"""Whole stages on a GPU, in its half precision, with no network."""
 
 import socket
 from collections import Counter
@@ -79,11 +79,11 @@ def test_it_trains_on_every_fast_path_and_says_so(workspace, offline, name):
     ],
 )
 def test_half_precision_gives_the_gradients_of_fp32(tmp_path, family, changes):
-    card = hardware.detect()
-    network, rows = load(tmp_path, family, device=card, **changes), random_rows(0, count=5, longest=150)
+    gpu = hardware.detect()
+    network, rows = load(tmp_path, family, device=gpu, **changes), random_rows(0, count=5, longest=150)
     plain = alone(network, rows)
-    assert suitability.shares_prefixes(network, rows, card)
-    with card.autocast():
+    assert suitability.shares_prefixes(network, rows, gpu)
+    with gpu.autocast():
         assert_same(shared(network, rows, size=512), plain, 0.05)
 
 
@@ -95,7 +95,7 @@ def test_cudnn_is_never_asked_to_plan_for_a_shape():
 
 def test_stochastic_rounding_is_refused_without_bf16(workspace):
     if has_flash():
-        pytest.skip("this card has bf16")
+        pytest.skip("this GPU has bf16")
     with pytest.raises(UserError, match="models.m.stochastic_rounding: needs bf16, which .* lacks"):
         workspace.build(models={"m": model(HALF, stochastic_rounding=True)})
 
@@ -119,8 +119,8 @@ def test_a_step_makes_one_attention_call_a_layer_and_waits_once(workspace, at_st
 def test_a_generated_token_meets_no_new_shape_and_no_wait(tmp_path, simulated):
     from simulated_card import attention
 
-    card = hardware.detect()
-    network, rows = load(tmp_path, "qwen3", "lora", device=card).to(card.dtype).eval(), random_rows(0, count=2)
+    gpu = hardware.detect()
+    network, rows = load(tmp_path, "qwen3", "lora", device=gpu).to(gpu.dtype).eval(), random_rows(0, count=2)
     assert suitability.shares_prefixes(network, rows)
     costs, prompts = [], [row.ids.tolist() for row in rows]
     for limit in (1, 9, 25):

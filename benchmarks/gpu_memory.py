@@ -1,13 +1,13 @@
-"""A simulation of two steps' peak memory on a card, beside the estimate without its allowance for the runtime.
+"""A simulation of two steps' peak memory on a GPU, beside the estimate without its allowance for the runtime.
 
-Needs the folder of `simulated_card` on PYTHONPATH. CARD chooses the card.
+Needs the folder of `simulated_card` on PYTHONPATH. CARD chooses the GPU.
 """
 
 import sys
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-import dry_card  # isort: skip  # noqa: F401
+import dry_gpu  # isort: skip  # noqa: F401
 
 import argparse
 import json
@@ -17,13 +17,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import card_steps
+import gpu_steps
 import made_up
 import torch
 import workloads
 from transformers import TrainerCallback
 
-LORA = {"lora": card_steps.LORA}
+LORA = {"lora": gpu_steps.LORA}
 
 
 class Case(NamedTuple):
@@ -38,7 +38,7 @@ class Case(NamedTuple):
 CASES = {
     "full": Case("1.7B", 16, 508, 508),
     "replies": Case("1.7B", 64, 4093, 128, one_prompt=True, settings=LORA),
-    "small-card": Case("1.7B", 16, 1022, 1022, settings=LORA),
+    "small-gpu": Case("1.7B", 16, 1022, 1022, settings=LORA),
     "8B-lora": Case("8B", 16, 1022, 1022, settings=LORA),
     "8B-qlora": Case("8B", 16, 1022, 1022, settings=LORA | {"quantize": "nf4"}),
     "short": Case("1.7B", 16, 60, 40),
@@ -64,7 +64,7 @@ def main() -> None:
         datasets = {"rows": {"source": "rows.jsonl", "split": {"test": 0}}}
         models = {"m": {"base": "base", "data": "rows", "train": train} | case.settings}
         workloads.enter(Path(folder), {"datasets": datasets, "models": models})
-        found = card_steps.ours("m", TrainerCallback())
+        found = gpu_steps.ours("m", TrainerCallback())
     print(json.dumps({"peak_bytes": torch.cuda.max_memory_allocated()} | found))
 
 

@@ -1,4 +1,4 @@
-"""One side's training steps on the made-up rows, in the workspace that `enter` makes: `card_steps.py SIDE`.
+"""One side's training steps on the made-up rows, in the workspace that `enter` makes: `gpu_steps.py SIDE`.
 
 steps-SIDE.json gets each result as it comes, so a side that is stopped keeps what it has.
 """

@@ -1,4 +1,4 @@
-"""The tests that take whichever device is there, on simulated cards. Each card needs a process of its own."""
+"""The tests that take whichever device is there, on simulated GPUs. Each GPU needs a process of its own."""
 
 import os
 import sys
@@ -10,23 +10,23 @@ TESTS = Path(__file__).parent
 ON_AN_H100 = ["test_kernels.py", "test_stock_sft.py", "test_passes.py"]
 
 
-def simulated(simulator, card):
+def simulated(simulator, gpu):
     paths = os.pathsep.join(filter(None, [str(simulator), str(TESTS), os.environ.get("PYTHONPATH")]))
-    return {"PYTHONPATH": paths, "CARD": card, "HF_HUB_OFFLINE": "1"}
+    return {"PYTHONPATH": paths, "CARD": gpu, "HF_HUB_OFFLINE": "1"}
 
 
 @pytest.mark.parametrize(
-    ("card", "tests"),
+    ("gpu", "tests"),
     [
-        ("H100", ["card", "test_generation.py"]),
+        ("H100", ["gpu", "test_generation.py"]),
         pytest.param("H100", ON_AN_H100, marks=pytest.mark.slow),
-        pytest.param("T4", ["card"], marks=pytest.mark.slow),
-        pytest.param("A100", ["card"], marks=pytest.mark.slow),
+        pytest.param("T4", ["gpu"], marks=pytest.mark.slow),
+        pytest.param("A100", ["gpu"], marks=pytest.mark.slow),
         pytest.param("T4", ["test_generation.py", *ON_AN_H100], marks=pytest.mark.slow),
     ],
     ids=str,
 )
-def test_training_and_generation(workspace, simulator, card, tests):
+def test_training_and_generation(workspace, simulator, gpu, tests):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "simulation", *(str(TESTS / each) for each in tests)]
-    output = workspace.run(*command, f"--basetemp={workspace.folder / 'inner'}", **simulated(simulator, card))
+    output = workspace.run(*command, f"--basetemp={workspace.folder / 'inner'}", **simulated(simulator, gpu))
     assert "needs a GPU" not in output

@@ -1,4 +1,4 @@
-"""The simulated card with shapes only, on which whole trainers run. Import it before torch.
+"""The simulated GPU with shapes only, on which whole trainers run. Import it before torch.
 
 Under `CARD_DRY` no tensor has values, and a trainer needs some: token ids, masks, lengths. So integers that come from
 the host keep theirs here, and anything else reads as zero.
@@ -15,12 +15,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 NOWHERE = 256
-"""The address that the simulated card gives a tensor without values."""
+"""The address that the simulated GPU gives a tensor without values."""
 
 
 def _has_values(tensor):
-    on_card = device.ours(tensor)
-    return not on_card or not (tensor.is_floating_point() or tensor.untyped_storage().data_ptr() == NOWHERE)
+    on_gpu = device.ours(tensor)
+    return not on_gpu or not (tensor.is_floating_point() or tensor.untyped_storage().data_ptr() == NOWHERE)
 
 
 def _without_values(result):

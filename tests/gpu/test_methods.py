@@ -1,4 +1,4 @@
-"""Distillation and ORPO on a card, in its half precision."""
+"""Distillation and ORPO on a GPU, in its half precision."""
 
 from collections import Counter
 from pathlib import Path

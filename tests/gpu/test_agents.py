@@ -1,4 +1,4 @@
-"""Episodes on a card, in its half precision."""
+"""Episodes on a GPU, in its half precision."""
 
 import pytest
 from test_episodes import talking

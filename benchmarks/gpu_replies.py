@@ -1,4 +1,4 @@
-"""One side's greedy replies to made-up prompts in Spider's shape: `card_replies.py SIDE`, where `card_steps` has run.
+"""One side's greedy replies to made-up prompts in Spider's shape: `gpu_replies.py SIDE`, where `gpu_steps` has run.
 
 Random weights never stop, so each reply's length is set beforehand, spread as those of Spider's answers are.
 """
