@@ -33,6 +33,7 @@ gpu-wheels: install
 lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports --no-logo
 	.venv/bin/mypy
 
 # After upgrading TRL, transformers or PEFT, or changing the schema.

@@ -20,7 +20,13 @@ from typing import Any
 from xml.etree import ElementTree
 
 HERE = Path(__file__).resolve().parent
-TESTS = ["gpu", "test_kernels.py", "test_generation.py", "test_stock_sft.py", "test_passes.py"]
+TESTS = [
+    "gpu",
+    "compute/test_kernels.py",
+    "inference/test_generation.py",
+    "parity/test_stock_sft.py",
+    "training/test_passes.py",
+]
 TARGETS = {"unshared": 1.2, "spider": 2.5, "agent": 4.0, "generation": 5.0}
 """Times as fast as TRL's best setting, or as `generate`, on an H100."""
 WARM_UP = 2

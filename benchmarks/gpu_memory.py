@@ -6,7 +6,7 @@ Needs the folder of `simulated_card` on PYTHONPATH. CARD chooses the GPU.
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 import dry_gpu  # isort: skip  # noqa: F401
 
 import argparse

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import workloads
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 import tiny  # noqa: E402
 
 COMMAND = ("-m", "snaketune", "predict", "m", "rows.csv", "--out", "out.csv", "--max-new-tokens", "4")

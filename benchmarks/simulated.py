@@ -7,7 +7,7 @@ of Python's time, or of attention's operations. Needs the folder of `simulated_c
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 from dry_gpu import device  # isort: skip
 
 import argparse

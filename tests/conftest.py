@@ -43,6 +43,13 @@ def workspace(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def tracked(workspace):
+    Path(".gitignore").write_text("/results/\n/logs/\n/.snaketune/\n/.snakemake/\n")
+    workspace.run("sh", "-c", "git init -q && dvc init -q")
+    return workspace
+
+
+@pytest.fixture
 def hub(tmp_path):
     with Hub(tmp_path / "hub") as server:
         yield server

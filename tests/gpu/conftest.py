@@ -9,7 +9,7 @@ import torch
 @pytest.fixture(autouse=True)
 def gpu():
     if not torch.cuda.is_available():
-        pytest.skip("needs a GPU; tests/test_simulated_gpus.py runs it on simulated ones")
+        pytest.skip("needs a GPU; tests/e2e/test_simulated_gpus.py runs it on simulated ones")
 
 
 @pytest.fixture

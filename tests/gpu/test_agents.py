@@ -1,7 +1,7 @@
 """Episodes on a GPU, in its half precision."""
 
 import pytest
-from test_episodes import talking
+from talks import talking
 
 from snaketune.inference.engine import cuda_graphs, dialogues
 

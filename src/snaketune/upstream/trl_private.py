@@ -1,7 +1,7 @@
 """Every private name of TRL's trainers and of transformers' `Trainer` that snaketune depends on, and why.
 
-`tests/test_trl_private.py` fails when one of them changes in the installed library, or when the source uses another.
-`vllm_weights.py` also wraps `VLLMGeneration._iter_named_params`, which `tests/test_vllm.py` runs.
+`tests/upstream/test_trl_private.py` fails when one changes in the installed library, or the source uses another.
+`vllm_weights.py` also wraps `VLLMGeneration._iter_named_params`, which `tests/upstream/test_vllm.py` runs.
 """
 
 OVERRIDDEN = {

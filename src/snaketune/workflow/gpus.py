@@ -27,7 +27,7 @@ def present() -> list[str]:
 def require(stage: Stage, gpus: list[str]) -> None:
     if gpus and stage.gpus > len(gpus):
         raise UserError(
-            f"{stage.id} asks for {stage.gpus} GPUs, but this machine shows {count(len(gpus), 'gpu')}. "
+            f"{stage.id} asks for {stage.gpus} GPUs, but this machine shows {count(len(gpus), 'GPU')}. "
             "Lower its `resources.gpu`."
         )
 

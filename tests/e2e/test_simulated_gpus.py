@@ -1,0 +1,25 @@
+"""The tests that take whichever device is there, on simulated GPUs. Each GPU needs a process of its own."""
+
+import sys
+
+import pytest
+from simulated_gpus import TESTS, simulated
+
+ON_AN_H100 = ["compute/test_kernels.py", "parity/test_stock_sft.py", "training/test_passes.py"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "tests"),
+    [
+        ("H100", ["gpu", "inference/test_generation.py"]),
+        pytest.param("H100", ON_AN_H100, marks=pytest.mark.slow),
+        pytest.param("T4", ["gpu"], marks=pytest.mark.slow),
+        pytest.param("A100", ["gpu"], marks=pytest.mark.slow),
+        pytest.param("T4", ["inference/test_generation.py", *ON_AN_H100], marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_training_and_generation(workspace, simulator, gpu, tests):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulation", *(str(TESTS / each) for each in tests)]
+    output = workspace.run(*command, f"--basetemp={workspace.folder / 'inner'}", **simulated(simulator, gpu))
+    assert "needs a GPU" not in output

@@ -1,0 +1,144 @@
+"""Another server is another model, and neither an upgrade nor an `id` loses what was paid for."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from chat_server import ChatServer, ending, last_word
+from workspaces import model
+
+from snaketune import workflow
+from snaketune.backends.dvc import dvc_file
+from snaketune.build import runner
+from snaketune.config import lockfile
+from snaketune.data.rows import read_rows
+from snaketune.errors import UserError
+from snaketune.inference.endpoint import servers
+from snaketune.system.files import STATE
+from snaketune.workflow import work
+
+BEFORE_IDS = "23f886b"
+BUILD = """
+import sys
+from snaketune import workflow
+from snaketune.stages import runner
+from snaketune.workflow import work
+
+assert workflow.__file__.startswith(sys.argv[1])
+plan = workflow.plan()
+for stage in plan.stale:
+    stage.kind == "report" or runner.run(plan.config, stage, work.do)
+"""
+
+
+@pytest.fixture
+def other():
+    with ChatServer() as started:
+        started.answer = lambda _: "wrong"
+        yield started
+
+
+@pytest.fixture
+def space(workspace, server):
+    tiny.write_rows(Path("chat.jsonl"), [{"prompt": f"say w{n}", "completion": f"w{n}"} for n in range(16)])
+    workspace.config["datasets"]["made"] = {"generate": {"model": "api", "prompts": "chat"}}
+    return workspace.write(models={"api": server.model()})
+
+
+def stale(space, **models):
+    space.write(models=space.config["models"] | models)
+    return {stage.id for stage in workflow.plan().stale if stage.kind not in ("report", "gates")}
+
+
+def replies():
+    return {row["messages"][-1]["content"] for row in read_rows(Path("results/datasets/made/train.jsonl"))}
+
+
+def fingerprint():
+    dvc_file.write_fingerprints(workflow.plan())
+    return (dvc_file.FINGERPRINTS / "datasets/made.txt").read_text()
+
+
+def test_another_url_is_another_model_unless_an_id_names_the_server(space, server, other):
+    space.make("datasets/chat", "datasets/made")
+    first, seen_by_dvc = replies(), fingerprint()
+    assert stale(space, api=other.model()) == {"datasets/made"} and fingerprint() != seen_by_dvc
+    space.make("datasets/made")
+    assert replies() == {"wrong"}
+    assert not stale(space, api=other.model(id="second")) and not stale(space, api=server.model(id="second"))
+    space.make("datasets/made", models={"api": server.model()})
+    assert replies() == first
+    assert not stale(space, api=server.model(id="prod")) and not stale(space, api=other.model(id="prod"))
+    space.config["datasets"]["made"]["generate"]["max_new_tokens"] = 99
+    space.make("datasets/made")
+    assert (replies(), len(server.requests), len(other.requests)) == (first, 14, 14)
+    assert stale(space, api=server.model(id="prod-2")) == {"datasets/made"}
+
+
+@pytest.mark.parametrize("lose", [lockfile.RECORD.unlink, lambda: shutil.rmtree(STATE)], ids=["checkout", "clone"])
+def test_the_lock_and_its_copy_each_tell_the_servers_apart(space, server, other, lose):
+    space.make("datasets/chat", "datasets/made")
+    lose()
+    assert stale(space, api=other.model()) == {"datasets/made"}
+    assert not stale(space, api=server.model())
+
+
+def test_two_servers_may_share_a_models_name_and_a_forced_eval_asks_again(space, server, other):
+    def scores():
+        return [space.read(f"evals/e/{name}/metrics.json")["exact_match"]["value"] for name in ("api", "b")]
+
+    del space.config["datasets"]["made"]
+    space.write(
+        models={"api": server.model(), "b": other.model()}, evals={"e": {"data": "chat", "metrics": ["exact_match"]}}
+    )
+    space.make(*(stage.id for stage in workflow.plan().stale if stage.kind != "report"))
+    assert scores() == [1, 0]
+    server.answer, plan = other.answer, workflow.plan()
+    runner.run(plan.config, plan.stages["evals/e/api"], work.do, force=True)
+    assert (scores(), len(server.requests), stale(space)) == ([0, 0], 4, set())
+
+
+def test_replies_that_two_servers_could_have_given_are_given_to_neither(space, server, other):
+    space.make("datasets/chat", "datasets/made")
+    lockfile.RECORD.unlink()
+    servers.COPY.unlink()
+    with pytest.raises(UserError, match="do not say whether this server gave them, or that of 'b'"):
+        stale(space, b=other.model())
+
+
+@pytest.mark.slow
+def test_a_workspace_from_before_ids_keeps_its_results_and_its_whole_replies(space, server, other, tmp_path):
+    archive = subprocess.run(["git", "archive", BEFORE_IDS, "src"], cwd=Path(__file__).parents[2], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the commit {BEFORE_IDS}; `git fetch --unshallow` gets it")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
+    broken = iter(["", ending("paused", "half"), ending("stop", "<think>Hm")])
+
+    def answer(request):
+        if request["model"] == "judge":
+            return f"Score: {1 + len(server.requests) % 5}"
+        return next(broken, last_word(request)) if "seed" in request else last_word(request)
+
+    server.answer, sampling = answer, {"num_generations": 4, "max_completion_length": 4, "max_steps": 1}
+    trained = {"sft": model({"max_steps": 1}, data="made"), "rl": model(sampling, method="grpo", rewards=["j"])}
+    space.write(
+        models={"api": server.model(), "rater": server.model(model="judge")} | trained,
+        judges={"j": {"model": "rater", "rubric": "Good?"}},
+        evals={"e": {"data": "chat", "models": ["api"], "metrics": ["length"]}},
+    )
+    space.run(sys.executable, "-c", BUILD, str(tmp_path), PYTHONPATH=str(tmp_path / "src"))
+    assert "endpoints" not in lockfile.RECORD.read_text() and not stale(space)
+
+    assert stale(space, rater=other.model(model="judge")) == {"models/rl"}
+    assert stale(space, rater=server.model(model="another judge")) == {"models/rl"}
+    assert stale(space, rater=server.model(model="judge"), api=other.model()) >= {"datasets/made", "evals/e/api"}
+    assert not stale(space, api=server.model(id="a"), rater=server.model(model="judge", id="b"))
+    assert not stale(space, api=other.model(id="a"), rater=other.model(model="judge", id="b"))
+
+    other.answer = last_word
+    space.config["datasets"]["made"]["generate"]["max_new_tokens"] = 999
+    space.make("datasets/made")
+    assert (len(other.requests), len(replies())) == (3, 14)
