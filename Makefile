@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install llama-cpp run test test-slow lint settings gpu-check gpu-wheels
+.PHONY: install llama-cpp run test test-unit test-slow lint settings gpu-check gpu-wheels
 
 install: .venv/installed
 
@@ -19,6 +19,9 @@ run: install
 
 test: install
 	.venv/bin/pytest -n 2 --dist worksteal
+
+test-unit: install
+	.venv/bin/pytest -q -m "unit and not slow"
 
 test-slow: install
 	.venv/bin/pytest -m slow
