@@ -42,9 +42,9 @@ from snaketune.workflow import work
 
 plan = workflow.plan()
 for stage in plan.stale:
-    if stage.kind in ("datasets", "baselines", "evals"):
+    if stage.kind_name in ("datasets", "baselines", "evals"):
         runner.run(plan.config, stage, work.do)
-    if stage.kind == "datasets":
+    if stage.kind_name == "datasets":
         import openai, snaketune.evaluation.run
         before = resource.getrusage(resource.RUSAGE_SELF)
 after = resource.getrusage(resource.RUSAGE_SELF)

@@ -26,11 +26,11 @@ def config_of(models: int) -> str:
 
 def fill(config: Config, stage: Stage, out: Path, key: str) -> None:
     """Stands in for the work, since only the size of its files matters here. The runner hashes and stamps them."""
-    if stage.kind == "report":
+    if stage.kind_name == "report":
         stage.result.write_text(f'<meta name="snaketune-key" content="{key}"></html>')
         return
     with (out / "weights").open("wb") as file:
-        file.truncate(10**9 if stage.kind == "models" else 1)
+        file.truncate(10**9 if stage.kind_name == "models" else 1)
 
 
 def seconds(*arguments: str) -> float:

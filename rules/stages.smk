@@ -15,7 +15,7 @@ for stage in driver.stages.values():
         localrule: driver.is_local(stage)
         resources:
             **driver.resources(stage),
-        priority: stage.does.priority
+        priority: stage.kind.priority
         params:
             stage=stage.id,
             # Snakemake does not rerun a rule for a change in a function of its input.

@@ -47,7 +47,7 @@ def save(step):
 
 def finish(stage):
     write_json(stage.result / "training.json", {})
-    stamps.write(stage.result, stage.kind, Identity())
+    stamps.write(stage.result, stage.kind_name, Identity())
     discard(store.WORK / stage.id)
 
 

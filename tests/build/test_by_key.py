@@ -221,5 +221,7 @@ def test_random_edits_rerun_a_stage_exactly_when_they_can_change_it(workspace):
             text = text.replace(f'"{name}"', f'"{name}-{draw.randrange(99)}"')
         Path("config/config.yaml").write_text(text)
         plan = workflow.plan()
-        working = [stage.kind for stage in plan.stale if not plan.verdicts[stage.id].kept and stage.kind != "report"]
+        working = [
+            stage.kind_name for stage in plan.stale if not plan.verdicts[stage.id].kept and stage.kind_name != "report"
+        ]
         assert next((each.replace("baselines", "evals") for each in working), None) == kind, text

@@ -145,7 +145,7 @@ def test_keys_of_released_configs_never_change(tmp_path, monkeypatch):
         config, lambda stage: {"key": stage, "files": {"train.ids": "1", "test.jsonl": "2", "tokenizer/t": "3"}}
     )
     found = {
-        stage.id: keys.of(stage).key[:8] for stage in graph.build(config).values() if stage.kind in stamps.VERSIONS
+        stage.id: keys.of(stage).key[:8] for stage in graph.build(config).values() if stage.kind_name in stamps.VERSIONS
     }
     assert found == {
         "datasets/chat": "3b1214cd",

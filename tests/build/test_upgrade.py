@@ -153,7 +153,7 @@ def test_rows_tokens_and_scores_that_are_made_again_are_the_same(upgraded):
     before, plan = {name: upgraded.read(f"evals/e/{name}/metrics.json") for name in ("full", "lora")}, workflow.plan()
     for kinds in (("datasets", "tokens"), ("baselines", "evals")):
         assert {stage.id for stage in workflow.plan().stale} == UNMADE
-        for stage in (stage for stage in plan.stages.values() if stage.kind in kinds):
+        for stage in (stage for stage in plan.stages.values() if stage.kind_name in kinds):
             runner.run(plan.config, stage, work.do, force=True)
     assert [notice for notice in workflow.plan().notices if "releases/r" not in notice] == []
     for name, metrics in before.items():

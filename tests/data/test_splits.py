@@ -179,7 +179,7 @@ def clean_up(file="a.jsonl"):
 
 
 def test_the_upgrade_leaves_datasets_current_and_a_clean_up_moves_no_row(upgraded):
-    assert not [stage for stage in workflow.plan().stale if stage.kind == "datasets"]
+    assert not [stage for stage in workflow.plan().stale if stage.kind_name == "datasets"]
     before = {name: sides(f"results/datasets/{name}") for name in "ab"}
     held_out = {n % 1000 for n, side in before["b"].items() if side == "test"}
     leaks = {n for n, side in before["b"].items() if side == "train" and n % 1000 in held_out}

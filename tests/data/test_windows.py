@@ -96,7 +96,7 @@ def test_the_last_releases_model_stays_current_and_its_checkpoint_resumes_on_its
     workspace.write(datasets={"books": workspace.config["datasets"]["books"]}, models=models)
     workspace.run(sys.executable, "-c", HALF_TRAINED, str(code), PYTHONPATH=str(code))
     plan = workflow.plan()
-    assert [stage.id for stage in plan.stale if stage.does.version and stage.kind != "report"] == ["models/half"]
+    assert [stage.id for stage in plan.stale if stage.kind.version and stage.kind_name != "report"] == ["models/half"]
     assert any("snaketune run --force tokens/full" in each and "too few steps" in each for each in plan.notices)
     workspace.make("models/half")
     half, full = (workspace.read(f"models/{name}/training.json") for name in ("half", "full"))

@@ -35,7 +35,7 @@ def quiz(workspace):
 
 def baseline():
     plan = workflow.plan()
-    (stage,) = (stage for stage in plan.stages.values() if stage.kind == "baselines")
+    (stage,) = (stage for stage in plan.stages.values() if stage.kind_name == "baselines")
     return stage, plan.verdicts[stage.id].identity
 
 
@@ -46,7 +46,7 @@ def unpin():
 
 def test_a_first_pin_changes_no_key_and_a_moved_one_does(quiz):
     stage, before = baseline()
-    assert (stage.needs, workflow.plan().stages["benchmarks/e"].does.local) == (("benchmarks/e",), True)
+    assert (stage.needs, workflow.plan().stages["benchmarks/e"].kind.local) == (("benchmarks/e",), True)
     lockfile.write("hub", PIN, "a" * 40)
     lockfile.write("benchmarks", f"quiz {PIN}", "a" * 40)
     assert baseline()[1].key == before.key

@@ -284,6 +284,6 @@ def test_stages_end_against_random_faults_and_one_forced_run_gives_the_clean_res
         assert right + sum(found.get(cause, 0) for cause in ("cut_off", "refused", "empty", "rejected")) == 40
         return len(made), right
 
-    assert all(20 < each <= 30 for each in outcome([s.id for s in plan.stale if s.kind != "report"], False))
+    assert all(20 < each <= 30 for each in outcome([s.id for s in plan.stale if s.kind_name != "report"], False))
     server.answer = last_word
     assert outcome(["datasets/made", "evals/e/api"], True) == (40, 40)

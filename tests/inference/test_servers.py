@@ -50,7 +50,7 @@ def space(workspace, server):
 
 def stale(space, **models):
     space.write(models=space.config["models"] | models)
-    return {stage.id for stage in workflow.plan().stale if stage.kind not in ("report", "gates")}
+    return {stage.id for stage in workflow.plan().stale if stage.kind_name not in ("report", "gates")}
 
 
 def replies():
@@ -94,7 +94,7 @@ def test_two_servers_may_share_a_models_name_and_a_forced_eval_asks_again(space,
     space.write(
         models={"api": server.model(), "b": other.model()}, evals={"e": {"data": "chat", "metrics": ["exact_match"]}}
     )
-    space.make(*(stage.id for stage in workflow.plan().stale if stage.kind != "report"))
+    space.make(*(stage.id for stage in workflow.plan().stale if stage.kind_name != "report"))
     assert scores() == [1, 0]
     server.answer, plan = other.answer, workflow.plan()
     runner.run(plan.config, plan.stages["evals/e/api"], work.do, force=True)

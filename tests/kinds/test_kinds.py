@@ -91,8 +91,8 @@ def test_a_job_holds_its_own_models_and_no_other(workspace):
     )
     plan = workflow.plan()
     for stage in plan.stages.values():
-        held = list(reached(stage.does.job(plan.config, stage, "").args))
+        held = list(reached(stage.kind.job(plan.config, stage, "").args))
         assert not any(isinstance(each, Config) for each in held)
         assert any(each is plan.config.models["other"] for each in held) == (
-            stage.name == "other" or stage.kind == "report"
+            stage.name == "other" or stage.kind_name == "report"
         )

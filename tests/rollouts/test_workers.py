@@ -193,7 +193,7 @@ from pathlib import Path
 from snaketune.config import Config
 from snaketune.build import graph
 config = Config.model_validate({"datasets": {"d": {"environment": "hangs.py:Game"}}})
-(stage := graph.build(config)["datasets/d"]).does.job(config, stage, "")(Path())
+(stage := graph.build(config)["datasets/d"]).kind.job(config, stage, "")(Path())
 """,
 }
 

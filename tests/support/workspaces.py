@@ -78,7 +78,7 @@ class Workspace:
             work.do(config, stage, out, key)
 
         for stage in plan.stale:
-            found = stage.does.costly and store.Shelf().find(stage, runner.identify(plan.config, stage))
+            found = stage.kind.costly and store.Shelf().find(stage, runner.identify(plan.config, stage))
             another = bool(found) and store.owner(found) != stage.id
             runner.run(plan.config, stage, recorded, force=another and not self.by_key)
         return done

@@ -181,4 +181,4 @@ def test_new_scoring_rules_make_evals_again_and_no_model(workspace, monkeypatch)
         evals={"e": {"data": "chat", "metrics": "environment", "max_new_tokens": 2}},
     )
     monkeypatch.setattr(Medication, "scoring_version", Medication.scoring_version + 1)
-    assert {stage.kind for stage in workflow.plan().stale} == {"baselines", "evals", "report"}
+    assert {stage.kind_name for stage in workflow.plan().stale} == {"baselines", "evals", "report"}

@@ -28,7 +28,7 @@ Job = Callable[[Path], None]
 
 @dataclass(frozen=True)
 class Stage:
-    kind: str
+    kind_name: str
     """Its module in `snaketune.kinds`, and its folder under results/."""
     name: str
     needs: tuple[str, ...] = ()
@@ -42,16 +42,16 @@ class Stage:
     """It only asks endpoints, so it runs beside the driver."""
 
     @property
-    def does(self) -> "Kind":
-        return kinds()[self.kind]
+    def kind(self) -> "Kind":
+        return kinds()[self.kind_name]
 
     @property
     def id(self) -> str:
-        return f"{self.kind}/{self.name}" if self.name else self.kind
+        return f"{self.kind_name}/{self.name}" if self.name else self.kind_name
 
     @property
     def result(self) -> Path:
-        return RESULTS / f"{self.id}{self.does.suffix}"
+        return RESULTS / f"{self.id}{self.kind.suffix}"
 
     @property
     def log(self) -> Path:
@@ -60,7 +60,7 @@ class Stage:
     @property
     def rule(self) -> str:
         """Snakemake's name for it, as in `snakemake -R train_sql`."""
-        return f"{self.does.verb}_{self.name.replace('/', '+')}" if self.name else self.kind
+        return f"{self.kind.verb}_{self.name.replace('/', '+')}" if self.name else self.kind_name
 
     @property
     def evaluation(self) -> str:
@@ -125,7 +125,7 @@ class Kind:
         return bool(self.version or self.in_dvc)
 
     @property
-    def returns(self) -> bool:
+    def cacheable(self) -> bool:
         """Whether a result can be put aside, or sent elsewhere, and then be used again."""
         return self.in_dvc and self.version is not None
 

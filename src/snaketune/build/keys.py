@@ -43,9 +43,9 @@ class Identity:
     """Further inputs that a result must match. They stand beside the key, since stored keys lack them."""
     watched_since: dict[str, int] = field(default_factory=dict)
     """For one of those that older results need not match, the kind's first version that has it."""
-    nameless: str = ""
+    content_key: str = ""
     """Where the key holds names or paths: a hash of the same with contents in their place."""
-    former_nameless: str = ""
+    former_content_key: str = ""
     """As older stamps have it, without the models of the judges. Such a stamp gets `nameless` as a supplement."""
     endpoints: dict[str, str] = field(default_factory=dict)
     """Those of `earlier` that no stage makes, so that DVC would not see them change."""
@@ -74,7 +74,7 @@ class Keys:
 
     def of(self, stage: Stage) -> Identity:
         found = Identity()
-        stage.does.identify(self, stage, found)
+        stage.kind.identify(self, stage, found)
         return found
 
     def files(

@@ -50,9 +50,9 @@ class Plan:
         if not lenient:
             self.require_files()
         for need in {need for stage in self.stale if not self.verdicts[stage.id].kept for need in stage.needs}:
-            if not (stage := self.stages[need]).does.version:
+            if not (stage := self.stages[need]).kind.version:
                 identity = self.verdicts[need].identity
-                self.verdicts[need] = StageStatus(identity, stage.does.outdated(stage, identity, wanted=True))
+                self.verdicts[need] = StageStatus(identity, stage.kind.outdated(stage, identity, wanted=True))
         self.notices += self._misgraded
         if older := self._older:
             self.notices.append(
@@ -82,22 +82,22 @@ class Plan:
         work: dict[str, str] = {}
         for stage in self.stages.values():
             identity, needs = self.verdicts[stage.id].identity, [work[need] for need in stage.needs]
-            own = [stage.kind, identity.settings, identity.inputs, needs]
-            work[stage.id] = first.setdefault(hashes.of_value(own), stage.id) if stage.does.any_name else stage.id
+            own = [stage.kind_name, identity.settings, identity.inputs, needs]
+            work[stage.id] = first.setdefault(hashes.of_value(own), stage.id) if stage.kind.any_name else stage.id
         return {stage: twin for stage, twin in work.items() if twin != stage}
 
     def _judge(self, stage: Stage, identity: Identity) -> StageStatus:
-        if not stage.does.version:
-            return StageStatus(identity, stage.does.outdated(stage, identity, wanted=False))
-        needs = [self.verdicts[need] for need in stage.needs if self.stages[need].does.version]
+        if not stage.kind.version:
+            return StageStatus(identity, stage.kind.outdated(stage, identity, wanted=False))
+        needs = [self.verdicts[need] for need in stage.needs if self.stages[need].kind.version]
         if withheld := next((need.withheld for need in needs if need.withheld), None):
             return StageStatus(identity, withheld=withheld)
         # Gates go before the stamp: an export that passed an earlier snaketune's may fail today's.
-        if all(need.current for need in needs) and (withheld := stage.does.failed_gates(self.config, stage)):
+        if all(need.current for need in needs) and (withheld := stage.kind.failed_gates(self.config, stage)):
             return StageStatus(identity, withheld=withheld)
         if stamp := stamps.current(stage.result, identity):
             self._stamps[stage.id] = stamp
-            if stamp["version"] < stamps.VERSIONS[stage.kind]:
+            if stamp["version"] < stamps.VERSIONS[stage.kind_name]:
                 self._older.append(stage.id)
             if mended := stamps.mended_graders(stamp, identity):
                 self._misgraded.append(

@@ -26,12 +26,12 @@ def run(config: Config, stage: Stage, work: Work, force: bool = False) -> tuple[
     with locks.hold_stage(stage.id), forcing.forced() if force else nullcontext():
         if force and stage.baseline and config.is_endpoint(stage.model):  # it only copies its baseline's scores
             run(config, graph.build(config)[stage.baseline], work, force)
-        if stage.does.gated and (failed := _failed_gates(config, graph.build(config), stage)):
+        if stage.kind.gated and (failed := _failed_gates(config, graph.build(config), stage)):
             say(f"withheld: {'; '.join(failed)}")
             return failed
         identity = identify(config, stage)
-        if not stage.does.version:
-            if force or stage.does.outdated(stage, identity, wanted=True):
+        if not stage.kind.version:
+            if force or stage.kind.outdated(stage, identity, wanted=True):
                 work(config, stage, stage.result, identity.key)
             return ()
         folder = store.work_folder(stage, identity.key)
@@ -39,8 +39,8 @@ def run(config: Config, stage: Stage, work: Work, force: bool = False) -> tuple[
             say(f"running: {'forced' if force else plan.why(stage, identity)}")
             _take_up(config, stage, identity, folder)
             _make(config, stage, identity, folder / "result", work)
-        if stage.does.costly:
-            lockfile.write(stage.kind, stage.name, identity.key)
+        if stage.kind.costly:
+            lockfile.write(stage.kind_name, stage.name, identity.key)
         _tidy(stage, folder)
     return ()
 
@@ -55,12 +55,12 @@ def identify(config: Config, stage: Stage) -> Identity:
 
 
 def _failed_gates(config: Config, stages: dict[str, Stage], stage: Stage) -> tuple[str, ...]:
-    for need in (stages[need] for need in stage.needs if stages[need].does.version):
-        if need.does.gated and (failed := _failed_gates(config, stages, need)):
+    for need in (stages[need] for need in stage.needs if stages[need].kind.version):
+        if need.kind.gated and (failed := _failed_gates(config, stages, need)):
             return failed
         if not stamps.serving(need.result, identify(config, need)):
             raise UserError(f"it needs {need.id}, which is not current. Run the whole workflow.")
-    return stage.does.failed_gates(config, stage)
+    return stage.kind.failed_gates(config, stage)
 
 
 def _whole_stamp(stage: Stage, earlier: str) -> stamps.Stamp | None:
@@ -72,16 +72,16 @@ def _whole_stamp(stage: Stage, earlier: str) -> stamps.Stamp | None:
 
 def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
     """Looks for a result of this work: in place, displaced, under another name, or in DVC's cache."""
-    now = lockfile.read(stage.kind)
+    now = lockfile.read(stage.kind_name)
     if stamps.current(stage.result, identity):
         say("current: nothing that it depends on has changed")
     elif found := store.Shelf().find(stage, identity):
         say(plan.how_found(stage, identity, found))
         store.take(stage, identity, found, scratch)
-    elif not stage.does.costly or stamps.holds(stage.result, identity.key):  # a file beside the key has changed
+    elif not stage.kind.costly or stamps.holds(stage.result, identity.key):  # a file beside the key has changed
         return False
     elif any(
-        dvc_cache.restore(Stage(stage.kind, name), key, scratch) and stamps.serving(scratch, identity)
+        dvc_cache.restore(Stage(stage.kind_name, name), key, scratch) and stamps.serving(scratch, identity)
         for name, key in now.items()
         if key == identity.key
     ):
@@ -89,7 +89,7 @@ def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
         stamps.relabel(scratch, identity)
         store.install(stage, identity.key, scratch)
     elif names := [
-        name for name, key in lockfile.committed(stage.kind).items() if key == identity.key == now.get(name)
+        name for name, key in lockfile.committed(stage.kind_name).items() if key == identity.key == now.get(name)
     ]:
         pull = "`dvc pull`" if stage.name in names else f"`git checkout dvc.yaml` and `dvc pull`, as '{names[0]}'"
         raise UserError(
@@ -103,7 +103,7 @@ def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
 
 def _take_up(config: Config, stage: Stage, identity: Identity, folder: Path) -> None:
     """Unfinished work goes on, also from under a name that the config has dropped, unless what it read has changed."""
-    for other in store.WORK.glob(f"{store.pattern(stage)}/{identity.key}") if stage.does.costly else ():
+    for other in store.WORK.glob(f"{store.pattern(stage)}/{identity.key}") if stage.kind.costly else ():
         name = other.parent.relative_to(store.WORK).as_posix()
         if not folder.exists() and name not in graph.build(config):
             with locks.hold_stage(name):
@@ -118,10 +118,10 @@ def _take_up(config: Config, stage: Stage, identity: Identity, folder: Path) -> 
 
 
 def _make(config: Config, stage: Stage, identity: Identity, out: Path, work: Work) -> None:
-    if not stage.does.returns or not stamps.serving(out, identity):
+    if not stage.kind.cacheable or not stamps.serving(out, identity):
         discard(out)
         out.mkdir()
-        if not stage.does.returns:  # it acts outside the workspace, where a failure halfway still changes things
+        if not stage.kind.cacheable:  # it acts outside the workspace, where a failure halfway still changes things
             (stage.result / stamps.NAME).unlink(missing_ok=True)
         with imports.listed_in(out.parent):
             work(config, stage, out, identity.key)
@@ -129,7 +129,7 @@ def _make(config: Config, stage: Stage, identity: Identity, out: Path, work: Wor
         if changes := reasons.differences(vars(identity) | {"imported": imported}, identify(config, stage)):
             discard(out.parent)  # its checkpoints, too, may have seen both versions
             raise UserError(f"while it ran, {', '.join(changes)}. Run it again.")
-        stamps.write(out, stage.kind, identity, imported)
+        stamps.write(out, stage.kind_name, identity, imported)
     store.install(stage, identity.key, out)
 
 

@@ -32,7 +32,7 @@ def write(folder: Path, kind: str, identity: Identity, imported: dict[str, str] 
         "inputs": identity.inputs,
         "earlier": identity.earlier,
         "watched": identity.watched,
-        "nameless": identity.nameless,
+        "nameless": identity.content_key,
         "order": option_order.order_of(identity.settings),
         "imported": imported or {},
         **({"graders": identity.graders} if identity.graders else {}),
@@ -86,17 +86,19 @@ def holds(folder: Path, key: str) -> bool:
 
 def is_of(stamp: Stamp, identity: Identity) -> bool:
     """Whether it stands for this very work, under whatever names that was done."""
-    if identity.former_nameless and stamp.get("nameless") == identity.former_nameless:
+    if identity.former_content_key and stamp.get("nameless") == identity.former_content_key:
         with suppress(OSError):
-            write_json(SUPPLEMENTS / f"{stamp['key']}-nameless.json", {identity.former_nameless: identity.nameless})
-    elif stamp["key"] != identity.key and stamp.get("nameless") != (identity.nameless or "none"):
+            write_json(
+                SUPPLEMENTS / f"{stamp['key']}-nameless.json", {identity.former_content_key: identity.content_key}
+            )
+    elif stamp["key"] != identity.key and stamp.get("nameless") != (identity.content_key or "none"):
         return False
     if stamp["version"] < identity.least_version:
         return False
-    if "watched" not in stamp and (identity.watched or identity.nameless):
+    if "watched" not in stamp and (identity.watched or identity.content_key):
         with suppress(OSError):
             write_json(
-                SUPPLEMENTS / f"{stamp['key']}.json", {"watched": identity.watched, "nameless": identity.nameless}
+                SUPPLEMENTS / f"{stamp['key']}.json", {"watched": identity.watched, "nameless": identity.content_key}
             )
     if "order" not in stamp and (order := option_order.order_of(identity.settings)):
         with suppress(OSError):

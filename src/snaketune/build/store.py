@@ -38,7 +38,7 @@ def kept_folder(stage: Stage, key: str) -> Path:
 
 def pattern(stage: Stage) -> str:
     """A glob for the ids of all stages of its kind."""
-    return stage.kind + "/*" * stage.id.count("/")
+    return stage.kind_name + "/*" * stage.id.count("/")
 
 
 class Shelf:
@@ -49,17 +49,17 @@ class Shelf:
 
     def find(self, stage: Stage, identity: Identity) -> Path | None:
         """A folder that holds this stage's work: its own before any other, and then the one that was made last."""
-        if identity.unknown or not stage.does.returns:
+        if identity.unknown or not stage.kind.cacheable:
             return None
-        if stage.kind not in self._kinds:
-            self._kinds[stage.kind] = defaultdict(list)
+        if stage.kind_name not in self._kinds:
+            self._kinds[stage.kind_name] = defaultdict(list)
             for folder in sorted([*RESULTS.glob(pattern(stage)), *KEPT.glob(f"{pattern(stage)}/*")], key=_age):
                 stamp = {} if folder.name.startswith(".") else stamps.read(folder) or {}
                 for key in filter(None, (stamp.get("key"), stamp.get("nameless"))):
-                    self._kinds[stage.kind][key].append(folder)
-        found = [folder for key in (identity.nameless, identity.key) for folder in self._kinds[stage.kind][key]]
+                    self._kinds[stage.kind_name][key].append(folder)
+        found = [folder for key in (identity.content_key, identity.key) for folder in self._kinds[stage.kind_name][key]]
         own = [stage.result, *sorted((KEPT / stage.id).glob("*"), key=_age)] if found else []
-        return next((f for f in own + (found if stage.does.any_name else []) if stamps.serving(f, identity)), None)
+        return next((f for f in own + (found if stage.kind.any_name else []) if stamps.serving(f, identity)), None)
 
 
 def _age(folder: Path) -> int:

@@ -107,7 +107,7 @@ def _calls(plan: Plan) -> dict[str, dict[str, Any]]:
     """For each endpoint: the calls that are `certain`, and how many there are `at_most`, if that is known yet."""
     built = {stage for stage, verdict in plan.verdicts.items() if verdict.current}
     working = [stage for stage in plan.stale if not plan.verdicts[stage.id].kept]
-    asked, found = [each for stage in working for each in stage.does.calls(plan.config, stage, built)], {}
+    asked, found = [each for stage in working for each in stage.kind.calls(plan.config, stage, built)], {}
     for name in filter(plan.config.is_endpoint, plan.config.models):
         certain = len({request for each in asked if each.model == name for request in each.certain})
         more = [each.possible for each in asked if each.model == name]

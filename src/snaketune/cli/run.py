@@ -43,7 +43,7 @@ def main(options: argparse.Namespace) -> None:
             raise UserError(f"there is no stage '{options.stage}'. {nearest(options.stage, stages)}")
         stage = stages[options.stage]
         withheld = job.run(settings, stage, options.force)
-        if stage.does.gated and "DVC_STAGE" not in os.environ:
+        if stage.kind.gated and "DVC_STAGE" not in os.environ:
             closing.require_released(workflow.plan(lenient=True), {stage.id, *stage.needs})
         if withheld:  # DVC would stop for want of its folder. The last stage removes it again.
             stage.result.mkdir(parents=True, exist_ok=True)
@@ -65,7 +65,7 @@ def _plan_for_dvc(stages: dict[str, graph.Stage]) -> None:
 
 def _close_for_dvc() -> None:
     for stage in (plan := workflow.plan()).stale:
-        if stage.does.wanted and not stage.does.in_dvc:
+        if stage.kind.wanted and not stage.kind.in_dvc:
             job.run(plan.config, stage, force=False)
     plan = workflow.plan()
     print(closing.summary(plan), file=terminal.current())

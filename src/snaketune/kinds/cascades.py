@@ -31,7 +31,7 @@ class Cascades(Kind):
         models.weights(keys, found, "the verifier", cascade.verifier)
         for name in (cascade.proposer, cascade.large):
             keys.made(found, f"the answers of {name}", f"evals/{stage.name}/{name}")
-        found.nameless = hashes.of_value([found.settings | dict.fromkeys(ROLES), list(found.earlier.values())])
+        found.content_key = hashes.of_value([found.settings | dict.fromkeys(ROLES), list(found.earlier.values())])
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         from snaketune.evaluation.cascade import evaluate

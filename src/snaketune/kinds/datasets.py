@@ -65,7 +65,7 @@ class Datasets(Kind):
         contents = {key: content(key, file) for key, file in dataset.files.items()}
         sides = [side for name, side in dataset.source if side or name != "validation"]
         contents["source"] = [[content("source", each) for each in side] for side in sides]
-        found.nameless = hashes.of_value([found.settings | contents, others])
+        found.content_key = hashes.of_value([found.settings | contents, others])
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         if stage.model:

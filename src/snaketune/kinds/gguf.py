@@ -79,7 +79,7 @@ class Gguf(Kind):
         """A judge reads a file's replies as it does the model's."""
         name = stage.name.partition("/")[0]
         for each in _scored(config, config.releases[name].model[:1]):
-            yield from each.does.calls(config, each, built)
+            yield from each.kind.calls(config, each, built)
 
 
 KIND = Gguf()

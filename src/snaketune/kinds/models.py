@@ -74,11 +74,11 @@ class Models(Kind):
         found.graders = graders.of_rewards(keys.config, spec.scorers, spec.datasets)
         if model.judges:
             work = [found.settings | {"rewards": rewards}, found.inputs, earlier]
-            found.nameless = hashes.of_value(work)
+            found.content_key = hashes.of_value(work)
             if behind := [found.earlier.get(f"{JUDGE} {name}") for name, each in model.judges.items() if each.rubric]:
                 endpoints = filter(None, (each.spec.endpoint for each in model.judges.values()))
-                found.former_nameless = hashes.of_value([*work, *filter(None, map(servers.tag, endpoints))])
-                found.nameless = hashes.of_value([*work, behind])
+                found.former_content_key = hashes.of_value([*work, *filter(None, map(servers.tag, endpoints))])
+                found.content_key = hashes.of_value([*work, behind])
         if (below := model.below_adapter(keys.adapters)) and not hub_model(below):
             found.labels = {ADAPTER_CONFIG: {"base_model_name_or_path": below}}
 

@@ -24,7 +24,7 @@ class Report(Kind):
     any_name = drawn = False
 
     def add(self, graph: Graph) -> None:
-        graph.add("report", "", [stage.id for stage in graph.stages.values() if stage.does.reported])
+        graph.add("report", "", [stage.id for stage in graph.stages.values() if stage.kind.reported])
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         releases = keys.config.releases

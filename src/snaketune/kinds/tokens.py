@@ -38,7 +38,7 @@ class TokensKind(Kind):
             if skips := config.datasets[name].skip_bad_rows:
                 found.settings.setdefault("skip_bad_rows", []).append(name)
             uses.append(repr([found.earlier.get(part), model.data.get(name), model.replay.get(name), skips]))
-        found.nameless = hashes.of_value([*others, sorted(uses)])
+        found.content_key = hashes.of_value([*others, sorted(uses)])
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         model = ResolvedModel.of(config, stage.name)

@@ -76,7 +76,7 @@ def graph(stages: Iterable[Stage]) -> dict[str, Any]:
     edges = []
     for stage in stages:
         needs[stage.id] = {each for need in stage.needs for each in ({need} if need in shown else needs[need])}
-        if not stage.does.drawn:
+        if not stage.kind.drawn:
             continue
         implied = set().union(*(before[need] for need in needs[stage.id]))
         before[stage.id] = implied | needs[stage.id]

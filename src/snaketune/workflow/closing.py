@@ -21,7 +21,7 @@ def commit(plan: Plan) -> None:
 def summary(plan: Plan) -> str:
     findings, paths = [], []
     for name, kind in graph.kinds().items():
-        if stages := [s for s in plan.stages.values() if s.kind == name and plan.verdicts[s.id].current]:
+        if stages := [s for s in plan.stages.values() if s.kind_name == name and plan.verdicts[s.id].current]:
             findings += kind.summary(stages)
             paths += [f"{name.capitalize() + ':':10}{first_few([str(s.result) for s in stages])}"] * kind.listed
     return "\n".join(
@@ -32,11 +32,11 @@ def summary(plan: Plan) -> str:
 def require_released(plan: Plan, among: Container[str] | None = None) -> None:
     """Fail the run if a gate withheld one of the stages that it was asked for, or a GGUF file of one."""
     withheld = [stage for stage in plan.withheld if among is None or stage.id in among]
-    if errors := [stage.does.refusal(plan.config, stage) for stage in withheld] + withheld_files(plan, among):
+    if errors := [stage.kind.refusal(plan.config, stage) for stage in withheld] + withheld_files(plan, among):
         raise UserError("\nerror: ".join(errors))
 
 
 def withheld_files(plan: Plan, among: Container[str] | None = None) -> list[str]:
     """Return an error for each file that a current stage was made without."""
     made = (s for s in plan.stages.values() if plan.verdicts[s.id].current and (among is None or s.id in among))
-    return [error for stage in made for error in stage.does.withheld_files(plan.config, stage)]
+    return [error for stage in made for error in stage.kind.withheld_files(plan.config, stage)]

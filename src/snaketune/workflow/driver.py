@@ -13,7 +13,7 @@ from snakemake.common.configfile import load_configfile
 from snaketune import workflow as workflows
 from snaketune.backends import slurm
 from snaketune.build import graph, runner, store
-from snaketune.build.graph import Stage
+from snaketune.build.graph import Kind, Stage
 from snaketune.config import DEFAULT_CONFIG, Config
 from snaketune.errors import UserError, nearest
 from snaketune.system import hashes, locks
@@ -21,6 +21,14 @@ from snaketune.workflow import frozen, markers
 from snaketune.workflow.events import WorkflowRun, plainly
 
 WARNING_SECONDS = 300
+
+
+class RuleStage(Stage):
+    """A stage as rules see it. A workspace may hold its own copy of an earlier release's rules, which say `does`."""
+
+    @property
+    def does(self) -> Kind:
+        return self.kind
 
 
 class Driver:
@@ -34,11 +42,12 @@ class Driver:
         if workflow.is_main_process:
             with plainly():
                 self.run = self._plan()
-            self.config, self.twins, self.stages = self.run.plan.config, self.run.plan.twins, self.run.plan.stages
+            self.config, self.twins, stages = self.run.plan.config, self.run.plan.twins, self.run.plan.stages
         else:  # a cluster job or a user's `run:`, which reads the Snakefile again
             self.config, self.twins = Config.model_validate(frozen.Frozen.load().config), {}
-            self.stages = graph.build(self.config)
+            stages = graph.build(self.config)
             slurm.Relay()
+        self.stages: dict[str, Stage] = {name: RuleStage(**vars(stage)) for name, stage in stages.items()}
         workflow.config.setdefault("user", self.config.user)
         self.made.append(self)
 
@@ -79,7 +88,7 @@ class Driver:
         return list(dict.fromkeys(kind.target for kind in graph.kinds().values() if kind.target))
 
     def of(self, kind: str) -> list[Stage]:
-        return [stage for stage in self.stages.values() if stage.kind == kind]
+        return [stage for stage in self.stages.values() if stage.kind_name == kind]
 
     def done(self, stage: Stage) -> str:
         return str(markers.marker_path(markers.DONE, stage.id))
@@ -96,7 +105,7 @@ class Driver:
         """A download that another stage needs must not make a current one look stale."""
         stale = {need for need in (stage.id, *stage.needs) if not self.run or not self.run.plan.verdicts[need].current}
         needs = [
-            need for need in stage.needs if stage.id in stale or need not in stale or self.stages[need].does.version
+            need for need in stage.needs if stage.id in stale or need not in stale or self.stages[need].kind.version
         ]
         earlier: list[Any] = [self.done(self.stages[need]) for need in (*needs, self.twins.get(stage.id)) if need]
         if self.run and (paths := self.run.plan.verdicts[stage.id].identity.paths):
@@ -123,7 +132,7 @@ class Driver:
         return f"{stage.id}: {reason or 'forced, or an input may change'}".replace("{", "{{").replace("}", "}}")
 
     def is_local(self, stage: Stage) -> bool:
-        return stage.does.local or stage.remote or bool(self.run and self.run.plan.verdicts[stage.id].withheld)
+        return stage.kind.local or stage.remote or bool(self.run and self.run.plan.verdicts[stage.id].withheld)
 
     def resources(self, stage: Stage) -> dict[str, Any]:
         """Under the names of Snakemake's SLURM plugin. What the config leaves out, the profile's defaults give."""
@@ -136,7 +145,7 @@ class Driver:
         found |= {"cpus_per_task": asked.cpus, "mem_mb": asked.mem_mb, "runtime": asked.runtime}
         found |= {"slurm_account": asked.account, "nodes": int(stage.gpus > 1)}  # or its GPUs may be on several
         # SLURM may send its warning a minute early, which a very short job would get before it can listen.
-        if stage.does.costly and (asked.runtime or 60) > 2:
+        if stage.kind.costly and (asked.runtime or 60) > 2:
             found["slurm_extra"] = f"--signal=USR1@{min(WARNING_SECONDS, (asked.runtime or 60) * 15)}"
         return {name: value for name, value in found.items() if value}
 

@@ -16,7 +16,7 @@ from snaketune.workflow import work
 
 
 def stages(plan: Plan) -> list[str]:
-    return [stage.id for stage in plan.stages.values() if stage.does.is_early(stage)]
+    return [stage.id for stage in plan.stages.values() if stage.kind.is_early(stage)]
 
 
 def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[Plan, dict[str, str]]:
@@ -30,7 +30,7 @@ def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[P
     for stage in plan.stale:
         if stage.id not in needed:
             continue
-        if blocked & set(stage.needs) or not (stage.ref or stage.does.is_early(stage)):
+        if blocked & set(stage.needs) or not (stage.ref or stage.kind.is_early(stage)):
             blocked.add(stage.id)
             continue
         try:

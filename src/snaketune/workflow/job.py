@@ -72,7 +72,7 @@ def for_snakemake(stage_id: str) -> None:
         with forcing.forced(frozen.FILE.stat().st_mtime_ns) if force else nullcontext():
             if not run(config, stage, force):
                 return
-        failure = {"message": stage.does.refusal(config, stage), "lasting": True, "withheld": True}
+        failure = {"message": stage.kind.refusal(config, stage), "lasting": True, "withheld": True}
     except UserError as error:
         lasting = not isinstance(error, Interrupted) and isinstance(error.__cause__, UserError)
         failure = {"message": str(error), "lasting": lasting}

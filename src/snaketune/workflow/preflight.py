@@ -9,7 +9,7 @@ from snaketune.errors import UserError
 
 
 def extra_packages(config: Config, stages: Iterable[Stage]) -> dict[str, str]:
-    return {package: key for stage in stages for package, key in stage.does.packages(config, stage).items()}
+    return {package: key for stage in stages for package, key in stage.kind.packages(config, stage).items()}
 
 
 def require(config: Config, stages: list[Stage], write_access: bool = True) -> None:
@@ -17,6 +17,6 @@ def require(config: Config, stages: list[Stage], write_access: bool = True) -> N
     for package, key in extra_packages(config, stages).items():
         if importlib.util.find_spec(package) is None:
             raise UserError(f"{key}: needs {package}, which is not installed. Run `pip install {package}`.")
-    may_write = write_access and any(stage.does.costly for stage in stages)
+    may_write = write_access and any(stage.kind.costly for stage in stages)
     for stage in stages:
-        stage.does.preflight(config, stage, may_write)
+        stage.kind.preflight(config, stage, may_write)

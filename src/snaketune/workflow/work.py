@@ -7,4 +7,4 @@ from snaketune.config import Config
 
 
 def do(config: Config, stage: Stage, out: Path, key: str) -> None:
-    stage.does.job(config, stage, key)(out)
+    stage.kind.job(config, stage, key)(out)

@@ -40,7 +40,7 @@ def stage_name(stage: Stage) -> str:
 
 
 def stored(plan: Plan) -> list[Stage]:
-    return [stage for stage in plan.stages.values() if stage.does.in_dvc]
+    return [stage for stage in plan.stages.values() if stage.kind.in_dvc]
 
 
 def read(file: Path = FILE) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _merged(document: dict[str, Any], plan: Plan) -> dict[str, Any]:
     fingerprints = [{str(FINGERPRINTS): {"cache": False}}]
     ours: dict[str, Any] = {GUARD: {"cmd": "snaketune run --dvc-plan", "always_changed": True, "outs": fingerprints}}
     for stage in stored(plan):
-        earlier = [str(plan.stages[need].result) for need in stage.needs if plan.stages[need].does.in_dvc]
+        earlier = [str(plan.stages[need].result) for need in stage.needs if plan.stages[need].kind.in_dvc]
         ours[stage_name(stage)] = {
             "cmd": f"snaketune run {stage.id}",
             "deps": list(dict.fromkeys([str(_fingerprint(stage)), *earlier, *_raw_files(plan, stage)])),
@@ -120,10 +120,10 @@ def _merged(document: dict[str, Any], plan: Plan) -> dict[str, Any]:
         del stages[name]
     stages.update({name: entry for name, entry in ours.items() if stages.get(name) != entry})
     document["stages"] = stages
-    curves = {file: "loss" for stage in stored(plan) for file in stage.does.losses(stage)}
+    curves = {file: "loss" for stage in stored(plan) for file in stage.kind.losses(stage)}
     sections: dict[str, list[Any]] = {
         "params": [DEFAULT_CONFIG.as_posix()],
-        "metrics": [file for stage in stored(plan) for file in stage.does.metrics(stage)],
+        "metrics": [file for stage in stored(plan) for file in stage.kind.metrics(stage)],
         "plots": [{CURVES: {"x": "step", "y": curves}}] if curves else [],
     }
     for section, entries in sections.items():

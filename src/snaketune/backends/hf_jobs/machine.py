@@ -22,11 +22,11 @@ FAILURES_IN_A_ROW = 8
 
 def take_up(mirror: Mirror) -> list[Stage]:
     retries.patiently(mirror.refresh)
-    stages = [stage for stage in workflow.plan().stages.values() if stage.does.returns]
+    stages = [stage for stage in workflow.plan().stages.values() if stage.kind.cacheable]
     for folder in (LOGS, *(stage.result for stage in stages)):
         retries.patiently(partial(mirror.get, str(folder), folder))
     plan = workflow.plan()
-    for stage in (stage for stage in plan.stale if stage.does.costly):
+    for stage in (stage for stage in plan.stale if stage.kind.costly):
         retries.patiently(partial(mirror.get_checkpoints, stage, plan.verdicts[stage.id].identity.key))
     return stages
 

@@ -82,7 +82,7 @@ class Sender:
             self.mirror.commit(files, folders, "results")
         self.results |= {stage.id: now[stage] for stage in new}
         self.logs, self.logs_sent = logs, time.monotonic()
-        self.finished += [stage for stage in new if stage.does.costly]
+        self.finished += [stage for stage in new if stage.kind.costly]
         return True
 
     def _send_checkpoints(self) -> bool:

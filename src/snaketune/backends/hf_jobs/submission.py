@@ -29,7 +29,7 @@ def last() -> dict[str, str] | None:
 
 
 def has_work(plan: Plan) -> bool:
-    return any(stage.does.returns for stage in plan.stale)
+    return any(stage.kind.cacheable for stage in plan.stale)
 
 
 def start(
@@ -42,12 +42,12 @@ def start(
     secrets: Mapping[str, str] | None = None,
     packages: Sequence[str] = (),
 ) -> dict[str, str]:
-    bucket = mirror.repo if any(stage.does.costly for stage in plan.stale) and Bucket(mirror.repo).create() else ""
+    bucket = mirror.repo if any(stage.kind.costly for stage in plan.stale) and Bucket(mirror.repo).create() else ""
     with tempfile.TemporaryDirectory(dir=STATE) as scratch:
         bundle.write(plan, Path(scratch, BUNDLE))
         files, folders = {BUNDLE: Path(scratch, BUNDLE)}, []
         for stage in plan.stages.values():
-            current = stage.does.returns and plan.verdicts[stage.id].current
+            current = stage.kind.cacheable and plan.verdicts[stage.id].current
             if current and mirror.stamp(stage) != stamps.read(stage.result):
                 say(f"sending {stage.id}")
                 files |= files_of(stage)
@@ -98,7 +98,7 @@ def bring_home(mirror: Mirror) -> Plan:
         verdict = plan.verdicts[stage.id]
         if not verdict.reason or verdict.identity.unknown or stage.ref:
             continue
-        if not verdict.kept and stage.does.returns:
+        if not verdict.kept and stage.kind.cacheable:
             if not (stamp := mirror.stamp(stage)) or not stamps.is_of(stamp, verdict.identity):
                 continue
             say(f"bringing home {stage.id}")

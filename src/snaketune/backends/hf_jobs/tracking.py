@@ -26,7 +26,7 @@ SERVERS = {
 
 
 def notices(plan: Plan, secrets: Collection[str], user: str) -> Iterator[str]:
-    for stage in (stage for stage in plan.stale if stage.kind == "models"):
+    for stage in (stage for stage in plan.stale if stage.kind_name == "models"):
         train, at = plan.config.models[stage.name].train, f"models.{stage.name}.train"
         space = train.get("trackio_space_id")
         for tracker in listed(train.get("report_to")):
