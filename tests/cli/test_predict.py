@@ -13,9 +13,9 @@ from workspaces import crash, model
 
 from snaketune import workflow
 from snaketune.cli import main, predictors
-from snaketune.data import output_files
 from snaketune.data.columns import ColumnLayout
-from snaketune.data.prompts import Prompts
+from snaketune.data.formats import output_files
+from snaketune.data.prompts.from_columns import Prompts
 from snaketune.data.rows import read_rows
 from snaketune.data.shapes import reshape
 from snaketune.errors import BadRow

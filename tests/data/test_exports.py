@@ -12,8 +12,8 @@ from exports import FORMS, said
 from raw_data import REPLY, USER, build, of_rows, pairs, scratch, write_table  # noqa: F401 - scratch is a fixture
 from templates import encoder_for, trained
 
-from snaketune.data import tables
-from snaketune.data.prompts import Prompts
+from snaketune.data.formats import tables
+from snaketune.data.prompts.from_columns import Prompts
 from snaketune.errors import UserError
 from snaketune.rollouts import calls as playing
 

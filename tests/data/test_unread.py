@@ -2,7 +2,7 @@
 
 import pytest
 
-from snaketune.data.unread import TrackedKeys, UnreadKeys
+from snaketune.data.tracked_keys import TrackedKeys, UnreadKeys
 from snaketune.errors import BadRow
 
 

@@ -13,7 +13,7 @@ from snaketune.build import graph, stamps
 from snaketune.build.keys import Identity
 from snaketune.config.hub import hub_dataset, hub_model
 from snaketune.config.releases import Hub
-from snaketune.data import hub as hub_data
+from snaketune.data.sources import hub as hub_data
 from snaketune.errors import UserError
 from snaketune.hub import pins
 from snaketune.release import push as pushing

@@ -7,8 +7,8 @@ import tiny
 from scripted import answers, call, play, scores
 from transformers.utils import get_json_schema
 
-from snaketune.data import functions
 from snaketune.data.rows import read_rows
+from snaketune.data.tools import functions
 from snaketune.errors import UserError
 from snaketune.samples import shop
 

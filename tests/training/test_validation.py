@@ -12,8 +12,8 @@ from workspaces import crash, model
 from snaketune import workflow
 from snaketune.build import runner
 from snaketune.config.evals import EarlyStopping
-from snaketune.data import drawn
 from snaketune.data.rows import read_rows
+from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import gates, scores
 from snaketune.scoring.metric import STEP_RAISED
@@ -191,8 +191,12 @@ def test_drawn_rows_are_learnt_neither_by_a_model_nor_by_its_parent_also_after_a
         workspace.make("tokens/a", "models/a")
     workspace.make("models/a", releases={})
     assert workspace.read("models/a/training.json")["resumed_from_step"] == 2
-    held, weights = drawn.held_out_by(Path("results/models/a")), workspace.weights("a")
-    rest = [row for row in read_rows(Path("results/datasets/chat/train.jsonl")) if drawn.input_of(row) not in held]
+    held, weights = drawn_validation.held_out_by(Path("results/models/a")), workspace.weights("a")
+    rest = [
+        row
+        for row in read_rows(Path("results/datasets/chat/train.jsonl"))
+        if drawn_validation.input_of(row) not in held
+    ]
     assert 0 < len(rest) < len(lines("train"))
     tiny.write_rows(Path("rest.jsonl"), rest)
     workspace.build(datasets={"chat": {"source": "rest.jsonl", "split": {"test": 0}}}, evals={})
@@ -233,10 +237,10 @@ def test_a_draw_takes_whole_groups_and_a_bounded_share(workspace, seed):
     rows = [{"prompt": f"{n}", "completion": "x", "shop": draw.randrange(size // 3)} for n in range(size)]
     tiny.write_rows(Path("chat.jsonl"), rows)
     workspace.build(datasets={"chat": {"source": "chat.jsonl", "split": {"test": 0}}})
-    inputs = drawn.Draw(Path("results/datasets/chat"), "shop", seed).inputs()
+    inputs = drawn_validation.Draw(Path("results/datasets/chat"), "shop", seed).inputs()
     sides = [set(), set()]
     for row in read_rows(Path("results/datasets/chat/train.jsonl")):
-        sides[drawn.input_of(row) in inputs].add(row["shop"])
+        sides[drawn_validation.input_of(row) in inputs].add(row["shop"])
     assert not sides[0] & sides[1] and 0 <= len(inputs) - (7.5, 30, 100, 500)[seed] < 10
 
 

@@ -29,7 +29,7 @@ def save() -> None:
             if "seed" not in split or "group_by" in split or "environment" in settings:  # these sides are as they were
                 continue
             if not file.exists() and not stamps.damage(folder, stamp):
-                from snaketune.data import recorded_splits
+                from snaketune.data.splits import recorded_splits
 
                 if found := recorded_splits.describe(folder, settings):
                     number = len(listed.keys() - {key})

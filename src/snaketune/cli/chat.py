@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from snaketune import workflow
 from snaketune.cli.show import harmless
 from snaketune.config.models import Model
-from snaketune.data.additions import read_tools
+from snaketune.data.defaults import load_tools
 from snaketune.data.messages import Message, Reply
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
@@ -89,7 +89,7 @@ def setting(model: Model, options: argparse.Namespace) -> tuple[list[Message], A
     if system and options.system is None:
         print("(with the system message of its training rows; --system '' leaves it out)", file=sys.stderr)
     if (file := getattr(options, "tools", None)) is not None:
-        tools = read_tools("--tools", file) if file else None
+        tools = load_tools("--tools", file) if file else None
     elif tools := _shared(model.data, lambda row: row.get("tools")):
         print("(with the tools of its training rows; --tools '' leaves them out)", file=sys.stderr)
     return [{"role": "system", "content": system}] if system else [], tools

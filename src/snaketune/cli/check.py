@@ -16,7 +16,7 @@ from snaketune import workflow
 from snaketune.build.plan import Plan
 from snaketune.config.methods import PAIRED
 from snaketune.config.models import Model
-from snaketune.data import drawn
+from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
 from snaketune.kinds import choosing
@@ -136,7 +136,7 @@ def _held_out_and_trained(plan: Plan, name: str, gpu_gb: float | None) -> tuple[
     """Describes a model's run, without the rows that it will hold out to be chosen by, or that it did."""
     model, hold_out = ResolvedModel.of(plan.config, name), choosing.hold_out(plan.config, name)
     if plan.verdicts[f"models/{name}"].current:
-        inputs = drawn.held_out_by(model.folder)
+        inputs = drawn_validation.held_out_by(model.folder)
     else:
         inputs = hold_out.inputs() if all(plan.verdicts[need].current for need in hold_out.needs) else set()
     with hold_out.applied(model, inputs) as (model, rows):

@@ -15,11 +15,12 @@ from snaketune.config import DEFAULT_CONFIG
 from snaketune.config.datasets import Dataset
 from snaketune.config.references import user_function
 from snaketune.config.section import problems_of
-from snaketune.data import output_files, sources
-from snaketune.data.additions import Additions, read_tools
+from snaketune.data import sources
 from snaketune.data.builders import user_builder
-from snaketune.data.built_prompts import BuiltPrompts
-from snaketune.data.prompts import Prompts
+from snaketune.data.defaults import Additions, load_tools
+from snaketune.data.formats import output_files
+from snaketune.data.prompts.from_builder import BuiltPrompts
+from snaketune.data.prompts.from_columns import Prompts
 from snaketune.errors import UserError
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release import prompt
@@ -114,7 +115,7 @@ def _require_free(out: Path, plan: Plan | None, named: list[str | None], files: 
 def _dataset(model: ResolvedModel | None, trained_on: dict[str, Dataset], options: argparse.Namespace) -> Dataset:
     """Describes the file as a dataset, with the system message and tools for rows that have none."""
     system: str | None = options.system
-    tools: Any = read_tools("--tools", options.tools) if options.tools else None
+    tools: Any = load_tools("--tools", options.tools) if options.tools else None
     if model:
         opening, tools = chat.setting(model.spec, options)
         system = opening[0]["content"] if opening else None

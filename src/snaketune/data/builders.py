@@ -1,17 +1,14 @@
 """Builders make rows out of a source's rows: a built-in one from `tasks`, or a user's function."""
 
-import importlib.util
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from snaketune.data.records import Record, Row, each
-from snaketune.errors import BadRow, UserError, first_line, nearest
-from snaketune.system import imports
+from snaketune.errors import BadRow, UserError, first_line
+from snaketune.system.user_code import load_function, where
 
 
 @dataclass(frozen=True)
@@ -30,28 +27,6 @@ class Builder:
     @property
     def options(self) -> list[str]:
         return list(inspect.signature(self.build).parameters)[1:]
-
-
-def load_function(file: Path, name: str) -> Callable[..., Any]:
-    """A function of the user's, which may import modules that lie beside its file or in the workspace."""
-    imports.watch()
-    sys.path[:0] = [str(file.parent.resolve()), str(Path.cwd())]
-    # Python trusts a compiled copy by size and mtime, which an edit can keep.
-    sys.pycache_prefix, prefix = str(Path.cwd() / ".snaketune" / "no-pycache"), sys.pycache_prefix
-    sys.dont_write_bytecode, writes = True, sys.dont_write_bytecode
-    spec = importlib.util.spec_from_file_location(imports.USERS_MODULE + file.stem, file)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"{where(error, file)}: {type(error).__name__}: {first_line(error)}. Mend it.") from error
-    finally:
-        sys.pycache_prefix, sys.dont_write_bytecode = prefix, writes
-    if not callable(function := getattr(module, name, None)):
-        functions = [key for key, value in vars(module).items() if inspect.isfunction(value) or inspect.isclass(value)]
-        raise UserError(f"{file}: has no function '{name}'. {nearest(name, functions)}")
-    return function
 
 
 def user_builder(file: Path, name: str) -> Builder:
@@ -78,8 +53,3 @@ def user_builder(file: Path, name: str) -> Builder:
         return each(records, convert)
 
     return Builder(build)
-
-
-def where(error: BaseException, file: Path) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(file.name)]
-    return f"{file}:{lines[-1] if lines else getattr(error, 'lineno', 1)}"

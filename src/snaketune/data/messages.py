@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from snaketune.data.calls import calls_of as calls_of
-from snaketune.data.conversations import Message as Message
-from snaketune.data.conversations import conversation as conversation
-from snaketune.data.tool_definitions import tools_of as tools_of
-from snaketune.data.values import text_of as text_of
+from snaketune.data.records import Row
+
+Message = dict[str, Any]
+
+MESSAGE_LISTS = ("messages", "prompt", "chosen", "rejected", "completion")
 
 
 class Reply(NamedTuple):
@@ -27,3 +27,7 @@ class Reply(NamedTuple):
 
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def messages_of(row: Row) -> list[Message]:
+    return [message for key in MESSAGE_LISTS if isinstance(row.get(key), list) for message in row[key]]

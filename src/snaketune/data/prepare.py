@@ -8,18 +8,20 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from snaketune.config.datasets import Dataset
-from snaketune.data import leaks, sources, splits
-from snaketune.data.additions import Additions
+from snaketune.config.datasets import DEFAULT_TEST_SHARE, Dataset
+from snaketune.data import sources, splits
 from snaketune.data.builders import Builder
+from snaketune.data.checks.bad_rows import BadRows
+from snaketune.data.checks.warnings import Findings
 from snaketune.data.columns import UNKNOWN_SHAPE, ColumnLayout
-from snaketune.data.faults import Faults
-from snaketune.data.findings import Findings
-from snaketune.data.recorded_splits import Recorded
+from snaketune.data.defaults import Additions
+from snaketune.data.messages import messages_of
 from snaketune.data.records import MAX_ROW_CHARACTERS, Record, Row, cell, each, too_large
-from snaketune.data.selection import Selection
-from snaketune.data.shapes import messages_of, reshape, shape_of, uses_tools
-from snaketune.data.sides import Sides
+from snaketune.data.shapes import reshape, shape_of, uses_tools
+from snaketune.data.sources.where import Selection
+from snaketune.data.splits import leaks
+from snaketune.data.splits.recorded_splits import Recorded
+from snaketune.data.splits.splitter import Sides
 from snaketune.data.template_kwargs import template_kwargs
 from snaketune.errors import BadRow, LeftOut, UserError
 from snaketune.system.files import write_json
@@ -49,9 +51,9 @@ def prepare(
     notes: list[str] = []
     tally: Counter[str] = Counter()
     shapes: Counter[str] = Counter()
-    faults = Faults(out / "skipped.jsonl")
+    faults = BadRows(out / "skipped.jsonl")
     files = sources.find(dataset, notes.append)
-    share = splits.DEFAULT_TEST_SHARE if dataset.split.test is None else dataset.split.test
+    share = DEFAULT_TEST_SHARE if dataset.split.test is None else dataset.split.test
     shares = 0 if given or files["test"] else share, dataset.split.validation or 0
     validates = shares[1] or files["validation"] or "validation" in (given or ())
     sides = (*SIDES, "validation") if validates else SIDES

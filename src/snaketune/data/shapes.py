@@ -4,17 +4,18 @@ import re
 from typing import Any
 
 from snaketune.data.columns import INSTRUCTIONS, ColumnLayout
-from snaketune.data.conversations import is_conversation
-from snaketune.data.exports import with_usual_columns
-from snaketune.data.messages import Message, calls_of, conversation, is_trained, text_of, tools_of
-from snaketune.data.parts import text_in
+from snaketune.data.conversations.parts import text_in
+from snaketune.data.conversations.providers import with_usual_columns
+from snaketune.data.conversations.reader import is_conversation, read_conversation
+from snaketune.data.json_values import structured, text_of
+from snaketune.data.messages import Message, is_trained, messages_of
 from snaketune.data.records import Row, fold
 from snaketune.data.template_kwargs import beside_messages
-from snaketune.data.values import structured
+from snaketune.data.tools.calls import read_calls
+from snaketune.data.tools.schemas import read_tools
 from snaketune.errors import BadRow
 
 CONTENT = ("messages", "text", "prompt", "chosen", "rejected", "completion", "label", "tools")
-MESSAGE_LISTS = ("messages", "prompt", "chosen", "rejected", "completion")
 VERDICTS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "bad"), False),
@@ -27,10 +28,6 @@ def shape_of(row: Row) -> str:
         if key in row:
             return shape
     return "prompt"
-
-
-def messages_of(row: Row) -> list[Message]:
-    return [message for key in MESSAGE_LISTS if isinstance(row.get(key), list) for message in row[key]]
 
 
 def uses_tools(row: Row) -> bool:
@@ -106,7 +103,7 @@ def _shaped(values: dict[str, Any], fields: dict[str, str]) -> Row:
             opening[0]["content"] = f"{system}\n\n{opening[0]['content']}"  # Responses shows the model both
         elif fold(fields["system"]) != INSTRUCTIONS and opening[0]["content"] != system:
             raise BadRow("the messages have a different system message", fields["system"], "keep one")
-    if tools := tools_of(values.get("tools"), fields.get("tools", "tools")):
+    if tools := read_tools(values.get("tools"), fields.get("tools", "tools")):
         row["tools"] = tools
     return row
 
@@ -115,7 +112,7 @@ def _reply(values: dict[str, Any], fields: dict[str, str]) -> list[Message]:
     given, said = values.get("tool_calls"), values.get("completion")
     if not given and values.get("tools") and isinstance(said, list) and said and not is_conversation(said):
         given, said, fields = said, None, fields | {"tool_calls": fields["completion"]}
-    calls = calls_of(given.strip() if isinstance(given, str) else given, fields.get("tool_calls", ""))
+    calls = read_calls(given.strip() if isinstance(given, str) else given, fields.get("tool_calls", ""))
     if calls and not is_conversation(said):
         return [{"role": "assistant", "content": text_of(said, fields.get("completion", "")), "tool_calls": calls}]
     if calls:
@@ -142,7 +139,7 @@ def _unweighted(messages: list[Message]) -> list[Message]:
 
 def _turns(value: Any, role: str, field: str) -> list[Message]:
     if is_conversation(value):
-        return conversation(value, field)
+        return read_conversation(value, field)
     if not (text := text_of(value, field)).strip():
         raise BadRow(f"the {'reply' if role == 'assistant' else 'prompt'} is empty", field)
     return [{"role": role, "content": text}]
@@ -170,7 +167,7 @@ def _transcript(prompt: Any) -> list[Message]:
 def _context(values: dict[str, Any], fields: dict[str, str], turns: list[Message]) -> list[Message]:
     """Return what comes before the reply. `turns` are the prompt's, if it is a transcript."""
     if "messages" in values:
-        return conversation(values["messages"], fields["messages"])
+        return read_conversation(values["messages"], fields["messages"])
     if "prompt" not in values:
         return []
     prompt = turns[-1]["content"] if turns else values["prompt"]

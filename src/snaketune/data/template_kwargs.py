@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from snaketune.data.json_files import parse
+from snaketune.data.json_values import parse
 from snaketune.data.records import Row
 from snaketune.errors import BadRow
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from snaketune.data.faults import Faults
+from snaketune.data.checks.bad_rows import BadRows
 from snaketune.data.records import Row
 from snaketune.data.rows import last_reply
 from snaketune.data.shapes import as_conversation
@@ -64,7 +64,7 @@ def prepare(
     rows: list[tuple[str, Row]], encoder: Encoder, needs: Collection[str], may_skip: bool, scores: bool, out: Path
 ) -> list[Case]:
     """`scores` says that they are for a reward model."""
-    refused = Faults(out / "refused.jsonl")
+    refused = BadRows(out / "refused.jsonl")
     cases = [Case(Prediction(row, place=place)) for place, row in rows]
     answers = [None if scores else answered(row) for _, row in rows]
     encodings = encoder.encode(filter(None, answers))

@@ -11,9 +11,10 @@ import numpy as np
 from snaketune import tasks
 from snaketune.build import provenance, store
 from snaketune.config.references import user_function
-from snaketune.data import drawn, leaks, splits
+from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
+from snaketune.data.splits import drawn_validation, leaks
 from snaketune.evaluation.setup import Evaluation
 from snaketune.hub import pins
 from snaketune.inference.client import CUT_OFF, EMPTY, REFUSED
@@ -83,7 +84,9 @@ def trained_on(given: Evaluation, rows: list[Row]) -> list[bool]:
     A dataset that says `drop_leaks: false` or `by: row` means its own rows to repeat.
     """
     meant = given.rows if given.dataset and given.dataset.split.shares_inputs else None
-    learnt = [(set(each.datasets.values()), drawn.held_out_by(each.folder)) for each in given.model.ancestors]
+    learnt = [
+        (set(each.datasets.values()), drawn_validation.held_out_by(each.folder)) for each in given.model.ancestors
+    ]
     learnt += [] if meant else [(set(_behind_base(given.model)), set())]
     seen: set[tuple[int, int]] = set()
     prompts = np.array(list(map(leaks.prompt_digest, rows)), dtype="<u8")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from snaketune.build.graph import Calls
-from snaketune.data import drawn
 from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows
+from snaketune.data.splits import drawn_validation
 from snaketune.evaluation import agreement, endpoints, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference import client_for
@@ -38,11 +38,13 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
             )
 
 
-def _on_drawn_rows(given: Evaluation, draw: drawn.Draw, judges: dict[str, ResolvedModel]) -> Iterator[Calls]:
+def _on_drawn_rows(given: Evaluation, draw: drawn_validation.Draw, judges: dict[str, ResolvedModel]) -> Iterator[Calls]:
     inputs = draw.inputs() if draw.is_needed else None
     rows = placed_rows(draw.folder, VALIDATION if inputs is None else "train")
     asked = list(
-        turns.scored_turns((each for each in rows if inputs is None or drawn.input_of(each[1]) in inputs), given.spec)
+        turns.scored_turns(
+            (each for each in rows if inputs is None or drawn_validation.input_of(each[1]) in inputs), given.spec
+        )
     )
     for name, judge in judges.items():
         yield Calls(judge.name, possible=sum(name in turn.metrics for turn in asked))

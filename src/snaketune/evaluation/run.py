@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import tasks
-from snaketune.data import drawn
 from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows, read_rows, refuse_playing
+from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import (
     agreement,
@@ -47,7 +47,7 @@ def evaluate(given: Evaluation, out: Path) -> None:
         (out / VALIDATION).mkdir()
         spec, before = given.spec.model_copy(update={"split": VALIDATION}), given.baseline
         _score(replace(given, spec=spec, baseline=before and before / VALIDATION), out / VALIDATION)
-    elif given.chooses and given.choosing and (given.model.folder / drawn.RECORD).exists():
+    elif given.chooses and given.choosing and (given.model.folder / drawn_validation.RECORD).exists():
         try:
             _on_drawn_rows(given, given.choosing, out / VALIDATION)
         except UserError as error:
@@ -68,7 +68,7 @@ def _on_drawn_rows(given: Evaluation, choosing: Choosing, out: Path) -> None:
                 return
             (rows := Path(scratch, draw.folder.name)).mkdir()
             shutil.copyfile(draw.folder / "summary.json", rows / "summary.json")
-            drawn.add_validation(draw.folder, inputs, rows)
+            drawn_validation.add_validation(draw.folder, inputs, rows)
         spec = given.spec.model_copy(update={"split": VALIDATION, "metrics": choosing.metrics})
         given = replace(given, spec=spec, dataset=choosing.dataset, rows=rows, baseline=None, choosing=None)
         if "preference_accuracy" in spec.metrics:  # it is measured from the start
@@ -80,9 +80,9 @@ def _on_drawn_rows(given: Evaluation, choosing: Choosing, out: Path) -> None:
 
 def _trained_on(model: ResolvedModel, inputs: set[int]) -> bool:
     for ancestor in model.ancestors:
-        if others := inputs - drawn.held_out_by(ancestor.folder):
+        if others := inputs - drawn_validation.held_out_by(ancestor.folder):
             rows = (row for folder in ancestor.datasets.values() for row in read_rows(folder / "train.jsonl"))
-            if any(drawn.input_of(row) in others for row in rows):
+            if any(drawn_validation.input_of(row) in others for row in rows):
                 return True
     return False
 

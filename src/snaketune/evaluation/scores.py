@@ -11,9 +11,10 @@ from snaketune import tasks
 from snaketune.config.evals import Eval
 from snaketune.config.references import user_function
 from snaketune.config.rewards import is_environments
-from snaketune.data import leaks, splits
+from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
+from snaketune.data.splits import leaks
 from snaketune.errors import UserError
 from snaketune.evaluation import forecast, shared_prompts, trivial
 from snaketune.evaluation.cases import Case

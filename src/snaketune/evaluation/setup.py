@@ -7,7 +7,7 @@ from typing import Any
 
 from snaketune.config.datasets import Dataset
 from snaketune.config.evals import Eval
-from snaketune.data.drawn import Draw
+from snaketune.data.splits.drawn_validation import Draw
 from snaketune.models.resolved import ResolvedModel
 
 

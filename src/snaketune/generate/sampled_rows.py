@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from snaketune.config.generation import Generate
-from snaketune.data import leaks, prepare, splits
+from snaketune.data import prepare, splits
 from snaketune.data.records import Row
 from snaketune.data.rows import (
     before_last_reply,
@@ -22,6 +22,7 @@ from snaketune.data.rows import (
     refuse_playing,
 )
 from snaketune.data.shapes import CONTENT, shape_of
+from snaketune.data.splits import leaks
 from snaketune.errors import UserError
 from snaketune.inference import client_for
 from snaketune.inference.client import Answer, Decoding, ModelClient, Question

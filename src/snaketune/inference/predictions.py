@@ -8,13 +8,13 @@ from typing import Any
 
 from snaketune.config.datasets import Dataset
 from snaketune.data import sources
-from snaketune.data.additions import Additions
 from snaketune.data.columns import UNKNOWN_SHAPE
-from snaketune.data.leftovers import listening
-from snaketune.data.prompts import Prompts
+from snaketune.data.defaults import Additions
+from snaketune.data.prompts.from_columns import Prompts
 from snaketune.data.records import Record, Row, fold
 from snaketune.data.template_kwargs import COLUMN, template_kwargs
-from snaketune.data.unread import UnreadKeys
+from snaketune.data.tracked_keys import UnreadKeys
+from snaketune.data.unread_keys import listening
 from snaketune.errors import BadRow, LeftOut, UserError
 from snaketune.inference.client import NO_REPLY, Answer, Decoding, ModelClient, Question
 from snaketune.terminal import Progress, say

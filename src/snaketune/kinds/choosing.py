@@ -11,8 +11,8 @@ from pathlib import Path
 
 from snaketune import tasks
 from snaketune.config import Config
-from snaketune.data import drawn
-from snaketune.data.drawn import Draw
+from snaketune.data.splits import drawn_validation
+from snaketune.data.splits.drawn_validation import Draw
 from snaketune.kinds import tokens
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS, discard
@@ -46,7 +46,8 @@ class HoldOut:
         folders = {name: scratch / "datasets" / name for name in model.datasets}
         try:
             rows = sum(
-                drawn.copy_without(model.datasets[n], origin, inputs, folders[n]) for n, origin, _ in self.origins
+                drawn_validation.copy_without(model.datasets[n], origin, inputs, folders[n])
+                for n, origin, _ in self.origins
             )
             (scratch / "tokens").mkdir()
             may_skip = {folders[name]: skips for name, _, skips in self.origins}

@@ -11,10 +11,9 @@ from snaketune.build import earlier_datasets, split_files
 from snaketune.build.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
-from snaketune.config.datasets import Dataset
+from snaketune.config.datasets import DEFAULT_TEST_SHARE, Dataset
 from snaketune.config.hub import hub_dataset
 from snaketune.config.references import user_function
-from snaketune.data.splits import DEFAULT_TEST_SHARE
 from snaketune.kinds import fetch
 from snaketune.system import hashes, process_tree
 from snaketune.terminal import say
@@ -129,7 +128,8 @@ def _prepare(name: str, dataset: Dataset, seed: int, out: Path) -> None:
 
 def _make_rows(name: str, dataset: Dataset, seed: int, out: Path) -> None:
     from snaketune import tasks
-    from snaketune.data import builders, prepare, recorded_splits
+    from snaketune.data import builders, prepare
+    from snaketune.data.splits import recorded_splits
     from snaketune.tasks import episodes
 
     function = user_function(dataset.builder or "")

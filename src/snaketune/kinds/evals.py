@@ -8,7 +8,7 @@ from snaketune.build.graph import Graph, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.resources import GpuResources
-from snaketune.data import drawn
+from snaketune.data.splits import drawn_validation
 from snaketune.evaluation import results, turns
 from snaketune.kinds import baselines, benchmarks, choosing, datasets, models
 from snaketune.system.files import read_json
@@ -53,7 +53,7 @@ class Evals(baselines.Scoring):
             found.settings["the start's loss"] = "per token of the model"
         draw = choosing.for_best(keys.config, stage.evaluation, stage.model)
         has_own = keys.has(f"datasets/{spec.data}", "validation.*")
-        if draw and not has_own and keys.has(f"models/{stage.model}", drawn.RECORD):
+        if draw and not has_own and keys.has(f"models/{stage.model}", drawn_validation.RECORD):
             metrics = choosing.metrics_of(keys.config, stage.evaluation)
             found.settings["drawn"] = {"group_by": draw.group_by, "seed": draw.seed, "metrics": metrics}
             keys.made(found, "the rows to choose by", f"datasets/{draw.folder.name}", "*.jsonl")

@@ -41,7 +41,7 @@ def of_base(graph: Graph, model: str) -> list[str]:
 
 
 def _download(ref: HubRef, _: Path) -> None:
-    from snaketune.data import hub
+    from snaketune.data.sources import hub
 
     say(f"getting {ref.repo} at commit {pins.commit_of(ref)[:8]}")
     if ref.kind == "model":

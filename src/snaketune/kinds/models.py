@@ -14,7 +14,8 @@ from snaketune.config.models import default_group_size
 from snaketune.config.references import NEEDS_ADAPTER, user_function
 from snaketune.config.resources import GpuResources, Resources
 from snaketune.config.section import listed
-from snaketune.data import drawn, rows
+from snaketune.data import rows
+from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
 from snaketune.hub import pins
@@ -257,4 +258,4 @@ def _train(model: ResolvedModel, tested: dict[str, Eval], hold_out: choosing.Hol
             say(f"holding out {count(lost, 'training row')} to choose by, for want of validation rows")
         launch.train(model, out)
     if inputs or hold_out.choices:
-        write_json(out / drawn.RECORD, {"rows": lost, "inputs": sorted(inputs)})
+        write_json(out / drawn_validation.RECORD, {"rows": lost, "inputs": sorted(inputs)})

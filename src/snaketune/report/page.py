@@ -10,9 +10,9 @@ from snaketune.build import reasons, stamps
 from snaketune.build.graph import Stage
 from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
-from snaketune.data import drawn
 from snaketune.data import prepare as datasets
 from snaketune.data.rows import read_rows
+from snaketune.data.splits import drawn_validation
 from snaketune.evaluation import gates
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release.gguf import verdicts
@@ -85,7 +85,7 @@ def _model(model: ResolvedModel) -> dict[str, Any]:
     training, samples = read_json(folder / "training.json"), folder / "samples.jsonl"
     settings = reasons.flat((stamps.read(folder) or {})["settings"])
     ran = f"{count(len(training['loss']), 'step')} on {training['hardware']}"
-    held_out = (folder / drawn.RECORD).exists() and read_json(folder / drawn.RECORD)["rows"]
+    held_out = (folder / drawn_validation.RECORD).exists() and read_json(folder / drawn_validation.RECORD)["rows"]
     return {
         "spec": spec,
         "settings": ", ".join(f"{key}: {spell(value)}" for key, value in settings.items()),

@@ -4,9 +4,9 @@ import inspect
 import json
 from typing import Any
 
-from snaketune.data.call_checks import breach_of
-from snaketune.data.functions import EPISODE, Function
 from snaketune.data.messages import Message
+from snaketune.data.tools.functions import EPISODE, Function
+from snaketune.data.tools.validation import schema_violation
 from snaketune.rollouts.environments import Episode, awaited
 
 UNREADABLE: Message = {"role": "user", "content": "Error: that tool call is malformed. Write it again."}
@@ -15,7 +15,7 @@ NOT_RUN = "Error: not run, since another call of this reply is malformed."
 
 def fault_of(call: dict[str, Any], tools: list[dict[str, Any]]) -> str:
     """Nothing, if it suits its tool's schema."""
-    return f"Error: {breach}" if (breach := breach_of(call, tools)) else ""
+    return f"Error: {breach}" if (breach := schema_violation(call, tools)) else ""
 
 
 def run(function: Function, arguments: dict[str, Any], episode: Episode) -> str:

@@ -11,13 +11,13 @@ from typing import Any
 
 from snaketune import tasks
 from snaketune.config.references import user_function
-from snaketune.data import functions
-from snaketune.data.builders import load_function
 from snaketune.data.rows import FUNCTIONS
+from snaketune.data.tools import functions
 from snaketune.errors import UserError, first_line
 from snaketune.rollouts import end_states
 from snaketune.rollouts.plain_values import plain_parts
 from snaketune.system import hashes
+from snaketune.system.user_code import load_function
 
 Episode = dict[str, Any]
 

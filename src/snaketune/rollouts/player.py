@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from snaketune.config.playing import Playing
-from snaketune.data import leaks, splits
+from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, has_turns
+from snaketune.data.splits import leaks
 from snaketune.data.template_kwargs import beside_messages
 from snaketune.errors import BadRow, UserError
 from snaketune.inference.client import GREEDY, UNASKED, Answer, ChatSession, Decoding, ModelClient, Question, unasked

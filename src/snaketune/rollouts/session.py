@@ -5,8 +5,8 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from snaketune.data.builders import where
-from snaketune.data.messages import Message, conversation
+from snaketune.data.conversations.reader import read_conversation
+from snaketune.data.messages import Message
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import BadRow, UserError, first_line
@@ -14,6 +14,7 @@ from snaketune.rollouts import calls, environments, seeds
 from snaketune.rollouts.environments import Episode
 from snaketune.rollouts.plain_values import plain_parts
 from snaketune.scoring.metric import Unscorable
+from snaketune.system.user_code import where
 
 MALFORMED_CALLS, TOOL_ERRORS = "malformed_calls", "tool_errors"
 OVERGROWN = "too_long"
@@ -137,7 +138,7 @@ def opening_of(episode: Any) -> list[Message]:
     if not isinstance(episode, Mapping) or "prompt" not in episode:
         raise BadRow("reset should return a dict with a `prompt`")
     prompt = episode["prompt"]
-    return conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, "prompt")
+    return read_conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, "prompt")
 
 
 def raised(error: Exception, name: str) -> str:
@@ -151,7 +152,7 @@ def _messages(found: Any) -> list[Message] | None:
         return None
     given = [{"role": "user", "content": found}] if isinstance(found, str) else found
     try:
-        messages = conversation(list(given) if isinstance(given, tuple) else given, "its answer")
+        messages = read_conversation(list(given) if isinstance(given, tuple) else given, "its answer")
     except BadRow as fault:
         raise BadRow(f"returned {found!r:.40}: {fault}. Return messages, or None to end the episode") from None
     if not messages or any(message["role"] == "assistant" for message in messages):

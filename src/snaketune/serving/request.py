@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from snaketune.data.messages import conversation
-from snaketune.data.parts import joined
+from snaketune.data.conversations.parts import joined
+from snaketune.data.conversations.reader import read_conversation
 from snaketune.data.records import Row
 from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import BadRow
@@ -158,7 +158,7 @@ class ChatRequest(Fields):
     def as_row(self) -> Row:
         """Read the messages with the reader of datasets, so that they give the prompt that a row would."""
         try:
-            messages = conversation([turn.as_row() for turn in self.messages], "messages")
+            messages = read_conversation([turn.as_row() for turn in self.messages], "messages")
         except BadRow as fault:
             raise Refusal("messages", str(fault).removeprefix("messages: ")) from None
         if not any(message["role"] != "system" for message in messages):

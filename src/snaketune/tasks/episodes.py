@@ -10,15 +10,19 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from snaketune.config.datasets import Dataset
-from snaketune.data import functions, splits
-from snaketune.data.builders import Builder, where
+from snaketune.data import splits
+from snaketune.data.builders import Builder
 from snaketune.data.columns import NAMES, OTHER_PROMPTS
-from snaketune.data.messages import Message, conversation, tools_of
+from snaketune.data.conversations.reader import read_conversation
+from snaketune.data.messages import Message
 from snaketune.data.records import Record, Row, each, fold
+from snaketune.data.tools import functions
+from snaketune.data.tools.schemas import read_tools
 from snaketune.errors import BadRow, UserError, first_line, nearest
 from snaketune.rollouts import environments, seeds
 from snaketune.rollouts.session import MAX_CHARACTERS, OVERGROWN, Session, opening_of
 from snaketune.scoring.metric import Prediction, without_reasoning
+from snaketune.system.user_code import where
 from snaketune.terminal import say
 
 EXPERT_TURNS = 1000
@@ -90,7 +94,7 @@ class _Rows:
 
     def _with_turns(self, episode: environments.Episode, seed: int, source: Row) -> Row:
         own, opening = environments.functions_in(episode.get("tools")), opening_of(episode)
-        tools = functions.schemas(own) or self.tools + tools_of(episode.get("tools"), "tools")
+        tools = functions.schemas(own) or self.tools + read_tools(episode.get("tools"), "tools")
         kept = deepcopy({key: value for key, value in episode.items() if key != "tools"})
         session, row = (
             Session(self.environment, episode if own else deepcopy(episode), opening, tools),
@@ -111,7 +115,7 @@ class _Rows:
         for _ in range(EXPERT_TURNS):
             said = environments.awaited(self.environment.expert(session.episode))
             given = {"role": "assistant"} | (dict(said) if isinstance(said, Mapping) else {"content": said})
-            outcome = session.step(conversation([given], "the expert's reply")[0])
+            outcome = session.step(read_conversation([given], "the expert's reply")[0])
             if OVERGROWN in dict(outcome.noted):
                 raise BadRow(f"the expert's transcript is longer than {MAX_CHARACTERS:,} characters")
             if outcome.answer is None:

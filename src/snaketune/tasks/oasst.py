@@ -7,7 +7,7 @@ from itertools import islice
 
 from snaketune.config.section import listed
 from snaketune.data.builders import Builder
-from snaketune.data.messages import text_of
+from snaketune.data.json_values import text_of
 from snaketune.data.records import Record, Row, cell
 from snaketune.data.shapes import VERDICTS
 from snaketune.errors import BadRow, LeftOut, UserError

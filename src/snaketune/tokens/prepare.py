@@ -9,7 +9,7 @@ import numpy as np
 
 from snaketune.config.methods import METHODS
 from snaketune.config.models import Model
-from snaketune.data.faults import Faults
+from snaketune.data.checks.bad_rows import BadRows
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
 from snaketune.data.shapes import shape_of
@@ -82,7 +82,7 @@ def tokenize(
         "train_on": model.train_on,
         "notes": notes,
     }
-    faults = Faults(out / "left_out.jsonl")
+    faults = BadRows(out / "left_out.jsonl")
     validates = any("validation" in found for folder, found in summaries.items() if folder.name in model.data)
     for split in ("train", "test", "validation")[: 2 + validates]:
         features = {feature for found in summaries.values() for feature in found["features"].get(split, ())}
@@ -142,10 +142,10 @@ def _write_split(
     split: str,
     total: int,
     seed: int,
-    faults: Faults,
+    faults: BadRows,
     out: Path,
 ) -> dict[str, Any]:
-    refused = Faults(out / "refused.jsonl")
+    refused = BadRows(out / "refused.jsonl")
     progress = Progress(f"tokenizing {split} rows", total)
     counts = {"cut": 0, "too_long": 0, "skipped": 0}
     datasets = {folder: skip for folder, skip in datasets.items() if split == "train" or folder.name in model.data}

@@ -8,7 +8,7 @@ from typing import Any
 from snaketune.data.messages import Reply
 from snaketune.data.records import Row
 from snaketune.data.shapes import uses_tools
-from snaketune.data.tool_schemas import as_json_schemas, with_json_types
+from snaketune.data.tools.json_schema import as_json_schemas, with_json_types
 from snaketune.tokens import call_formats
 from snaketune.tokens.encoding import Encoder
 

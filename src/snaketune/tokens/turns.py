@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from snaketune.data.messages import Message
-from snaketune.data.tool_schemas import as_json_schemas, completed
+from snaketune.data.tools.json_schema import as_json_schemas, completed
 from snaketune.errors import BadRow
 from snaketune.tokens import marks, rendering, templates
 from snaketune.tokens.rendering import QUESTION, REPLY, SAID, THOUGHT

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from snaketune.data.calls import calls_of
 from snaketune.data.messages import Message, Reply
-from snaketune.data.unread import TrackedKeys
+from snaketune.data.tools.calls import read_calls
+from snaketune.data.tracked_keys import TrackedKeys
 from snaketune.errors import BadRow
 from snaketune.inference.cache import Entry
 from snaketune.inference.endpoint import server_faults, wire
@@ -114,7 +114,7 @@ def read(entry: Entry) -> Completion:
         reasoning, content, closed = reasoning + content.replace("<think>", "", 1).strip(), "", False
     given = _calls(message)
     try:
-        calls = [{key: call[key] for key in ("type", "function")} for call in calls_of(given, "")]
+        calls = [{key: call[key] for key in ("type", "function")} for call in read_calls(given, "")]
     except BadRow:
         calls, content = [], wire.text_of(content, given)
     reply = Reply(content, reasoning, calls, wire.text_of(content, calls), closed and finish not in CUT)

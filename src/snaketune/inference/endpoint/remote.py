@@ -13,7 +13,7 @@ from filelock import FileLock
 from snaketune.config.endpoints import Endpoint
 from snaketune.data.messages import Message
 from snaketune.data.records import Row
-from snaketune.data.unread import UnreadKeys
+from snaketune.data.tracked_keys import UnreadKeys
 from snaketune.errors import UserError
 from snaketune.inference.cache import Entry, ReplyCache
 from snaketune.inference.client import (

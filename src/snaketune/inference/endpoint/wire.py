@@ -8,7 +8,7 @@ from snaketune.data.messages import Message
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
 from snaketune.data.template_kwargs import COLUMN, template_kwargs
-from snaketune.data.tool_schemas import as_json_schemas
+from snaketune.data.tools.json_schema import as_json_schemas
 from snaketune.errors import BadRow
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from snaketune.data.records import Row
-from snaketune.data.tool_schemas import as_json_schemas
+from snaketune.data.tools.json_schema import as_json_schemas
 
 MOST = 256
 """Of schemas, and of orders of keys. Each is a branch that a request may have to try."""

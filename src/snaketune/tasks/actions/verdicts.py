@@ -7,7 +7,9 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from snaketune.data import splits
-from snaketune.data.messages import Message, conversation, text_of
+from snaketune.data.conversations.reader import read_conversation
+from snaketune.data.json_values import text_of
+from snaketune.data.messages import Message
 from snaketune.data.records import Record, Row, cell, each, fold
 from snaketune.data.shapes import VERDICTS
 from snaketune.errors import BadRow, LeftOut, UserError
@@ -96,7 +98,7 @@ def verifier(
 
 
 def _judged(row: Row, form: VerdictFormat) -> Row:
-    context = conversation(cell(row, "context"), "context")
+    context = read_conversation(cell(row, "context"), "context")
     if not (proposal := text_of(cell(row, "proposal"), "proposal")).strip():
         raise BadRow("is empty", "proposal")
     if (right := VERDICTS.get(str(cell(row, "label")).strip().lower())) is None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from snaketune.data.formats.tables import read_csv
 from snaketune.data.records import Record, fold
-from snaketune.data.tables import read_csv
 from snaketune.errors import UserError, nearest
 from snaketune.terminal import say
 

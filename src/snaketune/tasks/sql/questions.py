@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from snaketune.data.messages import text_of
+from snaketune.data.json_values import text_of
 from snaketune.data.records import Record, Row, cell, each, fold
 from snaketune.errors import BadRow, UserError
 from snaketune.tasks.sql import database

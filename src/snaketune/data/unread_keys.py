@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from snaketune.data.unread import TrackedKeys, plain
+from snaketune.data.tracked_keys import TrackedKeys, plain
 from snaketune.errors import BadRow
 
 MEDIA = re.compile(r"(input)?(image|img|picture|photo|audio|video)s?(url|uri|path|file|filename|bytes|data|base64)?s?")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from snaketune.data.leftovers import settle, take_cache_marks
-from snaketune.data.unread import TrackedKeys, plain
-from snaketune.data.values import structured
+from snaketune.data.json_values import structured
+from snaketune.data.tracked_keys import TrackedKeys, plain
+from snaketune.data.unread_keys import settle, take_cache_marks
 from snaketune.errors import BadRow
 
 Tool = dict[str, Any]
@@ -25,7 +25,7 @@ KEYWORDS = {
 } | {"ref": "$ref", "defs": "$defs"}
 
 
-def tools_of(value: Any, field: str) -> list[Tool]:
+def read_tools(value: Any, field: str) -> list[Tool]:
     """Read one schema, a list of them, or the JSON text of either."""
     given = structured(value, field) if value else []
     tools = [structured(tool, field) for tool in (given if isinstance(given, list) else [given])]

@@ -4,16 +4,15 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from snaketune.data import calls, parts
-from snaketune.data.json_files import parse
-from snaketune.data.leftovers import settle, take_cache_marks
-from snaketune.data.parts import Content
+from snaketune.data.conversations import parts
+from snaketune.data.conversations.parts import Content
+from snaketune.data.json_values import parse, structured, text_of
+from snaketune.data.messages import Message
 from snaketune.data.records import fold
-from snaketune.data.unread import TrackedKeys
-from snaketune.data.values import structured, text_of
+from snaketune.data.tools import calls
+from snaketune.data.tracked_keys import TrackedKeys
+from snaketune.data.unread_keys import settle, take_cache_marks
 from snaketune.errors import BadRow
-
-Message = dict[str, Any]
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -65,7 +64,7 @@ def is_conversation(value: Any) -> bool:
     return typed or any(name in keys for name in ("role", "from", "messages", "parts"))
 
 
-def conversation(value: Any, field: str) -> list[Message]:
+def read_conversation(value: Any, field: str) -> list[Message]:
     if isinstance(value, str) and value.startswith("[{'"):
         raise BadRow("the messages are written as Python prints them", field, "write them as JSON, by json.dumps")
     items = structured(value, field)
@@ -181,7 +180,7 @@ def _take_content(keys: TrackedKeys, spoken_as: str, entry: Entry) -> bool:
         parts.read_parts(keys.take("parts"), keys.at("parts"), content)
         return True
     if spoken_as in ("function_call", "tool_call"):
-        content.calls = calls.calls_of(value, keys.path)
+        content.calls = calls.read_calls(value, keys.path)
     elif parts.are_parts(value, in_result=entry.role == "tool"):
         parts.read_parts(value, at, content)
     else:
@@ -199,7 +198,7 @@ def _take_beside_content(keys: TrackedKeys, entry: Entry) -> None:
             _take_repeats(source, thought)
         # LangChain keeps the provider's own spelling of each call beside its own.
         name = "tool_calls" if source.peek("tool_calls") else "function_call"
-        made = calls.calls_of(source.take(name), source.at(name))
+        made = calls.read_calls(source.take(name), source.at(name))
         first, others = (made, content.calls) if source is keys else (content.calls, made)
         known = [call["function"] for call in first]
         content.calls = first + [call for call in others if call["function"] not in known]

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from snaketune.data.json_files import SpeltFloat
+from snaketune.data.formats.tables import Unnamed
+from snaketune.data.json_values import SpeltFloat
 from snaketune.data.records import Row
-from snaketune.data.tables import Unnamed
 from snaketune.errors import UserError
 
 ENDINGS = (".jsonl", ".json", ".csv", ".tsv")

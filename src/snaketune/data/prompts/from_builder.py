@@ -10,11 +10,11 @@ from snaketune.config.datasets import Dataset
 from snaketune.data import sources
 from snaketune.data.builders import Builder
 from snaketune.data.columns import UNKNOWN_SHAPE, ColumnLayout
-from snaketune.data.prompts import Parts, Prompts
+from snaketune.data.prompts.from_columns import Parts, Prompts
 from snaketune.data.records import Record, Row, fold
 from snaketune.data.rows import before_last_reply
-from snaketune.data.selection import Selection
 from snaketune.data.shapes import reshape
+from snaketune.data.sources.where import Selection
 from snaketune.data.template_kwargs import beside_messages
 from snaketune.errors import BadRow
 

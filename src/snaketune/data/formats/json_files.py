@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, Self, TextIO
+from typing import TextIO
 
-from snaketune.data.records import MAX_NESTING, MAX_ROW_CHARACTERS, Record, fold, too_large
+from snaketune.data.json_values import TOO_DEEP, parse
+from snaketune.data.records import MAX_ROW_CHARACTERS, Record, fold, too_large
 from snaketune.errors import BadRow, UserError
 
 MAX_JSON_CHARACTERS = 1_000_000_000
@@ -14,53 +15,7 @@ WRAPPER = re.compile(r'\{\s*"([^"]*)"\s*:\s*(?=\[)')
 WRAPPER_NAMES = ("data", "rows", "records", "items", "examples", "train")
 
 
-class SpeltFloat(float):
-    """A number that remembers how it was written, so that a reply of 1.50 is not trained as 1.5."""
-
-    spelling: str
-
-    def __new__(cls, spelling: str) -> Self:
-        number = super().__new__(cls, spelling)
-        number.spelling = spelling
-        return number
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
-    if len(values) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise BadRow("a key is given twice", next(name for name in values if names.count(name) > 1), "remove one")
-    return values
-
-
-# pandas writes NaN for an empty cell.
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=SpeltFloat, parse_constant=lambda _: None)
 _SKIMMER = json.JSONDecoder()
-_TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
-
-
-def parse(text: str, field: str = "") -> Any:
-    try:
-        value = _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, " * (error.lineno > 1) + f"column {error.colno}"
-        raise BadRow("not valid JSON", field, f"{error.msg.removesuffix(' at')} at {place}") from None
-    except ValueError:
-        raise BadRow("a number has too many digits", field, "write it as text") from None
-    except RecursionError:
-        raise BadRow(_TOO_DEEP, field) from None
-    if text.count("[") + text.count("{") > MAX_NESTING:
-        level = [value]
-        for _ in range(MAX_NESTING):
-            level = [
-                child
-                for item in level
-                if isinstance(item, dict | list)
-                for child in (item.values() if isinstance(item, dict) else item)
-            ]
-        if level:
-            raise BadRow(_TOO_DEEP, field)
-    return value
 
 
 def _record(place: str, text: str) -> Record:
@@ -109,7 +64,7 @@ def read_json(file: TextIO, name: str) -> Iterator[Record]:
             "Nothing after this can be read; mend the file there."
         ) from None
     except (RecursionError, ValueError):
-        raise UserError(f"{name}: after line {line}, {_TOO_DEEP} or has an endless number. Mend it.") from None
+        raise UserError(f"{name}: after line {line}, {TOO_DEEP} or has an endless number. Mend it.") from None
 
 
 def _row_spans(text: str) -> Iterator[tuple[int, int]]:

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
-from snaketune.data.conversations import conversation, is_conversation
-from snaketune.data.leftovers import settle
-from snaketune.data.parts import text_in
+from snaketune.data.conversations.parts import text_in
+from snaketune.data.conversations.reader import is_conversation, read_conversation
 from snaketune.data.records import Row, fold
-from snaketune.data.tool_definitions import tools_of
-from snaketune.data.unread import TrackedKeys, plain
+from snaketune.data.tools.schemas import read_tools
+from snaketune.data.tracked_keys import TrackedKeys, plain
+from snaketune.data.unread_keys import settle
 from snaketune.errors import BadRow
 
 OWN_NAMES = ("contents", "systeminstruction", "toolconfig", "input")
@@ -41,7 +41,7 @@ def _with_pair(row: Row) -> Row:
         scores.append(keys.take("score", default=0))  # protobuf's JSON leaves out a zero
         reply = keys.take("completion")
         replies.append(
-            conversation({"role": "model"} | reply if isinstance(reply, dict) else reply, keys.at("completion"))
+            read_conversation({"role": "model"} | reply if isinstance(reply, dict) else reply, keys.at("completion"))
         )
         settle(keys)
     if scores not in ([0, 1], [1, 0]):
@@ -56,11 +56,11 @@ def _read(column: str, value: Any, columns: set[str]) -> tuple[str, Any] | None:
         return "system", text_in(value, column)
     if name == "toolconfig" and isinstance(value, dict) and "tools" in value:
         config = TrackedKeys(value, column, ("toolChoice",))
-        tools = tools_of(config.take("tools"), config.at("tools"))
+        tools = read_tools(config.take("tools"), config.at("tools"))
         settle(config)
         return "tools", tools
     is_alone = name == "contents" or (name == "input" and isinstance(value, list) and not columns & BESIDE_INPUT)
     if is_alone and not columns & {"messages", "prompt"} and is_conversation(value):
-        messages = conversation(value, column)
+        messages = read_conversation(value, column)
         return "messages" if any(each["role"] == "assistant" for each in messages) else "prompt", messages
     return None

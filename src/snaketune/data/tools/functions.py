@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from snaketune.config.references import user_function
-from snaketune.data.builders import load_function
 from snaketune.errors import UserError, first_line
+from snaketune.system.user_code import load_function
 
 Function = Callable[..., Any]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from snaketune.data.formats.tables import SEPARATORS, IsHeader
 from snaketune.data.records import MAX_ROW_CHARACTERS, Record, too_large
-from snaketune.data.tables import SEPARATORS, IsHeader
 from snaketune.errors import UserError
 
 ENDINGS = (".txt", ".md")

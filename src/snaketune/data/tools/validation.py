@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
-from snaketune.data.tool_schemas import as_json_schemas, with_json_types
+from snaketune.data.tools.json_schema import as_json_schemas, with_json_types
 from snaketune.errors import nearest
 
 
-def breach_of(call: dict[str, Any], tools: list[dict[str, Any]]) -> str:
+def schema_violation(call: dict[str, Any], tools: list[dict[str, Any]]) -> str:
     """Say how a call breaks its tool's schema. Return "" if it does not, or if the schema cannot be applied."""
     from jsonschema import Draft202012Validator, exceptions
     from referencing import Registry

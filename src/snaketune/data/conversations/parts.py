@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from snaketune.data.calls import IDS, Call, calls_of, take_call
-from snaketune.data.leftovers import ONLY_TEXT, is_media, settle, take_cache_marks
-from snaketune.data.unread import TrackedKeys
-from snaketune.data.values import text_of
+from snaketune.data.json_values import text_of
+from snaketune.data.tools.calls import IDS, Call, read_calls, take_call
+from snaketune.data.tracked_keys import TrackedKeys
+from snaketune.data.unread_keys import ONLY_TEXT, is_media, settle, take_cache_marks
 from snaketune.errors import BadRow
 
 TEXTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
@@ -130,7 +130,7 @@ def _typed(kind: Any, part: TrackedKeys, content: Content) -> str:
         return "text" if thought is None and summary is None else ""
     if kind in CALLS:
         if (written := part.take("text", "value", "content")) is not None:
-            content.calls += calls_of(written, part.path)
+            content.calls += read_calls(written, part.path)
             return ""
         call, lacks = take_call(part)
         content.calls.append(call)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from snaketune.config.datasets import DEFAULT_TEST_SHARE
 from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
@@ -50,7 +51,7 @@ def describe(folder: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
         each.startswith("hf://") or Path(each, "dataset_dict.json").exists() for each in settings["source"]["train"]
     )
     brought = "test" not in split and whole and files["test"] and files["test"].isdisjoint(files["train"])
-    test = 0 if brought or settings["source"].get("test") else split.get("test", splits.DEFAULT_TEST_SHARE)
+    test = 0 if brought or settings["source"].get("test") else split.get("test", DEFAULT_TEST_SHARE)
     shares = {"test": test, "validation": split.get("validation", 0)}
     if not any(shares.values()):
         return None

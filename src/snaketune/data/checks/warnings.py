@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from typing import Self
 
 from snaketune.config.datasets import Dataset
-from snaketune.data.call_checks import breach_of
-from snaketune.data.leftovers import listening
+from snaketune.data.checks.extra_columns import SpareColumns
 from snaketune.data.messages import is_trained
 from snaketune.data.records import Row
-from snaketune.data.spare_columns import SpareColumns
 from snaketune.data.template_kwargs import template_kwargs
-from snaketune.data.unread import UnreadKeys
+from snaketune.data.tools.validation import schema_violation
+from snaketune.data.tracked_keys import UnreadKeys
+from snaketune.data.unread_keys import listening
 from snaketune.terminal import count
 
 
@@ -48,7 +48,7 @@ class Findings(ExitStack):
             return
         replies = row.get("messages") or row.get("chosen") or (row["completion"] if row.get("label") else [])
         for call in (call for reply in filter(is_trained, replies) for call in reply.get("tool_calls", ())):
-            if breach := breach_of(call, row["tools"]):
+            if breach := schema_violation(call, row["tools"]):
                 self.broken += 1
                 self.first_broken = self.first_broken or f"{place}: {breach}"
 

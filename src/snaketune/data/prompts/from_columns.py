@@ -4,8 +4,8 @@ from contextlib import suppress
 from functools import lru_cache
 
 from snaketune.data.columns import NAMES, OTHER_PROMPTS, UNKNOWN_SHAPE, ColumnLayout
-from snaketune.data.exports import with_usual_columns
-from snaketune.data.messages import conversation
+from snaketune.data.conversations.providers import with_usual_columns
+from snaketune.data.conversations.reader import read_conversation
 from snaketune.data.records import Row, fold
 from snaketune.data.shapes import reshape
 from snaketune.data.template_kwargs import COLUMN, template_kwargs
@@ -47,7 +47,7 @@ class Prompts:
         parts = self.parts(tuple(row))
         values = {part: row[column] for part, column in parts.items() if part in ASKING}
         if "prompt" not in values:
-            messages = conversation(row[parts["messages"]], parts["messages"])
+            messages = read_conversation(row[parts["messages"]], parts["messages"])
             while messages and messages[-1]["role"] == "assistant":
                 messages.pop()
             values["prompt"] = messages or ""

@@ -8,11 +8,11 @@ import json
 import re
 from typing import Any
 
-from snaketune.data.calls import in_call_order
-from snaketune.data.json_files import parse
-from snaketune.data.messages import Message, calls_of, tools_of
+from snaketune.data.json_values import parse
+from snaketune.data.messages import MESSAGE_LISTS, Message, messages_of
 from snaketune.data.records import Row
-from snaketune.data.shapes import MESSAGE_LISTS, messages_of
+from snaketune.data.tools.calls import in_call_order, read_calls
+from snaketune.data.tools.schemas import read_tools
 from snaketune.errors import BadRow
 
 SCHEMAS = re.compile(r"<tools>\s*([\[{].*?)</tools>", re.DOTALL)
@@ -30,7 +30,7 @@ def read(row: Row, tools: list[dict[str, Any]]) -> Row:
     """
     messages = messages_of(row)
     system = messages[0]["content"] if messages and messages[0]["role"] == "system" else ""
-    written = [tool for found in SCHEMAS.findall(system) for tool in tools_of(_values(found), "<tools>")]
+    written = [tool for found in SCHEMAS.findall(system) for tool in read_tools(_values(found), "<tools>")]
     own = row.get("tools", [])
     tools = own + [tool for tool in written if _name(tool) not in map(_name, own)] or tools
     if not tools and not any(message["role"] == "tool" for message in messages):
@@ -69,7 +69,7 @@ def _without_tools(system: str) -> str:
 def _with_calls(message: Message, names: set[str]) -> Message:
     thought, mark, said = message["content"].rpartition("</think>")
     if tagged := CALL.findall(said):
-        calls, said = calls_of([call for text in tagged for call in _values(text)], "<tool_call>"), CALL.sub("", said)
+        calls, said = read_calls([call for text in tagged for call in _values(text)], "<tool_call>"), CALL.sub("", said)
     elif calls := _bare_calls(said, names):
         said = ""
     else:
@@ -86,7 +86,7 @@ def _bare_calls(text: str, names: set[str]) -> list[dict[str, Any]]:
         return []
     try:
         values = _values(text)
-        calls = calls_of(values, "") if all(isinstance(v, dict) and v.keys() <= CALL_KEYS for v in values) else []
+        calls = read_calls(values, "") if all(isinstance(v, dict) and v.keys() <= CALL_KEYS for v in values) else []
     except BadRow:
         return []
     return calls if all(_name(call) in names for call in calls) else []

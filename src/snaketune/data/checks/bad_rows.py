@@ -14,7 +14,7 @@ LISTED = 3
 """A fault that more rows have gets one line, with their number."""
 
 
-class Faults:
+class BadRows:
     def __init__(self, file: Path) -> None:
         self.file = file
         self.causes: Counter[str] = Counter()

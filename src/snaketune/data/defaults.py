@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.config.datasets import Dataset
-from snaketune.data import functions, written_calls
-from snaketune.data.json_files import parse
-from snaketune.data.messages import tools_of
+from snaketune.data.json_values import parse
 from snaketune.data.records import Row
 from snaketune.data.rows import FUNCTIONS
+from snaketune.data.tools import functions, in_text
+from snaketune.data.tools.schemas import read_tools
 from snaketune.errors import BadRow, UserError
 from snaketune.terminal import count
 
@@ -24,14 +24,14 @@ class Additions:
         if self.functions:
             self.tools = functions.schemas(functions.load(self.functions))
         else:
-            self.tools = [] if dataset.tools is None else read_tools(f"{at}.tools", dataset.tools)
+            self.tools = [] if dataset.tools is None else load_tools(f"{at}.tools", dataset.tools)
 
     def to(self, row: Row, place: str) -> Row:
         opening = next((key for key in ("messages", "prompt") if isinstance(row.get(key), list)), None)
         if opening is None:
             return row
         try:
-            if (read := written_calls.read(row, self.tools)) is not row and read != row:
+            if (read := in_text.read(row, self.tools)) is not row and read != row:
                 self.tally["read"] += 1
                 row = read
         except BadRow as fault:
@@ -64,11 +64,11 @@ class Additions:
         return found
 
 
-def read_tools(key: str, given: Any) -> list[dict[str, Any]]:
+def load_tools(key: str, given: Any) -> list[dict[str, Any]]:
     """Schemas, or a file that holds a list of them, one, or the body of a request, which has them under `tools`."""
     try:
         value = parse(_text(key, given)) if isinstance(given, str) else given
-        tools = tools_of(value["tools"] if isinstance(value, dict) and "tools" in value else value, "")
+        tools = read_tools(value["tools"] if isinstance(value, dict) and "tools" in value else value, "")
     except BadRow as fault:
         place = given if isinstance(given, str) else key
         raise UserError(f'{place}: {fault}. Give a list such as [{{"name": ..., "parameters": ...}}].') from None

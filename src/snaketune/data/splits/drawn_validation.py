@@ -49,7 +49,7 @@ class Draw:
 
 
 def input_of(row: Row) -> int:
-    from snaketune.data import leaks  # it imports numpy, which planning does not
+    from snaketune.data.splits import leaks  # it imports numpy, which planning does not
 
     return leaks.prompt_digest(row)
 

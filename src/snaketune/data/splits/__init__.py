@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterable
 from hashlib import blake2b
 
-from snaketune.config.datasets import DEFAULT_TEST_SHARE as DEFAULT_TEST_SHARE
 from snaketune.data.messages import Message, is_trained
 from snaketune.data.records import Row, cell
 from snaketune.data.rows import FUNCTIONS, before_last_reply

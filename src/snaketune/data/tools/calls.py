@@ -3,9 +3,9 @@
 from itertools import groupby
 from typing import Any
 
-from snaketune.data.leftovers import settle
-from snaketune.data.unread import TrackedKeys
-from snaketune.data.values import structured
+from snaketune.data.json_values import structured
+from snaketune.data.tracked_keys import TrackedKeys
+from snaketune.data.unread_keys import settle
 from snaketune.errors import BadRow
 
 Call = dict[str, Any]
@@ -15,7 +15,7 @@ IDS = ("call_id", "tool_call_id", "tool_use_id", "id")
 HARMLESS = ("type", "id", "index", "status", "caller", "thought_signature", "extra_content")
 
 
-def calls_of(value: Any, field: str) -> list[Call]:
+def read_calls(value: Any, field: str) -> list[Call]:
     """Read one call, a list of them, or the JSON text of either."""
     given = structured(value, field) if value else []
     calls = []

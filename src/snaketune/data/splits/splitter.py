@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from snaketune.config.datasets import Dataset
-from snaketune.data import leaks, splits
-from snaketune.data.recorded_splits import Recorded
+from snaketune.data import splits
 from snaketune.data.records import Record, Row
+from snaketune.data.splits import leaks
+from snaketune.data.splits.recorded_splits import Recorded
 from snaketune.errors import UserError
 
 NEARLY_ALL = 0.9

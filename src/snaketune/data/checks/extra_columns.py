@@ -7,10 +7,11 @@ from collections import Counter
 from snaketune.config.datasets import Dataset
 from snaketune.data import template_kwargs
 from snaketune.data.columns import OTHER_PROMPTS, OTHER_REPLIES, UNKNOWN_SHAPE, suggestion
-from snaketune.data.leftovers import IGNORE, ONLY_TEXT, is_media
+from snaketune.data.messages import messages_of
 from snaketune.data.records import Row, fold
-from snaketune.data.shapes import CONTENT, messages_of
-from snaketune.data.unread import is_empty, plain
+from snaketune.data.shapes import CONTENT
+from snaketune.data.tracked_keys import is_empty, plain
+from snaketune.data.unread_keys import IGNORE, ONLY_TEXT, is_media
 from snaketune.errors import BadRow
 from snaketune.terminal import count
 

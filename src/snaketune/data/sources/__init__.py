@@ -10,8 +10,9 @@ from typing import NamedTuple
 from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_dataset
 from snaketune.config.inputs import matching
-from snaketune.data import arrow_files, hub, json_files, tables, text_files
+from snaketune.data.formats import arrow, documents, json_files, tables
 from snaketune.data.records import Record
+from snaketune.data.sources import hub
 from snaketune.errors import UserError
 from snaketune.system.files import files_under
 
@@ -75,7 +76,7 @@ def _splits(source: str, dataset: Dataset) -> dict[str, list[File]]:
     for path in matching(source):
         inside = _documents(path) if path.is_dir() and not (path / "state.json").is_file() else [path]
         files += [File(str(each), each) for each in inside]
-    kinds = {text_files.is_document(file.name): file.name for file in files}
+    kinds = {documents.is_document(file.name): file.name for file in files}
     if len(kinds) > 1 and not dataset.format:
         raise UserError(f"{source}: matches a document, {kinds[True]}, and {kinds[False]}. Match one kind of file.")
     return {"train": files}
@@ -84,7 +85,7 @@ def _splits(source: str, dataset: Dataset) -> dict[str, list[File]]:
 def _documents(folder: Path) -> list[Path]:
     """List a folder's documents. One with other files is refused, or the README beside some data would be trained."""
     files = files_under(folder)
-    if other := next((file for file in files if not text_files.is_document(file)), None if files else "no file"):
+    if other := next((file for file in files if not documents.is_document(file)), None if files else "no file"):
         raise UserError(
             f"{folder}: a folder must be from save_to_disk, or hold only .txt and .md files, and this has {other}. "
             f"Name its files, as in {folder}/*.jsonl or {folder}/**/*.txt."
@@ -99,15 +100,15 @@ def read(
     name, path = file
     ending = Path(name.lower().removesuffix(".gz")).suffix.lstrip(".").replace("ndjson", "jsonl")
     # A .txt of prompts to answer probably has one on each line, so it is not taken for a document unasked.
-    kind = dataset.format or ("text" if text_files.is_document(name) and not whole else ending)
+    kind = dataset.format or ("text" if documents.is_document(name) and not whole else ending)
     if dataset.sheet is not None and kind != "xlsx":
         raise UserError(f"{name}: `sheet:` applies to xlsx files only. Remove it.")
     if path.is_dir():
-        yield from arrow_files.read_saved(path, name)
+        yield from arrow.read_saved(path, name)
     elif kind not in FORMATS:
         raise UserError(f"{name}: the ending names no format. Set `format:` to one of {', '.join(sorted(FORMATS))}.")
     elif kind == "parquet":
-        yield from arrow_files.read_parquet(path, name)
+        yield from arrow.read_parquet(path, name)
     elif kind == "xlsx":
         yield from tables.read_xlsx(path, name, dataset.sheet, is_header, note, whole)
     else:
@@ -117,7 +118,7 @@ def read(
                 if kind in ("csv", "tsv"):
                     yield from tables.read_csv(text, name, is_header, note, whole)
                 elif kind == "text":
-                    yield from text_files.read_text(text, name, None if dataset.format else is_header)
+                    yield from documents.read_text(text, name, None if dataset.format else is_header)
                 else:
                     yield from (json_files.read_jsonl if kind == "jsonl" else json_files.read_json)(text, name)
         except UnicodeError:

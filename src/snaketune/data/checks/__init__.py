@@ -1,0 +1,1 @@
+"""Finds what is wrong with a dataset's rows, and words it for the user."""

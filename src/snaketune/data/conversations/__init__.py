@@ -1,0 +1,1 @@
+"""Reads conversations, in any provider's spelling, as the messages that chat templates expect."""
