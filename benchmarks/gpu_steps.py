@@ -61,7 +61,7 @@ def scheduled(name: str) -> tuple[Any, Schedule]:
 
 def ours(name: str, clock: Any) -> dict[str, Any]:
     config, schedule = scheduled(name)
-    model = ResolvedModel.of(config, name)
+    model = ResolvedModel.from_config(config, name)
     estimates = [memory.of_run(model, schedule.rows, hardware.detect())]
     with tempfile.TemporaryDirectory() as work:
         trainer = run.prepared(model, schedule, estimates, Path(work), None)

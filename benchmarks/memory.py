@@ -31,7 +31,7 @@ def main() -> None:
         for name in MODES:
             longest = int(TokenRows(Path("results/tokens", name), "train").lengths.max())
             estimate = memory.estimate(
-                ResolvedModel.of(plan.config, name), pins.base_folder(options.base), longest, hardware.detect()
+                ResolvedModel.from_config(plan.config, name), pins.base_folder(options.base), longest, hardware.detect()
             )
             resident = workloads.run_stage(f"models/{name}")
             peak = json.loads(Path("results/models", name, "training.json").read_text())["peak_card_bytes"] or resident

@@ -84,7 +84,7 @@ def compare(work: str, options: argparse.Namespace, folder: Path) -> None:
     plan, base = workloads.enter(folder, config), str(pins.base_folder(base))
     rows, model = TokenRows(Path("results/tokens", work), "train"), plan.config.models[work]
     estimate = memory.estimate(
-        ResolvedModel.of(plan.config, work), Path(base), int(rows.lengths.max()), hardware.detect()
+        ResolvedModel.from_config(plan.config, work), Path(base), int(rows.lengths.max()), hardware.detect()
     )
     train["data_seed"], ratio = fair_seed(rows, model, options.steps, estimate.tokens_per_pass)
     schedule = Schedule(rows, workloads.enter(folder, config).config.models[work], 0)

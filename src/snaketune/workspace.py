@@ -80,7 +80,7 @@ def current(plan: Plan, stage: str) -> Path:
 def current_model(plan: Plan, name: str) -> ResolvedModel:
     if name not in plan.config.models:
         raise UserError(f"there is no model '{name}'. {nearest(name, plan.config.models)}")
-    model = ResolvedModel.of(plan.config, name)
+    model = ResolvedModel.from_config(plan.config, name)
     if model.spec.endpoint:
         raise UserError(f"'{name}' is an endpoint, which has no weights here. Name a model with a `base` or `parent`.")
     for ancestor in reversed(model.ancestors) if model.spec.data else ():

@@ -290,8 +290,10 @@ def test_the_builder_of_the_training_rows_makes_the_prompts_without_the_replies(
     echo.make("datasets/chat", models=echo.config["models"] | {"m": model()})
     config = workflow.plan().config
     # The endpoint stands in for the weights, and shows what was asked.
-    monkeypatch.setattr(predictors, "current_model", lambda plan, name: ResolvedModel.of(config, name))
-    monkeypatch.setattr("snaketune.inference.client_for", lambda *_: client_for(ResolvedModel.of(config, "api")))
+    monkeypatch.setattr(predictors, "current_model", lambda plan, name: ResolvedModel.from_config(config, name))
+    monkeypatch.setattr(
+        "snaketune.inference.client_for", lambda *_: client_for(ResolvedModel.from_config(config, "api"))
+    )
     for text, flags in (
         ("Body,Language\nnew,fr\n", []),
         ("prompt\nwhole\n", []),

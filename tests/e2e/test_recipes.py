@@ -96,7 +96,7 @@ def test_the_8b_proposer_fits_80_gb(tmp_path, monkeypatch):
     shape = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
     AutoConfig.for_model("qwen3", num_hidden_layers=36, vocab_size=151936, **shape).save_pretrained("Qwen/Qwen3-8B")
     gpu, recipe = Hardware(torch.device("cuda"), torch.bfloat16, "gpu", 80 * 10**9), load("speculative-actions")
-    estimate = memory.estimate(ResolvedModel.of(recipe, "large"), Path("Qwen/Qwen3-8B"), 2048, gpu)
+    estimate = memory.estimate(ResolvedModel.from_config(recipe, "large"), Path("Qwen/Qwen3-8B"), 2048, gpu)
     assert estimate.shape.trainable > 8.1e9
     assert estimate.fits, estimate
     assert recipe.models["large"].stochastic_rounding

@@ -31,7 +31,7 @@ LONG = "My parcel has not arrived. " * 1000
 
 def as_evaluated(name, system, asked):
     """Each bare prompt with the eval's count of its tokens and the eval's reply."""
-    client = client_for(ResolvedModel.of(workflow.plan().config, name), ["tools"])
+    client = client_for(ResolvedModel.from_config(workflow.plan().config, name), ["tools"])
     rows = [row | {"prompt": [{"role": "system", "content": system}, *row["prompt"]]} for row in asked]
     answers = client.ask([Question(row, 48 if row.get("tools") else 8) for row in rows])
     return [

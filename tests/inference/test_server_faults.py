@@ -230,7 +230,11 @@ def test_an_episodes_replies_go_back_as_the_server_sent_them(workspace, server):
 
 def test_a_local_reply_in_another_precision_is_another_reply(workspace, monkeypatch):
     workspace.write(models={"m": {"base": "base"}})
-    model, asked, here = ResolvedModel.of(workflow.plan().config, "m"), [question("red", 2)], hardware.for_evaluation()
+    model, asked, here = (
+        ResolvedModel.from_config(workflow.plan().config, "m"),
+        [question("red", 2)],
+        hardware.for_evaluation(),
+    )
     client_for(model).ask(asked)
     assert not client_for(model).unanswered(asked)
     monkeypatch.setattr(hardware, "for_evaluation", lambda: replace(here, dtype=torch.float16))

@@ -121,7 +121,7 @@ def test_a_trainee_on_the_meta_device_is_laid_out_as_the_real_one(workspace, fam
     workspace.build(
         models={"m": model({"max_steps": 2, "save_steps": 1}, base="family", lora=lora, share_prefixes=False)}
     )
-    trainee = start.Trainee(ResolvedModel.of(workflow.plan().config, "m"), 1, 2, Path("work"))
+    trainee = start.Trainee(ResolvedModel.from_config(workflow.plan().config, "m"), 1, 2, Path("work"))
     half = replace(CPU, dtype=torch.bfloat16)
     for checkpoint in (None, next(Path(".snaketune/checkpoints").rglob("checkpoint-1"))):
         real, hollow = (trainee.load(replace(half, device=each.device), checkpoint) for each in (CPU, META))

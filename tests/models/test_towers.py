@@ -263,7 +263,9 @@ def test_a_real_model_that_was_tuned_on_text_still_describes_a_picture(workspace
     workspace.build(models={"m": model({"learning_rate": 5e-4}, base=base, lora={})}, **STAGES)
     loss = workspace.read("evals/e/m/metrics.json")["loss"]
     assert loss["value"] < 0.9 * loss["baseline"]
-    assert_is_the_base_again(RELEASE, loading.base_weights(ResolvedModel.of(workflow.plan().config, "m")).folder)
+    assert_is_the_base_again(
+        RELEASE, loading.base_weights(ResolvedModel.from_config(workflow.plan().config, "m")).folder
+    )
 
     processor = transformers.AutoProcessor.from_pretrained(RELEASE, backend="pil", do_image_splitting=False)
     released = transformers.AutoModelForImageTextToText.from_pretrained(RELEASE)

@@ -193,7 +193,7 @@ def test_an_adapter_trains_and_its_release_has_every_tensor_and_gives_the_same_r
     assert load_file(release / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
 
     ours = frozen_model.load(
-        loading.trained_weights(ResolvedModel.of(workflow.plan().config, "m")), hardware.for_evaluation()
+        loading.trained_weights(ResolvedModel.from_config(workflow.plan().config, "m")), hardware.for_evaluation()
     )
     stored, plain = TokenRows(Path("results/tokens/m"), "train"), kind.from_pretrained(release)
     rows = [stored[row][0] for row in range(len(stored))]

@@ -59,7 +59,7 @@ def test_the_card_shows_the_system_message_as_text(tmp_path):
 
 def test_the_context_holds_twice_the_longest_row_and_transcript(workspace, tmp_path):
     workspace.write(models={"m": model()})
-    resolved = replace(ResolvedModel.of(workflow.plan().config, "m"), tokens=tmp_path)
+    resolved = replace(ResolvedModel.from_config(workflow.plan().config, "m"), tokens=tmp_path)
 
     def context(longest, transcript, limit):
         (tmp_path / "summary.json").write_text(json.dumps({"train": {"length_percentiles": {"100": longest}}}))

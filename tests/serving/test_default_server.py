@@ -50,7 +50,7 @@ def space(tmp_path_factory):
 @pytest.fixture(scope="module")
 def served(space):
     with chdir(space.folder):
-        resolved = ResolvedModel.of(workflow.plan().config, "m")
+        resolved = ResolvedModel.from_config(workflow.plan().config, "m")
         loaded = chat_model.ChatModel("m", resolved, loading.trained_weights(resolved))
     server = app.ApiServer(loaded, "127.0.0.1", llama.free_port())
     (thread := threading.Thread(target=server.run)).start()

@@ -182,7 +182,7 @@ def test_the_estimate_holds_the_teacher(workspace):
     workspace.make("datasets/chat", "tokens/m")
     config, rows = workflow.plan().config, TokenRows(Path("results/tokens/m"), "train")
     gpu = replace(hardware.detect(), device=torch.device("cuda"), dtype=torch.bfloat16)
-    taught, alone = (memory.of_run(ResolvedModel.of(config, name), rows, gpu) for name in ("m", "sft"))
+    taught, alone = (memory.of_run(ResolvedModel.from_config(config, name), rows, gpu) for name in ("m", "sft"))
     weights = 2 * tiny.model(hidden_size=512).num_parameters()
     assert weights < taught.total - alone.total == pytest.approx(taught.parts["teacher"])
     assert taught.parts["teacher"] < 2 * weights

@@ -134,7 +134,7 @@ def _in_words(found: dict[str, Any]) -> Iterator[str]:
 
 def _held_out_and_trained(plan: Plan, name: str, gpu_gb: float | None) -> tuple[dict[str, Any], list[str]]:
     """Describes a model's run, without the rows that it will hold out to be chosen by, or that it did."""
-    model, hold_out = ResolvedModel.of(plan.config, name), choosing.hold_out(plan.config, name)
+    model, hold_out = ResolvedModel.from_config(plan.config, name), choosing.hold_out(plan.config, name)
     if plan.verdicts[f"models/{name}"].current:
         inputs = drawn_validation.held_out_by(model.folder)
     else:

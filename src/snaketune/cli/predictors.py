@@ -57,10 +57,10 @@ def find(plan: Plan, name: str) -> Predictor:
         if failed := plan.verdicts[stage].withheld:
             raise UserError(f"{stage} is withheld ({failed[0]}). To try its model, name that.")
         release = plan.config.releases[plan.stages[stage].name]
-        found = Predictor(ResolvedModel.of(plan.config, gates.chosen(release)), folder, release.adapter)
+        found = Predictor(ResolvedModel.from_config(plan.config, gates.chosen(release)), folder, release.adapter)
     else:
         found = Predictor(
-            ResolvedModel.of(plan.config, name) if plan.config.is_endpoint(name) else current_model(plan, name)
+            ResolvedModel.from_config(plan.config, name) if plan.config.is_endpoint(name) else current_model(plan, name)
         )
     if found.model and found.model.is_reward_model:
         raise UserError(f"'{found.model.name}' is a reward model, which scores replies and writes none. Name another.")
@@ -77,7 +77,7 @@ def gguf_file(name: str, plan: Plan | None) -> Predictor:
     for release, spec in plan.config.releases.items():
         stamp = stamps.read(plan.stages[stage := f"releases/{release}"].result)
         if stamp and plan.verdicts[stage].current and hashes.of_file(file) in stamp["files"].values():
-            return Predictor(ResolvedModel.of(plan.config, gates.chosen(spec)), gguf=file)
+            return Predictor(ResolvedModel.from_config(plan.config, gates.chosen(spec)), gguf=file)
     return Predictor(None, gguf=file)
 
 

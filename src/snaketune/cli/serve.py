@@ -183,7 +183,7 @@ def _find(options: argparse.Namespace) -> tuple[str, ResolvedModel, Path | None]
     release = plan.config.releases[stage.name]
     if release.adapter:
         raise UserError(f"{name} is an adapter alone. Name its model, which is served with the adapter.")
-    return stage.name, _writing(ResolvedModel.of(plan.config, gates.chosen(release))), folder
+    return stage.name, _writing(ResolvedModel.from_config(plan.config, gates.chosen(release))), folder
 
 
 def _folder(options: argparse.Namespace, scratch: Path) -> Served:

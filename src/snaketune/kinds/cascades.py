@@ -41,7 +41,12 @@ class Cascades(Kind):
         assert spec.cascade and dataset
         answers = [RESULTS / "evals" / stage.name / model for model in (spec.cascade.proposer, spec.cascade.large)]
         return partial(
-            evaluate, stage.name, spec, answers, ResolvedModel.of(config, spec.cascade.verifier), dataset.options
+            evaluate,
+            stage.name,
+            spec,
+            answers,
+            ResolvedModel.from_config(config, spec.cascade.verifier),
+            dataset.options,
         )
 
     def summary(self, stages: list[Stage]) -> list[str]:

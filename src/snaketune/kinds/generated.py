@@ -93,5 +93,11 @@ def _setup(config: Config, name: str) -> "GenerateSetup":
     spec, once = _spec(config, name), config.datasets[name].deduplicate
     judges = ResolvedModel.graders(config, [score.name for score in spec.scores])
     return GenerateSetup(
-        name, spec, once, config.seed, ResolvedModel.of(config, spec.model), judges, RESULTS / "datasets" / spec.prompts
+        name,
+        spec,
+        once,
+        config.seed,
+        ResolvedModel.from_config(config, spec.model),
+        judges,
+        RESULTS / "datasets" / spec.prompts,
     )

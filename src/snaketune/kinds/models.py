@@ -40,7 +40,7 @@ class Models(Kind):
                 to_load(graph, name)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
-        model = ResolvedModel.of(keys.config, stage.name)
+        model = ResolvedModel.from_config(keys.config, stage.name)
         spec, made = model.spec, keys.config.tokens_of(stage.name)
         found.settings = spec.changed(*KEYED) | {"train": training.learning_settings(spec.train)}
         found.settings |= {"rows_per_step": spec.rows_per_step, "seed": model.seed}
@@ -84,7 +84,7 @@ class Models(Kind):
             found.labels = {ADAPTER_CONFIG: {"base_model_name_or_path": below}}
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
-        model = ResolvedModel.of(config, stage.name)
+        model = ResolvedModel.from_config(config, stage.name)
         evals = {name: config.evals[name] for name in config.evals_of(stage.name)}
         tested = {name: spec for name, spec in evals.items() if spec.data in model.spec.data}
         return partial(_train, model, tested, choosing.hold_out(config, stage.name))
@@ -109,7 +109,7 @@ class Models(Kind):
         return found | ({"vllm": f"{at}.use_vllm"} if train.get("use_vllm") else {})
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
-        require_adapter(model := ResolvedModel.of(config, stage.name))
+        require_adapter(model := ResolvedModel.from_config(config, stage.name))
         if model.teacher:
             from snaketune.training import teachers
 
@@ -118,7 +118,7 @@ class Models(Kind):
         require_keys(config, config.graders(config.models[stage.name].scorers).values())
 
     def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterator[Calls]:
-        model = ResolvedModel.of(config, stage.name)
+        model = ResolvedModel.from_config(config, stage.name)
         judges, hold_out = remote_judges(config, model.spec.scorers), choosing.hold_out(config, stage.name)
         if not all(need in built for need in (config.tokens_of(stage.name), *hold_out.needs)):
             yield from (Calls(judge, possible=None) for judge in judges.values())

@@ -92,7 +92,7 @@ def _files(config: Config, name: str) -> list[str]:
 
 
 def subject(config: Config, name: str, chosen: str) -> Subject:
-    model, stages = ResolvedModel.of(config, chosen), graph.build(config)
+    model, stages = ResolvedModel.from_config(config, chosen), graph.build(config)
     datasets = {data: config.datasets[data] for each in reversed(model.ancestors) for data in each.datasets}
     evaluated = [stages[f"evals/{evaluation}/{chosen}"] for evaluation in config.evals_of(chosen)]
     return Subject(name, config.releases[name], model, datasets, evaluated)

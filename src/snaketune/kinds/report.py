@@ -58,7 +58,7 @@ def contents(config: Config) -> "Contents":
     return Contents(
         stages=list(stages.values()),
         datasets={name: RESULTS / "datasets" / name for name in config.datasets},
-        models={name: ResolvedModel.of(config, name) for name, model in config.models.items() if model.data},
+        models={name: ResolvedModel.from_config(config, name) for name, model in config.models.items() if model.data},
         evals={name: [stages[f"evals/{name}/{model}"] for model in config.models_of(name)] for name in config.evals},
         cascades={name: stages.get(f"cascades/{name}") for name in config.evals},
         releases=config.releases,

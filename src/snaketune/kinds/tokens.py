@@ -41,7 +41,7 @@ class TokensKind(Kind):
         found.content_key = hashes.of_value([*others, sorted(uses)])
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
-        model = ResolvedModel.of(config, stage.name)
+        model = ResolvedModel.from_config(config, stage.name)
         folders = {folder: config.datasets[name].skip_bad_rows for name, folder in model.datasets.items()}
         return partial(_tokenize, model, folders, config.seed)
 

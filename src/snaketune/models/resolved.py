@@ -35,12 +35,12 @@ class ResolvedModel:
     """Set where it trains without validation rows that were drawn from its training rows: their inputs."""
 
     @classmethod
-    def of(cls, config: Config, name: str) -> "ResolvedModel":
+    def from_config(cls, config: Config, name: str) -> "ResolvedModel":
         spec = config.models[name]
         return cls(
             name,
             spec,
-            cls.of(config, spec.parent) if spec.parent else None,
+            cls.from_config(config, spec.parent) if spec.parent else None,
             cls.graders(config, spec.scorers),
             config.base_of(name),
             config.seed_of(name),
@@ -50,13 +50,13 @@ class ResolvedModel:
             RESULTS / config.tokens_of(name),
             RESULTS / "models" / name,
             {data: RESULTS / "datasets" / data for data in spec.datasets},
-            cls.of(config, spec.teacher) if spec.teacher else None,
+            cls.from_config(config, spec.teacher) if spec.teacher else None,
         )
 
     @classmethod
     def graders(cls, config: Config, scorers: list[str]) -> "dict[str, ResolvedModel]":
         behind = config.graders(scorers).items()
-        return {name: replace(cls.of(config, model), rubric=config.judges.get(name)) for name, model in behind}
+        return {name: replace(cls.from_config(config, model), rubric=config.judges.get(name)) for name, model in behind}
 
     @property
     def ancestors(self) -> "list[ResolvedModel]":
