@@ -16,7 +16,7 @@ from snaketune.compute import forward
 from snaketune.config.releases import Gate, Release
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.evaluation import choice, figures, gates
+from snaketune.evaluation import best_model, figures, gates
 from snaketune.inference import engine
 from snaketune.system.files import write_json
 from snaketune.workflow import closing
@@ -153,7 +153,7 @@ def test_the_best_model_is_chosen_on_the_rows_that_all_scored(tmp_path, monkeypa
     stored("skips", [2] * 19 + ["too_long"], "loss")
     stored("tries", [1.9] * 19 + [9], "loss")
     stored("hides", [1] * 18 + ["too_long"] * 2, "loss")
-    made = choice.choose(Release(model=["hides", "skips", "tries"], best={"eval": "e", "metric": "loss"}))
+    made = best_model.choose(Release(model=["hides", "skips", "tries"], best={"eval": "e", "metric": "loss"}))
     assert (made.model, made.values, list(made.left_out)) == (
         "tries",
         pytest.approx({"skips": 2, "tries": 1.9}),

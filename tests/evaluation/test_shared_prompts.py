@@ -6,7 +6,7 @@ from pathlib import Path
 import tiny
 
 from snaketune.data.rows import read_rows
-from snaketune.evaluation import differences, shared_prompts
+from snaketune.evaluation import diff, shared_prompts
 
 
 def test_whole_prompts_come_back_from_any_lines():
@@ -30,5 +30,5 @@ def test_predictions_grow_with_the_turns_and_not_with_their_square(workspace, se
     lines = list(read_rows((folder := Path("results/evals/e/api")) / "predictions.jsonl"))
     assert sum(len(line["prompt"]) for line in lines) < 2 * len(said)
     assert [len(line["prompt"]) for line in shared_prompts.whole(lines)] == list(range(1, 40, 2))
-    asked = [each.asked for each in differences.between(folder, folder, ["exact_match"], ())]
+    asked = [each.asked for each in diff.between(folder, folder, ["exact_match"], ())]
     assert asked == [message["content"] for message in said[::2]]

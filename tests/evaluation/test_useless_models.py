@@ -13,7 +13,7 @@ from workspaces import Workspace, model
 
 from snaketune import workflow
 from snaketune.config.releases import Release
-from snaketune.evaluation import choice, gates
+from snaketune.evaluation import best_model, gates
 from snaketune.workflow import closing
 
 LABELS = {"red": "apple", "green": "stone", "blue": "river", "lamp": "cloud"}
@@ -138,7 +138,7 @@ def test_a_verdict_below_the_scale_is_its_lowest(scored):
 
 @pytest.mark.parametrize("metric", ["failing", "mine.py:right", "exact_match"])
 def test_the_best_is_not_the_one_that_was_scored_least(metric):
-    assert choice.choose(Release(model=[*USELESS, "good"], best={"eval": "e", "metric": metric})).model == "good"
+    assert best_model.choose(Release(model=[*USELESS, "good"], best={"eval": "e", "metric": metric})).model == "good"
 
 
 def test_a_gate_needs_ten_rows_unless_it_says_fewer():

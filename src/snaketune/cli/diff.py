@@ -10,7 +10,7 @@ from snaketune.build.plan import Plan
 from snaketune.cli.show import harmless
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError, nearest
-from snaketune.evaluation import differences, figures, results
+from snaketune.evaluation import diff, figures, results
 from snaketune.system.files import read_json
 from snaketune.terminal import count
 from snaketune.workspace import current
@@ -43,9 +43,9 @@ def main(options: argparse.Namespace) -> None:
     shared = [metric for metric in read_json(first / "metrics.json") if metric in read_json(second / "metrics.json")]
     if unknown := next((metric for metric in options.metric or () if metric not in shared), None):
         raise UserError(f"they have no metric '{unknown}' in common. {nearest(unknown, shared)}")
-    metrics = options.metric or differences.telling(shared)
+    metrics = options.metric or diff.telling(shared)
     lower = {metric for each in (first, second) for metric in read_json(each / "summary.json")["lower_is_better"]}
-    rows = [row for row in differences.between(first, second, metrics, lower) if row.ahead]
+    rows = [row for row in diff.between(first, second, metrics, lower) if row.ahead]
     kept = [row for row in rows if options.only in (None, names[row.ahead < 0]) and _holds(row, options.filter)]
     if options.json:
         for row in kept:
@@ -79,11 +79,11 @@ def _folder(plan: Plan, evaluation: str, name: str, other: str) -> Path:
     raise UserError(f"'{evaluation}' does not score '{name}'. {nearest(name, [*scored, START])}")
 
 
-def _holds(row: differences.Difference, text: str) -> bool:
+def _holds(row: diff.Difference, text: str) -> bool:
     return any(text.casefold() in each.casefold() for each in (row.place, row.asked, row.expected, *row.replies))
 
 
-def _show(row: differences.Difference, names: list[str]) -> None:
+def _show(row: diff.Difference, names: list[str]) -> None:
     print(harmless(f"\n--- {row.place}: {names[row.ahead < 0]} is better by {row.metric}"))
     labels = ["asked", "expected", *(f"{name} ({score:.3g})" for name, score in zip(names, row.scores, strict=True))]
     width = max(map(len, labels)) + 2

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from snaketune import tasks
 from snaketune.config.releases import Best, Gate, Release
 from snaketune.config.spelling import spell
-from snaketune.evaluation import choice, pairing, stored
-from snaketune.evaluation.pairing import Pairing
-from snaketune.evaluation.stored import Column
+from snaketune.evaluation import best_model, compare, table
+from snaketune.evaluation.compare import Pairing
+from snaketune.evaluation.table import Column
 from snaketune.scoring import unscored
 from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import count
@@ -56,7 +56,7 @@ class GateScores:
 
 
 def chosen(release: Release) -> str:
-    return choice.choose(release).model
+    return best_model.choose(release).model
 
 
 def checks(release: Release) -> list[Check]:
@@ -68,7 +68,7 @@ def failed(release: Release) -> tuple[str, ...]:
 
 
 def findings(release: Release) -> list[GateFinding]:
-    made = choice.choose(release)
+    made = best_model.choose(release)
     found = [finding for gate in release.require for finding in of_gate(gate, GateScores(made.model))]
     if release.best and not made.values:
         words = f"not comparable ({'; '.join(f'{model}: {why}' for model, why in made.left_out.items())})"
@@ -81,12 +81,12 @@ def findings(release: Release) -> list[GateFinding]:
 
 def of_gate(gate: Gate, scores: GateScores) -> list[GateFinding]:
     """Gives a finding for each bound, and one for each further condition that is not met."""
-    ours = stored.column(scores.folder(gate.eval), gate.metric)
+    ours = table.column(scores.folder(gate.eval), gate.metric)
     found = [_bound(gate, ours, bound, side) for bound, side in ((gate.min, 1), (gate.max, -1)) if bound is not None]
     paired = None
     if gate.max_regression is not None:
-        theirs = stored.column(GateScores(gate.against).folder(gate.eval), gate.metric) if gate.against else ours.start
-        paired = pairing.pair(ours, theirs, is_rival=bool(gate.against))
+        theirs = table.column(GateScores(gate.against).folder(gate.eval), gate.metric) if gate.against else ours.start
+        paired = compare.pair(ours, theirs, is_rival=bool(gate.against))
         interval = scores.difference(gate) if gate.against else ours.summary.get("changes", {}).get(gate.metric)
         found.append(regression := _regression(gate, paired, theirs, interval))
         found += _fair_try(gate, paired) if regression.check.passed and gate.against else []
@@ -204,7 +204,7 @@ def _is_exempt(gate: Gate, ours: Column) -> bool:
 
 def cautions(release: Release) -> Iterator[str]:
     """Says why gates that pass may prove little."""
-    made = choice.choose(release)
+    made = best_model.choose(release)
     if release.best and len(release.model) > 1 and made.split == "test":
         yield (
             f"the scores on {release.best.eval} are optimistic: the same rows chose {made.model} among "
@@ -217,7 +217,7 @@ def cautions(release: Release) -> Iterator[str]:
 
 
 def _passing_trivially(gate: Gate, scores: GateScores) -> Iterator[str]:
-    ours = stored.column(scores.folder(gate.eval), gate.metric)
+    ours = table.column(scores.folder(gate.eval), gate.metric)
     bounds = [each.figures for each in of_gate(gate, scores) if "of" not in each.figures]
     for way, value in _trivial(ours).items() if _is_exempt(gate, ours) else ():
         if all(_meets(value, each["bound"], 1 if each["side"] == "min" else -1) for each in bounds):
@@ -226,7 +226,7 @@ def _passing_trivially(gate: Gate, scores: GateScores) -> Iterator[str]:
 
 def choice_in_words(release: Release) -> str:
     """Says by which scores `best` chose. Empty if it did not."""
-    made = choice.choose(release)
+    made = best_model.choose(release)
     if not release.best or not made.values:
         return ""
     scores = [f"{model} {_shown(value)}" for model, value in made.values.items()]

@@ -10,7 +10,7 @@ from snaketune.build.graph import Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.releases import Release
-from snaketune.evaluation import choice, gates
+from snaketune.evaluation import best_model, gates
 from snaketune.evaluation.results import shown
 from snaketune.kinds import releases
 from snaketune.release.gguf import verdicts
@@ -72,7 +72,7 @@ KIND = Gates()
 def _verdicts(specs: dict[str, Release]) -> dict[str, Any]:
     found = {}
     for name, release in specs.items():
-        findings, files, made = gates.findings(release), verdicts.judge_files(name, release), choice.choose(release)
+        findings, files, made = gates.findings(release), verdicts.judge_files(name, release), best_model.choose(release)
         figures, checks = [each.figures for each in findings], (each.check for each in findings)
         best = {"split": made.split, "values": made.values, "words": gates.choice_in_words(release)}
         found[name] = {

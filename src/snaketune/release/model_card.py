@@ -14,7 +14,7 @@ from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_model
 from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
-from snaketune.evaluation import choice, gates, results
+from snaketune.evaluation import best_model, gates, results
 from snaketune.hub import pins
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release.gguf import verdicts
@@ -58,7 +58,7 @@ def text(release: Subject) -> str:
     parts.append("## Gates")
     if best := release.spec.best:
         among = len(release.spec.model)
-        fair = choice.choose(release.spec).split == "validation"
+        fair = best_model.choose(release.spec).split == "validation"
         how = ", chosen by the validation rows" if fair else ", so its scores there are a little flattering"
         parts.append(f"It is the best of {among} models on `{best.eval}`{how}.")
     if checks := gates.checks(release.spec):

@@ -16,7 +16,7 @@ from snaketune.data.splits import drawn_validation
 from snaketune.evaluation import gates
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release.gguf import verdicts
-from snaketune.report import charts, comparisons, episodes
+from snaketune.report import charts, episodes, evals
 from snaketune.system.files import read_json
 from snaketune.terminal import count
 from snaketune.tokens import prepare as tokens
@@ -35,8 +35,8 @@ class Contents:
 
 
 def render(shown: Contents, key: str) -> str:
-    evals = {
-        name: comparisons.section(stages, shown.cascades[name], _rivals(shown.releases, name))
+    sections = {
+        name: evals.section(stages, shown.cascades[name], _rivals(shown.releases, name))
         | {"baselines": [_baseline(shown.models[stage.model]) for stage in stages if stage.model in shown.models]}
         for name, stages in shown.evals.items()
     }
@@ -57,7 +57,7 @@ def render(shown: Contents, key: str) -> str:
         key=key,
         releases=releases,
         withheld=[name for name, release in shown.releases.items() if gates.failed(release)],
-        evals=evals,
+        evals=sections,
         models={name: _model(model) for name, model in shown.models.items()},
         datasets={n: datasets.describe(read_json(folder / "summary.json")) for n, folder in shown.datasets.items()},
         graph=charts.graph(shown.stages),

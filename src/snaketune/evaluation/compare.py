@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from snaketune.evaluation import stored, turns
-from snaketune.evaluation.stored import Cell, Column
+from snaketune.evaluation import table, turns
+from snaketune.evaluation.table import Cell, Column
 from snaketune.scoring import unscored
 
 OF_LENGTH = ("stop_rate", "length", "word_count")
@@ -75,4 +75,4 @@ def pair(ours: Column, theirs: Column, is_rival: bool) -> Pairing:
 
 
 def _difference(pairs: Iterable[tuple[Cell, Cell]]) -> float | None:
-    return stored.mean(a._replace(score=float(a.score) - float(b.score)) for a, b in pairs)
+    return table.mean(a._replace(score=float(a.score) - float(b.score)) for a, b in pairs)

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from snaketune.config.releases import Release
-from snaketune.evaluation import stored
-from snaketune.evaluation.stored import Cell, Column
+from snaketune.evaluation import table
+from snaketune.evaluation.table import Cell, Column
 from snaketune.scoring import unscored
 from snaketune.system.files import RESULTS
 
@@ -27,7 +27,7 @@ def choose(release: Release) -> Choice:
     folders = {model: RESULTS / "evals" / best.eval / model for model in release.model}
     if all((folder / "validation").is_dir() for folder in folders.values()):
         folders = {model: folder / "validation" for model, folder in folders.items()}
-    columns = {model: stored.column(folder, best.metric) for model, folder in folders.items()}
+    columns = {model: table.column(folder, best.metric) for model, folder in folders.items()}
     first = columns[release.model[0]]
     left_out = {model: "it has no value" for model, column in columns.items() if column.value is None}
     values = _ranked({model: column for model, column in columns.items() if model not in left_out}, left_out)
@@ -57,4 +57,4 @@ def _ranked(columns: dict[str, Column], left_out: dict[str, str]) -> dict[str, f
     if not alike or 2 * len(alike) < len(scored):
         left_out |= dict.fromkeys(ranked, "it is over other rows or tokens for each model")
         return {}
-    return {model: stored.mean(row[model] for row in alike) or 0.0 for model in ranked}
+    return {model: table.mean(row[model] for row in alike) or 0.0 for model in ranked}

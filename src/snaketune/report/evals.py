@@ -5,8 +5,8 @@ from typing import Any
 
 from snaketune.build.graph import Stage
 from snaketune.data.rows import read_rows
-from snaketune.evaluation import differences, figures, results
-from snaketune.evaluation.differences import PARTS as PARTS
+from snaketune.evaluation import diff, figures, results
+from snaketune.evaluation.diff import PARTS
 from snaketune.report import charts, episodes
 from snaketune.system.files import RESULTS, read_json
 
@@ -25,7 +25,7 @@ def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple
     entries = {stage.model: _scores_only(stage) for stage in stages}
     names = dict.fromkeys(name for each in metrics.values() for name in each)
     tables = {name: _side_by_side(name, metrics, summaries, entries) for name in names}
-    folders, telling = {stage.model: stage.result for stage in stages}, differences.telling(names)
+    folders, telling = {stage.model: stage.result for stage in stages}, diff.telling(names)
     pairs = {(s.model, "start"): RESULTS / s.baseline for s in stages if summaries[s.model]["trained"]}
     others = [*rivals, *((model, tables[telling[0]]["best"]) for model in folders)]
     pairs |= {(a, b): folders[b] for a, b in others if b not in (a, "") and (b, a) not in rivals}
@@ -42,7 +42,7 @@ def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple
             model: _confusion(each["confusion"]) for model, each in summaries.items() if "confusion" in each
         },
         "differences": {
-            pair: _differences(differences.between(folders[pair[0]], other, telling, lower), max(most, 1))
+            pair: _differences(diff.between(folders[pair[0]], other, telling, lower), max(most, 1))
             for pair, other in (pairs.items() if telling != ["loss"] else ())
         },
         "episodes": _episodes([stage for stage in stages if "episodes" in summaries[stage.model]], summaries),
@@ -106,7 +106,7 @@ def _confusion(table: dict[str, dict[str, int]]) -> dict[str, Any]:
     return {"labels": labels, "rows": {right: [row.get(label, 0) for label in labels] for right, row in table.items()}}
 
 
-def _differences(rows: Iterable[differences.Difference], most: int) -> dict[str, Any]:
+def _differences(rows: Iterable[diff.Difference], most: int) -> dict[str, Any]:
     """Replies that got worse come first, since they are what a table hides."""
     kinds: dict[str, list[dict[str, Any]]] = {"worse": [], "better": [], "same": []}
     counts = dict.fromkeys(kinds, 0)
