@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import stored_results
 import tiny
 from conversations import conversation
 from workspaces import model
@@ -16,9 +17,8 @@ from snaketune.compute import forward
 from snaketune.config.releases import Gate, Release
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.evaluation import best_model, figures, gates
+from snaketune.evaluation import best_model, compare, gates
 from snaketune.inference import engine
-from snaketune.system.files import write_json
 from snaketune.workflow import closing
 
 CALLS = {"data": "chat", "metrics": ["tool_call_match"], "max_new_tokens": 4}
@@ -72,22 +72,19 @@ def test_the_turns_of_a_conversation_are_read_once(monkeypatch):
 
 def stored(name, scores, metric="exact_match", summary=None, groups=None, fields=None, **more):
     """A finished eval, whose rows have these scores and `fields`."""
-    folder = Path("results/evals/e", name)
-    entries = [{"scores": {metric: score}, "group": n, "tokens": 3} | (fields or {}) for n, score in enumerate(scores)]
-    entries = [entry | {"group": group} for entry, group in zip(entries, groups or range(len(scores)), strict=True)]
-    tiny.write_rows(folder / "predictions.jsonl", entries)
-    write_json(folder / "metrics.json", {metric: figures.summarize("e", entries, metric) | more})
-    write_json(folder / "summary.json", {"lower_is_better": ["loss"]} | (summary or {}))
-    return entries
+    entries = [
+        {"place": f"f:{n}", "scores": {metric: score}, "group": groups[n] if groups else n, "tokens": 3}
+        | (fields or {})
+        for n, score in enumerate(scores)
+    ]
+    return stored_results.write(name, entries, summary, **more)
 
 
 def passes(ours, theirs=None, metric="exact_match", eval=None, rival=None, **gate):
-    entries = stored("a", ours, metric, **eval or {})
-    if theirs:
-        difference = figures.between_models(entries, stored("b", theirs, metric, **rival or {}), metric)
-        write_json(Path("results/comparisons/e/b/differences.json"), {"a": {metric: difference}})
+    result = stored("a", ours, metric, **eval or {})
+    changes = compare.changes_for_gates(result, stored("b", theirs, metric, **rival or {})) if theirs else {}
     gate = Gate(eval="e", metric=metric, against="b" if theirs else None, **gate)
-    return all(finding.check.passed for finding in gates.of_gate(gate, gates.GateScores("a")))
+    return all(check.passed for check in gates.check_gate(gate, result, changes))
 
 
 NINE = [1] * 18 + [0] * 2
@@ -96,6 +93,7 @@ AHEAD = {"theirs": [0] * 20, "max_regression": -0.05}
 FLOOR = {"all": {"an empty reply": 0.0, "the commonest reply": 1.0}}
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("ours", "given", "expected"),
     [
@@ -132,6 +130,11 @@ FLOOR = {"all": {"an empty reply": 0.0, "the commonest reply": 1.0}}
         ([1] * 18 + ["too_long"] * 2, {"metric": "loss", "max": 2}, False),
         (NINE, {"theirs": [1] * 18 + ["rejected"] * 2, "max_regression": 0.05}, False),
         ([1] * 20, {"metric": "loss", "theirs": [2] * 18 + ["too_long"] * 2, "max_regression": 0}, False),
+        # Rows that only one of them has.
+        ([1] * 18, {"theirs": [1] * 20, "max_regression": 0.05}, False),
+        ([1] * 19, {"theirs": [1] * 20, "max_regression": 0.05}, True),
+        ([1] * 18, {"metric": "loss", "theirs": [2] * 20, "max_regression": 0}, False),
+        (NINE, {"theirs": [1] * 18, "max_regression": 0.05}, False),
         # Units.
         ([1] * 10, {"min": 1}, True),
         ([1] * 9, {"min": 1}, False),
@@ -148,6 +151,7 @@ def test_what_a_gate_passes(tmp_path, monkeypatch, ours, given, expected):
     assert passes(ours, **given) == expected
 
 
+@pytest.mark.unit
 def test_the_best_model_is_chosen_on_the_rows_that_all_scored(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     stored("skips", [2] * 19 + ["too_long"], "loss")

@@ -3,12 +3,15 @@
 import random
 from pathlib import Path
 
+import pytest
 import tiny
 
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import diff, shared_prompts
+from snaketune.evaluation.table import ResultTable
 
 
+@pytest.mark.unit
 def test_whole_prompts_come_back_from_any_lines():
     draw = random.Random(0)
     for _ in range(200):
@@ -30,5 +33,5 @@ def test_predictions_grow_with_the_turns_and_not_with_their_square(workspace, se
     lines = list(read_rows((folder := Path("results/evals/e/api")) / "predictions.jsonl"))
     assert sum(len(line["prompt"]) for line in lines) < 2 * len(said)
     assert [len(line["prompt"]) for line in shared_prompts.whole(lines)] == list(range(1, 40, 2))
-    asked = [each.asked for each in diff.between(folder, folder, ["exact_match"], ())]
+    asked = [each.asked for each in diff.row_diffs(ResultTable(folder), ResultTable(folder), ["exact_match"])]
     assert asked == [message["content"] for message in said[::2]]

@@ -8,10 +8,10 @@ from pathlib import Path
 from snaketune import workflow
 from snaketune.build.plan import Plan
 from snaketune.cli.show import harmless
-from snaketune.data.rows import read_rows
 from snaketune.errors import UserError, nearest
-from snaketune.evaluation import diff, figures, results
-from snaketune.system.files import read_json
+from snaketune.evaluation import diff, results
+from snaketune.evaluation.compare import Comparison
+from snaketune.evaluation.table import ResultTable
 from snaketune.terminal import count
 from snaketune.workspace import current
 
@@ -39,13 +39,12 @@ def main(options: argparse.Namespace) -> None:
         raise UserError(f"there is no eval '{options.eval}'. {nearest(options.eval, plan.config.evals)}")
     if options.only not in (None, *names) or options.rows < 0 or names[0] == names[1]:
         raise UserError("give two different models, one of the two for --only, and 0 or more --rows.")
-    first, second = (_folder(plan, options.eval, name, other) for name, other in (names, names[::-1]))
-    shared = [metric for metric in read_json(first / "metrics.json") if metric in read_json(second / "metrics.json")]
+    first, second = (ResultTable(_folder(plan, options.eval, name, other)) for name, other in (names, names[::-1]))
+    shared = [metric for metric in first.metrics if metric in second.metrics]
     if unknown := next((metric for metric in options.metric or () if metric not in shared), None):
         raise UserError(f"they have no metric '{unknown}' in common. {nearest(unknown, shared)}")
-    metrics = options.metric or diff.telling(shared)
-    lower = {metric for each in (first, second) for metric in read_json(each / "summary.json")["lower_is_better"]}
-    rows = [row for row in diff.between(first, second, metrics, lower) if row.ahead]
+    metrics = options.metric or diff.default_metrics(shared)
+    rows = [row for row in diff.row_diffs(first, second, metrics) if row.ahead]
     kept = [row for row in rows if options.only in (None, names[row.ahead < 0]) and _holds(row, options.filter)]
     if options.json:
         for row in kept:
@@ -53,10 +52,10 @@ def main(options: argparse.Namespace) -> None:
             shown = {part: getattr(row, part) for part in ("place", "metric", "asked", "expected")}
             print(json.dumps(shown | {"better": names[row.ahead < 0]} | sides, ensure_ascii=False))
         return
-    entries = [list(read_rows(folder / "predictions.jsonl")) for folder in (first, second)]
     for metric in metrics:
-        change = figures.between_models(entries[1], entries[0], metric)
-        gap = change and f"{results.in_words(change, metric in lower)} (95% interval: {results.interval(change)})"
+        change = Comparison(second.column(metric), first.column(metric)).change_if_comparable()
+        lower = first.lower_is_better(metric) or second.lower_is_better(metric)
+        gap = change and f"{results.in_words(change, lower)} (95% interval: {results.interval(change)})"
         print(f"{metric}: {names[1]} against {names[0]} {gap or 'cannot be compared'}")
     ahead = sum(row.ahead > 0 for row in rows)
     print(f"{names[0]} is better on {count(ahead, 'row')}, and {names[1]} on {len(rows) - ahead:,}.")
@@ -69,7 +68,7 @@ def main(options: argparse.Namespace) -> None:
 
 
 def _folder(plan: Plan, evaluation: str, name: str, other: str) -> Path:
-    """A model's start is also found by its own name."""
+    """Find the current result of the model `name`. A model's start is also found by its own name."""
     config, scored = plan.config, plan.config.models_of(evaluation)
     by_base = [each for each in scored if not config.models[each].data and config.models[each].base == name]
     if found := [name] if name in scored else by_base:
@@ -79,14 +78,14 @@ def _folder(plan: Plan, evaluation: str, name: str, other: str) -> Path:
     raise UserError(f"'{evaluation}' does not score '{name}'. {nearest(name, [*scored, START])}")
 
 
-def _holds(row: diff.Difference, text: str) -> bool:
+def _holds(row: diff.RowDiff, text: str) -> bool:
     return any(text.casefold() in each.casefold() for each in (row.place, row.asked, row.expected, *row.replies))
 
 
-def _show(row: diff.Difference, names: list[str]) -> None:
+def _show(row: diff.RowDiff, names: list[str]) -> None:
     print(harmless(f"\n--- {row.place}: {names[row.ahead < 0]} is better by {row.metric}"))
     labels = ["asked", "expected", *(f"{name} ({score:.3g})" for name, score in zip(names, row.scores, strict=True))]
     width = max(map(len, labels)) + 2
     for label, text in zip(labels, (row.asked[-SHOWN_CHARACTERS:], row.expected, *row.replies), strict=True):
-        cut = text[:SHOWN_CHARACTERS] + "\N{HORIZONTAL ELLIPSIS}" * (len(text) > SHOWN_CHARACTERS)
+        cut = results.shortened(text, SHOWN_CHARACTERS)
         print(f"{label:{width}}{textwrap.indent(harmless(cut), ' ' * width).strip()}".rstrip())

@@ -4,10 +4,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from snaketune.config.releases import Release
-from snaketune.evaluation import table
-from snaketune.evaluation.table import Cell, Column
+from snaketune.data.rows import VALIDATION
+from snaketune.evaluation.table import ABSENT, Cell, Column, ResultTable, join, mean
 from snaketune.scoring import unscored
-from snaketune.system.files import RESULTS
 
 
 class Choice(NamedTuple):
@@ -22,24 +21,34 @@ class Choice(NamedTuple):
 
 
 def choose(release: Release) -> Choice:
+    """Choose the model that a release takes: its only one, or the best on the rows that all were scored on."""
     if (best := release.best) is None:
         return Choice(release.model[0])
-    folders = {model: RESULTS / "evals" / best.eval / model for model in release.model}
-    if all((folder / "validation").is_dir() for folder in folders.values()):
-        folders = {model: folder / "validation" for model, folder in folders.items()}
-    columns = {model: table.column(folder, best.metric) for model, folder in folders.items()}
-    first = columns[release.model[0]]
+    tables = {model: ResultTable.for_model(best.eval, model) for model in release.model}
+    if all((table.folder / VALIDATION).is_dir() for table in tables.values()):
+        tables = {model: ResultTable(table.folder / VALIDATION) for model, table in tables.items()}
+    columns, first = {model: table.column(best.metric) for model, table in tables.items()}, release.model[0]
     left_out = {model: "it has no value" for model, column in columns.items() if column.value is None}
     values = _ranked({model: column for model, column in columns.items() if model not in left_out}, left_out)
-    model = max(values, key=lambda each: values[each] * first.direction, default=release.model[0])
-    return Choice(model, values, left_out, first.summary.get("split", "test"))
+    model = max(values, key=lambda each: values[each] * columns[first].direction, default=first)
+    return Choice(model, values, left_out, tables[first].split)
+
+
+def in_words(release: Release, made: Choice) -> str:
+    """Say by which scores `best` chose. Empty if it did not."""
+    if not release.best or not made.values:
+        return ""
+    scores = [f"{model} {value:.5g}" for model, value in made.values.items()]
+    scores += [f"{model} is left out, since {why}" for model, why in made.left_out.items()]
+    by = f"{release.best.eval}: {release.best.metric} on the {made.split} rows"
+    return f"{made.model} is the best of {len(release.model)} by {by} ({'; '.join(scores)})"
 
 
 def _ranked(columns: dict[str, Column], left_out: dict[str, str]) -> dict[str, float]:
-    """Gives each model's mean over the same rows, and adds those that have none to `left_out`."""
+    """Return each model's mean over the same rows, and add those that have none to `left_out`."""
     rows = [
         dict(zip(columns, row, strict=True))
-        for row in zip(*(column.cells for column in columns.values()), strict=True)
+        for row in join(*(column.cells for column in columns.values()), absent=ABSENT)
         if any(cell.is_scored for cell in row) and not any(cell.leaked for cell in row)
     ]
     ranked = []
@@ -57,4 +66,4 @@ def _ranked(columns: dict[str, Column], left_out: dict[str, str]) -> dict[str, f
     if not alike or 2 * len(alike) < len(scored):
         left_out |= dict.fromkeys(ranked, "it is over other rows or tokens for each model")
         return {}
-    return {model: table.mean(row[model] for row in alike) or 0.0 for model in ranked}
+    return {model: mean(row[model] for row in alike) or 0.0 for model in ranked}

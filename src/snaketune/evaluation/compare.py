@@ -1,40 +1,98 @@
-"""Pairs a model's rows with those of the model that a gate holds it against."""
+"""Compares two results by one metric, row by row: a model with its start, with a rival or with a trivial reply."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-from snaketune.evaluation import table, turns
-from snaketune.evaluation.table import Cell, Column
-from snaketune.scoring import unscored
+from snaketune.evaluation import intervals, turns
+from snaketune.evaluation.table import ABSENT, Cell, Column, ResultTable, join, mean
 
-OF_LENGTH = ("stop_rate", "length", "word_count")
+LENGTH_METRICS = ("stop_rate", "length", "word_count")
+
+Pair = tuple[Cell, ...]
+"""Our cell and theirs."""
 
 
-@dataclass
-class Pairing:
+@dataclass(frozen=True)
+class Comparison:
+    """Ours less theirs."""
+
     ours: Column
-    pairs: list[tuple[Cell, Cell]] = field(default_factory=list)
-    """The rows that both scored."""
-    unsure: list[tuple[Cell, Cell]] = field(default_factory=list)
-    """The rows that one of them missed, with the model at its worst there and a rival at its best."""
-    rival_missing: Counter[str] = field(default_factory=Counter)
-    rows: int = 0
-    """All that either could have been scored on."""
+    theirs: Column
+
+    @cached_property
+    def rows(self) -> list[Pair]:
+        """The rows that either could have been scored on."""
+        return list(filter(self._counts, join(self.ours.cells, self.theirs.cells, absent=ABSENT)))
+
+    def _counts(self, row: Pair) -> bool:
+        return any(cell.is_scored or cell.is_missing for cell in row if cell is not ABSENT)
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        """The rows that both scored, and for `loss` over as many tokens. There are none if either has no value."""
+        if self.ours.reported is None or self.theirs.reported is None:
+            return []
+        return [(a, b) for a, b in self.rows if a.is_scored and b.is_scored and a.weight == b.weight]
+
+    def change(self) -> dict[str, Any] | None:
+        """Return the mean difference over the pairs, its interval, and whether it is noise. None without a pair."""
+        if not self.pairs or self.ours.rows_behind is not None:
+            return None
+        shares = intervals.are_shares(self.ours.metric, [float(cell.score) for pair in self.pairs for cell in pair])
+        gaps, weights, groups = zip(*((gap.score, gap.weight, gap.group) for gap in _gaps(self.pairs)), strict=True)
+        return intervals.for_difference(gaps, weights, groups, shares).as_change()
+
+    def change_if_comparable(self) -> dict[str, Any] | None:
+        """Return `change`, unless the pairs are fewer than half of the rows that either scored."""
+        scored = max(sum(row[side].is_scored for row in self.rows) for side in (0, 1))
+        return self.change() if 2 * len(self.pairs) >= scored else None
+
+
+@dataclass(frozen=True)
+class GateComparison(Comparison):
+    """A comparison as a gate reads it: without the rows that our model trained on, and with every doubt against it."""
+
+    is_rival: bool = True
+    """False for the model's own start. A row that only the start missed is left out."""
+
+    def _counts(self, row: Pair) -> bool:
+        return not row[0].leaked and super()._counts(row)
 
     @property
     def difference(self) -> float | None:
-        """The model's mean less the other's. None unless they share half of their rows."""
-        return _difference(self.pairs) if 2 * len(self.pairs) >= self.rows else None
+        """The mean difference over the pairs. None unless they are half of the rows."""
+        return mean(_gaps(self.pairs)) if 2 * len(self.pairs) >= len(self.rows) else None
+
+    @property
+    def ours_missing(self) -> Counter[str]:
+        """Why our model has no score, on the rows that it missed or that only the other result has."""
+        return Counter(str(a.score) for a, _ in self.rows if a.is_missing)
+
+    @property
+    def rival_missing(self) -> Counter[str]:
+        """Why the rival has no score, on the rows where ours has one."""
+        return Counter(str(b.score) for a, b in self.rows if self.is_rival and a.is_scored and b.is_missing)
+
+    @property
+    def unsure(self) -> list[Pair]:
+        """The rows that one of them missed, with our model at its worst there and a rival at its best."""
+        if not (ends := self.ours.range):
+            return []
+        worst, best = Cell(ends.worst(self.ours.direction)), Cell(ends.best(self.ours.direction))
+        missed_by_us: list[Pair] = [(worst, b) for a, b in self.rows if a.is_missing and b.is_scored]
+        return missed_by_us + [(a, best) for a, b in self.rows if self.is_rival and a.is_scored and b.is_missing]
 
     @property
     def at_worst(self) -> float | None:
-        return None if self.difference is None else _difference([*self.pairs, *self.unsure])
+        return None if self.difference is None else mean(_gaps([*self.pairs, *self.unsure]))
 
     @property
     def cut_off(self) -> int:
-        """The rows on which the rival's reply was cut off, where that is not what the metric measures."""
-        if self.ours.metric in OF_LENGTH or turns.needs_of(self.ours.metric) not in ("reply", "label"):
+        """The number of pairs in which the rival's reply was cut off, where that is not what the metric measures."""
+        if self.ours.metric in LENGTH_METRICS or turns.needs_of(self.ours.metric) not in ("reply", "label"):
             return 0
         return sum(theirs.cut_off for _, theirs in self.pairs)
 
@@ -42,37 +100,23 @@ class Pairing:
     def had_it_finished(self) -> float | None:
         """`at_worst`, had each of those replies got the best score: the metric's, or else the best of any row.
 
-        Where the model's reply was cut off too, the rival only draws level.
+        Where our model's reply was cut off too, the rival only draws level.
         """
-        direction = self.ours.direction
-        seen = (float(cell.score) for pair in self.pairs for cell in pair)
-        best = ends.best(direction) if (ends := self.ours.range) else max(seen, key=lambda score: score * direction)
 
-        def finished(ours: Cell, theirs: Cell) -> Cell:
-            level = max(ours, theirs, key=lambda cell: float(cell.score) * direction).score
-            return theirs._replace(score=level if ours.cut_off else best) if theirs.cut_off else theirs
+        def best_of(cells: Iterable[Cell]) -> float:
+            return max((float(cell.score) for cell in cells), key=lambda score: score * self.ours.direction)
 
-        return _difference([*((a, finished(a, b)) for a, b in self.pairs), *self.unsure])
-
-
-def pair(ours: Column, theirs: Column, is_rival: bool) -> Pairing:
-    """A row that only the model's own start missed is left out. For `loss`, a row must have as many tokens for both."""
-    found, ends, direction = Pairing(ours), ours.range, ours.direction
-    if ours.value is None or theirs.figures.get("value") is None:
-        return found
-    for a, b in zip(ours.cells, theirs.cells, strict=True):
-        if a.leaked or not any(cell.is_scored or unscored.is_missing(cell.score) for cell in (a, b)):
-            continue
-        found.rows += 1
-        if a.is_scored and b.is_scored:
-            found.pairs += [(a, b)] * (a.weight == b.weight)
-        elif a.is_scored and is_rival and unscored.is_missing(b.score):
-            found.rival_missing[str(b.score)] += 1
-            found.unsure += [(a, Cell(ends.best(direction)))] if ends else []
-        elif b.is_scored and unscored.is_missing(a.score) and ends:
-            found.unsure.append((Cell(ends.worst(direction)), b))
-    return found
+        ends = self.ours.range
+        best = ends.best(self.ours.direction) if ends else best_of(cell for pair in self.pairs for cell in pair)
+        finished = [(a, Cell(best_of([a, b]) if a.cut_off else best) if b.cut_off else b) for a, b in self.pairs]
+        return mean(_gaps([*finished, *self.unsure]))
 
 
-def _difference(pairs: Iterable[tuple[Cell, Cell]]) -> float | None:
-    return table.mean(a._replace(score=float(a.score) - float(b.score)) for a, b in pairs)
+def changes_for_gates(ours: ResultTable, rival: ResultTable) -> dict[str, dict[str, Any] | None]:
+    """Return each metric's change from the rival, to be stored: planning cannot compute an interval without numpy."""
+    compared = {metric: GateComparison(ours.column(metric), rival.column(metric)) for metric in ours.metrics}
+    return {metric: comparison.change_if_comparable() for metric, comparison in compared.items()}
+
+
+def _gaps(pairs: Sequence[Pair]) -> list[Cell]:
+    return [a._replace(score=float(a.score) - float(b.score)) for a, b in pairs]

@@ -1,19 +1,14 @@
-"""The rows on which two models differ, for `snaketune diff` and the report. It imports no torch."""
+"""Lists two results' rows side by side, with both replies, for `snaketune diff` and the report."""
 
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from snaketune.data.records import Row
-from snaketune.data.rows import read_rows
-from snaketune.evaluation import figures
+from snaketune.evaluation.table import ABSENT_ROW, ResultTable, is_scored, join
 from snaketune.rollouts import accounts
 
-PARTS = {"reasoning", "tool_calls"}
-"""A reply that has one of these is shown whole."""
 
-
-class Difference(NamedTuple):
+class RowDiff(NamedTuple):
     place: str
     metric: str
     """The first on which they differ."""
@@ -25,29 +20,32 @@ class Difference(NamedTuple):
     replies: tuple[str, str]
 
 
-def between(
-    first: Path, second: Path, metrics: Sequence[str], lower_is_better: Collection[str]
-) -> Iterator[Difference]:
-    """One for each row that both scored."""
-    for a, b in zip(*(read_rows(folder / "predictions.jsonl") for folder in (first, second)), strict=True):
-        shared = [metric for metric in metrics if figures.is_scored(a, metric) and figures.is_scored(b, metric)]
-        for metric in [metric for metric in shared if a["scores"][metric] != b["scores"][metric]][:1] or shared[:1]:
-            ours, theirs = a["scores"][metric], b["scores"][metric]
-            ahead = ((ours > theirs) - (ours < theirs)) * (-1 if metric in lower_is_better else 1)
-            place = f"{a.get('place', '')}, reply {a['turn']}" if "turn" in a else a.get("place", "")
-            asked = a["prompt"][-1]["content"] if a.get("prompt") else ""
-            yield Difference(
-                place, metric, ahead, (ours, theirs), asked, a.get("reference") or "", (_said(a), _said(b))
-            )
+def row_diffs(first: ResultTable, second: ResultTable, metrics: Sequence[str]) -> Iterator[RowDiff]:
+    """Yield each row that both scored by one of these metrics."""
+    for a, b in join(first.rows(), second.rows(), absent=ABSENT_ROW):
+        if not (shared := [metric for metric in metrics if is_scored(a, metric) and is_scored(b, metric)]):
+            continue
+        metric = next((metric for metric in shared if a["scores"][metric] != b["scores"][metric]), shared[0])
+        ours, theirs = a["scores"][metric], b["scores"][metric]
+        direction = -1 if first.lower_is_better(metric) or second.lower_is_better(metric) else 1
+        yield RowDiff(
+            place=f"{a['place']}, reply {a['turn']}" if "turn" in a else a["place"],
+            metric=metric,
+            ahead=direction * ((ours > theirs) - (ours < theirs)),
+            scores=(ours, theirs),
+            asked=a["prompt"][-1]["content"] if a["prompt"] else "",
+            expected=a.get("reference") or "",
+            replies=(_reply(a), _reply(b)),
+        )
 
 
-def telling(metrics: Collection[str]) -> list[str]:
-    """The loss differs on every row, so it counts only where it is all that there is."""
+def default_metrics(metrics: Collection[str]) -> list[str]:
+    """Leave out the loss, which differs on every row, unless it is all that there is."""
     return [metric for metric in metrics if metric != "loss"] or list(metrics)
 
 
-def _said(entry: Row) -> str:
+def _reply(entry: Row) -> str:
     if "transcript" in entry:
         return accounts.as_text(entry["transcript"])
-    whole = entry.get("text") if entry.keys() & PARTS else None
+    whole = entry.get("text") if entry.keys() & {"reasoning", "tool_calls"} else None
     return whole or entry.get("reply", entry.get("label")) or ""

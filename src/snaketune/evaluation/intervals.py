@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from snaketune import tasks
+
 Z = 1.959964
 
 Column = tuple[Sequence[float], Sequence[float]]
@@ -19,6 +21,12 @@ class Interval(NamedTuple):
     def as_change(self) -> dict[str, Any]:
         """A difference is noise if its interval holds 0."""
         return self._asdict() | {"noise": self.low is None or self.high is None or self.low <= 0 <= self.high}
+
+
+def are_shares(metric: str, scores: Sequence[float]) -> bool:
+    """Whether each row is right, wrong or a tie. Users' functions and benchmarks declare nothing, so scores decide."""
+    declared = tasks.metrics().get(metric)
+    return (declared is None or declared.is_share) and all(score in (0, 0.5, 1) for score in scores)
 
 
 def student(freedom: int) -> float:
@@ -65,6 +73,19 @@ def of_share(scores: Sequence[float], groups: Sequence[Hashable]) -> Interval:
     margin = Z * math.sqrt(share * (1 - share) / rows + Z**2 / (4 * rows**2))
     low, high = ((centre + side * margin) / (1 + Z**2 / rows) for side in (-1, 1))
     return Interval(share, max(0.0, min(low, share)), min(1.0, max(high, share)))
+
+
+def for_difference(
+    gaps: Sequence[float], weights: Sequence[float], groups: Sequence[Hashable], shares: bool
+) -> Interval:
+    """Return the interval of two results' mean difference, from each row's own: what the rows share has cancelled."""
+    gap, variance, units = _mean_and_variance(gaps, weights, groups)
+    if units < 2:
+        return Interval(gap, None, None)
+    # A few rows that all agree prove little, so shares get the doubt of one more row that could go either way.
+    margin = student(units - 1) * math.sqrt(variance + shares / len(groups) ** 2)
+    bound = 1.0 if shares else math.inf
+    return Interval(gap, max(-bound, gap - margin), min(bound, gap + margin))
 
 
 def of_difference(first: Column, second: Column, groups: Sequence[Hashable], shares: bool) -> Interval:

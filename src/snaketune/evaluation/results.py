@@ -1,35 +1,53 @@
-"""Finished evaluations as rows of a table, for the terminal, the card and the report. It imports no torch."""
+"""Puts finished evals into words and table rows, for the terminal, the model card and the report."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from snaketune.build.graph import Stage
+from snaketune.evaluation.table import ResultTable
 from snaketune.scoring import unscored
 from snaketune.system.files import read_json
 
 HEADINGS = ["Eval", "Model", "Metric", "Trivial", "Before", "After", "95% interval", "Change", "Rows"]
 
 
-def score_rows(evaluations: Iterable[Stage]) -> list[list[str]]:
-    rows = []
-    for stage in evaluations:
-        summary = read_json(stage.result / "summary.json")
-        for metric, entry in read_json(stage.result / "metrics.json").items():
-            before = shown(entry["baseline"]) if summary["trained"] else ""
-            change = in_words(summary["changes"].get(metric), metric in summary["lower_is_better"])
-            figures = [trivial(metric, entry, summary), before, shown(entry["value"]), interval(entry), change]
-            rows.append([stage.evaluation, stage.model, metric, *figures, counted(entry)])
-    return rows
+class ScoreRow(NamedTuple):
+    """A line of the table of results, under `HEADINGS`."""
+
+    eval: str
+    model: str
+    metric: str
+    trivial: str
+    before: str
+    after: str
+    interval: str
+    change: str
+    rows: str
 
 
-def trivial(metric: str, entry: dict[str, Any], summary: dict[str, Any]) -> str:
-    """Format 1's first results have it for labels alone, in the summary."""
-    older = summary.get("commonest", {}).get("accuracy") if metric == "label_accuracy" else None
-    return "" if (value := entry.get("trivial", older)) is None else shown(value)
+def score_rows(evaluations: Iterable[Stage]) -> list[ScoreRow]:
+    """Return a row for each metric of each of these stages."""
+    results = ((stage, ResultTable(stage.result)) for stage in evaluations)
+    return [_score_row(stage, result, metric) for stage, result in results for metric in result.metrics]
 
 
-def counted(entry: dict[str, Any]) -> str:
-    """Says how many rows were scored, how many of their replies were cut off, and how many more have no score."""
+def _score_row(stage: Stage, result: ResultTable, metric: str) -> ScoreRow:
+    entry, trivial = result.metrics[metric], result.trivial_value(metric)
+    return ScoreRow(
+        stage.evaluation,
+        stage.model,
+        metric,
+        trivial="" if trivial is None else shown(trivial),
+        before=shown(entry["baseline"]) if result.summary["trained"] else "",
+        after=shown(entry["value"]),
+        interval=interval(entry),
+        change=in_words(result.change(metric), result.lower_is_better(metric)),
+        rows=_counted(entry),
+    )
+
+
+def _counted(entry: dict[str, Any]) -> str:
+    """Say how many rows were scored, how many of their replies were cut off, and how many more have no score."""
     lacking = sum(entry.get(cause, 0) for cause in unscored.CURES if cause not in unscored.LIMITS)
     others = {"cut off": entry.get("cut_off"), "unscored": lacking}
     return f"{entry['n']:,}" + "".join(f", {number:,} {words}" for words, number in others.items() if number)
@@ -44,20 +62,26 @@ def interval(entry: dict[str, Any]) -> str:
 
 
 def in_words(change: dict[str, Any] | None, lower_is_better: bool) -> str:
+    """Spell a paired change, as in `+0.120 better`. Empty if there is none."""
     if change is None:
         return ""
     verdict = "noise" if change["noise"] else "better" if (change["value"] < 0) == lower_is_better else "worse"
     return f"{change['value']:+.3f} {verdict}"
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[:most] + "\N{HORIZONTAL ELLIPSIS}"
+
+
 def warnings(evaluations: Iterable[Stage]) -> list[str]:
-    return [f"{s.id}: {warning}" for s in evaluations for warning in read_json(s.result / "summary.json")["warnings"]]
+    return [f"{stage.id}: {each}" for stage in evaluations for each in ResultTable(stage.result).summary["warnings"]]
 
 
 def judge_lines(evaluations: Iterable[Stage]) -> list[str]:
+    """Say of each judge that its scores are a model's, and how often it agrees with the rows' labels."""
     lines = []
     for stage in evaluations:
-        for name, found in read_json(stage.result / "summary.json").get("judges", {}).items():
+        for name, found in ResultTable(stage.result).summary.get("judges", {}).items():
             known = "The rows have no labels to check it by"
             if found:
                 share = f"{shown(found['value'])} of the time ({interval(found)}; {found['n']:,} rows)"
@@ -75,7 +99,7 @@ def cascade_lines(stage: Stage) -> list[str]:
 
 
 def cascade_verdict(found: dict[str, Any]) -> str:
-    """Format 1's first results lack the comparison."""
+    """Say whether the cascade beats a random mix. Empty for a result of the first release, which lacks that."""
     if not (gain := found.get("over_mix")):
         return ""
     if found["at_half"]["cost"] >= 1:

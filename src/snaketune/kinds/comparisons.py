@@ -6,8 +6,9 @@ from pathlib import Path
 from snaketune.build.graph import Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
-from snaketune.data.rows import read_rows
-from snaketune.system.files import RESULTS, read_json, write_json
+from snaketune.evaluation.compare import changes_for_gates
+from snaketune.evaluation.table import ResultTable
+from snaketune.system.files import RESULTS, write_json
 
 
 class Comparisons(Kind):
@@ -43,11 +44,5 @@ def stage_ids(config: Config, release: str) -> list[str]:
 
 def _compare(folders: list[Path], out: Path) -> None:
     """The first is the rival's."""
-    from snaketune.evaluation import figures
-
-    theirs, found = list(read_rows(folders[0] / "predictions.jsonl")), {}
-    for folder in folders:
-        ours = list(read_rows(folder / "predictions.jsonl"))
-        metrics = read_json(folder / "metrics.json")
-        found[folder.name] = {metric: figures.between_models(ours, theirs, metric) for metric in metrics}
-    write_json(out / "differences.json", found)
+    results = [ResultTable(folder) for folder in folders]
+    write_json(out / "differences.json", {each.folder.name: changes_for_gates(each, results[0]) for each in results})

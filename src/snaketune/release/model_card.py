@@ -14,10 +14,11 @@ from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_model
 from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
-from snaketune.evaluation import best_model, gates, results
+from snaketune.evaluation import gates, results
+from snaketune.evaluation.table import ResultTable
 from snaketune.hub import pins
 from snaketune.models.resolved import ResolvedModel
-from snaketune.release.gguf import verdicts
+from snaketune.release import verdict
 from snaketune.system.files import read_json
 
 FOLDERS = re.compile(r"[^\s\"'=:,\[{]*/(?=[^\s/\"',\]}]+)")
@@ -39,7 +40,7 @@ def text(release: Subject) -> str:
     folders = {name: folder for each in resolved for name, folder in each.datasets.items()}
     start = f"`{ref.repo}` at `{pins.commit_of(ref)}`" if ref else "a local model"
     metadata = yaml.safe_dump(_metadata(release), sort_keys=False)
-    parts = [f"---\n{metadata}---", f"# {release.name}", "## ResolvedModel", f"It starts from {start}."]
+    parts = [f"---\n{metadata}---", f"# {release.name}", "## Lineage", f"It starts from {start}."]
     parts.append(_table(["Model", "Method", "Data", "Steps", "Settings"], map(_model, resolved)))
     if release.spec.adapter and release.model.quantized:
         parts.append("Load the base in 4-bit NF4 with double quantization, as it was in training.")
@@ -56,17 +57,18 @@ def text(release: Subject) -> str:
     else:
         parts.append("This model was not evaluated.")
     parts.append("## Gates")
+    judged = verdict.judge(release.name, release.spec)
     if best := release.spec.best:
         among = len(release.spec.model)
-        fair = best_model.choose(release.spec).split == "validation"
+        fair = judged.choice.split == "validation"
         how = ", chosen by the validation rows" if fair else ", so its scores there are a little flattering"
         parts.append(f"It is the best of {among} models on `{best.eval}`{how}.")
-    if checks := gates.checks(release.spec):
-        rows = ([_without_folders(check.metric), check.value, check.threshold, "passed"] for check in checks)
-        parts.append(_table(["Metric", "Value", "Must be", "Result"], rows))
+    if judged.checks:
+        rows = ([_without_folders(subject), *cells] for subject, *cells in map(gates.Check.as_row, judged.checks))
+        parts.append(_table(gates.HEADINGS, rows))
     else:
         parts.append("This release has no gate: nothing was required of its scores.")
-    if files := verdicts.table(verdicts.judge_files(release.name, release.spec)):
+    if files := judged.file_table:
         parts += ["## GGUF", _table([_escaped(_without_folders(each)) for each in files[0]], files[1:])]
         parts.append(
             "Each file was scored under llama.cpp, and is here only if it passed the gates itself. The speed is of one "
@@ -85,7 +87,7 @@ def _metadata(release: Subject) -> dict[str, Any]:
             "dataset": {"name": stage.evaluation, "type": stage.evaluation},
             "metrics": [
                 {"type": _without_folders(metric), "value": entry["value"]}
-                for metric, entry in read_json(stage.result / "metrics.json").items()
+                for metric, entry in ResultTable(stage.result).metrics.items()
                 if entry["value"] is not None
             ],
         }

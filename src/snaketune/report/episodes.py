@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from snaketune.data.records import Row
-from snaketune.evaluation import figures
+from snaketune.evaluation import results
+from snaketune.evaluation.table import is_scored
 from snaketune.rollouts import accounts
 
 TRANSCRIPTS = 60
@@ -13,6 +14,7 @@ MOST_OF_A_MODEL, SHOWN_CHARACTERS = 12, 2000
 
 
 def line(name: str, tally: accounts.Tally) -> dict[str, Any]:
+    """Return one model's line in the table of episodes."""
     turns = sorted(tally["turns"].items(), key=lambda item: int(item[0]))
     return {
         "name": name,
@@ -24,10 +26,10 @@ def line(name: str, tally: accounts.Tally) -> dict[str, Any]:
 
 
 def examples(entries: Iterable[Row], models: int) -> list[dict[str, Any]]:
-    """One of each ending and first score in turn, so that the rare ones are among them."""
+    """Pick transcripts to show: one of each ending and first score in turn, so that the rare ones are among them."""
     most, kinds = max(2, min(MOST_OF_A_MODEL, TRANSCRIPTS // models)), dict[Any, list[Row]]()
     for entry in (entry for entry in entries if "transcript" in entry):
-        scores = [entry["scores"][m] for m in entry["scores"] if m != "loss" and figures.is_scored(entry, m)]
+        scores = [entry["scores"][m] for m in entry["scores"] if m != "loss" and is_scored(entry, m)]
         alike = kinds.setdefault((entry["ended"], *(round(score, 1) for score in scores[:1])), [])
         alike += [entry] * (len(alike) < most)
     mixed = sorted(((rank, entry) for own in kinds.values() for rank, entry in enumerate(own)), key=lambda p: p[0])
@@ -35,11 +37,9 @@ def examples(entries: Iterable[Row], models: int) -> list[dict[str, Any]]:
 
 
 def shown(entry: Row, opening: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return an episode as the page shows it, with long messages cut."""
     texts = [(message["role"], accounts.said(message)) for message in (*opening, *entry["transcript"])]
-    cut = [
-        (role, text[:SHOWN_CHARACTERS] + "\N{HORIZONTAL ELLIPSIS}" * (len(text) > SHOWN_CHARACTERS))
-        for role, text in texts
-    ]
+    cut = [(role, results.shortened(text, SHOWN_CHARACTERS)) for role, text in texts]
     scores = {name: f"{score:.3f}" for name, score in entry.get("scores", {}).items() if not isinstance(score, str)}
     return {
         "place": entry.get("place", ""),

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from snaketune.build.graph import Stage
-from snaketune.data.rows import read_rows
-from snaketune.evaluation import diff, figures, results
-from snaketune.evaluation.diff import PARTS
+from snaketune.evaluation import diff, results
+from snaketune.evaluation.compare import Comparison
+from snaketune.evaluation.table import ResultTable
 from snaketune.report import charts, episodes
 from snaketune.system.files import RESULTS, read_json
 
@@ -16,97 +16,82 @@ DIFFERENCES = 400
 """Rows shown for an eval, among all its pairs of models."""
 SHOWN_CHARACTERS = 500
 BAR = 200
+DRAWN = ("value", "low", "high", "baseline")
 
 
-def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple[str, str]] = ()) -> dict[str, Any]:
-    """`rivals` are models, each with one that a gate compares it with."""
-    summaries = {stage.model: read_json(stage.result / "summary.json") for stage in stages}
-    metrics = {stage.model: read_json(stage.result / "metrics.json") for stage in stages}
-    entries = {stage.model: _scores_only(stage) for stage in stages}
-    names = dict.fromkeys(name for each in metrics.values() for name in each)
-    tables = {name: _side_by_side(name, metrics, summaries, entries) for name in names}
-    folders, telling = {stage.model: stage.result for stage in stages}, diff.telling(names)
-    pairs = {(s.model, "start"): RESULTS / s.baseline for s in stages if summaries[s.model]["trained"]}
-    others = [*rivals, *((model, tables[telling[0]]["best"]) for model in folders)]
-    pairs |= {(a, b): folders[b] for a, b in others if b not in (a, "") and (b, a) not in rivals}
-    lower, most = (
-        {each for found in summaries.values() for each in found["lower_is_better"]},
-        DIFFERENCES // (2 * len(pairs) or 1),
-    )
+def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple[str, str]]) -> dict[str, Any]:
+    """Gather what the page shows of one eval. `rivals` are models, each with one that a gate compares it with."""
+    scored = {stage.model: ResultTable(stage.result) for stage in stages}
+    rows: dict[str, list[results.ScoreRow]] = {}
+    for row in results.score_rows(stages):
+        rows.setdefault(row.metric, []).append(row)
+    tables = {metric: _side_by_side(metric, own, scored) for metric, own in rows.items()}
+    metrics = diff.default_metrics(tables)
+    starts = {s.model: ResultTable(RESULTS / s.baseline) for s in stages if scored[s.model].summary["trained"]}
+    compared = {(model, "start"): start for model, start in starts.items()}
+    for model, other in [*rivals, *((model, tables[metrics[0]]["best"]) for model in scored)]:
+        if other not in (model, "") and (other, model) not in rivals:
+            compared[model, other] = scored[other]
+    most = max(1, DIFFERENCES // (2 * len(compared) or 1))
     return {
         "tables": tables,
         "warnings": results.warnings(stages),
         "judges": results.judge_lines(stages),
-        "commonest": summaries[stages[0].model].get("commonest"),
-        "confusions": {
-            model: _confusion(each["confusion"]) for model, each in summaries.items() if "confusion" in each
-        },
+        "commonest": scored[stages[0].model].summary.get("commonest"),
+        "confusions": {model: _confusion(each) for model, each in scored.items() if "confusion" in each.summary},
         "differences": {
-            pair: _differences(diff.between(folders[pair[0]], other, telling, lower), max(most, 1))
-            for pair, other in (pairs.items() if telling != ["loss"] else ())
+            (model, name): _differences(diff.row_diffs(scored[model], other, metrics), most)
+            for (model, name), other in (compared.items() if metrics != ["loss"] else ())
         },
-        "episodes": _episodes([stage for stage in stages if "episodes" in summaries[stage.model]], summaries),
+        "episodes": _episodes({model: each for model, each in scored.items() if "episodes" in each.summary}, starts),
         "cascade": cascade and _cascade(read_json(cascade.result / "cascade.json")),
     }
 
 
-def _episodes(stages: list[Stage], summaries: dict[str, Any]) -> dict[str, Any]:
-    lines, starts = [], {stage.baseline: stage.model for stage in reversed(stages) if summaries[stage.model]["trained"]}
-    for stage in stages:
-        if starts.get(stage.baseline) == stage.model and stage.baseline not in [each.id for each in stages]:
-            before = read_json(RESULTS / stage.baseline / "summary.json")["episodes"]
-            lines.append(episodes.line(f"start of {stage.model}", before))
-        lines.append(episodes.line(stage.model, summaries[stage.model]["episodes"]))
-    shown = {s.model: episodes.examples(read_rows(s.result / "predictions.jsonl"), len(stages)) for s in stages}
+def _side_by_side(metric: str, rows: list[results.ScoreRow], scored: dict[str, ResultTable]) -> dict[str, Any]:
+    """One metric's rows, each with its change from the best model and the places of its marks on a bar."""
+    figures = {row.model: scored[row.model].metrics[metric] for row in rows}
+    lower = any(each.lower_is_better(metric) for each in scored.values())
+    values = {model: entry["value"] for model, entry in figures.items() if entry["value"] is not None}
+    best = (min if lower else max)(values, key=values.__getitem__, default="")
+    marks = {model: {key: entry[key] for key in DRAWN if entry[key] is not None} for model, entry in figures.items()}
+    ends = [0, *(mark for own in marks.values() for mark in own.values())]
+    left, span = min(ends), (max(ends) - min(ends)) or 1
+
+    def against_best(model: str) -> str:
+        if best in (model, ""):
+            return "the best" if best else ""
+        compared = Comparison(scored[model].column(metric), scored[best].column(metric))
+        return results.in_words(compared.change_if_comparable(), lower)
+
+    shown = [
+        row._asdict()
+        | {"against": against_best(row.model)}
+        | {"at": {key: BAR * (mark - left) / span for key, mark in marks[row.model].items()}}
+        for row in rows
+    ]
+    return {"rows": shown, "lower": lower, "bar": BAR, "best": best}
+
+
+def _episodes(played: dict[str, ResultTable], starts: dict[str, ResultTable]) -> dict[str, Any]:
+    """A start gets a line once, before the first of its models, unless it is one of the eval's models itself."""
+    lines, listed = [], set(played.values())
+    for model, result in played.items():
+        if model in starts and starts[model] not in listed:
+            listed.add(starts[model])
+            lines.append(episodes.line(f"start of {model}", starts[model].summary["episodes"]))
+        lines.append(episodes.line(model, result.summary["episodes"]))
+    shown = {model: episodes.examples(result.rows().values(), len(played)) for model, result in played.items()}
     return {"lines": lines, "transcripts": shown}
 
 
-def _scores_only(stage: Stage) -> figures.Entries:
-    kept = ("scores", "group", "tokens")
-    return [{key: row[key] for key in kept if key in row} for row in read_rows(stage.result / "predictions.jsonl")]
-
-
-def _side_by_side(
-    metric: str, metrics: dict[str, Any], summaries: dict[str, Any], entries: dict[str, Any]
-) -> dict[str, Any]:
-    found = {model: each[metric] for model, each in metrics.items() if metric in each}
-    lower = any(metric in each["lower_is_better"] for each in summaries.values())
-    values = {model: entry["value"] for model, entry in found.items() if entry["value"] is not None}
-    best = (min if lower else max)(values, key=values.__getitem__, default="")
-    ends = [0, *(entry[key] for entry in found.values() for key in ("value", "low", "high", "baseline") if entry[key])]
-    span = (max(ends) - min(ends)) or 1
-    rows = []
-    for model, entry in found.items():
-        against = None if best in (model, "") else figures.between_models(entries[model], entries[best], metric)
-        at = {
-            key: BAR * (entry[key] - min(ends)) / span
-            for key in ("value", "low", "high", "baseline")
-            if entry[key] is not None
-        }
-        rows.append(
-            {
-                "model": model,
-                "entry": entry,
-                "trivial": results.trivial(metric, entry, summaries[model]),
-                "counted": results.counted(entry),
-                "before": results.shown(entry["baseline"]),
-                "after": results.shown(entry["value"]),
-                "interval": results.interval(entry),
-                "trained": summaries[model]["trained"],
-                "change": results.in_words(summaries[model]["changes"].get(metric), lower),
-                "against": "the best" if model == best else results.in_words(against, lower),
-                "at": at,
-            }
-        )
-    return {"rows": rows, "lower": lower, "bar": BAR, "best": best}
-
-
-def _confusion(table: dict[str, dict[str, int]]) -> dict[str, Any]:
+def _confusion(result: ResultTable) -> dict[str, Any]:
+    table = result.summary["confusion"]
     labels = list(dict.fromkeys([*table, *(given for row in table.values() for given in row)]))
     return {"labels": labels, "rows": {right: [row.get(label, 0) for label in labels] for right, row in table.items()}}
 
 
-def _differences(rows: Iterable[diff.Difference], most: int) -> dict[str, Any]:
+def _differences(rows: Iterable[diff.RowDiff], most: int) -> dict[str, Any]:
     """Replies that got worse come first, since they are what a table hides."""
     kinds: dict[str, list[dict[str, Any]]] = {"worse": [], "better": [], "same": []}
     counts = dict.fromkeys(kinds, 0)
@@ -114,14 +99,12 @@ def _differences(rows: Iterable[diff.Difference], most: int) -> dict[str, Any]:
         kind = "better" if row.ahead > 0 else "worse" if row.ahead else "same"
         counts[kind] += 1
         if len(kinds[kind]) < (most if row.ahead else min(most, EXAMPLES)):
-            texts = [_cut(text) for text in (row.asked, row.expected, *row.replies[::-1])]
+            texts = [
+                results.shortened(text, SHOWN_CHARACTERS) for text in (row.asked, row.expected, *row.replies[::-1])
+            ]
             kinds[kind].append({"kind": kind, "metric": row.metric, "place": row.place, "texts": texts})
     cut = any(counts[kind] > len(kinds[kind]) for kind in ("worse", "better"))
     return {"rows": [row for each in kinds.values() for row in each], "counts": counts, "cut": cut}
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "\N{HORIZONTAL ELLIPSIS}"
 
 
 def _cascade(found: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""One self-contained page. Jinja escapes every value, so users' and models' text stays text."""
+"""Renders the report as one self-contained page. Jinja escapes every value, so users' and models' text stays text."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from snaketune.data.rows import read_rows
 from snaketune.data.splits import drawn_validation
 from snaketune.evaluation import gates
 from snaketune.models.resolved import ResolvedModel
-from snaketune.release.gguf import verdicts
+from snaketune.release import verdict
 from snaketune.report import charts, episodes, evals
 from snaketune.system.files import read_json
 from snaketune.terminal import count
@@ -25,6 +26,8 @@ from snaketune.training import summaries
 
 @dataclass(frozen=True)
 class Contents:
+    """What the report tells of."""
+
     stages: list[Stage]
     datasets: dict[str, Path]
     models: dict[str, ResolvedModel]
@@ -35,16 +38,12 @@ class Contents:
 
 
 def render(shown: Contents, key: str) -> str:
+    """Return the page's HTML. `key` goes into its head, by which a later run tells whether it is current."""
+    releases = {name: verdict.judge(name, release) for name, release in shown.releases.items()}
     sections = {
-        name: evals.section(stages, shown.cascades[name], _rivals(shown.releases, name))
+        name: evals.section(stages, shown.cascades[name], _rivals(releases.values(), name))
         | {"baselines": [_baseline(shown.models[stage.model]) for stage in stages if stage.model in shown.models]}
         for name, stages in shown.evals.items()
-    }
-    releases = {
-        name: {"model": gates.chosen(release), "checks": gates.checks(release), "spec": release}
-        | {"choice": gates.choice_in_words(release), "files": verdicts.table(verdicts.judge_files(name, release))}
-        | {"warnings": [*gates.cautions(release), *verdicts.warnings(verdicts.judge_files(name, release))]}
-        for name, release in shown.releases.items()
     }
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
@@ -55,8 +54,9 @@ def render(shown: Contents, key: str) -> str:
     )
     return environment.get_template("page.html").render(
         key=key,
+        gate_headings=gates.HEADINGS,
         releases=releases,
-        withheld=[name for name, release in shown.releases.items() if gates.failed(release)],
+        withheld=[name for name, release in releases.items() if not release.passed],
         evals=sections,
         models={name: _model(model) for name, model in shown.models.items()},
         datasets={n: datasets.describe(read_json(folder / "summary.json")) for n, folder in shown.datasets.items()},
@@ -64,9 +64,9 @@ def render(shown: Contents, key: str) -> str:
     )
 
 
-def _rivals(releases: dict[str, Release], evaluation: str) -> list[tuple[str, str]]:
-    held = ((release, gate) for release in releases.values() for gate in release.require if gate.eval == evaluation)
-    return [(gates.chosen(release), gate.against) for release, gate in held if gate.against]
+def _rivals(releases: Iterable[verdict.ReleaseVerdict], evaluation: str) -> list[tuple[str, str]]:
+    held = ((release.choice.model, gate) for release in releases for gate in release.spec.require)
+    return [(model, gate.against) for model, gate in held if gate.against and gate.eval == evaluation]
 
 
 def _baseline(model: ResolvedModel) -> str:

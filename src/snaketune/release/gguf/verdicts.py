@@ -1,27 +1,17 @@
-"""Which of a release's GGUF files pass its gates by themselves. It reads finished stages only, and imports no torch."""
+"""Judges each of a release's GGUF files by the release's gates. It reads finished stages only, and imports no torch."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from snaketune.config.releases import Gate, Release
-from snaketune.evaluation import gates, results
+from snaketune.config.releases import Release
+from snaketune.evaluation import results
+from snaketune.evaluation.gates import Check, check_gate
+from snaketune.evaluation.table import ResultTable
 from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import size
 
 FILE, FACTS = "model.gguf", "facts.json"
-NOT_MADE = gates.Check("the model", "withheld", "released", False)
-
-
-@dataclass(frozen=True)
-class FileScores(gates.GateScores):
-    result: Path
-
-    def folder(self, evaluation: str) -> Path:
-        return self.result / "evals" / evaluation
-
-    def difference(self, gate: Gate) -> dict[str, Any] | None:
-        return read_json(self.result / FACTS)["differences"][gate.eval][gate.against].get(gate.metric)
+HEADINGS = ("GGUF", "Result", "Size", "Tokens/s")
 
 
 class FileVerdict(NamedTuple):
@@ -31,37 +21,42 @@ class FileVerdict(NamedTuple):
     result: Path
     facts: dict[str, Any]
     """Empty if the model failed a gate, so that no file was made."""
-    findings: list[gates.GateFinding]
+    checks: list[Check]
 
     @property
     def failed(self) -> list[str]:
-        return [str(each.check) for each in self.findings if not each.check.passed]
+        return [str(check) for check in self.checks if not check.passed]
+
+    @property
+    def is_withheld(self) -> bool:
+        """Whether it was made, and failed a gate by itself."""
+        return bool(self.facts and self.failed)
+
+    def as_json(self) -> dict[str, Any]:
+        facts = {key: self.facts[key] for key in ("bytes", "tokens_per_second") if self.facts}
+        return {"passed": not self.failed, "file": self.name, **facts, "gates": [c.as_json() for c in self.checks]}
 
 
 def judge_files(name: str, release: Release) -> list[FileVerdict]:
     found = []
     for kind in release.gguf:
         result = RESULTS / "gguf" / name / kind
-        if facts := read_json(result / FACTS):
-            scores = FileScores(kind, result)
-            findings = [finding for gate in release.require for finding in gates.of_gate(gate, scores)]
-            if differ := facts["tokens_differ"]:
-                check = gates.Check("its reading of prompts", f"not training's ({differ})", "the same", False)
-                findings.append(gates.GateFinding(check, {"of": "tokens", "value": differ, "passed": False}))
-        else:
-            findings = [gates.GateFinding(NOT_MADE, {"of": "model", "passed": False})]
-        found.append(FileVerdict(kind, f"{name}-{kind}.gguf", result, facts, findings))
+        facts = read_json(result / FACTS)
+        found.append(FileVerdict(kind, f"{name}-{kind}.gguf", result, facts, _checks(release, result, facts)))
     return found
 
 
-def as_json(verdict: FileVerdict) -> dict[str, Any]:
-    facts = {key: verdict.facts[key] for key in ("bytes", "tokens_per_second") if verdict.facts}
-    figures = [finding.figures for finding in verdict.findings]
-    return {"passed": not verdict.failed, "file": verdict.name, **facts, "gates": figures}
-
-
-def warnings(verdicts: list[FileVerdict]) -> list[str]:
-    return [f"{each.name} is withheld: {'; '.join(each.failed)}" for each in verdicts if each.facts and each.failed]
+def _checks(release: Release, result: Path, facts: dict[str, Any]) -> list[Check]:
+    if not facts:
+        return [Check("the model", "withheld", "released", False, {"of": "model"})]
+    found = []
+    for gate in release.require:
+        against_rival = facts["differences"][gate.eval][gate.against] if gate.against else {}
+        found += check_gate(gate, ResultTable(result / "evals" / gate.eval), against_rival)
+    if differ := facts["tokens_differ"]:
+        figures = {"of": "tokens", "value": differ}
+        found.append(Check("its reading of prompts", f"not training's ({differ})", "the same", False, figures))
+    return found
 
 
 def refusals(name: str, release: Release) -> list[str]:
@@ -71,22 +66,24 @@ def refusals(name: str, release: Release) -> list[str]:
         + "".join(f"\n  {check}" for check in each.failed)
         + f"\nTake {each.kind} out of releases.{name}.gguf, or name a finer type."
         for each in judge_files(name, release)
-        if each.facts and each.failed
+        if each.is_withheld
     ]
 
 
+def as_row(kind: str, verdict: dict[str, Any]) -> list[str]:
+    """Return a file's cells under `HEADINGS`, from its verdict as gates.json has it."""
+    result = "released" if verdict["passed"] else "withheld"
+    return [kind, result, size(verdict["bytes"]), str(verdict["tokens_per_second"] or "")]
+
+
 def table(verdicts: list[FileVerdict]) -> list[list[str]]:
-    """With its headings. Empty if no file was made."""
-    rows, made = [], [each for each in verdicts if each.facts]
-    for each in made:
+    """Return headings, and a row for each file with all its scores. Empty if no file was made."""
+    rows, scores = [], {}
+    for each in (each for each in verdicts if each.facts):
         scores = {
             f"{folder.name}: {metric}": f"{results.shown(entry['value'])} ({results.interval(entry)})"
             for folder in sorted(each.result.glob("evals/*"))
-            for metric, entry in read_json(folder / "metrics.json").items()
+            for metric, entry in ResultTable(folder).metrics.items()
         }
-        speed, result = each.facts["tokens_per_second"], "withheld" if each.failed else "released"
-        rows.append(
-            {"GGUF": each.kind, "Result": result, "Size": size(each.facts["bytes"]), "Tokens/s": str(speed or "")}
-            | scores
-        )
-    return [list(rows[0]), *(list(row.values()) for row in rows)] if rows else []
+        rows.append([*as_row(each.kind, each.as_json()), *scores.values()])
+    return [[*HEADINGS, *scores], *rows] if rows else []
