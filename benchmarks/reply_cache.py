@@ -10,12 +10,12 @@ from contextlib import chdir
 
 from snaketune.config.endpoints import Endpoint
 from snaketune.inference.cache import ReplyCache
-from snaketune.inference.client import Question
 from snaketune.inference.endpoint.remote import EndpointClient
+from snaketune.inference.request import Request
 from snaketune.system import hashes
 
 ENDPOINT = Endpoint(url="http://localhost:8080/v1", model="never-called")
-QUESTION = Question({"prompt": [{"role": "user", "content": "Hello"}]}, 16)
+REQUEST = Request({"prompt": [{"role": "user", "content": "Hello"}]}, 16)
 ENTRY = {"message": {"content": "Hi"}, "finish": "stop", "tokens": [6, 2]}
 
 
@@ -27,7 +27,7 @@ def seconds(files: int) -> float:
         times = []
         for _ in range(5):
             start, client = time.process_time(), EndpointClient("api", ENDPOINT)
-            assert len(client.unanswered([QUESTION])) == 1
+            assert len(client.uncached([REQUEST])) == 1
             times.append(time.process_time() - start)
             assert len(client.cache.places) == files
         return min(times)

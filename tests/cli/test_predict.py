@@ -23,7 +23,6 @@ from snaketune.inference import client_for, engine, predictions
 from snaketune.inference.cache import ReplyCache
 from snaketune.inference.local import LocalClient
 from snaketune.models.resolved import ResolvedModel
-from snaketune.tokens.store import Tokens
 
 
 def test_a_kill_repeats_no_finished_row_and_replies_are_the_evals(workspace, monkeypatch):
@@ -246,7 +245,9 @@ def test_a_release_is_asked_with_its_own_weights_and_its_datasets_system_message
     seen, fetch = [], LocalClient.fetch
 
     def watched(client, requests, *rest):
-        seen.append((client.weights.folder.name, client.weights.adapter, client.tokenizer.decode(requests[0].prompt)))
+        seen.append(
+            (client.model.source.folder.name, client.model.source.adapter, client.tokenizer.decode(requests[0].prompt))
+        )
         return fetch(client, requests, *rest)
 
     monkeypatch.setattr(LocalClient, "fetch", watched)
@@ -277,7 +278,7 @@ def test_a_row_gets_the_template_variables_that_all_training_rows_had(workspace,
     tiny.write_rows(Path("in.jsonl"), [{"prompt": "a"}, {"prompt": "a", "chat_template_kwargs": {"mood": "stone"}}])
     assert main(["predict", "m", "in.jsonl", "--out", "out.jsonl", "--max-new-tokens", "1"]) == 0
     monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
-    monkeypatch.setattr(Tokens, "joined", lambda prompt, _: seen.append(prompt) or crash(None))
+    monkeypatch.setattr(LocalClient, "stream", lambda _, request, *__: seen.append(request.prompt) or crash(None))
     assert main(["chat", "m"]) == 130
     assert sorted(seen[:2]) == ["lamp", "stone"] and tiny.tokenizer().decode(seen[2]).startswith("lamp")
 

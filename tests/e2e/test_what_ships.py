@@ -18,8 +18,8 @@ from workspaces import Workspace, model
 from snaketune import workflow
 from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.inference import client_for
-from snaketune.inference.client import Question
 from snaketune.inference.endpoint import wire
+from snaketune.inference.request import Request
 from snaketune.models.resolved import ResolvedModel
 
 PLACE = {"place": {"type": "string", "default": "shed"}, "item": {"description": "What.", "type": "string"}}
@@ -33,10 +33,8 @@ def as_evaluated(name, system, asked):
     """Each bare prompt with the eval's count of its tokens and the eval's reply."""
     client = client_for(ResolvedModel.from_config(workflow.plan().config, name), ["tools"])
     rows = [row | {"prompt": [{"role": "system", "content": system}, *row["prompt"]]} for row in asked]
-    answers = client.ask([Question(row, 48 if row.get("tools") else 8) for row in rows])
-    return [
-        (row, each.prompt_tokens, each.reply.message, len(each.ids)) for row, each in zip(asked, answers, strict=True)
-    ]
+    answers = client.generate([Request(row, 48 if row.get("tools") else 8) for row in rows])
+    return [(row, each.prompt_tokens, each.message, len(each.ids)) for row, each in zip(asked, answers, strict=True)]
 
 
 def under_each_server(space, ollama, name, cases):  # noqa: F811

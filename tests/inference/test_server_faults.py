@@ -17,9 +17,9 @@ from snaketune.config.endpoints import Endpoint
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.inference import cache, client_for
-from snaketune.inference.client import Question
 from snaketune.inference.endpoint import forcing, remote
 from snaketune.inference.endpoint.remote import EndpointClient
+from snaketune.inference.request import Request
 from snaketune.models import hardware
 from snaketune.models.resolved import ResolvedModel
 from snaketune.workflow import work
@@ -50,12 +50,12 @@ def client(server, **settings):
 
 
 def question(text, limit=9):
-    return Question({"prompt": [{"role": "user", "content": text}]}, limit)
+    return Request({"prompt": [{"role": "user", "content": text}]}, limit)
 
 
 def ask(server, words, limit=9, **settings):
-    answers = client(server, **settings).ask([question(word, limit) for word in words])
-    return [each.fault or each.reply.content for each in answers]
+    answers = client(server, **settings).generate([question(word, limit) for word in words])
+    return [each.fault or each.content for each in answers]
 
 
 def only_on(word, answer):
@@ -67,7 +67,7 @@ def test_a_fault_on_one_row_rejects_it_on_every_run_and_one_on_all_stops_the_sta
     server.answer = only_on("bad", REJECTIONS[name])
     for _ in range(2):
         assert ask(server, ["bad", "a", "b"], concurrency=1) == ["rejected", "a", "b"]
-    (answer,) = client(server).ask([question("bad")])
+    (answer,) = client(server).generate([question("bad")])
     words = (
         "inputs|too large|violence|upstream broke|go on|PROHIBITED|invalid arg|unfit|blocked|crashed|null|paused|half"
     )
@@ -106,7 +106,7 @@ def test_an_outage_that_outlasts_a_rows_tries_gives_no_score(server, answer):
 def test_only_a_reason_that_is_known_to_be_good_makes_a_reply_whole(server, name):
     choice, fault = NOT_WHOLE[name]
     server.answer = only_on("odd", choice)
-    found = client(server).ask([question("odd"), question("a")])
+    found = client(server).generate([question("odd"), question("a")])
     assert [each.fault for each in found] == [fault, ""] and json.dumps(found, ensure_ascii=False).encode()
     server.answer = last_word
     assert ask(server, ["odd"]) == ["odd" if fault == "empty" else fault]
@@ -129,7 +129,7 @@ def test_reasoning_and_calls_are_read_in_each_spelling(server):
     ]
     server.answer = lambda request: {"message": messages[int(last_word(request))]}
     asked, parsed = client(server), [{"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}]
-    assert [each.reply[:3] for each in asked.ask(list(map(question, "012")))] == [("Hi", "Hm.", parsed)] * 3
+    assert [each[:3] for each in asked.generate(list(map(question, "012")))] == [("Hi", "Hm.", parsed)] * 3
     assert not asked.unread.counts
 
 
@@ -161,7 +161,7 @@ def test_an_unknown_field_at_any_depth_is_named_also_from_the_cache(server, caps
 )
 def test_a_reply_to_a_prompt_that_the_server_cut_is_rejected(server, prompt, usage, is_cut):
     server.answer = lambda _: ending("stop", "yes") | {"usage": usage}
-    (answer,) = client(server).ask([question(prompt)])
+    (answer,) = client(server).generate([question(prompt)])
     assert (answer.fault, "OLLAMA_CONTEXT_LENGTH" in answer.detail) == ("rejected" * is_cut, is_cut)
     assert bool(list(cache.FOLDER.glob("*/*.lines"))) != is_cut
 
@@ -192,13 +192,13 @@ def test_a_field_that_the_model_refuses_is_named_with_the_line_that_removes_it(s
 @pytest.mark.parametrize(("words", "plain_rows"), [("Unknown parameter: 'chat_template_kwargs'.", "ab"), ("bad", "")])
 def test_a_server_that_refuses_a_rows_template_variables_gives_the_line_that_removes_them(server, words, plain_rows):
     field = "chat_template_kwargs"
-    rows = [*map(question, plain_rows), *(Question(question(word).row | {field: {"mine": 1}}, 9) for word in "cd")]
+    rows = [*map(question, plain_rows), *(Request(question(word).row | {field: {"mine": 1}}, 9) for word in "cd")]
     server.answer = lambda request: error(400, words) if field in request else last_word(request)
     with pytest.raises(UserError, match=r"`options: \{chat_template_kwargs: null\}`"):
-        client(server).ask(rows)
-    assert [each.reply.content for each in client(server, options={field: None}).ask(rows)] == [*plain_rows, "c", "d"]
+        client(server).generate(rows)
+    assert [each.content for each in client(server, options={field: None}).generate(rows)] == [*plain_rows, "c", "d"]
     server.answer = last_word
-    client(server, options={field: {"mine": 0, "common": 2}}).ask(rows[-1:])
+    client(server, options={field: {"mine": 0, "common": 2}}).generate(rows[-1:])
     assert server.requests[-1][field] == {"mine": 1, "common": 2}
 
 
@@ -235,10 +235,10 @@ def test_a_local_reply_in_another_precision_is_another_reply(workspace, monkeypa
         [question("red", 2)],
         hardware.for_evaluation(),
     )
-    client_for(model).ask(asked)
-    assert not client_for(model).unanswered(asked)
+    client_for(model).generate(asked)
+    assert not client_for(model).uncached(asked)
     monkeypatch.setattr(hardware, "for_evaluation", lambda: replace(here, dtype=torch.float16))
-    assert client_for(model).unanswered(asked)
+    assert client_for(model).uncached(asked)
 
 
 def test_a_forced_stage_replaces_replies_for_good(server):

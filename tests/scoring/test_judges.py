@@ -10,7 +10,7 @@ from judged import judged_reply
 from transformers import AutoModelForCausalLM
 
 from snaketune import workflow
-from snaketune.inference import endings, engine, frozen_model
+from snaketune.inference import engine, frozen_model, likelihoods
 from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring import judging, verdicts
 
@@ -91,7 +91,7 @@ def test_an_endpoint_is_held_to_one_verdict_whatever_it_does_with_a_schema(works
 def test_a_clear_verdict_that_was_paid_for_without_a_schema_is_used(workspace, server):
     server.answer = lambda request: {"a": "Score: 4", "b": RIVALS}[judged_reply(request)]
     judge = judge_of(workspace, server.model())
-    judge.client.ask([judge.question(ROW, reply)._replace(schema=None) for reply in "ab"])
+    judge.client.generate([judge.request(ROW, reply)._replace(schema=None) for reply in "ab"])
     server.answer = lambda _: "Score: 2"
     assert (judge.score([ROW] * 2, list("ab")), len(server.paid)) == ([4, 2], 3)
 
@@ -112,7 +112,8 @@ def test_a_local_judge_with_rival_verdicts_gives_its_likeliest_number(workspace,
 
     def generate(_model, prompts, _limits, stops, _share, _advance, _sampler, heard, _families):
         for number in range(len(prompts)):
-            heard(number, [*tokenizer.encode(RIVALS), stops[0]])
+            heard(number, reply := [*tokenizer.encode(RIVALS), stops[0]])
+        return [reply] * len(prompts)
 
     def begins(text, ending):
         ids, given = torch.tensor(text + tokenizer.encode(ending)), len(text)
@@ -120,11 +121,11 @@ def test_a_local_judge_with_rival_verdicts_gives_its_likeliest_number(workspace,
 
     monkeypatch.setattr(engine, "generate", generate)
     judge = judge_of(workspace, {"base": "base"}, scale=[1, 10])
-    text = judge.client.prompt_of(judge.question(ROW, "a"))[0] + tokenizer.encode(RIVALS)
+    text = judge.client.encode(judge.request(ROW, "a")).prompt + tokenizer.encode(RIVALS)
     expected = [begins(text + tokenizer.encode(judging.LEAD), f" {n}") for n in range(1, 11)]
     expected[0] -= expected[9]
     assert judge.score([ROW], ["a"]) == [1 + expected.index(max(expected))]
     monkeypatch.delattr(frozen_model, "load")
     cached = judge_of(workspace, {"base": "base"}).client
-    found = endings.probabilities(cached, [text], judging.LEAD, [f" {n}" for n in range(1, 11)])
+    found = likelihoods.continuation_probabilities(cached, [text], judging.LEAD, [f" {n}" for n in range(1, 11)])
     assert found == [pytest.approx(expected, rel=1e-4)]

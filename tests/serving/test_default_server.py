@@ -17,8 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from workspaces import Workspace, model, wait_for
 
 from snaketune import workflow
-from snaketune.data.messages import Reply
+from snaketune.data.messages import Completion
 from snaketune.data.rows import read_rows
+from snaketune.inference.local import LocalClient
 from snaketune.models import loading
 from snaketune.models.resolved import ResolvedModel
 from snaketune.serving import app, chat_model, request
@@ -104,7 +105,7 @@ def test_the_server_and_the_releases_template_read_a_request_alike(served, relea
         ([{"role": "system", "content": ""}, user("a")], None, ["<|im_start|>user\na<"]),
         (history, [STOCK], [f"{SYSTEM}\n\nYou can call", "<think>\nlamp\n</think>\n\nyes\n<tool_call>", "8</tool_r"]),
     ):
-        ids = served[0].prompt(request.parse(json.dumps({"messages": messages, "tools": tools}).encode())).ids
+        ids = served[0].accept(request.parse(json.dumps({"messages": messages, "tools": tools}).encode()))[1].prompt
         assert ids == release[0].apply_chat_template(messages, tools, add_generation_prompt=True)["input_ids"]
         text = release[0].decode(ids)
         assert all(words in text for words in shown)
@@ -128,7 +129,7 @@ def test_a_call_comes_with_its_words_and_reasoning_and_goes_back(ask):
     strict = STOCK["function"] | {"strict": True, "parameters": {"required": ["m"]}}
     body = json.dumps({"messages": [user("a")], "tools": [STOCK | {"function": strict}]}).encode()
     with pytest.raises(request.Refusal, match="breaks its `strict` schema: 'm' is a required"):
-        chat_model.require_strict_calls(request.parse(body), Reply("", "", CALLING["tool_calls"], "", True))
+        chat_model.require_strict_calls(request.parse(body), Completion("", "", CALLING["tool_calls"], "", True))
 
 
 def test_log_probabilities_are_the_models_own(ask, release):
@@ -212,13 +213,12 @@ def test_what_cannot_be_honoured_is_answered_with_a_400(ask):
 
 
 def test_a_client_that_goes_away_frees_the_model(ask, served, monkeypatch):
-    loaded, port, begun = *served, threading.Event()
-    own, tokens = loaded.answer, []
+    port, begun, own, tokens = served[1], threading.Event(), LocalClient.stream, []
 
-    def answer(asked, ids, choice, heard):
-        return own(asked, ids, choice, lambda picker: (begun.set(), tokens.append(1), heard(picker)))
+    def stream(client, asked, params, on_text, check):
+        return own(client, asked, params, on_text, lambda: (begun.set(), tokens.append(1), check()))
 
-    monkeypatch.setattr(loaded, "answer", answer)
+    monkeypatch.setattr(LocalClient, "stream", stream)
     body = json.dumps({"messages": [user("a")], "logit_bias": {"2": -100}, "n": 128, "max_tokens": 400})
     with socket.create_connection(("127.0.0.1", port)) as client:
         client.sendall(

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from snaketune.config.playing import Playing
-from snaketune.data.messages import Reply
+from snaketune.data.messages import Completion
 from snaketune.data.rows import placed_rows
-from snaketune.inference.client import Answer, ChatSession
+from snaketune.inference.client import ChatSession
 from snaketune.rollouts.player import Player, Rollout
 from snaketune.scoring.metric import Prediction
 from snaketune.scoring.scorer import Scorer
@@ -19,16 +19,16 @@ def play(workspace, dataset, policy, samples=1, **settings):
     """`policy` is a list of replies, each text or calls, or a function from the messages to one."""
     workspace.make("datasets/chat", datasets={"chat": dataset})
 
-    def answer(question):
-        messages = question.row["prompt"]
+    def answer(request):
+        messages = request.row["prompt"]
         said = policy(messages) if callable(policy) else policy[sum(m["role"] == "assistant" for m in messages)]
         text, calls = (said, []) if isinstance(said, str) else ("", said)
-        return Answer(Reply(text, "", calls, text, True), [1], 0)
+        return Completion(text, "", calls, text, True, [1])
 
     rows = placed_rows(Path("results/datasets/chat"), "train")
     rollouts = [Rollout(place, row, sample) for place, row in rows for sample in range(samples)]
     with Player("evals.e", Playing(**settings)) as player:
-        player.with_talk(ChatSession(lambda questions: list(map(answer, questions))), rollouts, 9)
+        player.with_session(ChatSession(lambda requests: list(map(answer, requests))), rollouts, 9)
     return rollouts
 
 

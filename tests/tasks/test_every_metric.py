@@ -110,7 +110,7 @@ def gold(data, metric):
     encoder = Encoder(run.tokenizer_for(given.model, False, ["tools"]), 4096)
     made = cases.of_turns(turns.checked(data, given.spec, given.rows, 0), encoder, False, False, Path())
     for case in made:
-        case.prediction.take(case.reference, Reader(encoder).read(case.prompt, case.reference, case.prediction.row))
+        case.prediction.take(Reader(encoder).read(case.prompt, case.reference, case.prediction.row))
         case.prediction.label = case.prediction.reference
     found = [score for score in scores.column(given, metric, made) if not isinstance(score, str)]
     return sum(found) / len(found)

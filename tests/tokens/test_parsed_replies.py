@@ -79,7 +79,7 @@ def parsed(*answers):
         row = {"messages": [user("In?"), answer], "tools": TOOLS}
         made.append(Prediction(row, answer["content"]))
         ids = encoder.reply(row["messages"], TOOLS)
-        made[-1].take(ids, Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
+        made[-1].take(Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
     return made
 
 
@@ -148,7 +148,7 @@ def test_calls_are_compared_in_any_templates_form(name, expected, made, exact, c
     ids = [encoder.stop_id] if made == reply("") else encoder.reply([user("In?"), made], TOOLS)
     for reference in (cases.reference_of(row, encoder)[0], expected["content"]):  # in an eval, and in GRPO
         prediction = Prediction(row, reference)
-        prediction.take(ids, Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
+        prediction.take(Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
         assert [tasks.metrics()[metric].score(prediction) for metric in ("exact_match", "tool_call_match")] == [
             exact,
             calls,

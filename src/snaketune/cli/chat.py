@@ -12,17 +12,18 @@ from snaketune import workflow
 from snaketune.cli.show import harmless
 from snaketune.config.models import Model
 from snaketune.data.defaults import load_tools
-from snaketune.data.messages import Message, Reply
+from snaketune.data.messages import Completion, Message
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import BadRow, UserError
+from snaketune.inference.request import Request, SamplingParams
 from snaketune.release.prompt import defaults_of, training_rows
 from snaketune.system.files import RESULTS
 from snaketune.workspace import current_model
 
 if TYPE_CHECKING:
-    from snaketune.tokens.replies import Reader
+    from snaketune.inference.local import LocalClient
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,25 +42,16 @@ def main(options: argparse.Namespace) -> None:
         raise UserError(f"'{name}' is a reward model, which scores replies and writes none. Name another.")
     if not options.temperature >= 0 or options.max_new_tokens < 1:
         raise UserError("give --temperature 0 or more, and --max-new-tokens 1 or more.")
-    trained = bool(resolved.spec.data)
     opening, tools = setting(resolved.spec, options)
     variables = defaults_of(training_rows(resolved)).variables
 
-    from snaketune.compute import suitability
-    from snaketune.inference import frozen_model
-    from snaketune.inference.local import tokenizer_for
-    from snaketune.models import hardware, loading
-    from snaketune.tokens import added
-    from snaketune.tokens.encoding import Encoder
-    from snaketune.tokens.prepare import context_length
-    from snaketune.tokens.replies import Reader
-    from snaketune.tokens.store import Tokens
+    from snaketune.inference import saved_model
+    from snaketune.inference.torch_model import TorchModel
 
-    weights = (loading.trained_weights if trained else loading.starting_weights)(resolved)
-    tokenizer = tokenizer_for(resolved, trained, ["tools"] if tools else [])
-    encoder = Encoder(tokenizer, context_length(weights.folder) or 2**31, reserved=added.reserved_by(weights.folder))
-    model, reader = frozen_model.load(weights, hardware.for_evaluation()), Reader(encoder, loading.stops_of(weights))
-    messages, share = list(opening), None
+    weights = saved_model.weights_for(resolved, bool(resolved.spec.data))
+    client = saved_model.uncached_client(resolved, ["tools"] if tools else [], weights, TorchModel(weights))
+    client.model.load()
+    messages = list(opening)
     while (line := _read()) is not None:
         if line.strip() == "/new":
             messages = list(opening)
@@ -70,15 +62,14 @@ def main(options: argparse.Namespace) -> None:
                 continue
             row = {"prompt": asked, "tools": tools, COLUMN: variables}
             try:
-                prompt, cut = encoder.prompt(row, min(options.max_new_tokens, encoder.max_length // 2))
+                prompt, cut = client.encoder.prompt(row, min(options.max_new_tokens, client.context // 2))
             except BadRow as fault:
                 print(f"error: {fault}", file=sys.stderr)
                 continue
             if cut:
                 print("(the oldest turns no longer fit, and are left out)", file=sys.stderr)
-            if share is None:
-                share = suitability.shares_prefixes(model, [Tokens.joined(prompt, [])])
-            messages = [*asked, _reply(model, reader, prompt, row, share, options).message]
+            request = Request(row, options.max_new_tokens, prompt=prompt, skip_special_tokens=True)
+            messages = [*asked, _reply(client, request, options.temperature).message]
             if calls := _unanswered(messages):
                 print(f"(type the result of {', then of '.join(map(harmless, calls))})", file=sys.stderr)
 
@@ -136,6 +127,7 @@ class _Printer:
         self.reasoning = self.content = ""
 
     def show(self, reasoning: str, content: str) -> None:
+        content = content.lstrip()
         if not self.content and reasoning != self.reasoning and reasoning.startswith(self.reasoning):
             new = reasoning.removeprefix(self.reasoning)
             print(harmless(new if self.reasoning else f"(reasoning) {new}"), end="", file=sys.stderr, flush=True)
@@ -146,7 +138,7 @@ class _Printer:
             print(harmless(content.removeprefix(self.content)), end="", flush=True)
             self.content = content
 
-    def end(self, reply: Reply) -> None:
+    def end(self, reply: Completion) -> None:
         content = reply.content.strip()
         if not content.startswith(self.content):
             print()
@@ -160,23 +152,9 @@ class _Printer:
             print(harmless(f"(call) {json.dumps(call['function'], ensure_ascii=False)}"), flush=True)
 
 
-def _reply(
-    model: Any, reader: "Reader", prompt: list[int], row: Row, share: bool, options: argparse.Namespace
-) -> Reply:
-    from snaketune.inference import engine
-    from snaketune.inference.engine import sampling
-
-    printer, heard = _Printer(), list[int]()
-
-    def hear(_: int, new: list[int]) -> None:
-        heard.extend(new)
-        printer.show(*reader.so_far(prompt, heard, row))
-
-    limit = min(options.max_new_tokens, reader.encoder.max_length - len(prompt))
-    seed = [[secrets.randbits(64)]]
-    sampler = sampling.Sampler(sampling.Settings(options.temperature), seed) if options.temperature else None
-    (made,) = engine.generate(model, [prompt], [limit], reader.stops, share, sampler=sampler, heard=hear)
-    printer.end(reply := reader.read(prompt, made, row, controls=False))
+def _reply(client: "LocalClient", request: Request, temperature: float) -> Completion:
+    printer, params = _Printer(), SamplingParams(temperature, seed=secrets.randbits(48))
+    printer.end(reply := client.stream(request, params, printer.show))
     if not reply.stopped:
-        print(f"(no stop token within {limit:,} tokens)", file=sys.stderr)
+        print(f"(no stop token within {len(reply.ids):,} tokens)", file=sys.stderr)
     return reply

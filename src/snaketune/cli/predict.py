@@ -22,6 +22,7 @@ from snaketune.data.formats import output_files
 from snaketune.data.prompts.from_builder import BuiltPrompts
 from snaketune.data.prompts.from_columns import Prompts
 from snaketune.errors import UserError
+from snaketune.inference.request import SamplingParams
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release import prompt
 from snaketune.terminal import count, say
@@ -47,7 +48,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> None:
     from snaketune.inference import predictions
-    from snaketune.inference.client import Decoding
 
     alone = options.model.endswith(".gguf") and not options.configfile and not DEFAULT_CONFIG.exists()
     plan, out = None if alone else workflow.plan(options.configfile, lenient=True), options.out.expanduser()
@@ -65,18 +65,18 @@ def main(options: argparse.Namespace) -> None:
         predictions.PromptSource(dataset, prompts, files, variables),
         predictions.added_columns(options.column),
     )
-    decoding, faults = Decoding(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
+    params, faults = SamplingParams(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
     with output_files.replacing(out) as file:
         found = predictions.survey(source, added)
         say("reading " + ", ".join(f"'{column}' as the {part}" for column, part in found.read.items()))
         with predictor.opened(found.features) as client:
             client.quiet = True
-            answers = predictions.answered(source, client, options.max_new_tokens, decoding)
+            answers = predictions.answered(source, client, options.max_new_tokens, params)
             rows = predictions.with_replies(answers, found.rows, options.column, faults)
             output_files.write(rows, [*found.columns, *added], out, file)
     listed = ", ".join(f"{number:,} {fault.replace('_', ' ')}" for fault, number in faults.most_common())
     marked = f"; {listed}, marked in {options.column}_fault" if faults else ""
-    print(f"{out}: {count(found.rows, 'row')}, {client.cached:,} of them answered earlier{marked}")
+    print(f"{out}: {count(found.rows, 'row')}, {client.cache_hits:,} of them answered earlier{marked}")
 
 
 def _trained_on(plan: Plan | None, model: ResolvedModel | None) -> dict[str, Dataset]:

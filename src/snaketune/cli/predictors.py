@@ -83,12 +83,12 @@ def gguf_file(name: str, plan: Plan | None) -> Predictor:
 
 def _released(model: ResolvedModel, folder: Path, is_adapter: bool, features: list[str]) -> "ModelClient":
     """The weights that ship, behind the template that was evaluated."""
-    from snaketune.inference.local import LocalClient
+    from snaketune.inference import saved_model
     from snaketune.models import loading
 
     own = loading.trained_weights(model)
     shipped = replace(own, adapter=folder) if is_adapter else replace(own, folder=folder, adapter=None, quantized=False)
-    return LocalClient(model, True, features, shipped)
+    return saved_model.cached_client(model, True, features, shipped)
 
 
 @contextmanager

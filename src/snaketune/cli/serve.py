@@ -79,10 +79,10 @@ def main(options: argparse.Namespace) -> int:
 
 def _serve(options: argparse.Namespace) -> None:
     name, model, release = _find(options)
-    from snaketune.models import loading
+    from snaketune.inference import saved_model
     from snaketune.serving import app, chat_model
 
-    weights = (loading.trained_weights if model.spec.data else loading.starting_weights)(model)
+    weights = saved_model.weights_for(model, bool(model.spec.data))
     if release:
         weights = replace(weights, folder=release, adapter=None, quantized=False)
     loaded = chat_model.ChatModel(name, model, weights)
@@ -196,7 +196,7 @@ def _folder(options: argparse.Namespace, scratch: Path) -> Served:
         for file in release.iterdir():
             (folder / file.name).symlink_to(file.absolute())
     else:
-        from snaketune.inference.local import tokenizer_for
+        from snaketune.inference.saved_model import tokenizer_for
         from snaketune.release import served
 
         served.write(model, tokenizer_for(model, bool(model.spec.data), []), folder)

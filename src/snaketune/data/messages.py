@@ -9,15 +9,38 @@ Message = dict[str, Any]
 MESSAGE_LISTS = ("messages", "prompt", "chosen", "rejected", "completion")
 
 
-class Reply(NamedTuple):
-    """What a model generated, in its parts."""
+class TokenLogProb(NamedTuple):
+    """A generated token's log-probability, from before any temperature, bias or penalty."""
 
-    content: str
-    reasoning: str
-    tool_calls: list[dict[str, Any]]
-    text: str
+    token: int
+    log_prob: float
+    likeliest: list[tuple[int, float]]
+
+
+class Completion(NamedTuple):
+    """A reply that a model generated: its parts, its tokens, and how it ended."""
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = []
+    text: str = ""
     """All of it as it was generated, but for the stop token."""
-    stopped: bool
+    stopped: bool = False
+    """The model ended it, and not a limit."""
+    ids: list[int] = []
+    """An endpoint gives their number only, so there they are zeros."""
+    prompt_tokens: int = 0
+    fault: str = ""
+    """Why it is not a whole reply."""
+    detail: str = ""
+    logprobs: list[TokenLogProb] = []
+    """Of each token but the stop token, if they were requested."""
+    server_message: Message | None = None
+    """An endpoint's message, as it came."""
+
+    @property
+    def finish_reason(self) -> str:
+        return "length" if not self.stopped else "tool_calls" if self.tool_calls else "stop"
 
     @property
     def message(self) -> Message:

@@ -6,20 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from snaketune.compute import suitability
 from snaketune.config.evals import ROLES, Eval
 from snaketune.data.rows import read_rows
 from snaketune.errors import BadRow, UserError
-from snaketune.evaluation import intervals, predict, run, shared_prompts
-from snaketune.inference import frozen_model
-from snaketune.models import hardware, loading
+from snaketune.evaluation import intervals, shared_prompts
+from snaketune.inference import likelihoods, saved_model
+from snaketune.inference.torch_model import TorchModel
+from snaketune.models import loading
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import read_json, write_json
 from snaketune.tasks.actions.verdicts import VerdictFormat
 from snaketune.terminal import count, say
 from snaketune.tokens.encoding import Encoder
-from snaketune.tokens.prepare import context_length
-from snaketune.tokens.store import Tokens
 
 POINTS = 101
 
@@ -109,8 +107,8 @@ def _verify(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The probability of accepting each proposal, -1 where it cannot be asked; and the cost of asking."""
     weights = loading.trained_weights(verifier)
-    limit = verifier.spec.setting("max_length") or context_length(weights.folder) or 2**31
-    encoder = Encoder(run.tokenizer_for(verifier, True, ["tools"]), limit)
+    limit = verifier.spec.setting("max_length") or saved_model.context_for(weights)
+    encoder = Encoder(saved_model.tokenizer_for(verifier, True, ["tools"]), limit)
     verdicts = [encoder.reply(form.row([], "-", right)["messages"], None) for right in (True, False)]
     prompts: dict[int, list[int]] = {}
     for index, (context, proposal) in enumerate(proposals):
@@ -120,10 +118,10 @@ def _verify(
             continue
     if not prompts:
         raise UserError(f"models.{verifier.name}: can read none of the proposals. Raise its `train.max_length`.")
-    model = frozen_model.load(weights, hardware.for_evaluation())
-    share = suitability.shares_prefixes(model, [Tokens(np.array(next(iter(prompts.values()))), np.zeros(0))])
-    scores = predict.label_scores(model, list(prompts.values()), share, verdicts)
+    model = TorchModel(weights)
+    scores = likelihoods.label_log_probs(model, list(prompts.values()), verdicts)
     accepting, costs = np.full(len(proposals), -1.0), np.zeros(len(proposals))
     accepting[list(prompts)] = np.exp(scores[:, 0] - np.logaddexp(scores[:, 0], scores[:, 1]))
-    costs[list(prompts)] = [len(prompt) * frozen_model.size(model) for prompt in prompts.values()]
+    parameters = model.parameters
+    costs[list(prompts)] = [len(prompt) * parameters for prompt in prompts.values()]
     return accepting, costs

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from snaketune.data.checks.bad_rows import BadRows
+from snaketune.data.messages import Completion
 from snaketune.data.records import Row
 from snaketune.data.rows import last_reply
 from snaketune.data.shapes import as_conversation
 from snaketune.errors import BadRow
 from snaketune.evaluation.turns import EvalTurn, needs_of
 from snaketune.evaluation.turns import chosen as chosen
-from snaketune.inference.client import UNASKED, Answer
+from snaketune.inference.client import UNASKED
 from snaketune.scoring.metric import Prediction
 from snaketune.tokens import methods
 from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder
@@ -33,7 +34,7 @@ class Case:
     """The name under which a row that cannot be scored is counted."""
     turn: EvalTurn | None = None
     """Without one, it is a whole row that every metric is about."""
-    answer: Answer | None = None
+    answer: Completion | None = None
     trivially: dict[str, Prediction] = field(default_factory=dict)
     """An episode, as each way of answering without a model played it."""
 
@@ -42,9 +43,9 @@ class Case:
         """None if it is not put to the model."""
         return len(self.prompt) if self.prompt else self.answer.prompt_tokens if self.answer else None
 
-    def take(self, answer: Answer) -> None:
+    def take(self, answer: Completion) -> None:
         self.answer, self.left_out = answer, answer.fault if answer.fault in UNASKED else ""
-        self.prediction.take(answer.ids, answer.reply)
+        self.prediction.take(answer)
 
     def is_for(self, metric: str) -> bool:
         return self.turn is None or metric in self.turn.metrics

@@ -4,7 +4,7 @@ from snaketune.config.evals import Eval
 from snaketune.config.schema import PAIR_METRICS
 from snaketune.data.rows import reference_message
 from snaketune.evaluation.turns import EvalTurn
-from snaketune.inference.client import Question
+from snaketune.inference.request import Request
 from snaketune.scoring import judging
 
 LIMIT = 1024
@@ -15,10 +15,10 @@ def metrics(spec: Eval) -> list[str]:
     return [metric for metric in spec.metrics if metric not in PAIR_METRICS]
 
 
-def questions(spec: Eval, turns: list[EvalTurn]) -> dict[int, Question]:
-    """By the turn's number in the list."""
+def requests(spec: Eval, turns: list[EvalTurn]) -> dict[int, Request]:
+    """Make a request for each turn that a metric needs, by the turn's number in the list."""
     asked = (each for each in enumerate(turns) if "text" not in each[1].row and {*each[1].metrics} & {*metrics(spec)})
-    return {index: Question(turn.row, spec.max_new_tokens or LIMIT) for index, turn in asked}
+    return {index: Request(turn.row, spec.max_new_tokens or LIMIT) for index, turn in asked}
 
 
 def reference(turn: EvalTurn) -> str | None:

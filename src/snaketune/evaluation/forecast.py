@@ -26,9 +26,9 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
         spec = given.spec.model_copy(update={"split": side})
         asked = turns.checked(given.name, spec, given.rows, given.seed)
         if given.model.spec.endpoint:
-            questions = list(endpoints.questions(spec, asked).values())
-            later = (spec.max_turns - 1) * sum(has_turns(question.row) for question in questions)
-            yield Calls(given.model.name, client_for(given.model).unanswered(questions), later)
+            requests = list(endpoints.requests(spec, asked).values())
+            later = (spec.max_turns - 1) * sum(has_turns(request.row) for request in requests)
+            yield Calls(given.model.name, client_for(given.model).uncached(requests), later)
         for name, judge in remote.items():
             assert judge.rubric
             replies = sum(name in turn.metrics for turn in asked)

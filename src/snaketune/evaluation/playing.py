@@ -4,11 +4,12 @@ from dataclasses import replace
 from functools import partial
 
 from snaketune.config.playing import Playing
-from snaketune.data.messages import Reply
+from snaketune.data.messages import Completion
 from snaketune.data.rows import has_turns
 from snaketune.evaluation import trivial
 from snaketune.evaluation.cases import Case
-from snaketune.inference.client import Answer, ChatSession, ModelClient, Question
+from snaketune.inference.client import ChatSession, ModelClient
+from snaketune.inference.request import Request
 from snaketune.rollouts.player import Player, Rollout
 
 MAX_COPIED = 20_000
@@ -30,9 +31,9 @@ def play_trivially(at: str, spec: Playing, cases: list[Case], encode: trivial.En
     with Player(at, spec.model_copy(update={"max_failed_episodes": 1}), quiet=True) as player:
         for way, made in trivial.replies(cases, "reply", encode).items() if cases else ():
             first = made[0]
-            fixed = Answer(Reply(first.reply, "", first.tool_calls, first.text, True), first.ids, 0)
-            talk = ChatSession(partial(_answers, None if way == trivial.COPY else fixed, encode))
-            player.with_talk(talk, rollouts := _rollouts(cases), 1)
+            fixed = Completion(first.reply, "", first.tool_calls, first.text, True, first.ids)
+            session = ChatSession(partial(_answers, None if way == trivial.COPY else fixed, encode))
+            player.with_session(session, rollouts := _rollouts(cases), 1)
             for case, rollout in zip(cases, rollouts, strict=True):
                 case.trivially[way] = rollout.fill(replace(case.prediction))
 
@@ -41,6 +42,6 @@ def _rollouts(cases: list[Case]) -> list[Rollout]:
     return [Rollout(case.prediction.place, case.prediction.row) for case in cases]
 
 
-def _answers(fixed: Answer | None, encode: trivial.Encode, questions: list[Question]) -> list[Answer]:
-    texts = (question.row["prompt"][-1]["content"][:MAX_COPIED] for question in questions)
-    return [fixed or Answer(Reply(text, "", [], text, True), encode(text), 0) for text in texts]
+def _answers(fixed: Completion | None, encode: trivial.Encode, requests: list[Request]) -> list[Completion]:
+    texts = (request.row["prompt"][-1]["content"][:MAX_COPIED] for request in requests)
+    return [fixed or Completion(text, "", [], text, True, encode(text)) for text in texts]

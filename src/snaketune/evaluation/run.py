@@ -29,9 +29,8 @@ from snaketune.evaluation import (
 )
 from snaketune.evaluation.setup import Choosing, Evaluation
 from snaketune.inference import client_for
-from snaketune.inference.client import Question
-from snaketune.inference.local import LocalClient, tokenizer_for
-from snaketune.models import loading
+from snaketune.inference.local import LocalClient
+from snaketune.inference.saved_model import cached_client, tokenizer_for, weights_for
 from snaketune.models.resolved import ResolvedModel
 from snaketune.rollouts import accounts
 from snaketune.rollouts.player import Player
@@ -134,7 +133,7 @@ def _score(given: Evaluation, out: Path) -> dict[str, Any]:
 def _on_benchmarks(given: Evaluation, out: Path) -> tuple[Any, Any]:
     from snaketune.evaluation import benchmarks
 
-    weights = (loading.trained_weights if given.baseline else loading.starting_weights)(given.model)
+    weights = weights_for(given.model, bool(given.baseline))
     return benchmarks.run(given, weights, tokenizer_for(given.model, bool(given.baseline), []), out)
 
 
@@ -188,31 +187,22 @@ def _predicted(
         bool(given.dataset and given.dataset.skip_bad_rows),
     )
     features = read_json(given.rows / "summary.json")["features"][spec.split]
-    client: LocalClient = (given.client or LocalClient)(given.model, not given.is_of_start, features)
+    client: LocalClient = (given.client or cached_client)(given.model, not given.is_of_start, features)
     encoder, parameters = client.encoder, 0
     prepared = cases.of_turns(asked, encoder, may_skip, judges, out)
     # A reward model's start has no score layer yet, and so prefers neither reply.
-    if (sample := cases.sample(prepared)) and judges == client.weights.reward_model:
+    if (sample := cases.sample(prepared)) and judges == client.model.is_reward_model:
         noun = "turn" if any(turn.number for turn in asked) else "row"
-        say(f"scoring {count(len(asked), noun)} on {client.place}")
-        client.load(sample)
-        parameters, every = client.parameters, placed_rows(given.rows, spec.split)
+        say(f"scoring {count(len(asked), noun)} on {client.model.device}")
+        client.model.load(sample)
+        parameters, every = client.model.parameters, placed_rows(given.rows, spec.split)
         choices = partial(labels.candidates, every, given.labels, spec, encoder, may_skip)
-        predict.measure(client.model, prepared, client.share, choices)
+        predict.measure(client.model, prepared, choices)
         if waiting := predict.to_answer(prepared):
             with Player(f"evals.{given.name}", spec) as player:
-                for limit, alike in predict.by_limit(waiting, spec.max_new_tokens).items():
-                    playing.play(player, client, alike, limit)
-            waiting = [case for case in waiting if not has_turns(case.prediction.row)]
-            limits = (predict.limit_of(case, spec.max_new_tokens) for case in waiting)
-            questions = [
-                Question(case.prediction.row, limit, 0, case.turn and case.turn.conversation, case.prompt)
-                for case, limit in zip(waiting, limits, strict=True)
-            ]
-            for case, answer in zip(waiting, client.ask(questions), strict=True):
-                case.take(answer)
+                predict.replies(client, player, waiting, spec.max_new_tokens)
         if spec.records_probabilities and spec.cascade_metric == "exact_match":
-            predict.probabilities(client.model, prepared, client.share)
+            predict.probabilities(client.model, prepared)
     return (
         prepared,
         lambda text: [*encoder.tokenizer.encode(text, add_special_tokens=False), encoder.stop_id],
@@ -224,16 +214,10 @@ def _asked(given: Evaluation, asked: list[turns.EvalTurn]) -> tuple[list[cases.C
     """The same for an endpoint."""
     made = (Prediction(turn.row, endpoints.reference(turn), place=turn.place) for turn in asked)
     prepared = [cases.Case(prediction, turn=turn) for prediction, turn in zip(made, asked, strict=True)]
-    questions = endpoints.questions(given.spec, asked)
-    client = client_for(given.model)
+    waiting = [prepared[index] for index in endpoints.requests(given.spec, asked)]
     with Player(f"evals.{given.name}", given.spec) as player:
-        playing.play(
-            player, client, [prepared[index] for index in questions], given.spec.max_new_tokens or endpoints.LIMIT
-        )
-    questions = {index: question for index, question in questions.items() if not has_turns(question.row)}
-    answers = client.ask(list(questions.values()))
-    for case, answer in zip((prepared[index] for index in questions), answers, strict=True):
-        case.take(answer)
+        predict.replies(client_for(given.model), player, waiting, given.spec.max_new_tokens or endpoints.LIMIT)
+    for case in (case for case in waiting if not has_turns(case.prediction.row)):
         case.prediction.label = case.prediction.answer
     for case in [case for case in prepared if case.left_out and case.answer][:1]:
         say(f"warning: {case.prediction.place}: the server rejects it: {case.answer and case.answer.detail}")

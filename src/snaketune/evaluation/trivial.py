@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from snaketune.data.messages import Reply
+from snaketune.data.messages import Completion
 from snaketune.data.rows import before_last_reply, reference_message
 from snaketune.evaluation import figures
 from snaketune.evaluation.cases import Case
@@ -47,14 +47,14 @@ def _commonest(cases: list[Case]) -> Case:
 
 
 def _saying(case: Case, text: str, encode: Encode) -> Prediction:
-    (made := replace(case.prediction)).take(encode(text), Reply(text, "", [], text, True))
+    (made := replace(case.prediction)).take(Completion(text, "", [], text, True, encode(text)))
     return made
 
 
 def _repeating(case: Case, other: Case) -> Prediction:
     message, text = reference_message(other.prediction.row) or {}, other.prediction.reference or ""
-    reply = Reply(message["content"], "", message.get("tool_calls", []), text, True)
-    (made := replace(case.prediction)).take(other.reference, reply)
+    reply = Completion(message["content"], "", message.get("tool_calls", []), text, True, other.reference)
+    (made := replace(case.prediction)).take(reply)
     return made
 
 

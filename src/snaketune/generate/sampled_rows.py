@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from snaketune.config.generation import Generate
 from snaketune.data import prepare, splits
+from snaketune.data.messages import Completion
 from snaketune.data.records import Row
 from snaketune.data.rows import (
     before_last_reply,
@@ -25,7 +26,8 @@ from snaketune.data.shapes import CONTENT, shape_of
 from snaketune.data.splits import leaks
 from snaketune.errors import UserError
 from snaketune.inference import client_for
-from snaketune.inference.client import Answer, Decoding, ModelClient, Question
+from snaketune.inference.client import ModelClient
+from snaketune.inference.request import Request, SamplingParams
 from snaketune.models.resolved import ResolvedModel
 from snaketune.rollouts import accounts
 from snaketune.rollouts.player import Player, Rollout
@@ -77,14 +79,14 @@ def prompts_of(given: GenerateSetup, tally: Counter[str]) -> Iterable[tuple[str,
     return splits.sample(usable(), given.spec.limit, given.seed) if given.spec.limit else usable()
 
 
-def questions(given: GenerateSetup, rows: Iterable[tuple[str, Row]]) -> tuple[list[Question], Decoding]:
+def requests(given: GenerateSetup, rows: Iterable[tuple[str, Row]]) -> tuple[list[Request], SamplingParams]:
     spec = given.spec
     asked = [
-        Question(row, spec.max_new_tokens, n, family)
+        Request(row, spec.max_new_tokens, n, family)
         for family, (_, row) in enumerate(rows)
         for n in range(spec.samples)
     ]
-    return asked, Decoding(spec.temperature, spec.top_p, given.seed)
+    return asked, SamplingParams(spec.temperature, spec.top_p, given.seed)
 
 
 def make(given: GenerateSetup, out: Path) -> None:
@@ -158,11 +160,11 @@ def _sampled(
                         say(f"warning: {place}: a reply is not used: {fault.replace('_', ' ')}{why and f' ({why})'}")
                     unused[fault] += 1
                 else:
-                    samples.append(Sample(answer.reply.message, score, played))
+                    samples.append(Sample(answer.message, score, played))
                 entry = {
                     "place": place,
                     "sample": number,
-                    "reply": answer.reply.message,
+                    "reply": answer.message,
                     "score": score,
                     "scores": parts,
                     **(accounts.entry(played) if played else {}),
@@ -175,18 +177,18 @@ def _sampled(
 
 def _asked(
     given: GenerateSetup, client: ModelClient, player: Player, rows: list[tuple[str, Row]]
-) -> tuple[list[Answer], list[Prediction]]:
+) -> tuple[list[Completion], list[Prediction]]:
     """An episode is not a whole reply if its environment failed, or if it holds a call that should not be learnt."""
-    spec, (asked, decoding) = given.spec, questions(given, rows)
+    spec, (asked, params) = given.spec, requests(given, rows)
     made = [Prediction(row, reference_reply(row), place=place) for place, row in rows for _ in range(spec.samples)]
     if not any(has_turns(row) for _, row in rows):
         refuse_playing(f"datasets.{given.name}.generate", spec.playing)
-        answers = client.ask(asked, decoding)
+        answers = client.generate(asked, params)
         for each, answer in zip(made, answers, strict=True):
-            each.take(answer.ids, answer.reply)
+            each.take(answer)
         return answers, made
-    rollouts = [Rollout(each.place, each.row, question.sample) for each, question in zip(made, asked, strict=True)]
-    player.play(client, rollouts, spec.max_new_tokens, decoding)
+    rollouts = [Rollout(each.place, each.row, request.sample) for each, request in zip(made, asked, strict=True)]
+    player.play(client, rollouts, spec.max_new_tokens, params)
     answers = []
     for rollout, each in zip(rollouts, made, strict=True):
         played = rollout.fill(each).played

@@ -1,4 +1,4 @@
-"""One client for every reply that a model is asked for, local or remote, with a cache by row behind it."""
+"""Every reply of a model comes from here: `ModelClient` works on messages, and `TokenModel` below it on token ids."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING
@@ -9,11 +9,14 @@ if TYPE_CHECKING:  # planning imports this package, for an endpoint's identity
 
 
 def client_for(model: "ResolvedModel", features: Collection[str] = ()) -> "ModelClient":
-    """`features` are what the rows need of a template. Nothing is loaded or called until a reply is lacking."""
+    """Make a model's client, which loads and calls nothing until a reply is uncached.
+
+    `features` are what the rows need of a template.
+    """
     if model.spec.endpoint:
         from snaketune.inference.endpoint.remote import EndpointClient
 
         return EndpointClient(model.name, model.spec.endpoint)
-    from snaketune.inference.local import LocalClient
+    from snaketune.inference.saved_model import cached_client
 
-    return LocalClient(model, bool(model.spec.data), list(features))
+    return cached_client(model, bool(model.spec.data), list(features))

@@ -2,7 +2,7 @@
 
 Each process appends to a file of its own, a line a reply as it comes. So no lock is needed, a network file system will
 do, and a kill loses at most half a line. Only the lines' places are held in memory. A file is named by the time of its
-first line, and of two replies to one question the later counts.
+first line, and of two replies to one request the later counts.
 """
 
 import json
@@ -55,23 +55,23 @@ class ReplyCache:
                 if file.stat().st_size > self.read_to[file.name][1]:
                     self._index(file)
 
-    def get(self, question: str, limit: int) -> Entry | None:
+    def get(self, key: str, limit: int) -> Entry | None:
         """Return the latest reply. One that was cut off holds for its limit alone, one that ended for any it fits."""
-        places = (self.places.get(int(key[:KEY], 36)) for key in (question, _with_limit(question, limit)))
+        places = (self.places.get(int(each[:KEY], 36)) for each in (key, _with_limit(key, limit)))
         for place in sorted((each for each in places if each is not None), key=self._order, reverse=True):
             if (entry := self._entry(place)) and entry["fits"] <= limit:
                 return None if entry == DROPPED else entry
         return None
 
-    def put(self, question: str, limit: int, entry: Entry, tokens: int | None, stopped: bool) -> Entry:
+    def put(self, key: str, limit: int, entry: Entry, tokens: int | None, stopped: bool) -> Entry:
         """Store a reply. `tokens` is its length, if that is known."""
         entry = entry | {"fits": min(tokens or limit, limit) if stopped else limit}
-        self._append(question if stopped else _with_limit(question, limit), entry)
+        self._append(key if stopped else _with_limit(key, limit), entry)
         return entry
 
-    def drop(self, question: str) -> None:
-        """Hide every earlier reply to a question."""
-        self._append(question, DROPPED)
+    def drop(self, key: str) -> None:
+        """Hide every earlier reply to a request."""
+        self._append(key, DROPPED)
 
     def _append(self, key: str, entry: Entry) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -103,14 +103,16 @@ class ReplyCache:
                 return None
 
 
-class Forgetful(ReplyCache):
+class NoCache(ReplyCache):
+    """Stores nothing: for a model in training, and for requests that must not reach the disk."""
+
     def __init__(self) -> None:
         self.places, self.since = {}, 0
 
     def refresh(self) -> None:
         """There is nothing to read."""
 
-    def put(self, question: str, limit: int, entry: Entry, tokens: int | None, stopped: bool) -> Entry:
+    def put(self, key: str, limit: int, entry: Entry, tokens: int | None, stopped: bool) -> Entry:
         return entry
 
 
@@ -119,5 +121,5 @@ def _name_from(nanoseconds: int) -> str:
     return f"t{nanoseconds:020d}"
 
 
-def _with_limit(question: str, limit: int) -> str:
-    return hashes.of_value([question, limit])
+def _with_limit(key: str, limit: int) -> str:
+    return hashes.of_value([key, limit])

@@ -1,161 +1,121 @@
-"""What is asked of a model and what comes back, whichever kind of model it is."""
+"""The interface over messages: requests in, parsed completions out, through the cache of replies."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-from snaketune.data.messages import Message, Reply
+from snaketune.data.messages import Completion
 from snaketune.data.records import Row
 from snaketune.errors import BadRow
 from snaketune.inference.cache import Entry, ReplyCache
+from snaketune.inference.request import GREEDY, Request, SamplingParams
 from snaketune.system import hashes
 from snaketune.tokens.encoding import TOO_LONG
 
 CUT_OFF, EMPTY, REFUSED, REJECTED = "cut_off", "empty", "refused", "rejected"
 """The model `refused` to answer; its server `rejected` the request."""
 UNASKED = ("too_long", "skipped", REJECTED)
-UNKEPT = "unkept"
+"""The faults of a request that never reached the model."""
+UNCACHED = "uncached"
 """Marks an entry that serves this once, and does not go into the cache."""
-NO_REPLY = Reply("", "", [], "", False)
+
+Store = Callable[[Request, Entry, int | None, bool], None]
+"""Takes a reply as soon as it comes, with its length and whether it ended."""
+Found = dict[tuple[str, int], Entry]
+"""Replies by their requests' keys and limits."""
 
 
-class Decoding(NamedTuple):
-    temperature: float = 0
-    top_p: float = 1
-    seed: int = 0
+class ModelClient(ABC):
+    """A model that writes replies, here or behind a server."""
 
-
-GREEDY = Decoding()
-
-
-class Question(NamedTuple):
-    row: Row
-    """It is asked for its last reply, or where it has none for one."""
-    limit: int
-    sample: int = 0
-    family: Hashable = None
-    """Questions of one family share a long prefix."""
-    prompt: list[int] | None = None
-    """Its tokens, where the caller has made them."""
-    schema: dict[str, Any] | None = None
-    """A JSON schema that an endpoint is asked to follow. A server may ignore it, so it is not in the reply's key."""
-    sent: dict[int, Message] | None = None
-    """An endpoint's own earlier replies as it sent them, by their places in the prompt. They are not in the key."""
-
-
-class Answer(NamedTuple):
-    reply: Reply
-    ids: list[int]
-    """An endpoint gives their number only, so there they are zeros."""
-    prompt_tokens: int
-    fault: str = ""
-    """Why the reply is not a whole one."""
-    detail: str = ""
-    sent: Message | None = None
-    """An endpoint's message, as it came."""
-
-
-class Request(NamedTuple):
-    key: str
-    prompt: Any
-    """Tokens, or messages and tools."""
-    limit: int
-    family: Hashable
-    schema: dict[str, Any] | None = None
-    sent: dict[int, Message] | None = None
-
-    @property
-    def seed(self) -> int:
-        """From the prompt, the settings and the sample's number, and not from a place in a batch."""
-        return int(self.key[:16], 16)
-
-
-Keep = Callable[[Request, Entry, int | None, bool], None]
-"""Takes a reply, its length and whether it ended, at once."""
-
-
-class ModelClient:
     cache: ReplyCache
     quiet = False
-    """The caller asks in parts, and shows the progress of the whole."""
-    cached = 0
-    """The questions so far that cost nothing."""
+    """The caller sends its requests in parts, and shows the progress of the whole."""
+    cache_hits = 0
 
-    def ask(self, questions: Sequence[Question], decoding: Decoding = GREEDY) -> list[Answer]:
-        """An answer for each, in order. Equal questions are asked once, and none that was ever answered."""
-        requests, found = list(self.requests(questions, decoding)), dict[tuple[str, int], Entry]()
+    def generate(self, requests: Sequence[Request], params: SamplingParams = GREEDY) -> list[Completion]:
+        """Return a completion for each request, in order. Equal requests cost one reply, and cached ones none."""
+        assert not params.stop and params.logprobs is None, "the cache holds neither; use `stream`"
+        prepared, found = [self.prepare(each, params) for each in requests], Found()
+        valid = [each for each in prepared if isinstance(each, Request)]
 
-        def keep(request: Request, entry: Entry, tokens: int | None, stopped: bool) -> None:
+        def store(request: Request, entry: Entry, tokens: int | None, stopped: bool) -> None:
             if self.cache.since and not stopped:  # or the reply that the user forced away could return
                 self.cache.drop(request.key)
-            if UNKEPT not in entry:
-                entry = self.cache.put(request.key, request.limit, entry, tokens, stopped)
-            found[request.key, request.limit] = entry
+            if UNCACHED not in entry:
+                entry = self.cache.put(request.key, request.max_tokens, entry, tokens, stopped)
+            found[request.key, request.max_tokens] = entry
 
-        lacking = self._lacking(requests, found)
-        self.cached += sum(isinstance(each, Request) and (each.key, each.limit) in found for each in requests)
-        if lacking:
-            with self.turn():
-                if lacking := self._lacking(requests, found):
-                    self.fetch(lacking, decoding, keep, len(found))
+        missing = self._look_up(valid, found)
+        self.cache_hits += sum((each.key, each.max_tokens) in found for each in valid)
+        if missing:
+            with self.lock():
+                if missing := self._look_up(missing, found):  # whoever held the lock may have paid for them
+                    self.fetch(missing, params, store, len(found))
         return [
-            unasked(request)
-            if isinstance(request, BadRow)
-            else self.answer(request, found[request.key, request.limit], question.row)
-            for question, request in zip(questions, requests, strict=True)
+            self.completion(each, found[each.key, each.max_tokens]) if isinstance(each, Request) else unasked(each)
+            for each in prepared
         ]
 
-    def answer(self, request: Request, entry: Entry, row: Row) -> Answer:
-        found = self.read(request, entry, row)
-        empty = not found.reply.content.strip() and not found.reply.tool_calls
-        return found._replace(fault=found.fault or (CUT_OFF if not found.reply.stopped else EMPTY if empty else ""))
+    def session(self, params: SamplingParams, turns: int, episodes: int) -> "ChatSession":
+        """Open a session for so many episodes at once, of so many turns at most."""
+        return ChatSession(partial(self.generate, params=params))
 
-    def talk(self, decoding: Decoding, turns: int, episodes: int) -> "ChatSession":
-        """For so many episodes at once, of so many turns at most."""
-        return ChatSession(lambda questions: self.ask(questions, decoding))
+    def uncached(self, requests: Sequence[Request], params: SamplingParams = GREEDY) -> set[tuple[str, int]]:
+        """Return the keys and limits of the replies that `generate` would have to fetch. It fetches none."""
+        prepared = (self.prepare(each, params) for each in requests)
+        missing = self._look_up((each for each in prepared if isinstance(each, Request)), {})
+        return {(each.key, each.max_tokens) for each in missing}
 
-    def unanswered(self, questions: Sequence[Question], decoding: Decoding = GREEDY) -> set[tuple[str, int]]:
-        """The calls that `ask` would make. It makes none."""
-        return {(each.key, each.limit) for each in self._lacking(list(self.requests(questions, decoding)), {})}
+    def prepare(self, request: Request, params: SamplingParams) -> Request | BadRow:
+        """Return the request with its prompt, key and seed; or why its row gives no prompt."""
+        try:
+            request = self.encode(request)
+        except BadRow as fault:
+            return fault
+        drawn = [float(params.temperature), float(params.top_p), float(params.seed), request.sample, *request.seed]
+        parts = [request.prompt, drawn if params.temperature else []]
+        key = hashes.of_value([*parts, extras] if (extras := params.extras) else parts)
+        return request._replace(key=key, seed=request.seed or (int(key[:16], 16),))
 
-    def requests(self, questions: Sequence[Question], decoding: Decoding) -> Iterator[Request | BadRow]:
-        for question in questions:
-            try:
-                prompt, limit = self.prompt_of(question)
-            except BadRow as fault:
-                yield fault
-                continue
-            drawn = [*map(float, decoding), question.sample] if decoding.temperature else []
-            key = hashes.of_value([prompt, drawn])
-            yield Request(key, prompt, limit, question.family, question.schema, question.sent)
+    def completion(self, request: Request, entry: Entry) -> Completion:
+        """Parse a stored reply, and name its fault if it is not whole."""
+        found = self.parse(request, entry)
+        empty = not found.content.strip() and not found.tool_calls
+        return found._replace(fault=found.fault or (CUT_OFF if not found.stopped else EMPTY if empty else ""))
 
-    def _lacking(self, requests: list[Request | BadRow], found: dict[tuple[str, int], Entry]) -> list[Request]:
-        """Adds to `found`."""
+    def _look_up(self, requests: Iterable[Request], found: Found) -> list[Request]:
+        """Add the cached replies to `found`, and return one of each request that has none."""
         self.cache.refresh()
-        distinct = {(each.key, each.limit): each for each in requests if isinstance(each, Request)}
-        found |= {key: entry for key, each in distinct.items() if key not in found and (entry := self.stored(each))}
+        distinct = {(each.key, each.max_tokens): each for each in requests}
+        found |= {key: entry for key, each in distinct.items() if (entry := self.cached(each))}
         return [request for key, request in distinct.items() if key not in found]
 
-    def stored(self, request: Request) -> Entry | None:
-        return self.cache.get(request.key, request.limit)
+    def cached(self, request: Request) -> Entry | None:
+        return self.cache.get(request.key, request.max_tokens)
 
-    def turn(self) -> AbstractContextManager[Any]:
-        """Held while replies are fetched."""
+    def lock(self) -> AbstractContextManager[Any]:
+        """Return what is held while replies are fetched."""
         return nullcontext()
 
-    def prompt_of(self, question: Question) -> tuple[Any, int]:
-        """What the model is given, and the longest reply that then fits."""
-        raise NotImplementedError
+    @abstractmethod
+    def encode(self, request: Request) -> Request:
+        """Return the request with its prompt, and with `max_tokens` lowered to what then fits."""
 
-    def fetch(self, requests: list[Request], decoding: Decoding, keep: Keep, cached: int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def fetch(self, requests: list[Request], params: SamplingParams, store: Store, cached: int) -> None:
+        """Get each reply from the model, and `store` it. `cached` counts the others, for the log."""
 
-    def read(self, request: Request, entry: Entry, row: Row) -> Answer:
-        raise NotImplementedError
+    @abstractmethod
+    def parse(self, request: Request, entry: Entry) -> Completion:
+        """Take a stored reply apart."""
 
 
-def unasked(fault: BadRow) -> Answer:
-    return Answer(NO_REPLY, [], 0, "too_long" if fault.cause == TOO_LONG else "skipped", str(fault))
+def unasked(fault: BadRow) -> Completion:
+    """Return the empty completion of a row that gives no prompt."""
+    return Completion(fault="too_long" if fault.cause == TOO_LONG else "skipped", detail=str(fault))
 
 
 class ChatSession(ExitStack):
@@ -165,26 +125,27 @@ class ChatSession(ExitStack):
     is_batched = False
     """Replies are computed together, so their rounding depends on which of them share a batch."""
 
-    def __init__(self, answer: Callable[[list[Question]], list[Answer]]) -> None:
+    def __init__(self, generate: Callable[[list[Request]], list[Completion]]) -> None:
         super().__init__()
-        self.answer, self.waiting = answer, dict[int, Question]()
+        self.generate, self.waiting = generate, dict[int, Request]()
 
-    def tokens(self, row: Row, is_first: bool) -> list[int] | None:
-        """Of the row's prompt, if the model's are known."""
+    def prompt_ids(self, row: Row, is_first: bool) -> list[int] | None:
+        """Tokenize a turn's prompt, if the model's tokens are known."""
         return None
 
-    def ask(self, questions: dict[int, Question]) -> None:
-        self.waiting |= questions
+    def submit(self, requests: dict[int, Request]) -> None:
+        """Queue the next turn of each of these episodes."""
+        self.waiting |= requests
 
     @property
     def busy(self) -> int:
-        """The replies that `listen` would work on."""
+        """The number of replies that `step` would work on."""
         return len(self.waiting)
 
-    def listen(self) -> dict[int, Answer]:
-        """Works for a while, and returns the replies that are whole."""
+    def step(self) -> dict[int, Completion]:
+        """Work for a while, and return the replies that have ended."""
         waiting, self.waiting = self.waiting, {}
-        return dict(zip(waiting, self.answer(list(waiting.values())), strict=True)) if waiting else {}
+        return dict(zip(waiting, self.generate(list(waiting.values())), strict=True)) if waiting else {}
 
-    def forget(self, episode: int) -> None:
-        """It is over."""
+    def release(self, episode: int) -> None:
+        """Free what is held for an episode that is over."""

@@ -1,29 +1,24 @@
-"""A model that runs here, on the fast generator. It is loaded when the first reply is lacking."""
+"""The client of a model that runs here. It tokenizes each row by the chat template, and parses the tokens that come."""
 
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
+import torch
 
-from snaketune.compute import suitability
+from snaketune.data.messages import Completion
 from snaketune.data.records import Row
-from snaketune.hub import pins
-from snaketune.inference import engine, frozen_model
-from snaketune.inference.cache import Entry, Forgetful, ReplyCache
-from snaketune.inference.client import Answer, ChatSession, Decoding, Keep, ModelClient, Question, Request
-from snaketune.inference.engine import sampling
-from snaketune.inference.local_session import LocalSession
-from snaketune.models import hardware, loading
-from snaketune.models.resolved import ResolvedModel
-from snaketune.system import hashes
-from snaketune.terminal import Progress
-from snaketune.tokens import added, templates
-from snaketune.tokens.encoding import Encoder
-from snaketune.tokens.prepare import context_length
+from snaketune.errors import BadRow
+from snaketune.inference import unbatched
+from snaketune.inference.cache import Entry, NoCache, ReplyCache
+from snaketune.inference.client import ChatSession, ModelClient, Store, unasked
+from snaketune.inference.engine import decode_options, dialogues
+from snaketune.inference.engine.sampling import Sampler
+from snaketune.inference.request import Request, SamplingParams
+from snaketune.inference.token_model import TokenModel
+from snaketune.inference.torch_model import TorchModel
 from snaketune.tokens.replies import Reader
-from snaketune.tokens.store import Tokens
 
-DECIDING = ("*.safetensors", "*.bin", "*.py", "config.json", "adapter_config.json")
 PIECES = 4096
 """Tokenized turns that are remembered."""
 MALFORMED = "malformed"
@@ -32,103 +27,155 @@ MALFORMED = "malformed"
 
 class LocalClient(ModelClient):
     def __init__(
-        self, model: ResolvedModel, trained: bool, features: list[str], weights: loading.Weights | None = None
+        self, model: TokenModel, reader: Reader, context: int, cache: ReplyCache | None = None, quiet: bool = False
     ) -> None:
-        """Without `trained`, it is the model's start. `weights`, such as a release's, take the place of its own."""
-        self.weights = weights = weights or (loading.trained_weights if trained else loading.starting_weights)(model)
-        self.context = context_length(weights.folder) or 2**31
-        self.tokenizer, limit = tokenizer_for(model, trained, features), model.spec.setting("max_length")
-        self.encoder = Encoder(
-            self.tokenizer, limit or self.context, model.spec.train_on, added.reserved_by(weights.folder)
-        )
-        self.reader = Reader(self.encoder, loading.stops_of(weights))
-        files = [_contents(folder) for folder in (weights.folder, weights.adapter) if folder]
-        identity, device = [files, weights.quantized, self.reader.stops], hardware.for_evaluation()
-        self.cache = ReplyCache([*identity, device.device.type, str(device.dtype)])
-        self.cache.take_over(identity)
-        self.model: Any = None
-        self.share = False
+        """`context` bounds a prompt and its reply together. Without a `cache` nothing is written to disk."""
+        self.model, self.reader, self.context = model, reader, context
+        self.encoder, self.tokenizer = reader.encoder, reader.encoder.tokenizer
+        self.cache, self.quiet = cache or NoCache(), quiet
 
-    def load(self, sample: list[Tokens]) -> Any:
-        """Shared prefixes are tried on the sample."""
-        if self.model is None:
-            self.model = frozen_model.load(self.weights, hardware.for_evaluation())
-            self.share = suitability.shares_prefixes(self.model, sample)
-        return self.model
-
-    @property
-    def place(self) -> str:
-        return str(hardware.for_evaluation())
-
-    @property
-    def parameters(self) -> int:
-        return frozen_model.size(self.model)
-
-    def prompt_of(self, question: Question) -> tuple[list[int], int]:
+    def encode(self, request: Request) -> Request:
         if len(self.encoder.pieces.prompts) > PIECES:
             self.encoder.pieces.load((), ())
-        prompt = question.prompt or self.encoder.prompt(question.row, 1)[0]
-        return prompt, max(1, min(question.limit, self.context - len(prompt)))
+        prompt = request.prompt or self.encoder.prompt(request.row, 1)[0]
+        return request._replace(prompt=prompt, max_tokens=max(1, min(request.max_tokens, self.context - len(prompt))))
 
-    def fetch(self, requests: list[Request], decoding: Decoding, keep: Keep, cached: int) -> None:
-        prompts, limits = [each.prompt for each in requests], [each.limit for each in requests]
-        model = self.load([Tokens(np.array(prompt), np.zeros(0)) for prompt in prompts[:2]])
-        progress = None if self.quiet else Progress("replies", sum(map(len, prompts)) + sum(limits), as_share=True)
-        sampler = self.sampler(decoding, [(each.seed,) for each in requests])
-        replies, stops = [list[int]() for _ in requests], self.reader.stops
+    def fetch(self, requests: list[Request], params: SamplingParams, store: Store, cached: int) -> None:
+        def store_if_ended(number: int, made: Completion, ended: bool) -> None:
+            if ended:
+                store(requests[number], {"ids": made.ids}, len(made.ids), made.stopped)
 
-        def heard(row: int, new: list[int]) -> None:
-            (ids := replies[row]).extend(new)
-            if new and (ids[-1] in stops or len(ids) >= limits[row]):
-                keep(requests[row], {"ids": ids}, len(ids), ids[-1] in stops)
+        self.model.generate(requests, params, self.reader.stops, store_if_ended, self.quiet)
 
-        families, advance = [each.family for each in requests], progress.advance if progress else lambda _: None
-        engine.generate(model, prompts, limits, stops, self.share, advance, sampler, heard, families)
+    def parse(self, request: Request, entry: Entry) -> Completion:
+        found = self.reader.read(request.prompt, entry["ids"], request.row, not request.skip_special_tokens)
+        stray = found.stopped and self.encoder.control.search(found.content + found.reasoning)
+        return found._replace(fault=MALFORMED) if stray else found
 
-    def sampler(self, decoding: Decoding, seeds: list[tuple[int]]) -> sampling.Sampler | None:
-        settings = sampling.Settings(decoding.temperature, top_p=decoding.top_p)
-        return sampling.Sampler(settings, seeds) if decoding.temperature else None
+    def session(self, params: SamplingParams, turns: int, episodes: int) -> ChatSession:
+        return LocalSession(self, params, turns, episodes)
 
-    def talk(self, decoding: Decoding, turns: int, episodes: int) -> ChatSession:
-        return LocalSession(self, decoding, turns, episodes)
+    def stream(
+        self,
+        request: Request,
+        params: SamplingParams,
+        on_text: Callable[[str, str], None] | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> Completion:
+        """Generate one reply, past the cache, and give `on_text` its reasoning and content so far after each token.
 
-    def read(self, request: Request, entry: Entry, row: Row) -> Answer:
-        reply = self.reader.read(request.prompt, entry["ids"], row)
-        stray = reply.stopped and self.encoder.control.search(reply.content + reply.reasoning)
-        return Answer(reply, entry["ids"], len(request.prompt), MALFORMED if stray else "")
+        `check` is called as often, and may raise to abandon the reply.
+        """
+        if isinstance(prepared := self.prepare(request, params), BadRow):
+            return unasked(prepared)
+
+        def on_tokens(_: int, made: Completion, ended: bool) -> None:
+            check()
+            if params.stop and not made.stopped:
+                text = self.tokenizer.decode(made.ids)
+                if places := [text.index(stop) for stop in params.stop if stop in text]:
+                    raise _StopString(made, text[: min(places)])
+            if on_text and not made.stopped:
+                on_text(*self._settled(prepared, made.ids, params.stop))
+
+        try:
+            (made,) = self.model.generate([prepared], params, self.reader.stops, on_tokens)
+            ids = made.ids
+        except _StopString as stop:
+            made, ids = stop.made, [*self.encoder.pieces.reply(stop.before), self.reader.stops[0]]
+        return self.completion(prepared, {"ids": ids})._replace(ids=made.ids, logprobs=made.logprobs)
+
+    def _settled(self, request: Request, ids: list[int], stop: Sequence[str]) -> tuple[str, str]:
+        """Return the reasoning and content so far, less what may yet become a mark or one of the `stop` strings."""
+        reasoning, content = self.reader.so_far(request.prompt, ids, request.row)
+        if content and not request.row.get("tools"):  # a reply that cannot have calls keeps its first spaces
+            whole = self.reader.read(request.prompt, ids).content
+            content = whole[: len(whole) - len(whole.lstrip())] + content
+        held = max(map(len, stop), default=1) - 1
+        if content:
+            return reasoning, content[: max(0, len(content) - held)]
+        return reasoning[: max(0, len(reasoning) - held)].rstrip(), ""
 
 
-class TrainingClient(LocalClient):
-    """A model in training, whose weights no cache knows."""
+class _StopString(Exception):
+    """Ends a reply whose text has reached one of its `stop` strings."""
 
-    quiet = True
-
-    def __init__(self, model: Any, share: bool, reader: Reader, context: int, settings: Any = None) -> None:
-        """`settings` are GRPO's, for sampling."""
-        self.model, self.share, self.context, self.settings = model, share, context, settings
-        self.reader, self.encoder, self.cache = reader, reader.encoder, Forgetful()
-
-    def sampler(self, decoding: Decoding, seeds: list[tuple[int]]) -> sampling.Sampler | None:
-        return sampling.Sampler(self.settings, seeds) if decoding.temperature else None
+    def __init__(self, made: Completion, before: str) -> None:
+        self.made, self.before = made, before
 
 
-def _contents(folder: Path) -> dict[str, str]:
-    """The Hub's cache names each file by its hash."""
-    files = {file.name: file.resolve() for pattern in DECIDING for file in folder.glob(pattern)}
-    return {name: file.name if file.parent.name == "blobs" else hashes.of_file(file) for name, file in files.items()}
+class LocalSession(ChatSession):
+    """Keeps each episode's KV cache between turns, if the model allows. An episode joins the batch when it is ready."""
+
+    is_batched = True
+
+    def __init__(self, client: LocalClient, params: SamplingParams, turns: int, episodes: int) -> None:
+        super().__init__(partial(client.generate, params=params))
+        self.client, self.params, self.turns, self.episodes = client, params, turns, episodes
+        self.call_mark = client.reader.call_mark
+        self.slots: dialogues.Dialogues | None = None
+        self.ready: dict[int, Completion] = {}
+        self.running: dict[Any, Request] = {}
+        self.callback(setattr, self, "slots", None)
+        self.callback(setattr, client, "quiet", client.quiet)
+        client.quiet = True
+        client.cache.refresh()
+
+    def prompt_ids(self, row: Row, is_first: bool) -> list[int]:
+        encoder = self.client.encoder
+        if is_first:
+            return encoder.prompt(row, 0)[0]
+        return encoder.for_row(row).next_turn(row["prompt"], row.get("tools"))
+
+    @torch.no_grad()
+    def submit(self, requests: dict[int, Request]) -> None:
+        client, missing = self.client, dict[int, Request]()
+        for number, request in requests.items():
+            if isinstance(prepared := client.prepare(request, self.params), BadRow):
+                self.ready[number] = unasked(prepared)
+            elif entry := client.cached(prepared):
+                self.ready[number] = client.completion(prepared, entry)
+            else:
+                missing[number] = prepared
+        if missing and not self.slots:
+            self._open({n: each._replace(max_tokens=requests[n].max_tokens) for n, each in missing.items()})
+        if self.slots:
+            self.running |= missing
+            self.slots.ask(_slot_turns(missing))
+        else:
+            super().submit({number: requests[number] for number in missing})
+
+    def _open(self, first: dict[int, Request]) -> None:
+        """Make slots for episodes that begin like the `first`, if the model can keep a KV cache between turns."""
+        model, prompts = self.client.model, [each.prompt for each in first.values()]
+        if not isinstance(model, TorchModel) or unbatched.is_needed(self.params):
+            return
+        model.load_for(list(first.values()))
+        if dialogues.suit(network := model.network, bool(model.share), prompts):
+            self.enter_context(decode_options.merging(network, decode_options.ways_of(network, prompts)))
+            sampler, stops = None if self.params.is_greedy else Sampler(self.params, []), self.client.reader.stops
+            self.slots = dialogues.Dialogues(network, _slot_turns(first), stops, sampler, self.turns, self.episodes)
+
+    @property
+    def busy(self) -> int:
+        return len(self.ready) + (self.slots.busy if self.slots else super().busy)
+
+    @torch.no_grad()
+    def step(self) -> dict[int, Completion]:
+        (found, self.ready), client = (self.ready, {}), self.client
+        if found or not self.slots:
+            return found or super().step()
+        replies: dict[Any, list[int]] = self.slots.advance()
+        for number, ids in replies.items():
+            request, stopped = self.running.pop(number), ids[-1] in client.reader.stops
+            entry = client.cache.put(request.key, request.max_tokens, {"ids": ids}, len(ids), stopped)
+            found[number] = client.completion(request, entry)
+        return found
+
+    def release(self, episode: int) -> None:
+        if self.slots:
+            self.slots.forget(episode)
 
 
-def tokenizer_for(model: ResolvedModel, trained: bool, features: list[str]) -> Any:
-    """A model's own saved template. Its start is given the one that the model chose, so both read the same prompts."""
-    spec, saved = model.spec, model if trained else model.parent
-    tokenizer = templates.load_tokenizer(
-        saved.folder if saved else pins.tokenizer_folder(model.base), model.trusts_code
-    )
-    if not trained:  # it has no embedding for a token that is really new, and reads that as its letters
-        known = {token.content for token in tokenizer.added_tokens_decoder.values()}
-        added.add(tokenizer, model.name, [token for token in spec.new_tokens if token in known], ())
-    if not trained and (not spec.parent or spec.template or spec.template_options):
-        reasons = "reasoning" in features
-        tokenizer.chat_template = templates.choose(tokenizer, spec.template, spec.template_options, reasons, [])
-    tokenizer.chat_template = templates.covering(tokenizer, tokenizer.chat_template, features, [])
-    return tokenizer
+def _slot_turns(requests: dict[int, Request]) -> list[dialogues.SlotTurn]:
+    return [dialogues.SlotTurn(number, each.prompt, each.max_tokens, *each.seed) for number, each in requests.items()]

@@ -10,13 +10,15 @@ from snaketune.config.datasets import Dataset
 from snaketune.data import sources
 from snaketune.data.columns import UNKNOWN_SHAPE
 from snaketune.data.defaults import Additions
+from snaketune.data.messages import Completion
 from snaketune.data.prompts.from_columns import Prompts
 from snaketune.data.records import Record, Row, fold
 from snaketune.data.template_kwargs import COLUMN, template_kwargs
 from snaketune.data.tracked_keys import UnreadKeys
 from snaketune.data.unread_keys import listening
 from snaketune.errors import BadRow, LeftOut, UserError
-from snaketune.inference.client import NO_REPLY, Answer, Decoding, ModelClient, Question
+from snaketune.inference.client import ModelClient
+from snaketune.inference.request import Request, SamplingParams
 from snaketune.terminal import Progress, say
 
 ROWS_AT_ONCE = 1024
@@ -77,11 +79,11 @@ def added_columns(column: str) -> list[str]:
 
 
 def answered(
-    source: PromptSource, client: ModelClient, limit: int, decoding: Decoding
-) -> Iterator[tuple[Record, Answer]]:
+    source: PromptSource, client: ModelClient, limit: int, params: SamplingParams
+) -> Iterator[tuple[Record, Completion]]:
     records, additions = source.records(), Additions("predict", source.dataset)
     while part := list(islice(records, ROWS_AT_ONCE)):
-        questions, faults = [], {}
+        requests, faults = [], {}
         for number, (place, row, unfit) in enumerate(part):
             try:
                 if unfit:
@@ -89,21 +91,23 @@ def answered(
                 with listening(source.dataset.ignore):
                     asked = additions.to(source.prompts.of(row), place)
                 asked |= {COLUMN: source.variables | template_kwargs(asked)} if source.variables else {}
-                questions.append(Question(asked, limit))
+                requests.append(Request(asked, limit))
             except BadRow as fault:
-                faults[number] = Answer(NO_REPLY, [], 0, "skipped", str(fault))
-        answers = iter(client.ask(questions, decoding))
-        yield from ((record, faults.get(number) or next(answers)) for number, record in enumerate(part))
+                faults[number] = Completion(fault="skipped", detail=str(fault))
+        replies = iter(client.generate(requests, params))
+        yield from ((record, faults.get(number) or next(replies)) for number, record in enumerate(part))
 
 
-def with_replies(rows: Iterable[tuple[Record, Answer]], total: int, column: str, faults: Counter[str]) -> Iterator[Row]:
+def with_replies(
+    rows: Iterable[tuple[Record, Completion]], total: int, column: str, faults: Counter[str]
+) -> Iterator[Row]:
     """Adds to each row its reply, and its reasoning, calls and fault if it has any. The faults are counted."""
     progress = Progress("rows", total)
-    for (place, row, _), answer in rows:
-        reply, fault = answer.reply, answer.fault + (answer.detail and f": {answer.detail}")
+    for (place, row, _), reply in rows:
+        fault = reply.fault + (reply.detail and f": {reply.detail}")
         parts = zip(added_columns(column), (reply.content, reply.reasoning, reply.tool_calls, fault), strict=True)
-        if answer.fault and not faults[answer.fault]:
+        if reply.fault and not faults[reply.fault]:
             say(f"warning: {place}: {fault.replace('_', ' ', 1)}")
-        faults.update([answer.fault] if answer.fault else [])
+        faults.update([reply.fault] if reply.fault else [])
         yield row | {name: part for name, part in parts if part or name == column}
         progress.advance()

@@ -69,11 +69,11 @@ def calls(config: Config, name: str, built: Container[str]) -> Iterator[Calls]:
     judges = models.remote_judges(config, given.graders).values()
     if not judges and not given.model.spec.endpoint:
         return
-    questions, decoding = sampled_rows.questions(given, sampled_rows.prompts_of(given, Counter()) if known else [])
+    requests, params = sampled_rows.requests(given, sampled_rows.prompts_of(given, Counter()) if known else [])
     if given.model.spec.endpoint:
-        later = (given.spec.max_turns - 1) * sum(has_turns(question.row) for question in questions)
-        yield Calls(given.model.name, client_for(given.model).unanswered(questions, decoding), later if known else None)
-    yield from (Calls(judge, possible=len(questions) if known else None) for judge in judges)
+        later = (given.spec.max_turns - 1) * sum(has_turns(request.row) for request in requests)
+        yield Calls(given.model.name, client_for(given.model).uncached(requests, params), later if known else None)
+    yield from (Calls(judge, possible=len(requests) if known else None) for judge in judges)
 
 
 def _spec(config: Config, name: str) -> Generate:

@@ -7,12 +7,14 @@ from typing import Self
 
 from snaketune.config.playing import Playing
 from snaketune.data import splits
+from snaketune.data.messages import Completion
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, has_turns
 from snaketune.data.splits import leaks
 from snaketune.data.template_kwargs import beside_messages
 from snaketune.errors import BadRow, UserError
-from snaketune.inference.client import GREEDY, UNASKED, Answer, ChatSession, Decoding, ModelClient, Question, unasked
+from snaketune.inference.client import UNASKED, ChatSession, ModelClient, unasked
+from snaketune.inference.request import GREEDY, Request, SamplingParams
 from snaketune.rollouts.failures import EpisodeFailures
 from snaketune.rollouts.rollout import Rollout
 from snaketune.rollouts.session import MALFORMED_CALLS, OVERGROWN, Outcome
@@ -48,18 +50,25 @@ class Player:
     def __exit__(self, *_: object) -> None:
         self.workers.close()
 
-    def play(self, client: ModelClient, rollouts: Sequence[Rollout], limit: int, decoding: Decoding = GREEDY) -> None:
+    def play(
+        self, client: ModelClient, rollouts: Sequence[Rollout], limit: int, params: SamplingParams = GREEDY
+    ) -> None:
         """Fills them in. `limit` is that of each reply."""
         advance = (lambda: None) if client.quiet else Progress("episodes", len(rollouts)).advance
-        with client.talk(decoding, self.spec.max_turns, min(len(rollouts), self.spec.episodes_at_once)) as talk:
-            self.with_talk(talk, rollouts, limit, decoding.seed, advance)
+        with client.session(params, self.spec.max_turns, min(len(rollouts), self.spec.episodes_at_once)) as session:
+            self.with_session(session, rollouts, limit, params.seed, advance)
 
-    def with_talk(
-        self, talk: ChatSession, rollouts: Sequence[Rollout], limit: int, seed: int = 0, advance: Advance = lambda: None
+    def with_session(
+        self,
+        session: ChatSession,
+        rollouts: Sequence[Rollout],
+        limit: int,
+        seed: int = 0,
+        advance: Advance = lambda: None,
     ) -> None:
         if names := {each.row["environment"]["name"] for each in rollouts if has_turns(each.row)}:
             self.workers.start(names)
-        _Round(self, talk, rollouts, limit, seed, advance).run()
+        _Round(self, session, rollouts, limit, seed, advance).run()
         if rollouts and (last := rollouts[-1].played) and all(each.played and each.played.failed for each in rollouts):
             self.failures.require_few(rollouts[-1].place, last, 0, fewest=1)
 
@@ -68,19 +77,19 @@ class _Round:
     def __init__(
         self,
         player: Player,
-        talk: ChatSession,
+        session: ChatSession,
         rollouts: Sequence[Rollout],
         limit: int,
         seed: int,
         advance: Advance,
     ) -> None:
-        self.player, self.talk, self.rollouts = player, talk, rollouts
+        self.player, self.session, self.rollouts = player, session, rollouts
         self.limit, self.seed, self.advance = limit, seed, advance
         self.waiting, self.live = deque(range(len(rollouts))), dict[int, Worker | None]()
         self.stepping: dict[int, Worker] = {}
         self.late: set[int] = set()
         self.prompts: dict[int, list[int]] = {}
-        self.questions: dict[int, Question] = {}
+        self.requests: dict[int, Request] = {}
         self.room, self.last_begun = player.spec.episodes_at_once, time.monotonic()
         self.again: list[int] = []
         """Episodes that the machine may have spoilt. Each is played anew with no other under way."""
@@ -90,12 +99,12 @@ class _Round:
         while self.waiting or self.live or self.again:
             self._admit()
             due = [n for n in sorted(self.stepping) if n not in self.late or self.stepping[n].answers_by(0)]
-            if len(due) >= WAVE * (len(due) + self.talk.busy):
+            if len(due) >= WAVE * (len(due) + self.session.busy):
                 self._collect(due)
-            questions, self.questions = self.questions, {}
-            self.talk.ask(questions)
-            if self.talk.busy:
-                for number, answer in sorted(self.talk.listen().items()):
+            requests, self.requests = self.requests, {}
+            self.session.submit(requests)
+            if self.session.busy:
+                for number, answer in sorted(self.session.step().items()):
                     self._replied(number, answer)
             elif self.stepping and not due:
                 wait_for_any(self.stepping.values())
@@ -145,7 +154,7 @@ class _Round:
         for number in due:
             worker = self.stepping[number]
             # Batches that formed by the clock would round differently, and so could change a reply.
-            waits_out = worker.is_new if player.training else self.talk.is_batched
+            waits_out = worker.is_new if player.training else self.session.is_batched
             if not worker.answers_by(None if waits_out else worker.asked_at + PATIENCE):
                 self.late.add(number)
                 continue
@@ -195,16 +204,16 @@ class _Round:
     def _ask(self, number: int, row: Row) -> None:
         rollout = self.rollouts[number]
         try:
-            tokens = self.talk.tokens(row, not rollout.turns)
+            tokens = self.session.prompt_ids(row, not rollout.turns)
         except BadRow as fault:
             if fault.cause != TOO_LONG and rollout.turns:
                 raise UserError(f"{rollout.place}: after {count(len(rollout.turns), 'turn')}: {fault}.") from None
             self._replied(number, unasked(fault))
             return
         self.prompts[number] = tokens if tokens and self.player.training else []
-        self.questions[number] = Question(row, self.limit, rollout.sample, rollout.place, tokens)
+        self.requests[number] = Request(row, self.limit, rollout.sample, rollout.place, tokens)
 
-    def _replied(self, number: int, answer: Answer) -> None:
+    def _replied(self, number: int, answer: Completion) -> None:
         rollout, played = self.rollouts[number], self.rollouts[number].played
         if answer.fault in UNASKED:
             rollout.unasked = answer
@@ -216,12 +225,13 @@ class _Round:
             played.ended = answer.fault
             self._request(number, "close")
         else:
-            played.messages.append(message := answer.reply.message)
+            played.messages.append(message := answer.message)
             marked = (
-                bool(rollout.row.get("tools") and self.talk.call_mark) and self.talk.call_mark in message["content"]
+                bool(rollout.row.get("tools") and self.session.call_mark)
+                and self.session.call_mark in message["content"]
             )
             request = "last step" if len(rollout.turns) >= self.player.spec.max_turns else "step"
-            said = without_reasoning(answer.reply.text if answer.reply.tool_calls else answer.reply.content)
+            said = without_reasoning(answer.text if answer.tool_calls else answer.content)
             self._request(number, request, said, message, marked and "tool_calls" not in message)
 
     def _failed(self, number: int, kind: str, fault: str) -> None:
@@ -255,7 +265,7 @@ class _Round:
         rollout = self.rollouts[number]
         rollout.played, rollout.turns, rollout.unasked = None, [], None
         del self.live[number]
-        self.talk.forget(number)
+        self.session.release(number)
         self.again.append(number)
 
     def _end(self, number: int) -> None:
@@ -264,5 +274,5 @@ class _Round:
                 self.player.workers.idle.append(worker)
             else:
                 self.player.workers.discard(worker, whole_tree=False)
-        self.talk.forget(number)
+        self.session.release(number)
         self.advance()

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from snaketune.data.messages import Completion
 from snaketune.data.records import Row
-from snaketune.inference.client import NO_REPLY, Answer
 from snaketune.scoring.metric import Played, Prediction
 
 
@@ -14,21 +14,26 @@ class Rollout:
     sample: int = 0
     played: Played | None = None
     """None for a row that has no turns, and gets one reply."""
-    turns: list[tuple[list[int], Answer]] = field(default_factory=list)
+    turns: list[tuple[list[int], Completion]] = field(default_factory=list)
     """Each reply, after the tokens that it was drawn from. Only training keeps those."""
-    unasked: Answer | None = None
+    unasked: Completion | None = None
 
     @property
-    def answer(self) -> Answer:
+    def answer(self) -> Completion:
         """The last reply, with the tokens and the first fault of them all."""
         answers = [answer for _, answer in self.turns]
         if not answers:
-            return self.unasked or Answer(NO_REPLY, [], 0)
-        reply = answers[-1].reply._replace(stopped=all(each.reply.stopped for each in answers))
+            return self.unasked or Completion()
         fault, detail = next(((each.fault, each.detail) for each in answers if each.fault), ("", ""))
-        return Answer(reply, [token for each in answers for token in each.ids], answers[0].prompt_tokens, fault, detail)
+        return answers[-1]._replace(
+            stopped=all(each.stopped for each in answers),
+            ids=[token for each in answers for token in each.ids],
+            prompt_tokens=answers[0].prompt_tokens,
+            fault=fault,
+            detail=detail,
+        )
 
     def fill(self, prediction: Prediction) -> Prediction:
-        prediction.take(self.answer.ids, self.answer.reply)
+        prediction.take(self.answer)
         prediction.played = self.played
         return prediction

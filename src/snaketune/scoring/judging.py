@@ -4,12 +4,13 @@ import json
 from typing import Protocol
 
 from snaketune.config.spelling import spell
-from snaketune.data.messages import Message
+from snaketune.data.messages import Completion, Message
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, reference_message
 from snaketune.inference import client_for
-from snaketune.inference.client import CUT_OFF, UNASKED, Answer, Question
+from snaketune.inference.client import CUT_OFF, UNASKED
 from snaketune.inference.endpoint import wire
+from snaketune.inference.request import Request
 from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring import verdicts
 from snaketune.scoring.verdicts import UNREADABLE, verdict
@@ -49,50 +50,50 @@ class ModelJudge:
 
     def score(self, rows: list[Row], replies: list[str]) -> list[float | str]:
         """Return each reply's verdict. A judge whose text has no single one is made to give one."""
-        questions = [self.question(row, reply) for row, reply in zip(rows, replies, strict=True)]
-        answers = self.client.ask(questions)
+        requests = [self.request(row, reply) for row, reply in zip(rows, replies, strict=True)]
+        answers = self.client.generate(requests)
         found = list(map(self._read, answers))
         unclear = [
             number
             for number, each in enumerate(answers)
-            if isinstance(found[number], str) and each.fault in ("", CUT_OFF) and each.reply.content.strip()
+            if isinstance(found[number], str) and each.fault in ("", CUT_OFF) and each.content.strip()
         ]
         if unclear:
             insist = self._ask_again if self.is_remote else self._continue
-            for number, second in zip(unclear, insist([(questions[n], answers[n]) for n in unclear]), strict=True):
+            for number, second in zip(unclear, insist([(requests[n], answers[n]) for n in unclear]), strict=True):
                 found[number] = found[number] if second == UNREADABLE else second
         return found
 
-    def _read(self, answer: Answer) -> float | str:
+    def _read(self, answer: Completion) -> float | str:
         if answer.fault in UNASKED:
             return answer.fault
         if answer.fault:
             return VERDICT_CUT_OFF if answer.fault == CUT_OFF else UNREADABLE
-        return verdict(answer.reply.content, *self.spec.scale)
+        return verdict(answer.content, *self.spec.scale)
 
-    def _ask_again(self, unclear: list[tuple[Question, Answer]]) -> list[float | str]:
+    def _ask_again(self, unclear: list[tuple[Request, Completion]]) -> list[float | str]:
         """Show an endpoint its own reply, and ask for the verdict alone."""
-        questions = []
-        for question, answer in unclear:
-            turns = {"assistant": answer.reply.content, "user": self._on_scale(AGAIN)}
+        requests = []
+        for request, answer in unclear:
+            turns = {"assistant": answer.content, "user": self._on_scale(AGAIN)}
             more = [{"role": role, "content": text} for role, text in turns.items()]
-            questions.append(question._replace(row={"prompt": question.row["prompt"] + more}))
-        return list(map(self._read, self.client.ask(questions)))
+            requests.append(request._replace(row={"prompt": request.row["prompt"] + more}))
+        return list(map(self._read, self.client.generate(requests)))
 
-    def _continue(self, unclear: list[tuple[Question, Answer]]) -> list[float | str]:
+    def _continue(self, unclear: list[tuple[Request, Completion]]) -> list[float | str]:
         """Continue a local model's reply with `Overall Score:`, and take the likeliest number of the scale."""
-        from snaketune.inference import endings
+        from snaketune.inference import likelihoods
         from snaketune.inference.local import LocalClient
 
         assert isinstance(self.client, LocalClient)
         points = verdicts.points(*self.spec.scale)
         texts = [
-            self.client.prompt_of(question)[0] + (answer.ids[:-1] if answer.reply.stopped else answer.ids)
-            for question, answer in unclear
+            self.client.encode(request).prompt + (answer.ids[:-1] if answer.stopped else answer.ids)
+            for request, answer in unclear
         ]
-        found = endings.probabilities(self.client, texts, LEAD, [f" {point:g}" for point in points])
+        found = likelihoods.continuation_probabilities(self.client, texts, LEAD, [f" {point:g}" for point in points])
         return [
-            points[each.index(max(each))] if sum(each) > (0 if answer.reply.stopped else READY) else UNREADABLE
+            points[each.index(max(each))] if sum(each) > (0 if answer.stopped else READY) else UNREADABLE
             for each, (_, answer) in zip(found, unclear, strict=True)
         ]
 
@@ -100,7 +101,7 @@ class ModelJudge:
         low, high = (spell(int(end) if end == int(end) else end) for end in self.spec.scale)
         return text.format(low=low, high=high)
 
-    def question(self, row: Row, reply: str) -> Question:
+    def request(self, row: Row, reply: str) -> Request:
         parts = {"tools": json.dumps(row["tools"], ensure_ascii=False)} if row.get("tools") else {}
         parts["conversation"] = "\n\n".join(f"{each['role']}: {said(each)}" for each in before_last_reply(row))
         if self.spec.reference and (own := reference_message(row)):
@@ -111,7 +112,7 @@ class ModelJudge:
         shown = [f"<{name}-{mark}>\n{text.replace('<|', '< |')}\n</{name}-{mark}>" for name, text in parts.items()]
         turns = {"system": TASK.format(rubric=self.spec.rubric), "user": "\n\n".join([*shown, self._on_scale(ASK)])}
         asked = {"prompt": [{"role": role, "content": text} for role, text in turns.items()]}
-        return Question(asked, self.spec.max_new_tokens, schema=verdicts.schema(*self.spec.scale))
+        return Request(asked, self.spec.max_new_tokens, schema=verdicts.schema(*self.spec.scale))
 
 
 def said(message: Message) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from snaketune.data.messages import Message, Reply
+from snaketune.data.messages import Completion, Message
 from snaketune.data.records import Row
 from snaketune.data.rows import reference_message
 
@@ -88,13 +88,12 @@ class Prediction:
     probability: float | None = None
     """That the model itself gives its label, or else its reply."""
 
-    def take(self, ids: list[int], reply: Reply) -> None:
-        self.ids = ids
-        self.reply, self.reasoning, self.tool_calls, self.text, self.stopped = reply
+    def take(self, completion: Completion) -> None:
+        self.reply, self.reasoning, self.tool_calls, self.text, self.stopped, self.ids = completion[:6]
 
     @property
     def message(self) -> Message:
-        return Reply(self.reply, self.reasoning, self.tool_calls, self.text, self.stopped).message
+        return Completion(self.reply, self.reasoning, self.tool_calls, self.text, self.stopped).message
 
     @property
     def context(self) -> Row:

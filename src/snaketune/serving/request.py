@@ -1,5 +1,6 @@
 """A chat request. Each field is honoured, is on a list of harmless ones, or is refused by its name."""
 
+import secrets
 from functools import reduce
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +11,7 @@ from snaketune.data.conversations.reader import read_conversation
 from snaketune.data.records import Row
 from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import BadRow
+from snaketune.inference.request import SamplingParams
 
 UNCONSTRAINED = "needs constrained decoding, which this server lacks. Leave it out, or use `--server llama.cpp`"
 ONLY: dict[str, tuple[list[Any], str]] = {
@@ -154,6 +156,24 @@ class ChatRequest(Fields):
     @property
     def limit(self) -> int | None:
         return min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None)
+
+    @property
+    def sampling_params(self) -> SamplingParams:
+        return SamplingParams(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=max(0, self.top_k),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            stop=tuple(self.stop),
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+
+    def seed_for(self, choice: int) -> tuple[int, int]:
+        return secrets.randbits(64) if self.seed is None else self.seed % 2**64, choice
 
     def as_row(self) -> Row:
         """Read the messages with the reader of datasets, so that they give the prompt that a row would."""

@@ -4,12 +4,10 @@ import json
 import secrets
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from snaketune.data.messages import Reply
-from snaketune.serving.chat_model import ChatChoice, ChatModel, Prompt
-from snaketune.serving.decoding import Picker, Scored
+from snaketune.data.messages import Completion, TokenLogProb
+from snaketune.serving.chat_model import ChatModel, require_strict_calls
 from snaketune.serving.request import ChatRequest
 
 Json = dict[str, Any]
@@ -21,13 +19,13 @@ class ChatResponse:
     def __init__(self, model: ChatModel, request: ChatRequest, check: Callable[[], None]) -> None:
         """`check` raises once the client has gone."""
         check()
-        self.model, self.request, self.check, self.prompt = model, request, check, model.prompt(request)
+        self.request, self.check = request, check
+        self.client, self.tokenized = model.accept(request)
         self.head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model.name}
 
     def whole(self) -> Json:
-        answer = partial(self.model.answer, self.request, self.prompt)
-        made = [answer(index, lambda _: self.check()) for index in range(self.request.n)]
-        choices = [{"index": at, "message": _message(each.reply)} | self._end(each) for at, each in enumerate(made)]
+        made = [self._generate(index) for index in range(self.request.n)]
+        choices = [{"index": at, "message": _message(each)} | self._end(each) for at, each in enumerate(made)]
         return self.head | {"object": "chat.completion", "choices": choices, "usage": self._usage(made)}
 
     def stream(self, send: Callable[[Json], None]) -> None:
@@ -37,7 +35,15 @@ class ChatResponse:
         if self.request.stream_options.include_usage:
             send(head | {"choices": [], "usage": self._usage(made)})
 
-    def _streamed(self, index: int, send: Callable[[Json], None]) -> ChatChoice:
+    def _generate(self, index: int, on_text: Callable[[str, str], None] | None = None) -> Completion:
+        request = self.tokenized._replace(seed=self.request.seed_for(index))
+        choice = self.client.stream(request, self.request.sampling_params, on_text, self.check)
+        if not self.request.parallel_tool_calls:
+            choice = choice._replace(tool_calls=choice.tool_calls[:1])
+        require_strict_calls(self.request, choice)
+        return choice
+
+    def _streamed(self, index: int, send: Callable[[Json], None]) -> Completion:
         sent = {"reasoning_content": "", "content": ""}
 
         def change(delta: Json) -> None:
@@ -50,53 +56,35 @@ class ChatResponse:
                     change({key: text.removeprefix(sent[key])})
                     sent[key] = text
 
-        def heard(picker: Picker) -> None:
-            self.check()
-            reach(*_settled(self.prompt, picker.ids, self.request))
-
         change({"role": "assistant", "content": ""})
-        choice = self.model.answer(self.request, self.prompt, index, heard)
-        reach(choice.reply.reasoning, choice.reply.content)
-        if calls := _message(choice.reply).get("tool_calls"):
+        choice = self._generate(index, reach)
+        reach(choice.reasoning, choice.content)
+        if calls := _message(choice).get("tool_calls"):
             change({"tool_calls": [call | {"index": at} for at, call in enumerate(calls)]})
         send({"index": index, "delta": {}} | self._end(choice))
         return choice
 
-    def _end(self, choice: ChatChoice) -> Json:
-        reason = "length" if not choice.reply.stopped else "tool_calls" if choice.reply.tool_calls else "stop"
-        logprobs = {"content": list(map(self._scored, choice.scored))} if self.request.logprobs else None
-        return {"logprobs": logprobs, "finish_reason": reason}
+    def _end(self, choice: Completion) -> Json:
+        logprobs = {"content": list(map(self._scored, choice.logprobs))} if self.request.logprobs else None
+        return {"logprobs": logprobs, "finish_reason": choice.finish_reason}
 
-    def _scored(self, scored: Scored) -> Json:
+    def _scored(self, scored: TokenLogProb) -> Json:
         likeliest = [self._token(*each) for each in scored.likeliest]
         return self._token(scored.token, scored.log_prob) | {"top_logprobs": likeliest}
 
     def _token(self, token: int, log_prob: float) -> Json:
         """Alone, a token may lose the space that it begins with, so it is decoded after another."""
-        decode, lead = self.model.tokenizer.decode, self.prompt.reader.stops[:1]
+        decode, lead = self.client.tokenizer.decode, self.client.reader.stops[:1]
         text = decode([*lead, token]).removeprefix(decode(lead))
         spelt = None if "\ufffd" in text else list(text.encode())
         return {"token": text, "logprob": max(log_prob, LEAST_LOG_PROB), "bytes": spelt}
 
-    def _usage(self, made: list[ChatChoice]) -> Json:
-        read, written = len(self.prompt.ids), sum(each.tokens for each in made)
+    def _usage(self, made: list[Completion]) -> Json:
+        read, written = made[0].prompt_tokens, sum(len(each.ids) for each in made)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
-def _settled(prompt: Prompt, ids: list[int], request: ChatRequest) -> tuple[str, str]:
-    """Return the reasoning and content so far, less what may yet become a mark or one of the `stop` strings."""
-    reader, row = prompt.reader, prompt.row if request.tool_choice == "auto" else None
-    reasoning, content = reader.so_far(prompt.ids, ids, row)
-    if content and not prompt.row["tools"]:  # a reply that cannot have calls keeps the spaces that it begins with
-        whole = reader.read(prompt.ids, ids).content
-        content = whole[: len(whole) - len(whole.lstrip())] + content
-    held = max(map(len, request.stop), default=1) - 1
-    if content:
-        return reasoning, content[: max(0, len(content) - held)]
-    return reasoning[: max(0, len(reasoning) - held)].rstrip(), ""
-
-
-def _message(reply: Reply) -> Json:
+def _message(reply: Completion) -> Json:
     calls = [
         {
             "id": secrets.token_hex(5)[:9],  # Mistral's templates want nine letters or digits

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
-from snaketune.data.messages import Reply
+from snaketune.data.messages import Completion
 from snaketune.data.records import Row
 from snaketune.data.shapes import uses_tools
 from snaketune.data.tools.json_schema import as_json_schemas, with_json_types
@@ -22,7 +22,7 @@ class Reader:
         self.encoder, self.turns = encoder, encoder.turns
         self.stops = list(dict.fromkeys([*encoder.stop_ids, *stops]))
 
-    def read(self, prompt: list[int], ids: list[int], row: Row | None = None, controls: bool = True) -> Reply:
+    def read(self, prompt: list[int], ids: list[int], row: Row | None = None, controls: bool = True) -> Completion:
         """Calls are looked for if the row has tools. Without `controls`, stray control tokens are left out.
 
         A call that is malformed stays in the content, as the text that it is.
@@ -42,7 +42,7 @@ class Reader:
         content = self.turns.beside_calls(content) if calls else self.turns.content_of(content)
         if not controls:
             reasoning, content = (self.encoder.control.sub("", part) for part in (reasoning, content))
-        return Reply(content, reasoning, calls, text, stopped)
+        return Completion(content, reasoning, calls, text, stopped, ids, len(prompt))
 
     def so_far(self, prompt: list[int], ids: list[int], row: Row | None = None) -> tuple[str, str]:
         """The reasoning and the content of a reply that is still being written, up to what may yet become a mark."""

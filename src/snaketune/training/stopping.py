@@ -8,11 +8,11 @@ from accelerate.utils import gather_object
 
 from snaketune import tasks
 from snaketune.compute.cpu import cpu_matmul
-from snaketune.data.rows import has_turns
 from snaketune.errors import UserError
-from snaketune.evaluation import cases, figures, labels, playing, predict, scores, turns
+from snaketune.evaluation import cases, figures, labels, predict, scores, turns
 from snaketune.evaluation.setup import Evaluation
-from snaketune.inference.local import TrainingClient
+from snaketune.inference.local import LocalClient
+from snaketune.inference.torch_model import TorchModel
 from snaketune.rollouts.player import Player
 from snaketune.scoring import unscored
 from snaketune.terminal import say
@@ -98,16 +98,14 @@ class _Metric:
         trainer = self.trainer
         if trainer.buffers:
             trainer.buffers.refresh()
+        client = LocalClient(
+            TorchModel(model, trainer.share), Reader(self.encoder, trainer.trainee.stops), self.context
+        )
         with trainer.not_training(model):
-            predict.measure(model, self.cases, trainer.share, self.choices)
+            predict.measure(client.model, self.cases, self.choices)
             if asked := predict.to_answer(self.cases):
-                stops, limit = trainer.trainee.stops, self.given.spec.max_new_tokens
                 with cpu_matmul.installed(model):
-                    if single := [case for case in asked if not has_turns(case.prediction.row)]:
-                        predict.replies(model, single, trainer.share, self.tokenizer, stops, limit, self.context)
-                    client = TrainingClient(model, trainer.share, Reader(self.encoder, stops), self.context)
-                    for longest, alike in predict.by_limit(asked, limit).items():
-                        playing.play(self.player, client, alike, longest)
+                    predict.replies(client, self.player, asked, self.given.spec.max_new_tokens)
 
     def check(self, direction: int) -> dict[str, float]:
         """Measures the metric's `value`, with each missing row at the worst, and counts the `rows` behind it."""

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
-from snaketune.data.messages import Message, Reply
+from snaketune.data.messages import Completion, Message
 from snaketune.data.tools.calls import read_calls
 from snaketune.data.tracked_keys import TrackedKeys
 from snaketune.errors import BadRow
 from snaketune.inference.cache import Entry
+from snaketune.inference.client import REFUSED
 from snaketune.inference.endpoint import server_faults, wire
 from snaketune.inference.endpoint.server_faults import BROKEN, FAILED, ROW, Fault, printable
 
@@ -41,12 +42,6 @@ FEWEST_WORDS = 256
 """A shorter prompt fits any context, so a low count for it is no sign of a cut."""
 TOKENS_PER_WORD, BYTES_PER_TOKEN = 0.9, 12
 """Bounds that leave room for any tokenizer. The second is for scripts without spaces."""
-
-
-class Completion(NamedTuple):
-    reply: Reply
-    refusal: str
-    unread: list[str]
 
 
 def entry_of(text: str) -> Entry:
@@ -85,22 +80,22 @@ def check(entry: Entry, prompt: dict[str, Any], also_whole: Collection[str | Non
         fix = f"If such a reply is whole, give the endpoint `finish_reasons: [{spelt}]`"
         raise Fault(BROKEN, f"the finish_reason {spelt} is not known. {fix}")
     try:
-        found = read(entry)
+        found, _ = read(entry)
     except (BadRow, TypeError):
         raise Fault(FAILED, "its answer is no chat completion") from None
     _require_whole_prompt(entry, prompt)
-    if found.reply.stopped and not found.refusal:
-        if HALF_A_CHARACTER.search(found.reply.text + found.reply.reasoning):
+    if found.stopped and not found.fault:
+        if HALF_A_CHARACTER.search(found.text + found.reasoning):
             raise Fault(BROKEN, "the reply holds half a character")
-        if not found.reply.text.strip():
+        if not found.text.strip():
             fault = Fault(BROKEN, "the reply is empty")
             fault.entry = entry
             raise fault
     return found
 
 
-def read(entry: Entry) -> Completion:
-    """Take an entry's message apart. A call that is malformed joins the content, as the text that it is."""
+def read(entry: Entry) -> tuple[Completion, list[str]]:
+    """Take an entry's message apart, and list its unread fields. A malformed call joins the content, as text."""
     message, finish = (
         TrackedKeys(entry["message"] or {}, "choices[0].message", IN_MESSAGE),
         str(entry["finish"]).lower(),
@@ -117,11 +112,13 @@ def read(entry: Entry) -> Completion:
         calls = [{key: call[key] for key in ("type", "function")} for call in read_calls(given, "")]
     except BadRow:
         calls, content = [], wire.text_of(content, given)
-    reply = Reply(content, reasoning, calls, wire.text_of(content, calls), closed and finish not in CUT)
+    reply = Completion(content, reasoning, calls, wire.text_of(content, calls), closed and finish not in CUT)
     refusal = parts["refusal"] or (entry["finish"] if finish.startswith(FILTERED) else "")
     if refusal or not reply.stopped:  # it may end inside a character
-        reply = Reply(*mended(reply))
-    return Completion(reply, printable(refusal), [*entry.get("unread", ()), *message.unread()])
+        reply = Completion(*mended(reply))
+    if refusal := printable(refusal):
+        reply = reply._replace(fault=REFUSED, detail=refusal)
+    return reply, [*entry.get("unread", ()), *message.unread()]
 
 
 def mended(value: Any) -> Any:

@@ -13,9 +13,9 @@ from snaketune.config.endpoints import Endpoint
 from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import UserError
 from snaketune.inference.cache import Entry
-from snaketune.inference.client import Decoding, Request
 from snaketune.inference.endpoint import completions, server_faults, wire
 from snaketune.inference.endpoint.server_faults import FAILED, FATAL, LIMITED, REQUEST, ROW, Fault
+from snaketune.inference.request import Request, SamplingParams
 from snaketune.terminal import say
 
 
@@ -32,10 +32,10 @@ def key_of(name: str, endpoint: Endpoint) -> str:
 class Connection:
     """The client's own retries are off, since a rate limit must pause every call, and not use up a row's tries."""
 
-    def __init__(self, name: str, endpoint: Endpoint, decoding: Decoding, takes_schemas: bool) -> None:
+    def __init__(self, name: str, endpoint: Endpoint, params: SamplingParams, takes_schemas: bool) -> None:
         import openai
 
-        self.name, self.endpoint, self.decoding, self.takes_schemas = name, endpoint, decoding, takes_schemas
+        self.name, self.endpoint, self.params, self.takes_schemas = name, endpoint, params, takes_schemas
         self.key = key_of(name, endpoint)
         self.client = openai.AsyncOpenAI(
             base_url=endpoint.url,
@@ -61,9 +61,9 @@ class Connection:
 
     def fields(self, request: Request) -> dict[str, Any]:
         """Return the fields of a request beside its model and its prompt."""
-        fields: dict[str, Any] = {self.endpoint.limit_field: request.limit, "temperature": self.decoding.temperature}
-        fields |= {"seed": request.seed % 2**31} if self.decoding.temperature else {}
-        fields |= {"top_p": self.decoding.top_p} if self.decoding.top_p < 1 else {}
+        fields: dict[str, Any] = {self.endpoint.limit_field: request.max_tokens, "temperature": self.params.temperature}
+        fields |= {"seed": request.seed[0] % 2**31} if self.params.temperature else {}
+        fields |= {"top_p": self.params.top_p} if self.params.top_p < 1 else {}
         if request.schema:
             form = {"name": "reply", "strict": True, "schema": request.schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": form}
@@ -80,7 +80,7 @@ class Connection:
             async with asyncio.timeout(self.endpoint.timeout):
                 response = await self.client.chat.completions.with_raw_response.create(
                     model=self.endpoint.model,
-                    messages=wire.as_sent(request.prompt["messages"], request.sent or {}),  # type: ignore[arg-type]
+                    messages=wire.as_sent(request.prompt["messages"], request.server_messages or {}),  # type: ignore[arg-type]
                     extra_body=self.fields(request) | beside,
                     extra_headers=None if self.key else {"Authorization": openai.omit},
                 )

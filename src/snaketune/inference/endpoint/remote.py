@@ -6,33 +6,21 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from filelock import FileLock
 
 from snaketune.config.endpoints import Endpoint
-from snaketune.data.messages import Message
-from snaketune.data.records import Row
+from snaketune.data.messages import Completion, Message
 from snaketune.data.tracked_keys import UnreadKeys
 from snaketune.errors import UserError
 from snaketune.inference.cache import Entry, ReplyCache
-from snaketune.inference.client import (
-    GREEDY,
-    NO_REPLY,
-    REFUSED,
-    REJECTED,
-    UNKEPT,
-    Answer,
-    ChatSession,
-    Decoding,
-    Keep,
-    ModelClient,
-    Question,
-    Request,
-)
+from snaketune.inference.client import REJECTED, UNCACHED, ChatSession, ModelClient, Store
 from snaketune.inference.endpoint import completions, forcing, server_faults, servers, wire
 from snaketune.inference.endpoint.connection import Connection
 from snaketune.inference.endpoint.server_faults import BROKEN, FAILED, FATAL, LIMITED, REQUEST, ROW, Fault, printable
+from snaketune.inference.request import GREEDY, Request, SamplingParams
 from snaketune.terminal import Progress, count, say
 
 PATIENCE = 900
@@ -53,74 +41,75 @@ class EndpointClient(ModelClient):
         """One that the server is known to have answered."""
         self.takes_schemas, self.unread, self.named = True, UnreadKeys(), 0
 
-    def ask(self, questions: Sequence[Question], decoding: Decoding = GREEDY) -> list[Answer]:
-        answers = super().ask(questions, decoding)
+    def generate(self, requests: Sequence[Request], params: SamplingParams = GREEDY) -> list[Completion]:
+        assert not params.extras, "an endpoint takes those from its `options`"
+        made = super().generate(requests, params)
         if len(self.unread.counts) > self.named:
             self.named = len(self.unread.counts)
             say(f"warning: the replies of {self.name} have fields that are not read: {self.unread.describe()}")
-        return answers
+        return made
 
-    def talk(self, decoding: Decoding, turns: int, episodes: int) -> ChatSession:
-        return _Echoing(self, decoding)
+    def session(self, params: SamplingParams, turns: int, episodes: int) -> ChatSession:
+        return _EndpointSession(self, params)
 
-    def turn(self) -> AbstractContextManager[Any]:
-        """One stage asks at a time, so two never pay for one reply, and `concurrency` holds for the whole run."""
+    def lock(self) -> AbstractContextManager[Any]:
+        """Let one stage ask at a time, so two never pay for one reply, and `concurrency` holds for the whole run."""
         self.cache.folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self.cache.folder / "lock")
 
-    def prompt_of(self, question: Question) -> tuple[dict[str, Any], int]:
-        return wire.prompt(question.row), question.limit
+    def encode(self, request: Request) -> Request:
+        return request._replace(prompt=wire.prompt(request.row))
 
-    def stored(self, request: Request) -> Entry | None:
+    def cached(self, request: Request) -> Entry | None:
         """Return the cached reply, if it would be kept today. An earlier snaketune kept broken ones too."""
-        if not (entry := super().stored(request)):
+        if not (entry := super().cached(request)):
             return None
         try:
-            stopped = self.check(request, entry).reply.stopped
+            stopped = self.check(request, entry).stopped
         except Fault:
             return None
-        if not stopped and entry["finish"] != "length" and entry["fits"] != request.limit:
+        if not stopped and entry["finish"] != "length" and entry["fits"] != request.max_tokens:
             return None  # it was stored as whole, for any limit
         self.answered = request
         return entry
 
-    def check(self, request: Request, entry: Entry) -> completions.Completion:
+    def check(self, request: Request, entry: Entry) -> Completion:
         return completions.check(entry, request.prompt, self.endpoint.finish_reasons)
 
-    def fetch(self, requests: list[Request], decoding: Decoding, keep: Keep, cached: int) -> None:
-        calls = _Calls(self, Connection(self.name, self.endpoint, decoding, self.takes_schemas), keep, requests)
+    def fetch(self, requests: list[Request], params: SamplingParams, store: Store, cached: int) -> None:
+        calls = _Calls(self, Connection(self.name, self.endpoint, params, self.takes_schemas), store, requests)
         asyncio.run(calls.make())
         self.takes_schemas = calls.connection.takes_schemas
         used = f"{calls.tokens[0]:,} prompt and {calls.tokens[1]:,} reply tokens"
         say(f"asked {self.name} {count(calls.made, 'time')}, for {used}; {cached:,} more were in the cache")
 
-    def read(self, request: Request, entry: Entry, row: Row) -> Answer:
+    def parse(self, request: Request, entry: Entry) -> Completion:
         if REJECTED in entry:
-            return Answer(NO_REPLY, [], 0, REJECTED, entry[REJECTED])
-        (reply, refusal, unread), (asked, written) = completions.read(entry), entry["tokens"]
+            return Completion(fault=REJECTED, detail=entry[REJECTED])
+        (found, unread), (read, written) = completions.read(entry), entry["tokens"]
         self.unread.add(map(printable, unread))
-        sent = completions.mended(entry["message"])
-        return Answer(reply, [0] * written, asked, REFUSED if refusal else "", refusal, sent)
+        message = completions.mended(entry["message"])
+        return found._replace(ids=[0] * written, prompt_tokens=read, server_message=message)
 
 
-class _Echoing(ChatSession):
+class _EndpointSession(ChatSession):
     """Gives each of an episode's replies back as the server sent it, since some refuse a turn without its signature."""
 
-    def __init__(self, client: EndpointClient, decoding: Decoding) -> None:
-        super().__init__(lambda questions: client.ask(questions, decoding))
+    def __init__(self, client: EndpointClient, params: SamplingParams) -> None:
+        super().__init__(partial(client.generate, params=params))
         self.sent: dict[int, dict[int, Message]] = {}
 
-    def ask(self, questions: dict[int, Question]) -> None:
-        super().ask({n: each._replace(sent=dict(self.sent.get(n, {}))) for n, each in questions.items()})
+    def submit(self, requests: dict[int, Request]) -> None:
+        super().submit({n: each._replace(server_messages=dict(self.sent.get(n, {}))) for n, each in requests.items()})
 
-    def listen(self) -> dict[int, Answer]:
+    def step(self) -> dict[int, Completion]:
         places = {number: len(each.row.get("prompt", ())) for number, each in self.waiting.items()}
-        answers = super().listen()
-        for number, answer in answers.items():
-            self.sent.setdefault(number, {})[places[number]] = answer.sent or {}
-        return answers
+        made = super().step()
+        for number, completion in made.items():
+            self.sent.setdefault(number, {})[places[number]] = completion.server_message or {}
+        return made
 
-    def forget(self, episode: int) -> None:
+    def release(self, episode: int) -> None:
         self.sent.pop(episode, None)
 
 
@@ -131,8 +120,8 @@ class _Calls:
     is taken to hit all rows, and the stage stops.
     """
 
-    def __init__(self, client: EndpointClient, connection: Connection, keep: Keep, requests: list[Request]) -> None:
-        self.client, self.connection, self.keep, self.endpoint = client, connection, keep, client.endpoint
+    def __init__(self, client: EndpointClient, connection: Connection, store: Store, requests: list[Request]) -> None:
+        self.client, self.connection, self.store, self.endpoint = client, connection, store, client.endpoint
         self.at, self.waiting = f"models.{client.name}.endpoint", deque(requests)
         self.is_one_prompt = all(each.prompt == requests[0].prompt for each in requests)
         self.progress, self.tokens, self.made = Progress(f"asking {client.name}", len(requests)), [0, 0], 0
@@ -173,7 +162,7 @@ class _Calls:
             return
         if fault.kind == ROW or self.is_last_round:
             self.rejected = request, fault
-            self.keep(request, {UNKEPT: True} | (fault.entry or {REJECTED: str(fault)}), None, False)
+            self.store(request, {UNCACHED: True} | (fault.entry or {REJECTED: str(fault)}), None, False)
             self.progress.advance(note=f"{sum(self.tokens):,} tokens")
             return
         self.aside.append(failed := (request, fault, time.monotonic()))
@@ -190,11 +179,13 @@ class _Calls:
                     if await self._try(other, self._tries(0)):
                         self.waiting.appendleft(other)
             if self.worked_at < when and str(fault) not in self.vouched:
-                known = self.client.answered or (Request(request.key, TRIAL, 0, None) if self.is_one_prompt else None)
+                known = self.client.answered or (
+                    Request({}, 0, prompt=TRIAL, seed=request.seed) if self.is_one_prompt else None
+                )
                 # A row whose replies were broken had few tries, so the server still has the others to recover in.
                 tries = self._tries(self.endpoint.retries)[FAILED if fault.kind == BROKEN else BROKEN]
                 trial = dict.fromkeys((FAILED, BROKEN), tries)
-                if not known or await self._try(known._replace(limit=request.limit), trial, is_trial=True):
+                if not known or await self._try(known._replace(max_tokens=request.max_tokens), trial, is_trial=True):
                     self.failure = self.failure or self._stop(request, fault)
                     raise self.failure
             self.vouched |= {str(fault)} if fault.kind == REQUEST else set()
@@ -235,10 +226,10 @@ class _Calls:
         self.made += 1
         entry = await self.connection.call(request)
         self.tokens = [total + more for total, more in zip(self.tokens, entry["tokens"], strict=True)]
-        stopped = self.client.check(request, entry).reply.stopped
+        stopped = self.client.check(request, entry).stopped
         self.client.answered = request
         if not is_trial:
-            self.keep(request, entry, entry["tokens"][1], stopped)
+            self.store(request, entry, entry["tokens"][1], stopped)
             self.progress.advance(note=f"{sum(self.tokens):,} tokens")
 
     def _pause(self, seconds: float, fault: Fault) -> None:

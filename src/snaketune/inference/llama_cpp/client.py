@@ -1,50 +1,75 @@
-"""A GGUF file behind the client for replies. It reads the tokens that training made, as the model itself does."""
+"""A GGUF file behind the interface over tokens. It reads the tokens that training made, as the model itself does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from snaketune.data.messages import Completion
 from snaketune.errors import UserError
+from snaketune.inference import saved_model
 from snaketune.inference.cache import ReplyCache
-from snaketune.inference.client import Decoding, Keep, Request
 from snaketune.inference.llama_cpp import programs
 from snaketune.inference.llama_cpp.server import Growing
 from snaketune.inference.local import LocalClient
+from snaketune.inference.request import GREEDY, Request, SamplingParams
+from snaketune.inference.token_model import Advance, OnTokens
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.terminal import Progress, say
 from snaketune.tokens.store import Tokens
 
 
-class LlamaCppClient(LocalClient):
-    def __init__(self, file: Path, servers: Growing, model: ResolvedModel, trained: bool, features: list[str]) -> None:
-        super().__init__(model, trained, features)
-        self.servers, self.model = servers, self
-        self.cache = ReplyCache([hashes.of_file(file, ours=True), programs.BUILD, self.reader.stops])
+def gguf_client(file: Path, servers: Growing, model: ResolvedModel, trained: bool, features: list[str]) -> LocalClient:
+    """Make the client that evals use for `model`, with its GGUF file in the place of its weights."""
+    weights = saved_model.weights_for(model, trained)
+    reader = saved_model.reader_for(model, trained, features, weights, model.spec.setting("max_length"))
+    cache = ReplyCache([hashes.of_file(file, ours=True), programs.BUILD, reader.stops])
+    return LocalClient(GgufModel(servers), reader, saved_model.context_for(weights), cache)
 
-    place, parameters = "llama.cpp", 0
 
-    def summed_log_probs(self, sequences: Sequence[Tokens], advance: Callable[[int], None]) -> np.ndarray:
-        found = []
-        for ids, trained in ((each.ids.tolist(), each.trained) for each in sequences):
-            server = self.servers.fitting(len(ids))
-            found.append(sum(server.log_probs(ids[:at], ids[at : at + 1])[0] for at in np.flatnonzero(trained)))
-            advance(1)
-        return np.array(found)
+class GgufModel:
+    """A `TokenModel` that llama.cpp's server runs. It decodes greedily."""
 
-    def fetch(self, requests: list[Request], decoding: Decoding, keep: Keep, cached: int) -> None:
-        """In the order of their tokens, since the server keeps the prefix that a prompt shares with the last."""
-        progress, stops = Progress("replies", len(requests)), self.reader.stops
-        server = self.servers.fitting(max((len(each.prompt) + each.limit for each in requests), default=0))
-        for request in sorted(requests, key=lambda each: each.prompt):
+    device, parameters, is_reward_model = "llama.cpp", 0, False
+
+    def __init__(self, servers: Growing) -> None:
+        self.servers = servers
+
+    def load(self, sample: Sequence[Tokens] = ()) -> None:
+        """Do nothing: a server starts when the context that it needs is known."""
+
+    def generate(
+        self,
+        requests: Sequence[Request],
+        params: SamplingParams,
+        stops: Sequence[int],
+        on_tokens: OnTokens = lambda *_: None,
+        quiet: bool = True,
+    ) -> list[Completion]:
+        """Generate in the order of the prompts' tokens, since the server keeps the prefix shared with the last."""
+        assert params == GREEDY
+        progress, made = None if quiet else Progress("replies", len(requests)), dict[int, Completion]()
+        server = self.servers.fitting(max((len(each.prompt) + each.max_tokens for each in requests), default=0))
+        for number, request in sorted(enumerate(requests), key=lambda each: each[1].prompt):
             try:
-                ids = server.greedy(request.prompt, request.limit)
+                ids = server.greedy(request.prompt, request.max_tokens)
             except UserError as error:
                 if "Failed to parse input" not in str(error):
                     raise
                 say("warning: llama.cpp drops a reply whose bytes are no text, which counts as empty and cut off")
                 ids = []
             ids = ids[: next((at + 1 for at, token in enumerate(ids) if token in stops), None)]
-            keep(request, {"ids": ids}, len(ids), bool(ids) and ids[-1] in stops)
-            progress.advance()
+            made[number] = Completion(ids=ids, stopped=bool(ids) and ids[-1] in stops)
+            on_tokens(number, made[number], True)
+            if progress:
+                progress.advance()
+        return [made[number] for number in range(len(requests))]
+
+    def log_probs(self, sequences: Sequence[Tokens], advance: Advance = lambda _: None) -> np.ndarray:
+        found = []
+        for ids, trained in ((each.ids.tolist(), each.trained) for each in sequences):
+            server = self.servers.fitting(len(ids))
+            found.append(sum(server.log_probs(ids[:at], ids[at : at + 1])[0] for at in np.flatnonzero(trained)))
+            advance(1)
+        return np.array(found)

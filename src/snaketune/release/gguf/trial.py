@@ -14,8 +14,8 @@ from snaketune.evaluation import figures, run, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference.endpoint import wire
 from snaketune.inference.llama_cpp import server
-from snaketune.inference.llama_cpp.client import LlamaCppClient
-from snaketune.inference.local import LocalClient
+from snaketune.inference.llama_cpp.client import gguf_client
+from snaketune.inference.saved_model import cached_client
 from snaketune.release import export, model_card, prompt
 from snaketune.release.gguf import files, verdicts
 from snaketune.system.files import RESULTS, read_json, write_json
@@ -37,7 +37,7 @@ class GgufSetup:
 
 def make(given: GgufSetup, out: Path) -> None:
     subject, file = given.subject, out / verdicts.FILE
-    client = LocalClient(subject.model, True, ["tools"])
+    client = cached_client(subject.model, True, ["tools"])
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         (exported := Path(scratch, "model")).mkdir()
         export.weights_of(subject, exported)
@@ -49,7 +49,7 @@ def make(given: GgufSetup, out: Path) -> None:
         facts["tokens_per_second"] = _speed(llama, TokenRows(subject.model.tokens, "train").ids[:8].tolist())
         for evaluation in given.evaluations:
             (folder := out / "evals" / evaluation.name).mkdir(parents=True)
-            run.evaluate(replace(evaluation, chooses=False, client=partial(LlamaCppClient, file, servers)), folder)
+            run.evaluate(replace(evaluation, chooses=False, client=partial(gguf_client, file, servers)), folder)
     differences: dict[str, dict[str, dict[str, object]]] = {}
     for gate in (gate for gate in subject.spec.require if gate.against):
         folders = out / "evals" / gate.eval, RESULTS / "evals" / gate.eval / str(gate.against)

@@ -13,10 +13,9 @@ from trl import GRPOTrainer
 from snaketune.compute import fast_paths, forward, fused
 from snaketune.compute.cpu import cpu_matmul
 from snaketune.data.rows import before_last_reply, has_turns, reference_reply
-from snaketune.inference import engine
-from snaketune.inference.client import Decoding
-from snaketune.inference.engine.sampling import Sampler
-from snaketune.inference.local import TrainingClient
+from snaketune.inference.local import LocalClient
+from snaketune.inference.request import Request, SamplingParams
+from snaketune.inference.torch_model import TorchModel
 from snaketune.models import loading
 from snaketune.rollouts.player import Player, Rollout
 from snaketune.scoring.metric import Prediction
@@ -106,9 +105,7 @@ class Trainer(TrainLoop, GRPOTrainer):
         made, advantages = self._generated()
         lengths = made["completion_mask"].sum(1).cpu().numpy()
         for index, rollout in enumerate(self.rollouts):
-            lengths[index] *= bool(rollout.turns) and (
-                rollout.answer.reply.stopped or not self.mask_truncated_completions
-            )
+            lengths[index] *= bool(rollout.turns) and (rollout.answer.stopped or not self.mask_truncated_completions)
         teaches = (np.abs(advantages) > 0) & (lengths > 0) & self._differ().repeat(size)
         self.rewards.record(
             self.history, self.replies, self.table, ~teaches.reshape(-1, size).any(1), self.schedule.steps
@@ -188,18 +185,29 @@ class Trainer(TrainLoop, GRPOTrainer):
             replies, scores, _ = GRPOTrainer._generate_single_turn(self, own, *arguments)
         else:
             seeds = [(self.args.seed, self.state.global_step, number) for number in range(len(prompts))[self._mine]]
-            limits, sampler = [self.max_completion_length] * len(own), Sampler(self.args, seeds)
+            requests = [
+                Request({}, self.max_completion_length, prompt=prompt, seed=seed)
+                for prompt, seed in zip(own, seeds, strict=True)
+            ]
             with self.not_training(self.model), cpu_matmul.installed(self.model):
-                replies = engine.generate(self.model, own, limits, self.eos_token_ids, self.share, sampler=sampler)
+                made = TorchModel(self.model, self.share).generate(
+                    requests, self._sampling_params(), self.eos_token_ids
+                )
+            replies = [each.ids for each in made]
         return gather_object(replies), scores and gather_object(scores), None
+
+    def _sampling_params(self) -> SamplingParams:
+        args, seed = self.args, self.args.seed * 2**20 + self.state.global_step
+        return SamplingParams(
+            args.temperature, args.top_p, seed, args.top_k or 0, args.min_p or 0, args.repetition_penalty
+        )
 
     def _played(self) -> list[Rollout]:
         rollouts = [Rollout(each.place, each.row, number) for number, each in enumerate(self.replies)][self._mine]
         context = context_length(self.trainee.start.folder) or 2**31
-        client = TrainingClient(self.model, self.share, self.reader, context, self.args)
-        decoding = Decoding(self.temperature, seed=self.args.seed * 2**20 + self.state.global_step)
+        client = LocalClient(TorchModel(self.model, self.share), self.reader, context, quiet=True)
         with self.not_training(self.model), cpu_matmul.installed(self.model):
-            self.player.play(client, rollouts, self.max_completion_length, decoding)
+            self.player.play(client, rollouts, self.max_completion_length, self._sampling_params())
         return rollouts
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, replies: list[list[int]]) -> torch.Tensor:
@@ -207,7 +215,7 @@ class Trainer(TrainLoop, GRPOTrainer):
             if self.rollouts and self.rollouts[index].played:
                 self.rollouts[index].fill(reply)
             else:
-                reply.take(ids, self.reader.read(prompt, ids, reply.row, controls=False))
+                reply.take(self.reader.read(prompt, ids, reply.row, controls=False))
         self.table = self.rewards.of(self.replies, self._mine, self.history, self.state)
         for scorer in self.rewards.scorers.values():
             for call, name, value in scorer.logged:

@@ -1,0 +1,84 @@
+"""A transformers model behind the interface over tokens: saved weights, or a model in training."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from snaketune.compute import no_grad, suitability
+from snaketune.data.messages import Completion
+from snaketune.inference import engine, frozen_model, unbatched
+from snaketune.inference.engine.sampling import Sampler
+from snaketune.inference.request import Request, SamplingParams
+from snaketune.inference.token_model import Advance, OnTokens
+from snaketune.models import hardware, loading
+from snaketune.models.types import LanguageModel
+from snaketune.terminal import Progress
+from snaketune.tokens.store import Tokens
+
+
+class TorchModel:
+    def __init__(
+        self, source: loading.Weights | LanguageModel, share: bool | None = None, batched: bool = True
+    ) -> None:
+        """Weights are loaded at their first use. `share` says whether prefixes are shared; by default a trial does.
+
+        Unless it is `batched`, each reply is generated alone, by the model's own forward pass.
+        """
+        self.source, self.share, self.batched = source, share, batched
+        self.is_reward_model = (
+            source.reward_model if isinstance(source, loading.Weights) else loading.is_reward_model(source)
+        )
+
+    @cached_property
+    def network(self) -> LanguageModel:
+        if isinstance(self.source, loading.Weights):
+            return frozen_model.load(self.source, hardware.for_evaluation())
+        return self.source
+
+    @property
+    def device(self) -> str:
+        return str(hardware.for_evaluation())
+
+    @property
+    def parameters(self) -> int:
+        return frozen_model.size(self.network)
+
+    def load(self, sample: Sequence[Tokens] = ()) -> None:
+        network = self.network
+        if self.share is None and sample:
+            self.share = suitability.shares_prefixes(network, sample)
+
+    def load_for(self, requests: Sequence[Request]) -> None:
+        """Load the model, with the first prompts as its sample."""
+        self.load([Tokens(np.array(each.prompt), np.zeros(0)) for each in requests[:2]])
+
+    def generate(
+        self,
+        requests: Sequence[Request],
+        params: SamplingParams,
+        stops: Sequence[int],
+        on_tokens: OnTokens = lambda *_: None,
+        quiet: bool = True,
+    ) -> list[Completion]:
+        if not self.batched or unbatched.is_needed(params):
+            return unbatched.generate(self.network, requests, params, stops, on_tokens)
+        self.load_for(requests)
+        prompts, limits = [each.prompt for each in requests], [each.max_tokens for each in requests]
+        progress = None if quiet else Progress("replies", sum(map(len, prompts)) + sum(limits), as_share=True)
+        so_far = [list[int]() for _ in requests]
+
+        def extend(number: int, new: list[int]) -> None:
+            if new:
+                (ids := so_far[number]).extend(new)
+                stopped = ids[-1] in stops
+                on_tokens(number, Completion(ids=ids, stopped=stopped), stopped or len(ids) >= limits[number])
+
+        sampler = None if params.is_greedy else Sampler(params, [each.seed for each in requests])
+        advance, groups = progress.advance if progress else lambda _: None, [each.prefix_group for each in requests]
+        made = engine.generate(self.network, prompts, limits, stops, bool(self.share), advance, sampler, extend, groups)
+        return [Completion(ids=ids, stopped=ids[-1] in stops) for ids in made]
+
+    def log_probs(self, sequences: Sequence[Tokens], advance: Advance = lambda _: None) -> np.ndarray:
+        self.load(sequences)
+        return no_grad.summed_log_probs(self.network, sequences, bool(self.share), advance)
