@@ -10,7 +10,7 @@ from contextlib import chdir
 
 from snaketune.config.endpoints import Endpoint
 from snaketune.inference.cache import ReplyCache
-from snaketune.inference.endpoint.remote import EndpointClient
+from snaketune.inference.endpoint.client import EndpointClient
 from snaketune.inference.request import Request
 from snaketune.system import hashes
 

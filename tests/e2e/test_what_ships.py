@@ -18,7 +18,7 @@ from workspaces import Workspace, model
 from snaketune import workflow
 from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.inference import client_for
-from snaketune.inference.endpoint import wire
+from snaketune.inference.endpoint import openai_format
 from snaketune.inference.request import Request
 from snaketune.models.resolved import ResolvedModel
 
@@ -43,7 +43,9 @@ def under_each_server(space, ollama, name, cases):  # noqa: F811
 
     def answers(client, served):
         for row, _, _, limit in cases:
-            answer = client.chat.completions.create(model=served, max_tokens=limit, timeout=3600, **wire.prompt(row))
+            answer = client.chat.completions.create(
+                model=served, max_tokens=limit, timeout=3600, **openai_format.prompt(row)
+            )
             message = answer.choices[0].message
             calls = [(each.function.name, json.loads(each.function.arguments)) for each in message.tool_calls or []]
             yield answer.usage.prompt_tokens, (message.content or "").strip(), calls

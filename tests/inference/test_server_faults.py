@@ -17,8 +17,9 @@ from snaketune.config.endpoints import Endpoint
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.inference import cache, client_for
-from snaketune.inference.endpoint import forcing, remote
-from snaketune.inference.endpoint.remote import EndpointClient
+from snaketune.inference.endpoint import client as remote
+from snaketune.inference.endpoint import forcing
+from snaketune.inference.endpoint.client import EndpointClient
 from snaketune.inference.request import Request
 from snaketune.models import hardware
 from snaketune.models.resolved import ResolvedModel

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from workspaces import model
 
 from snaketune.errors import UserError
-from snaketune.inference.endpoint import wire
+from snaketune.inference.endpoint import openai_format
 from snaketune.inference.llama_cpp import install, programs, server
 from snaketune.release.gguf import files, jinja
 
@@ -117,7 +117,7 @@ def test_llama_cpp_renders_a_releases_template_as_training_did(name, tiny_gguf, 
             ([{"role": "system", "content": ""}, {"role": "user", "content": parts}], None),
         ):
             ours = tokenizer.apply_chat_template(messages, schemas, add_generation_prompt=True, tokenize=False)
-            request = wire.prompt({"prompt": messages, "tools": schemas})
+            request = openai_format.prompt({"prompt": messages, "tools": schemas})
             assert running.ask("/apply-template", request)["prompt"] == ours
         settings = running.ask("/props")["default_generation_settings"]["params"]
     assert (settings["temperature"], settings["repeat_penalty"], settings["top_k"]) == (0, 1, 0)

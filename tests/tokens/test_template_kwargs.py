@@ -6,7 +6,7 @@ import pytest
 from templates import encoder_for, reply, trained, user
 
 from snaketune.evaluation import cases
-from snaketune.inference.endpoint import wire
+from snaketune.inference.endpoint import openai_format
 from snaketune.tokens import methods
 
 ASKED = [user("Wheels?")]
@@ -32,7 +32,7 @@ def test_training_evals_and_generation_get_the_prompt_that_serving_builds(thinki
     assert cases.reference_of(row, encoder)[1] == ids
     assert next(methods.pairs(encoder, [pair])).sequences[0].ids == right + ids
     assert encoder.prompt({"prompt": ASKED}, 1)[0] == served(encoder, bool(default))
-    assert wire.prompt(row)["chat_template_kwargs"] == {"enable_thinking": thinking}
+    assert openai_format.prompt(row)["chat_template_kwargs"] == {"enable_thinking": thinking}
 
 
 def test_a_variable_that_the_template_lacks_is_named():

@@ -94,7 +94,7 @@ def _released(model: ResolvedModel, folder: Path, is_adapter: bool, features: li
 @contextmanager
 def _llama_cpp(file: Path) -> Iterator["ModelClient"]:
     from snaketune.inference.cache import ReplyCache
-    from snaketune.inference.endpoint.remote import EndpointClient
+    from snaketune.inference.endpoint.client import EndpointClient
 
     with server.running(file, context=0) as llama:  # 0 is the model's own
         os.environ[KEY_VARIABLE] = llama.key

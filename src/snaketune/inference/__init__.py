@@ -14,7 +14,7 @@ def client_for(model: "ResolvedModel", features: Collection[str] = ()) -> "Model
     `features` are what the rows need of a template.
     """
     if model.spec.endpoint:
-        from snaketune.inference.endpoint.remote import EndpointClient
+        from snaketune.inference.endpoint.client import EndpointClient
 
         return EndpointClient(model.name, model.spec.endpoint)
     from snaketune.inference.saved_model import cached_client

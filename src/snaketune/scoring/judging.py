@@ -9,7 +9,7 @@ from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, reference_message
 from snaketune.inference import client_for
 from snaketune.inference.client import CUT_OFF, UNASKED
-from snaketune.inference.endpoint import wire
+from snaketune.inference.endpoint import openai_format
 from snaketune.inference.request import Request
 from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring import verdicts
@@ -116,4 +116,4 @@ class ModelJudge:
 
 
 def said(message: Message) -> str:
-    return wire.text_of(message["content"], message.get("tool_calls", []))
+    return openai_format.text_of(message["content"], message.get("tool_calls", []))

@@ -13,8 +13,8 @@ from snaketune.config.endpoints import Endpoint
 from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import UserError
 from snaketune.inference.cache import Entry
-from snaketune.inference.endpoint import completions, server_faults, wire
-from snaketune.inference.endpoint.server_faults import FAILED, FATAL, LIMITED, REQUEST, ROW, Fault
+from snaketune.inference.endpoint import faults, openai_format, responses
+from snaketune.inference.endpoint.faults import FAILED, FATAL, LIMITED, REQUEST, ROW, Fault
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.terminal import say
 
@@ -80,7 +80,7 @@ class Connection:
             async with asyncio.timeout(self.endpoint.timeout):
                 response = await self.client.chat.completions.with_raw_response.create(
                     model=self.endpoint.model,
-                    messages=wire.as_sent(request.prompt["messages"], request.server_messages or {}),  # type: ignore[arg-type]
+                    messages=openai_format.as_sent(request.prompt["messages"], request.server_messages or {}),  # type: ignore[arg-type]
                     extra_body=self.fields(request) | beside,
                     extra_headers=None if self.key else {"Authorization": openai.omit},
                 )
@@ -88,7 +88,7 @@ class Connection:
             body = error.response.text.replace(self.key, "[key]") if self.key else error.response.text
             with suppress(ValueError, RecursionError):
                 body = json.loads(body)
-            fault = server_faults.of_error(error.status_code, body, _retry_after(error.response.headers))
+            fault = faults.of_error(error.status_code, body, _retry_after(error.response.headers))
             if fault.kind == REQUEST and COLUMN in fault.words and COLUMN in self.fields(request):
                 fault.kind = FATAL  # rows without the field get replies, so this would pass for a fault of the others
             raise fault from None
@@ -99,7 +99,7 @@ class Connection:
         except UnicodeEncodeError:
             raise Fault(ROW, "the prompt holds half a character, so it cannot be sent") from None
         # A short key, such as `none`, may be a word of the reply.
-        return completions.entry_of(response.text.replace(self.key, "[key]") if len(self.key) >= 12 else response.text)
+        return responses.entry_of(response.text.replace(self.key, "[key]") if len(self.key) >= 12 else response.text)
 
 
 @cache

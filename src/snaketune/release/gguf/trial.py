@@ -12,7 +12,7 @@ from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.errors import BadRow, UserError
 from snaketune.evaluation import figures, run, turns
 from snaketune.evaluation.setup import Evaluation
-from snaketune.inference.endpoint import wire
+from snaketune.inference.endpoint import openai_format
 from snaketune.inference.llama_cpp import server
 from snaketune.inference.llama_cpp.client import gguf_client
 from snaketune.inference.saved_model import cached_client
@@ -75,7 +75,7 @@ def _other_tokens(given: GgufSetup, encoder: Encoder, llama: server.LlamaServer)
     for row in (row for rows in _rows(given) for row in islice(filter(before_last_reply, rows), COMPARED_PROMPTS)):
         try:
             ours, cut = encoder.prompt(defaults.added_to(row), 1)
-            request = wire.prompt(row)
+            request = openai_format.prompt(row)
             if not cut:
                 messages, tools = request.pop("messages"), request.pop("tools", None)
                 for sent, own in zip(messages, before_last_reply(row), strict=True):

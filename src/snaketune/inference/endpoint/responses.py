@@ -11,8 +11,8 @@ from snaketune.data.tracked_keys import TrackedKeys
 from snaketune.errors import BadRow
 from snaketune.inference.cache import Entry
 from snaketune.inference.client import REFUSED
-from snaketune.inference.endpoint import server_faults, wire
-from snaketune.inference.endpoint.server_faults import BROKEN, FAILED, ROW, Fault, printable
+from snaketune.inference.endpoint import faults, openai_format
+from snaketune.inference.endpoint.faults import BROKEN, FAILED, ROW, Fault, printable
 
 WHOLE = ("stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", "tool_use", "complete")
 CUT = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
@@ -49,10 +49,10 @@ def entry_of(text: str) -> Entry:
     try:
         body = TrackedKeys(json.loads(text), harmless=IN_BODY)
         if error := body.take("error"):
-            raise server_faults.of_error(200, {"error": error})
+            raise faults.of_error(200, {"error": error})
         choice = body.open(body.take("choices")[0], "choices[0]", IN_CHOICE)
         if error := choice.take("error"):
-            raise server_faults.of_error(200, {"error": error})
+            raise faults.of_error(200, {"error": error})
         finish, native = choice.take("finish_reason"), choice.take("native_finish_reason")
         finish = native if str(native).lower().startswith((*CUT, *FILTERED)) else finish
         usage, timings = body.take("usage", default={}), body.take("timings", default={})
@@ -111,8 +111,8 @@ def read(entry: Entry) -> tuple[Completion, list[str]]:
     try:
         calls = [{key: call[key] for key in ("type", "function")} for call in read_calls(given, "")]
     except BadRow:
-        calls, content = [], wire.text_of(content, given)
-    reply = Completion(content, reasoning, calls, wire.text_of(content, calls), closed and finish not in CUT)
+        calls, content = [], openai_format.text_of(content, given)
+    reply = Completion(content, reasoning, calls, openai_format.text_of(content, calls), closed and finish not in CUT)
     refusal = parts["refusal"] or (entry["finish"] if finish.startswith(FILTERED) else "")
     if refusal or not reply.stopped:  # it may end inside a character
         reply = Completion(*mended(reply))

@@ -17,9 +17,9 @@ from snaketune.data.tracked_keys import UnreadKeys
 from snaketune.errors import UserError
 from snaketune.inference.cache import Entry, ReplyCache
 from snaketune.inference.client import REJECTED, UNCACHED, ChatSession, ModelClient, Store
-from snaketune.inference.endpoint import completions, forcing, server_faults, servers, wire
+from snaketune.inference.endpoint import faults, forcing, openai_format, responses, servers
 from snaketune.inference.endpoint.connection import Connection
-from snaketune.inference.endpoint.server_faults import BROKEN, FAILED, FATAL, LIMITED, REQUEST, ROW, Fault, printable
+from snaketune.inference.endpoint.faults import BROKEN, FAILED, FATAL, LIMITED, REQUEST, ROW, Fault, printable
 from snaketune.inference.request import GREEDY, Request, SamplingParams
 from snaketune.terminal import Progress, count, say
 
@@ -58,7 +58,7 @@ class EndpointClient(ModelClient):
         return FileLock(self.cache.folder / "lock")
 
     def encode(self, request: Request) -> Request:
-        return request._replace(prompt=wire.prompt(request.row))
+        return request._replace(prompt=openai_format.prompt(request.row))
 
     def cached(self, request: Request) -> Entry | None:
         """Return the cached reply, if it would be kept today. An earlier snaketune kept broken ones too."""
@@ -74,7 +74,7 @@ class EndpointClient(ModelClient):
         return entry
 
     def check(self, request: Request, entry: Entry) -> Completion:
-        return completions.check(entry, request.prompt, self.endpoint.finish_reasons)
+        return responses.check(entry, request.prompt, self.endpoint.finish_reasons)
 
     def fetch(self, requests: list[Request], params: SamplingParams, store: Store, cached: int) -> None:
         calls = _Calls(self, Connection(self.name, self.endpoint, params, self.takes_schemas), store, requests)
@@ -86,9 +86,9 @@ class EndpointClient(ModelClient):
     def parse(self, request: Request, entry: Entry) -> Completion:
         if REJECTED in entry:
             return Completion(fault=REJECTED, detail=entry[REJECTED])
-        (found, unread), (read, written) = completions.read(entry), entry["tokens"]
+        (found, unread), (read, written) = responses.read(entry), entry["tokens"]
         self.unread.add(map(printable, unread))
-        message = completions.mended(entry["message"])
+        message = responses.mended(entry["message"])
         return found._replace(ids=[0] * written, prompt_tokens=read, server_message=message)
 
 
@@ -249,7 +249,7 @@ class _Calls:
             what = f"the server rejects every request: {fault}"
         else:
             what = f"{self.endpoint.url} answers no row, and failed {count(fault.times, 'time')} on one row: {fault}"
-        return UserError(f"{self.at}: {what}. {server_faults.cure(fault, self.connection.fields(request))}. {KEPT}.")
+        return UserError(f"{self.at}: {what}. {faults.cure(fault, self.connection.fields(request))}. {KEPT}.")
 
 
 def _backoff(times: int) -> float:
