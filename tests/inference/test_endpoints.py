@@ -17,7 +17,7 @@ from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.inference import cache
-from snaketune.inference.endpoint import client
+from snaketune.inference.endpoint import retries
 
 STAGES = ("datasets/chat", "datasets/made")
 
@@ -28,7 +28,7 @@ def prompts(count):
 
 @pytest.fixture
 def space(workspace, server, monkeypatch):
-    monkeypatch.setattr(client, "FIRST_WAIT", 0.01)
+    monkeypatch.setattr(retries, "FIRST_WAIT", 0.01)
     prompts(30)
     workspace.config["datasets"] = {
         "chat": {"source": "chat.jsonl", "split": {"test": 0}},

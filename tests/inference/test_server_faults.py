@@ -17,8 +17,7 @@ from snaketune.config.endpoints import Endpoint
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.inference import cache, client_for
-from snaketune.inference.endpoint import client as remote
-from snaketune.inference.endpoint import forcing
+from snaketune.inference.endpoint import forcing, retries
 from snaketune.inference.endpoint.client import EndpointClient
 from snaketune.inference.request import Request
 from snaketune.models import hardware
@@ -42,7 +41,7 @@ NOT_WHOLE = {
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch, tmp_path):
-    monkeypatch.setattr(remote, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(retries, "FIRST_WAIT", 0.001)
     monkeypatch.chdir(tmp_path)
 
 
@@ -168,8 +167,8 @@ def test_a_reply_to_a_prompt_that_the_server_cut_is_rejected(server, prompt, usa
 
 
 def test_a_rate_limit_that_asks_for_no_pause_gets_one_and_ends(server, monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_WAIT", 0.05)
-    monkeypatch.setattr(remote, "PATIENCE", 0.5)
+    monkeypatch.setattr(retries, "FIRST_WAIT", 0.05)
+    monkeypatch.setattr(retries, "PATIENCE", 0.5)
     server.trouble, server.retry_after = lambda _: 429, 0
     with pytest.raises(UserError, match="the rate limit outlasts"):
         ask(server, "a")

@@ -118,6 +118,6 @@ def test_llama_cpp_renders_a_releases_template_as_training_did(name, tiny_gguf, 
         ):
             ours = tokenizer.apply_chat_template(messages, schemas, add_generation_prompt=True, tokenize=False)
             request = openai_format.prompt({"prompt": messages, "tools": schemas})
-            assert running.ask("/apply-template", request)["prompt"] == ours
-        settings = running.ask("/props")["default_generation_settings"]["params"]
+            assert running.call("/apply-template", request)["prompt"] == ours
+        settings = running.call("/props")["default_generation_settings"]["params"]
     assert (settings["temperature"], settings["repeat_penalty"], settings["top_k"]) == (0, 1, 0)

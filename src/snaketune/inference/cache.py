@@ -1,4 +1,4 @@
-"""Replies that were paid for, in a folder for each model's identity.
+"""The cache of replies, with a folder for each model's identity.
 
 Each process appends to a file of its own, a line a reply as it comes. So no lock is needed, a network file system will
 do, and a kill loses at most half a line. Only the lines' places are held in memory. A file is named by the time of its
@@ -23,9 +23,11 @@ FILES = 1 << 20
 DROPPED = {"fits": 0}
 
 Entry = dict[str, Any]
+"""A reply as it is stored: a local model's `ids`, or an endpoint's `message`, `finish` and `tokens`."""
 
 
 def folder_of(identity: Any) -> Path:
+    """Return the folder of one model's replies."""
     return FOLDER / hashes.of_value(identity)[:32]
 
 

@@ -1,9 +1,6 @@
-"""A model behind an OpenAI-compatible server, and the policy that tells a bad row from a bad server."""
+"""The client of a model behind an OpenAI-compatible server."""
 
 import asyncio
-import random
-import time
-from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -14,39 +11,27 @@ from filelock import FileLock
 from snaketune.config.endpoints import Endpoint
 from snaketune.data.messages import Completion, Message
 from snaketune.data.tracked_keys import UnreadKeys
-from snaketune.errors import UserError
 from snaketune.inference.cache import Entry, ReplyCache
-from snaketune.inference.client import REJECTED, UNCACHED, ChatSession, ModelClient, Store
-from snaketune.inference.endpoint import faults, forcing, openai_format, responses, servers
-from snaketune.inference.endpoint.connection import Connection
-from snaketune.inference.endpoint.faults import BROKEN, FAILED, FATAL, LIMITED, REQUEST, ROW, Fault, printable
+from snaketune.inference.client import REJECTED, ChatSession, ModelClient, Store
+from snaketune.inference.endpoint import forcing, openai_format, responses, servers
+from snaketune.inference.endpoint.connection import KnownServer
+from snaketune.inference.endpoint.faults import Fault, printable
+from snaketune.inference.endpoint.retries import RequestBatch
 from snaketune.inference.request import GREEDY, Request, SamplingParams
-from snaketune.terminal import Progress, count, say
-
-PATIENCE = 900
-"""Seconds of rate limits without one reply, after which the stage stops."""
-FIRST_WAIT, LONGEST_WAIT = 0.5, 30
-BILLED_TRIES = 3
-"""Of a row whose replies are broken, at most: each one costs money."""
-WITNESSES = 6
-"""Other rows that are asked when one fails, to see whether the server does."""
-TRIAL = {"messages": [{"role": "user", "content": "Reply with OK"}]}
-KEPT = "The replies so far are kept"
+from snaketune.terminal import count, say
 
 
 class EndpointClient(ModelClient):
     def __init__(self, name: str, endpoint: Endpoint) -> None:
-        self.name, self.endpoint, self.cache = name, endpoint, ReplyCache(servers.identity(endpoint), forcing.since())
-        self.answered: Request | None = None
-        """One that the server is known to have answered."""
-        self.takes_schemas, self.unread, self.named = True, UnreadKeys(), 0
+        self.server, self.cache = KnownServer(name, endpoint), ReplyCache(servers.identity(endpoint), forcing.since())
+        self.unread, self.named = UnreadKeys(), 0
 
     def generate(self, requests: Sequence[Request], params: SamplingParams = GREEDY) -> list[Completion]:
         assert not params.extras, "an endpoint takes those from its `options`"
         made = super().generate(requests, params)
         if len(self.unread.counts) > self.named:
             self.named = len(self.unread.counts)
-            say(f"warning: the replies of {self.name} have fields that are not read: {self.unread.describe()}")
+            say(f"warning: the replies of {self.server.name} have fields that are not read: {self.unread.describe()}")
         return made
 
     def session(self, params: SamplingParams, turns: int, episodes: int) -> ChatSession:
@@ -65,30 +50,26 @@ class EndpointClient(ModelClient):
         if not (entry := super().cached(request)):
             return None
         try:
-            stopped = self.check(request, entry).stopped
+            stopped = self.server.check(request, entry).stopped
         except Fault:
             return None
         if not stopped and entry["finish"] != "length" and entry["fits"] != request.max_tokens:
             return None  # it was stored as whole, for any limit
-        self.answered = request
+        self.server.answered = request
         return entry
 
-    def check(self, request: Request, entry: Entry) -> Completion:
-        return responses.check(entry, request.prompt, self.endpoint.finish_reasons)
-
     def fetch(self, requests: list[Request], params: SamplingParams, store: Store, cached: int) -> None:
-        calls = _Calls(self, Connection(self.name, self.endpoint, params, self.takes_schemas), store, requests)
-        asyncio.run(calls.make())
-        self.takes_schemas = calls.connection.takes_schemas
-        used = f"{calls.tokens[0]:,} prompt and {calls.tokens[1]:,} reply tokens"
-        say(f"asked {self.name} {count(calls.made, 'time')}, for {used}; {cached:,} more were in the cache")
+        batch = RequestBatch(self.server, requests, params, store)
+        asyncio.run(batch.send())
+        used = f"{batch.tokens[0]:,} prompt and {batch.tokens[1]:,} reply tokens"
+        say(f"asked {self.server.name} {count(batch.made, 'time')}, for {used}; {cached:,} more were in the cache")
 
     def parse(self, request: Request, entry: Entry) -> Completion:
         if REJECTED in entry:
             return Completion(fault=REJECTED, detail=entry[REJECTED])
         (found, unread), (read, written) = responses.read(entry), entry["tokens"]
         self.unread.add(map(printable, unread))
-        message = responses.mended(entry["message"])
+        message = responses.valid_unicode(entry["message"])
         return found._replace(ids=[0] * written, prompt_tokens=read, server_message=message)
 
 
@@ -111,146 +92,3 @@ class _EndpointSession(ChatSession):
 
     def release(self, episode: int) -> None:
         self.sent.pop(episode, None)
-
-
-class _Calls:
-    """Asks for a batch of replies. A row that fails is put aside, and tried once more when all others are done.
-
-    It is given up only if the server has answered a request that was sent after the row failed. Otherwise the fault
-    is taken to hit all rows, and the stage stops.
-    """
-
-    def __init__(self, client: EndpointClient, connection: Connection, store: Store, requests: list[Request]) -> None:
-        self.client, self.connection, self.store, self.endpoint = client, connection, store, client.endpoint
-        self.at, self.waiting = f"models.{client.name}.endpoint", deque(requests)
-        self.is_one_prompt = all(each.prompt == requests[0].prompt for each in requests)
-        self.progress, self.tokens, self.made = Progress(f"asking {client.name}", len(requests)), [0, 0], 0
-        self.not_before = self.last_reply = self.worked_at = time.monotonic()
-        """`worked_at` is when the latest request that got a reply was sent."""
-        self.aside: list[tuple[Request, Fault, float]] = []
-        self.vouched: set[str] = set()
-        """Rejections that were seen while the server worked."""
-        self.rejected: tuple[Request, Fault] | None = None
-        self.failure: UserError | None = None
-        self.checking, self.is_last_round = asyncio.Lock(), False
-
-    async def make(self) -> None:
-        async with self.connection.client:
-            await self._round()
-            for failed in reversed(self.aside):
-                await self._require_working(*failed)
-            self.waiting, self.is_last_round = deque(request for request, *_ in self.aside), True
-            await self._round()
-        if self.rejected and not self.client.answered and not self.is_one_prompt:
-            raise self._stop(*self.rejected)
-
-    async def _round(self) -> None:
-        async def work() -> None:
-            """After a failure, the calls in flight may finish, since they are paid for."""
-            while self.waiting and not self.failure:
-                try:
-                    await self._settle(self.waiting.popleft())
-                except UserError as error:
-                    self.failure = self.failure or error
-
-        await asyncio.gather(*(work() for _ in range(self.endpoint.concurrency)))
-        if self.failure:
-            raise self.failure
-
-    async def _settle(self, request: Request) -> None:
-        if not (fault := await self._try(request, self._tries(0 if self.is_last_round else self.endpoint.retries))):
-            return
-        if fault.kind == ROW or self.is_last_round:
-            self.rejected = request, fault
-            self.store(request, {UNCACHED: True} | (fault.entry or {REJECTED: str(fault)}), None, False)
-            self.progress.advance(note=f"{sum(self.tokens):,} tokens")
-            return
-        self.aside.append(failed := (request, fault, time.monotonic()))
-        if len(self.waiting) >= WITNESSES:  # with fewer, those in flight may yet tell
-            await self._require_working(*failed)
-
-    async def _require_working(self, request: Request, fault: Fault, when: float) -> None:
-        """Stop the stage, unless the server answers another row, or again one that it has answered before."""
-        async with self.checking:
-            for number in range(WITNESSES):
-                if self.waiting and self.worked_at < when and str(fault) not in self.vouched:
-                    other = self.waiting[at := (len(self.waiting) - 1) * (WITNESSES - number) // WITNESSES]
-                    del self.waiting[at]
-                    if await self._try(other, self._tries(0)):
-                        self.waiting.appendleft(other)
-            if self.worked_at < when and str(fault) not in self.vouched:
-                known = self.client.answered or (
-                    Request({}, 0, prompt=TRIAL, seed=request.seed) if self.is_one_prompt else None
-                )
-                # A row whose replies were broken had few tries, so the server still has the others to recover in.
-                tries = self._tries(self.endpoint.retries)[FAILED if fault.kind == BROKEN else BROKEN]
-                trial = dict.fromkeys((FAILED, BROKEN), tries)
-                if not known or await self._try(known._replace(max_tokens=request.max_tokens), trial, is_trial=True):
-                    self.failure = self.failure or self._stop(request, fault)
-                    raise self.failure
-            self.vouched |= {str(fault)} if fault.kind == REQUEST else set()
-
-    @staticmethod
-    def _tries(retries: int) -> dict[str, int]:
-        return {FAILED: retries + 1, BROKEN: min(retries + 1, BILLED_TRIES)}
-
-    async def _try(self, request: Request, tries: dict[str, int], is_trial: bool = False) -> Fault | None:
-        """Ask until there is a reply, and keep it; or return the fault, once the `tries` for its kind are used up."""
-        failures = waits = 0
-        while not self.failure:
-            if (pause := self.not_before - (began := time.monotonic())) > 0:
-                await asyncio.sleep(min(pause, 1))
-                continue
-            try:
-                await self._call(request, is_trial)
-                self.worked_at, self.last_reply = max(self.worked_at, began), time.monotonic()
-                return None
-            except Fault as fault:
-                if fault.kind == FATAL:
-                    raise self._stop(request, fault) from None
-                if fault.kind == LIMITED:
-                    self._pause(max(fault.pause, _backoff(waits := waits + 1)), fault)
-                    continue
-                if fault.kind == BROKEN and request.schema and self.connection.takes_schemas:
-                    request = request._replace(schema=None)  # under one, a server may give reasoning and no reply
-                    continue
-                if (failures := failures + 1) >= tries.get(fault.kind, 1):
-                    fault.times = failures
-                    return fault
-                if fault.pause:
-                    self._pause(fault.pause, fault)
-            await asyncio.sleep(_backoff(failures))
-        raise self.failure
-
-    async def _call(self, request: Request, is_trial: bool) -> None:
-        self.made += 1
-        entry = await self.connection.call(request)
-        self.tokens = [total + more for total, more in zip(self.tokens, entry["tokens"], strict=True)]
-        stopped = self.client.check(request, entry).stopped
-        self.client.answered = request
-        if not is_trial:
-            self.store(request, entry, entry["tokens"][1], stopped)
-            self.progress.advance(note=f"{sum(self.tokens):,} tokens")
-
-    def _pause(self, seconds: float, fault: Fault) -> None:
-        until = time.monotonic() + seconds
-        if until - self.last_reply > PATIENCE:
-            raise UserError(
-                f"{self.at}: the rate limit outlasts {PATIENCE // 60} minutes: {fault.words}. Run again later. {KEPT}."
-            )
-        if until - max(self.not_before, time.monotonic()) >= 10:
-            say(f"the server asks for a pause of {seconds:.0f} s")
-        self.not_before = max(self.not_before, until)
-
-    def _stop(self, request: Request, fault: Fault) -> UserError:
-        if fault.kind == FATAL:
-            what = f"the server answers {fault.status}: {fault.words}"
-        elif fault.kind in (ROW, REQUEST):
-            what = f"the server rejects every request: {fault}"
-        else:
-            what = f"{self.endpoint.url} answers no row, and failed {count(fault.times, 'time')} on one row: {fault}"
-        return UserError(f"{self.at}: {what}. {faults.cure(fault, self.connection.fields(request))}. {KEPT}.")
-
-
-def _backoff(times: int) -> float:
-    return min(FIRST_WAIT * 2 ** min(times - 1, 10), LONGEST_WAIT) * random.SystemRandom().uniform(0.75, 1)

@@ -5,11 +5,13 @@ import json
 import os
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Any
 
 from snaketune.config.endpoints import Endpoint
+from snaketune.data.messages import Completion
 from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import UserError
 from snaketune.inference.cache import Entry
@@ -20,6 +22,7 @@ from snaketune.terminal import say
 
 
 def key_of(name: str, endpoint: Endpoint) -> str:
+    """Read the API key from the variable that the endpoint names. Return "" if it names none."""
     if not (variable := endpoint.key_variable):
         return ""
     key = os.environ.get(variable, "").strip()
@@ -29,16 +32,31 @@ def key_of(name: str, endpoint: Endpoint) -> str:
     return key
 
 
-class Connection:
-    """The client's own retries are off, since a rate limit must pause every call, and not use up a row's tries."""
+@dataclass
+class KnownServer:
+    """An endpoint, and what its client has learnt of it so far."""
 
-    def __init__(self, name: str, endpoint: Endpoint, params: SamplingParams, takes_schemas: bool) -> None:
+    name: str
+    endpoint: Endpoint
+    takes_schemas: bool = True
+    answered: Request | None = None
+    """A request that it is known to have answered."""
+
+    def check(self, request: Request, entry: Entry) -> Completion:
+        """Parse a reply, or raise a fault unless it is the model's own reply to the whole prompt."""
+        return responses.check(entry, request.prompt, self.endpoint.finish_reasons)
+
+
+class Connection:
+    """An `openai` client. Its own retries are off: a rate limit must pause every call, and use up no row's tries."""
+
+    def __init__(self, server: KnownServer, params: SamplingParams) -> None:
         import openai
 
-        self.name, self.endpoint, self.params, self.takes_schemas = name, endpoint, params, takes_schemas
-        self.key = key_of(name, endpoint)
+        self.server, self.endpoint, self.params = server, server.endpoint, params
+        self.key = key_of(server.name, server.endpoint)
         self.client = openai.AsyncOpenAI(
-            base_url=endpoint.url,
+            base_url=self.endpoint.url,
             api_key=self.key or "none",
             max_retries=0,
             timeout=None,
@@ -49,14 +67,14 @@ class Connection:
         """Make one call. If the server answers a schema with an error, make it again without."""
         plain = request._replace(schema=None)
         try:
-            return await self._post(sent := request if self.takes_schemas else plain)
+            return await self._post(sent := request if self.server.takes_schemas else plain)
         except Fault as fault:
             if not sent.schema or not fault.status or fault.kind == LIMITED:
                 raise
             entry = await self._post(plain)
-            if self.takes_schemas and (fault.kind != FAILED or fault.status == 501):
-                say(f"{self.name} takes no JSON schema ({fault}), so its verdicts are read from text")
-                self.takes_schemas = False
+            if self.server.takes_schemas and (fault.kind != FAILED or fault.status == 501):
+                say(f"{self.server.name} takes no JSON schema ({fault}), so its verdicts are read from text")
+                self.server.takes_schemas = False
             return entry
 
     def fields(self, request: Request) -> dict[str, Any]:
@@ -88,7 +106,7 @@ class Connection:
             body = error.response.text.replace(self.key, "[key]") if self.key else error.response.text
             with suppress(ValueError, RecursionError):
                 body = json.loads(body)
-            fault = faults.of_error(error.status_code, body, _retry_after(error.response.headers))
+            fault = faults.classify(error.status_code, body, _retry_after(error.response.headers))
             if fault.kind == REQUEST and COLUMN in fault.words and COLUMN in self.fields(request):
                 fault.kind = FATAL  # rows without the field get replies, so this would pass for a fault of the others
             raise fault from None
@@ -99,7 +117,7 @@ class Connection:
         except UnicodeEncodeError:
             raise Fault(ROW, "the prompt holds half a character, so it cannot be sent") from None
         # A short key, such as `none`, may be a word of the reply.
-        return responses.entry_of(response.text.replace(self.key, "[key]") if len(self.key) >= 12 else response.text)
+        return responses.to_entry(response.text.replace(self.key, "[key]") if len(self.key) >= 12 else response.text)
 
 
 @cache

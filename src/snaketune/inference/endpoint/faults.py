@@ -27,6 +27,8 @@ LONGEST = 300
 
 
 class Fault(Exception):
+    """A call that gave no reply."""
+
     def __init__(self, kind: str, words: str, status: int = 0, pause: float = 0) -> None:
         """`pause` is the seconds that the server asks for."""
         super().__init__(words)
@@ -39,7 +41,7 @@ class Fault(Exception):
         return f"{self.status} {self.words}" if self.status else self.words
 
 
-def of_error(status: int, body: Any, pause: float = 0) -> Fault:
+def classify(status: int, body: Any, pause: float = 0) -> Fault:
     """Sort an error by its status and words. `body` is its JSON or text; inside a 200, the status is its `code`."""
     body = body[0] if isinstance(body, list) and body else body  # Gemini's
     error = body.get("error") or body if isinstance(body, dict) else body
@@ -63,7 +65,7 @@ def printable(text: Any) -> str:
     return "".join(filter(str.isprintable, " ".join(str(text).split())))[:LONGEST].rstrip(".")
 
 
-def cure(fault: Fault, sent: Collection[str]) -> str:
+def advice(fault: Fault, sent: Collection[str]) -> str:
     """Say what to change when a fault hits every request. `sent` has the fields beside the model and the prompt."""
     named = [field for field in sent if re.search(rf"\b{re.escape(field)}\b", fault.words)]
     if named and (fault.kind == REQUEST or (fault.kind == FATAL and fault.status in (400, 422))):

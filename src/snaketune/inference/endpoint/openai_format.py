@@ -1,4 +1,4 @@
-"""Between snaketune's messages and those of OpenAI's chat completions."""
+"""Converts between snaketune's messages and those of OpenAI's chat completions."""
 
 import json
 from collections import deque
@@ -13,7 +13,7 @@ from snaketune.errors import BadRow
 
 
 def prompt(row: Row) -> dict[str, Any]:
-    """Servers want an id on each call and on its result, which many datasets lack."""
+    """Write a row's prompt as a request's fields. Each call and its result get an id, which many datasets lack."""
     messages, waiting = list[Message](), deque[str]()
     for index, message in enumerate(before_last_reply(row)):
         sent = {"role": message["role"], "content": message["content"]}
@@ -59,6 +59,6 @@ def as_sent(messages: list[Message], sent: dict[int, Message]) -> list[Message]:
 
 
 def text_of(content: str, calls: list[dict[str, Any]]) -> str:
-    """For readers that take text only."""
+    """Write a reply and its calls as one text, for readers that take nothing else."""
     written = (f"<tool_call>{json.dumps(call.get('function'), ensure_ascii=False)}</tool_call>" for call in calls)
     return "\n".join(filter(None, (content, *written)))

@@ -44,15 +44,15 @@ TOKENS_PER_WORD, BYTES_PER_TOKEN = 0.9, 12
 """Bounds that leave room for any tokenizer. The second is for scripts without spaces."""
 
 
-def entry_of(text: str) -> Entry:
+def to_entry(text: str) -> Entry:
     """Return what is kept of the body of a 200, or raise the fault that it reports."""
     try:
         body = TrackedKeys(json.loads(text), harmless=IN_BODY)
         if error := body.take("error"):
-            raise faults.of_error(200, {"error": error})
+            raise faults.classify(200, {"error": error})
         choice = body.open(body.take("choices")[0], "choices[0]", IN_CHOICE)
         if error := choice.take("error"):
-            raise faults.of_error(200, {"error": error})
+            raise faults.classify(200, {"error": error})
         finish, native = choice.take("finish_reason"), choice.take("native_finish_reason")
         finish = native if str(native).lower().startswith((*CUT, *FILTERED)) else finish
         usage, timings = body.take("usage", default={}), body.take("timings", default={})
@@ -115,13 +115,13 @@ def read(entry: Entry) -> tuple[Completion, list[str]]:
     reply = Completion(content, reasoning, calls, openai_format.text_of(content, calls), closed and finish not in CUT)
     refusal = parts["refusal"] or (entry["finish"] if finish.startswith(FILTERED) else "")
     if refusal or not reply.stopped:  # it may end inside a character
-        reply = Completion(*mended(reply))
+        reply = Completion(*valid_unicode(reply))
     if refusal := printable(refusal):
         reply = reply._replace(fault=REFUSED, detail=refusal)
     return reply, [*entry.get("unread", ()), *message.unread()]
 
 
-def mended(value: Any) -> Any:
+def valid_unicode(value: Any) -> Any:
     """Return a JSON value with U+FFFD in the place of each half character, which no file or request could hold."""
     return json.loads(HALF_A_CHARACTER.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
 

@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from snaketune.data.messages import Completion
-from snaketune.errors import UserError
 from snaketune.inference import saved_model
 from snaketune.inference.cache import ReplyCache
 from snaketune.inference.llama_cpp import programs
-from snaketune.inference.llama_cpp.server import Growing
+from snaketune.inference.llama_cpp.server import GrowingServer, UndecodableReply
 from snaketune.inference.local import LocalClient
 from snaketune.inference.request import GREEDY, Request, SamplingParams
 from snaketune.inference.token_model import Advance, OnTokens
@@ -20,7 +19,9 @@ from snaketune.terminal import Progress, say
 from snaketune.tokens.store import Tokens
 
 
-def gguf_client(file: Path, servers: Growing, model: ResolvedModel, trained: bool, features: list[str]) -> LocalClient:
+def gguf_client(
+    file: Path, servers: GrowingServer, model: ResolvedModel, trained: bool, features: list[str]
+) -> LocalClient:
     """Make the client that evals use for `model`, with its GGUF file in the place of its weights."""
     weights = saved_model.weights_for(model, trained)
     reader = saved_model.reader_for(model, trained, features, weights, model.spec.setting("max_length"))
@@ -33,7 +34,7 @@ class GgufModel:
 
     device, parameters, is_reward_model = "llama.cpp", 0, False
 
-    def __init__(self, servers: Growing) -> None:
+    def __init__(self, servers: GrowingServer) -> None:
         self.servers = servers
 
     def load(self, sample: Sequence[Tokens] = ()) -> None:
@@ -54,9 +55,7 @@ class GgufModel:
         for number, request in sorted(enumerate(requests), key=lambda each: each[1].prompt):
             try:
                 ids = server.greedy(request.prompt, request.max_tokens)
-            except UserError as error:
-                if "Failed to parse input" not in str(error):
-                    raise
+            except UndecodableReply:
                 say("warning: llama.cpp drops a reply whose bytes are no text, which counts as empty and cut off")
                 ids = []
             ids = ids[: next((at + 1 for at, token in enumerate(ids) if token in stops), None)]

@@ -18,7 +18,7 @@ INSTALLERS = ("micromamba", "mamba", "conda")
 
 
 def everything() -> None:
-    """Whatever is not there yet. The programs come first, since conda wants an empty folder."""
+    """Install whatever is not there yet. The programs come first, since conda wants an empty folder."""
     if not all(shutil.which(name, path=programs.home() / "bin") for name in programs.PROGRAMS):
         _programs()
     if not programs.converter_folder().is_dir():
@@ -60,7 +60,6 @@ def _converter() -> None:
                 if name.startswith(PARTS) and (content := member.isfile() and archive.extractfile(member)):
                     (draft / name).parent.mkdir(parents=True, exist_ok=True)
                     (draft / name).write_bytes(content.read())
-        programs.call(
-            failed, [*pip, "install", "--no-deps", "--target", draft, NEEDS]
-        )  # beside the script, so on its path
+        # Beside the script, and so on its path.
+        programs.call(failed, [*pip, "install", "--no-deps", "--target", draft, NEEDS])
         draft.rename(programs.converter_folder())

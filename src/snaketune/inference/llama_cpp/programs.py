@@ -21,16 +21,18 @@ INSTALL = "Run `snaketune install llama.cpp`."
 
 
 def home() -> Path:
+    """Return the folder that llama.cpp is installed in."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get(VARIABLE) or cache / "snaketune" / f"llama.cpp-{BUILD}").expanduser().absolute()
 
 
 def find(name: str) -> str | None:
-    """The installed one, or else the user's own build."""
+    """Find a program: the installed one, or else the user's own build."""
     return shutil.which(name, path=home() / "bin") or shutil.which(name)
 
 
 def program(name: str) -> str:
+    """Find a program, or fail with the command that installs it."""
     if not (found := find(name)):
         raise UserError(f"llama.cpp's {name} is neither in {home() / 'bin'} nor on the PATH. {INSTALL}")
     return found
@@ -47,13 +49,14 @@ def converter() -> Path:
 
 
 def require() -> None:
+    """Fail unless the programs and the converter are all there."""
     for name in PROGRAMS:
         program(name)
     converter()
 
 
 def require_architecture(folder: Path) -> None:
-    """From the folder's config.json alone. Whether the converter knows the tokenizer shows only in converting."""
+    """Fail unless the converter knows the model's architecture. Whether it knows the tokenizer shows only later."""
     config = read_json(folder / "config.json")
     named = [name for part in (config, config.get("text_config") or {}) for name in part.get("architectures") or []]
     if not _architectures().intersection(named):
@@ -62,14 +65,14 @@ def require_architecture(folder: Path) -> None:
 
 
 def _architectures() -> set[str]:
-    """The converter's own table, read and not run."""
+    """Read the converter's own table, without running it."""
     tree = ast.parse((converter().parent / "conversion" / "__init__.py").read_bytes())
     tables: dict[str, Any] = {ast.unparse(n.target): n.value for n in tree.body if isinstance(n, ast.AnnAssign)}
     return set(ast.literal_eval(tables["TEXT_MODEL_MAP"]))
 
 
 def call(what: str, command: Sequence[Any], **variables: str) -> None:
-    """`what` begins the error, which ends with the program's own last words."""
+    """Run a program. If it fails, the error begins with `what`, and ends with the program's own last words."""
     done = subprocess.run(
         list(map(str, command)),
         stdin=subprocess.DEVNULL,
@@ -83,6 +86,7 @@ def call(what: str, command: Sequence[Any], **variables: str) -> None:
 
 
 def last_words(output: bytes) -> str:
+    """Pick the line of a program's output that most likely says why it failed."""
     lines = [line.strip() for line in output.decode(errors="replace").splitlines() if line.strip()]
     errors = [line for line in lines[-12:] if "error" in line.lower() and not line.startswith("raise ")]
     return (errors or lines or [""])[-1][:300].rstrip(".")

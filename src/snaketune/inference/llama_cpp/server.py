@@ -1,4 +1,4 @@
-"""A llama-server for one GGUF file, on a free port of this machine alone, for as long as a `with` lasts."""
+"""Runs and calls a llama-server for one GGUF file, on a free port of this machine alone."""
 
 import ctypes
 import json
@@ -32,35 +32,44 @@ FORCE = 1000.0
 """A bias that no logit outweighs."""
 
 
+class UndecodableReply(UserError):
+    """The server drops a reply whose bytes are not UTF-8."""
+
+
 @dataclass(frozen=True)
 class LlamaServer:
+    """The address and the key of a llama-server that is running."""
+
     url: str
     """With `/v1`, an OpenAI-compatible endpoint."""
     key: str = field(repr=False)
 
-    def ask(self, path: str, body: dict[str, Any] | None = None, seconds: float | None = None) -> Any:
+    def call(self, path: str, body: dict[str, Any] | None = None, seconds: float | None = None) -> Any:
+        """POST the body, or without one GET, and return the JSON that comes back."""
         headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
         request = urllib.request.Request(self.url + path, json.dumps(body).encode() if body else None, headers)
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=seconds) as answer:
                 return json.load(answer)
         except urllib.error.HTTPError as error:
-            raise UserError(f"llama-server refuses {path}: {error.read().decode(errors='replace')[:300]}") from None
+            words = error.read().decode(errors="replace")[:300]
+            kind = UndecodableReply if "Failed to parse input" in words else UserError
+            raise kind(f"llama-server refuses {path}: {words}") from None
         except OSError as error:
             raise UserError(f"llama-server does not answer ({error}). It may have run out of memory.") from None
 
     def prompt(self, messages: list[Message], tools: Any = None, **fields: Any) -> list[int]:
-        """The tokens that it makes of a chat request, by its own Jinja and tokenizer."""
+        """Return the tokens that it makes of a chat request, by its own Jinja and tokenizer."""
         request = {"messages": messages} | ({"tools": tools} if tools else {}) | fields
-        text = self.ask("/apply-template", request)["prompt"]
-        return self.ask("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
+        text = self.call("/apply-template", request)["prompt"]
+        return self.call("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
 
     def greedy(self, prompt: Sequence[int], limit: int) -> list[int]:
-        """With the stop token, if it came. The server refuses a reply whose bytes are not UTF-8."""
+        """Generate the likeliest reply, with the stop token if it came. It may raise `UndecodableReply`."""
         return self._complete(prompt, limit)["tokens"]
 
     def log_probs(self, prompt: Sequence[int], ids: Sequence[int]) -> list[float]:
-        """Of each of `ids`, after the prompt and those before it.
+        """Return the log-probability of each of `ids`, after the prompt and those before it.
 
         The server scores only what it samples, so each is forced in turn. It reports the probability from before the
         bias, and keeps the tokens that it has read, so a request costs one token's pass.
@@ -71,26 +80,23 @@ class LlamaServer:
         def forcing(forced: int, best: int) -> Any:
             return self._complete(prompt, 1, logit_bias=[[forced, FORCE]], n_probs=best).get("completion_probabilities")
 
-        try:
+        with suppress(UndecodableReply):
             if scored := forcing(token, 1):
                 return scored[0]["logprob"]
-        except UserError as error:
-            if "Failed to parse input" not in str(error):
-                raise
         # It fails, or reports nothing, for a part of a character. That is looked for among a whole one's rivals.
-        letter = self.ask("/tokenize", {"content": "a"})["tokens"][-1]
+        letter = self.call("/tokenize", {"content": "a"})["tokens"][-1]
         rivals = (each for best in (256, 2**22) for each in forcing(letter, best)[0]["top_logprobs"])
         return next(each["logprob"] for each in rivals if each["id"] == token)
 
     def _complete(self, prompt: Sequence[int], limit: int, **more: Any) -> Any:
         greedy = {"samplers": ["top_k"], "top_k": 1, "return_tokens": True, "cache_prompt": True}
-        return self.ask("/completion", {"prompt": list(prompt), "n_predict": limit} | greedy | more)
+        return self.call("/completion", {"prompt": list(prompt), "n_predict": limit} | greedy | more)
 
 
 def require_same_tokens(
     server: LlamaServer, tokenizer: Any, messages: list[Message], tools: Any, ours: list[int], **fields: Any
 ) -> None:
-    """`ours` is the prompt that training made of these messages. `fields` are the request's others."""
+    """Fail unless the server reads a request as the tokens `ours`, which training made. `fields` are its others."""
     if (theirs := server.prompt(messages, tools, **fields)) != ours:
         at = next(n for n, (one, other) in enumerate(zip([*theirs, -1], [*ours, -2], strict=False)) if one != other)
         got, right = (tokenizer.convert_ids_to_tokens(ids[at : at + 4]) for ids in (theirs, ours))
@@ -100,18 +106,18 @@ def require_same_tokens(
 
 
 def environment() -> dict[str, str]:
-    """Without what would set the server's options behind the command line."""
+    """Return our environment, less what would set the server's options behind the command line."""
     return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_KEY"))}
 
 
 def ending_with_us() -> Callable[[], Any] | None:
-    """For `preexec_fn`: on Linux the child is told to stop when the thread that started it ends, by `kill -9` too."""
+    """Return a `preexec_fn` that on Linux stops the child when the thread that started it ends, by `kill -9` too."""
     return partial(ctypes.CDLL(None).prctl, 1, signal.SIGTERM) if sys.platform == "linux" else None
 
 
 @contextmanager
 def running(file: Path, context: int, slots: int = 1) -> Iterator[LlamaServer]:
-    """It answers `slots` requests at a time, each of `context` tokens. Its key keeps other users of the machine out."""
+    """Run a server for `slots` requests at a time, each of `context` tokens. Its key keeps other users out."""
     with socket.socket() as free:
         free.bind((HOST, 0))
         port = free.getsockname()[1]
@@ -140,7 +146,7 @@ def running(file: Path, context: int, slots: int = 1) -> Iterator[LlamaServer]:
             process.wait()
 
 
-class Growing(ExitStack):
+class GrowingServer(ExitStack):
     """A server that starts again with a larger context when it must, since nothing bounds an episode beforehand."""
 
     def __init__(self, file: Path, limit: int) -> None:
@@ -161,6 +167,6 @@ def _comes_up(server: LlamaServer, process: subprocess.Popen[bytes]) -> bool:
     deadline = time.monotonic() + LOADING_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(UserError):
-            return bool(server.ask("/props", seconds=5))
+            return bool(server.call("/props", seconds=5))
         time.sleep(0.05)
     return False

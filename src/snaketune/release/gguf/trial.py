@@ -43,7 +43,7 @@ def make(given: GgufSetup, out: Path) -> None:
         export.weights_of(subject, exported)
         files.convert(exported, whole := Path(scratch, "whole.gguf"), subject.name)
         files.quantize(whole, file, given.kind, client.tokenizer, client.reader.stops)
-    with server.Growing(file, client.context) as servers:
+    with server.GrowingServer(file, client.context) as servers:
         llama = servers.fitting(2 * TIMED_TOKENS)
         facts = {"bytes": file.stat().st_size, "tokens_differ": _other_tokens(given, client.encoder, llama)}
         facts["tokens_per_second"] = _speed(llama, TokenRows(subject.model.tokens, "train").ids[:8].tolist())
@@ -91,9 +91,7 @@ def _other_tokens(given: GgufSetup, encoder: Encoder, llama: server.LlamaServer)
 def _speed(llama: server.LlamaServer, ids: list[int]) -> int | None:
     """For one reply at a time."""
     try:
-        answer = llama.ask("/completion", {"prompt": ids, "n_predict": TIMED_TOKENS, "ignore_eos": True, "top_k": 1})
-    except UserError as error:
-        if "Failed to parse input" not in str(error):
-            raise
+        answer = llama.call("/completion", {"prompt": ids, "n_predict": TIMED_TOKENS, "ignore_eos": True, "top_k": 1})
+    except server.UndecodableReply:
         return None
     return round(answer["timings"]["predicted_per_second"])
