@@ -15,7 +15,7 @@ from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.inference.llama_cpp import programs
-from snaketune.release.gguf import trial
+from snaketune.release.gguf import run
 from snaketune.workflow import closing
 
 EVALS = {"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_tokens": 6}}
@@ -141,7 +141,7 @@ def test_one_config_runs_against_a_real_server(workspace, llama_cpp):  # noqa: F
 def test_a_withheld_file_fails_the_run_that_asks_for_its_release(workspace, monkeypatch):
     """A result that names other tokens stands in for llama.cpp's trial."""
     facts = {"bytes": 1, "tokens_per_second": 1, "tokens_differ": "from token 3", "differences": {}}
-    monkeypatch.setattr(trial, "make", lambda _, out: (out / "facts.json").write_text(json.dumps(facts)))
+    monkeypatch.setattr(run, "make", lambda _, out: (out / "facts.json").write_text(json.dumps(facts)))
     workspace.build(models={"m": model({"max_steps": 1})}, releases={"r": {"model": "m", "gguf": "Q8_0"}})
     assert Path("results/releases/r/model.safetensors").is_file()
     assert "error: releases/r went out without r-Q8_0.gguf" in workspace.snakemake(fails=True)

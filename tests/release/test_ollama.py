@@ -8,7 +8,8 @@ from llama import AWKWARD, llama_cpp, ollama, shipped_tokenizer, tiny_gguf  # no
 from templates import CASES, TOOLS, reply, result, user
 
 from snaketune.errors import BadRow
-from snaketune.release.gguf import files, known_tools, modelfile
+from snaketune.release.gguf import files
+from snaketune.release.ollama import known_tools, modelfile
 from snaketune.tokens.turns import Turns
 
 GENERATION = {"max_length": 8192, "eos_token_id": [2]}

@@ -21,7 +21,7 @@ from workspaces import environment, model
 
 from snaketune.errors import UserError
 from snaketune.models import saving
-from snaketune.release import portable, usage
+from snaketune.release import older_transformers, usage
 from snaketune.release.prompt import Defaults
 from snaketune.tokens import response_templates
 
@@ -158,17 +158,19 @@ def test_every_rotary_architecture_that_both_know_gives_the_same_logits(tmp_path
         made.save_pretrained(folder := tmp_path / name)
         tiny.tokenizer().save_pretrained(folder)
         before = AutoConfig.from_pretrained(folder).get_text_config().rope_parameters
-        portable.config(folder, False)
-        portable.tokenizer(folder, False, None)
+        older_transformers.config(folder, False)
+        older_transformers.tokenizer(folder, False, None)
         assert AutoConfig.from_pretrained(folder).get_text_config().rope_parameters == before, name
     found = {folder: each for folder, each in under_4_57(tmp_path.iterdir()).items() if each}
     assert not differing(found)
-    assert {Path(folder).name for folder in found} | {"Gemma3ForConditionalGeneration"} == portable.same_under_oldest()
+    assert {Path(folder).name for folder in found} | {
+        "Gemma3ForConditionalGeneration"
+    } == older_transformers.same_under_oldest()
 
 
 def test_an_architecture_that_4_57_reads_otherwise_names_todays_version(tmp_path):
-    assert not [name for name in portable.same_under_oldest() if name.startswith(UNLIKE)]
+    assert not [name for name in older_transformers.same_under_oldest() if name.startswith(UNLIKE)]
     AutoConfig.for_model("apertus", architectures=["ApertusForCausalLM"]).save_pretrained(tmp_path)
-    portable.config(tmp_path, False)
+    older_transformers.config(tmp_path, False)
     assert AutoConfig.from_pretrained(tmp_path).min_transformers_version == transformers.__version__
     assert f"transformers {transformers.__version__} or later" in usage.text(tmp_path, Defaults(), [])

@@ -57,12 +57,12 @@ class Gguf(Kind):
         name, _, kind = stage.name.partition("/")
         if gates.failed(config.releases[name]):
             return _nothing
-        from snaketune.release.gguf import trial
+        from snaketune.release.gguf import run
 
         subject = releases.subject(config, name, gates.chosen(config.releases[name]))
         scored = _scored(config, [subject.model.name])
         setups = [baselines.setup(config, each.evaluation, each.model, each.baseline) for each in scored]
-        return partial(trial.make, trial.GgufSetup(subject, kind, setups))
+        return partial(run.make, run.GgufSetup(subject, kind, setups))
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
         name = stage.name.partition("/")[0]

@@ -15,11 +15,9 @@ from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.models import adapters, hardware, loading, saving
-from snaketune.release import folder, model_card, prompt, scores, screening, usage
-from snaketune.release.gguf import known_tools, modelfile, verdicts
-from snaketune.release.scores import CHECKED_TOKENS as CHECKED_TOKENS
-from snaketune.release.scores import HALF_TOLERANCE as HALF_TOLERANCE
-from snaketune.release.scores import TOLERANCE as TOLERANCE
+from snaketune.release import folder, model_card, prompt, screening, usage, verify
+from snaketune.release.gguf import verdicts
+from snaketune.release.ollama import known_tools, modelfile
 from snaketune.system import links
 from snaketune.system.files import discard, read_json, write_text
 from snaketune.terminal import say
@@ -51,7 +49,7 @@ def export(subject: model_card.Subject, out: Path) -> None:
 def weights_of(subject: model_card.Subject, out: Path) -> tuple[torch.dtype, list[str]]:
     """Writes and checks all that transformers loads. Returns its dtype, and what a user of it must know."""
     name, release, model = subject.name, subject.spec, subject.model
-    weights, base, rows = loading.trained_weights(model), loading.base_weights(model), scores.sample(model.tokens)
+    weights, base, rows = loading.trained_weights(model), loading.base_weights(model), verify.sample(model.tokens)
     if release.adapter and not weights.adapter:
         raise UserError(f"releases.{name}.adapter: '{model.name}' has no adapter. Remove this, or give it `lora:`.")
     defaults = prompt.defaults_of(prompt.training_rows(model))
@@ -64,10 +62,10 @@ def weights_of(subject: model_card.Subject, out: Path) -> tuple[torch.dtype, lis
 
     def excess(dtype: torch.dtype) -> float | None:
         loaded = _load(weights, torch.float32)
-        expected = scores.log_probs(loaded, rows)
+        expected = verify.log_probs(loaded, rows)
         if weights.adapter and not release.adapter:
             loaded = adapters.merged(loaded)
-            if gap := scores.excess(scores.log_probs(loaded, rows), expected, rows, half=False):
+            if gap := verify.excess(verify.log_probs(loaded, rows), expected, rows, half=False):
                 raise _differs(name, gap, f"Use {model.folder} as it is")
         if rewritten := not release.adapter and bool(weights.adapter or saving.dtype_of(weights.folder) != dtype):
             saving.cast(loaded, dtype, base.folder)
@@ -76,7 +74,7 @@ def weights_of(subject: model_card.Subject, out: Path) -> tuple[torch.dtype, lis
         copy_files(model.folder, out, with_weights=not rewritten)
         saving.copy_side_files(weights.folder, out)
         folder.finish(out, weights, defaults, context)
-        return scores.excess(scores.log_probs(_load(shipped, dtype), rows), expected, rows, dtype != torch.float32)
+        return verify.excess(verify.log_probs(_load(shipped, dtype), rows), expected, rows, dtype != torch.float32)
 
     notes = _about_adapter(model.folder) if release.adapter else []
     dtype = (

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from snaketune.release import folder, portable
+from snaketune.release import folder, older_transformers
 from snaketune.release.prompt import Defaults
 from snaketune.system.files import read_json
 
@@ -13,7 +13,7 @@ VARIES = "Its training rows have different system messages, so it has no default
 def text(out: Path, defaults: Defaults, notes: list[str]) -> str:
     """Write the section for the export in `out`. `notes` are what else its users must know."""
     config = read_json(out / "config.json") if (out / "config.json").is_file() else {}
-    lowest = config.get(portable.LOWEST, portable.installed())
+    lowest = config.get(older_transformers.LOWEST, older_transformers.installed())
     parts = ["## Use", f"Load it with transformers {lowest} or later. An older version may give other logits."]
     if (out / folder.GENERATION).is_file():
         if defaults.system:

@@ -5,9 +5,9 @@ from itertools import product
 from pathlib import Path
 from statistics import mode
 
-from snaketune.release.gguf import layout as layouts
-from snaketune.release.gguf.known_tools import KnownTools, as_ollama_holds
-from snaketune.release.gguf.layout import END, NO_SYSTEM, PLAIN, START, TemplateLayout
+from snaketune.release.ollama import layout as layouts
+from snaketune.release.ollama.known_tools import KnownTools, as_ollama_holds
+from snaketune.release.ollama.layout import END, NO_SYSTEM, PLAIN, START, TemplateLayout
 
 ESCAPES = {"\n": "\\n", "\\": "\\\\", '"': "\\x22"}
 NO_SUCH_TURN = "this model's template cannot show these messages in this order"

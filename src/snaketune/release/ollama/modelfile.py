@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from snaketune.release.gguf import go_template, known_tools, layout
 from snaketune.release.gguf.files import begins_with_bos
-from snaketune.release.gguf.known_tools import KnownTools
+from snaketune.release.ollama import go_template, known_tools, layout
+from snaketune.release.ollama.known_tools import KnownTools
 from snaketune.tokens.turns import Turns
 
 GREEDY = {"temperature": 0, "top_k": 1, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
