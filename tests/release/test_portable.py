@@ -21,7 +21,7 @@ from workspaces import environment, model
 
 from snaketune.errors import UserError
 from snaketune.models import saving
-from snaketune.release import older_transformers, usage
+from snaketune.release import model_card, older_transformers
 from snaketune.release.prompt import Defaults
 from snaketune.tokens import response_templates
 
@@ -121,7 +121,7 @@ def differing(found):
     return {name: gap for name, gap in gaps.items() if not (isinstance(gap, float) and gap < 1e-3)}
 
 
-def with_published_tower(file):
+def with_published_vision_encoder(file):
     """A new model of transformers 5 names it otherwise, and a release keeps its base's names."""
     save_file(
         {n.replace("vision_tower.", "vision_tower.vision_model."): t.clone() for n, t in load_file(file).items()}, file
@@ -135,7 +135,7 @@ def test_releases_give_the_same_tokens_and_logits_under_transformers_4_57(worksp
         file = families.save(f"bases/{name}", name) / "config.json"
         file.write_text(file.read_text().replace('"rope_theta": 1', '"rope_theta": 3'))  # or a default would do
         models[name] = model({"max_steps": 1}, base=f"bases/{name}", lora={"r": 2})
-    with_published_tower(Path("bases/gemma3/model.safetensors"))
+    with_published_vision_encoder(Path("bases/gemma3/model.safetensors"))
     workspace.build(models=models, releases={name: {"model": name} for name in models})
     found = {folder: each for folder, each in under_4_57(Path("results/releases").iterdir()).items() if each}
     known = {"smol", "qwen3", "qwen3-moe", "gemma3", "gpt-oss", "lfm2", "phi3", "phi4-mini", "bnb4"}
@@ -173,4 +173,4 @@ def test_an_architecture_that_4_57_reads_otherwise_names_todays_version(tmp_path
     AutoConfig.for_model("apertus", architectures=["ApertusForCausalLM"]).save_pretrained(tmp_path)
     older_transformers.config(tmp_path, False)
     assert AutoConfig.from_pretrained(tmp_path).min_transformers_version == transformers.__version__
-    assert f"transformers {transformers.__version__} or later" in usage.text(tmp_path, Defaults(), [])
+    assert f"transformers {transformers.__version__} or later" in model_card.usage(tmp_path, Defaults(), [])

@@ -5,15 +5,17 @@ import random
 from dataclasses import replace
 
 import llama
+import pytest
 import tiny
 from templates import FOLDER, user
 from workspaces import model
 
 from snaketune import workflow
 from snaketune.models.resolved import ResolvedModel
-from snaketune.release import chat_template, prompt, usage
+from snaketune.release import chat_template, model_card, prompt
 
 
+@pytest.mark.unit
 def test_only_what_every_training_row_has_is_a_default():
     def row(system, **variables):
         return {
@@ -51,10 +53,11 @@ def test_a_processors_template_gets_the_system_message_and_keeps_images(tmp_path
         assert ("Be brief." in bare, "<image>" in bare) == (True, len(parts) == 2)
 
 
+@pytest.mark.unit
 def test_the_card_shows_the_system_message_as_text(tmp_path):
     (tmp_path / "generation_config.json").write_text("{}")
-    assert f"\n````text\n{llama.AWKWARD}\n````\n" in usage.text(tmp_path, prompt.Defaults(llama.AWKWARD), [])
-    assert usage.VARIES in usage.text(tmp_path, prompt.Defaults(varies=True), [])
+    assert f"\n````text\n{llama.AWKWARD}\n````\n" in model_card.usage(tmp_path, prompt.Defaults(llama.AWKWARD), [])
+    assert model_card.VARIES in model_card.usage(tmp_path, prompt.Defaults(varies=True), [])
 
 
 def test_the_context_holds_twice_the_longest_row_and_transcript(workspace, tmp_path):

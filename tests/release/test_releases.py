@@ -130,6 +130,7 @@ def test_pushed_files_load_with_plain_transformers_and_give_the_evaluated_loss(w
     config = json.loads(files["config.json"])
     assert config["use_cache"]
     assert "quantization_config" not in config
+    assert "\n## Lineage\n" in files["README.md"].decode()
     assert ModelCard.load(folder / "README.md").data.eval_results[0].metric_value == loss["value"]
 
 
@@ -183,7 +184,7 @@ def test_nothing_is_uploaded_to_a_repo_that_is_public(workspace, local_hub):
     assert not [path for path in local_hub.requests if "upload" in path or "commit" in path]
 
 
-def test_a_half_precision_export_is_checked_too(workspace):
+def test_a_bf16_export_is_checked_too(workspace):
     workspace.build(models={"m": model(lora={})}, evals=EVALS, releases={"r": {"model": "m", "dtype": "bfloat16"}})
     released = AutoModelForCausalLM.from_pretrained("results/releases/r")
     assert str(released.dtype) == "torch.bfloat16"

@@ -197,9 +197,9 @@ def _folder(options: argparse.Namespace, scratch: Path) -> Served:
             (folder / file.name).symlink_to(file.absolute())
     else:
         from snaketune.inference.saved_model import tokenizer_for
-        from snaketune.release import served
+        from snaketune.release import weights
 
-        served.write(model, tokenizer_for(model, bool(model.spec.data), []), folder)
+        weights.write_for_server(model, tokenizer_for(model, bool(model.spec.data), []), folder)
     return Served(name, folder, model.trusts_code)
 
 

@@ -11,7 +11,7 @@ from snaketune.evaluation import gates
 from snaketune.kinds import comparisons, models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release.gguf import verdicts
-from snaketune.release.model_card import Subject
+from snaketune.release.resolved import ResolvedRelease
 from snaketune.system.files import RESULTS
 
 WITH_PROMPT = 3
@@ -91,8 +91,8 @@ def _files(config: Config, name: str) -> list[str]:
     return [f"gguf/{name}/{kind}" for kind in config.releases[name].gguf]
 
 
-def subject(config: Config, name: str, chosen: str) -> Subject:
+def subject(config: Config, name: str, chosen: str) -> ResolvedRelease:
     model, stages = ResolvedModel.from_config(config, chosen), graph.build(config)
     datasets = {data: config.datasets[data] for each in reversed(model.ancestors) for data in each.datasets}
     evaluated = [stages[f"evals/{evaluation}/{chosen}"] for evaluation in config.evals_of(chosen)]
-    return Subject(name, config.releases[name], model, datasets, evaluated)
+    return ResolvedRelease(name, config.releases[name], model, datasets, evaluated)

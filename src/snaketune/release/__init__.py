@@ -1,1 +1,1 @@
-"""Exports a model as plain safetensors, with a card, and pushes it to the Hub."""
+"""Exports a model as plain safetensors, with a model card, and pushes it to the Hub."""

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from snaketune.models.saving import PROCESSORS_TEMPLATE
 from snaketune.release.prompt import Defaults
 from snaketune.system.files import read_json, write_json, write_text
@@ -15,7 +17,7 @@ ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t
 """All that both Jinja2 and llama.cpp's Jinja read."""
 
 
-def write(folder: Path, tokenizer: Any, defaults: Defaults) -> None:
+def write(folder: Path, tokenizer: PreTrainedTokenizerBase, defaults: Defaults) -> None:
     """Put the template into the folder, and into its tokenizer. A processor's own gets the same preamble."""
     tokenizer.chat_template = build(tokenizer, defaults)
     write_text(folder / FILE, tokenizer.chat_template)
@@ -24,7 +26,7 @@ def write(folder: Path, tokenizer: Any, defaults: Defaults) -> None:
         write_json(file, {"chat_template": _preamble(defaults) + own})
 
 
-def build(tokenizer: Any, defaults: Defaults) -> str:
+def build(tokenizer: PreTrainedTokenizerBase, defaults: Defaults) -> str:
     """Build the template. One that knows no tools shows them as text, as in evals, so no server drops them."""
     return _preamble(defaults) + templates.covering(tokenizer, tokenizer.chat_template, ["tools"], [])
 

@@ -1,8 +1,7 @@
-"""A release's README.md. It names Hub repos and the config's own names, and no local path."""
+"""Writes a release's README.md. It names Hub repos and the config's own names, and no local path."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,72 +11,91 @@ from snaketune.build import reasons, stamps
 from snaketune.build.graph import Stage
 from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_model
-from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
 from snaketune.evaluation import gates, results
 from snaketune.evaluation.table import ResultTable
 from snaketune.hub import pins
 from snaketune.models.resolved import ResolvedModel
-from snaketune.release import verdict
+from snaketune.release import older_transformers, verdict
+from snaketune.release.prompt import Defaults
+from snaketune.release.resolved import ResolvedRelease
+from snaketune.release.weights import GENERATION
 from snaketune.system.files import read_json
 
 FOLDERS = re.compile(r"[^\s\"'=:,\[{]*/(?=[^\s/\"',\]}]+)")
+VARIES = "Its training rows have different system messages, so it has no default one. Send one with each request."
 
 
-@dataclass(frozen=True)
-class Subject:
-    """A release, with all that its card tells of."""
-
-    name: str
-    spec: Release
-    model: ResolvedModel
-    datasets: dict[str, Dataset]
-    evaluated: list[Stage]
-
-
-def text(release: Subject) -> str:
-    resolved, evaluated, ref = release.model.ancestors[::-1], release.evaluated, hub_model(release.model.base)
-    folders = {name: folder for each in resolved for name, folder in each.datasets.items()}
+def text(release: ResolvedRelease) -> str:
+    """Return the card up to its section on use."""
+    ancestors, ref = release.model.ancestors[::-1], hub_model(release.model.base)
+    folders = {name: folder for each in ancestors for name, folder in each.datasets.items()}
     start = f"`{ref.repo}` at `{pins.commit_of(ref)}`" if ref else "a local model"
     metadata = yaml.safe_dump(_metadata(release), sort_keys=False)
     parts = [f"---\n{metadata}---", f"# {release.name}", "## Lineage", f"It starts from {start}."]
-    parts.append(_table(["Model", "Method", "Data", "Steps", "Settings"], map(_model, resolved)))
+    parts.append(_table(["Model", "Method", "Data", "Steps", "Settings"], map(_model, ancestors)))
     if release.spec.adapter and release.model.quantized:
         parts.append("Load the base in 4-bit NF4 with double quantization, as it was in training.")
     data = (_data(name, dataset, folders[name]) for name, dataset in release.datasets.items())
     parts += ["## Data", _table(["Dataset", "Source", "Train rows", "Test rows"], data)]
-    parts.append("## Results")
-    if evaluated:
-        parts.append(
-            _table(results.HEADINGS, (list(map(_without_folders, row)) for row in results.score_rows(evaluated)))
-        )
-        parts.append("Before is the model that this one started from. The change is paired, row by row.")
-        parts += [_escaped(line) for line in results.judge_lines(evaluated)]
-        parts += [f"Warning: {_escaped(FOLDERS.sub('', warning))}." for warning in results.warnings(evaluated)]
-    else:
-        parts.append("This model was not evaluated.")
-    parts.append("## Gates")
-    judged = verdict.judge(release.name, release.spec)
-    if best := release.spec.best:
-        among = len(release.spec.model)
-        fair = judged.choice.split == "validation"
-        how = ", chosen by the validation rows" if fair else ", so its scores there are a little flattering"
-        parts.append(f"It is the best of {among} models on `{best.eval}`{how}.")
-    if judged.checks:
-        rows = ([_without_folders(subject), *cells] for subject, *cells in map(gates.Check.as_row, judged.checks))
-        parts.append(_table(gates.HEADINGS, rows))
-    else:
-        parts.append("This release has no gate: nothing was required of its scores.")
-    if files := judged.file_table:
-        parts += ["## GGUF", _table([_escaped(_without_folders(each)) for each in files[0]], files[1:])]
-        parts.append(
-            "Each file was scored under llama.cpp, and is here only if it passed the gates itself. The speed is of one "
-            "reply at a time, on the machine that made the file."
-        )
+    parts += ["## Results", *_results(release.evaluated)]
+    parts += ["## Gates", *_gates(verdict.judge(release.name, release.spec))]
     return "\n\n".join(parts) + "\n"
 
 
-def _metadata(release: Subject) -> dict[str, Any]:
+def usage(out: Path, defaults: Defaults, notes: list[str]) -> str:
+    """Return the section on use, for the export in `out`. `notes` are what else its users must know."""
+    config = read_json(out / "config.json") if (out / "config.json").is_file() else {}
+    lowest = config.get(older_transformers.LOWEST, older_transformers.installed())
+    parts = ["## Use", f"Load it with transformers {lowest} or later. An older version may give other logits."]
+    if (out / GENERATION).is_file():
+        if defaults.system:
+            fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", defaults.system))])
+            parts.append("A request with no system message gets the one of training, from the chat template:")
+            parts.append(f"{fence}text\n{defaults.system}\n{fence}")
+        parts += [VARIES] * defaults.varies
+        parts.append(
+            "It was evaluated with greedy decoding, which is its default. vLLM samples unless a request has "
+            "`temperature: 0`."
+        )
+    if (out / "Modelfile").is_file():
+        context = read_json(out / GENERATION)["max_length"]
+        parts.append(
+            f"For Ollama, run `ollama create NAME` in this folder. Its context is {context:,} tokens, and Ollama cuts "
+            "a longer prompt unless a request has `truncate: false` or a larger `num_ctx`. To sample there, set "
+            "`top_k` beside `temperature`."
+        )
+    return "\n\n".join([*parts, *notes]) + "\n"
+
+
+def _results(evaluated: list[Stage]) -> list[str]:
+    if not evaluated:
+        return ["This model was not evaluated."]
+    return [
+        _table(results.HEADINGS, (list(map(_without_folders, row)) for row in results.score_rows(evaluated))),
+        "Before is the model that this one started from. The change is paired, row by row.",
+        *map(_escaped, results.judge_lines(evaluated)),
+        *(f"Warning: {_escaped(FOLDERS.sub('', warning))}." for warning in results.warnings(evaluated)),
+    ]
+
+
+def _gates(judged: verdict.ReleaseVerdict) -> Iterator[str]:
+    if best := judged.spec.best:
+        fair = judged.choice.split == "validation"
+        how = ", chosen by the validation rows" if fair else ", so its scores there are a little flattering"
+        yield f"It is the best of {len(judged.spec.model)} models on `{best.eval}`{how}."
+    rows = [[_without_folders(subject), *cells] for subject, *cells in map(gates.Check.as_row, judged.checks)]
+    yield _table(gates.HEADINGS, rows) if rows else "This release has no gate: nothing was required of its scores."
+    if files := judged.file_table:
+        yield "## GGUF"
+        yield _table([_escaped(_without_folders(each)) for each in files[0]], files[1:])
+        yield (
+            "Each file was scored under llama.cpp, and is here only if it passed the gates itself. The speed is of one "
+            "reply at a time, on the machine that made the file."
+        )
+
+
+def _metadata(release: ResolvedRelease) -> dict[str, Any]:
     ref = hub_model(release.model.base)
     task = "text-classification" if release.model.is_reward_model else "text-generation"
     methods = dict.fromkeys(ancestor.spec.method for ancestor in release.model.ancestors)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from snaketune.errors import UserError
 from snaketune.system.files import read_json, write_json
@@ -24,10 +24,12 @@ THETAS = {
 LAYER_TYPES = {"granitemoehybrid": {"linear_attention": "mamba", "full_attention": "attention"}}
 REBUILT = ("TokenizersBackend", "LlamaTokenizer")
 """4.57 lacks the one class, and builds the other anew from a SentencePiece file."""
+TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 PROBE = " One  two\n\n\t3456 it's Ünï 字 🙂 "
 
 
 def config(folder: Path, trust_remote_code: bool) -> None:
+    """Give config.json both versions' spellings, and the lowest version that is known to read it right."""
     file, read = folder / "config.json", AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     saved = read_json(file)
     checked = set(saved.get("architectures") or ["none"]) <= same_under_oldest() and "auto_map" not in saved
@@ -44,7 +46,7 @@ def installed() -> str:
     return transformers.__version__
 
 
-def _in_both_spellings(saved: dict[str, Any], read: Any) -> dict[str, Any]:
+def _in_both_spellings(saved: dict[str, Any], read: PreTrainedConfig) -> dict[str, Any]:
     for name, part in saved.items():
         if isinstance(part, dict) and isinstance(getattr(read, name, None), PreTrainedConfig):
             saved[name] = _in_both_spellings(part, getattr(read, name))
@@ -75,6 +77,7 @@ def _rope(saved: dict[str, Any], family: str) -> dict[str, Any]:
 
 
 def tokenizer(folder: Path, trust_remote_code: bool, response_template: dict[str, Any] | None) -> None:
+    """Give tokenizer_config.json the older spellings, and check that the tokens stay the same."""
     file, before = folder / "tokenizer_config.json", templates.load_tokenizer(folder, trust_remote_code)
     saved = {name: value for name, value in read_json(file).items() if name not in ("is_local", "local_files_only")}
     if isinstance(saved.get("extra_special_tokens"), list):
@@ -86,7 +89,10 @@ def tokenizer(folder: Path, trust_remote_code: bool, response_template: dict[str
     splitter = read_json(folder / "tokenizer.json").get("pre_tokenizer") or {}
     if "add_prefix_space" in splitter:  # 4.57 puts the setting, or its default, in the place of the file's
         saved["add_prefix_space"] = splitter["add_prefix_space"]
-    saved["added_tokens_decoder"] = {str(n): token.__getstate__() for n, token in before.added_tokens_decoder.items()}
+    saved["added_tokens_decoder"] = {
+        str(number): {field: getattr(token, field) for field in TOKEN_FIELDS}
+        for number, token in before.added_tokens_decoder.items()
+    }
     if response_template:
         saved["response_template"] = response_template
     write_json(file, saved)
@@ -97,6 +103,6 @@ def tokenizer(folder: Path, trust_remote_code: bool, response_template: dict[str
         )
 
 
-def _habits(loaded: Any) -> list[Any]:
+def _habits(loaded: PreTrainedTokenizerBase) -> list[Any]:
     ids = loaded(PROBE + PROBE.join(list(loaded.get_added_vocab())[:50]))["input_ids"]
     return [ids, loaded.decode(ids), loaded.special_tokens_map, len(loaded)]

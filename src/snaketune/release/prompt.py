@@ -9,6 +9,7 @@ from typing import Any
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.data.template_kwargs import COLUMN, template_kwargs
+from snaketune.evaluation.table import ResultTable
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import read_json
 
@@ -19,6 +20,8 @@ BYTES_PER_TOKEN = 3
 
 @dataclass(frozen=True)
 class Defaults:
+    """The system message and template variables that a request gets unless it has its own."""
+
     system: str = ""
     variables: dict[str, Any] = field(default_factory=dict)
     """Of the chat template."""
@@ -59,7 +62,7 @@ def defaults_of(rows: Iterable[Row]) -> Defaults:
 
 def context_for(model: ResolvedModel, evaluated: Iterable[Path], limit: int | None) -> int:
     """Size a context for twice the longest row of training and of these evals. `limit` is the base's context."""
-    lengths = [length for folder in evaluated for length in map(_length, read_rows(folder / "predictions.jsonl"))]
+    lengths = [_length(entry) for folder in evaluated for entry in ResultTable(folder).rows().values()]
     if model.spec.data:
         longest = read_json(model.tokens / "summary.json")["train"]["length_percentiles"]["100"]
         lengths.append(longest + (model.spec.setting("max_completion_length") or 0))

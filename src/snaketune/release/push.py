@@ -17,7 +17,6 @@ from snaketune.release import screening
 from snaketune.system.files import write_json
 from snaketune.terminal import say
 
-PAUSES, LONGEST_PAUSE = retries.PAUSES, retries.LONGEST_PAUSE
 LEFT_ALONE = (".gitattributes", "license*", "notice*", "*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg")
 """What people add to a model's repo themselves, and no loader reads. Every other file that a release lacks goes."""
 
@@ -25,13 +24,17 @@ T = TypeVar("T")
 
 
 def require_access(name: str, hub: Hub) -> None:
-    """Creates the repo, empty. Creating one that exists succeeds for anyone who can read it, so the Hub is asked."""
+    """Create the repo, empty, and check that the token may write to it.
+
+    Creating one that exists succeeds for anyone who can read it, so the Hub is asked.
+    """
     api = _logged_in(name)
     _tried(name, partial(_open, api, hub, name))
     _tried(name, lambda: api.auth_check(hub.repo, write=True))
 
 
 def push(name: str, hub: Hub, folder: Path, out: Path) -> None:
+    """Push the release in `folder`, tag the commit, and record both in `out`."""
     api, files = _logged_in(name), list((stamps.read(folder) or {})["files"])
     screening.screen(name, folder, pushed=True)
 

@@ -1,4 +1,4 @@
-"""What must not leave the workspace. It is checked at the export, and again at the push, which may come later."""
+"""Checks that a release holds nothing that must not leave the workspace: at the export, and again at the push."""
 
 from pathlib import Path
 
@@ -13,7 +13,10 @@ TEXT_FILES = (".json", ".jinja", ".txt", ".md", ".py", ".tiktoken")
 
 
 def screen(name: str, folder: Path, pushed: bool) -> None:
-    """A template or a tokenizer's settings come from the user's own files, and may hold anything."""
+    """Refuse a folder that holds a token, a local path or a pickle, or an adapter that nobody could load.
+
+    A template or a tokenizer's settings come from the user's own files, and may hold anything.
+    """
     adapter = folder / ADAPTER_CONFIG
     if pushed and adapter.is_file() and not hub_model(read_json(adapter)["base_model_name_or_path"]):
         raise UserError(

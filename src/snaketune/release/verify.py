@@ -1,25 +1,25 @@
-"""Whether an export computes what the model does, on a few training rows."""
+"""Verifies that an export computes what the model does, on a few training rows."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from snaketune.compute import forward
+from snaketune.models.types import LanguageModel
 from snaketune.tokens.store import TokenRows, Tokens
 
 CHECKED_TOKENS = 256
 TOLERANCE = 2e-3
 """The mean difference in log-probability that fp32 rounding explains."""
-HALF_TOLERANCE = 0.01
-"""The share by which half precision may change the loss; of a loss below 1, the amount."""
-HALF_SPREAD = 0.2
+LOSS_TOLERANCE_16_BIT = 0.01
+"""The share by which bf16 or fp16 may change the loss; of a loss below 1, the amount."""
+TOLERANCE_16_BIT = 0.2
 """The mean difference in log-probability that it may make, where errors of both signs would cancel in the loss."""
 
 
 def sample(tokens: Path) -> list[Tokens]:
-    """The ends of the first rows."""
+    """Return the ends of the first training rows."""
     rows, found = TokenRows(tokens, "train"), list[Tokens]()
     while len(found) < len(rows) and sum(len(each.ids) for each in found) < CHECKED_TOKENS:
         found.append(Tokens(*(part[-CHECKED_TOKENS:] for part in rows[len(found)][-1])))
@@ -27,19 +27,22 @@ def sample(tokens: Path) -> list[Tokens]:
 
 
 @torch.no_grad()
-def log_probs(model: Any, rows: list[Tokens]) -> torch.Tensor:
+def log_probs(model: LanguageModel, rows: list[Tokens]) -> torch.Tensor:
     every = [Tokens(row.ids, np.arange(len(row.ids)) > 0) for row in rows]
     return forward.log_probs(model, every, share=False).log_probs.float()
 
 
-def excess(found: torch.Tensor, expected: torch.Tensor, rows: list[Tokens], half: bool) -> float | None:
-    """A difference that rounding does not explain. The trained tokens, which are few, are also judged alone."""
+def excess(found: torch.Tensor, expected: torch.Tensor, rows: list[Tokens], is_16_bit: bool) -> float | None:
+    """Return a difference that rounding does not explain, if there is one.
+
+    The trained tokens, which are few, are also judged alone.
+    """
     gaps = found - expected
-    if not (spread := gaps.abs().mean().item()) <= (HALF_SPREAD if half else TOLERANCE):
+    if not (spread := gaps.abs().mean().item()) <= (TOLERANCE_16_BIT if is_16_bit else TOLERANCE):
         return spread
     trained = torch.from_numpy(np.concatenate([row.trained[1:] for row in rows]) > 0)
     for chosen in (slice(None), trained) if len(trained) == len(gaps) and trained.any() else (slice(None),):
         shift, chance = gaps[chosen].mean().abs().item(), 3 * gaps[chosen].std(correction=0) / len(gaps[chosen]) ** 0.5
-        if half and shift > HALF_TOLERANCE * max(1, expected[chosen].abs().mean().item()) + chance:
+        if is_16_bit and shift > LOSS_TOLERANCE_16_BIT * max(1, expected[chosen].abs().mean().item()) + chance:
             return shift
     return None

@@ -1,1 +1,1 @@
-"""A release's GGUF files and their Ollama Modelfile."""
+"""Makes a release's GGUF files, scores them under llama.cpp, and judges each by the gates."""

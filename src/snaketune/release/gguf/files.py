@@ -1,31 +1,33 @@
-"""GGUF files of an exported model, by llama.cpp's own converter and quantizer."""
+"""Makes GGUF files of an exported model, by llama.cpp's own converter and quantizer."""
 
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from snaketune.config.releases import GGUF_TYPES as TYPES
+from transformers import PreTrainedTokenizerBase
+
+from snaketune.config.releases import GGUF_TYPES
 from snaketune.errors import UserError, nearest
 from snaketune.inference.llama_cpp import programs
+from snaketune.models.saving import PROCESSORS_TEMPLATE
+from snaketune.release import chat_template
 from snaketune.release.gguf import jinja
 from snaketune.system.files import read_json
 from snaketune.tokens.rendering import QUESTION
 from snaketune.tokens.turns import Turns
 
-TEMPLATE = "chat_template.jinja"
 GREEDY = ("temp=float:0", "top_k=int:0", "top_p=float:1", "min_p=float:0", "penalty_repeat=float:1")
 """llama.cpp's defaults for the file. A request that sets a temperature alone then samples from all tokens."""
 
 
 def exact_type(folder: Path) -> str:
-    """The type that rounds no weight of an export."""
+    """Return the type that rounds no weight of an export."""
     return {"bfloat16": "BF16", "float16": "F16"}.get(read_json(folder / "config.json").get("dtype"), "F32")
 
 
 def convert(folder: Path, file: Path, name: str) -> None:
-    """With no weight rounded, as the source of `quantize`."""
+    """Convert an export to GGUF with no weight rounded, as the source of `quantize`."""
     programs.require_architecture(folder)
     options = ["--outfile", file, "--outtype", exact_type(folder).lower(), "--model-name", name]
     alone = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
@@ -33,9 +35,9 @@ def convert(folder: Path, file: Path, name: str) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             (view := Path(scratch, "model")).mkdir()  # the converter reads facts off its name
             for each in folder.iterdir():
-                if each.name == TEMPLATE:
-                    Path(view, TEMPLATE).write_text(jinja.respelt(each.read_text("utf-8")), "utf-8")
-                elif each.name != "chat_template.json":  # a processor's, which has none of our preambles
+                if each.name == chat_template.FILE:
+                    Path(view, chat_template.FILE).write_text(jinja.respelt(each.read_text("utf-8")), "utf-8")
+                elif each.name != PROCESSORS_TEMPLATE:  # a processor's, which has none of our preambles
                     Path(view, each.name).symlink_to(each.absolute())
             command = [sys.executable, programs.converter(), view, *options]
             programs.call("llama.cpp cannot convert the model", command, **alone)
@@ -48,13 +50,15 @@ def convert(folder: Path, file: Path, name: str) -> None:
         raise
 
 
-def quantize(converted: Path, file: Path, kind: str, tokenizer: Any, stops: Sequence[int] = ()) -> None:
+def quantize(
+    converted: Path, file: Path, kind: str, tokenizer: PreTrainedTokenizerBase, stops: Sequence[int] = ()
+) -> None:
     """Make a file that decodes greedily, and begins a prompt and ends a reply as the template does.
 
     `stops` are the release's stop tokens. A file has room for two beside the template's.
     """
-    if kind not in TYPES:
-        raise UserError(f"'{kind}' is no type of GGUF file. {nearest(kind, TYPES)}")
+    if kind not in GGUF_TYPES:
+        raise UserError(f"'{kind}' is no type of GGUF file. {nearest(kind, GGUF_TYPES)}")
     turns = Turns(tokenizer)
     ends = dict.fromkeys([*tokenizer.convert_tokens_to_ids([turns.stop, turns.call_stop]), *stops])
     fields = [f"{name}_token_id=int:{token}" for name, token in zip(("eos", "eom", "eot"), ends, strict=False)]
@@ -70,7 +74,10 @@ def quantize(converted: Path, file: Path, kind: str, tokenizer: Any, stops: Sequ
         raise
 
 
-def begins_with_bos(tokenizer: Any) -> bool:
-    """A server then drops the template's, and adds its own. Where the token opens every turn, it is left alone."""
+def begins_with_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether a prompt opens with the one BOS token, which a server then drops from the template and adds itself.
+
+    Where the token opens every turn, it is left alone.
+    """
     bos, prompt = tokenizer.bos_token, Turns(tokenizer).render([QUESTION], None, True)
     return bool(bos) and prompt.startswith(bos) and prompt.count(bos) == 1

@@ -1,4 +1,4 @@
-"""The stage for one type of GGUF file: it is made, and scored under llama.cpp as the model was under torch."""
+"""Makes one type of GGUF file, and scores it under llama.cpp as the model was scored under torch."""
 
 import tempfile
 from collections.abc import Iterator
@@ -10,15 +10,18 @@ from pathlib import Path
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.errors import BadRow, UserError
-from snaketune.evaluation import figures, run, turns
+from snaketune.evaluation import run, turns
+from snaketune.evaluation.compare import changes_for_gates
 from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.table import ResultTable
 from snaketune.inference.endpoint import openai_format
 from snaketune.inference.llama_cpp import server
 from snaketune.inference.llama_cpp.client import gguf_client
 from snaketune.inference.saved_model import cached_client
-from snaketune.release import export, model_card, prompt
+from snaketune.release import prompt, weights
 from snaketune.release.gguf import files, verdicts
-from snaketune.system.files import RESULTS, read_json, write_json
+from snaketune.release.resolved import ResolvedRelease
+from snaketune.system.files import write_json
 from snaketune.terminal import say, size
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.store import TokenRows
@@ -30,40 +33,38 @@ TIMED_TOKENS = 64
 
 @dataclass(frozen=True)
 class GgufSetup:
-    subject: model_card.Subject
+    release: ResolvedRelease
     kind: str
     evaluations: list[Evaluation]
 
 
 def make(given: GgufSetup, out: Path) -> None:
-    subject, file = given.subject, out / verdicts.FILE
-    client = cached_client(subject.model, True, ["tools"])
+    """Fill `out` with the file, its evals, and the facts that its verdict needs."""
+    release, file = given.release, out / verdicts.FILE
+    client = cached_client(release.model, True, ["tools"])
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         (exported := Path(scratch, "model")).mkdir()
-        export.weights_of(subject, exported)
-        files.convert(exported, whole := Path(scratch, "whole.gguf"), subject.name)
+        weights.write_release(release, exported)
+        files.convert(exported, whole := Path(scratch, "whole.gguf"), release.name)
         files.quantize(whole, file, given.kind, client.tokenizer, client.reader.stops)
     with server.GrowingServer(file, client.context) as servers:
         llama = servers.fitting(2 * TIMED_TOKENS)
         facts = {"bytes": file.stat().st_size, "tokens_differ": _other_tokens(given, client.encoder, llama)}
-        facts["tokens_per_second"] = _speed(llama, TokenRows(subject.model.tokens, "train").ids[:8].tolist())
+        facts["tokens_per_second"] = _speed(llama, TokenRows(release.model.tokens, "train").ids[:8].tolist())
         for evaluation in given.evaluations:
             (folder := out / "evals" / evaluation.name).mkdir(parents=True)
             run.evaluate(replace(evaluation, chooses=False, client=partial(gguf_client, file, servers)), folder)
-    differences: dict[str, dict[str, dict[str, object]]] = {}
-    for gate in (gate for gate in subject.spec.require if gate.against):
-        folders = out / "evals" / gate.eval, RESULTS / "evals" / gate.eval / str(gate.against)
-        ours, theirs = (list(read_rows(folder / "predictions.jsonl")) for folder in folders)
-        found = {
-            metric: figures.between_models(ours, theirs, metric) for metric in read_json(folders[0] / "metrics.json")
-        }
-        differences.setdefault(gate.eval, {})[str(gate.against)] = dict(found)
+    differences: dict[str, dict[str, object]] = {}
+    for gate in release.spec.require:
+        if gate.against:
+            ours, rival = ResultTable(out / "evals" / gate.eval), ResultTable.for_model(gate.eval, gate.against)
+            differences.setdefault(gate.eval, {})[gate.against] = changes_for_gates(ours, rival)
     write_json(out / verdicts.FACTS, facts | {"differences": differences})
     say(f"{size(file.stat().st_size)}, {facts['tokens_per_second']} tokens a second")
 
 
 def _rows(given: GgufSetup) -> Iterator[Iterator[Row]]:
-    for folder in given.subject.model.datasets.values():
+    for folder in given.release.model.datasets.values():
         yield islice(read_rows(folder / "train.jsonl"), COMPARED_PROMPTS)
     for each in given.evaluations:
         yield (turn.row for turn in turns.checked(each.name, each.spec, each.rows, each.seed))
@@ -71,7 +72,7 @@ def _rows(given: GgufSetup) -> Iterator[Iterator[Row]]:
 
 def _other_tokens(given: GgufSetup, encoder: Encoder, llama: server.LlamaServer) -> str:
     """Say where llama.cpp's template or tokenizer first reads a chat request otherwise than evaluation does."""
-    defaults = prompt.defaults_of(prompt.training_rows(given.subject.model))
+    defaults = prompt.defaults_of(prompt.training_rows(given.release.model))
     for row in (row for rows in _rows(given) for row in islice(filter(before_last_reply, rows), COMPARED_PROMPTS)):
         try:
             ours, cut = encoder.prompt(defaults.added_to(row), 1)
@@ -89,7 +90,7 @@ def _other_tokens(given: GgufSetup, encoder: Encoder, llama: server.LlamaServer)
 
 
 def _speed(llama: server.LlamaServer, ids: list[int]) -> int | None:
-    """For one reply at a time."""
+    """Measure tokens a second, for one reply at a time."""
     try:
         answer = llama.call("/completion", {"prompt": ids, "n_predict": TIMED_TOKENS, "ignore_eos": True, "top_k": 1})
     except server.UndecodableReply:

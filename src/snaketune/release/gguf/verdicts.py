@@ -38,6 +38,7 @@ class FileVerdict(NamedTuple):
 
 
 def judge_files(name: str, release: Release) -> list[FileVerdict]:
+    """Return a verdict for each type in the release's `gguf`."""
     found = []
     for kind in release.gguf:
         result = RESULTS / "gguf" / name / kind

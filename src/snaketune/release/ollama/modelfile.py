@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from snaketune.release.gguf.files import begins_with_bos
 from snaketune.release.ollama import go_template, known_tools, layout
 from snaketune.release.ollama.known_tools import KnownTools
@@ -18,7 +20,9 @@ class Modelfile(NamedTuple):
     """What Ollama cannot do for this model."""
 
 
-def build(file: str, tokenizer: Any, generation: dict[str, Any], known: KnownTools, system: str = "") -> Modelfile:
+def build(
+    file: str, tokenizer: PreTrainedTokenizerBase, generation: dict[str, Any], known: KnownTools, system: str = ""
+) -> Modelfile:
     """Write it for the GGUF file of that name beside it, from the release's tokenizer and generation_config.json."""
     turns, notes = Turns(tokenizer), []
     if found := layout.read(turns, tokenizer.bos_token if begins_with_bos(tokenizer) else ""):
