@@ -62,18 +62,18 @@ def scheduled(name: str) -> tuple[Any, Schedule]:
 def ours(name: str, clock: Any) -> dict[str, Any]:
     config, schedule = scheduled(name)
     model = ResolvedModel.from_config(config, name)
-    estimates = [memory.of_run(model, schedule.rows, hardware.detect())]
+    estimates = [memory.estimate_run(model, schedule.rows, hardware.detect())]
     with tempfile.TemporaryDirectory() as work:
-        trainer = run.prepared(model, schedule, estimates, Path(work), None)
-        trainer.add_callback(clock)
-        trainer.train()
+        loop = run.prepared(model, schedule, estimates, Path(work), None)
+        loop.callbacks.add_callback(clock)
+        loop.train()
     return {
         "tokens": [sum(len(each.ids) for each in schedule.sequences_of(step)) for step in range(schedule.steps)],
-        "token_ratio": trainer.history.tokens / trainer.history.tokens_computed,
+        "token_ratio": loop.run.history.tokens / loop.run.history.tokens_computed,
         "estimated_bytes": estimates[-1].total - memory.RUNTIME,
-        "estimate": f"{estimates[-1]}, in passes of {trainer.pass_size}",
+        "estimate": f"{estimates[-1]}, in passes of {loop.run.pass_size}",
         "checkpointing": estimates[-1].checkpointing,
-        "out_of_memory": trainer.history.out_of_memory,
+        "out_of_memory": loop.run.history.out_of_memory,
         "fast_paths": fast_paths.report(),
     }
 

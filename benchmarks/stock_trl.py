@@ -14,7 +14,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-from snaketune.config.methods import METHODS
+from snaketune.config import methods
 
 RESULT = Path("stock_trl.json")
 
@@ -41,8 +41,8 @@ def labelled(sequences: Sequence[Any]) -> list[dict[str, list[int]]]:
 
 def train(job: dict[str, Any], clock: Any) -> Any:
     """`base` is a folder or a model."""
-    method = METHODS[job.get("method", "sft")]
-    library, name = importlib.import_module(method.module), method.settings.removesuffix("Config")
+    module, _, settings_name = methods.find(job.get("method", "sft")).settings_class.rpartition(".")
+    library, name = importlib.import_module(module), settings_name.removesuffix("Config")
 
     class Trainer(getattr(library, f"{name}Trainer")):
         def _send_telemetry(self) -> None:

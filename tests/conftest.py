@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -15,6 +16,7 @@ from snaketune.system import signals
 from snaketune.training.loop import TrainLoop
 
 torch.set_num_threads(1)
+gc.freeze()  # each run of training collects garbage, which need not look through the libraries again
 
 LONG = ("test_slurm", "test_simulated_gpus", "test_interruptions", "test_submit")
 
@@ -93,17 +95,17 @@ def local_hub(hub, monkeypatch):
 
 @pytest.fixture
 def at_step(monkeypatch):
-    """Calls a function once, as the given step begins."""
+    """Calls a function once with the `TrainLoop`, as the given step begins."""
 
     def arrange(step, action):
-        pending, own = [action], TrainLoop.training_step
+        pending, own = [action], TrainLoop.train_step
 
-        def training_step(trainer, *arguments):
-            if trainer.state.global_step + 1 == step and pending:
-                pending.pop()(trainer)
-            return own(trainer, *arguments)
+        def train_step(loop):
+            if loop.state.global_step + 1 == step and pending:
+                pending.pop()(loop)
+            return own(loop)
 
-        monkeypatch.setattr(TrainLoop, "training_step", training_step)
+        monkeypatch.setattr(TrainLoop, "train_step", train_step)
 
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)}
     signals.listen()

@@ -179,8 +179,7 @@ def test_a_sweep_over_many_settings_gets_names_that_fit(load):
 
 
 def test_the_table_of_settings_is_that_of_the_installed_libraries():
-    for name, table in library_table.from_installed().items():
-        assert table == library_table.stored(name), "run `make settings`"
+    assert library_table.from_installed() == library_table.stored(), "run `make settings`"
 
 
 def test_the_reference_is_that_of_the_schema():

@@ -104,7 +104,10 @@ def test_stochastic_rounding_is_refused_without_bf16(workspace):
 def test_a_step_makes_one_attention_call_a_layer_and_waits_once(workspace, at_step, simulated, settings):
     noted = []
     for step in (2, 3):
-        at_step(step, lambda trainer: noted.append((simulated.COUNTS.copy(), simulated.SYNCS.copy(), trainer.ahead)))
+        at_step(
+            step,
+            lambda trainer: noted.append((simulated.COUNTS.copy(), simulated.SYNCS.copy(), trainer.gradients.ahead)),
+        )
     workspace.build(models={"m": model(HALF, **settings)})
     (counts, waits, ahead), (later_counts, later_waits, _) = noted
     kernel = "_flash_attention" if has_flash() else "_efficient_attention"

@@ -13,9 +13,11 @@ import trl
 from datasets import Dataset
 from safetensors.torch import load
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from trl.generation import vllm_generation
+from trl.trainer import grpo_trainer
 from workspaces import model
 
-from snaketune.config.training import _LOSS_TYPES
+from snaketune.config import methods
 from snaketune.errors import UserError
 from snaketune.inference import engine
 
@@ -79,8 +81,7 @@ def compare(workspace, monkeypatch, capsys):
             assert name != "tree" or training["tokens"] > 1.3 * training["tokens_computed"]
         for mine, expected in zip(logged, logs * len(ways), strict=True):
             names = {name for name in expected if not re.match(NOT_LOGGED, name)} - {"step", "epoch"}
-            if method == "grpo":  # snaketune names rewards by their files
-                names = {name for name in names if not name.startswith("rewards/")}
+            mine = {name.replace("mine.py:", ""): value for name, value in mine.items()}
             # In the first step DPO's rewards are rounding error, and so is its accuracy.
             for name in names if expected["step"] > 1 else ():
                 assert name in mine
@@ -98,7 +99,7 @@ def test_dpo(compare, train):
 @pytest.mark.parametrize(
     "train",
     [
-        *({"loss_type": [kind], "label_smoothing": 0.2} for kind in _LOSS_TYPES["dpo"].split()),
+        *({"loss_type": [kind], "label_smoothing": 0.2} for kind in methods.find("dpo").choices["loss_type"].split()),
         {"loss_type": ["udpo"]},
         *(
             {"loss_type": ["sigmoid", "sigmoid_norm"], "f_divergence_type": kind}
@@ -181,7 +182,7 @@ MODE = "vllm_importance_sampling_mode"
         ({}, SHARING),
         ({"beta": 0.3, "temperature": 0.7, "loss_type": "grpo", "scale_rewards": "batch"}, SHARING),
         ({"beta": 0.3, "loss_type": "bnpo", "mask_truncated_completions": True}, SHARING),
-        *(({"loss_type": kind, "beta": 0.3}, CUT) for kind in _LOSS_TYPES["grpo"].split()),
+        *(({"loss_type": kind, "beta": 0.3}, CUT) for kind in methods.find("grpo").choices["loss_type"].split()),
         ({"loss_type": "cispo", "epsilon_high": 5.0, "multi_objective_aggregation": "normalize_then_sum"}, CUT),
         ({"loss_type": "luspo", "importance_sampling_level": "sequence", "delta": 0.9}, CUT),
         ({"beta": 0.3, "use_bias_correction_kl": not trl.GRPOConfig.use_bias_correction_kl}, CUT),
@@ -194,20 +195,27 @@ MODE = "vllm_importance_sampling_mode"
     ids=lambda each: str(each) if each not in (SHARING, CUT) else "",
 )
 def test_grpo(compare, monkeypatch, train, ways):
-    construct = trl.GRPOTrainer.__init__
-
-    def without_starting_vllm(trainer, network, reward_funcs, args, **others):
-        asked, args.use_vllm = args.use_vllm, False
-        construct(trainer, network, reward_funcs, args, **others)
-        trainer.use_vllm = args.use_vllm = asked
-
     def generate(trainer, prompts, *_):
         replies = fixed_replies(prompts)
         return replies, vllm_scores(replies) if trainer.use_vllm else None, None
 
-    monkeypatch.setattr(trl.GRPOTrainer, "__init__", without_starting_vllm)
+    def by_engine(_, prompts, limits, stops, share, advance, sampler, on_tokens, *__):
+        for number, reply in enumerate(replies := fixed_replies(prompts)):
+            on_tokens(number, reply)
+        return replies
+
+    class Vllm:
+        def __init__(self, **_):
+            self.sync_weights = self._iter_named_params = list
+
+        def generate(self, prompts, *_):
+            scores = vllm_scores(replies := fixed_replies(prompts))
+            return prompts, replies, [[[score] for score in reply] for reply in scores], None, None
+
+    monkeypatch.setattr(vllm_generation, "VLLMGeneration", Vllm)
+    monkeypatch.setattr(grpo_trainer, "VLLMGeneration", Vllm)
     monkeypatch.setattr(trl.GRPOTrainer, "_generate_single_turn", generate)
-    monkeypatch.setattr(engine, "generate", lambda _, prompts, *__, **___: fixed_replies(prompts))
+    monkeypatch.setattr(engine, "generate", by_engine)
     Path("mine.py").write_text(REWARDS)
     exec(REWARDS, functions := {})
     compare(

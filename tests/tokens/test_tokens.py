@@ -6,10 +6,11 @@ import pytest
 import tiny
 from workspaces import model
 
+from snaketune.config import methods
 from snaketune.errors import UserError
 from snaketune.evaluation import cases
 from snaketune.hub.pins import base_folder
-from snaketune.tokens import methods, templates
+from snaketune.tokens import templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 from snaketune.tokens.store import TokenRows
 
@@ -127,7 +128,7 @@ def test_a_huge_row_is_left_out_after_tokenizing_little_of_it(use, place, tmp_pa
         (case,) = cases.prepare([("a:1", chat(*texts))], encoder, {"loss", "reply"}, False, False, tmp_path)
         assert case.left_out == "too_long"
     else:
-        _, encoded = next(methods.encode(use, encoder, [("a:1", chat(*texts) if use == "sft" else pair)]))
+        _, encoded = next(methods.find(use).encode(encoder, [("a:1", chat(*texts) if use == "sft" else pair)]))
         assert encoded.fault.cause == TOO_LONG
     assert 0 < sum(counter.characters for counter in counters) < 300_000
 

@@ -35,7 +35,7 @@ def workspace(workspace):
 
 @pytest.fixture
 def gkd():
-    library_table.settings_class("distill")
+    library_table.import_class("trl.experimental.gkd.GKDConfig")
     from trl.experimental import gkd
 
     return gkd
@@ -108,9 +108,9 @@ def test_both_models_read_the_tree_and_no_tensor_spans_tokens_and_vocabulary(wor
             return result
 
     def begin(trainer):
-        for name, each in (("student", trainer.model), ("teacher", trainer.teacher)):
+        for name, each in (("student", trainer.model), ("teacher", trainer.method.teacher)):
             each.get_input_embeddings().register_forward_hook(lambda _, ids, __, n=name: read.update({n: ids[0].shape}))
-        trainer.held.enter_context(Watch())
+        trainer.run.held.enter_context(Watch())
 
     monkeypatch.setitem(divergence.AT_ONCE, "cpu", 1 << 13)
     tiny.save(Path("base"), vocab_size=words)
@@ -182,7 +182,7 @@ def test_the_estimate_holds_the_teacher(workspace):
     workspace.make("datasets/chat", "tokens/m")
     config, rows = workflow.plan().config, TokenRows(Path("results/tokens/m"), "train")
     gpu = replace(hardware.detect(), device=torch.device("cuda"), dtype=torch.bfloat16)
-    taught, alone = (memory.of_run(ResolvedModel.from_config(config, name), rows, gpu) for name in ("m", "sft"))
+    taught, alone = (memory.estimate_run(ResolvedModel.from_config(config, name), rows, gpu) for name in ("m", "sft"))
     weights = 2 * tiny.model(hidden_size=512).num_parameters()
     assert weights < taught.total - alone.total == pytest.approx(taught.parts["teacher"])
     assert taught.parts["teacher"] < 2 * weights

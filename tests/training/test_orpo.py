@@ -32,7 +32,7 @@ def workspace(workspace):
     ids=["full", "lora", "experts", "balanced"],
 )
 def test_it_gives_trls_loss_updates_and_logs(workspace, capsys, train, lora, changes):
-    settings = library_table.settings_class("orpo")
+    settings = library_table.import_class("trl.experimental.orpo.ORPOConfig")
     from trl.experimental.orpo import ORPOTrainer
 
     tiny.save(Path("base"), template=stock.TEMPLATE, **changes)

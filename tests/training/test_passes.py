@@ -11,7 +11,8 @@ from workspaces import model
 
 from snaketune.compute import forward
 from snaketune.errors import UserError
-from snaketune.training import loop, memory
+from snaketune.training import memory
+from snaketune.training.method import Method
 
 SGD = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 3}
 
@@ -30,20 +31,20 @@ def runs_out(monkeypatch):
     """A step's pass runs out of memory if `when` says so: half way back, when some gradients are already added."""
 
     def arrange(when):
-        own = loop.TrainLoop._scores
+        own = Method.forward
 
         def refuse(*_):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-        def scores(trainer, network, each):
+        def scores(method, network, each):
             def watch(layer, inputs, output):
-                if when(trainer, each):
+                if when(method.run, each):
                     output.register_hook(refuse)
 
-            with trainer.model.model.layers[0].register_forward_hook(watch):
-                return own(trainer, network, each)
+            with method.run.model.model.layers[0].register_forward_hook(watch):
+                return own(method, network, each)
 
-        monkeypatch.setattr(loop.TrainLoop, "_scores", scores)
+        monkeypatch.setattr(Method, "forward", scores)
 
     return arrange
 
@@ -51,7 +52,7 @@ def runs_out(monkeypatch):
 @pytest.mark.parametrize("share", [True, False])
 def test_a_pass_that_runs_out_of_memory_is_cut_smaller_with_the_same_gradients(workspace, runs_out, share):
     workspace.build(models={"roomy": model(SGD, share_prefixes=share)})
-    runs_out(lambda trainer, each: trainer.state.global_step > 0 and len(each.members) > 2)
+    runs_out(lambda run, each: run.state.global_step > 0 and len(each.members) > 2)
     workspace.build(models={"tight": model(SGD, share_prefixes=share)})
     roomy, tight = (workspace.read(f"models/{name}/training.json") for name in ("roomy", "tight"))
     assert roomy["out_of_memory"] == 0 < tight["out_of_memory"]
@@ -62,7 +63,7 @@ def test_a_pass_that_runs_out_of_memory_is_cut_smaller_with_the_same_gradients(w
 
 def test_a_single_row_that_runs_out_of_memory_turns_checkpointing_on(workspace, runs_out, capsys):
     workspace.build(models={"roomy": model(SGD)})
-    runs_out(lambda trainer, _: not trainer.args.activation_checkpointing)
+    runs_out(lambda run, _: not run.args.activation_checkpointing)
     workspace.build(models={"tight": model(SGD)})
     assert "activation checkpointing is on from here" in capsys.readouterr().err
     assert distance(workspace, "roomy", "tight") < 1e-4
@@ -89,7 +90,7 @@ def test_neftunes_noise_has_the_size_that_transformers_gives_a_padded_batch(work
             seen.append((output - layer.weight[inputs[0]]).abs().max().item())
 
         trainer.model.get_input_embeddings().register_forward_hook(note)
-        seen.append(max(len(sequence.ids) for sequence in trainer.schedule.sequences_of(2)))
+        seen.append(max(len(sequence.ids) for sequence in trainer.run.schedule.sequences_of(2)))
 
     at_step(3, watch)
     workspace.build(models={"m": model(SGD | {"neftune_noise_alpha": 15})})

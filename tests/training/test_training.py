@@ -15,7 +15,7 @@ from workspaces import crash, model
 
 from snaketune.errors import Interrupted, UserError
 from snaketune.models.hardware import Hardware
-from snaketune.training import memory
+from snaketune.training import memory, model_size
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 MODES = {"full": {}, "lora": {"lora": {"r": 4}}, "qlora": {"lora": {"r": 4}, "quantize": "nf4"}}
@@ -204,9 +204,7 @@ def test_the_estimate_names_settings_that_fit_an_8b_model_on_one_gpu(tmp_path):
     shape = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
     AutoConfig.for_model("qwen3", num_hidden_layers=36, vocab_size=151936, **shape).save_pretrained(tmp_path)
     gpu = Hardware(torch.device("cuda"), torch.bfloat16, "gpu", 24 * 10**9)
-    estimate = memory.Estimate(
-        memory.shape_of(tmp_path, None, False), gpu, False, False, "adamw_torch", 1, 2048, 0, 32768
-    )
+    estimate = memory.Estimate(model_size.measure(tmp_path, None, False), gpu, False, "adamw_torch", 1, 2048, 0, 32768)
     assert estimate.shape.parameters == pytest.approx(8.19e9, rel=0.01)
     assert not estimate.fits
     assert "lora" in estimate.remedies()

@@ -14,8 +14,6 @@ from typing import Any
 
 from snaketune import workflow
 from snaketune.build.plan import Plan
-from snaketune.config.methods import PAIRED
-from snaketune.config.models import Model
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
@@ -153,19 +151,21 @@ def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any
     from snaketune.models import hardware
     from snaketune.tokens.order import Schedule
     from snaketune.tokens.store import TokenRows, held_out
-    from snaketune.training import memory, settings, summaries
+    from snaketune.training import memory, settings
+    from snaketune.training.method import method_class
 
-    spec, folder = model.spec, model.tokens
+    spec, folder, method = model.spec, model.tokens, method_class(model.spec)
     device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))
     if gpu_gb:
         dtype = torch.bfloat16 if spec.setting("bf16") or spec.setting("fp16") else torch.float32
         device = replace(device, device=torch.device("cuda"), dtype=dtype, name="a GPU", memory=int(gpu_gb * 1e9))
     schedule = Schedule(TokenRows(folder, "train"), spec, model.seed)
-    estimate = memory.of_run(model, schedule.rows, device)
+    estimate = memory.estimate_run(model, schedule.rows, device)
     with tempfile.TemporaryDirectory() as scratch:
-        settings.for_trl(model, Path(scratch), len(held_out(folder)), use_cpu=True, fp16=False)
+        settings.training_args(model, Path(scratch), len(held_out(folder)), use_cpu=True, fp16=False)
     first = min(schedule.steps, schedule.steps_per_epoch)
-    steps = [_units(spec, schedule, step) for step in np.unique(np.linspace(0, first - 1, SAMPLED_STEPS).astype(int))]
+    sampled = np.unique(np.linspace(0, first - 1, SAMPLED_STEPS).astype(int))
+    steps = [method.expected_units(spec, schedule.rows, schedule.rows_of(step)) for step in sampled]
     size = estimate.padded_rows or estimate.tokens_per_pass
     cutting = not estimate.padded_rows, size, forward.rules_for(estimate.shape.config)
     computed = sum(n for step in steps for _, n in forward.passes_of_units(step, *cutting))
@@ -178,22 +178,9 @@ def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any
         "fits": bool(estimate.fits),
     }
     return figures, [
-        f"{count(schedule.steps, 'step')} of {summaries.step_size(spec)} ({epochs:.2f} epochs); "
-        f"tokens / tokens_computed about {ratio:.2f}x{', or more with shorter replies' * (spec.method == 'grpo')}",
+        f"{count(schedule.steps, 'step')} of {method.step_in_words(spec)} ({epochs:.2f} epochs); "
+        f"tokens / tokens_computed about {ratio:.2f}x{', or more with shorter replies' * method.has_rewards}",
         f"memory on {device}: {estimate}{', with activation checkpointing' if estimate.checkpointing else ''}",
         *([] if estimate.fits else [f"warning: that does not fit. {estimate.remedies()}"]),
         *([f"warning: {problem}"] if spec.resources.gpu and (problem := hardware.unusable_gpu()) else []),
     ]
-
-
-def _units(model: Model, schedule: Any, step: int) -> list[list[Any]]:
-    """What a step would hold. GRPO's replies are taken to be as long as they may be, and to share nothing."""
-    from snaketune.tokens.store import Tokens
-
-    rows = [schedule.rows[row] for row in schedule.rows_of(step)]
-    if model.method == "grpo":
-        replies = [
-            [number] * model.setting("max_completion_length") for number in range(model.setting("num_generations"))
-        ]
-        return [[Tokens.joined(prompt.ids.tolist(), reply)] for (prompt,) in rows for reply in replies]
-    return rows if model.method in PAIRED else [[sequence] for row in rows for sequence in row]

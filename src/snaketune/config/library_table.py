@@ -1,12 +1,12 @@
-"""TRL's and PEFT's settings as a table, so that checking a config imports neither.
+"""The fields of TRL's and PEFT's settings classes as a table, so that checking a config imports neither.
 
 `make settings` writes the table again from the installed libraries.
 """
 
 import dataclasses
 import enum
-import importlib
 import json
+import pkgutil
 import types
 import typing
 import warnings
@@ -14,30 +14,40 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from snaketune.config.methods import METHODS
+from snaketune.config import methods
 
 TABLE = Path(__file__).with_name("library_settings.json")
+LORA = "peft.LoraConfig"
 KINDS = {bool: "bool", int: "int", float: "float", str: "str", list: "list", dict: "dict", type(None): "null"}
+
+Fields = dict[str, dict[str, Any]]
+"""For each field its `kinds` of value, its `default` and, for an enum, its `choices`."""
 
 
 @cache
-def stored(name: str) -> dict[str, dict[str, Any]]:
-    return json.loads(TABLE.read_text())[name]
+def fields(class_name: str) -> Fields:
+    """Look up a class's fields. One that the table lacks, as a new method's may, is imported, which takes seconds."""
+    return stored().get(class_name) or _describe(class_name)
 
 
-def settings_class(method: str) -> Any:
+@cache
+def stored(name: str = "") -> Any:
+    return fields(LORA) if name else json.loads(TABLE.read_text())
+
+
+def import_class(class_name: str) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*trl.experimental")  # the tests hold these to the pinned TRL
-        return getattr(importlib.import_module(METHODS[method].module), METHODS[method].settings)
+        return pkgutil.resolve_name(class_name)
 
 
-def from_installed() -> dict[str, dict[str, dict[str, Any]]]:
-    from peft import LoraConfig
+def from_installed() -> dict[str, Fields]:
+    """Describe the settings class of every method, and LoRA's."""
+    return {name: _describe(name) for name in (*(methods.find(each).settings_class for each in methods.names()), LORA)}
 
-    return {name: _describe(settings_class(name)) for name in METHODS} | {"lora": _describe(LoraConfig)}
 
-
-def _describe(settings: Any) -> dict[str, dict[str, Any]]:
+def _describe(class_name: str) -> Fields:
+    settings = import_class(class_name)
     hints = typing.get_type_hints(settings)
     table = {}
     for field in dataclasses.fields(settings):

@@ -5,15 +5,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from snaketune.config import training
+from snaketune.config import methods, training
 from snaketune.config.endpoints import Endpoint
 from snaketune.config.evals import EarlyStopping
-from snaketune.config.methods import MethodName
 from snaketune.config.playing import Playing
 from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import Rewards, RewardSum
 from snaketune.config.section import Name, Names, Number, Positive, reject
 from snaketune.config.spelling import plain
+from snaketune.errors import nearest
 
 # Names of chat templates, and TRL's copy of each.
 TEMPLATES = {"qwen": "qwen2_5", "qwen3": "qwen3", "llama3": "llama3", "llama3.1": "llama3_1", "llama3.2": "llama3_2"}
@@ -33,7 +33,7 @@ class Model(Playing):
     """A model of this config to continue, in place of `base`."""
     endpoint: Endpoint | None = None
     """A server to ask, in place of `base`. It is not trained."""
-    method: MethodName = "sft"
+    method: str = Field(default=methods.DEFAULT_METHOD, json_schema_extra={"enum": [*methods.names()]})
     """How to train."""
     teacher: str | None = None
     """For `distill`: the model of this config whose token probabilities are learnt."""
@@ -81,6 +81,13 @@ class Model(Playing):
     """Allow the base's own Python code to run."""
     resources: GpuResources = GpuResources()
     """For training."""
+
+    @field_validator("method")
+    @classmethod
+    def _has_a_file(cls, method: str) -> str:
+        if method not in methods.names():
+            raise ValueError(f"'{method}' is not a choice. " + nearest(method, methods.names()))
+        return method
 
     @field_validator("data", mode="before")
     @classmethod
@@ -165,34 +172,28 @@ class Model(Playing):
         return self
 
     def _suits_its_method(self) -> None:
-        if self.method not in ("sft", "distill") and self.train_on != "replies":
-            reject([(("train_on",), f"applies to sft and distill, not to {self.method}. Remove it.")])
-        if self.teacher and self.method != "distill":
-            reject([(("teacher",), "only `method: distill` has a teacher. Set that, or remove this.")])
-        if self.method == "distill" and not self.teacher:
-            reject([(("teacher",), "is required for `method: distill`. Name a model of this config.")])
-        if self.method == "kto" and self.setting("loss_type") == "kto" and self.batch < 2:
-            reject([(("train",), "KTO compares the rows of a step, so it needs two or more. Raise the batch size.")])
-        if self.method != "grpo" and (not self.early_stopping or self.early_stopping.metric == "loss"):
-            fix = "Remove it, or move it to an eval"
-            reject([((key,), f"only GRPO and early stopping play episodes. {fix}.") for key in self.playing])
-        if self.method != "grpo":
-            unused = self.changed("rewards", "reward_sum")
-            reject([((key,), "only `method: grpo` has rewards. Set that, or remove this.") for key in unused])
-            return
-        if not any(reward.weight for reward in self.rewards):
-            reject([(("rewards",), "GRPO needs a reward with a weight other than 0. Add one.")])
-        if len({reward.name for reward in self.rewards}) < len(self.rewards):
-            reject([(("rewards",), "names a reward twice. Remove one.")])
-        if self.reward_sum and "multi_objective_aggregation" in self.train:
-            reject([(("reward_sum",), "needs the rewards summed first. Remove `multi_objective_aggregation`.")])
-        if (group := self.setting("num_generations")) < 2 or self.batch % group:
-            fix = f"should be 2 or more, and divide the {self.batch} replies of a step (batch size x accumulation)."
-            reject([(("train", "num_generations"), fix)])
-        if self.resources.strategy == "fsdp":
-            reject([(("resources", "strategy"), "GRPO generates from whole weights. Use ddp, with `lora` if need be.")])
-        if self.setting("use_vllm") and self.rows_per_step % max(1, self.resources.gpu):
-            reject([(("resources", "gpu"), f"with vLLM it must divide the {self.rows_per_step} prompts of a step.")])
+        method = self.method_spec
+        if self.train_on != "replies" and not method.takes_train_on:
+            those = methods.those_with("takes_train_on")
+            reject([(("train_on",), f"applies to {those}, not to {self.method}. Remove it.")])
+        if self.teacher and not method.has_teacher:
+            those = methods.those_with("has_teacher")
+            reject([(("teacher",), f"only {those} has a teacher. Set that, or remove this.")])
+        if method.has_teacher and not self.teacher:
+            reject([(("teacher",), f"is required for `method: {self.method}`. Name a model of this config.")])
+        if method.has_rewards:
+            if not any(reward.weight for reward in self.rewards):
+                reject([(("rewards",), f"{self.method.upper()} needs a reward with a weight other than 0. Add one.")])
+            if len({reward.name for reward in self.rewards}) < len(self.rewards):
+                reject([(("rewards",), "names a reward twice. Remove one.")])
+        else:
+            if not self.early_stopping or self.early_stopping.metric == "loss":
+                fix = "Remove it, or move it to an eval"
+                reject([((key,), f"only GRPO and early stopping play episodes. {fix}.") for key in self.playing])
+            if unused := self.changed("rewards", "reward_sum"):
+                those = methods.those_with("has_rewards")
+                reject([((key,), f"only {those} has rewards. Set that, or remove this.") for key in unused])
+        reject(list(method.check_model(self)))
 
     def _can_stop_early(self) -> None:
         if not (stopping := self.early_stopping):
@@ -200,10 +201,13 @@ class Model(Playing):
         twice = [key for key in ("load_best_model_at_end", "metric_for_best_model") if key in self.train]
         reject([(("train", key), "`early_stopping` already keeps the best step. Remove this.") for key in twice])
         at = ("early_stopping", "metric")
-        if self.method == "grpo" and stopping.metric == "loss":
-            reject([(at, "GRPO has no loss on held-out rows. Name one of its rewards.")])
         if self.resources.strategy == "fsdp" and stopping.metric != "loss":
             reject([(at, "under FSDP only `loss` can be measured during training. Use that, or ddp.")])
+
+    @property
+    def method_spec(self) -> type[methods.MethodSpec]:
+        """What its method declares."""
+        return methods.find(self.method)
 
     @property
     def checks_every(self) -> float | str | None:

@@ -140,7 +140,7 @@ class _Check:
             yield from self._scorer((*key_of, "metric"), metric, "metric", known, list(model.data))
             for option in () if user_function(metric) else stopping.options:
                 yield from _refer((*key_of, "options", option), option, f"{metric} option", known.get(metric, ()))
-            if model.method == "reward" and metric not in PAIR_METRICS:
+            if model.method_spec.has_score_head and metric not in PAIR_METRICS:
                 yield (*key_of, "metric"), f"a reward model writes nothing. Use one of {', '.join(PAIR_METRICS)}."
             elif any(_needs(self.config, each, name) for each in self.config.graders([metric]).values()):
                 yield (*key_of, "metric"), f"'{metric}' is itself trained from '{name}'. Give it another start."
@@ -309,7 +309,7 @@ def _lineage_problems(config: Config, name: str) -> Iterator[Problem]:
     if not _whole(config, name):
         return
     owner = config.adapter_owner(name)
-    if model.parent and config.is_reward_model(model.parent) and model.method != "reward":
+    if model.parent and config.is_reward_model(model.parent) and not model.method_spec.has_score_head:
         yield ("models", name, "parent"), "a reward model has no output layer to write with. Name it in `rewards`."
     if model.quantize and owner is None and not _may_be_adapter(config.base_of(name)):
         yield ("models", name, "quantize"), NEEDS_ADAPTER

@@ -73,7 +73,7 @@ class Config(Section):
         return list(dict.fromkeys(gate.against for gate in gates if gate.against))
 
     def is_reward_model(self, name: str) -> bool:
-        return name in self.models and self.models[name].method == "reward"
+        return name in self.models and self.models[name].method_spec.has_score_head
 
     def is_endpoint(self, name: str) -> bool:
         return name in self.models and self.models[name].endpoint is not None

@@ -9,18 +9,15 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
-from snaketune.config import refusals
+from snaketune.config import methods, refusals
 from snaketune.config.document import Problem
-from snaketune.config.library_table import stored
-from snaketune.config.methods import METHODS
+from snaketune.config.library_table import LORA, Fields, fields
 from snaketune.config.section import Number, listed, not_a_switch, reject
 from snaketune.config.spelling import as_text, plain
 from snaketune.errors import nearest
 
 # Where snaketune's default is not TRL's. None means "decided from the model and the hardware".
 DEFAULTS = {"bf16": True, "max_length": None, "activation_checkpointing": None, "seed": None}
-# GKDConfig's temperature is for sampling. Here it softens both distributions, as DistillationConfig's does.
-_METHOD_DEFAULTS = {"distill": {"temperature": 1.0}}
 
 RENAMED = {
     "warmup_ratio": "warmup_steps",
@@ -37,27 +34,15 @@ _NOT_IN_KEY = (
 )
 _SCHEDULE = "eval_* save_strategy save_steps"
 
+SCHEDULED_BY_LOSS = ("reduce_lr_on_plateau", "greedy")
+"""The schedulers that step after each evaluation, by its loss."""
+
 _POSITIVE = (
     "learning_rate num_train_epochs per_device_train_batch_size gradient_accumulation_steps max_length "
     "save_steps eval_steps logging_steps save_total_limit r lora_alpha temperature top_p repetition_penalty "
     "max_prompt_length max_completion_length num_generations"
 )
 _NOT_NEGATIVE = "warmup_steps weight_decay max_grad_norm seed data_seed lora_dropout beta top_k min_p"
-_LOSS_TYPES = {
-    "dpo": "sigmoid sigmoid_norm hinge ipo robust discopop udpo sft "
-    "exo_pair nca_pair bco_pair sppo_hard apo_zero apo_down",
-    "kto": "kto apo_zero_unpaired",
-    "grpo": "grpo bnpo dr_grpo dapo luspo cispo sapo vespo",
-}
-# TRL types these as text, and would find a wrong one only at the first step.
-_CHOICES = {
-    "scale_rewards": "group batch none",
-    "importance_sampling_level": "token sequence",
-    "multi_objective_aggregation": "sum_then_normalize normalize_then_sum",
-    "f_divergence_type": "reverse_kl forward_kl js_divergence alpha_divergence",
-    "vllm_mode": "server colocate",
-    "vllm_importance_sampling_mode": "token_truncate token_mask sequence_truncate sequence_mask",
-}
 _MODULE_NAMES = "*_modules modules_to_save target_parameters layers_pattern"
 _SET_BY_US = "task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode"
 # These starts rewrite the base's weights, so the saved adapter would not fit the base that it names.
@@ -79,43 +64,45 @@ def _among(name: str, patterns: str) -> bool:
 
 
 @cache
-def _table(method: str) -> dict[str, dict[str, Any]]:
-    """TRL dropped GRPO's limit on prompts, which snaketune keeps."""
-    own = {name: stored(method)[name] | {"default": value} for name, value in _METHOD_DEFAULTS.get(method, {}).items()}
-    return (
-        stored(method) | own | ({"max_prompt_length": {"kinds": ["int"], "default": None}} if method == "grpo" else {})
-    )
+def _table(method: str) -> Fields:
+    spec = methods.find(method)
+    table = fields(spec.settings_class) | spec.own_fields
+    table |= {name: table[name] | {"default": value} for name, value in spec.defaults.items()}
+    return table | {name: table[name] | {"choices": words.split()} for name, words in spec.choices.items()}
 
 
 def every_name() -> set[str]:
-    return {name for method in METHODS for name in _table(method)} | set(RENAMED)
+    """The keys that `train:` has under any method."""
+    return {name for method in methods.names() for name in _table(method)} | set(RENAMED)
 
 
 def default(name: str, method: str) -> Any:
-    """None for a setting that the method lacks."""
+    """Give a setting's default, or None if the method lacks the setting."""
     return DEFAULTS[name] if name in DEFAULTS else _table(method).get(name, {}).get("default")
 
 
+def why_refused(name: str, method: str) -> str | None:
+    refused = refusals.FOR_ALL | methods.find(method).refused
+    return next((reason for patterns, reason in refused.items() if _among(name, patterns)), None)
+
+
 def check_train(given: dict[str, Any], method: str) -> dict[str, Any]:
-    """The settings under today's names, typed, and without those left at their default."""
-    table, settings = _table(method), {}
-    refused = refusals.FOR_ALL | refusals.BY_METHOD[method]
+    """Check `train:`, and return its settings under today's names, typed, and without those left at their default."""
+    spec, table, settings = methods.find(method), _table(method), {}
     problems: list[Problem] = []
     for written, value in given.items():
         name = RENAMED.get(written, written)
-        reason = next((reason for patterns, reason in refused.items() if _among(name, patterns)), None)
         try:
             if name != written and name in given:
                 raise ValueError(f"is the earlier name of `{name}`, which is also set. Remove one.")
-            if reason:
-                if (name, value) in refusals.ALREADY_SO and (name, method) != ("loss_type", "distill"):
+            if reason := why_refused(name, method):
+                if (name, value) in (refusals.ALREADY_SO | spec.already_so).items():
                     continue
                 raise ValueError(f"cannot be set: {reason}")
             if name not in table:
-                raise ValueError(
-                    f"not a setting of TRL's {METHODS[method].settings}. {nearest(name, [*table, *RENAMED])}"
-                )
-            value = _typed(name, value, table[name]) if name != "loss_type" else _loss_type(value, method)
+                class_name = spec.settings_class.rpartition(".")[2]
+                raise ValueError(f"not a setting of TRL's {class_name}. {nearest(name, [*table, *RENAMED])}")
+            value = _typed(name, value, table[name])
             if written == "warmup_ratio" and value >= 1:
                 raise ValueError("should be below 1. For a number of steps, use `warmup_steps`.")
             if name == "max_steps" and value == 0:
@@ -129,34 +116,13 @@ def check_train(given: dict[str, Any], method: str) -> dict[str, Any]:
         problems.append((("fp16",), "`bf16` is set too. Choose one."))
     if "eval_steps" in settings and settings.get("eval_strategy") != "steps":
         problems.append((("eval_steps",), "has no effect without `eval_strategy: steps`. Add that, or remove this."))
-    if method == "dpo" and "exo_pair" in settings.get("loss_type", ()) and not settings.get("label_smoothing"):
-        problems.append((("loss_type",), "exo_pair needs `label_smoothing` above 0, such as 0.001. Add that."))
-    if method == "distill" and settings.get("beta", 0) > 1:
-        problems.append((("beta",), f"should be from 0 (forward KL) to 1 (reverse KL), not {settings['beta']}."))
-    if not settings.get("use_vllm"):
-        idle = [name for name in settings if name.startswith("vllm_")]
-        problems += [((name,), "has no effect without `use_vllm: true`. Add that, or remove this.") for name in idle]
-    elif settings.get("vllm_importance_sampling_correction", True):
-        narrowing = [name for name in settings if _among(name, "top_p top_k min_p vllm_structured_outputs_regex")]
-        fix = (
-            "with vLLM this would bias its correction. Remove it, or set `vllm_importance_sampling_correction: false`."
-        )
-        problems += [((name,), fix) for name in narrowing]
-    reject(problems)
+    reject([*problems, *spec.check_settings(settings)])
     return settings
 
 
-def _loss_type(value: Any, method: str) -> Any:
-    """TRL would find a wrong one only at the first step. DPO's `aot` sorts a padded batch, which a step here is not."""
-    choices, names = _LOSS_TYPES.get(method, "").split(), listed(value) if method == "dpo" else [value]
-    for name in names or [""]:
-        if name not in choices:
-            raise ValueError(f"'{name}' is not a choice. " + nearest(str(name), choices))
-    return names if method == "dpo" else value
-
-
 def check_lora(given: dict[str, Any]) -> dict[str, Any]:
-    table, settings = stored("lora"), {}
+    """Check `lora:`, and return its settings typed, and without those left at their default."""
+    table, settings = fields(LORA), {}
     problems: list[Problem] = []
     for name, value in given.items():
         try:
@@ -184,12 +150,10 @@ def check_lora(given: dict[str, Any]) -> dict[str, Any]:
 def _typed(name: str, value: Any, entry: dict[str, Any]) -> Any:
     if value is None:
         return DEFAULTS.get(name, entry["default"])
-    if choices := entry.get("choices") or _CHOICES.get(name, "").split():
-        switches = {"True": "group", "False": "none"} if name == "scale_rewards" else {"False": "no"}
-        word = switches.get(str(value), str(value))
-        if word not in choices:
-            raise ValueError(f"'{word}' is not a choice. " + nearest(word, choices))
-        return word
+    if choices := entry.get("choices"):
+        if isinstance(entry["default"], list):
+            return [_chosen(name, each, choices) for each in listed(value) or [""]]
+        return _chosen(name, value, choices)
     kinds = [kind for kind in _READERS if kind in entry["kinds"]]
     value = as_text(value) if kinds == ["str"] or _among(name, _MODULE_NAMES) else plain(value, text="")
     for kind in kinds:
@@ -205,9 +169,17 @@ def _typed(name: str, value: Any, entry: dict[str, Any]) -> Any:
     raise ValueError(f"should be {' or '.join(_READERS[kind][1] for kind in kinds)}, not {value!r:.60}.")
 
 
+def _chosen(name: str, value: Any, choices: list[str]) -> str:
+    switches = {"True": "group", "False": "none"} if name == "scale_rewards" else {"False": "no"}
+    word = switches.get(str(value), str(value))
+    if word not in choices:
+        raise ValueError(f"'{word}' is not a choice. " + nearest(word, choices))
+    return word
+
+
 def steered_by_test_loss(train: dict[str, Any]) -> bool:
     """Whether the test loss measured during training decides which weights come out."""
-    by_schedule = train.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+    by_schedule = train.get("lr_scheduler_type") in SCHEDULED_BY_LOSS
     return by_schedule or bool(train.get("load_best_model_at_end") or train.get("metric_for_best_model"))
 
 

@@ -146,7 +146,7 @@ def reading_of(config: Config, name: str) -> dict[str, Any]:
     model, reading = config.models[name], ("template", "template_options", "new_tokens")
     templates = [config.models[each].changed(*reading) for each in config.resolved(name)]
     found = {"templates": [template for template in reversed(templates) if template], **model.changed("train_on")}
-    found |= {"max_length": model.setting("max_length"), "reward_model": model.method == "reward"}
+    found |= {"max_length": model.setting("max_length"), "reward_model": model.method_spec.has_score_head}
     return {key: value for key, value in found.items() if value}
 
 

@@ -1,6 +1,6 @@
-"""What each method trains on, for one row: a conversation, a pair, a labelled reply or a bare prompt."""
+"""The ways in which training methods turn rows into sequences: one row at a time, in batches, or as pairs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import tee
 
 from snaketune.data.records import Row
@@ -10,34 +10,33 @@ from snaketune.tokens.encoding import Encoded, Encoder, Sequence
 
 SIDES = ("chosen", "rejected")
 
-Placed = Iterable[tuple[str, Row]]
+PlacedRows = Iterable[tuple[str, Row]]
+"""Each row after its place in its source."""
+EncodedRows = Iterator[tuple[str, Encoded]]
+"""What a method's `encode` gives. Several may have one place."""
 
 
-def encode(method: str, encoder: Encoder, rows: Placed) -> Iterator[tuple[str, Encoded]]:
-    """Gives a result for each row; for KTO, two for a pair; for plain text, one for each window."""
-    if method == "kto":
-        rows = ((place, labelled) for place, row in rows for labelled in _unpaired(row))
+def one_by_one(rows: PlacedRows, encode: Callable[[Row], Encoded]) -> EncodedRows:
+    """Encode each row. A `BadRow` that this raises becomes that row's fault."""
+    for place, row in rows:
+        try:
+            yield place, encode(row)
+        except BadRow as fault:
+            yield place, Encoded(fault=fault)
+
+
+def in_batches(
+    rows: PlacedRows, encode: Callable[[Iterable[Row]], Iterator[Encoded]]
+) -> Iterator[tuple[str, Row, Encoded]]:
+    """Give each row with its place and its result, where `encode` reads ahead to tokenize many at once."""
     first, second = tee(rows)
-    plain = (row for _, row in second)
-    if method in ("grpo", "reward"):
-        results: Iterator[Encoded] = (_or_fault(method, encoder, row) for row in plain)
-    elif method in ("dpo", "orpo"):
-        results = pairs(encoder, plain)
-    else:
-        results = encoder.encode(map(as_conversation, plain) if method == "kto" else plain)
-    for (place, row), encoded in zip(first, results, strict=True):
-        if method == "kto":
-            encoded = _whole(encoded)
-            encoded.details = {"label": row["label"]}
-        if "text" in row and len(encoded.sequences) > 1:
-            yield from ((place, Encoded([window], is_window=True)) for window in encoded.sequences)
-        else:
-            yield place, encoded
+    for (place, row), encoded in zip(first, encode(row for _, row in second), strict=True):
+        yield place, row, encoded
 
 
 def pairs(encoder: Encoder, rows: Iterable[Row]) -> Iterator[Encoded]:
-    """The chosen and the rejected reply after one prompt. If one of them needs it shortened, both get that."""
-    sides = map(_whole, encoder.encode(as_conversation(row, side) for row in rows for side in SIDES))
+    """Encode the chosen and the rejected reply after one prompt. If one of them needs it shortened, both get that."""
+    sides = map(one_sequence, encoder.encode(as_conversation(row, side) for row in rows for side in SIDES))
     for both in zip(sides, sides, strict=True):
         if fault := both[0].fault or both[1].fault:
             yield Encoded(fault=fault)
@@ -49,36 +48,15 @@ def pairs(encoder: Encoder, rows: Iterable[Row]) -> Iterator[Encoded]:
 
 
 def scored_pair(encoder: Encoder, row: Row) -> Encoded:
-    """For a reward model: both whole conversations, each with a mark on the token that is scored."""
+    """Encode both whole conversations for a reward model, each with a mark on the token that is scored."""
     sides = [as_conversation(row, side) for side in SIDES]
     found = [encoder.for_row(row).scored(side["messages"], side.get("tools"), checked=True) for side in sides]
     sequences = [Sequence(ids, b"\0" * (len(ids) - 1) + b"\1") for ids, _ in found]
     return Encoded(sequences, cut=any(cut for _, cut in found))
 
 
-def _or_fault(method: str, encoder: Encoder, row: Row) -> Encoded:
-    try:
-        if method == "grpo":
-            ids, cut = encoder.prompt(row, room=0)
-            return Encoded([Sequence(ids, bytes(len(ids)))], cut, details=row)
-        encoded = scored_pair(encoder, row)
-        try:
-            encoded.details = {"margin": float(row.get("margin") or 0)}
-        except (TypeError, ValueError, OverflowError):
-            raise BadRow("should be a number", "margin") from None
-        return encoded
-    except BadRow as fault:
-        return Encoded(fault=fault)
-
-
-def _unpaired(row: Row) -> list[Row]:
-    if "chosen" not in row:
-        return [row]
-    shared = {key: value for key, value in row.items() if key not in SIDES}
-    return [shared | {"completion": row[side], "label": side == "chosen"} for side in SIDES]
-
-
-def _whole(encoded: Encoded) -> Encoded:
+def one_sequence(encoded: Encoded) -> Encoded:
+    """Make it a fault if the row took several sequences."""
     if len(encoded.sequences) > 1:
         cause = "its several replies do not make one sequence under this template and `max_length`"
         return Encoded(fault=BadRow(cause, detail="keep one reply after the prompt"))

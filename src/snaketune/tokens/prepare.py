@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from snaketune.config.methods import METHODS
+from snaketune.config import methods
 from snaketune.config.models import Model
 from snaketune.data.checks.bad_rows import BadRows
 from snaketune.data.records import Row
@@ -17,7 +17,7 @@ from snaketune.data.splits import digest, sample
 from snaketune.errors import UserError
 from snaketune.system.files import read_json, write_json
 from snaketune.terminal import Progress, count
-from snaketune.tokens import added, methods, templates
+from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder
 from snaketune.tokens.store import RowWriter, TokenRows
 
@@ -28,11 +28,6 @@ SHAPES = {
     "prompt": "prompts with no reply",
     "preference": "preference pairs",
     "labelled": "labelled replies",
-}
-SFT_FIXES = {
-    "prompt": "Name the column that holds the reply: `columns: {completion: COLUMN}`",
-    "preference": "Set `method: dpo`, or to train on the better reply, `columns: {completion: chosen}`",
-    "labelled": "Set `method: kto`, or to train on the bad ones too, name `prompt` and `completion` in `columns:`",
 }
 
 
@@ -58,9 +53,9 @@ def tokenize(
     """
     summaries = {folder: read_json(folder / "summary.json") for folder in datasets}
     for folder, found in summaries.items():
-        usable = METHODS[model.method].shapes
+        usable = model.method_spec.shapes
         if shape := next((shape for shape in found["shapes"] if shape not in usable), None):
-            fix = SFT_FIXES[shape] if model.method == "sft" else f"Give it {SHAPES[usable[0]]}; see `columns`"
+            fix = model.method_spec.shape_fixes.get(shape, f"Give it {SHAPES[usable[0]]}; see `columns`")
             raise UserError(
                 f"models.{name}.data: {model.method} cannot use '{folder.name}', which has {SHAPES[shape]}. {fix}."
             )
@@ -73,7 +68,7 @@ def tokenize(
     new = added.add(tokenizer, name, model.new_tokens, reserved)
     template = templates.choose(tokenizer, model.template, model.template_options, "reasoning" in features, notes)
     tokenizer.chat_template = templates.covering(tokenizer, template, features, notes)
-    if model.method == "reward":
+    if model.method_spec.has_score_head:
         tokenizer.pad_token_id = templates.padding_id(tokenizer)
     tokenizer.save_pretrained(out / "tokenizer")
     summary: dict[str, Any] = {
@@ -119,7 +114,7 @@ def _token_facts(
 def _max_length(name: str, model: Model, limit: int) -> int:
     """Of a whole row; for GRPO, of its prompt."""
     reply = model.setting("max_completion_length") or 0
-    key = "max_prompt_length" if model.method == "grpo" else "max_length"
+    key = model.method_spec.length_setting
     length = model.setting(key) or limit - reply
     if limit - reply < 2:
         raise UserError(
@@ -155,11 +150,11 @@ def _write_split(
         for folder, may_skip in datasets.items():
             rows: Iterable[tuple[str, Row]] = _counted(placed_rows(folder, split), progress)
             if split != "train":  # a generated dataset's held-out rows keep the shape of its prompts
-                rows = (each for each in rows if shape_of(each[1]) in METHODS[model.method].shapes)
-            results = methods.encode(model.method, encoder, rows)
+                rows = (each for each in rows if shape_of(each[1]) in model.method_spec.shapes)
+            results = model.method_spec.encode(encoder, rows)
             if folder.name in model.replay:  # these come last, so the size of an epoch is known
                 wanted = _rows_per_epoch({data: max(1, number) for data, number in kept.items()}, model)[folder.name]
-                results = methods.encode(model.method, encoder, sample(placed_rows(folder, split), wanted, seed))
+                results = model.method_spec.encode(encoder, sample(placed_rows(folder, split), wanted, seed))
                 if "text" in read_json(folder / "summary.json")["shapes"]:
                     results = _sample_of_windows(results, wanted, seed)
             for place, encoded in results:
@@ -179,7 +174,7 @@ def _write_split(
             raise refused.stop("Mend them, or set `skip_bad_rows: true` on the dataset to go on without them.")
         total = sum(kept.values()) + counts["too_long"] + counts["skipped"]
         if split == "train" and counts["too_long"] > model.max_too_long * total:
-            key = "max_prompt_length" if model.method == "grpo" else "max_length"
+            key = model.method_spec.length_setting
             raise UserError(
                 f"models.{name}: {counts['too_long']:,} of {total:,} rows do not fit {encoder.max_length:,} tokens, "
                 f"even without their older turns (first: {faults.first[0].partition(': ')[0]}). "
@@ -239,7 +234,8 @@ def describe(summary: dict[str, Any]) -> list[str]:
     """A tokens summary in words."""
     train = summary["train"]
     lengths = train["length_percentiles"]
-    trained = "" if summary["method"] in ("grpo", "reward") else f", {train['trained_tokens']:,} trained"
+    method = methods.find(summary["method"])
+    trained = "" if method.has_rewards or method.has_score_head else f", {train['trained_tokens']:,} trained"
     lines = [
         f"{count(train['rows'], 'row')}, {train['tokens']:,} tokens{trained}; "
         f"length median {lengths['50']:,}, p90 {lengths['90']:,}, p99 {lengths['99']:,}, longest {lengths['100']:,}"

@@ -1,303 +1,287 @@
-"""One optimizer step of any method: its rows, cut into passes under the token budget and divided among the GPUs.
+"""The training loop of every method: its steps, what is logged, measured and saved after each, and its checkpoints.
 
-One item of TRL's loader is one whole step, whose rows the schedule knows by the step's number. A method says what a
-step holds and what each pass adds to its loss.
+The method says what a step holds, and what each pass adds to its loss. When to log, evaluate and save is decided by
+transformers' `DefaultFlowCallback`, and trackers get the events that a `Trainer` would send them.
 """
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object
+from transformers import DefaultFlowCallback, TrainerControl, TrainerState
+from transformers.debug_utils import DebugUnderflowOverflow
+from transformers.trainer_callback import CallbackHandler
 
-from snaketune.compute import experts, forward, no_grad
-from snaketune.compute.cpu import in_place
-from snaketune.errors import UserError
-from snaketune.models import loading
-from snaketune.models.hardware import Hardware, is_out_of_memory, to_device
-from snaketune.terminal import say
-from snaketune.tokens import tree as trees
-from snaketune.tokens.order import Schedule
-from snaketune.tokens.store import TokenRows, Tokens
-from snaketune.training import passes, rounding
-from snaketune.training.noise import Noise
-from snaketune.training.start import Trainee
-from snaketune.training.trainer import Guarded
+from snaketune.config.training import SCHEDULED_BY_LOSS
+from snaketune.errors import Interrupted, UserError, first_line
+from snaketune.models.types import LanguageModel
+from snaketune.system import signals
+from snaketune.system.files import discard
+from snaketune.terminal import Progress, say
+from snaketune.training import checkpoints, optimization, rng, rounding, sharding, start
+from snaketune.training.gradients import Gradients
+from snaketune.training.method import Method
+from snaketune.training.stopping import Stopper
+from snaketune.training.trainer import History
+from snaketune.upstream import trainer_parts
 
-CHECKPOINTING = "activation_checkpointing"
-
-
-class TrainSetup(NamedTuple):
-    trainee: Trainee
-    schedule: Schedule
-    test: TokenRows
-    hardware: Hardware
-    sharded: bool
-    max_length: int
+FP16_OVERFLOWS = 20
+"""Steps running. Each halves the loss scale, which starts at 2 ** 16."""
+OPTIMIZER, SCHEDULER, SCALER, STATE = "optimizer.pt", "scheduler.pt", "scaler.pt", "trainer_state.json"
 
 
-class Batch(NamedTuple):
-    units: list[list[Tokens]]
-    """The sequences of a unit, such as a pair, meet in one pass."""
-    loss: Callable[[list[int], torch.Tensor], torch.Tensor]
-    """From some units' numbers and their trained tokens' log-probabilities, to their part of the batch's loss."""
+class TrainLoop:
+    """Trains one model by one method, on this rank."""
 
+    def __init__(self, method: Method, checkpoint: Path | None) -> None:
+        """The model must have been loaded from the checkpoint, if there is one."""
+        self.method, self.run, self.checkpoint = method, method.run, checkpoint
+        run, self.model, self.args = self.run, self.run.model, self.run.args
+        self.spec, self.work, self.accelerator = run.trainee.resolved.spec, run.trainee.work, run.accelerator
+        self.start_sample = self._load_progress(checkpoint) if checkpoint else start.sample(self.model)
+        self.state = state = run.state
+        state.max_steps, state.train_batch_size = run.schedule.steps, self.spec.batch
+        state.num_train_epochs = math.ceil(run.schedule.steps / run.schedule.steps_per_epoch)
+        state.is_world_process_zero = run.is_main_process
+        state.is_local_process_zero = self.args.local_process_index == 0
+        state.compute_steps(self.args, state.max_steps)  # a checkpoint's intervals must not outlive the config's
 
-class Step(NamedTuple):
-    batch: Batch
-    passes: list[passes.Pass]
-    """This rank's."""
-    tokens: int
-    """That all ranks compute."""
+        try:
+            optimizer = optimization.make_optimizer(self.model, self.args)
+            if self.spec.stochastic_rounding and not run.trainee.adapts:
+                rounding.install(optimizer, lambda: self.args.seed + state.global_step)
+            self.optimizer = self.accelerator.prepare(optimizer)
+            self.scheduler = optimization.make_scheduler(self.optimizer, self.args)
+        except (ValueError, TypeError, ImportError) as error:
+            at = f"models.{run.trainee.name}.train"
+            raise UserError(f"{at}: the optimizer or its scheduler cannot be made: {first_line(error)}") from error
+        self.gradients = Gradients(method)
+        self.stopper = Stopper(method) if self.spec.early_stopping else None
 
-
-class _Sharded(torch.nn.Module):
-    def __init__(self, module: Any) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, **keywords: Any) -> Any:
-        return self.module(**keywords)
-
-
-class TrainLoop(Guarded):
-    """A mixin, before one of TRL's trainers."""
-
-    temperature = 1.0
-    may_share = True
-    """False where another model that reads the same passes cannot take a tree."""
-    looks_ahead = True
-    """`batch` does not use the model, so the next step can be made ready while the device works on this one."""
-    processing_class: Any
-    callback_handler: Any
-    train: Callable[..., Any]
-
-    def __init__(self, model: Any, settings: Any, tokenizer: Any, run: TrainSetup) -> None:
-        self.trainee, self.schedule, self.test, self.hardware, self.sharded, self.max_length = run
-        self.spec = self.trainee.resolved.spec
-        self.share, self.pass_size, self.held = False, 1, ExitStack()
-        self.buffers: in_place.Buffers | None = None
-        inner = loading.causal_model(model)
-        padding, stops = getattr(inner.config, "pad_token_id", None), inner.generation_config.to_diff_dict()
-        if self.spec.train.get("router_aux_loss_coef") and not experts.has_experts(inner.config):
-            at = f"models.{self.trainee.name}.train.router_aux_loss_coef"
-            raise UserError(f"{at}: the base has no experts to balance. Remove it.")
-        self.start_trl(model, settings, tokenizer)
-        # TRL writes the tokenizer's special tokens into the model, where they may not be the template's.
-        inner.config.pad_token_id, inner.generation_config = padding, type(inner.generation_config)(**stops)
-        self.processing_class = None
-        balances = getattr(self, "aux_loss_enabled", False) and experts.has_experts(inner.config)
-        self.balance: float = self.router_aux_loss_coef if balances else 0.0  # type: ignore[attr-defined]
-        self.noted: dict[bool, dict[str, tuple[Any, int]]] = {True: {}, False: {}}
-        self.ahead: Step | None = None
-        self.noise = Noise(model, settings.neftune_noise_alpha) if settings.neftune_noise_alpha else None
-        self.neftune_noise_alpha = None
-
-    def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
-        raise NotImplementedError
-
-    def batch(self, rows: TokenRows, chosen: list[int]) -> Batch:
-        raise NotImplementedError
-
-    def prepare(self, as_it_started: Callable[[], Any]) -> None:
-        """Before the first step, after a resume too. The argument gives the model as it was before any training."""
-
-    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
-        """TRL gets a stand-in, since the tokens stage has prepared the rows."""
-        return dataset
-
-    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
-        """It was loaded there, or goes there shard by shard."""
-
-    def _wrap_model(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
-        """Given back anything but the model itself, the trainer leaves out DDP."""
-        return _Sharded(model) if self.sharded else super()._wrap_model(model, *arguments, **keywords)  # type: ignore[misc]
-
-    def create_optimizer(self, *arguments: Any, **keywords: Any) -> Any:
-        made = self.optimizer is None
-        optimizer = super().create_optimizer(*arguments, **keywords)  # type: ignore[misc]
-        if made and self.spec.stochastic_rounding and not self.trainee.adapts:
-            rounding.install(optimizer, lambda: self.args.seed + self.state.global_step)
-        return optimizer
-
-    def get_train_dataloader(self) -> list[dict[str, Any]]:
-        return [{}] * self.schedule.steps_per_epoch
-
-    def get_resumed_dataloader(self, dataloader: list[dict[str, Any]], num_batches: int) -> list[dict[str, Any]]:
-        return dataloader[num_batches:]
-
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        model.train()
-        if hasattr(self.optimizer, "train"):
-            self.optimizer.train()
-        if self.buffers:
-            self.buffers.begin_step()
-        step, self.ahead = self.ahead or self._plan(self.state.global_step), None
-        if self.noise:
-            self.noise.draw(self.args.seed, self.state.global_step, step.batch.units)
-        while not self._fits(model, step):
-            step = self._smaller(step)
-        self.history.tokens += sum(len(sequence.ids) for unit in step.batch.units for sequence in unit)
-        self.history.tokens_computed += step.tokens
-        return self.step_loss * self.args.world_size
-
-    def meanwhile(self) -> None:
-        if self.looks_ahead and self.state.global_step + 1 < self.schedule.steps:
-            self.ahead = self._plan(self.state.global_step + 1)
+        callbacks = [DefaultFlowCallback, *trainer_parts.trackers(self.args.report_to)]
+        self.callbacks = CallbackHandler(callbacks, self.model, None, self.optimizer, self.scheduler)
+        self.control = TrainerControl()
+        self._notify("on_init_end")
+        self.overflows, self.last_logged, self.last_saved = 0, state.global_step, time.monotonic()
+        self.wants_save = self.wants_stop = False
 
     @property
-    def _rules(self) -> trees.Rules:
-        return forward.rules_for(loading.causal_model(self.model).config, bool(self.balance))
+    def is_over(self) -> bool:
+        return self.state.global_step >= self.state.max_steps or bool(self.stopper and self.stopper.is_over)
 
-    def _plan(self, number: int) -> Step:
-        batch, ranks = self.batch(self.schedule.rows, self.schedule.rows_of(number)), self.args.world_size
-        cut = passes.Cutter(batch.units, self.share, self._rules)
-        shares, tokens = cut.among(ranks, self.pass_size)
-        mine = shares[self.args.process_index]
-        # A rank with fewer passes than it must make adds empty ones.
-        mine += [[]] * (max(1, *map(len, shares if self.sharded else [mine])) - len(mine))
-        return Step(batch, [cut.made(members) for members in mine], tokens)
+    def prepare(self, as_it_started: Callable[[], LanguageModel]) -> None:
+        """Let the method and early stopping take what they need from the model as it was before any training."""
+        self.method.prepare(as_it_started)
+        if self.stopper:
+            self.stopper.prepare(as_it_started)
 
-    def _fits(self, model: Any, step: Step) -> bool:
-        """Makes the step's passes, unless memory runs out where they can be made again."""
-        self.alone_so_far = not self.sharded
-        try:
-            self._make_passes(model, step)
-        except (RuntimeError, MemoryError) as error:
-            divisible = any(len(each.members) > 1 for each in step.passes)
-            may_checkpoint = not self.args.activation_checkpointing and self.spec.setting(CHECKPOINTING) is None
-            if not (is_out_of_memory(error) and self.alone_so_far and (divisible or may_checkpoint)):
-                raise
-            return False
-        return True
+    def train(self) -> None:
+        """Make the steps that remain."""
+        state, schedule, history = self.state, self.run.schedule, self.run.history
+        memory = trainer_parts.memory_tracker(self.args.skip_memory_metrics)
+        memory.start()
+        self.gradients.begin()
+        if "underflow_overflow" in self.args.debug:
+            DebugUnderflowOverflow(self.model)
+        if self.checkpoint:
+            self.load(self.checkpoint)
+        first, began = state.global_step, time.perf_counter()
+        progress = Progress("step", state.max_steps, first)
+        self._notify("on_train_begin")
+        if self.args.eval_on_start and not first:
+            self.evaluate()
+        while not self.is_over:
+            if state.global_step == first or state.global_step % schedule.steps_per_epoch == 0:
+                self._notify("on_epoch_begin")
+            figures = self.train_step()
+            name = "reward" if self.method.has_rewards else "loss"
+            progress.advance(note=f"{name} {history.curves.get(name, history.loss)[-1]:.3f}")
+            self.after_step(figures)
+        seconds, steps = time.perf_counter() - began, state.global_step - first
+        summary = {
+            "train_runtime": seconds,
+            "train_samples_per_second": steps * self.spec.batch / seconds,
+            "train_steps_per_second": steps / seconds,
+            "train_loss": fmean(history.loss[first:]),
+        }
+        memory.stop_and_update_metrics(summary)
+        self.log(summary)
+        self._notify("on_train_end")
 
-    def _smaller(self, step: Step) -> Step:
-        """The same rows in passes of half the size, from no gradients."""
+    def train_step(self) -> dict[str, float]:
+        """Make one optimizer step, and return its gradient norm and its learning rate."""
+        state, began = self.state, time.perf_counter()
+        self._notify("on_step_begin")
+        self.model.train()
+        self.optimizer.train()  # schedule-free optimizers have modes too
+        own_loss = self.gradients.accumulate(state.global_step)
+        own_norm = self.accelerator.clip_grad_norm_(self.model.parameters(), self.args.max_grad_norm or math.inf)
+        loss, norm = self._agree(own_loss, own_norm)
+        self._require_finite(loss, norm)
+
+        self._notify("on_pre_optimizer_step")
+        self.optimizer.step()
+        self._notify("on_optimizer_step")
+        learning_rate = float(self.optimizer.param_groups[0]["lr"])
+        if self._schedules_by_step and not self.accelerator.optimizer_step_was_skipped:
+            self.scheduler.step()
         self.model.zero_grad()
-        if self.buffers:
-            self.buffers.begin_step()
-        gc.collect()
-        self.history.out_of_memory += 1
-        if all(len(each.members) <= 1 for each in step.passes):
-            say("a single row ran out of memory, so activation checkpointing is on from here")
-            self.args.activation_checkpointing = True
-            self.model.activation_checkpointing_enable()
-            return step
-        cut = passes.Cutter(step.batch.units, self.share, self._rules)
-        if self.args.world_size == 1:  # ranks must divide later steps alike
-            sizes = (each.tokens if self.share else len(each.members) for each in step.passes)
-            self.pass_size = max(1, max(sizes) // 2)
-        halves = [cut.made(half) for each in step.passes for half in passes.halves(each.members)]
-        say(f"a pass ran out of memory, so the step is made again in {len(halves)} smaller ones")
-        before, after = (sum(each.tokens for each in some) for some in (step.passes, halves))
-        return Step(step.batch, halves, step.tokens + after - before)
 
-    def _make_passes(self, model: Any, step: Step) -> None:
-        ranks, config = self.args.world_size, loading.causal_model(self.model).config
-        self.step_loss = torch.zeros((), device=self.hardware.device)
-        chosen = self._experts_chosen(model, step.passes[1:])
-        # One autocast around all passes, so that each weight is cast once a step.
-        with self.hardware.autocast(cache=not self.sharded):
-            for number, each in enumerate(step.passes, 1):
-                waits = ranks > 1 and not self.sharded and number < len(step.passes)
-                with model.no_sync() if waits else nullcontext():
-                    scores = self._scores(model, each)
-                    with self.hardware.autocast(enabled=False):
-                        real = bool(each.members)
-                        loss = step.batch.loss(each.members, scores.log_probs) if real else 0 * scores.log_probs.sum()
-                        if scores.routing and number == 1:
-                            self.alone_so_far &= ranks == 1
-                            chosen = self.accelerator.reduce(chosen + real * scores.routing.chosen, "sum")
-                        if scores.routing and real:
-                            loss = loss + self.balance * experts.balance_loss(scores.routing, chosen, config)
-                        self.alone_so_far &= ranks == 1 or waits
-                        # Each pass gives its part of the whole step's loss, and DDP and FSDP average the ranks.
-                        self.accelerator.backward(loss * ranks)
-                self.step_loss += loss.detach()
+        state.global_step += 1
+        state.epoch = state.global_step / self.run.schedule.steps_per_epoch
+        self.run.history.loss.append(loss)
+        self._notify("on_step_end")
+        seconds = time.perf_counter() - began
+        self.run.history.train_seconds += seconds
+        self.run.train_means.add("step_time", seconds, 1)
+        return {"grad_norm": norm, "learning_rate": learning_rate}
 
-    def _scores(self, model: Any, each: passes.Pass) -> forward.ForwardOutput:
-        return forward.log_probs(model, each.sequences, self.share, bool(self.balance), self.temperature, each.tree)
+    def _agree(self, own_loss: torch.Tensor, own_norm: torch.Tensor) -> tuple[float, float]:
+        """Give the whole step's loss and gradient norm, and learn whether any rank was asked to save or to stop.
 
-    def _experts_chosen(self, model: Any, later: list[passes.Pass]) -> Any:
-        """A balance loss weighs each expert by how often the whole step chose it, so later passes are counted first."""
-        if not (self.balance and later):
-            return 0
-        with torch.no_grad(), self.hardware.autocast(cache=not self.sharded):
-            routings = [self._scores(model if self.sharded else self.model, each).routing for each in later]
-        return sum(routing.chosen for routing, each in zip(routings, later, strict=True) if routing and each.members)
+        This is the only moment of a step at which the host waits for the device.
+        """
+        own_norm = own_norm.full_tensor() if hasattr(own_norm, "full_tensor") else own_norm
+        due = time.monotonic() - self.last_saved > 60 * self.spec.save_minutes or signals.asked("save", self.work)
+        requests = self.run.tensor(np.array([due, signals.asked("stop", self.work)], np.float32))
+        totals = self.accelerator.reduce(torch.cat((own_loss[None], own_norm.float()[None], requests)), "sum")
+        self.gradients.plan_ahead(self.state.global_step + 1)
+        loss, norms, saving, stopping = totals.tolist()
+        self.wants_save, self.wants_stop = saving > 0, stopping > 0
+        return loss, norms / self.args.world_size
 
-    def scores_of(self, model: Any, sequences: Sequence[Tokens], advance: Any = lambda _: None) -> list[np.ndarray]:
-        """Log-probabilities without gradients, on every rank. Ranks divide the work, unless they hold shards."""
-        ranks = 1 if self.sharded else self.args.world_size
-        part = slice(self.args.process_index % ranks, None, ranks)
-        with self.not_training(model):
-            found = no_grad.token_log_probs(model, sequences, self.share, advance, self.temperature, part)
-        for others in gather_object([found]) if ranks > 1 else ():
-            found |= others
-        return [found[index] for index in range(len(sequences))]
+    def _require_finite(self, loss: float, norm: float) -> None:
+        # In fp16 the loss scaler finds its level by overflowing, and skips those steps itself.
+        self.overflows = 0 if math.isfinite(norm) else self.overflows + 1
+        if not math.isfinite(loss) or self.overflows > FP16_OVERFLOWS * self.args.fp16:
+            what = f"the loss is {loss}" if not math.isfinite(loss) else "the gradient is not finite"
+            raise UserError(
+                f"{what} at step {self.state.global_step + 1}, so that step was not applied and no model was saved. "
+                "Lower `train.learning_rate`, or check the base's weights."
+            )
 
-    @contextmanager
-    def not_training(self, model: Any) -> Iterator[None]:
-        was_training = model.training
-        model.eval()
-        with torch.no_grad(), self.hardware.autocast(cache=not self.sharded):
-            yield
-        if self.sharded:
-            model.reshard()
-        model.train(was_training)
+    @property
+    def _schedules_by_step(self) -> bool:
+        return self.args.lr_scheduler_type not in SCHEDULED_BY_LOSS
 
-    def note(self, count: int, figures: dict[str, torch.Tensor]) -> None:
-        """For the next log: `count` more values of each figure. Their sums stay on the device until then."""
-        noted = self.noted[self.model.training]
-        for name, values in figures.items() if count else ():
-            total, before = noted.get(name, (0, 0))
-            noted[name] = total + values.detach().sum(), before + count
+    def after_step(self, figures: dict[str, float]) -> None:
+        """Check for early stopping, log, evaluate and save, as each is due."""
+        state, step = self.state, self.state.global_step
+        if self.stopper:
+            self.stopper.after_step()
+        if step % self.run.schedule.steps_per_epoch == 0 or self.is_over:
+            self._notify("on_epoch_end")
+        if self.control.should_log:
+            loss, self.last_logged = fmean(self.run.history.loss[self.last_logged :]), step
+            self.log({"loss": loss} | figures | self.run.train_means.take() | self.method.on_log())
+        asked = self.control.should_save
+        if self.control.should_evaluate:
+            test_loss = self.evaluate()
+            if not self._schedules_by_step:
+                self.scheduler.step(test_loss)
+            if self._is_best(test_loss):
+                state.best_metric, state.best_global_step = test_loss, step
+                asked |= self.args.save_strategy == "best"
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        noted, prefix = self.noted[self.model.training], "" if self.model.training else "eval_"
-        ranks = gather_object([{name: (float(total), count) for name, (total, count) in noted.items()}])
-        noted.clear()
-        for name in dict.fromkeys(name for rank in ranks for name in rank):
-            totals, counts = zip(*(rank[name] for rank in ranks if name in rank), strict=True)
-            logs[prefix + name] = sum(totals) / sum(counts)
-        super().log(logs, start_time)  # type: ignore[misc]
+        # After the last step the weights at hand become the result, so only a checkpoint that is asked for is made.
+        goes_on = step < state.max_steps
+        may_be_kept = self.keeps_best and state.best_global_step == step
+        if asked or (goes_on and (may_be_kept or self.wants_save or self.wants_stop)):
+            self.save(asked)
+            if self.wants_stop and goes_on:
+                raise Interrupted(f"stopped on request, after saving step {step}. The same command resumes from there.")
+            if self.wants_save:
+                say(f"saved step {step}")
 
-    def test_batches(self) -> list[list[int]]:
-        size = self.schedule.rows_per_step
-        return [list(range(first, min(first + size, len(self.test)))) for first in range(0, len(self.test), size)]
+    @property
+    def keeps_best(self) -> bool:
+        """Whether the result is the best step's weights, and not the last's."""
+        return bool(self.args.load_best_model_at_end or self.stopper)
 
-    def test_loss(self) -> float:
-        total = 0.0
-        for rows in self.test_batches():
-            batch = self.batch(self.test, rows)
-            scores = np.concatenate(self.scores_of(self.model, [each for unit in batch.units for each in unit]))
-            total += len(rows) * float(batch.loss(list(range(len(batch.units))), forward.on(self.model, scores)))
-        return total / len(self.test)
+    def _is_best(self, test_loss: float) -> bool:
+        if self.stopper or not self.args.metric_for_best_model:
+            return False
+        sign = 1 if self.args.greater_is_better else -1
+        best = -math.inf if self.state.best_metric is None else sign * self.state.best_metric
+        return sign * test_loss > best
 
-    def held_out_loss(self) -> float:
-        """It is measured once for a step, whoever asks."""
-        step, known = self.state.global_step, self.history.test_loss
-        if not known or known[-1]["step"] != step:
-            self.model.eval()
-            if self.buffers:
-                self.buffers.refresh()
-            known.append({"step": step, "loss": self.test_loss()})
-            say(f"{self.test.split} loss {known[-1]['loss']:.3f} at step {step}")
-        return known[-1]["loss"]
+    def evaluate(self) -> float:
+        """Measure and log the loss on the held-out rows."""
+        metrics = {"eval_loss": self.method.held_out_loss()}
+        self.log(metrics | {f"eval_{name}": mean for name, mean in self.run.eval_means.take().items()})
+        self._notify("on_evaluate", metrics=metrics)
+        return metrics["eval_loss"]
 
-    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        self.model.eval()
-        metrics = {"eval_loss": self.held_out_loss()}
-        self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        return metrics
+    def log(self, figures: dict[str, float]) -> None:
+        """Write figures to the stage's log and to the trackers."""
+        figures = figures | {"epoch": self.state.epoch}
+        self.state.log_history.append(figures | {"step": self.state.global_step})
+        self._notify("on_log", logs=figures)
+        if self.run.is_main_process:
+            print(f"step {self.state.global_step}: {figures}", flush=True)
 
+    def _notify(self, event: str, **details: Any) -> None:
+        self.control = getattr(self.callbacks, event)(self.args, self.state, self.control, **details)
 
-def padded(flat: torch.Tensor, counts: Sequence[int], width: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """A row for each sequence's log-probabilities, and which entries are real."""
-    mask = np.arange(max(width, *counts)) < np.array(counts)[:, None]
-    places, real = (to_device(each, flat.device) for each in (np.flatnonzero(mask), mask.astype(np.int64)))
-    return flat.new_zeros(mask.size).index_copy(0, places, flat).view(mask.shape), real
+    def state_dict(self) -> dict[str, Any]:
+        """Collect what a checkpoint holds beside the model, by file name. Every rank calls this; the first gets it."""
+        found = {
+            OPTIMIZER: sharding.whole(self.optimizer.state_dict()),
+            SCHEDULER: self.scheduler.state_dict(),
+            start.START_SAMPLE: self.start_sample,
+        }
+        return found | ({SCALER: self.accelerator.scaler.state_dict()} if self.accelerator.scaler else {})
+
+    def save(self, asked: bool) -> None:
+        """Write a checkpoint, which gets its name only once it is whole. One that the config `asked` for is kept."""
+        draft, writes = checkpoints.draft(self.work), self.run.is_main_process
+        if writes:
+            discard(draft)
+            draft.mkdir()
+        self.run.trainee.save(self.model, draft, writes)
+        model_files = sorted(path.name for path in draft.iterdir()) if writes else []
+        states = self.state_dict()
+        self.accelerator.wait_for_everyone()
+        rng.save(draft, self.args)
+        self.accelerator.wait_for_everyone()
+        if writes:
+            for name, content in states.items():
+                torch.save(content, draft / name)
+            self.state.save_to_json(str(draft / STATE))
+            details = {
+                checkpoints.MODEL_FILES: model_files,
+                "asked": asked,
+                "history": asdict(self.run.history),
+                "drawn": self.run.trainee.resolved.drawn,
+            }
+            checkpoints.finish(self.work, self.state.global_step, details)
+            checkpoints.rotate(self.work, self.args.save_total_limit, self.state.best_global_step)
+        signals.answered("save", self.work)
+        self.accelerator.wait_for_everyone()
+        self.last_saved = time.monotonic()
+        self._notify("on_save")
+
+    def _load_progress(self, checkpoint: Path) -> dict[str, torch.Tensor]:
+        """Restore how far the run has come, and return the sample of its starting weights."""
+        listing = checkpoints.listing(checkpoint)
+        assert listing
+        self.run.history = History(**listing["history"])
+        self.run.state = TrainerState.load_from_json(str(checkpoint / STATE))
+        return torch.load(checkpoint / start.START_SAMPLE)
+
+    def load(self, checkpoint: Path) -> None:
+        """Restore what the next step needs. It comes late, so as not to share memory with a reference model."""
+        # Several ranks on one machine could fill its memory with their copies.
+        place = self.run.hardware.device if self.args.world_size > 1 else "cpu"
+        self.optimizer.load_state_dict(torch.load(checkpoint / OPTIMIZER, place))
+        sharding.split_like_parameters(self.optimizer)
+        self.scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER))
+        if self.accelerator.scaler and (checkpoint / SCALER).is_file():
+            self.accelerator.scaler.load_state_dict(torch.load(checkpoint / SCALER))
+        rng.load(checkpoint, self.args)

@@ -8,18 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from snaketune.compute import divergence, forward, suitability
 from snaketune.config.hub import ADAPTER_CONFIG
-from snaketune.config.methods import PAIRED
-from snaketune.config.models import Model
-from snaketune.data.rows import has_turns
 from snaketune.errors import UserError
 from snaketune.hub import pins
-from snaketune.inference import engine
-from snaketune.models import adapters, loading, probe, shapes
+from snaketune.models import loading, shapes
 from snaketune.models.hardware import Hardware
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import read_json
@@ -27,8 +22,10 @@ from snaketune.terminal import size
 from snaketune.tokens import tree
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
-from snaketune.training import teachers
-from snaketune.training.activations import Load, PassShape, heaviest
+from snaketune.training import model_size, teachers
+from snaketune.training.activations import Load, PassShape
+from snaketune.training.method import method_class
+from snaketune.training.model_size import ModelSize
 
 RUNTIME = 0.8e9
 """Python and the libraries; on a GPU, its context and the kernels' workspaces."""
@@ -37,25 +34,14 @@ PASS_SIZES = {"cpu": (768, 512, 256), "cuda": (16384, 8192, 4096, 2048, 1024, 51
 EXPERTS_PASS_SIZES = (3072, 1536)
 """Tried before those on a CPU: a pass reads every expert, and each sees only a few of its tokens."""
 USABLE = 0.92
-NF4_BYTES = 0.516
-
-
-@dataclass(frozen=True)
-class Shape:
-    config: Any
-    parameters: int
-    in_linear_layers: int
-    trainable: int
-    largest: int
-    norms: int = 2
-    head_norms: bool = False
 
 
 @dataclass(frozen=True)
 class Estimate:
-    shape: Shape
+    """The peak memory of a run on one GPU, or on the CPU, under some settings."""
+
+    shape: ModelSize
     hardware: Hardware
-    adapter: bool
     quantized: bool
     optimizer: str
     shards: int
@@ -74,23 +60,26 @@ class Estimate:
     dropout: bool = False
     known_load: Load | None = None
     """Where the run's own steps were read."""
-    teacher: Shape | None = None
+    teacher: ModelSize | None = None
     teacher_quantized: bool = False
+
+    @property
+    def adapter(self) -> bool:
+        return self.shape.has_adapter
 
     @property
     def parts(self) -> dict[str, float]:
         shape, half, on_gpu = self.shape, self.hardware.dtype.itemsize, self.hardware.device.type == "cuda"
-        packed = shape.in_linear_layers if self.quantized else 0
-        frozen = (shape.parameters - packed) * half + packed * NF4_BYTES if self.adapter else 0
-        if not on_gpu:  # the file that was quantized stays mapped into memory
-            frozen += 2 * packed
+        frozen = shape.frozen_bytes(half, self.quantized) if self.adapter else 0
+        if self.quantized and not on_gpu:  # the file that was quantized stays mapped into memory
+            frozen += 2 * shape.in_linear_layers
         trained = 2 if self.half_weights else 4
         frozen += 0 if self.adapter else trained * (shape.parameters - shape.trainable)
         copies: float = 0 if half == trained else half * min(shape.trainable, shape.in_linear_layers)
         if self.shards > 1:  # the embeddings and two layers are gathered at a time
             gathered = shape.parameters - shape.in_linear_layers
             copies = half * (gathered + 2 * shape.in_linear_layers / len(shapes.layers(shape.config)))
-        # The trainer keeps an embedding's optimizer state in fp32, and a rounded update needs the largest tensor twice.
+        # An embedding's optimizer state stays in fp32, and a rounded update needs the largest tensor twice.
         optimizer = (
             6 * shape.largest * ("8bit" in self.optimizer and not self.adapter) + 8 * shape.largest * self.half_weights
         )
@@ -151,20 +140,19 @@ class Estimate:
             return held.padded(self.padded_rows, self.longest, self._load)
         return held.on_a_tree(self._limit, self._load)
 
-    def _teacher(self, shape: Shape) -> float:
+    def _teacher(self, shape: ModelSize) -> float:
         """Its weights, whole on each GPU; what it leaves for the student's pass; the slices that are compared.
 
         Its own pass keeps a layer at a time, and ends before the student's begins.
         """
         half, words, layers = self.hardware.dtype.itemsize, shape.config.vocab_size, shapes.layers(shape.config)
-        packed = shape.in_linear_layers if self.teacher_quantized else 0
         tokens = self.padded_rows * self.longest or min(self._limit, self._load.nodes)
         targets = min(self._load.targets, tokens if self.padded_rows else tree.REACH * tokens)
         layer = max(4 * each.hidden + 2 * each.queries + 2 * each.keys + 3 * each.inner for each in layers)
         passing = half * tokens * (layer + words * bool(self.padded_rows))
         left = targets * (4 * words if self.padded_rows else half * layers[-1].hidden)
         compared = 4 * divergence.SLICES_HELD * min(targets * words, divergence.AT_ONCE[self.hardware.device.type])
-        weights = (shape.parameters - packed) * half + packed * NF4_BYTES
+        weights = shape.frozen_bytes(half, self.teacher_quantized)
         return weights + left + compared + max(0, passing - self._activations())
 
     def __str__(self) -> str:
@@ -172,8 +160,8 @@ class Estimate:
         return f"about {size(self.total)} of {size(self.hardware.memory)} ({parts})"
 
     def remedies(self) -> str:
-        """The least drastic settings that would fit, each added to those before it."""
-        adapted = replace(self.shape, trainable=self.shape.in_linear_layers // 100)
+        """Name the least drastic settings that would fit, each added to those before it."""
+        adapted = replace(self.shape, trainable=self.shape.in_linear_layers // 100, has_adapter=True)
         shorter = max(256, 1 << (self.longest - 1).bit_length() - 1)
         roundable = not (self.adapter or self.half_weights or self.shards > 1) and self.hardware.dtype == torch.bfloat16
         options: list[tuple[str, bool, dict[str, Any]]] = [
@@ -182,7 +170,7 @@ class Estimate:
             ("train.per_device_train_batch_size: 1", self.padded_rows > 1, {"padded_rows": 1}),
             ("train.optim: adamw_8bit", not self.adapter and "8bit" not in self.optimizer, {"optimizer": "8bit"}),
             ("stochastic_rounding: true", roundable, {"half_weights": True}),
-            ("lora: {r: 16}", not self.adapter, {"adapter": True, "shape": adapted, "half_weights": False}),
+            ("lora: {r: 16}", not self.adapter, {"shape": adapted, "half_weights": False}),
             ("quantize: nf4", not self.quantized, {"quantized": True}),
             (f"train.max_length: {shorter}", shorter < self.longest, {"longest": shorter}),
         ]
@@ -206,52 +194,8 @@ def _optimizer_bytes(name: str) -> float:
     return states * (1.02 if "8bit" in name else 4)
 
 
-def shape_of(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) -> Shape:
-    """Builds the model without tensors, which also proves that the adapter's settings reach its layers."""
-    model = loading.empty(base, trust_remote_code)
-    config, sizes = model.config.get_text_config(), [parameter.numel() for parameter in model.parameters()]
-    ends = {
-        id(layer.weight): layer.weight.numel()
-        for layer in (*model.modules(), model.get_output_embeddings())
-        if isinstance(layer, torch.nn.Embedding)
-        or (layer is model.get_output_embeddings() and hasattr(layer, "weight"))
-    }
-    text = [name for name, _ in model.named_modules() if not probe.reach_of(model).misses(name)]
-    norms = [name for name in text if name.endswith("norm") and ".layers.0." in name]
-    of_heads = [name for name in norms if name.endswith(("q_norm", "k_norm", "v_norm"))]
-    if lora is not None:
-        model = adapters.add(model, lora | {"init_lora_weights": False})
-    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    counts = sum(sizes), sum(sizes) - sum(ends.values()), trainable, max(sizes)
-    return Shape(config, *counts, norms=max(2, len(norms) - len(of_heads)), head_norms=bool(of_heads))
-
-
-def longest_unit(model: Model, rows: TokenRows) -> int:
-    """The most tokens that cannot be divided among passes: a sequence, a pair, or a prompt and its longest reply."""
-    if model.method in PAIRED:
-        pairs = (rows[row] for row in range(len(rows)))
-        return max(len(a.ids) + len(b.ids) - model.share_prefixes * tree.common_prefix(a.ids, b.ids) for a, b in pairs)
-    prompt, reply = int(rows.lengths.max()), model.setting("max_completion_length") or 0
-    if model.method == "grpo" and any(has_turns(rows.details(row)) for row in (0, len(rows) - 1)):
-        # What tools will return is not known, but replies seldom reach their limit.
-        return (model.setting("max_prompt_length") or prompt + (model.max_turns - 1) * reply) + reply
-    return prompt + reply
-
-
-def _for_grpo(resolved: ResolvedModel, shape: Shape, longest: int, hardware: Hardware, full: bool) -> float:
-    model, half = resolved.spec, hardware.dtype.itemsize
-    # On a GPU the cache takes what is free between two steps, and is gone before the passes begin.
-    cache = shapes.cached_values(shape.config) * half * longest * model.batch
-    total: float = min(cache, engine.CPU_CACHE_BYTES) if hardware.device.type == "cpu" else 0
-    total += (half * shape.parameters if full else 4 * shape.trainable) if model.setting("beta") else 0
-    for judge in resolved.local_judges:
-        other = shape_of(pins.base_folder(judge.base, weights=False), None, judge.trusts_code)
-        packed = other.in_linear_layers if judge.quantized else 0
-        total += (other.parameters - packed) * (4 if hardware.device.type == "cpu" else 2) + packed * NF4_BYTES
-    return total
-
-
-def of_run(resolved: ResolvedModel, rows: TokenRows, hardware: Hardware, share: bool = True) -> Estimate:
+def estimate_run(resolved: ResolvedModel, rows: TokenRows, hardware: Hardware, share: bool = True) -> Estimate:
+    """Estimate a run on its own rows."""
     model, base = resolved.spec, loading.base_weights(resolved, download=False).folder
     if model.stochastic_rounding and hardware.dtype == torch.float16:
         raise UserError(
@@ -259,14 +203,10 @@ def of_run(resolved: ResolvedModel, rows: TokenRows, hardware: Hardware, share: 
         )
     if resolved.teacher:
         teachers.require_room(resolved, resolved.teacher)
-    # A template or a length limit may make several sequences of a row.
-    per_row = int(np.diff(rows.row_bounds).max()) if model.method in ("sft", "distill") else 1
-    # On a CPU every pass is full. GRPO and KTO make sequences of their own.
-    reads = hardware.device.type == "cuda" and model.method in ("sft", "distill", *PAIRED)
-    load = heaviest(Schedule(rows, model, resolved.seed)) if reads else None
-    if load and model.method == "orpo":  # its prompts are targets too
-        load = load._replace(targets=load.tokens)
-    return estimate(resolved, base, longest_unit(model, rows), hardware, per_row, share, load)
+    method = method_class(model)
+    # On a CPU every pass is full.
+    load = method.heaviest_step(Schedule(rows, model, resolved.seed)) if hardware.device.type == "cuda" else None
+    return estimate(resolved, base, method.longest_unit(model, rows), hardware, method.units_per_row(rows), share, load)
 
 
 def estimate(
@@ -278,25 +218,26 @@ def estimate(
     share: bool = True,
     load: Load | None = None,
 ) -> Estimate:
-    """With the largest passes that fit, and activation checkpointing only if none does. It depends on the device's
-    whole memory, never on what is free, so that a resumed run repeats the same arithmetic."""
+    """Estimate a run with the largest passes that fit, and activation checkpointing only if none does.
+
+    It depends on the device's whole memory, never on what is free, so that a resumed run repeats the same arithmetic.
+    """
     model, lora = resolved.spec, resolved.owner.spec.lora if resolved.owner else None
     if lora is None and (given := pins.adapter_folder(resolved.base, weights=False)):
         lora = {
             key: value for key, value in read_json(given / ADAPTER_CONFIG).items() if key in ("r", "target_modules")
         }
-    if lora and model.method == "reward":  # the shape is a language model's, and a score layer is always saved
+    if lora and model.method_spec.has_score_head:  # the shape is a language model's, and a score layer is always saved
         lora = lora | {"modules_to_save": [each for each in lora.get("modules_to_save", []) if each != "score"]}
-    shape = shape_of(base, lora, resolved.trusts_code)
+    shape = model_size.measure(base, lora, resolved.trusts_code)
     teacher = resolved.teacher
-    teaching = shape_of(pins.base_folder(teacher.base, weights=False), None, teacher.trusts_code) if teacher else None
+    teaching = model_size.measure_frozen(teacher) if teacher else None
     obstacles = (suitability.obstacle(each.config) for each in (shape, teaching) if each)
     padded = not (share and model.share_prefixes) or any(obstacles)
     gpus, sharded = max(1, model.resources.gpu), model.resources.strategy == "fsdp"
     start = Estimate(
         shape,
         hardware,
-        adapter=lora is not None,
         quantized=resolved.quantized,
         optimizer=model.setting("optim"),
         shards=gpus if sharded else 1,
@@ -308,7 +249,7 @@ def estimate(
         padded_rows=model.setting("per_device_train_batch_size") if padded else 0,
         step_tokens=longest * model.batch * per_row,
         half_weights=model.stochastic_rounding and lora is None,
-        others=_for_grpo(resolved, shape, longest, hardware, lora is None) if model.method == "grpo" else 0,
+        others=method_class(model).extra_bytes(resolved, shape, longest, hardware),
         teacher=teaching,
         teacher_quantized=bool(teacher and teacher.quantized),
     )
@@ -319,7 +260,7 @@ def estimate(
 
 
 def fitted(start: Estimate, sizes: Sequence[int], asked: bool | None = None) -> Estimate:
-    """`asked` is the setting for activation checkpointing."""
+    """Try the sizes of pass in turn, for the first that fits. `asked` is the setting for activation checkpointing."""
     trials = [
         replace(start, checkpointing=checkpointing, tokens_per_pass=tokens)
         for checkpointing in ([False, True] if asked is None else [asked])

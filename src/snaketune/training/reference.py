@@ -1,92 +1,113 @@
-"""DPO's and KTO's reference: the starting model's scores, which cannot change, and so are computed once."""
+"""The reference of a method: the model that training started from, after a resume too."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import blake2b
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
-from trl.trainer.utils import disable_dropout_in_model
 
-from snaketune.errors import UserError
-from snaketune.models.hardware import to_device
+from snaketune.compute import fast_paths, forward, fused
+from snaketune.models import loading
+from snaketune.models.types import LanguageModel
 from snaketune.terminal import Progress
 from snaketune.tokens.store import TokenRows, Tokens
-from snaketune.training.loop import TrainLoop, padded
+from snaketune.training.context import RunContext
+from snaketune.training.start import trainable
 
-FILE = "reference.npz"
+SCORES = "reference.npz"
+FIRST_ADAPTER = "first_adapter.pt"
 AT_ONCE = 20_000
 """Sequences that are sorted together, and so share their prefixes across steps."""
 
 
-class ReferenceLogProbs(TrainLoop):
-    """The scores are kept beside the checkpoints. A resumed run that lacks some loads the starting model anew."""
+class ReferenceLogProbs:
+    """The reference's scores of sequences that are known beforehand, computed once.
 
-    trl: Any
+    They are kept beside the checkpoints. A resumed run that lacks some loads the starting model anew.
+    """
 
-    def needs(self, rows: TokenRows, chosen: list[int]) -> list[Tokens]:
-        """The sequences of a batch that the reference must score."""
-        return [sequence for row in chosen for sequence in rows[row]]
-
-    def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
-        """Without the method's own constructor, which copies the adapter, loads a second model or hashes this one."""
-        text, weight = model.config.get_text_config(), settings.router_aux_loss_coef
-        self.aux_loss_enabled = hasattr(text, "output_router_logits")
-        self.router_aux_loss_coef = getattr(text, "router_aux_loss_coef", 0.0) if weight is None else weight
-        require_one_gpu(settings)
-        if settings.disable_dropout:
-            disable_dropout_in_model(model)
-        nothing = Dataset.from_dict({"prompt": [""]})
-        parent: Any = super(self.trl, self)
-        parent.__init__(model, settings, train_dataset=nothing, eval_dataset=nothing)
-        self._metrics: dict[str, Any] = {"train": {}, "eval": {}}
-
-    def refuse(self, setting: str, why: str) -> None:
-        raise UserError(f"models.{self.trainee.name}.train.{setting}: {why}")
-
-    def prepare(self, as_it_started: Callable[[], Any]) -> None:
-        file, began = self.work / FILE, time.perf_counter()
-        self.known: dict[int, float] = {}
+    def __init__(
+        self,
+        run: RunContext,
+        as_it_started: Callable[[], LanguageModel],
+        needs: Callable[[TokenRows, list[int]], list[Tokens]] = lambda rows, chosen: [],
+    ) -> None:
+        """`needs` gives the sequences that a batch needs scored, beside its rows' own."""
+        self.run, self.needs, self.known = run, needs, dict[int, float]()
+        file, began = run.trainee.work / SCORES, time.perf_counter()
         if file.exists():
             with np.load(file) as saved:
                 self.known = dict(zip(saved["keys"].tolist(), saved["scores"].tolist(), strict=True))
-        self.accelerator.wait_for_everyone()
+        run.accelerator.wait_for_everyone()
         if not (total := len({key for key, _ in self._lacking()})):
             return
         model, progress, lacking = as_it_started(), Progress("reference scores", total), self._lacking()
         while block := dict(islice(lacking, AT_ONCE)):
-            scores = self.scores_of(model, list(block.values()), progress.advance)
+            scores = run.log_probs(model, list(block.values()), advance=progress.advance)
             self.known.update(zip(block, (float(each.sum(dtype=np.float64)) for each in scores), strict=True))
-            if self.accelerator.is_main_process:
-                draft = file.with_name(f"draft-{FILE}")
+            if run.is_main_process:
+                draft = file.with_name(f"draft-{SCORES}")
                 np.savez(draft, keys=np.array(list(self.known), np.uint64), scores=list(self.known.values()))
                 draft.replace(file)
-        self.history.train_seconds += time.perf_counter() - began
+        run.history.train_seconds += time.perf_counter() - began
 
     def _lacking(self) -> Iterator[tuple[int, Tokens]]:
-        batches = [(self.schedule.rows, self.schedule.rows_of(step)) for step in range(self.schedule.steps)]
-        if self.args.eval_strategy != "no" or self.args.eval_on_start:
-            batches += [(self.test, rows) for rows in self.test_batches()]
-        keyed = ((_key(sequence), sequence) for batch in batches for sequence in self.needs(*batch))
-        return (entry for entry in keyed if entry[0] not in self.known)
+        run = self.run
+        batches = [(run.schedule.rows, run.schedule.rows_of(step)) for step in range(run.schedule.steps)]
+        if run.args.eval_strategy != "no" or run.args.eval_on_start:
+            batches += [(run.test, chosen) for chosen in run.test_batches()]
+        for rows, chosen in batches:
+            for sequence in [each for row in chosen for each in rows[row]] + self.needs(rows, chosen):
+                if (key := _key(sequence)) not in self.known:
+                    yield key, sequence
 
-    def reference(self, sequences: Iterable[Tokens]) -> torch.Tensor:
-        return to_device(np.array([self.known[_key(each)] for each in sequences], np.float32), self.hardware.device)
-
-
-def require_one_gpu(settings: Any) -> None:
-    if settings.n_gpu > 1:
-        raise UserError("one process sees several GPUs. Set `resources.gpu`, or CUDA_VISIBLE_DEVICES to one GPU.")
-
-
-def summed(sequences: list[Tokens], flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each sequence's log-probability, and its number of trained tokens."""
-    log_probs, real = padded(flat, [int(np.count_nonzero(sequence.trained)) for sequence in sequences])
-    return log_probs.sum(1), real.sum(1).clamp(min=1)
+    def totals(self, sequences: Iterable[Tokens]) -> torch.Tensor:
+        """Look up each sequence's log-probability."""
+        return self.run.tensor(np.array([self.known[_key(each)] for each in sequences], np.float32))
 
 
 def _key(sequence: Tokens) -> int:
     return int.from_bytes(blake2b(sequence.ids.tobytes() + sequence.trained.tobytes(), digest_size=8).digest())
+
+
+class ReferenceModel:
+    """The reference, held for sequences that are made during training.
+
+    After full fine-tuning it is a second model. An adapter's is the model itself, with the first values put in.
+    """
+
+    def __init__(self, run: RunContext, as_it_started: Callable[[], LanguageModel]) -> None:
+        self.run, self.model = run, run.model
+        self.other_adapter = self._first_adapter(as_it_started) if run.trainee.adapts else []
+        if not run.trainee.adapts:
+            self.model = loading.load(run.trainee.start, run.hardware, run.hardware.dtype)
+            if fused.NAME not in fast_paths.dropped and run.trainee.resolved.spec.share_prefixes:
+                fused.install(self.model)
+            if run.share:
+                forward.enable_trees(self.model)
+
+    def _first_adapter(self, as_it_started: Callable[[], LanguageModel]) -> list[torch.Tensor]:
+        """It is kept beside the checkpoints, or a resumed run would need room for a second base."""
+        file = self.run.trainee.work / FIRST_ADAPTER
+        if file.exists():
+            return torch.load(file, map_location=self.run.hardware.device)
+        weights = [weight.detach().clone() for weight in trainable(as_it_started()).values()]
+        if self.run.is_main_process:
+            torch.save(weights, draft := file.with_suffix(".draft"))
+            draft.replace(file)
+        return weights
+
+    def log_probs(self, sequences: Sequence[Tokens], temperature: float) -> list[np.ndarray]:
+        """Score each sequence's trained tokens."""
+        self._exchange_adapters()
+        scores = self.run.log_probs(self.model, sequences, temperature)
+        self._exchange_adapters()
+        return scores
+
+    def _exchange_adapters(self) -> None:
+        if self.other_adapter:
+            for weight, other in zip(trainable(self.model).values(), self.other_adapter, strict=True):
+                weight.data, other.data = other.data, weight.data
+            self.run.weights_changed()

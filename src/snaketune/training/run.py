@@ -1,6 +1,5 @@
 """One training run, from the newest whole checkpoint or from the start, on each of its processes."""
 
-import importlib
 import json
 import os
 import shutil
@@ -11,14 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from accelerate import Accelerator
+from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin
+from trl.trainer import disable_dropout_in_model
 
 from snaketune.build import store
-from snaketune.compute import fast_paths, forward, suitability
+from snaketune.compute import experts, fast_paths, forward, suitability
 from snaketune.compute.cpu import allocator, in_place
 from snaketune.config.models import Model
 from snaketune.errors import UserError, first_line
 from snaketune.models import adapters, hardware, loading
 from snaketune.models.resolved import ResolvedModel
+from snaketune.models.types import LanguageModel
 from snaketune.system import signals
 from snaketune.system.files import LOGS, read_json, write_json, write_text
 from snaketune.terminal import count, say
@@ -26,30 +30,29 @@ from snaketune.tokens import templates
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, held_out
 from snaketune.training import checkpoints, memory, settings, sharding, start, summaries
-from snaketune.training.loop import TrainLoop, TrainSetup
-from snaketune.training.stopping import Stopper
+from snaketune.training.context import RunContext
+from snaketune.training.loop import TrainLoop
+from snaketune.training.method import Method, method_class
+from snaketune.upstream import trainer_parts
 
 
 def train(resolved: ResolvedModel, out: Path) -> None:
-    spec, tokens = resolved.spec, resolved.tokens
+    """Train a model and write it to `out`. Its checkpoints go beside that folder."""
+    spec = resolved.spec
     device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))
-    schedule = Schedule(TokenRows(tokens, "train"), spec, resolved.seed)
-    estimate = memory.of_run(resolved, schedule.rows, device)
-    say(f"training on {device}: {count(schedule.steps, 'step')} of {summaries.step_size(spec)}")
-    _tell(estimate, spec.setting("activation_checkpointing"))
-    estimates = [estimate]
+    schedule = Schedule(TokenRows(resolved.tokens, "train"), spec, resolved.seed)
+    estimates = [memory.estimate_run(resolved, schedule.rows, device)]
+    say(f"training on {device}: {count(schedule.steps, 'step')} of {method_class(spec).step_in_words(spec)}")
+    _tell(estimates[0], spec.setting("activation_checkpointing"))
     with _memory_explained(estimates):
         checkpoint = checkpoints.newest(out.parent)
-        trainer = prepared(resolved, schedule, estimates, out.parent, checkpoint)
-        resumed = checkpoints.step_of(checkpoint) if checkpoint else 0
-        if checkpoint:
+        loop = prepared(resolved, schedule, estimates, out.parent, checkpoint)
+        if resumed := loop.state.global_step:
             say(f"resuming from step {resumed}")
-        with signals.deferred(), trainer.held:
-            if resumed < schedule.steps and not (trainer.stopper and trainer.stopper.is_over):
-                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-            elif checkpoint:
-                trainer.state = trainer.state.load_from_json(str(checkpoint / "trainer_state.json"))
-            _write_result(trainer, out, resumed)
+        with signals.deferred(), loop.run.held:
+            if not loop.is_over:
+                loop.train()
+            _write_result(loop, out, resumed)
     if settings.asks_for_checkpoints(spec.train):
         (out.parent / store.KEEP_CHECKPOINTS).touch()
 
@@ -64,15 +67,44 @@ def _tell(estimate: memory.Estimate, checkpointing_asked: bool | None) -> None:
 def prepared(
     resolved: ResolvedModel, schedule: Schedule, estimates: list[memory.Estimate], work: Path, checkpoint: Path | None
 ) -> TrainLoop:
-    """A trainer whose fast paths are proved. If the model needs padded batches, their estimate is added to the list."""
+    """Make a loop whose fast paths are proved. If it needs padded batches, their estimate is added to the list."""
     fast_paths.forget()
-    estimate = estimates[-1]
-    spec, tokens, device = resolved.spec, resolved.tokens, estimate.hardware
-    test = held_out(tokens)
-    os.environ.setdefault(
-        "TENSORBOARD_LOGGING_DIR", str(LOGS / "tensorboard" / resolved.name)
-    )  # the work folder is deleted
-    arguments = settings.for_trl(
+    spec, estimate, device = resolved.spec, estimates[-1], estimates[-1].hardware
+    run = _loaded(resolved, schedule, estimate, work, checkpoint)
+    method = method_class(spec)(run)
+    run.share = _make_ready(run.model, method)
+    if not run.share and not estimate.padded_rows:
+        estimates.append(memory.estimate_run(resolved, schedule.rows, device, share=False))
+        run.args.activation_checkpointing = estimates[-1].checkpointing
+        _tell(estimates[-1], spec.setting("activation_checkpointing"))
+    if run.share and device.device.type == "cpu" and run.args.world_size == 1 and not spec.stochastic_rounding:
+        run.buffers = in_place.Buffers(run.model)
+    padded_rows = spec.setting("per_device_train_batch_size") if forward.state_of(run.model).pads else 1
+    run.pass_size = estimate.tokens_per_pass if run.share else padded_rows
+    loop = TrainLoop(method, checkpoint)
+    if device.device.type == "cpu":
+        allocator.keep_freed_memory()
+
+    def as_it_started() -> LanguageModel:
+        if checkpoint is None:
+            return run.model
+        earlier = run.trainee.load(_place_of_loading(device, run.sharded), None)
+        _make_ready(earlier, method)
+        return earlier
+
+    if not loop.is_over:
+        loop.prepare(as_it_started)
+    return loop
+
+
+def _loaded(
+    resolved: ResolvedModel, schedule: Schedule, estimate: memory.Estimate, work: Path, checkpoint: Path | None
+) -> RunContext:
+    """Make the settings, join the other ranks, and load the model."""
+    spec, device, test, at = resolved.spec, estimate.hardware, held_out(resolved.tokens), f"models.{resolved.name}"
+    # By default it would write to the work folder, which is deleted.
+    os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(LOGS / "tensorboard" / resolved.name))
+    args = settings.training_args(
         resolved,
         work,
         len(test),
@@ -82,108 +114,113 @@ def prepared(
         activation_checkpointing=estimate.checkpointing,
         **_loss_checks(spec, schedule),
     )
-    tokenizer = templates.load_tokenizer(tokens / "tokenizer", resolved.trusts_code)
-    summary = read_json(tokens / "summary.json")
+    if args.n_gpu > 1:
+        raise UserError("one process sees several GPUs. Set `resources.gpu`, or CUDA_VISIBLE_DEVICES to one GPU.")
+    transformers.logging.set_verbosity(args.get_process_log_level())
+    tokenizer = templates.load_tokenizer(resolved.tokens / "tokenizer", resolved.trusts_code)
+    summary = read_json(resolved.tokens / "summary.json")
     stop_id = tokenizer.convert_tokens_to_ids(summary["stop_token"])
     trainee = start.Trainee(resolved, stop_id, templates.padding_id(tokenizer), work)
-    host = replace(device, device=torch.device("cpu"))
-    with arguments.main_process_first():
-        trainee.merge_parent(host)
-    sharded = spec.resources.strategy == "fsdp" and arguments.world_size > 1
-    place = replace(device, device=sharding.place_of_loading()) if sharded else device
-    model = trainee.load(place, checkpoint)
+    with args.main_process_first():
+        trainee.merge_parent(replace(device, device=torch.device("cpu")))
+    sharded = spec.resources.strategy == "fsdp" and args.world_size > 1
+    model = trainee.load(_place_of_loading(device, sharded), checkpoint)
     if (largest := int(schedule.rows.ids.max())) >= len(model.get_input_embeddings().weight):
-        raise UserError(
-            f"models.{resolved.name}: the tokenizer gives token {largest}, which the model lacks. Use its tokenizer."
-        )
-    method = importlib.import_module(f"{__package__}.methods.{spec.method}")
-    trainer: TrainLoop = method.Trainer(
-        model, arguments, tokenizer, TrainSetup(trainee, schedule, test, device, sharded, summary["max_length"])
+        raise UserError(f"{at}: the tokenizer gives token {largest}, which the model lacks. Use its tokenizer.")
+    if spec.train.get("router_aux_loss_coef") and not experts.has_experts(model.config):
+        raise UserError(f"{at}.train.router_aux_loss_coef: the base has no experts to balance. Remove it.")
+    if reason := trainer_parts.why_untrainable(model):
+        raise UserError(f"{at}: {reason} Start from weights that are not quantized; see `quantize`.")
+    if getattr(args, "disable_dropout", False):
+        disable_dropout_in_model(model)
+    (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
+    accelerator = _accelerator(args)
+    return RunContext(
+        trainee, model, tokenizer, args, accelerator, schedule, test, summary["max_length"], device, sharded
     )
 
-    def made_ready(model: Any) -> bool:
-        """Whether it shares prefixes."""
-        if sharded:
-            sharding.shard(model, device.device, device.dtype)
-        sample, balance = schedule.sequences_of(0), bool(trainer.balance)
-        share = (
-            spec.share_prefixes and trainer.may_share and suitability.shares_prefixes(model, sample, device, balance)
+
+def _place_of_loading(device: hardware.Hardware, sharded: bool) -> hardware.Hardware:
+    return replace(device, device=sharding.place_of_loading()) if sharded else device
+
+
+def _accelerator(args: transformers.TrainingArguments) -> Accelerator:
+    """Make what does DDP, fp16's loss scaling and clipping. snaketune itself accumulates, and sets bf16's autocast."""
+    ddp = DistributedDataParallelKwargs(
+        find_unused_parameters=args.ddp_find_unused_parameters,
+        broadcast_buffers=args.ddp_broadcast_buffers,
+        **({} if args.ddp_bucket_cap_mb is None else {"bucket_cap_mb": args.ddp_bucket_cap_mb}),
+    )
+    return Accelerator(
+        mixed_precision="fp16" if args.fp16 else "no",
+        gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),  # whatever the environment says
+        kwargs_handlers=[ddp],
+    )
+
+
+def _make_ready(model: LanguageModel, method: Method) -> bool:
+    """Shard the model if that is asked for, and prove its fast paths. Returns whether it shares prefixes."""
+    run, device = method.run, method.run.hardware
+    if run.sharded:
+        sharding.shard(model, device.device, device.dtype)
+    share = run.trainee.resolved.spec.share_prefixes and method.may_share
+    if share and hasattr(model.get_output_embeddings(), "lora_A"):  # only an adapter that was made elsewhere has that
+        raise UserError(
+            f"models.{run.trainee.name}: its adapter has LoRA on the output layer, which a prefix tree would not "
+            "train. Set `share_prefixes: false`."
         )
-        if sharded:
-            model.reshard()
-        if device.dtype != torch.float32:
-            adapters.leave_casts_to_autocast(model)
-        return share
-
-    def as_it_started() -> Any:
-        if checkpoint is None:
-            return model
-        earlier = trainee.load(place, None)
-        made_ready(earlier)
-        return earlier
-
-    trainer.share = made_ready(model)
-    if not trainer.share and not estimate.padded_rows:
-        estimates.append(memory.of_run(resolved, schedule.rows, device, share=False))
-        arguments.activation_checkpointing = estimates[-1].checkpointing
-        _tell(estimates[-1], spec.setting("activation_checkpointing"))
-    if trainer.share and device.device.type == "cpu" and arguments.world_size == 1 and not spec.stochastic_rounding:
-        trainer.buffers = in_place.Buffers(model)
-    padded_rows = spec.setting("per_device_train_batch_size") if forward.state_of(model).pads else 1
-    trainer.pass_size = estimate.tokens_per_pass if trainer.share else padded_rows
-    trainer.guard(trainee, checkpoint, spec.save_minutes)
-    if device.device.type == "cpu":
-        allocator.keep_freed_memory()
-    trainer.stopper = spec.early_stopping and Stopper(trainer)
-    if not checkpoint or checkpoints.step_of(checkpoint) < schedule.steps:
-        for part in filter(None, (trainer, trainer.stopper)):
-            part.prepare(as_it_started)
-    return trainer
+    share = share and suitability.shares_prefixes(model, run.schedule.sequences_of(0), device, bool(method.balance))
+    if run.sharded:
+        model.reshard()
+    if device.dtype != torch.float32:
+        adapters.leave_casts_to_autocast(model)
+    return share
 
 
 def _loss_checks(spec: Model, schedule: Schedule) -> dict[str, Any]:
-    """So that trackers get the loss that early stopping measures, and a reference scores its rows."""
+    """Evaluate when early stopping checks the loss, so that trackers get it, and a reference scores its rows."""
     if not spec.early_stopping or spec.early_stopping.metric != "loss" or "eval_strategy" in spec.train:
         return {}
     return {"eval_strategy": "steps", "eval_steps": settings.steps_between_checks(spec, schedule)}
 
 
-def _write_result(trainer: TrainLoop, out: Path, resumed: int) -> None:
-    changed, history = start.share_changed(trainer.model, trainer.start_sample), trainer.history
+def _write_result(loop: TrainLoop, out: Path, resumed: int) -> None:
+    run = loop.run
+    changed, history = start.share_changed(run.model, loop.start_sample), run.history
     if not changed:
         raise UserError(
             "training changed no weight, so no model was saved. Raise `train.learning_rate`, or train for more steps "
             "than the warm-up takes."
         )
-    if not all(values.isfinite().all() for values in start.sample(trainer.model).values()):
+    if not all(values.isfinite().all() for values in start.sample(run.model).values()):
         raise UserError(f"step {len(history.loss)} left weights that are not finite. Lower `train.learning_rate`.")
-    writes = trainer.accelerator.is_main_process
-    best = trainer.state.best_global_step if trainer.args.load_best_model_at_end or trainer.stopper else None
+    writes = run.is_main_process
+    best = run.state.best_global_step if loop.keeps_best else None
     if best is None or best == len(history.loss):
-        trainer.trainee.save(trainer.model, out, writes)
+        run.trainee.save(run.model, out, writes)
     elif writes:
-        source = trainer.work / f"checkpoint-{best}"
+        source = loop.work / f"checkpoint-{best}"
         if (listing := checkpoints.listing(source)) is None:
-            raise UserError(f"{source}, the best checkpoint, is damaged. Delete {trainer.work} and run again.")
+            raise UserError(f"{source}, the best checkpoint, is damaged. Delete {loop.work} and run again.")
         for file in listing[checkpoints.MODEL_FILES]:
             shutil.copyfile(source / file, out / file)
     if not writes:
         return
-    if trainer.trainee.merges_parent:
-        shutil.copytree(trainer.work / loading.MERGED_START, out / loading.MERGED_START)
+    if run.trainee.merges_parent:
+        shutil.copytree(loop.work / loading.MERGED_START, out / loading.MERGED_START)
     details: dict[str, Any] = {
         "resumed_from_step": resumed,
         "weights_changed": changed,
         "kept_step": best or len(history.loss),
-        "held_out": trainer.test.split,
-        "shared_prefixes": trainer.share,
+        "held_out": run.test.split,
+        "shared_prefixes": run.share,
         "fast_paths": fast_paths.report(),
-        "hardware": str(trainer.hardware),
-        "peak_card_bytes": torch.cuda.max_memory_allocated() if trainer.hardware.device.type == "cuda" else None,
-        "processes": trainer.args.world_size,
+        "hardware": str(run.hardware),
+        "peak_card_bytes": torch.cuda.max_memory_allocated() if run.hardware.device.type == "cuda" else None,
+        "processes": run.args.world_size,
     }
-    if trainer.stopper:
-        details["early_stopping"] = {"metric": trainer.stopper.spec.metric, "planned_steps": trainer.schedule.steps}
+    if loop.stopper:
+        details["early_stopping"] = {"metric": loop.stopper.spec.metric, "planned_steps": run.schedule.steps}
     figures = asdict(history)
     if samples := figures.pop("samples"):
         write_text(out / "samples.jsonl", "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples))

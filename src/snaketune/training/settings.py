@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snaketune.config import library_table, training
 from snaketune.config.models import Model
@@ -10,22 +10,26 @@ from snaketune.errors import UserError, first_line
 from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens.order import Schedule
 
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
+
 
 def asks_for_checkpoints(train: dict[str, Any]) -> bool:
     return train.get("save_strategy") != "no" and any(name.startswith("save_") for name in train)
 
 
 def steps_between_checks(spec: Model, schedule: Schedule) -> int:
+    """Give the interval of early stopping."""
     every = spec.checks_every
     if isinstance(every, int | float):
         return math.ceil(every * schedule.steps if every < 1 else every)
     return schedule.steps_per_epoch if every else min(schedule.steps_per_epoch, math.ceil(schedule.steps / 10))
 
 
-def for_trl(model: ResolvedModel, work: Path, test_rows: int, **decided: Any) -> Any:
-    """`decided` holds what follows from the hardware and the schedule."""
-    name, spec = model.name, model.spec
-    train = {key: value for key, value in spec.train.items() if key != "max_prompt_length"}
+def training_args(model: ResolvedModel, work: Path, test_rows: int, **decided: Any) -> "TrainingArguments":
+    """Make an instance of the method's settings class. `decided` holds what follows from the hardware and the rows."""
+    name, spec, method = model.name, model.spec, model.spec.method_spec
+    train = {key: value for key, value in spec.train.items() if key not in method.own_fields}
     if not test_rows and (train.get("eval_strategy") or train.get("eval_on_start")):
         raise UserError(f"models.{name}.train: asks for a test loss, but its data has no test rows. Set `split.test`.")
     if not test_rows and spec.early_stopping and spec.early_stopping.metric == "loss":
@@ -35,22 +39,29 @@ def for_trl(model: ResolvedModel, work: Path, test_rows: int, **decided: Any) ->
         raise UserError(
             f"models.{name}.train.metric_for_best_model: takes only `loss`. For another metric, see `early_stopping`."
         )
+    if train.get("save_strategy") == "best" and not (
+        training.steered_by_test_loss(train) and train.get("eval_strategy")
+    ):
+        raise UserError(
+            f"models.{name}.train.save_strategy: `best` needs `metric_for_best_model: loss` and an `eval_strategy`. "
+            "Add them."
+        )
+    checkpointing = train.get("activation_checkpointing_kwargs")
+    if isinstance(checkpointing, dict) and checkpointing.get("selective") and checkpointing.get("use_reentrant"):
+        raise UserError(
+            f"models.{name}.train.activation_checkpointing_kwargs: `selective` does not go with `use_reentrant`. "
+            "Remove one."
+        )
     ours = {
         "output_dir": str(work),
         "seed": model.seed,
-        # A step's rows are one item to the trainer, and snaketune chooses where autocast is on.
+        # A step is one batch however it is cut into passes, and snaketune chooses where autocast is on.
+        "per_device_train_batch_size": spec.batch,
         "gradient_accumulation_steps": 1,
         "bf16": False,
-        "logging_nan_inf_filter": False,
-        "disable_tqdm": True,
     }
-    if spec.method in ("sft", "distill"):
-        ours["dataset_kwargs"] = {"skip_prepare_dataset": True}
-    else:
-        ours["per_device_train_batch_size"] = spec.batch
-    if train.get("use_vllm"):
-        ours["trust_remote_code"] = model.trusts_code
     defaults: dict[str, Any] = {"run_name": name, "ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
+    defaults |= method.defaults
     if train.get("report_to") and "logging_steps" not in train:
         defaults["logging_steps"] = 1
     if not train.get("trackio_static_space_id"):  # or a Space is made public, and gets a public copy at the end
@@ -58,6 +69,6 @@ def for_trl(model: ResolvedModel, work: Path, test_rows: int, **decided: Any) ->
     if not asks_for_checkpoints(train) and not training.steered_by_test_loss(train):
         train = train | {"save_strategy": "no"}
     try:
-        return library_table.settings_class(spec.method)(**(defaults | train | ours | decided))
+        return library_table.import_class(method.settings_class)(**(defaults | train | ours | decided))
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"models.{name}.train: TRL refuses these settings: {first_line(error)}") from error

@@ -13,28 +13,30 @@ from snaketune.evaluation import cases, figures, labels, predict, scores, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference.local import LocalClient
 from snaketune.inference.torch_model import TorchModel
+from snaketune.models.types import LanguageModel
 from snaketune.rollouts.player import Player
 from snaketune.scoring import unscored
 from snaketune.terminal import say
-from snaketune.tokens import added, templates
+from snaketune.tokens import added
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.prepare import context_length
 from snaketune.tokens.replies import Reader
 from snaketune.training import settings
-from snaketune.training.loop import TrainLoop
+from snaketune.training.context import RunContext
+from snaketune.training.method import Method
 
 
 class Stopper:
-    """All that it knows is in the history's `checks`, which each checkpoint holds."""
+    """Decides on early stopping. All that it knows is in the history's `checks`, which each checkpoint holds."""
 
-    def __init__(self, trainer: TrainLoop) -> None:
-        self.trainer, self.resolved = trainer, trainer.trainee.resolved
-        assert self.resolved.spec.early_stopping
-        self.spec, self.checks = self.resolved.spec.early_stopping, trainer.history.checks
-        self.every = settings.steps_between_checks(self.resolved.spec, trainer.schedule)
+    def __init__(self, method: Method) -> None:
+        self.run, spec = method.run, method.run.trainee.resolved.spec
+        assert spec.early_stopping
+        self.spec, self.checks = spec.early_stopping, self.run.history.checks
+        self.every = settings.steps_between_checks(spec, self.run.schedule)
         known = tasks.metrics().get(self.spec.metric)
         self.sign = -1 if self.spec.lower_is_better or (known and known.lower_is_better) else 1
-        self.measure: Callable[[], dict[str, float]] = lambda: {"value": trainer.held_out_loss()}
+        self.measure: Callable[[], dict[str, float]] = lambda: {"value": method.held_out_loss()}
 
     @property
     def best(self) -> dict[str, Any]:
@@ -48,20 +50,19 @@ class Stopper:
     def is_over(self) -> bool:
         return bool(self.checks) and len(self.checks) - 1 - self.checks.index(self.best) >= self.spec.patience
 
-    def prepare(self, as_it_started: Callable[[], Any]) -> None:
+    def prepare(self, as_it_started: Callable[[], LanguageModel]) -> None:
         if self.spec.metric != "loss":
-            self.measure = partial(_Metric(self.trainer, as_it_started).check, self.sign)
+            self.measure = partial(_Metric(self.run, as_it_started).check, self.sign)
 
-    def after_step(self, state: Any, control: Any) -> None:
-        step = state.global_step
+    def after_step(self) -> None:
+        """Make a check, if one is due."""
+        state, step = self.run.state, self.run.state.global_step
         if step % self.every and step < state.max_steps:
             return
         self.checks.append({"step": step, **gather_object([self.measure()])[0]})
         state.best_global_step = self.best["step"]
         if self.spec.metric != "loss":
-            say(f"{self.trainer.test.split} {self.spec.metric} {self.checks[-1]['value']:.3f} at step {step}")
-        control.should_save |= state.best_global_step == step < state.max_steps
-        control.should_training_stop |= self.is_over
+            say(f"{self.run.test.split} {self.spec.metric} {self.checks[-1]['value']:.3f} at step {step}")
 
 
 def _lacks_rows(check: dict[str, float], other: dict[str, float]) -> bool:
@@ -72,21 +73,20 @@ def _lacks_rows(check: dict[str, float], other: dict[str, float]) -> bool:
 class _Metric:
     """An eval of one metric, on the model as it is in memory."""
 
-    def __init__(self, trainer: TrainLoop, as_it_started: Callable[[], Any]) -> None:
-        self.trainer, resolved, side = trainer, trainer.trainee.resolved, trainer.test.split
+    def __init__(self, run: RunContext, as_it_started: Callable[[], LanguageModel]) -> None:
+        self.run, resolved, side = run, run.trainee.resolved, run.test.split
         assert resolved.spec.early_stopping
         self.name, self.metric = f"{resolved.name}.early_stopping", resolved.spec.early_stopping.metric
         folders = [resolved.datasets[name] for name in resolved.spec.data]
         spec = resolved.spec.early_stopping.as_eval(folders[0].name)
         self.given = Evaluation(self.name, spec, resolved.seed, resolved, resolved.judges, None, folders[0], None)
         rows, asked = turns.for_stopping(resolved, side)
-        start = trainer.trainee.start.folder
-        self.tokenizer = templates.load_tokenizer(resolved.tokens / "tokenizer", resolved.trusts_code)
+        start = run.trainee.start.folder
         self.context = context_length(start) or 2**31
-        self.encoder = encoder = Encoder(self.tokenizer, trainer.max_length, reserved=added.reserved_by(start))
-        self.player = trainer.held.enter_context(Player(f"models.{resolved.name}", resolved.spec))
+        self.encoder = encoder = Encoder(run.tokenizer, run.max_length, reserved=added.reserved_by(start))
+        self.player = run.held.enter_context(Player(f"models.{resolved.name}", resolved.spec))
         # The tokens stage has refused or counted the bad rows.
-        self.cases = cases.of_turns(asked, encoder, True, resolved.is_reward_model, trainer.work)
+        self.cases = cases.of_turns(asked, encoder, True, resolved.is_reward_model, run.trainee.work)
         trained_on = {folder: None for each in resolved.ancestors for folder in each.datasets.values()}
         self.choices = cache(lambda: labels.candidates(rows, trained_on, spec, encoder, True))
         self.margins: list[float | None] = []
@@ -94,22 +94,19 @@ class _Metric:
             self._predict(as_it_started())
             self.margins = [case.prediction.margin for case in self.cases]
 
-    def _predict(self, model: Any) -> None:
-        trainer = self.trainer
-        if trainer.buffers:
-            trainer.buffers.refresh()
-        client = LocalClient(
-            TorchModel(model, trainer.share), Reader(self.encoder, trainer.trainee.stops), self.context
-        )
-        with trainer.not_training(model):
+    def _predict(self, model: LanguageModel) -> None:
+        run = self.run
+        run.weights_changed()
+        client = LocalClient(TorchModel(model, run.share), Reader(self.encoder, run.trainee.stops), self.context)
+        with run.not_training(model):
             predict.measure(client.model, self.cases, self.choices)
             if asked := predict.to_answer(self.cases):
                 with cpu_matmul.installed(model):
                     predict.replies(client, self.player, asked, self.given.spec.max_new_tokens)
 
     def check(self, direction: int) -> dict[str, float]:
-        """Measures the metric's `value`, with each missing row at the worst, and counts the `rows` behind it."""
-        self._predict(self.trainer.model)
+        """Measure the metric's `value`, with each missing row at the worst, and count the `rows` behind it."""
+        self._predict(self.run.model)
         predict.compare_with_start(self.cases, self.margins, self.given.model.is_reward_model)
         entries = scores.entries(self.given, self.cases)
         found = figures.summarize(self.name, entries, self.metric, "models")

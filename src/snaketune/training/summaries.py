@@ -3,19 +3,11 @@
 from statistics import mean
 from typing import Any
 
-from snaketune.config.models import Model
 from snaketune.rollouts import accounts
-from snaketune.terminal import count
-
-
-def step_size(model: Model) -> str:
-    if model.method == "grpo":
-        return f"{count(model.rows_per_step, 'prompt')} with {model.setting('num_generations')} replies each"
-    return count(model.rows_per_step, "row")
 
 
 def describe(training: dict[str, Any]) -> list[str]:
-    """`training` is training.json."""
+    """Sum up a run's training.json in a few lines."""
     curves = training["curves"]
     name, values = ("reward", curves["reward"]) if curves else ("loss", training["loss"])
     lines = [

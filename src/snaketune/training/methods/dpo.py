@@ -1,84 +1,114 @@
 """Direct preference optimization, with TRL's choice of losses. A pair's prompt is computed once."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-from torch.nn.functional import logsigmoid
-from trl import DPOTrainer
+from snaketune.config import refusals
+from snaketune.training.method import Batch, PairMethod
 
-from snaketune.tokens.store import TokenRows
-from snaketune.training.loop import Batch
-from snaketune.training.reference import ReferenceLogProbs, summed
+if TYPE_CHECKING:
+    import torch
 
-DIVERGENCES: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
-    "reverse_kl": lambda x, _: x,
-    "forward_kl": lambda x, _: -(-x).expm1(),
-    "js_divergence": lambda x, _: logsigmoid(x) + math.log(2),
-    "alpha_divergence": lambda x, a: x if abs(a - 1) < 1e-6 else ((a - 1) * x).clamp(max=80).expm1() / (a - 1),
-}
-"""A reply's score from its log-ratio to the reference."""
+    from snaketune.config.document import Problem
+    from snaketune.models.types import LanguageModel
+    from snaketune.tokens.store import TokenRows
+
 UNPAIRED = {"nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down"}
 """Losses of each reply's own log-ratio, which no other divergence has."""
 
 
-class Trainer(ReferenceLogProbs, DPOTrainer):
-    trl = DPOTrainer
+class DPO(PairMethod):
+    settings_class = "trl.DPOConfig"
+    refused = PairMethod.refused | refusals.SCORED_ONCE | {"ld_alpha use_weighting": refusals.PLAIN_FORWARD}
+    choices = {
+        # TRL's `aot` sorts a padded batch, which a step here is not.
+        "loss_type": "sigmoid sigmoid_norm hinge ipo robust discopop udpo sft "
+        "exo_pair nca_pair bco_pair sppo_hard apo_zero apo_down",
+        "f_divergence_type": "reverse_kl forward_kl js_divergence alpha_divergence",
+    }
 
-    def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
-        if settings.f_divergence_type != "reverse_kl" and (unpaired := UNPAIRED & set(settings.loss_type)):
-            self.refuse("f_divergence_type", f"the loss {min(unpaired)} has only reverse_kl. Remove this.")
-        if "udpo" in settings.loss_type and not 0 <= settings.label_smoothing < 0.5:
-            self.refuse("label_smoothing", "udpo takes it as the share of wrong labels. Give 0 or more, below 0.5.")
-        super().start_trl(model, settings, tokenizer)
+    @classmethod
+    def check_settings(cls, train: dict[str, Any]) -> Iterator[Problem]:
+        losses, smoothing = set(train.get("loss_type", ())), train.get("label_smoothing", 0)
+        if "exo_pair" in losses and not smoothing:
+            yield ("loss_type",), "exo_pair needs `label_smoothing` above 0, such as 0.001. Add that."
+        if "udpo" in losses and not 0 <= smoothing < 0.5:
+            yield ("label_smoothing",), "udpo takes it as the share of wrong labels. Give 0 or more, below 0.5."
+        if "f_divergence_type" in train and losses & UNPAIRED:
+            yield ("f_divergence_type",), f"the loss {min(losses & UNPAIRED)} has only reverse_kl. Remove this."
+
+    def prepare(self, as_it_started: Callable[[], LanguageModel]) -> None:
+        from snaketune.training.reference import ReferenceLogProbs
+
+        self.reference = ReferenceLogProbs(self.run, as_it_started)
 
     def batch(self, rows: TokenRows, chosen: list[int]) -> Batch:
+        import torch
+
+        from snaketune.training.per_sequence import summed
+
         pairs = [rows[row] for row in chosen]
-        mean_length = float(np.mean([np.count_nonzero(better.trained) for better, _ in pairs]))
+        mean_length = fmean(int(better.trained.sum()) for better, _ in pairs)
         kinds = self.args.loss_type
         weights = self.args.loss_weights or [1.0] * len(kinds)
 
         def loss(members: list[int], flat: torch.Tensor) -> torch.Tensor:
             sequences = [sequence for index in members for sequence in pairs[index]]
             log_probs, lengths = summed(sequences, flat)
-            ratios = log_probs - self.reference(sequences)
-            losses = _losses(self.args, ratios, lengths) | {"sft": lambda: -log_probs[::2] / mean_length}
-            good, bad = (self.args.beta * ratios).view(-1, 2).T
-            rewards = {"chosen": good, "rejected": bad, "accuracies": good > bad, "margins": good - bad}
-            self.note(len(members), {f"rewards/{name}": values for name, values in rewards.items()})
-            self.note(len(members), {"logps/chosen": log_probs[::2], "logps/rejected": log_probs[1::2]})
+            ratios = log_probs - self.reference.totals(sequences)
+            self.note_pairs(self.args.beta * ratios, log_probs)
+            losses = self._losses(ratios, lengths) | {"sft": lambda: -log_probs[::2] / mean_length}
             parts = [weight * losses[kind]() for kind, weight in zip(kinds, weights, strict=True)]
             return torch.cat(parts).sum() / len(pairs)
 
         return Batch(pairs, loss)
 
+    def _scores(self, ratios: torch.Tensor) -> torch.Tensor:
+        """Each reply's score from its log-ratio to the reference, by `f_divergence_type`."""
+        from torch.nn.functional import logsigmoid
 
-def _losses(settings: Any, ratios: torch.Tensor, lengths: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
-    """Each pair's loss, by `loss_type`. The arguments hold a chosen reply, its rejected one, and so on."""
-    beta, flipped = settings.beta, settings.label_smoothing
-    scores = DIVERGENCES[settings.f_divergence_type](ratios, settings.f_alpha_divergence_coef)
-    good, bad = (beta * ratios).view(-1, 2).T
-    lead, lead_a_token = (each[::2] - each[1::2] for each in (beta * scores, scores / lengths))
-    right, wrong = logsigmoid(lead), logsigmoid(-lead)
+        divergence, power = self.args.f_divergence_type, self.args.f_alpha_divergence_coef - 1
+        if divergence == "forward_kl":
+            return -(-ratios).expm1()
+        if divergence == "js_divergence":
+            return logsigmoid(ratios) + math.log(2)
+        if divergence == "alpha_divergence" and abs(power) >= 1e-6:
+            return (power * ratios).clamp(max=80).expm1() / power
+        return ratios
 
-    def udpo() -> torch.Tensor:
-        odds = flipped / (1 - flipped)
-        return (odds**0.5 + 1) / (odds**0.5 - 1) * ((odds + (1 - odds) * right.exp()).log() if odds else right)
+    def _losses(self, ratios: torch.Tensor, lengths: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
+        """Each pair's loss, by `loss_type`. The arguments hold a chosen reply, its rejected one, and so on."""
+        import numpy as np
+        from torch.nn.functional import logsigmoid
 
-    return {
-        "sigmoid": lambda: -right,
-        "sigmoid_norm": lambda: -logsigmoid(beta * lead_a_token),
-        "hinge": lambda: (1 - lead).relu(),
-        "ipo": lambda: (lead_a_token - 0.5 / beta).square(),
-        "robust": lambda: (flipped * wrong - (1 - flipped) * right) / (1 - 2 * flipped),
-        "exo_pair": lambda: right.exp() * (right - np.log1p(-flipped)) + wrong.exp() * (wrong - np.log(flipped)),
-        "discopop": lambda: torch.lerp(-right, (-lead).exp(), (lead / settings.discopop_tau).sigmoid()),
-        "udpo": udpo,
-        "nca_pair": lambda: -logsigmoid(good) - (logsigmoid(-good) + logsigmoid(-bad)) / 2,
-        "bco_pair": lambda: -logsigmoid(good) - logsigmoid(-bad),
-        "sppo_hard": lambda: ((good - 0.5).square() + (bad + 0.5).square()) / beta**2,
-        "apo_zero": lambda: (-good).sigmoid() + bad.sigmoid(),
-        "apo_down": lambda: good.sigmoid() + (bad - good).sigmoid(),
-    }
+        beta, flipped, scores = self.args.beta, self.args.label_smoothing, self._scores(ratios)
+        good, bad = (beta * ratios).view(-1, 2).T
+        lead, lead_a_token = (each[::2] - each[1::2] for each in (beta * scores, scores / lengths))
+        right, wrong = logsigmoid(lead), logsigmoid(-lead)
+
+        def udpo() -> torch.Tensor:
+            odds = flipped / (1 - flipped)
+            return (odds**0.5 + 1) / (odds**0.5 - 1) * ((odds + (1 - odds) * right.exp()).log() if odds else right)
+
+        return {
+            "sigmoid": lambda: -right,
+            "sigmoid_norm": lambda: -logsigmoid(beta * lead_a_token),
+            "hinge": lambda: (1 - lead).relu(),
+            "ipo": lambda: (lead_a_token - 0.5 / beta).square(),
+            "robust": lambda: (flipped * wrong - (1 - flipped) * right) / (1 - 2 * flipped),
+            "exo_pair": lambda: right.exp() * (right - np.log1p(-flipped)) + wrong.exp() * (wrong - np.log(flipped)),
+            "discopop": lambda: (-right).lerp((-lead).exp(), (lead / self.args.discopop_tau).sigmoid()),
+            "udpo": udpo,
+            "nca_pair": lambda: -logsigmoid(good) - (logsigmoid(-good) + logsigmoid(-bad)) / 2,
+            "bco_pair": lambda: -logsigmoid(good) - logsigmoid(-bad),
+            "sppo_hard": lambda: ((good - 0.5).square() + (bad + 0.5).square()) / beta**2,
+            "apo_zero": lambda: (-good).sigmoid() + bad.sigmoid(),
+            "apo_down": lambda: good.sigmoid() + (bad - good).sigmoid(),
+        }
+
+
+METHOD = DPO

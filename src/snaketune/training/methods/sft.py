@@ -1,27 +1,59 @@
 """Supervised fine-tuning: cross-entropy, divided by all the trained tokens of a step."""
 
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
-from datasets import Dataset
-from trl import SFTTrainer
+from typing import TYPE_CHECKING
 
-from snaketune.tokens.store import TokenRows
-from snaketune.training.loop import Batch, TrainLoop
+from snaketune.config import refusals
+from snaketune.training.method import Batch, Method
+
+if TYPE_CHECKING:
+    from snaketune.tokens.encoding import Encoder
+    from snaketune.tokens.methods import EncodedRows, PlacedRows
+    from snaketune.tokens.store import TokenRows
 
 
-class Trainer(TrainLoop, SFTTrainer):
-    def start_trl(self, model: Any, settings: Any, tokenizer: Any) -> None:
-        nothing = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
-        SFTTrainer.__init__(
-            self, model, settings, list, train_dataset=nothing, eval_dataset=nothing, processing_class=tokenizer
-        )
+class SFT(Method):
+    settings_class = "trl.SFTConfig"
+    refused = refusals.WHOLE_ROWS | {"loss_type": refusals.PLAIN_FORWARD}
+    already_so = {"loss_type": "nll"}
+    shapes = ("messages", "text")
+    shape_fixes = {
+        "prompt": "Name the column that holds the reply: `columns: {completion: COLUMN}`",
+        "preference": "Set `method: dpo`, or to train on the better reply, `columns: {completion: chosen}`",
+        "labelled": "Set `method: kto`, or to train on the bad ones too, name `prompt` and `completion` in `columns:`",
+    }
+    takes_train_on = True
+
+    @classmethod
+    def encode(cls, encoder: Encoder, rows: PlacedRows) -> EncodedRows:
+        """Encode conversations and plain text. Each window of a long text is a row of its own."""
+        from snaketune.tokens.encoding import Encoded
+        from snaketune.tokens.methods import in_batches
+
+        for place, row, encoded in in_batches(rows, encoder.encode):
+            if "text" in row and len(encoded.sequences) > 1:
+                yield from ((place, Encoded([window], is_window=True)) for window in encoded.sequences)
+            else:
+                yield place, encoded
+
+    @classmethod
+    def units_per_row(cls, rows: TokenRows) -> int:
+        """Count the most sequences that a template or the length limit has made of a row."""
+        return int((rows.row_bounds[1:] - rows.row_bounds[:-1]).max())
 
     def batch(self, rows: TokenRows, chosen: list[int]) -> Batch:
         units = [[sequence] for row in chosen for sequence in rows[row]]
-        targets = sum(np.count_nonzero(sequence.trained) for (sequence,) in units)
+        targets = sum(int(sequence.trained.sum()) for (sequence,) in units)
         return Batch(units, lambda _, log_probs: -log_probs.sum() * (1 / targets))
 
     def test_loss(self) -> float:
-        sequences = [sequence for row in range(len(self.test)) for sequence in self.test[row]]
-        return -float(np.concatenate(self.scores_of(self.model, sequences)).mean(dtype=np.float64))
+        """Measure the mean loss of the held-out tokens."""
+        import numpy as np
+
+        run = self.run
+        sequences = [sequence for row in range(len(run.test)) for sequence in run.test[row]]
+        return -float(np.concatenate(run.log_probs(run.model, sequences)).mean(dtype=np.float64))
+
+
+METHOD = SFT

@@ -1,0 +1,57 @@
+"""Counts a model's parameters from its config, for the memory estimate. It loads no weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snaketune.hub import pins
+from snaketune.models import adapters, loading, probe
+from snaketune.models.resolved import ResolvedModel
+
+NF4_BYTES = 0.516
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    config: Any
+    """Of its text part."""
+    parameters: int
+    in_linear_layers: int
+    trainable: int
+    largest: int
+    has_adapter: bool
+    norms: int
+    """In a layer, over the hidden size."""
+    head_norms: bool
+
+    def frozen_bytes(self, itemsize: int, quantized: bool) -> float:
+        """Count the bytes of all its weights, where those that are not in 4 bits have `itemsize`."""
+        packed = self.in_linear_layers if quantized else 0
+        return (self.parameters - packed) * itemsize + packed * NF4_BYTES
+
+
+def measure(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) -> ModelSize:
+    """Build the model without tensors and count. That also proves that the adapter's settings reach its layers."""
+    model = loading.empty(base, trust_remote_code)
+    config, sizes = model.config.get_text_config(), [parameter.numel() for parameter in model.parameters()]
+    ends = {
+        id(layer.weight): layer.weight.numel()
+        for layer in (*model.modules(), model.get_output_embeddings())
+        if isinstance(layer, torch.nn.Embedding)
+        or (layer is model.get_output_embeddings() and hasattr(layer, "weight"))
+    }
+    text = [name for name, _ in model.named_modules() if not probe.reach_of(model).misses(name)]
+    norms = [name for name in text if name.endswith("norm") and ".layers.0." in name]
+    of_heads = [name for name in norms if name.endswith(("q_norm", "k_norm", "v_norm"))]
+    if lora is not None:
+        model = adapters.add(model, lora | {"init_lora_weights": False})
+    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    counts = sum(sizes), sum(sizes) - sum(ends.values()), trainable, max(sizes)
+    return ModelSize(config, *counts, lora is not None, max(2, len(norms) - len(of_heads)), bool(of_heads))
+
+
+def measure_frozen(model: ResolvedModel) -> ModelSize:
+    """Measure a teacher, a reward model or a judge by its base."""
+    return measure(pins.base_folder(model.base, weights=False), None, model.trusts_code)
