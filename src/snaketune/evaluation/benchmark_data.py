@@ -1,4 +1,4 @@
-"""The harness's tasks, with their data pinned and kept in the workspace, so that scoring needs no network."""
+"""Loads the harness's tasks, with their data pinned and kept in the workspace, so that scoring needs no network."""
 
 import os
 import tempfile
@@ -17,6 +17,7 @@ from snaketune.hub import pins, retries
 from snaketune.system import hashes
 from snaketune.system.files import STATE, read_json, write_json
 from snaketune.terminal import say
+from snaketune.upstream import lm_eval
 
 KEPT = STATE / "benchmarks"
 ALLOW_CODE = "confirm_run_unsafe_code"
@@ -24,7 +25,7 @@ ANTLR = "antlr4-python3-runtime"
 
 
 def first_pins(names: list[str]) -> dict[HubRef, str]:
-    """Each dataset that these tasks are known to read, with the commit at which they first read it."""
+    """Return each dataset that these tasks are known to read, with the commit at which they first read it."""
     entries = ((*name.split(" ", 1), commit) for name, commit in lockfile.read("benchmarks").items())
     return {
         HubRef("dataset", *pin.removeprefix("datasets/").split("@", 1)): commit
@@ -34,12 +35,14 @@ def first_pins(names: list[str]) -> dict[HubRef, str]:
 
 
 def fetch(name: str, spec: Eval, key: str, _: Path) -> None:
+    """Download the data of an eval's benchmarks, and note under `key` where it is kept."""
     used: list[str] = []
     with tasks(name, spec, used):
         write_json(KEPT / f"{key}.json", {"commits": _commits(spec.benchmarks), "folders": used})
 
 
 def fetched(names: list[str], key: str) -> bool:
+    """Whether what `fetch` kept is still there, and of the commits that are pinned now."""
     listing = read_json(KEPT / f"{key}.json") if (KEPT / f"{key}.json").exists() else None
     return bool(listing and listing["commits"] == _commits(names) and all(map(os.path.isdir, listing["folders"])))
 
@@ -50,10 +53,7 @@ def _commits(names: list[str]) -> dict[str, str | None]:
 
 @contextmanager
 def tasks(name: str, spec: Eval, used: list[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The harness's manager, and the tasks by name. Within, it reads kept data, whose folders are put into `used`.
-
-    The harness has no setting for the revision of a group's tasks, so its calls of `load_dataset` come here.
-    """
+    """Yield the harness's manager and the tasks by name. Within, it reads kept data, whose folders go into `used`."""
     import datasets
     from lm_eval.tasks import TaskManager
 
@@ -65,11 +65,9 @@ def tasks(name: str, spec: Eval, used: list[str]) -> Iterator[tuple[Any, dict[st
     manager = TaskManager(include_path=spec.options.get("include_path"))
     if unknown := next((task for task in spec.benchmarks if task not in manager.all_tasks), None):
         raise UserError(f"evals.{name}.benchmarks: there is no task '{unknown}'. {nearest(unknown, manager.all_tasks)}")
-    own = datasets.load_dataset
     found: dict[str, Any] = {}
-    reader = _Reader(own, used)
-    datasets.load_dataset, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = reader.load, False
-    try:
+    reader = _Reader(datasets.load_dataset, used)
+    with lm_eval.loading_data_with(reader.load):
         for task in spec.benchmarks:
             found |= _load(name, manager, task, allowed)
             while reader.read:
@@ -77,8 +75,6 @@ def tasks(name: str, spec: Eval, used: list[str]) -> Iterator[tuple[Any, dict[st
                 if f"{task} {ref.pin}" not in lockfile.read("benchmarks"):
                     lockfile.write("benchmarks", f"{task} {ref.pin}", commit)
         yield manager, found
-    finally:
-        datasets.load_dataset = own
 
 
 def _load(name: str, manager: Any, task: str, allowed: bool) -> dict[str, Any]:
@@ -94,17 +90,11 @@ def _load(name: str, manager: Any, task: str, allowed: bool) -> dict[str, Any]:
         if ANTLR in f"{error} {error.__cause__}":
             raise _needs_antlr(name, task) from error
         raise UserError(f"evals.{name}.benchmarks: cannot load '{task}': {first_line(error)}") from error
-    if not allowed and any(getattr(each, "UNSAFE_CODE", False) for each in loaded.values()):
+    if not allowed and any(map(lm_eval.runs_code, loaded.values())):
         raise unsafe
-    if any(map(_grades_with_antlr, loaded.values())) and not version(ANTLR).startswith("4.11"):
+    if any(map(lm_eval.grades_with_antlr, loaded.values())) and not version(ANTLR).startswith("4.11"):
         raise _needs_antlr(name, task)
     return loaded
-
-
-def _grades_with_antlr(task: Any) -> bool:
-    """Return whether it is one of the harness's tasks that load, but then fail or score too low as they grade."""
-    names = getattr(task.config.process_results, "__globals__", {})
-    return names.get("__name__", "").startswith("lm_eval.") and bool(names.keys() & {"parse_latex", "math_equal"})
 
 
 def _needs_antlr(name: str, task: str) -> UserError:

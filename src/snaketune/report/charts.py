@@ -1,4 +1,4 @@
-"""The report's drawings."""
+"""Draws the report's line charts, and lays out its graph of stages."""
 
 import io
 import re
@@ -35,7 +35,7 @@ Points = Sequence[tuple[float, float]]
 
 
 def by_step(values: Sequence[float | None]) -> Points:
-    """A long run is drawn as means of neighbouring steps."""
+    """Return a curve's points. A long run is drawn as means of neighbouring steps."""
     known = [(step, value) for step, value in enumerate(values, 1) if value is not None]
     stride = max(1, -(-len(known) // POINTS))
     parts = (known[at : at + stride] for at in range(0, len(known), stride))
@@ -45,7 +45,10 @@ def by_step(values: Sequence[float | None]) -> Points:
 def lines(
     title: str, x_name: str, series: dict[str, Points], marks: dict[str, tuple[float, float]] | None = None
 ) -> dict[str, Any]:
-    """The title and the series' names, which may be the user's, stay out of the SVG: the template writes them."""
+    """Draw a line chart as SVG.
+
+    The title and the series' names, which may be the user's, stay out of the SVG: the template writes them.
+    """
     from matplotlib import style
     from matplotlib.figure import Figure
 
@@ -68,7 +71,10 @@ def lines(
 
 
 def graph(stages: Iterable[Stage]) -> dict[str, Any]:
-    """Left to right. Downloads, tokens and baselines are left out, as is an arrow that a longer way implies."""
+    """Lay the stages out from left to right.
+
+    Downloads, tokens and baselines are left out, as is an arrow that a longer way implies.
+    """
     needs: dict[str, set[str]] = {}
     before: dict[str, set[str]] = {}
     shown: dict[str, tuple[Stage, int, int]] = {}
