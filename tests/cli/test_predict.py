@@ -187,7 +187,7 @@ def test_a_row_gets_the_prompt_that_training_made_of_it(row, columns):
     trained = reshape(row, ColumnLayout(columns))
     for given in (row, dict(list(row.items())[:-1])):
         for named in (None, next(iter(row))):
-            made = Prompts(named, [columns]).of(given)
+            made = Prompts(named, [columns]).read(given)
             assert [each["content"] for each in made["prompt"]] == [m["content"] for m in trained["messages"][:-1]]
             assert made.get("tools") == trained.get("tools")
 
@@ -195,8 +195,8 @@ def test_a_row_gets_the_prompt_that_training_made_of_it(row, columns):
 def test_a_column_that_training_read_may_not_be_absent_unnoticed():
     columns = {"prompt": "body", "context": "passages"}
     with pytest.raises(BadRow, match="context from 'passages', which is absent"):
-        Prompts(None, [columns]).of({"body": "q"})
-    assert Prompts("body", [columns]).of({"body": "q"}) == {"prompt": [{"role": "user", "content": "q"}]}
+        Prompts(None, [columns]).read({"body": "q"})
+    assert Prompts("body", [columns]).read({"body": "q"}) == {"prompt": [{"role": "user", "content": "q"}]}
 
 
 @pytest.mark.parametrize(("flag", "opening"), [("Be brief.", ["Be brief."]), ("", [])])

@@ -12,7 +12,8 @@ from exports import FORMS, said
 from raw_data import REPLY, USER, build, of_rows, pairs, scratch, write_table  # noqa: F401 - scratch is a fixture
 from templates import encoder_for, trained
 
-from snaketune.data.formats import tables
+from snaketune.data.formats import csv
+from snaketune.data.formats.source_file import SourceFile
 from snaketune.data.prompts.from_columns import Prompts
 from snaketune.errors import UserError
 from snaketune.rollouts import calls as playing
@@ -184,7 +185,7 @@ def test_rows_that_differ_in_their_template_variables_are_no_duplicates():
 
 def test_a_lone_column_may_end_each_line_with_a_separator():
     text = io.StringIO("question,\nLost,\nQuestion; is it late?,\n")
-    records = tables.read_csv(text, "a.csv", Prompts(None, []).is_header, print, whole=True)
+    records = csv.records(text, SourceFile("a.csv", Path("a.csv"), Prompts(None, []).is_header, print, whole=True))
     assert [record.row["question"] for record in records] == ["Lost", "Question; is it late?"]
 
 
@@ -227,7 +228,7 @@ def test_every_providers_form_of_one_pair_gives_the_same_row(earlier):
     for form in forms:
         (row,), _, summary = of_rows([form])
         assert (row, summary["notes"]) == ({"prompt": prompt, "chosen": [REPLY], "rejected": [worse]}, []), form
-        assert Prompts(None, []).of(form) == {"prompt": prompt}, form
+        assert Prompts(None, []).read(form) == {"prompt": prompt}, form
     with pytest.raises(UserError, match="completions: should be two replies, with the scores 1 and 0"):
         of_rows([vertex | {"completions": scored[1:] * 2}])
 
@@ -258,7 +259,7 @@ def test_text_inside_a_harmless_key_is_named_unless_it_is_ignored():
 @pytest.mark.parametrize("form", FORMS)
 def test_predict_reads_the_prompt_that_training_read(form):
     record = FORMS[form]() | {"chat_template_kwargs": {"enable_thinking": False}}
-    (row,), asked = of_rows([record])[0], Prompts(None, []).of(record)
+    (row,), asked = of_rows([record])[0], Prompts(None, []).read(record)
     assert asked == {"prompt": row["messages"][:-1]} | {key: row[key] for key in ("tools", "chat_template_kwargs")}
 
 

@@ -292,7 +292,7 @@ def test_a_changed_share_moves_rows_one_way_and_a_new_seed_splits_anew(upgraded)
     drawn = {
         row["id"]
         for row in rows
-        if splits.held_out(splits.input_digest({"messages": talk(row["prompt"], "x")}), 7, 0.3)
+        if splits.point_of(splits.input_digest({"messages": talk(row["prompt"], "x")}), 7) < 0.3 * 2**64
     }
     assert anew == drawn != before
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from snaketune.data.tracked_keys import TrackedKeys, UnreadKeys
+from snaketune.data.tracked_keys import TrackedKeys
+from snaketune.data.unread_keys import UnreadKeys
 from snaketune.errors import BadRow
 
 

@@ -43,7 +43,7 @@ def main(options: argparse.Namespace) -> None:
         raise UserError(f"there is no recipe '{options.recipe}'. {nearest(options.recipe, recipes)}")
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder}: is a file. Name a folder.")
-    made = samples.of_recipe(options.recipe)
+    made = samples.for_recipe(options.recipe)
     ours = (DEFAULT_CONFIG, "Snakefile", dvc_file.FILE, "profiles/slurm", *(sample.FOLDER for sample in made))
     if taken := next((folder / name for name in ours if (folder / name).exists()), None):
         raise UserError(f"{taken}: exists already, and would be overwritten. Name another folder.")

@@ -17,10 +17,11 @@ from snaketune.config.references import user_function
 from snaketune.config.section import problems_of
 from snaketune.data import sources
 from snaketune.data.builders import user_builder
-from snaketune.data.defaults import Additions, load_tools
+from snaketune.data.defaults import DatasetDefaults, load_tools
 from snaketune.data.formats import output_files
 from snaketune.data.prompts.from_builder import BuiltPrompts
 from snaketune.data.prompts.from_columns import Prompts
+from snaketune.data.prompts.source import PromptSource
 from snaketune.errors import UserError
 from snaketune.inference.request import SamplingParams
 from snaketune.models.resolved import ResolvedModel
@@ -61,13 +62,10 @@ def main(options: argparse.Namespace) -> None:
     overruled = tuple(part for part in ("system", "tools") if getattr(options, part) is not None)
     prompts = _prompts(list(trained_on.values()), options.prompt, overruled)
     variables = prompt.defaults_of(prompt.training_rows(predictor.model)).variables if predictor.model else {}
-    source, added = (
-        predictions.PromptSource(dataset, prompts, files, variables),
-        predictions.added_columns(options.column),
-    )
+    source, added = PromptSource(dataset, prompts, files, variables), predictions.added_columns(options.column)
     params, faults = SamplingParams(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
     with output_files.replacing(out) as file:
-        found = predictions.survey(source, added)
+        found = source.survey(added)
         say("reading " + ", ".join(f"'{column}' as the {part}" for column, part in found.read.items()))
         with predictor.opened(found.features) as client:
             client.quiet = True
@@ -120,7 +118,7 @@ def _dataset(model: ResolvedModel | None, trained_on: dict[str, Dataset], option
         opening, tools = chat.setting(model.spec, options)
         system = opening[0]["content"] if opening else None
     # Where only some training rows had their own, the others got the dataset's.
-    given = [Additions(name, each) for name, each in trained_on.items()]
+    given = [DatasetDefaults(name, each) for name, each in trained_on.items()]
     if options.system is None and not system and given and all(each.system == given[0].system for each in given):
         system = given[0].system
     if options.tools is None and not tools and given and all(each.tools == given[0].tools for each in given):

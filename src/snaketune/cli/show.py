@@ -1,18 +1,24 @@
 """Show rows as a model sees them, with trained tokens between ⟦ and ⟧."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import re
 import sys
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from snaketune import workflow
 from snaketune.config.methods import PAIRED
 from snaketune.errors import UserError, nearest
 from snaketune.workflow import early
 from snaketune.workspace import current
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧]")
 LEGENDS = {
@@ -63,11 +69,12 @@ def main(options: argparse.Namespace) -> None:
 
 
 def harmless(text: str) -> str:
-    """Characters that would steer the terminal, or pass for a mark, are written as escapes."""
+    """Escape the characters that would steer the terminal, or pass for a mark."""
     return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def marked(tokenizer: Any, ids: list[int], trained: list[int], colour: bool) -> str:
+def marked(tokenizer: PreTrainedTokenizerBase, ids: list[int], trained: list[int], colour: bool) -> str:
+    """Decode tokens, with the trained ones between ⟦ and ⟧."""
     pieces = []
     for is_trained, run in groupby(zip(ids, trained, strict=True), key=lambda pair: pair[1]):
         text = harmless(tokenizer.decode([token for token, _ in run]))

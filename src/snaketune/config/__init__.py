@@ -42,7 +42,7 @@ def load(paths: Sequence[Path], catalog: Catalog, overrides: dict[str, Any] | No
 
 
 def _without(values: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
-    """The entries that have no problem, so that their references can still be checked."""
+    """Keep the entries that have no problem, so that their references can still be checked."""
     faulty = {key[:2] for key, _ in problems}
     return {
         section: {name: entry for name, entry in entries.items() if (section, name) not in faulty}

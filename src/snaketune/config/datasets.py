@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from snaketune.config.formats import FormatName
 from snaketune.config.generation import Generate
 from snaketune.config.hub import HubRef, hub_dataset
 from snaketune.config.resources import Resources
@@ -49,19 +50,24 @@ class Split(Section):
     test: Number | None = Field(default=None, ge=0, le=1)
     """The share of rows to hold out: 0.1, unless the source has its own test rows. 0 trains on all, 1 on none."""
     group_by: str | None = None
-    """A column. Rows with the same value stay on one side, and count as one unit in intervals."""
+    """A column. Rows with the same value stay in one split, and count as one unit in intervals."""
     seed: Count | None = None
     """Fixes this split, whatever the top-level `seed` is."""
     validation: Number | None = Field(default=None, ge=0, lt=1)
     """A further share, by which training stops and models are chosen. It moves no test row. Default: the source's."""
     by: Literal["input", "row"] = "input"
-    """What decides a row's side. `row` hashes the reply too, for rows that are meant to share one prompt."""
+    """What decides a row's split. `row` hashes the reply too, for rows that are meant to share one prompt."""
     drop_leaks: bool | None = None
     """Training rows with a held-out row's input go, counted. `true`: also those with only its prompt. `false`: none."""
 
     @property
+    def test_share(self) -> float:
+        """The share of rows that is held out, unless the source has its own test rows."""
+        return DEFAULT_TEST_SHARE if self.test is None else self.test
+
+    @property
     def shares_inputs(self) -> bool:
-        """Whether its sides are meant to have inputs in common."""
+        """Whether its splits are meant to have inputs in common."""
         return self.drop_leaks is False or (self.drop_leaks is None and self.by == "row")
 
 
@@ -83,7 +89,7 @@ class Episodes(Section):
 class Dataset(Section):
     source: Source = Source.model_construct(train=[])
     """A file, glob, folder or `hf://datasets/OWNER/NAME[@REV][/FILE]`; a list of them; or `{train: ..., test: ...}`."""
-    format: Literal["jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text"] | None = None
+    format: FormatName | None = None
     """For files whose ending does not say. With `text`, each file is one row of plain text."""
     encoding: str = "utf-8"
     """Of text files, such as `cp1252` or `utf-16`."""
@@ -178,11 +184,11 @@ class Dataset(Section):
 
     @property
     def hub_refs(self) -> list[HubRef]:
-        return [ref for _, side in self.source for source in side if (ref := hub_dataset(source, self.subset))]
+        return [ref for _, sources in self.source for source in sources if (ref := hub_dataset(source, self.subset))]
 
     @property
     def lacks_validation(self) -> bool:
-        """As far as the config tells: a Hub dataset or a folder may bring its own."""
+        """Whether it has no validation rows, as far as the config tells: a Hub dataset or folder may bring some."""
         if self.source.validation or self.split.validation or self.episodes.validation:
             return False
         return self.split.validation == 0 or all(Path(each).is_file() for each in self.source.train)
@@ -206,7 +212,7 @@ class Dataset(Section):
         if self.environment and self.source.train:
             if self.split.by == "row":
                 reject(
-                    [(("split", "by"), "an episode's side follows its whole row of the `source` anyway. Remove it.")]
+                    [(("split", "by"), "an episode's split follows its whole row of the `source` anyway. Remove it.")]
                 )
             unused = [*self.changed("columns", "builder", "tools"), *self.model_fields_set & {"episodes"}]
             fix = "each row of the `source` goes to the environment's `reset`. Remove it."
@@ -225,12 +231,12 @@ class Dataset(Section):
         if self.options and not (self.builder or self.environment):
             reject([(("options",), "these are a builder's arguments. Add `builder:`, or remove them.")])
         if self.split.by == "row" and self.split.group_by:
-            reject([(("split", "by"), "`group_by` already decides each row's side. Remove one of the two.")])
+            reject([(("split", "by"), "`group_by` already decides each row's split. Remove one of the two.")])
         if self.source.test and self.split.test is not None:
             reject([(("split", "test"), "`source.test` already gives the test rows. Remove one of the two.")])
         if self.source.validation and self.split.validation is not None:
             reject([(("split", "validation"), "`source.validation` already gives these rows. Remove one of the two.")])
-        test = 0 if self.source.test else DEFAULT_TEST_SHARE if self.split.test is None else self.split.test
+        test = 0 if self.source.test else self.split.test_share
         if test + (self.split.validation or 0) > 1:
             reject([(("split", "validation"), f"with a test share of {test:g} it is more than all rows. Lower it.")])
         if self.subset and not self.hub_refs:

@@ -48,6 +48,7 @@ class Document:
     texts: dict[Path, bytes] = field(default_factory=dict)
 
     def read(self, path: Path) -> None:
+        """Read a YAML file over the settings so far."""
         try:
             if path.stat().st_size > MAX_BYTES:
                 raise UserError(f"{path}: a config may hold {MAX_BYTES:,} bytes at most. Keep data in its own file.")
@@ -68,6 +69,7 @@ class Document:
         _merge(self.values, values or {})
 
     def override(self, values: dict[str, Any], key: Key = ()) -> None:
+        """Put the command line's settings over those of the files."""
         if not key:
             _merge(self.values, values)
         for name, value in values.items():
@@ -76,12 +78,13 @@ class Document:
                 self.override(value, (*key, name))
 
     def describe(self, problem: Problem) -> str:
+        """Word a problem, with the file and line of its key."""
         key, message = problem
         known = next(key[:length] for length in range(len(key), -1, -1) if key[:length] in self.places)
         return f"{self.places[known]}: {'.'.join(map(str, key))}: {message}"
 
     def slips(self) -> str:
-        """For the end of an error: the first line with each kind."""
+        """List the first line with each kind of slip in typing, for the end of an error."""
         found = ""
         for (path, data), (pattern, words) in product(self.texts.items(), SLIPS.items()):
             if slip := re.search(pattern, text := data.decode("utf-8-sig", "replace"), re.MULTILINE):

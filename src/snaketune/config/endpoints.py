@@ -60,5 +60,5 @@ class Endpoint(Section):
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What identifies it beside its server, which `stages.servers` adds."""
+        """The settings that identify it, beside its server's address or `id`."""
         return self.changed("model", "options")

@@ -25,6 +25,7 @@ Axes = dict[tuple[str, ...], list[Any]]
 
 
 def expand(document: Document) -> list[Problem]:
+    """Write the short forms out in the document, and return their problems."""
     sections = {name: entries for name, entries in document.values.items() if isinstance(entries, dict)}
     models = sections.get("models", {})
     problems: list[Problem] = []
@@ -66,7 +67,7 @@ def expand(document: Document) -> list[Problem]:
 
 
 def _axes(matrix: Any, path: tuple[str, ...] = ()) -> Axes:
-    """`train.learning_rate`, `train: {learning_rate: ...}` and a bare `learning_rate` are one setting."""
+    """Read a matrix. `train.learning_rate`, `train: {learning_rate: ...}` and `learning_rate` are one setting."""
     if not isinstance(matrix, dict) or not matrix:
         where = f"{'.'.join(path)} should be" if path else "should give settings, each"
         raise ValueError(f"{where} a list of values, as in {{train.learning_rate: [1e-4, 2e-4]}}.")
@@ -109,13 +110,13 @@ def _members(document: Document, name: str, model: dict[str, Any], axes: Axes) -
 
 
 def _part(key: tuple[str, ...], value: Any) -> str:
-    """Of a member's name. A number has one spelling however it was written, unless it is itself a name."""
+    """Spell one setting for a member's name. A number has one spelling, unless it is itself a name."""
     is_name = key[-1] in ("base", "parent", "data", "template")
     return f"{key[-1]}-{_word(spell(as_text(value) if is_name else value))}"
 
 
 def _outside(document: Document, at: Key, given: Any, models: dict[str, Any]) -> Any:
-    """A model that is not trained here gets a name that can be a folder's."""
+    """Add a model that is given by its Hub name or folder, under a name that can be a folder's, and return that."""
     if not isinstance(given, str) or given in models or not ("/" in given or Path(given, "config.json").is_file()):
         return given
     name, entry = _word(given.replace("/", "--"))[-90:].lstrip("._-"), {"base": given}

@@ -11,6 +11,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 @dataclass(frozen=True)
 class HubRef:
+    """A model or dataset on the Hub, at a revision."""
+
     kind: str
     repo: str
     revision: str = "main"
@@ -25,11 +27,12 @@ class HubRef:
 
 
 def hub_dataset(source: str, subset: str | None = None) -> HubRef | None:
+    """Parse an `hf://datasets/` source. Return None for any other."""
     match = DATASET.fullmatch(source)
     return HubRef("dataset", match[1], match[2] or "main", (match[3] or "").strip("/"), subset or "") if match else None
 
 
 def hub_model(base: str) -> HubRef | None:
-    """None if `base` is a folder. As in transformers, a folder that exists wins over a Hub name."""
+    """Parse a Hub model's name. Return None for a folder: as in transformers, one that exists wins."""
     match = MODEL.fullmatch(base)
     return HubRef("model", match[1], match[2] or "main") if match and not Path(base).is_dir() else None

@@ -1,4 +1,4 @@
-"""The files that stand behind a name in the config."""
+"""Finds the files that stand behind a name in the config."""
 
 # Any text may be asked about, and Path raises for one that is long or starts with an unknown ~user.
 # ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH207
@@ -27,7 +27,7 @@ def _found(text: str) -> list[Path]:
 
 
 def matching(source: str) -> list[Path]:
-    """The file or folder of that name, or else those that it matches as a glob."""
+    """List the file or folder of that name, or else those that it matches as a glob. None at all is an error."""
     if found := _found(source):
         return found
     path, hint = Path(os.path.expanduser(source)), "Paths are relative to the workspace."
@@ -37,7 +37,7 @@ def matching(source: str) -> list[Path]:
 
 
 def source_files(source: str) -> list[Path]:
-    """`datasets` writes cache files into a saved folder when it is used. They are not data."""
+    """List every file of a source, but for the cache files that `datasets` writes into a saved folder."""
     return [
         file
         for path in matching(source)
@@ -47,7 +47,7 @@ def source_files(source: str) -> list[Path]:
 
 
 def option_texts(options: Any, but: str = "") -> Iterator[str]:
-    """Those of a builder's or metric's options that could be paths."""
+    """Yield those of a builder's or metric's options that could be paths."""
     if isinstance(options, dict):
         yield from option_texts([value for name, value in options.items() if name != but], but)
     elif isinstance(options, list):
@@ -58,7 +58,7 @@ def option_texts(options: Any, but: str = "") -> Iterator[str]:
 
 
 def _data_at(text: str) -> list[Path]:
-    """Without what a run itself writes, which a glob would take in by chance."""
+    """List what a text names, without what a run itself writes, which a glob would take in by chance."""
     found, own = [] if text.startswith("/*") else _found(text), {LOGS.name, RESULTS.name, *OWN_FILES}
     if any(path in (LOGS, Path("config")) or RESULTS.resolve().is_relative_to(path.resolve()) for path in found):
         return []
@@ -66,20 +66,22 @@ def _data_at(text: str) -> list[Path]:
 
 
 def names_data(text: str) -> bool:
+    """Tell whether an option's text is the path or glob of some data."""
     return bool(_data_at(text))
 
 
 def option_files(text: str) -> list[Path]:
+    """List every file that an option's text names."""
     return [file for path in _data_at(text) for file in source_files(str(path))]
 
 
 def option_paths(options: Any) -> Iterator[str]:
-    """The options whose files are in a key. The others that name data are watched beside it."""
+    """Yield the options whose files are in a key. The others that name data are watched beside it."""
     return (t for t in option_texts(options, but="keys") if len(t) < 256 and os.path.exists(t) and names_data(t))
 
 
 def covers(text: str, path: Path) -> bool:
-    """Whether a file, folder or glob of the config reaches `path` or something in it, if that existed."""
+    """Tell whether a file, folder or glob of the config reaches `path` or something in it, if that existed."""
     named, path = Path(os.path.abspath(os.path.expanduser(text))), Path(os.path.abspath(path))
     if "**" in text:  # which Path.match takes for one level
         return any(fnmatchcase(str(path), each) for each in (str(named), str(named).replace("**/", "")))
@@ -87,7 +89,7 @@ def covers(text: str, path: Path) -> bool:
 
 
 def model_files(base: str, weights: bool) -> list[Path]:
-    """A model folder's own files; without `weights`, those that a tokenizer reads."""
+    """List a model folder's own files; without `weights`, those that a tokenizer reads."""
     folder = Path(base).expanduser()
     if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
         cause = "has no config.json, so it is not a whole model" if folder.is_dir() else "is no folder and no Hub name"
@@ -101,7 +103,7 @@ def model_files(base: str, weights: bool) -> list[Path]:
 
 
 def code_files(file: Path | str) -> list[Path]:
-    """A user's Python file, and the modules beside it or in the workspace that it imports, however indirectly."""
+    """List a user's Python file, and the modules beside it or in the workspace that it imports, however deep."""
     matching(str(file := Path(file)))
     found, waiting = set(), [file]
     while waiting:
@@ -129,7 +131,7 @@ def code_files(file: Path | str) -> list[Path]:
 
 
 def require_functions(names: Iterable[str]) -> None:
-    """Those that are a user's own must at least be spelt in their files."""
+    """Stop if one of these that is a user's own function is not even spelt in its file."""
     for file, function in filter(None, map(user_function, names)):
         text = file.read_text(errors="replace") if file.exists() else function  # a user's rule has yet to make it
         if not re.search(rf"\b{function}\b|import \*", text):

@@ -25,6 +25,7 @@ def read(section: str) -> dict[str, str]:
 
 
 def committed(section: str) -> dict[str, str]:
+    """Read a section as git's last commit has it."""
     try:
         shown = subprocess.run(["git", "show", f"HEAD:./{RECORD}"], capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):
@@ -33,6 +34,7 @@ def committed(section: str) -> dict[str, str]:
 
 
 def write(section: str, name: str, value: str) -> None:
+    """Set one entry of a section."""
     with FileLock(STATE / "record.lock"):
         if (entries := read(section)).get(name) != value:
             write_json(RECORD, {"format": 1} | _sections() | {section: dict(sorted((entries | {name: value}).items()))})

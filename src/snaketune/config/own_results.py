@@ -7,9 +7,7 @@ from typing import Any
 
 from snaketune.config.document import Key, Problem
 from snaketune.config.schema import Config
-
-RESULTS = "results"
-"""The folder of `stages.files.RESULTS`."""
+from snaketune.system.files import RESULTS
 
 
 def paths_into_results(config: Config) -> Iterator[Problem]:
@@ -23,7 +21,7 @@ def paths_into_results(config: Config) -> Iterator[Problem]:
 
 
 def _of_base(config: Config, name: str, base: str, stage: str) -> Iterator[Problem]:
-    """An eval's model or a gate's rival that is given by its path is here a model with that `base`."""
+    """Refuse a `base` in a result. An eval's model or a gate's rival that is given by its path is one too."""
     section, _, maker = stage.partition("/")
     source = config.releases[maker].model[0] if section == "releases" else maker
     kept = f"kept/{maker.partition('/')[0]}"

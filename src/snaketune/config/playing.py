@@ -20,5 +20,5 @@ class Playing(Section):
 
     @property
     def playing(self) -> dict[str, Any]:
-        """Those that were changed."""
+        """The settings for episodes that differ from their defaults."""
         return self.changed(*Playing.model_fields)

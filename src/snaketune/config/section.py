@@ -22,6 +22,7 @@ def reject(problems: list[Problem]) -> None:
 
 
 def problems_of(error: ValidationError) -> list[Problem]:
+    """Word pydantic's errors as problems, each with its key."""
     problems = []
     for item in error.errors():
         message, given = item["msg"].removeprefix("Value error, "), item["input"]
@@ -46,12 +47,14 @@ def _check_name(name: str) -> str:
 
 
 def not_a_switch(value: Any) -> Any:
+    """Refuse true and false, which pydantic would take for numbers."""
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}.")
     return value
 
 
 def listed(value: Any) -> Any:
+    """Wrap a single value in a list."""
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -65,6 +68,8 @@ Number = Annotated[float, BeforeValidator(not_a_switch), Field(allow_inf_nan=Fal
 
 
 class Section(BaseModel):
+    """A frozen group of settings, which refuses keys that it does not know."""
+
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True)
 
     @model_validator(mode="wrap")
@@ -88,5 +93,5 @@ class Section(BaseModel):
         return section
 
     def changed(self, *names: str) -> dict[str, Any]:
-        """Those of the named settings that differ from their defaults."""
+        """Return those of the named settings that differ from their defaults."""
         return self.model_dump(mode="json", include=set(names), exclude_defaults=True)

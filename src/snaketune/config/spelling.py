@@ -28,14 +28,14 @@ class WrittenFloat(Written, float):
 
 
 def as_text(value: Any) -> Any:
-    """A number, or those of a list, as written."""
+    """Return a number, or those of a list, as the text that was written."""
     if isinstance(value, list):
         return list(map(as_text, value))
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
 
 
 def plain(value: Any, text: str = PADDED) -> Any:
-    """With ordinary numbers, but for those written like the pattern `text` or too large, which become text."""
+    """Return a value with ordinary numbers. Those written like the pattern `text`, or too large, become text."""
     if isinstance(value, dict):
         return {key: plain(item, text) for key, item in value.items()}
     if isinstance(value, list):
@@ -46,7 +46,7 @@ def plain(value: Any, text: str = PADDED) -> Any:
 
 
 def spell(value: Any) -> str:
-    """2e-4, not 0.0002."""
+    """Write a value as a person would in a config: 2e-4, not 0.0002."""
     if isinstance(value, float) and 0 < abs(value) < 0.01:
         return re.sub(r"\.?0*e-0?", "e-", f"{value:.9e}")
     if isinstance(value, float) and value.is_integer():

@@ -30,7 +30,7 @@ class Builder:
 
 
 def user_builder(file: Path, name: str) -> Builder:
-    """`function(row, **options)` returns a row, several, or None to leave the source's row out."""
+    """Load a user's `function(row, **options)`, which returns a row, several, or None to leave the row out."""
     function = load_function(file, name)
 
     def build(records: Iterable[Record], **options: Any) -> Iterator[Record]:

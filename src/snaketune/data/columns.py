@@ -1,6 +1,7 @@
 """Decides, from the names of its columns, which part of a row each one holds."""
 
 import json
+from collections.abc import Callable
 from functools import lru_cache
 
 from snaketune.data.records import fold
@@ -32,85 +33,116 @@ REPLYING = ("messages", "completion", "label", "reasoning", "tool_calls")
 POSITIVES = {"positive", "positives", "pos", "positive_passages", "positive_ctxs", "positive_messages"}
 
 
+Parts = dict[str, str]
+"""The column that holds each part of a row."""
+
+
 class ColumnLayout:
     """The mapping that a dataset's `columns:` gives, completed from the usual names."""
 
-    def __init__(self, columns: dict[str, str]) -> None:
+    def __init__(self, columns: Parts) -> None:
         self.columns = columns
-        self.parts = lru_cache(maxsize=1024)(self._parts)
+        self.parts = lru_cache(maxsize=1024)(lambda names: _Header(names, columns).parts())
+        """Gives the column of each part, from a row's names. It raises `BadRow` if they make no shape."""
 
     def is_header(self, cells: list[str]) -> bool:
-        try:
-            return bool(self._parts(tuple(text for text in cells if text.strip())))
-        except BadRow:
-            return False
+        return reads_as_header(cells, self.parts)
 
-    def _parts(self, names: tuple[str, ...]) -> dict[str, str]:
-        given = {}
-        for part, wanted in self.columns.items():
+
+def reads_as_header(cells: list[str], find_parts: Callable[[tuple[str, ...]], object]) -> bool:
+    """Tell whether a table's line has names that `find_parts` accepts."""
+    try:
+        find_parts(tuple(text for text in cells if text.strip()))
+    except BadRow:
+        return False
+    return True
+
+
+class _Header:
+    """The names of one row's columns: those that the user has `given` a part, and the `free` ones."""
+
+    def __init__(self, names: tuple[str, ...], columns: Parts) -> None:
+        self.names, self.given = names, Parts()
+        for part, wanted in columns.items():
             match = wanted if wanted in names else next((name for name in names if fold(name) == fold(wanted)), None)
             if match is None:
                 found = f"Found: {', '.join(names)}. {nearest(wanted, names)}"
                 raise BadRow(UNKNOWN_SHAPE, f"columns.{part}", f"there is no column '{wanted}'. {found}")
-            given[part] = match
-        free = [name for name in names if name not in given.values()]
+            self.given[part] = match
+        self.free = [name for name in names if name not in self.given.values()]
 
-        def take(*parts: str, also: tuple[str, ...] = ()) -> dict[str, str]:
-            taken: dict[str, str] = {}
-            for part in parts:
-                matches = [given[part]] if part in given else [n for n in free if fold(n) in NAMES[part] + also]
-                if len(matches) > 1:
-                    choose = f"Choose with  columns: {{{part}: {json.dumps(matches[0])}}}"
-                    raise BadRow(UNKNOWN_SHAPE, detail=f"{' and '.join(matches)} could each be the {part}. {choose}")
-                taken |= {part: matches[0]} if matches else {}
-            return taken
-
-        def first(part: str, usual: tuple[str, ...]) -> dict[str, str]:
-            return next(({part: name} for word in usual for name in free if fold(name) == word), {})
-
-        def context(*also: str, others: tuple[str, ...] = ()) -> dict[str, str]:
-            # An `input` may be the whole prompt, but a `context` is not the question that stands beside it.
-            if not others and ("context" in given or "context" in map(fold, free)):
-                others = OTHER_PROMPTS[:1]
-            parts = take("prompt", also=also) or first("prompt", others)
-            if not parts:
-                return {"prompt": take("input")["input"]} if take("input") else {}
-            # A prompt that the user has named is the whole prompt, unless `input` is named too.
-            return parts | (take("input", "history") if "prompt" not in given or "input" in given else {})
-
-        label = take("label") if "label" in given or not given else {}
-        pair = {} if given.keys() & {"completion", "tool_calls", "text"} else take("chosen", "rejected")
-        talk = take("messages") if "messages" in given or not given.keys() & {"prompt", "completion", "text"} else {}
-        said = given.keys() & {"reasoning", "tool_calls"}
-        if "text" in given:
-            parts = take("text")
-        elif len(pair) == 2:
-            parts = pair | (context("question") or talk)
-        elif talk and ("rejected" in given or (given.keys().isdisjoint(REPLYING) and _has_rejected_reply(free))):
-            parts = talk | take("rejected")
-        elif talk:
-            parts = talk | label | (take("completion") if "completion" in given else {})
-        elif ((reply := take("completion")) or "tool_calls" in given) and context():
-            parts = context() | reply | label
-        elif not said and ("prompt" in given or "prompt" in map(fold, free)):
-            parts = context()
-        elif take("text") and not reply and not label and not context() and not said:
-            parts = take("text")
-        else:
-            asked = context(others=OTHER_PROMPTS)
-            answered = reply or ({} if "tool_calls" in given else first("completion", OTHER_REPLIES))
-            if not asked or not (answered or "tool_calls" in given):
-                raise BadRow(UNKNOWN_SHAPE, detail=suggestion(names))
-            parts = asked | answered | label
+    def parts(self) -> Parts:
+        given, parts = self.given, self._shape()
         if "text" not in parts:
-            parts |= take("system", "tools") | (take("context") if "prompt" in parts else {})
+            parts |= self._take("system", "tools") | (self._take("context") if "prompt" in parts else {})
             if "system" not in parts and given.keys().isdisjoint({"prompt", "completion"}):
-                parts |= first("system", (INSTRUCTIONS,))
-        if parts.keys() & {"messages", "completion"} or "tool_calls" in given:
-            parts |= take("reasoning", "tool_calls") if parts.keys().isdisjoint({"text", "chosen"}) else {}
+                parts |= self._first("system", (INSTRUCTIONS,))
+        has_reply = parts.keys() & {"messages", "completion"} or "tool_calls" in given
+        if has_reply and parts.keys().isdisjoint({"text", "chosen"}):
+            parts |= self._take("reasoning", "tool_calls")
         if unused := [part for part in given if part not in parts]:
             raise BadRow(UNKNOWN_SHAPE, f"columns.{unused[0]}", f"does not go with {', '.join(parts)}. Remove it")
         return parts
+
+    def _shape(self) -> Parts:
+        """Find the parts that decide the row's shape. The first shape that fits is taken."""
+        given, take = self.given.keys(), self._take
+        label = take("label") if "label" in given or not given else {}
+        pair = {} if given & {"completion", "tool_calls", "text"} else take("chosen", "rejected")
+        messages = take("messages") if "messages" in given or not given & {"prompt", "completion", "text"} else {}
+        if "text" in given:
+            return take("text")
+        if len(pair) == 2:
+            return pair | (self._prompt(also=("question",)) or messages)
+        if messages and ("rejected" in given or (given.isdisjoint(REPLYING) and _has_rejected_reply(self.free))):
+            return messages | take("rejected")
+        if messages:
+            return messages | label | (take("completion") if "completion" in given else {})
+        reply, has_calls = take("completion"), "tool_calls" in given
+        if (reply or has_calls) and self._prompt():
+            return self._prompt() | reply | label
+        if not has_calls and "reasoning" not in given:
+            if self._has("prompt"):
+                return self._prompt()
+            if take("text") and not reply and not label and not self._prompt():
+                return take("text")
+        prompt = self._prompt(others=OTHER_PROMPTS)
+        reply = reply or ({} if has_calls else self._first("completion", OTHER_REPLIES))
+        if not prompt or not (reply or has_calls):
+            raise BadRow(UNKNOWN_SHAPE, detail=suggestion(self.names))
+        return prompt | reply | label
+
+    def _prompt(self, also: tuple[str, ...] = (), others: tuple[str, ...] = ()) -> Parts:
+        """Find the prompt, with its `input` and `history`. `also` rank with its usual names, and `others` below."""
+        # An `input` may be the whole prompt, but a `context` is not the question that stands beside it.
+        if not others and self._has("context"):
+            others = ("question",)
+        parts = self._take("prompt", also=also) or self._first("prompt", others)
+        if not parts:
+            return {"prompt": alone["input"]} if (alone := self._take("input")) else {}
+        # A prompt that the user has named is the whole prompt, unless `input` is named too.
+        is_whole = "prompt" in self.given and "input" not in self.given
+        return parts if is_whole else parts | self._take("input", "history")
+
+    def _has(self, part: str) -> bool:
+        return part in self.given or part in map(fold, self.free)
+
+    def _take(self, *parts: str, also: tuple[str, ...] = ()) -> Parts:
+        """Find these parts by `columns:` or else by their usual names, of which a row may have only one each."""
+        taken = Parts()
+        for part in parts:
+            usual = NAMES[part] + also
+            matches = [self.given[part]] if part in self.given else [name for name in self.free if fold(name) in usual]
+            if len(matches) > 1:
+                choose = f"Choose with  columns: {{{part}: {json.dumps(matches[0])}}}"
+                raise BadRow(UNKNOWN_SHAPE, detail=f"{' and '.join(matches)} could each be the {part}. {choose}")
+            if matches:
+                taken[part] = matches[0]
+        return taken
+
+    def _first(self, part: str, usual: tuple[str, ...]) -> Parts:
+        """Find a part by the first of these names that the row has."""
+        return next(({part: name} for word in usual for name in self.free if fold(name) == word), {})
 
 
 def _has_rejected_reply(names: list[str]) -> bool:

@@ -15,9 +15,11 @@ from snaketune.errors import BadRow, UserError
 from snaketune.terminal import count
 
 
-class Additions:
+class DatasetDefaults:
+    """A dataset's `system` and `tools`, and a count of the rows that got them."""
+
     def __init__(self, name: str, dataset: Dataset) -> None:
-        self.tally, self.unread = Counter[str](), ""
+        self.tally, self.first_unread = Counter[str](), ""
         at, files = f"datasets.{name}", dataset.files
         self.system = _text(f"{at}.system", files["system"]).strip() if "system" in files else dataset.system
         self.functions = dataset.functions
@@ -26,7 +28,8 @@ class Additions:
         else:
             self.tools = [] if dataset.tools is None else load_tools(f"{at}.tools", dataset.tools)
 
-    def to(self, row: Row, place: str) -> Row:
+    def complete(self, row: Row, place: str) -> Row:
+        """Return the row with the tool tags of its text read, and with the `system` and `tools` that it lacks."""
         opening = next((key for key in ("messages", "prompt") if isinstance(row.get(key), list)), None)
         if opening is None:
             return row
@@ -36,7 +39,7 @@ class Additions:
                 row = read
         except BadRow as fault:
             self.tally["unread"] += 1
-            self.unread = self.unread or f"{place}: {fault}"
+            self.first_unread = self.first_unread or f"{place}: {fault}"
         if self.system and [message["role"] for message in row[opening][:1]] != ["system"]:
             self.tally["system"] += 1
             row = row | {opening: [{"role": "system", "content": self.system}, *row[opening]]}
@@ -60,12 +63,14 @@ class Additions:
         if read := self.tally["read"]:
             found.append(f"{count(read, 'row')} had tools, calls or results in their text, and are read as such")
         if unread := self.tally["unread"]:
-            found.append(f"warning: the tool tags of {count(unread, 'row')} stay plain text (first: {self.unread})")
+            found.append(
+                f"warning: the tool tags of {count(unread, 'row')} stay plain text (first: {self.first_unread})"
+            )
         return found
 
 
 def load_tools(key: str, given: Any) -> list[dict[str, Any]]:
-    """Schemas, or a file that holds a list of them, one, or the body of a request, which has them under `tools`."""
+    """Read a setting's tool schemas: a list, or a JSON file with a list, one schema, or a request's `tools`."""
     try:
         value = parse(_text(key, given)) if isinstance(given, str) else given
         tools = read_tools(value["tools"] if isinstance(value, dict) and "tools" in value else value, "")

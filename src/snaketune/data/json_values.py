@@ -1,4 +1,4 @@
-"""A row's values as text or as JSON, whichever a reader expects."""
+"""Parses JSON with no type guessed, and reads a row's values as text or as JSON, whichever a reader expects."""
 
 import json
 from typing import Any, Self
@@ -32,6 +32,7 @@ TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
 
 
 def parse(text: str, field: str = "") -> Any:
+    """Parse JSON text. It raises `BadRow` for invalid JSON, a key that is given twice, or too deep a nesting."""
     try:
         value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -56,6 +57,7 @@ def parse(text: str, field: str = "") -> Any:
 
 
 def text_of(value: Any, field: str) -> str:
+    """Return a scalar as the text that was typed, and null as the empty text."""
     if isinstance(value, str):
         return value
     if value is None:
@@ -68,5 +70,5 @@ def text_of(value: Any, field: str) -> str:
 
 
 def structured(value: Any, field: str) -> Any:
-    """A value that may be stored as a JSON string, parsed once."""
+    """Return a value that may be stored as a JSON string, parsed once."""
     return parse(value, field) if isinstance(value, str) else value

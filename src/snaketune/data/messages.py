@@ -1,4 +1,4 @@
-"""Messages and replies, and the readers that make them from a row's values."""
+"""The types of a message and of a generated reply."""
 
 from typing import Any, NamedTuple
 
@@ -49,8 +49,10 @@ class Completion(NamedTuple):
 
 
 def is_trained(message: Message) -> bool:
+    """Tell whether a message is a reply that counts in the loss."""
     return message["role"] == "assistant" and message.get("weight", 1) != 0
 
 
 def messages_of(row: Row) -> list[Message]:
+    """List every message of a shaped row, those of both sides of a pair included."""
     return [message for key in MESSAGE_LISTS if isinstance(row.get(key), list) for message in row[key]]

@@ -1,37 +1,34 @@
-"""The dataset stage: sources in; a JSONL file for each side, and summary.json, out. Rows stream through."""
+"""The dataset stage: sources in; a JSONL file for each split, and summary.json, out. Rows stream through."""
 
-import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from snaketune.config.datasets import DEFAULT_TEST_SHARE, Dataset
+from snaketune.config.datasets import Dataset
 from snaketune.data import sources, splits
 from snaketune.data.builders import Builder
-from snaketune.data.checks.bad_rows import BadRows
-from snaketune.data.checks.warnings import Findings
-from snaketune.data.columns import UNKNOWN_SHAPE, ColumnLayout
-from snaketune.data.defaults import Additions
-from snaketune.data.messages import messages_of
-from snaketune.data.records import MAX_ROW_CHARACTERS, Record, Row, cell, each, too_large
-from snaketune.data.shapes import reshape, shape_of, uses_tools
-from snaketune.data.sources.where import Selection
+from snaketune.data.checks.bad_rows import BadRows, by_cause
+from snaketune.data.checks.extra_columns import ExtraColumns
+from snaketune.data.checks.invalid_calls import InvalidCalls
+from snaketune.data.columns import UNKNOWN_SHAPE
+from snaketune.data.defaults import DatasetDefaults
+from snaketune.data.pipeline import Pipeline
+from snaketune.data.records import Record, Row
+from snaketune.data.shapes import shape_of
 from snaketune.data.splits import leaks
 from snaketune.data.splits.recorded_splits import Recorded
-from snaketune.data.splits.splitter import Sides
+from snaketune.data.splits.splitter import Splitter
+from snaketune.data.splits.writer import SplitWriter, as_line
 from snaketune.data.template_kwargs import template_kwargs
+from snaketune.data.unread_keys import UnreadKeys
 from snaketune.errors import BadRow, LeftOut, UserError
 from snaketune.system.files import write_json
 from snaketune.terminal import count
 
-SIDES = ("train", "test")
 GIVE_UP_AFTER = 1000
 """Rows of an unknown shape, with no good one among them."""
-
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 def prepare(
@@ -43,107 +40,140 @@ def prepare(
     given: dict[str, Iterable[Record]] | None = None,
     recorded: Recorded | None = None,
 ) -> dict[str, Any]:
-    """Writes each side's rows, and returns the summary.
+    """Write each split's rows into `out`, and return the summary.
 
-    `given` holds each side's records, where they come from no file. `recorded` has the sides that rows must keep.
+    `given` holds each split's records, where they come from no file. `recorded` has the splits that rows must keep.
     """
-    unused: Counter[str] = Counter()
-    notes: list[str] = []
-    tally: Counter[str] = Counter()
-    shapes: Counter[str] = Counter()
-    faults = BadRows(out / "skipped.jsonl")
-    files = sources.find(dataset, notes.append)
-    share = DEFAULT_TEST_SHARE if dataset.split.test is None else dataset.split.test
-    shares = 0 if given or files["test"] else share, dataset.split.validation or 0
+    source_notes: list[str] = []
+    files = sources.find(dataset, source_notes.append)
+    shares = 0 if given or files["test"] else dataset.split.test_share, dataset.split.validation or 0
     validates = shares[1] or files["validation"] or "validation" in (given or ())
-    sides = (*SIDES, "validation") if validates else SIDES
-    features: dict[str, set[str]] = {side: set() for side in sides}
-    seen: dict[str, set[int]] = {side: set() for side in sides}
+    names = ("train", "test", "validation") if validates else ("train", "test")
     group_by = dataset.split.group_by or (builder.group_by if builder else None)
-    dealer = Sides(name, dataset, seed, shares, group_by, recorded)
+    pipeline, unread = Pipeline(name, dataset, builder), UnreadKeys(dataset.ignore)
+    splitter = Splitter(name, dataset, seed, shares, group_by, recorded)
     with ExitStack() as stack:
-        findings = stack.enter_context(Findings(dataset, are_built=bool(builder or given)))
-        selection, additions = Selection(name, dataset.where), Additions(name, dataset)
-        findings.note_keys(f"datasets.{name}.tools")
-        outputs = {
-            side: [stack.enter_context((out / f"{side}.{kind}").open("wb")) for kind in ("jsonl", "places")]
-            for side in sides
-        }
-        prompts = stack.enter_context((out / "train.prompts").open("wb"))
-        for given_side in sides:
-            read = given[given_side] if given else _read(files[given_side], dataset, notes)
-            for place, row, fault in dealer.previewed(_rows(selection.of(read), dataset, builder, additions, tally)):
-                if isinstance(fault, LeftOut):
-                    unused[fault.cause] += 1
-                    tally["left_out_by_builder"] += 1
-                    continue
-                try:
-                    if fault:
-                        raise fault
-                    findings.require_usable(row)
-                    as_given, row = row, row if builder and builder.takes_shaped_rows else additions.to(row, place)
-                    line, content = _line(row), splits.content_digest(row)
-                    side, asked = dealer.of(as_given, row, content, given_side)
-                except BadRow as bad:
-                    faults.add(place, bad, row)
-                    if not shapes and faults.causes[UNKNOWN_SHAPE] >= GIVE_UP_AFTER:
-                        break
-                    continue
-                finally:
-                    findings.note_keys(place)
-                if dataset.deduplicate:
-                    if variables := template_kwargs(row):  # under other ones, the same messages are other tokens
-                        content = splits.digest([content, variables])
-                    if content in seen[side]:
-                        tally["duplicates"] += 1
-                        continue
-                    seen[side].add(content)
-                tally[side] += 1
-                dealer.keep(side, asked, given_side)
-                shapes[shape_of(row)] += 1
-                features[side] |= features_of(row, line)
-                findings.add(row, place)
-                outputs[side][0].write(line)
-                outputs[side][1].write(f"{place}\n".encode())
-                if side == "train":
-                    prompts.write(leaks.prompt_digest(row).to_bytes(8, "little"))
-    seen.clear()
-    selection.require_rows()
-    if not shapes and faults.causes.keys() == {UNKNOWN_SHAPE}:
-        raise UserError(faults.first[0])
-    if faults.causes and not (dataset.skip_bad_rows and shapes):
-        skip = f", or set `skip_bad_rows: true` on datasets.{name} to go on without them" if shapes else ""
-        raise faults.stop(f"Mend them{skip}.")
-    by_cause = ": " + "; ".join(f"{cause} ({n:,})" for cause, n in unused.most_common()) if unused else ""
-    if not shapes:
-        cause = "the builder left out every row of" if tally["read"] else "there are no rows in"
-        raise UserError(f"datasets.{name}: {cause} {', '.join(dataset.source.train)}{by_cause}. Check the source.")
-    notes += [f"left out by the builder{by_cause}"] if unused else []
-    notes[:0] = additions.notes() + findings.notes()
-    tally["read"] += selection.left_out
-    dealer.require_distinct_inputs()
-    if validates and not tally["validation"]:
-        raise UserError(f"datasets.{name}: no row is a validation row. Raise `split.validation`, or remove it.")
-    leaked = dealer.remove_leaks(out, sides[1:])
-    tally["train"] -= leaked
-    summary = {
-        **{key: tally[key] for key in ("read", *sides, "duplicates", "left_out_by_builder")},
-        **({"leaks_removed": leaked} if leaked or dataset.split.drop_leaks else {}),
-        **({"left_out_by_where": selection.left_out} if dataset.where else {}),
-        "skipped": faults.causes.total(),
-        "skipped_by_cause": dict(faults.causes),
-        "shapes": dict(shapes),
-        "features": {side: sorted(found) for side, found in features.items()},
-        "leaks": leaks.find(out),
-        **({"validation_leaks": leaks.find(out, "validation")} if validates else {}),
-        "notes": notes[:50],
-    }
+        stack.enter_context(unread.listening())
+        writers = {split: stack.enter_context(SplitWriter(out, split)) for split in names}
+        stage = _Stage(name, pipeline, splitter, writers, unread, out, are_built=bool(builder or given))
+        for split in names:
+            stage.add_all(given[split] if given else pipeline.read(files[split], source_notes.append), split)
+    stage.require_rows()
+    summary = stage.finish(source_notes)
     write_json(out / "summary.json", summary)
     return summary
 
 
+class _Stage:
+    """Checks each shaped row, writes it to its split, and keeps the counts that the summary gives."""
+
+    def __init__(
+        self,
+        name: str,
+        pipeline: Pipeline,
+        splitter: Splitter,
+        writers: dict[str, SplitWriter],
+        unread: UnreadKeys,
+        out: Path,
+        are_built: bool,
+    ) -> None:
+        self.at, self.dataset, self.out = f"datasets.{name}", pipeline.dataset, out
+        self.pipeline, self.splitter, self.writers, self.unread = pipeline, splitter, writers, unread
+        self.defaults = DatasetDefaults(name, self.dataset)
+        unread.end_row(f"{self.at}.tools")
+        self.bad_rows = BadRows(out / "skipped.jsonl")
+        self.extra_columns, self.invalid_calls = ExtraColumns(self.dataset, are_built), InvalidCalls()
+        self.shapes, self.left_out = Counter[str](), Counter[str]()
+        self.seen: dict[str, set[int]] = {split: set() for split in writers}
+        self.duplicates = 0
+
+    def add_all(self, records: Iterable[Record], source_split: str) -> None:
+        """Take the records that the source has under one split. Only those of `train` may be held out."""
+        for place, row, fault in self.splitter.previewed(self.pipeline.shaped(records, self.defaults.complete)):
+            if isinstance(fault, LeftOut):
+                self.left_out[fault.cause] += 1
+                continue
+            if fault:
+                self.bad_rows.add(place, fault, row)
+            else:
+                self._add(place, row, source_split)
+            self.unread.end_row(place)
+            if not self.shapes and self.bad_rows.causes[UNKNOWN_SHAPE] >= GIVE_UP_AFTER:
+                return
+
+    def _add(self, place: str, as_given: Row, source_split: str) -> None:
+        row, builder = as_given, self.pipeline.builder
+        try:
+            self.extra_columns.require_harmless(row)
+            variables = template_kwargs(row)
+            if not (builder and builder.takes_shaped_rows):  # whose inputs were completed
+                row = self.defaults.complete(row, place)
+            line, content = as_line(row), splits.content_digest(row)
+            split, input_digest = self.splitter.assign(as_given, row, content, source_split)
+        except BadRow as fault:
+            self.bad_rows.add(place, fault, row)
+            return
+        if self.dataset.deduplicate:
+            if variables:  # under other ones, the same messages are other tokens
+                content = splits.digest([content, variables])
+            if content in self.seen[split]:
+                self.duplicates += 1
+                return
+            self.seen[split].add(content)
+        self.writers[split].add(place, row, line)
+        self.splitter.keep(split, input_digest, source_split)
+        self.shapes[shape_of(row)] += 1
+        self.extra_columns.add(row)
+        self.invalid_calls.add(row, place)
+
+    def require_rows(self) -> None:
+        """Stop if there are bad rows that may not be skipped, or if a split that is needed has no row."""
+        self.pipeline.where.require_rows()
+        if not self.shapes and self.bad_rows.causes.keys() == {UNKNOWN_SHAPE}:
+            raise UserError(self.bad_rows.first[0])
+        if self.bad_rows.causes and not (self.dataset.skip_bad_rows and self.shapes):
+            skip = f", or set `skip_bad_rows: true` on {self.at} to go on without them" if self.shapes else ""
+            raise self.bad_rows.stop(f"Mend them{skip}.")
+        if not self.shapes:
+            cause = "the builder left out every row of" if self.pipeline.rows_read else "there are no rows in"
+            why = f": {by_cause(self.left_out)}" if self.left_out else ""
+            raise UserError(f"{self.at}: {cause} {', '.join(self.dataset.source.train)}{why}. Check the source.")
+        self.splitter.require_distinct_inputs()
+        if "validation" in self.writers and not self.writers["validation"].rows:
+            raise UserError(f"{self.at}: no row is a validation row. Raise `split.validation`, or remove it.")
+
+    def finish(self, source_notes: list[str]) -> dict[str, Any]:
+        """Remove the training rows that leak, and return the summary."""
+        self.seen.clear()  # the search for leaks needs the memory
+        pipeline, rows = self.pipeline, {split: writer.rows for split, writer in self.writers.items()}
+        leaked = self.splitter.remove_leaks(self.out, [split for split in rows if split != "train"])
+        rows["train"] -= leaked
+        return {
+            "read": pipeline.rows_read + pipeline.where.left_out,
+            **rows,
+            "duplicates": self.duplicates,
+            "left_out_by_builder": pipeline.rows_dropped + self.left_out.total(),
+            **({"leaks_removed": leaked} if leaked or self.dataset.split.drop_leaks else {}),
+            **({"left_out_by_where": pipeline.where.left_out} if self.dataset.where else {}),
+            "skipped": self.bad_rows.causes.total(),
+            "skipped_by_cause": dict(self.bad_rows.causes),
+            "shapes": dict(self.shapes),
+            "features": {split: sorted(writer.features) for split, writer in self.writers.items()},
+            "leaks": leaks.find(self.out),
+            **({"validation_leaks": leaks.find(self.out, "validation")} if "validation" in rows else {}),
+            "notes": self._notes(source_notes)[:50],
+        }
+
+    def _notes(self, source_notes: list[str]) -> list[str]:
+        notes = self.defaults.notes() + self.extra_columns.notes()
+        if warning := self.unread.warning():
+            notes.append(f"{warning}. Move what the model should see into `content`, and list the rest in `ignore:`")
+        notes += self.invalid_calls.notes() + source_notes
+        return notes + ([f"left out by the builder: {by_cause(self.left_out)}"] if self.left_out else [])
+
+
 def describe(summary: dict[str, Any]) -> list[str]:
-    """A dataset's summary in words."""
+    """Put a dataset's summary into lines for the user."""
     removed = {
         "left_out_by_where": "left out by `where`",
         "duplicates": "duplicates removed",
@@ -151,91 +181,17 @@ def describe(summary: dict[str, Any]) -> list[str]:
         "leaks_removed": "training rows removed for having a held-out row's input",
         "skipped": "bad rows skipped (see skipped.jsonl)",
     }
-    sides = [f"{summary[side]:,} {side}" for side in ("train", "validation", "test") if side in summary]
+    sizes = [f"{summary[split]:,} {split}" for split in ("train", "validation", "test") if split in summary]
     others = [f"{summary[key]:,} {words}" for key, words in removed.items() if summary.get(key)]
-    lines = [f"{count(summary['read'], 'row')} read: {', '.join(sides + others)}"]
-    for side, found in (("test", summary["leaks"]), ("validation", summary.get("validation_leaks", {}))):
+    lines = [f"{count(summary['read'], 'row')} read: {', '.join(sizes + others)}"]
+    for split, found in (("test", summary["leaks"]), ("validation", summary.get("validation_leaks", {}))):
         for first in found.get("examples", [])[:1]:
             # A summary that an earlier release stored has only the lines of the result's own files.
-            held_out = first.get("test_place", f"{side}.jsonl:{first['test_line']}")
+            held_out = first.get("test_place", f"{split}.jsonl:{first['test_line']}")
             trained = first.get("train_place", f"train.jsonl:{first['train_line']}")
             lines.append(
-                f"warning: {side} prompts leak: {found['exact']:,} are in training too, and {found['near']:,} nearly "
+                f"warning: {split} prompts leak: {found['exact']:,} are in training too, and {found['near']:,} nearly "
                 f"(first: {held_out} and {trained}). "
-                "`split.group_by` keeps related rows on one side, and `split.drop_leaks: true` removes exact repeats."
+                "`split.group_by` keeps related rows in one split, and `split.drop_leaks: true` removes exact repeats."
             )
     return lines + summary["notes"]
-
-
-def _read(files: list[sources.File], dataset: Dataset, notes: list[str]) -> Iterator[Record]:
-    for file in files:
-        yield from sources.read(file, dataset, ColumnLayout(dataset.columns).is_header, notes.append)
-
-
-def _rows(
-    source: Iterable[Record], dataset: Dataset, builder: Builder | None, additions: Additions, tally: Counter[str]
-) -> Iterator[Record]:
-    layout = ColumnLayout(dataset.columns)
-    source_row: Row = {}
-
-    def read() -> Iterator[Record]:
-        nonlocal source_row
-        in_step = not (builder and builder.reads_ahead)
-        for record in source:
-            tally["read"] += 1
-            source_row, made = record.row if in_step else {}, tally["made"]
-            yield record
-            tally["left_out_by_builder"] += in_step and made == tally["made"]
-
-    def shaped(records: Iterable[Record], layout: ColumnLayout, unless: str = "") -> Iterator[Record]:
-        return each(records, lambda row: [row if unless and cell(row, unless) is not None else reshape(row, layout)])
-
-    if builder is None:
-        records = shaped(read(), layout)
-    elif builder.takes_shaped_rows:
-        unless = "" if dataset.columns else builder.unshaped_with
-        completed = (
-            record
-            if record.fault or (unless and cell(record.row, unless) is not None)
-            else Record(record.place, additions.to(record.row, record.place))
-            for record in shaped(read(), layout, unless)
-        )
-        records = shaped(builder.build(completed, **dataset.options), ColumnLayout({}))
-    else:
-        records = shaped(builder.build(read(), **dataset.options), layout)
-    column = dataset.split.group_by
-    for record in records:
-        tally["made"] += 1
-        if column and cell(record.row, column) is None:
-            groups = cell(source_row, column), cell(record.row, f"source_{column}") if dataset.environment else None
-            record.row.update((column, group) for group in groups if group is not None)
-        yield record
-
-
-def _line(row: Row) -> bytes:
-    try:
-        text = _encode(row)
-        if len(text) > MAX_ROW_CHARACTERS:
-            raise too_large()
-        return f"{text}\n".encode()
-    except UnicodeEncodeError:
-        raise BadRow("the text holds half of a character", detail="often an emoji that was cut in two") from None
-    except (TypeError, ValueError, RecursionError) as error:
-        raise BadRow("a value cannot be written as JSON", detail=str(error)) from None
-
-
-def features_of(row: Row, line: bytes) -> set[str]:
-    """What a chat template must be able to show."""
-    found = set()
-    if b'"tool' in line and uses_tools(row):
-        found.add("tools")
-        if any(
-            len(reply.get("tool_calls", ())) > 1 and after["role"] == "tool" and "tool_call_id" not in after
-            for reply, after in pairwise(messages_of(row))
-        ):
-            found.add("results_without_ids")
-    if b"</think>" in line or b'"reasoning_content"' in line:
-        replies = [message for message in messages_of(row) if message["role"] == "assistant"]
-        if any("reasoning_content" in message or "</think>" in message["content"] for message in replies):
-            found.add("reasoning")
-    return found

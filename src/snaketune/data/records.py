@@ -26,12 +26,12 @@ def too_large() -> BadRow:
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """A column's name without the differences that people do not mean: case, and spaces or hyphens for `_`."""
+    """Return a column's name without the differences that people do not mean: case, and spaces or hyphens for `_`."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def cell(row: Row, name: str) -> Any:
-    """The value of a column however its name is typed, or None."""
+    """Return the value of a column however its name is typed, or None."""
     if name in row:
         return row[name]
     return next((value for key, value in row.items() if fold(key) == fold(name)), None)

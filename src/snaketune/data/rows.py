@@ -1,4 +1,4 @@
-"""Reads a prepared dataset."""
+"""Reads a prepared dataset, and finds the prompt and the reply in its rows."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -20,12 +20,13 @@ def read_rows(file: Path) -> Iterator[Row]:
 
 
 def placed_rows(folder: Path, split: str) -> Iterator[tuple[str, Row]]:
-    """Each row with the file and line of the source that it came from."""
+    """Yield each row of a split with the file and line of the source that it came from."""
     with (folder / f"{split}.places").open(encoding="utf-8") as places:
         yield from zip(map(str.rstrip, places), read_rows(folder / f"{split}.jsonl"), strict=True)
 
 
 def held_out_sides(folder: Path) -> list[str]:
+    """List the held-out splits that a prepared dataset has."""
     return [side for side in ("test", VALIDATION) if (folder / f"{side}.jsonl").exists()]
 
 
@@ -36,25 +37,28 @@ def require_test_rows(evaluation: str, folder: Path, side: str = "test") -> None
 
 
 def has_turns(row: Row) -> bool:
-    """Whether it is an episode whose environment answers the model."""
+    """Tell whether a row is an episode whose environment answers the model."""
     return isinstance(origin := row.get("environment"), dict) and origin.get("turns") is True and "episode" in row
 
 
 def holds_turns(folder: Path, side: str) -> bool:
+    """Tell whether a split's rows are such episodes."""
     return any(map(has_turns, islice(read_rows(folder / f"{side}.jsonl"), 1)))
 
 
 def refuse_playing(at: str, settings: Iterable[str]) -> None:
+    """Refuse any of these settings for episodes with turns, since the environment has only one."""
     for key in settings:
         raise UserError(f"{at}.{key}: the environment has no `step` and no tools, so it has one turn. Remove this.")
 
 
 def last_reply(messages: list[Message]) -> int:
+    """Return the index of the last trained reply."""
     return next(index for index in reversed(range(len(messages))) if is_trained(messages[index]))
 
 
 def reference_message(row: Row) -> Message | None:
-    """The reply that a row gives as the right one, if it gives any."""
+    """Return the reply that a row gives as the right one, if it gives any."""
     if "messages" in row:
         return row["messages"][last_reply(row["messages"])]
     reply = row.get("chosen") or (row.get("completion") if row.get("label") else None)
@@ -66,7 +70,7 @@ def reference_reply(row: Row) -> str | None:
 
 
 def before_last_reply(row: Row) -> list[Message]:
-    """What the model is asked, in a row of any shape. An episode with turns is asked from its opening."""
+    """Return the prompt of a row of any shape. That of an episode with turns is its opening."""
     if "messages" in row and has_turns(row):
         messages = row["messages"]
         if row["environment"]["name"] != FUNCTIONS:

@@ -3,21 +3,18 @@
 A reader takes the keys that it knows and lists those that it knows to be harmless. Whatever is left is reported by its
 path, so a spelling that nobody foresaw is never dropped in silence:
 
-    reply = Keys(body, harmless={"id", "created"})
+    reply = TrackedKeys(body, harmless={"id", "created"})
     message = reply.open(reply.take("choices")[0], "choices[0]").child("message")
     text = message.take("content", "text")
     reply.unread()  # {"choices[0].message.audio": {...}}
 """
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
 from snaketune.errors import BadRow
-
-SHOWN = 8
 
 
 @lru_cache(maxsize=4096)
@@ -104,25 +101,3 @@ class TrackedKeys:
             for key, value in keys._left.items()
             if key not in keys._harmless and plain(key) not in map(plain, keys._harmless) and not is_empty(value)
         }
-
-
-class UnreadKeys:
-    """Counts unread keys over many rows or replies, to name each once."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.first: dict[str, str] = {}
-
-    def add(self, paths: Iterable[str], place: str = "") -> None:
-        """Count one row's or reply's paths. Those that differ only in a list's index are one key."""
-        for path in dict.fromkeys(re.sub(r"\[\d+\]", "[]", path) for path in paths):
-            self.counts[path] += 1
-            self.first.setdefault(path, place)
-
-    def describe(self) -> str:
-        """List the commonest keys with their counts and first places; return "" if there are none."""
-        named = [
-            f"`{path}` ({times:,}{f', first at {self.first[path]}' if self.first[path] else ''})"
-            for path, times in self.counts.most_common(SHOWN)
-        ]
-        return ", ".join(named) + (f" and {len(self.counts) - SHOWN:,} more" if len(self.counts) > SHOWN else "")

@@ -1,17 +1,19 @@
 """Decides what becomes of the keys of a row that no reader took: they are named, or the row is refused.
 
 Every reader of a message, part, call or schema ends with `settle`. A key is refused where going on would train
-something else than the row says. Any other is handed to whoever is `listening`, to be named once for all rows.
+something else than the row says. Any other is handed to the `UnreadKeys` that is listening, to be named once.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from snaketune.data.tracked_keys import TrackedKeys, plain
 from snaketune.errors import BadRow
+from snaketune.terminal import first_few
 
 MEDIA = re.compile(r"(input)?(image|img|picture|photo|audio|video)s?(url|uri|path|file|filename|bytes|data|base64)?s?")
 ATTACHED = ("attachments", "inlinedata", "filedata", "pixelvalues")
@@ -33,26 +35,62 @@ BOOKKEEPING = frozenset(
 """What providers write inside a message's metadata, usage, citations and signatures."""
 
 
-class Listener(NamedTuple):
-    ignored: frozenset[str]
-    paths: list[str]
+_listener: ContextVar["UnreadKeys | None"] = ContextVar("listener", default=None)
 
 
-_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+class UnreadKeys:
+    """A count of the unread keys of many rows or replies, so that each is named once."""
+
+    def __init__(self, ignored: Collection[str] = ()) -> None:
+        self.ignored = frozenset(map(plain, ignored))
+        """The names that the user has declared harmless."""
+        self.pending: list[str] = []
+        """The paths that `settle` has reported for the row that is being read."""
+        self.counts: Counter[str] = Counter()
+        self.first: dict[str, str] = {}
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Hear of every key that a reader leaves within this block."""
+        token = _listener.set(self)
+        try:
+            yield
+        finally:
+            _listener.reset(token)
+
+    def end_row(self, place: str) -> None:
+        """Count the keys that were left since the last call, as those of the row at `place`."""
+        if self.pending:
+            self.add(self.pending, place)
+            self.pending.clear()
+
+    def add(self, paths: Iterable[str], place: str = "") -> None:
+        """Count one row's or reply's paths. Those that differ only in a list's index are one key."""
+        for path in dict.fromkeys(map(without_indexes, paths)):
+            self.counts[path] += 1
+            self.first.setdefault(path, place)
+
+    def describe(self) -> str:
+        """List the commonest keys with their counts and first places; return "" if there are none."""
+        named = []
+        for path, times in self.counts.most_common():
+            first = f", first at {self.first[path]}" if self.first[path] else ""
+            named.append(f"`{path}` ({times:,}{first})")
+        return first_few(named)
+
+    def warning(self) -> str:
+        """Word the keys of rows as a warning; return "" if there are none."""
+        named = self.describe()
+        return named and f"warning: these keys are not read (with their numbers of rows): {named}"
 
 
-@contextmanager
-def listening(ignored: Collection[str] = ()) -> Iterator[list[str]]:
-    """Yield a list that gains the path of each key that is left unread. `ignored` are the user's harmless names."""
-    paths: list[str] = []
-    token = _listener.set(Listener(frozenset(map(plain, ignored)), paths))
-    try:
-        yield paths
-    finally:
-        _listener.reset(token)
+def without_indexes(path: str) -> str:
+    """Return a key's path as it is for any item of its lists: `messages[].mood`."""
+    return re.sub(r"\[\d+\]", "[]", path)
 
 
 def is_media(name: str) -> bool:
+    """Tell whether a key or column is named like an image, audio, video or attachment."""
     return plain(name) in ATTACHED or MEDIA.fullmatch(plain(name)) is not None
 
 
@@ -62,10 +100,13 @@ def settle(keys: TrackedKeys, lacks: str = "", in_reply: bool = False) -> dict[s
     `lacks` names what the reader looked for and did not find, such as a call's arguments: a leftover probably holds
     it. In a reply, a leftover that is spelt like a switch probably says whether the reply is trained.
     """
-    listener, left = _listener.get() or Listener(frozenset(), []), keys.unread()
-    for path, value in keys.passed_over().items():
+    left, passed_over = keys.unread(), keys.passed_over()
+    if not left and not passed_over:
+        return left
+    listener = _listener.get() or UnreadKeys()
+    for path, value in passed_over.items():
         if plain(path.rpartition(".")[2]) not in listener.ignored:
-            listener.paths.extend(_unknown_texts(value, path, listener.ignored))
+            listener.pending.extend(_unknown_texts(value, path, listener.ignored))
     for path, value in left.items():
         name = path.rpartition(".")[2]
         if plain(name) in listener.ignored:
@@ -76,7 +117,7 @@ def settle(keys: TrackedKeys, lacks: str = "", in_reply: bool = False) -> dict[s
             raise BadRow(f"an unknown key stands in place of `{lacks}`", path, f"rename it; {IGNORE}")
         if in_reply and not isinstance(value, str) and SWITCH.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()):
             raise BadRow("an unknown key may say what is trained", path, f"use `weight`, 0 or 1; {IGNORE}")
-        listener.paths.append(path)
+        listener.pending.append(path)
     return left
 
 

@@ -22,8 +22,9 @@ from snaketune.data.rows import (
     reference_reply,
     refuse_playing,
 )
-from snaketune.data.shapes import CONTENT, shape_of
+from snaketune.data.shapes import CONTENT
 from snaketune.data.splits import leaks
+from snaketune.data.splits.writer import SplitWriter
 from snaketune.errors import UserError
 from snaketune.inference import client_for
 from snaketune.inference.client import ModelClient
@@ -72,7 +73,7 @@ def prompts_of(given: GenerateSetup, tally: Counter[str]) -> Iterable[tuple[str,
 
     def usable() -> Iterator[tuple[str, Row]]:
         for place, row in placed_rows(given.prompts, "train"):
-            leaked = leaks.prompt_digest(row) in held_out
+            leaked = splits.prompt_digest(row) in held_out
             tally["leaks_removed"] += leaked
             yield from [(place, row)] * (not leaked)
 
@@ -93,11 +94,9 @@ def make(given: GenerateSetup, out: Path) -> None:
     spec, before, sides = given.spec, read_json(given.prompts / "summary.json"), held_out_sides(given.prompts)
     for file in (file for side in sides for file in given.prompts.glob(f"{side}.*")):
         shutil.copyfile(file, out / file.name)
-    tally, unused, features, shapes, seen = Counter[str](), Counter[str](), set[str](), Counter[str](), set[int]()
+    tally, unused, seen = Counter[str](), Counter[str](), set[int]()
     with ExitStack() as stack:
-        files = {
-            kind: stack.enter_context((out / f"train.{kind}").open("wb")) for kind in ("jsonl", "places", "prompts")
-        }
+        writer = stack.enter_context(SplitWriter(out, "train"))
         client = client_for(given.model, before["features"]["train"])
         for place, row, samples in _sampled(given, client, stack, tally, unused, out):
             for made in _kept(spec, row, samples, unused):
@@ -105,13 +104,9 @@ def make(given: GenerateSetup, out: Path) -> None:
                     tally["duplicates"] += 1
                     continue
                 seen.update([content] if given.deduplicate else [])
-                files["jsonl"].write(line := json.dumps(made, ensure_ascii=False).encode() + b"\n")
-                files["places"].write(f"{place}\n".encode())
-                files["prompts"].write(leaks.prompt_digest(made).to_bytes(8, "little"))
-                features |= prepare.features_of(made, line)
-                shapes[shape_of(made)] += 1
+                writer.add(place, made, json.dumps(made, ensure_ascii=False).encode() + b"\n")
     causes = ", ".join(f"{number:,} {cause.replace('_', ' ')}" for cause, number in unused.most_common() if number)
-    if not shapes:
+    if not writer.rows:
         raise UserError(
             f"datasets.{given.name}: none of {tally['replies']:,} replies gives a row ({causes or 'no prompt'}). "
             f"See {out / 'samples.jsonl'}, and change `min_score`, `samples` or `max_new_tokens`; the replies are kept."
@@ -119,9 +114,9 @@ def make(given: GenerateSetup, out: Path) -> None:
     note = f"{tally['replies']:,} model-written replies to {tally['read']:,} prompts, in samples.jsonl"
     summary = {
         **{key: tally[key] for key in ("read", "replies", "duplicates", "leaks_removed")},
-        **{"train": shapes.total(), **{side: before[side] for side in sides}, "skipped": 0, "unused": dict(+unused)},
-        "shapes": dict(shapes),
-        "features": before["features"] | {"train": sorted(features)},
+        **{"train": writer.rows, **{side: before[side] for side in sides}, "skipped": 0, "unused": dict(+unused)},
+        "shapes": dict(writer.shapes),
+        "features": before["features"] | {"train": sorted(writer.features)},
         "leaks": leaks.find(out),
         "notes": [f"{note}; not used: {causes}" if causes else note],
     }

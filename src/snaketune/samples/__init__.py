@@ -13,6 +13,6 @@ BY_RECIPE = {
 }
 
 
-def of_recipe(recipe: str) -> list[ModuleType]:
-    """Each has a `FOLDER`, and a `write` that fills it."""
+def for_recipe(recipe: str) -> list[ModuleType]:
+    """Return the modules that make a recipe's data. Each has a `FOLDER`, and a `write` that fills it."""
     return [importlib.import_module(f"{__name__}.{name}") for name in BY_RECIPE.get(recipe, [])]

@@ -17,7 +17,7 @@ def write(folder: Path = FOLDER) -> None:
     sides: dict[str, list[dict[str, str]]] = {"train": [], "test": []}
     for row in read_rows(shop.FOLDER / "questions.jsonl"):
         prompt = f"{schema}\n\nWrite one SQLite query. {row['question']}"
-        side = "test" if splits.held_out(row["meaning"], 0, 0.2) else "train"
+        side = splits.split_at(splits.point_of(row["meaning"], seed=0), test=0.2, validation=0)
         sides[side].append({"prompt": prompt, "completion": row["query"], "db_id": row["db_id"]})
     datasets.disable_progress_bars()
     datasets.DatasetDict({side: datasets.Dataset.from_list(rows) for side, rows in sides.items()}).save_to_disk(folder)

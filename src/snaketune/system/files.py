@@ -17,6 +17,7 @@ REPLIES = STATE / "replies"
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a file in one step, by renaming a draft."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -35,7 +36,7 @@ def read_json(path: Path) -> Any:
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Every file below a folder, but for hidden ones and what Python or SQLite leave lying about."""
+    """List every file below a folder, but for hidden ones and what Python or SQLite leave lying about."""
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]

@@ -28,12 +28,12 @@ def _remembered(memory: Path) -> dict[str, str]:
 
 
 def read_again() -> None:
-    """For the hashes that other processes have added since."""
+    """Forget the hashes that were read, so that those which other processes have added since are seen."""
     _remembered.cache_clear()
 
 
 def of_file(path: Path, ours: bool = False) -> str:
-    """`ours` is a finished result, which nothing is still writing to."""
+    """Return a file's SHA-256. `ours` is a finished result, which nothing is still writing to."""
     known = _remembered(MEMORY.absolute())
     try:
         status = path.stat()
@@ -50,7 +50,7 @@ def of_file(path: Path, ours: bool = False) -> str:
 
 
 def remember(path: Path, digest: str) -> None:
-    """For a file that was just linked, which changes its ctime and not its bytes."""
+    """Record the known hash of a file that was just linked, which changes its ctime and not its bytes."""
     _note(_mark(path.stat()), digest)
 
 
@@ -72,4 +72,5 @@ def of_files(paths: Iterable[Path]) -> dict[str, str]:
 
 
 def of_value(value: Any) -> str:
+    """Return the SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,8 +1,9 @@
-"""The modules that a user's code imports by ways that only running it shows, such as `sys.path` and `importlib`.
+"""Records the modules that a user's code imports by ways that only running it shows, such as `importlib`.
 
 They are listed in the stage's work folder as they load, by whichever process loads them, and then in its stamp.
 """
 
+import inspect
 import json
 import os
 import sys
@@ -26,6 +27,7 @@ _seen: set[str] = set()
 
 @contextmanager
 def listed_in(folder: Path) -> Iterator[None]:
+    """Have this process and its children list such modules in `folder`, within this block."""
     os.environ[VARIABLE] = str((folder / LISTING).absolute())
     try:
         yield
@@ -34,18 +36,21 @@ def listed_in(folder: Path) -> Iterator[None]:
 
 
 def listed(folder: Path) -> dict[str, str]:
-    """Each module's hash as it first loaded. A kill may have cut the last line short."""
+    """Return each listed module's hash as it first loaded. A kill may have cut the last line short."""
     lines = (folder / LISTING).read_text().splitlines() if (folder / LISTING).exists() else []
     return dict(sorted(dict(json.loads(line) for line in reversed(lines) if line.endswith('"]')).items()))
 
 
 def changed(imported: dict[str, str]) -> list[str]:
-    """One that this machine lacks is no reason to train again."""
+    """List the modules that were edited since. One that this machine lacks is no reason to train again."""
     return [name for name, digest in imported.items() if Path(name).is_file() and hashes.of_file(Path(name)) != digest]
 
 
 def watch() -> None:
-    """Before a user's file is loaded. What an earlier stage of this process imported must load anew to be seen."""
+    """Start recording, before a user's file is loaded.
+
+    What an earlier stage of this process imported is forgotten, since it must load anew to be seen.
+    """
     for name, module in list(sys.modules.items()) if _seen else ():
         if getattr(module, "__dict__", {}).get("__file__") in _seen:
             del sys.modules[name]
@@ -67,7 +72,7 @@ def _note(event: str, arguments: tuple[Any, ...]) -> None:
         or not file.is_file()
     ):
         return
-    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(inspect.currentframe()))
     if any(caller.startswith(USERS_MODULE) for caller in callers):
         _seen.add(name)
         with Path(os.environ[VARIABLE]).open("a") as listing:

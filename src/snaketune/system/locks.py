@@ -20,7 +20,7 @@ NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
 
 
 def _require_flock(folder: Path) -> None:
-    """Without it filelock turns to marker files, which a killed job leaves behind."""
+    """Stop on a file system without `flock`. filelock would turn to marker files, which a killed job leaves."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "probe").open("a+") as probe:
@@ -34,7 +34,7 @@ def _require_flock(folder: Path) -> None:
 
 
 def attempt(path: Path, seconds: float = 0) -> ExitStack | None:
-    """The lock, held until it is closed; or None if another process has it."""
+    """Take a lock, which is held until it is closed. Return None if another process has it."""
     _require_flock(LOCKS)
     held = ExitStack()
     try:
@@ -45,6 +45,7 @@ def attempt(path: Path, seconds: float = 0) -> ExitStack | None:
 
 
 def hold(name: str, what: str, seconds: float = GRACE_SECONDS) -> ExitStack:
+    """Take a named lock, or stop with the message `what` and the lock's holder."""
     holder, job = LOCKS / f"{name}.holder", os.environ.get("SLURM_JOB_ID")
     if (held := attempt(LOCKS / f"{name}.lock", seconds)) is None:
         raise UserError(f"{what}{holder.read_text() if holder.exists() else ''}. Wait for it to end, or stop it.")

@@ -21,7 +21,7 @@ _relay: Callable[[str], None] | None = None
 
 
 def listen() -> None:
-    """SIGTERM and Ctrl-C ask to stop. SIGUSR1, SLURM's time warning, asks to save and go on."""
+    """Install the handlers: SIGTERM and Ctrl-C ask to stop; SIGUSR1, SLURM's time warning, to save and go on."""
 
     def stop(*_: object) -> None:
         if _relay is None:
@@ -37,6 +37,7 @@ def listen() -> None:
 
 @contextmanager
 def deferred(relay: Callable[[str], None] = _asked.add) -> Iterator[None]:
+    """Hand requests to `relay` within this block, in place of stopping at once."""
     global _relay
     _relay = relay
     try:
@@ -46,17 +47,18 @@ def deferred(relay: Callable[[str], None] = _asked.add) -> Iterator[None]:
 
 
 def asked(request: str, folder: Path) -> bool:
-    """Whether this process was signalled, or the job that launched it left a file in the work folder."""
+    """Tell whether this process was signalled, or the job that launched it left a file in the work folder."""
     return request in _asked or (folder / request).exists()
 
 
 def answered(request: str, folder: Path) -> None:
+    """Clear a request that has been met."""
     _asked.discard(request)
     (folder / request).unlink(missing_ok=True)
 
 
 def die_with(pid: int) -> None:
-    """Ends this process and its children when that one is gone, however it went."""
+    """End this process and its children when that one is gone, however it went."""
 
     def watch() -> None:
         passed_on = False

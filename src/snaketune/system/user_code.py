@@ -13,7 +13,7 @@ from snaketune.system import imports
 
 
 def load_function(file: Path, name: str) -> Callable[..., Any]:
-    """A function of the user's, which may import modules that lie beside its file or in the workspace."""
+    """Load a function of the user's, which may import modules that lie beside its file or in the workspace."""
     imports.watch()
     sys.path[:0] = [str(file.parent.resolve()), str(Path.cwd())]
     # Python trusts a compiled copy by size and mtime, which an edit can keep.
@@ -35,5 +35,6 @@ def load_function(file: Path, name: str) -> Callable[..., Any]:
 
 
 def where(error: BaseException, file: Path) -> str:
+    """Return the `file:line` of the user's file at which an error arose."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(file.name)]
     return f"{file}:{lines[-1] if lines else getattr(error, 'lineno', 1)}"

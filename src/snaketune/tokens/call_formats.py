@@ -4,16 +4,24 @@ The candidates are the tokenizer's own, TRL's, and one read off the chat templat
 calls back is taken, so a template that was edited, or has never been seen, needs no entry anywhere.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snaketune.data.messages import Message
+from snaketune.data.tools.calls import make_call
 from snaketune.errors import BadRow
-from snaketune.tokens.rendering import QUESTION, SAID, calling, schema
+from snaketune.tokens.probes import QUESTION, SAID, calling, schema
 from snaketune.tokens.turns import Turns
+from snaketune.upstream import chat_templates
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 Format = dict[str, Any]
 
@@ -35,29 +43,34 @@ TRIALS = [
     *(calling(("probe_one", arguments)) for arguments in ({}, ARGUMENTS, *({key: HARD[key]} for key in HARD))),
     calling(("probe_one", ARGUMENTS), ("probe_two", {})),
     calling(("probe_one", ARGUMENTS)) | {"content": SAID},
-    calling() | {"content": "No call, probe_one(whole=3) is prose."},
+    {"role": "assistant", "content": "No call, probe_one(whole=3) is prose."},
 ]
 
 
-def parse(text: str, form: Format, tools: Any) -> Message:
-    """Raises ValueError for a call that is malformed."""
-    from transformers.utils.chat_parsing import parse_response
-
+def parse(text: str, form: Format, tools: Any, prompt: str = "") -> Message:
+    """Parse a reply into its content, reasoning and calls. It raises `ValueError` for a call that is malformed."""
     try:
-        message = parse_response(text, form, prefix="", tools=tools)
-        functions = [call["function"] for call in message.get("tool_calls") or []]
-        calls = [{"name": each["name"], "arguments": each.get("arguments") or {}} for each in functions]
+        message = chat_templates.parse_response(text, form, prompt, tools)
+        calls = [{"name": each["name"], "arguments": each.get("arguments") or {}} for each in functions(message)]
     except (TypeError, KeyError, AttributeError, SyntaxError, RecursionError) as error:
         raise ValueError(error) from None
     if not all(isinstance(call["name"], str) and isinstance(call["arguments"], dict) for call in calls):
         raise ValueError("a call needs a name and arguments")
     json.dumps(calls, ensure_ascii=False, default=str).encode()  # refuses half a character
-    made = [{"type": "function", "function": call} for call in calls]
-    return {"content": message.get("content") or "", "tool_calls": made}
+    return {
+        "content": message.get("content") or "",
+        "reasoning_content": message.get("reasoning_content") or message.get("thinking") or "",
+        "tool_calls": [make_call(**call) for call in calls],
+    }
 
 
-def find(tokenizer: Any, turns: Turns) -> Format | None:
-    """None if the template writes no call that any of them can read."""
+def functions(message: Message) -> list[dict[str, Any]]:
+    """List the name and arguments of each of a reply's calls, without its id."""
+    return [call["function"] for call in message.get("tool_calls") or []]
+
+
+def find(tokenizer: PreTrainedTokenizerBase, turns: Turns) -> Format | None:
+    """Return the response template that reads most trial calls back, or None if none reads any."""
     trials = [(text, message) for message in TRIALS if (text := _written(turns, message))]
 
     def score(form: Format, trials: list[tuple[str, Message]]) -> int:
@@ -67,30 +80,28 @@ def find(tokenizer: Any, turns: Turns) -> Format | None:
                 found = parse(text, form, TOOLS)
             except ValueError:
                 continue
-            if [call["function"] for call in found["tool_calls"]] == [c["function"] for c in message["tool_calls"]]:
+            if functions(found) == functions(message):
                 points += 2 + (turns.beside_calls(found["content"]) == message["content"])
         return points
 
     best = max(_candidates(tokenizer, turns), key=lambda form: score(form, trials), default=None)
-    return best if best and score(best, [trial for trial in trials if trial[1]["tool_calls"]]) else None
+    return best if best and score(best, [trial for trial in trials if "tool_calls" in trial[1]]) else None
 
 
 def opening(turns: Turns) -> str:
-    """The first word of what stands before a call's name."""
+    """Return the first word of what the template writes before a call's name."""
     before = turns.content_of(_written(turns, calling(("probe_one", {}))).partition("probe_one")[0])
     return next(iter(before.split()), "")
 
 
-def known(tokenizer: Any) -> Iterator[Format]:
-    """The tokenizer's own, and TRL's."""
-    from trl import chat_template_utils
-
-    for form in (tokenizer.response_template, *vars(chat_template_utils).values()):
+def known(tokenizer: PreTrainedTokenizerBase) -> Iterator[Format]:
+    """Yield the tokenizer's own response template, and TRL's, where they read calls."""
+    for form in (tokenizer.response_template, *chat_templates.trl_response_templates()):
         if isinstance(form, dict) and isinstance(form.get("fields"), dict) and "tool_calls" in form["fields"]:
             yield form
 
 
-def _candidates(tokenizer: Any, turns: Turns) -> Iterator[Format]:
+def _candidates(tokenizer: PreTrainedTokenizerBase, turns: Turns) -> Iterator[Format]:
     yield from known(tokenizer)
     if calls := _python_list(turns) or _read_off(turns):
         # Unless they are joined, what follows the calls takes the place of the words before them.
@@ -99,10 +110,9 @@ def _candidates(tokenizer: Any, turns: Turns) -> Iterator[Format]:
 
 
 def _written(turns: Turns, message: Message) -> str:
-    """The reply after its reasoning, with its stop token."""
+    """Render a reply, and return what follows its reasoning, with its stop token."""
     try:
-        given = {key: part for key, part in message.items() if part != []}
-        return turns.split(*turns.last([QUESTION, given], TOOLS))[1]
+        return turns.split(*turns.last([QUESTION, message], TOOLS))[1]
     except BadRow:
         return ""
 
@@ -122,7 +132,10 @@ def _python_list(turns: Turns) -> Format | None:
 
 
 def _read_off(turns: Turns) -> Format | None:
-    """Two calls with no arguments show what stands before, between and after calls; one with some, where they go."""
+    """Make the part of a response template that reads calls, from what the chat template writes.
+
+    Two calls with no arguments show what stands before, between and after calls; one with some, where they go.
+    """
     empty = _written(turns, calling(("probe_one", {}), ("probe_two", {})))
     full = _written(turns, calling(("probe_one", ARGUMENTS)))
     parts = re.fullmatch(r"(.*?)(probe_one(?:.*probe_one)?)(.*?)probe_two(?:.*probe_two)?(.*)", empty, re.DOTALL)
@@ -149,7 +162,7 @@ def _read_off(turns: Turns) -> Format | None:
 
 
 def _pairs(text: str) -> dict[str, Any] | None:
-    """For arguments that are written one by one."""
+    """Make the patterns for arguments that are written one by one."""
     parts = re.search(r"probe_a(.*)probe_x.*probe_b(.*)7000(.*)probe_c.*probe_y(.*)", text, re.DOTALL)
     if not parts:
         return None
@@ -166,5 +179,5 @@ def _pairs(text: str) -> dict[str, Any] | None:
 
 
 def _pattern(text: str) -> str:
-    """Any spacing matches, and any call's id."""
+    """Turn text into a pattern in which any spacing matches, and any call's id."""
     return re.sub(r"probe000\d", lambda _: r"[\w\-]*", r"\s*".join(map(re.escape, re.split(r"\s+", text))))

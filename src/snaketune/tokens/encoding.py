@@ -5,6 +5,8 @@ prompt. So no mask is ever searched for: it is known by position. Replies share 
 prompt continues the tokens before it; where a template rewrites earlier turns, a new sequence begins.
 """
 
+from __future__ import annotations
+
 import copy
 import json
 import re
@@ -12,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice, takewhile
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from snaketune.data.messages import Message, is_trained
 from snaketune.data.records import Row
@@ -24,6 +26,10 @@ from snaketune.tokens.added import REPLY_TAGS
 from snaketune.tokens.pieces import LONG, Pieces
 from snaketune.tokens.turns import Turns
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
 BATCH = 256
 MAX_REPLIES = 5000
 """Trained replies in one row. Each is rendered with all that precedes it, so the work grows with their square."""
@@ -31,6 +37,8 @@ TOO_LONG = "the last question and its reply do not fit `max_length`"
 
 
 class Sequence(NamedTuple):
+    """The tokens of one model input, and its loss mask."""
+
     ids: list[int]
     trained: bytes
     """1 for each token that the model is to predict, else 0."""
@@ -38,6 +46,8 @@ class Sequence(NamedTuple):
 
 @dataclass
 class Encoded:
+    """What one row became: its sequences, or a fault."""
+
     sequences: list[Sequence] = field(default_factory=list)
     cut: bool = False
     """Whether old turns were dropped, or plain text was split, to fit."""
@@ -56,8 +66,14 @@ class _Turn(NamedTuple):
 
 
 class Encoder:
+    """A tokenizer with its chat template and a length limit, which turns rows and messages into tokens."""
+
     def __init__(
-        self, tokenizer: Any, max_length: int, train_on: str = "replies", reserved: Collection[int] = ()
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        train_on: str = "replies",
+        reserved: Collection[int] = (),
     ) -> None:
         """`reserved` are ids that the base gives a meaning, and that are therefore not the user's to write."""
         self.tokenizer, self.max_length, self.train_on = tokenizer, max_length, train_on
@@ -75,7 +91,7 @@ class Encoder:
     def pieces(self) -> Pieces:
         return Pieces(self.tokenizer, self.stop, self.max_length)
 
-    def for_row(self, row: Row) -> "Encoder":
+    def for_row(self, row: Row) -> Encoder:
         """Return the encoder that renders with the row's `chat_template_kwargs`.
 
         Methods that take a row call this themselves. Those that take messages are called on its result.
@@ -97,7 +113,7 @@ class Encoder:
         )
 
     def encode(self, rows: Iterable[Row]) -> Iterator[Encoded]:
-        """One result for each row, in order."""
+        """Yield one result for each conversation or text, in order."""
         remaining = iter(rows)
         while batch := list(islice(remaining, BATCH)):
             rendered: list[list[_Turn] | BadRow] = []
@@ -117,7 +133,7 @@ class Encoder:
                     yield Encoded(fault=fault)
 
     def prompt(self, row: Row, room: int) -> tuple[list[int], bool]:
-        """The tokens after which the row's last reply is served, leaving `room` for it; and whether turns were cut."""
+        """Tokenize the prompt of a row's last reply, leaving `room` for that. Also tell whether turns were cut."""
         messages, encoder = before_last_reply(row), self.for_row(row)
         self._refuse_control_tokens(messages, row.get("tools"))
         ids = self.pieces.prompt(encoder.render(messages, row.get("tools"), True))
@@ -126,7 +142,7 @@ class Encoder:
         return encoder._shortened(messages, row.get("tools"), room), True
 
     def next_turn(self, messages: list[Message], tools: Any) -> list[int]:
-        """The prompt of an episode under way. No turn of it can be spared, and what a tool returns stays text."""
+        """Tokenize the prompt of an episode under way. No turn is cut, and what a tool returns stays text."""
         spelt = self.control.sub(lambda mark: f"{mark[0][0]} {mark[0][1:]}", json.dumps(messages, ensure_ascii=False))
         messages = json.loads(spelt)
         text = self.render(messages, tools, True)
@@ -137,9 +153,10 @@ class Encoder:
         return ids
 
     def scored(self, messages: list[Message], tools: Any, checked: bool) -> tuple[list[int], bool]:
-        """A whole conversation up to the token that transformers scores, which is the last one that is no padding.
+        """Tokenize a conversation for a reward model, and tell whether turns were cut.
 
-        `checked` is for training rows. A generated reply is scored whatever it holds.
+        It ends with the token that transformers scores, the last that is no padding. `checked` is for training rows: a
+        generated reply is scored whatever it holds.
         """
         text = self.render(messages, tools, False)
         if checked:
@@ -153,7 +170,7 @@ class Encoder:
         return ids, cut
 
     def reply(self, messages: list[Message], tools: Any) -> list[int]:
-        """The tokens of the last message, with its stop token."""
+        """Tokenize the last message, with its stop token."""
         text = self._turn(messages, len(messages) - 1, tools).reply
         if len(ids := self.pieces.reply(text)) > 2 * self.max_length and len(text) > LONG:
             raise BadRow(TOO_LONG)
@@ -212,7 +229,7 @@ class Encoder:
         return encoded
 
     def _shortened(self, messages: list[Message], tools: Any, room: int, ask: bool = True) -> list[int]:
-        """The longest prompt that leaves `room`: the system message, then whole turns up to the last."""
+        """Tokenize the longest prompt that leaves `room`: the system message, then whole turns up to the last."""
         opening = messages[:1] if messages[0]["role"] == "system" else []
         starts = [index for index in range(len(opening) + 1, len(messages)) if messages[index]["role"] == "user"]
         best, low, high = None, 0, len(starts)
@@ -228,7 +245,7 @@ class Encoder:
         return best
 
     def _text(self, text: str) -> Encoded:
-        """Plain text trains every token and the end of text. Longer than `max_length`, it continues in a new window."""
+        """Encode plain text and its end, all of it trained. Past `max_length` it continues in a new window."""
         bos, eos = self.tokenizer.bos_token, self.tokenizer.eos_token_id
         ids = self.tokenizer(text, add_special_tokens=not (bos and text.startswith(bos)), verbose=False)["input_ids"]
         ids += [] if eos is None or ids[-1:] == [eos] else [eos]
@@ -239,7 +256,7 @@ class Encoder:
 
 
 def _words(message: Message, thinking: bool) -> Iterable[str]:
-    """What must reach the text. Templates may drop the reasoning of earlier turns, as they do in serving."""
+    """List what must reach the text. Templates may drop the reasoning of earlier turns, as they do in serving."""
     content = message["content"]
     if message["role"] != "assistant":
         return [content]

@@ -1,16 +1,23 @@
-"""The marks that a template puts round a reply and its reasoning, read off what it renders."""
+"""Finds the marks that a chat template puts round a reply and its reasoning, from what it renders."""
+
+from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from snaketune.errors import BadRow, UserError
-from snaketune.tokens.rendering import CALL, QUESTION, REPLY, RESULT, SAID, THOUGHT, Render, after_question, renderer
+from snaketune.tokens.probes import CALL, QUESTION, REPLY, RESULT, SAID, THOUGHT, after_question
+from snaketune.tokens.rendering import Render, renderer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 LAST_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])\s*$")
 
 
 class Marks(NamedTuple):
-    """A reply is `think`, its reasoning, `thought`, `say`, its content, `said`, and a stop token."""
+    """A template's marks, in order: `think`, the reasoning, `thought`, `say`, the content, `said`, a stop token."""
 
     think: str = "<think>\n"
     thought: str = "\n</think>\n\n"
@@ -24,11 +31,11 @@ class Marks(NamedTuple):
     """What stands before and after words that lead up to a call."""
 
     def is_open(self, prompt: str) -> bool:
-        """Whether the prompt has begun the reasoning."""
+        """Tell whether the prompt has begun the reasoning."""
         return prompt.rstrip().endswith(self.think.strip())
 
 
-def read_marks(tokenizer: Any, template: str) -> Marks:
+def read_marks(tokenizer: PreTrainedTokenizerBase, template: str) -> Marks:
     render = renderer(tokenizer, template, enable_thinking=True)
     asked, plain = after_question(render, ask=True), after_question(render, REPLY)
     lead, _, ending = plain.rpartition(SAID)
@@ -51,13 +58,14 @@ def read_marks(tokenizer: Any, template: str) -> Marks:
     return Marks(think, thought.removesuffix(say) if say.strip() else thought, say, said, header, True, aside)
 
 
-def control_tokens(tokenizer: Any) -> list[str]:
-    """Longest first, for use in a pattern."""
+def control_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """List the special tokens, longest first, for use in a pattern."""
     special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
     return sorted(special, key=lambda token: (-len(token), token))
 
 
-def after_reply(tokenizer: Any, template: str) -> str:
+def after_reply(tokenizer: PreTrainedTokenizerBase, template: str) -> str:
+    """Return what the template writes after a reply's content."""
     try:
         text = renderer(tokenizer, template)([QUESTION, REPLY], None, False)
     except BadRow as fault:
@@ -67,8 +75,8 @@ def after_reply(tokenizer: Any, template: str) -> str:
     return text.rpartition(SAID)[2]
 
 
-def stop_token(tokenizer: Any, template: str) -> str | None:
-    """The control token with which the template ends a reply, or with which it begins the next turn if there is none.
+def stop_token(tokenizer: PreTrainedTokenizerBase, template: str) -> str | None:
+    """Find the control token that ends a reply or, if there is none, the one that begins the next turn.
 
     One that also ends the reasoning would stop the model too early.
     """
@@ -81,8 +89,8 @@ def stop_token(tokenizer: Any, template: str) -> str | None:
     return min(found, key=lambda token: (token in inside, ending.index(token)), default=None)
 
 
-def call_stop_token(tokenizer: Any, render: Render, stop: str, closes_turns: bool) -> str:
-    """The token that ends a reply with calls, which may be another than `stop`."""
+def call_stop_token(tokenizer: PreTrainedTokenizerBase, render: Render, stop: str, closes_turns: bool) -> str:
+    """Find the token that ends a reply with calls, which may be another than `stop`."""
     call = after_question(render, CALL)
     if "probe_call" not in call or stop in call.rpartition("probe_call")[2]:
         return stop

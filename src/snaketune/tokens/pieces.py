@@ -1,22 +1,30 @@
 """Tokenizes rendered text, each distinct turn once."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerBase
+
 
 LONG = 100_000
 """Characters. Tokenizing takes some 150 bytes for each, so a longer text is first measured in parts of this size."""
 
 
 class Pieces:
-    """No token spans a control token, so a prompt can be cut at each stop token and tokenized piece by piece.
+    """A cache of tokenized turns.
 
-    A system message under a thousand questions, or a conversation under each of its turns, then costs once.
-    Of a text far beyond `limit` tokens only the start is given, which is itself beyond `limit`.
+    No token spans a control token, so a prompt can be cut at each stop token and tokenized piece by piece. A system
+    message under a thousand questions, or a conversation under each of its turns, then costs once. Of a text far beyond
+    `limit` tokens only the start is given, which is itself beyond `limit`.
     """
 
-    def __init__(self, tokenizer: Any, stop: str, limit: int = 2**31) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop: str, limit: int = 2**31) -> None:
         self.stop, self.limit = stop, limit
         self.whole = _copy(tokenizer, continuing=False)
         self.continuing = _copy(tokenizer, continuing=True)
@@ -30,7 +38,7 @@ class Pieces:
         self.replies = _encode(self.continuing, (reply for reply in replies if len(reply) <= LONG))
 
     def prompt(self, text: str) -> list[int]:
-        """The same as `apply_chat_template` gives: no BOS but the template's own."""
+        """Tokenize a prompt as `apply_chat_template` does: with no BOS but the template's own."""
         ids: list[int] = []
         for piece in self._cut(text):
             known = self.prompts.get(piece) or self.prompts.setdefault(piece, self._alone(self.whole, piece))
@@ -40,9 +48,10 @@ class Pieces:
         return ids
 
     def reply(self, text: str) -> list[int]:
+        """Tokenize text that continues a prompt, so with no space put before it."""
         return self.replies.get(text) or self._alone(self.continuing, text)
 
-    def _alone(self, backend: Any, text: str) -> list[int]:
+    def _alone(self, backend: Tokenizer, text: str) -> list[int]:
         start: list[int] = []
         for at in range(LONG, len(text), LONG):
             start += backend.encode(text[at - LONG : at], add_special_tokens=False).ids
@@ -51,7 +60,7 @@ class Pieces:
         return _encode(backend, [text])[text]
 
     def _cut(self, text: str) -> list[str]:
-        """Neighbours both hold the stop token between them, which may swallow the spaces on either side."""
+        """Cut at each stop token. Both neighbours hold it, since it may swallow the spaces on either side."""
         stop = self.stop
         first, *others = text.split(stop)
         if not others:
@@ -59,14 +68,14 @@ class Pieces:
         return [first + stop, *(stop + body + stop for body in others[:-1]), stop + others[-1]]
 
 
-def _encode(backend: Any, texts: Iterable[str]) -> dict[str, list[int]]:
+def _encode(backend: Tokenizer, texts: Iterable[str]) -> dict[str, list[int]]:
     distinct = list(dict.fromkeys(texts))
     encodings = backend.encode_batch_fast(distinct, add_special_tokens=False)
     return {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
 
 
-def _copy(tokenizer: Any, continuing: bool) -> Any:
-    """A tokenizer that neither pads nor cuts; a `continuing` one also puts no space before its text."""
+def _copy(tokenizer: PreTrainedTokenizerBase, continuing: bool) -> Tokenizer:
+    """Copy the backend so that it neither pads nor cuts. A `continuing` one also puts no space before its text."""
     from tokenizers import Tokenizer
 
     def without_space(step: Any) -> Any:

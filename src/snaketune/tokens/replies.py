@@ -17,15 +17,17 @@ PROMPT_END = 32
 
 
 class Reader:
+    """The parser of one model's replies."""
+
     def __init__(self, encoder: Encoder, stops: Collection[int] = ()) -> None:
         """`stops` are the model's own, beside the template's."""
         self.encoder, self.turns = encoder, encoder.turns
         self.stops = list(dict.fromkeys([*encoder.stop_ids, *stops]))
 
     def read(self, prompt: list[int], ids: list[int], row: Row | None = None, controls: bool = True) -> Completion:
-        """Calls are looked for if the row has tools. Without `controls`, stray control tokens are left out.
+        """Parse a whole reply. Calls are looked for if the row has tools; one that is malformed stays in the content.
 
-        A call that is malformed stays in the content, as the text that it is.
+        Without `controls`, stray control tokens are left out.
         """
         stopped = bool(ids) and ids[-1] in self.stops
         text = self.encoder.tokenizer.decode(ids[:-1] if stopped else ids)
@@ -45,7 +47,7 @@ class Reader:
         return Completion(content, reasoning, calls, text, stopped, ids, len(prompt))
 
     def so_far(self, prompt: list[int], ids: list[int], row: Row | None = None) -> tuple[str, str]:
-        """The reasoning and the content of a reply that is still being written, up to what may yet become a mark."""
+        """Return the reasoning and content of a reply that is still being written, up to what may become a mark."""
         marks, opening = self.turns.marks, self._call_opening if row and uses_tools(row) else ""
         text = self.encoder.tokenizer.decode([token for token in ids if token not in self.stops]).rstrip("\ufffd")
         known = [mark.strip() for mark in (marks.header, marks.think, marks.thought, marks.say, marks.said, opening)]
@@ -57,7 +59,7 @@ class Reader:
 
     @property
     def call_mark(self) -> str:
-        """Content that holds this has a call that could not be parsed."""
+        """The text that opens a call. Content that holds it has a call that could not be parsed."""
         tag = re.match(r"<[^<>]+>|\[[^\[\]]+\]", self._call_opening)
         return tag[0] if tag else self._call_opening
 

@@ -1,39 +1,45 @@
-"""The `response_template` of a release, by which a server parses replies into content, reasoning and calls.
+"""Makes the `response_template` of a release, by which a server parses replies into content, reasoning and calls.
 
 `call_formats` reads calls from a reply whose marks are already gone. A server gives its parser the prompt and the
 whole reply, so each candidate is tried in that way.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from snaketune.data.messages import Message
 from snaketune.errors import BadRow
 from snaketune.tokens import call_formats
 from snaketune.tokens.call_formats import Format
-from snaketune.tokens.rendering import CALL, QUESTION, REPLY, RESULT, THOUGHT
+from snaketune.tokens.probes import CALL, QUESTION, REPLY, RESULT, THOUGHT
 from snaketune.tokens.turns import Turns
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 TRIALS = [REPLY, REPLY | {"reasoning_content": THOUGHT}, *call_formats.TRIALS]
 
 
-def stops(tokenizer: Any, own: Collection[int]) -> list[int]:
-    """With the model's `own`. Some templates end a call on another token than a reply."""
+def stops(tokenizer: PreTrainedTokenizerBase, own: Collection[int]) -> list[int]:
+    """List the ids that end a reply: the model's `own`, and the template's, which may end a call on another."""
     turns = Turns(tokenizer)
     return list(dict.fromkeys([*own, *tokenizer.convert_tokens_to_ids([turns.stop, turns.call_stop])]))
 
 
-def reply_format(tokenizer: Any, own_stops: Collection[int] = ()) -> Format:
+def reply_format(tokenizer: PreTrainedTokenizerBase, own_stops: Collection[int] = ()) -> Format:
+    """Return the response template that parses most trial replies back."""
     turns, trials = Turns(tokenizer), []
     for context, message in [([QUESTION, CALL, RESULT], REPLY), *(([QUESTION], each) for each in TRIALS)]:
-        given = {key: part for key, part in message.items() if part != []}
         try:
-            prompt, reply = turns.last([*context, given], call_formats.TOOLS)
+            prompt, reply = turns.last([*context, message], call_formats.TOOLS)
         except BadRow:
             continue
-        if ("tool_calls" not in given or "probe_one" in reply) and given.get("reasoning_content", "") in reply:
-            trials.append((prompt, reply, given))
+        if ("tool_calls" not in message or "probe_one" in reply) and message.get("reasoning_content", "") in reply:
+            trials.append((prompt, reply, message))
     ends = tokenizer.convert_ids_to_tokens(stops(tokenizer, own_stops))
     forms = _candidates(tokenizer, turns, list(filter(None, ends)), any("tool_calls" in each[2] for each in trials))
     first, full = next(forms), sum(_full_points(trial[2]) for trial in trials)
@@ -44,7 +50,9 @@ def reply_format(tokenizer: Any, own_stops: Collection[int] = ()) -> Format:
     return first if points(first) == full else max([first, *forms], key=points)
 
 
-def _candidates(tokenizer: Any, turns: Turns, ends: list[str], writes_calls: bool) -> Iterator[Format]:
+def _candidates(
+    tokenizer: PreTrainedTokenizerBase, turns: Turns, ends: list[str], writes_calls: bool
+) -> Iterator[Format]:
     """Of equals the first is taken: one that is made of the template's own marks, and knows every stop token."""
     marks, calls = turns.marks, call_formats.find(tokenizer, turns) if writes_calls else None
     beside = [re.escape(mark.strip()) for mark in (marks.header, marks.say, marks.said, *marks.aside) if mark.strip()]
@@ -62,24 +70,16 @@ def _candidates(tokenizer: Any, turns: Turns, ends: list[str], writes_calls: boo
 
 
 def _points(form: Format, prompt: str, reply: str, message: Message) -> int:
-    from transformers.utils.chat_parsing import parse_response
-
     try:
-        found = parse_response(reply, form, prefix=prompt, tools=call_formats.TOOLS)
-        made = [(each["name"], each.get("arguments") or {}) for each in _functions(found)]
-        said, thought = found.get("content") or "", found.get("reasoning_content") or found.get("thinking") or ""
-        same = (said.strip(), thought.strip()) == (message["content"], message.get("reasoning_content", ""))
-    except (ValueError, TypeError, KeyError, AttributeError, SyntaxError):
+        found = call_formats.parse(reply, form, call_formats.TOOLS, prompt)
+        said, thought = found["content"].strip(), found["reasoning_content"].strip()
+    except (ValueError, AttributeError):  # a template may parse a field into something else than text
         return 0
-    if made != [(each["name"], each["arguments"]) for each in _functions(message)]:
+    if call_formats.functions(found) != call_formats.functions(message):
         return 0
-    return _full_points(message) if same else 2
+    return _full_points(message) if (said, thought) == (message["content"], message.get("reasoning_content", "")) else 2
 
 
 def _full_points(message: Message) -> int:
     """A plain reply counts most, since a parser that spoils those is worse than none."""
     return 100 if message == REPLY else 3
-
-
-def _functions(message: Message) -> list[Any]:
-    return [call["function"] for call in message.get("tool_calls") or []]

@@ -26,17 +26,23 @@ class Tokens(NamedTuple):
 
     @classmethod
     def joined(cls, prompt: list[int], reply: list[int]) -> Self:
+        """Join a prompt and a reply, of which only the reply is trained."""
         return cls.of(Sequence(prompt + reply, b"\0" * len(prompt) + b"\1" * len(reply)))
 
 
 class RowWriter(ExitStack):
+    """The open files of one split's tokens."""
+
     def __init__(self, folder: Path, split: str) -> None:
         super().__init__()
         self.files = {name: self.enter_context((folder / f"{split}.{name}").open("wb")) for name in ARRAYS}
         self.folder, self.split, self.tokens, self.sequences = folder, split, 0, 0
 
     def add_details(self, place: str, details: Row) -> None:
-        """Places stand apart, and out of a model's key, since moving a row in its file teaches nothing new."""
+        """Write what the method needs beside a row's tokens, and the row's place.
+
+        Places stand apart, and out of a model's key, since moving a row in its file teaches nothing new.
+        """
         if "details" not in self.files:
             for name, file in (("details", f"{self.split}.details"), ("places", f"places.{self.split}")):
                 self.files[name] = self.enter_context((self.folder / file).open("wb"))
@@ -53,12 +59,12 @@ class RowWriter(ExitStack):
         self.files["row_ends"].write(self.sequences.to_bytes(8, "little"))
 
     def set_copies(self, copies: np.ndarray) -> None:
-        """How often each row occurs in an epoch."""
+        """Write how often each row occurs in an epoch."""
         self.files["copies"].write(copies.astype(ARRAYS["copies"]).tobytes())
 
 
 class TokenRows:
-    """A row is one sequence, or several where its template or its length demands it."""
+    """One split's tokenized rows. A row is one sequence, or several where its template or length demands it."""
 
     def __init__(self, folder: Path, split: str) -> None:
         def read(name: str) -> np.ndarray:
@@ -86,10 +92,10 @@ class TokenRows:
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of the sequences."""
+        """The length of each sequence."""
         return np.diff(self.sequence_bounds)
 
 
 def held_out(folder: Path) -> TokenRows:
-    """What training may look at: the validation rows, or for want of them the test rows."""
+    """Open the rows that training may look at: the validation rows, or for want of them the test rows."""
     return TokenRows(folder, "validation" if (folder / "validation.ids").exists() else "test")

@@ -3,27 +3,32 @@
 The result is an ordinary template, saved with the model, so that serving builds the prompts that training saw.
 """
 
+from __future__ import annotations
+
 import datetime
-import importlib.util
 import json
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snaketune.config.models import PLAIN_TEMPLATE, TEMPLATES
 from snaketune.errors import UserError, first_line
-from snaketune.tokens import marks
-from snaketune.tokens.marks import control_tokens as control_tokens
-from snaketune.tokens.marks import stop_token
-from snaketune.tokens.rendering import ASKED, CALL, QUESTION, REPLY, RESULT, TOOLS, calling, renderer, tried
-from snaketune.tokens.rendering import Render as Render
+from snaketune.tokens.marks import after_reply, read_marks, stop_token
+from snaketune.tokens.probes import ASKED, CALL, QUESTION, REPLY, RESULT, TOOLS, calling, tried
+from snaketune.tokens.rendering import renderer
+from snaketune.upstream import chat_templates
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 FIXED_DATE = datetime.datetime(2024, 7, 26)
 """What Llama 3's templates print when they cannot read a clock."""
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    """Load a folder's fast tokenizer, or stop with a message."""
     from transformers import AutoTokenizer
 
     try:
@@ -36,29 +41,34 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def padding_id(tokenizer: Any) -> int | None:
+def padding_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """Return the padding token's id, or that of the end of text if there is none."""
     return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
 def cannot_load(what: str, error: Exception) -> UserError:
+    """Word a library's failure to load a tokenizer or model as an error for the user."""
     if "trust_remote_code" in str(error):
         return UserError(f"{what} needs its own code. Read that code, then set `trust_remote_code: true` on the model.")
     return UserError(f"cannot load {what}: {first_line(error)[:300].rstrip('.')}. Check that the files are whole.")
 
 
-def choose(tokenizer: Any, name: str | None, options: dict[str, Any], reasons: bool, notes: list[str]) -> str:
-    """The template named, else the tokenizer's, else `plain`. `reasons` says whether the training replies think."""
+def choose(
+    tokenizer: PreTrainedTokenizerBase, name: str | None, options: dict[str, Any], reasons: bool, notes: list[str]
+) -> str:
+    """Return the template named, else the tokenizer's, else `plain`, with `options` and a fixed date written in.
+
+    `reasons` says whether the training replies think. What the user should know is added to `notes`.
+    """
     if name is None and tokenizer.chat_template is None:
         notes.append("the base has no chat template, so it gets the `plain` one: 'User:', 'Assistant:', end of text")
         name = PLAIN_TEMPLATE
     if name is None:
         template = tokenizer.get_chat_template()
     elif name == PLAIN_TEMPLATE:
-        template = Path(__file__).with_name("plain.jinja").read_text()
+        template = _jinja("plain")
     elif name in TEMPLATES:
-        trl = importlib.util.find_spec("trl")
-        assert trl and trl.origin
-        template = (Path(trl.origin).parent / "chat_templates" / f"{TEMPLATES[name]}.jinja").read_text("utf-8")
+        template = chat_templates.trl_chat_template(TEMPLATES[name])
     else:
         try:
             template = Path(name).read_text("utf-8-sig")
@@ -81,38 +91,42 @@ def choose(tokenizer: Any, name: str | None, options: dict[str, Any], reasons: b
     return _with_known_stop(tokenizer, template, notes)
 
 
-def _thinks_only_if_told(tokenizer: Any, template: str) -> bool:
+def _thinks_only_if_told(tokenizer: PreTrainedTokenizerBase, template: str) -> bool:
     off, on = (tried(renderer(tokenizer, template, **told), [QUESTION], ask=True) for told in ({}, {"thinking": True}))
     return off.endswith("</think>") and on.endswith("<think>")
 
 
-def reading_text(tokenizer: Any, template: str, notes: list[str]) -> str:
-    """Some templates of models that also see pictures take a message's content only as a list of parts."""
+def reading_text(tokenizer: PreTrainedTokenizerBase, template: str, notes: list[str]) -> str:
+    """Make the template take a message's content as text. Some vision models' take only a list of parts."""
     if ASKED in tried(renderer(tokenizer, template), [QUESTION, REPLY]):
         return template
-    wrapped = Path(__file__).with_name("as_parts.jinja").read_text() + template
+    wrapped = _jinja("as_parts") + template
     if ASKED not in tried(renderer(tokenizer, wrapped), [QUESTION, REPLY]):
         return template
     notes.append("the chat template takes content only as a list of parts, so the saved one takes plain text too")
     return wrapped
 
 
+def _jinja(name: str) -> str:
+    return (Path(__file__).with_name("jinja") / f"{name}.jinja").read_text()
+
+
 def _default(option: str, value: Any) -> str:
     return f"{{%- set {option} = {option} | default({json.dumps(value)}) -%}}"
 
 
-def covering(tokenizer: Any, template: str, features: Collection[str], notes: list[str]) -> str:
-    """The template, behind a preamble that writes tools or reasoning as text if it cannot show them itself."""
+def covering(tokenizer: PreTrainedTokenizerBase, template: str, features: Collection[str], notes: list[str]) -> str:
+    """Make the template show these `features`: a preamble writes tools or reasoning as text if it cannot."""
     exchange = tried(renderer(tokenizer, template), [QUESTION, CALL, RESULT, REPLY], TOOLS)
     lacks = {
         "tools": "tools" in features
         and not all(word in exchange for word in ("probe_schema", "probe_call", "probe-result")),
         "reasoning": "reasoning" in features
         and "reasoning_as_text = true" not in template
-        and not marks.read_marks(tokenizer, template).own,
+        and not read_marks(tokenizer, template).own,
     }
     if "tools" in features and not lacks["tools"] and _needs_named_results(tokenizer, template):
-        template = Path(__file__).with_name("named_results.jinja").read_text() + template
+        template = _jinja("named_results") + template
     if "results_without_ids" in features and not lacks["tools"]:
         template = pairing_results(tokenizer, template)
     if not any(lacks.values()):
@@ -120,27 +134,27 @@ def covering(tokenizer: Any, template: str, features: Collection[str], notes: li
     missing = " or ".join(feature for feature, lacking in lacks.items() if lacking)
     notes.append(f"the chat template cannot show {missing}, so the saved one writes them as text")
     switches = "".join(f"{{%- set {name}_as_text = {json.dumps(lacking)} -%}}" for name, lacking in lacks.items())
-    preamble = switches + Path(__file__).with_name("as_text.jinja").read_text()
+    preamble = switches + _jinja("as_text")
     if lacks["tools"] and not tried(renderer(tokenizer, preamble + template), [QUESTION, REPLY], TOOLS):
         notes.append("the chat template takes no system message, so the saved one puts it before the first question")
-        preamble += Path(__file__).with_name("as_user.jinja").read_text()
+        preamble += _jinja("as_user")
     return preamble + template
 
 
-def _needs_named_results(tokenizer: Any, template: str) -> bool:
-    """Whether it refuses a result that does not say whose it is, or makes up a name."""
+def _needs_named_results(tokenizer: PreTrainedTokenizerBase, template: str) -> bool:
+    """Tell whether it refuses a result that does not say whose it is, or makes up a name."""
     nameless = {"role": "tool", "content": RESULT["content"]}
     text = tried(renderer(tokenizer, template), [QUESTION, CALL, nameless, REPLY], TOOLS)
     return not text or "unknown" in text.partition(ASKED)[2]
 
 
-def pairing_results(tokenizer: Any, template: str) -> str:
+def pairing_results(tokenizer: PreTrainedTokenizerBase, template: str) -> str:
     """Add a preamble if, without ids, the template gives the results of parallel calls the wrong names, or none."""
     calls = calling(("probe_one", {}), ("probe_two", {}))["tool_calls"]
     result = {"role": "tool", "content": RESULT["content"]}
     marked = [CALL | {"tool_calls": calls}, *(result | {"tool_call_id": call["id"]} for call in calls)]
     bare = [CALL | {"tool_calls": [{key: call[key] for key in ("type", "function")} for call in calls]}, result, result]
-    paired = Path(__file__).with_name("paired_results.jinja").read_text() + template
+    paired = _jinja("paired_results") + template
     right, as_is, mended = (
         tried(renderer(tokenizer, text), [QUESTION, *messages, REPLY], TOOLS)
         for text, messages in ((template, marked), (template, bare), (paired, bare))
@@ -148,10 +162,10 @@ def pairing_results(tokenizer: Any, template: str) -> str:
     return paired if as_is != right == mended else template
 
 
-def _with_known_stop(tokenizer: Any, template: str, notes: list[str]) -> str:
+def _with_known_stop(tokenizer: PreTrainedTokenizerBase, template: str, notes: list[str]) -> str:
     if stop_token(tokenizer, template):
         return template
-    marker = re.match(r"\s*(<[^<>\s]+>)", marks.after_reply(tokenizer, template))
+    marker = re.match(r"\s*(<[^<>\s]+>)", after_reply(tokenizer, template))
     if marker and tokenizer.eos_token and marker[1] in template:
         notes.append(f"the tokenizer has no {marker[1]} token, so turns end with its own {tokenizer.eos_token}")
         return template.replace(marker[1], tokenizer.eos_token)

@@ -42,6 +42,8 @@ USUAL = Rules()
 
 @dataclass(frozen=True)
 class Tree:
+    """A prefix tree of tokens, as flat arrays with an entry for each node."""
+
     ids: np.ndarray
     positions: np.ndarray
     segments: list[tuple[int, int]]
@@ -58,12 +60,13 @@ class Tree:
 
 
 def inputs_of(sequence: Tokens, rules: Rules = USUAL) -> np.ndarray:
-    """The tokens that something is predicted from: all before the last trained one."""
+    """Return the tokens that something is predicted from: all before the last trained one."""
     ids = sequence.ids if rules.whole else sequence.ids[: np.flatnonzero(sequence.trained)[-1]]
     return np.concatenate((ids[:1] + np.uint32(LONG), ids[1:])) if rules.is_long(sequence) else ids
 
 
 def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    """Count the tokens with which both begin."""
     length = min(len(first), len(second))
     different = first[:length] != second[:length]
     at = int(different.argmax()) if length else 0
@@ -71,13 +74,14 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def sort(paths: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
-    """An order that puts related paths side by side, and what each shares with the one before it."""
+    """Return an order that puts related paths side by side, and what each shares with the one before it."""
     order = sorted(range(len(paths)), key=lambda index: paths[index].tobytes())
     shared = [common_prefix(paths[before], paths[after]) for before, after in zip(order, order[1:], strict=False)]
     return order, [0, *shared]
 
 
 def build(sequences: Sequence[Tokens], rules: Rules = USUAL) -> Tree:
+    """Merge sequences into one tree."""
     inputs = [inputs_of(sequence, rules) for sequence in sequences]
     ids, positions, long, visits = [], [], [], []
     segments: list[tuple[int, int]] = []
@@ -106,11 +110,12 @@ def build(sequences: Sequence[Tokens], rules: Rules = USUAL) -> Tree:
 
 
 def pass_limit(budget: int, longest: int) -> int:
+    """Return the most tokens that a pass may hold: the budget, unless the longest sequence needs more."""
     return max(budget, longest + longest // 8)
 
 
 def cut(sequences: Sequence[Tokens], budget: int, rules: Rules = USUAL) -> list[tuple[list[int], int]]:
-    """The cheapest division into trees of `budget` tokens at most: the sequences of each, and its size.
+    """Divide sequences most cheaply into trees of `budget` tokens at most. Return each one's sequences and size.
 
     A cut costs the prefix that both sides then compute, so cuts fall between unrelated branches where they can.
     No sequence is split, so the budget is never below the longest one, and an eighth more for its side branches.

@@ -1,20 +1,26 @@
-"""One turn as text: the prompt that serving would build, and the reply that follows it there, with its stop token.
+"""Renders one turn: the prompt that serving would build, and the reply that follows it, with its stop token.
 
 A template renders a finished conversation and a prompt by different rules, so the one need not begin with the other.
 It may open or close the reasoning in the prompt only, drop it from the reply, or rewrite the turns before.
 """
 
+from __future__ import annotations
+
 import copy
 import os
 import re
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snaketune.data.messages import Message
 from snaketune.data.tools.json_schema import as_json_schemas, completed
 from snaketune.errors import BadRow
-from snaketune.tokens import marks, rendering, templates
-from snaketune.tokens.rendering import QUESTION, REPLY, SAID, THOUGHT
+from snaketune.tokens import marks, probes, rendering, templates
+from snaketune.tokens.probes import QUESTION, REPLY, SAID, THOUGHT
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 HERE = "probe-here"
 HALF_A_TAG = re.compile(r"<[^<>\s]*$")
@@ -23,7 +29,9 @@ FIX = "check `template_options` and the row's `chat_template_kwargs`, or set `te
 
 
 class Turns:
-    def __init__(self, tokenizer: Any) -> None:
+    """A tokenizer's chat template, with what probing has shown of its habits."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         template = tokenizer.chat_template
         self._tokenizer, self.template = tokenizer, template
         self._render = rendering.renderer(tokenizer, template)
@@ -33,21 +41,22 @@ class Turns:
         self._closes = self.stop in marks.after_reply(tokenizer, template)
         self.call_stop = marks.call_stop_token(tokenizer, self._render, self.stop, self._closes)
         self._keeps_written_thoughts = self._shows_a_written_thought_once(tokenizer)
-        both = rendering.after_question(self._render, rendering.calling(("probe_one", {}), ("probe_two", {})))
+        both = probes.after_question(self._render, probes.calling(("probe_one", {}), ("probe_two", {})))
         self.drops_calls = "probe_one" in both and "probe_two" not in both
-        listed = rendering.schema("probe_schema", {"probe_parameter": {"type": "int", "description": "d"}})
-        self._takes_any_schema = "probe_parameter" in rendering.tried(self._render, [QUESTION], [listed], True)
+        listed = probes.schema("probe_schema", {"probe_parameter": {"type": "int", "description": "d"}})
+        self._takes_any_schema = "probe_parameter" in probes.tried(self._render, [QUESTION], [listed], True)
         bare = {"type": "function", "function": {"name": "probe_schema"}}
-        self._takes_bare_tools = bool(rendering.tried(self._render, [QUESTION], [bare], True))
+        self._takes_bare_tools = bool(probes.tried(self._render, [QUESTION], [bare], True))
         self._pairs_by_id = cache(lambda: templates.pairing_results(tokenizer, template) != template)
 
-    def with_kwargs(self, kwargs: dict[str, Any]) -> "Turns":
+    def with_kwargs(self, kwargs: dict[str, Any]) -> Turns:
         """Return a copy that renders with these variables of the template."""
         turns = copy.copy(self)
         turns._render = rendering.renderer(self._tokenizer, self.template, **kwargs)
         return turns
 
     def render(self, messages: list[Message], tools: Any, ask: bool) -> str:
+        """Render messages and tools, first put into the form that this template takes. `ask` opens a reply."""
         if not self._keeps_written_thoughts:
             messages = list(map(_with_thought_apart, messages))
         if any(len(message.get("tool_calls") or ()) > 1 for message in messages) and self._pairs_by_id():
@@ -56,7 +65,7 @@ class Turns:
         return self._render(messages, tools if self._takes_bare_tools else completed(tools), ask)
 
     def last(self, messages: list[Message], tools: Any) -> tuple[str, str]:
-        """The prompt and the reply."""
+        """Render the last message: return its prompt, and its own text with the stop token."""
         *context, message = messages
         place = f"messages[{len(context)}]"
         prompt, whole = self.render(context, tools, True), self.render(messages, tools, False)
@@ -75,7 +84,7 @@ class Turns:
         return prompt, reply[: end + len(stop)]
 
     def split(self, prompt: str, reply: str) -> tuple[str, str]:
-        """The reasoning and the rest. A reply that is cut off while it reasons has no rest."""
+        """Split a reply into its reasoning and the rest. One that is cut off while it reasons has no rest."""
         think, thought = self.marks.think.strip(), self.marks.thought.strip()
         if not prompt.endswith(self.marks.header):
             reply = reply.removeprefix(self.marks.header)
@@ -85,7 +94,7 @@ class Turns:
         return reasoning.strip(), rest.lstrip()
 
     def content_of(self, text: str) -> str:
-        """Without the marks round it."""
+        """Strip the template's marks from round a reply's content."""
         say, said = self.marks.say, self.marks.said
         if say.strip() and text.lstrip().startswith(say.lstrip()):
             text = text.lstrip().removeprefix(say.lstrip())
@@ -93,12 +102,12 @@ class Turns:
         return text.removesuffix(said) if say.strip() else text.removeprefix(say).removesuffix(said)
 
     def beside_calls(self, text: str) -> str:
-        """The content of a reply, from the text that its calls leave."""
+        """Return the content of a reply, from the text that its calls leave."""
         before, after = self.marks.aside
         return self.content_of(text).strip().removeprefix(before).removesuffix(after).strip()
 
     def _located(self, context: list[Message], message: Message, tools: Any, place: str) -> str:
-        """The reply's own text, found from a mark at the end of the message before it."""
+        """Find the reply's own text, from a mark at the end of the message before it."""
         marked = [*context[:-1], context[-1] | {"content": context[-1]["content"] + HERE}]
 
         def after_mark(*replies: Message) -> str:
@@ -118,7 +127,7 @@ class Turns:
         return text[len(header) :]
 
     def _reasoned(self, prompt: str, reply: str, message: Message, place: str) -> str:
-        """With reasoning that the template dropped, and with the end of any that the prompt began."""
+        """Add the reasoning that the template dropped, and the end of any that the prompt began."""
         if not self.thinks:
             return reply
         think, thought = self.marks.think, self.marks.thought
@@ -139,9 +148,9 @@ class Turns:
     def _thinking_off(self, place: str) -> BadRow:
         return BadRow("the reply has reasoning, but the prompt turns thinking off", place, FIX)
 
-    def _shows_a_written_thought_once(self, tokenizer: Any) -> bool:
+    def _shows_a_written_thought_once(self, tokenizer: PreTrainedTokenizerBase) -> bool:
         render = rendering.renderer(tokenizer, tokenizer.chat_template, enable_thinking=True)
-        text = rendering.after_question(render, REPLY | {"content": f"<think>\n{THOUGHT}\n</think>\n\n{SAID}"})
+        text = probes.after_question(render, REPLY | {"content": f"<think>\n{THOUGHT}\n</think>\n\n{SAID}"})
         return "</think>" in self.marks.thought and THOUGHT in text and text.count("</think>") == 1
 
 
@@ -162,7 +171,7 @@ def _with_paired_ids(messages: list[Message]) -> list[Message]:
 
 
 def _with_thought_apart(message: Message) -> Message:
-    """Reasoning that was written into a reply's text, as a field of its own."""
+    """Move reasoning that was written into a reply's text to a field of its own."""
     if message["role"] != "assistant" or "</think>" not in message["content"]:
         return message
     thought, _, said = message["content"].partition("</think>")

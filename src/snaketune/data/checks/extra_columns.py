@@ -13,7 +13,7 @@ from snaketune.data.shapes import CONTENT
 from snaketune.data.tracked_keys import is_empty, plain
 from snaketune.data.unread_keys import IGNORE, ONLY_TEXT, is_media
 from snaketune.errors import BadRow
-from snaketune.terminal import count
+from snaketune.terminal import count, first_few
 
 WORDS = 4
 CHARACTERS = 12
@@ -34,8 +34,9 @@ OF_A_CRAWL = re.compile(r"lang(uage)?(_score|_script)?|(int_)?score|domain")
 """Beside a `url` these describe a web page. Without one they may well be labels."""
 
 
-class SpareColumns:
+class ExtraColumns:
     def __init__(self, dataset: Dataset, are_built: bool) -> None:
+        """Rows that `are_built`, by a builder or an environment, have the columns that their maker chose."""
         self.rows, self.long, self.names = 0, Counter[str](), dict[str, None]()
         self.are_built, self.says_text = are_built, "text" in dataset.columns
         self.ignored = set(map(plain, dataset.ignore))
@@ -48,25 +49,26 @@ class SpareColumns:
 
     def require_harmless(self, row: Row) -> None:
         """Raise `BadRow` if the row has an image, or is plain text with what may be its label."""
-        spare = [column for column in row if column not in CONTENT and plain(column) not in self.ignored]
-        for column in spare:
+        extra = [column for column in row if column not in CONTENT and plain(column) not in self.ignored]
+        for column in extra:
             if (is_media(column) and _holds_media(row[column])) or _names_media(row[column]):
                 raise BadRow(ONLY_TEXT, column, IGNORE)
-        if "text" in row and not self.are_built and not self.says_text and (labels := self._labels(spare)):
-            names = ("text", *labels, *(column for column in spare if column not in labels))
+        if "text" in row and not self.are_built and not self.says_text and (labels := self._labels(extra)):
+            names = ("text", *labels, *(column for column in extra if column not in labels))
             fix = "To train on the text alone, write  columns: {text: text}"
             raise BadRow(UNKNOWN_SHAPE, detail=f"{suggestion(tuple(map(_as_given, names)))}. {fix}")
 
-    def _labels(self, spare: list[str]) -> list[str]:
-        folded = set(map(fold, spare))
+    def _labels(self, extra: list[str]) -> list[str]:
+        folded = set(map(fold, extra))
         if folded.intersection(OTHER_PROMPTS) and folded.intersection(OTHER_REPLIES):
             return []  # the text is that pair, written out
         unknown = [
-            name for name in spare if plain(name) not in self.accounted and not ORIGIN.fullmatch(fold(name) or "id")
+            name for name in extra if plain(name) not in self.accounted and not ORIGIN.fullmatch(fold(name) or "id")
         ]
         return [name for name in unknown if not ("url" in folded and OF_A_CRAWL.fullmatch(fold(name)))]
 
     def add(self, row: Row) -> None:
+        """Note the columns of a row that is kept."""
         self.rows += 1
         for column, value in () if self.are_built else row.items():
             if column in CONTENT or plain(column) in self.accounted:
@@ -85,8 +87,7 @@ class SpareColumns:
             for column in [_as_given(name)]
         ]
         if others := [_as_given(name) for name in self.names if name not in long]:
-            more = f" and {len(others) - SHOWN:,} more" if len(others) > SHOWN else ""
-            found.append(f"other columns, kept but not trained on: {', '.join(others[:SHOWN])}{more}")
+            found.append(f"other columns, kept but not trained on: {first_few(others, SHOWN)}")
         return found
 
 

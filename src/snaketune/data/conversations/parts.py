@@ -1,4 +1,4 @@
-"""The parts of a message's content, typed as by OpenAI, Anthropic and LangChain, or keyed as by Gemini and Bedrock."""
+"""Reads a message's content parts: typed as by OpenAI, Anthropic and LangChain, or keyed as by Gemini and Bedrock."""
 
 import json
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class Content:
     cited: bool = False
 
     def add_text(self, text: str, cited: bool = False) -> None:
-        """A citation cuts a sentence into parts, which then need no break between them."""
+        """Append a block of text. A citation cuts a sentence into parts, which then need no break between them."""
         self.text, self.cited = self.text + text if cited or self.cited else joined(self.text, text), cited
 
 
@@ -75,6 +75,7 @@ def read_parts(parts: Any, path: str, content: Content) -> None:
 
 
 def read_part(part: TrackedKeys, content: Content) -> None:
+    """Add one part to a message's content."""
     take_cache_marks(part)
     kind, weight = part.take("type"), take_weight(part)
     take_outcome(part)

@@ -1,4 +1,4 @@
-"""Rows that are whole requests to a provider, with its own names for the conversation, system prompt and tools."""
+"""Reads rows that are whole requests to a provider, with its own names for the conversation, system and tools."""
 
 from collections.abc import Collection
 from typing import Any

@@ -65,6 +65,7 @@ def is_conversation(value: Any) -> bool:
 
 
 def read_conversation(value: Any, field: str) -> list[Message]:
+    """Read a list of messages, or its JSON text. It raises `BadRow`, naming `field`, for one that cannot be used."""
     if isinstance(value, str) and value.startswith("[{'"):
         raise BadRow("the messages are written as Python prints them", field, "write them as JSON, by json.dumps")
     items = structured(value, field)
@@ -199,9 +200,7 @@ def _take_beside_content(keys: TrackedKeys, entry: Entry) -> None:
         # LangChain keeps the provider's own spelling of each call beside its own.
         name = "tool_calls" if source.peek("tool_calls") else "function_call"
         made = calls.read_calls(source.take(name), source.at(name))
-        first, others = (made, content.calls) if source is keys else (content.calls, made)
-        known = [call["function"] for call in first]
-        content.calls = first + [call for call in others if call["function"] not in known]
+        content.calls = calls.merged(made, content.calls) if source is keys else calls.merged(content.calls, made)
         if not content.text:
             content.text = text_of(source.take("refusal"), source.at("refusal"))
     if keys.peek("invalid_tool_calls"):

@@ -1,4 +1,4 @@
-"""Parquet files and `save_to_disk` folders."""
+"""Rows that Arrow holds: `save_to_disk` folders, and what any reader of an Arrow format needs."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,16 +10,6 @@ from snaketune.errors import UserError, first_line
 BATCH = 1000
 
 
-def read_parquet(path: Path, name: str) -> Iterator[Record]:
-    import pyarrow.parquet
-
-    def rows() -> Iterator[Row]:
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(BATCH):
-            yield from batch.to_pylist()
-
-    return _records(rows(), name, "a Parquet file")
-
-
 def read_saved(path: Path, name: str) -> Iterator[Record]:
     import datasets
 
@@ -27,10 +17,11 @@ def read_saved(path: Path, name: str) -> Iterator[Record]:
         for batch in datasets.Dataset.load_from_disk(str(path)).with_format(None).iter(BATCH):
             yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
-    return _records(rows(), name, "a folder written by save_to_disk")
+    return records(rows(), name, "a folder written by save_to_disk")
 
 
-def _records(rows: Iterable[Row], name: str, expected: str) -> Iterator[Record]:
+def records(rows: Iterable[Row], name: str, expected: str) -> Iterator[Record]:
+    """Number the rows, and turn Arrow's errors into a `UserError` that says what file was `expected`."""
     import pyarrow
 
     try:
@@ -41,7 +32,7 @@ def _records(rows: Iterable[Row], name: str, expected: str) -> Iterator[Record]:
 
 
 def _unpadded(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all the others, as nulls. Take those out again."""
+    """Take out the nulls by which Arrow gives every object in a column the keys of all the others."""
     if isinstance(value, dict):
         return {key: _unpadded(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):

@@ -23,7 +23,7 @@ NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*([eE][+-]?\d+)?%?")
 
 @contextmanager
 def replacing(out: Path) -> Iterator[IO[str]]:
-    """Opens a draft that replaces `out` at the end. The draft is its own lock, which the kernel frees after a kill."""
+    """Open a draft that replaces `out` at the end. The draft is its own lock, which the kernel frees after a kill."""
     target = out.resolve()
     draft = target.with_name(f".{target.name}.draft")
     with draft.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
@@ -45,7 +45,7 @@ def replacing(out: Path) -> Iterator[IO[str]]:
 
 
 def write(rows: Iterable[Row], columns: list[str], out: Path, file: IO[str]) -> None:
-    """Writes in the format that the ending of `out` names. A table has those of `columns` that some row has."""
+    """Write rows in the format that the ending of `out` names. A table has those of `columns` that some row has."""
     ending = out.suffix.lower()
     if ending in (".json", ".jsonl"):
         opening, between, closing = ("[\n", ",\n", "\n]\n") if ending == ".json" else ("", "\n", "\n")
@@ -66,7 +66,7 @@ def write(rows: Iterable[Row], columns: list[str], out: Path, file: IO[str]) -> 
 
 
 def _as_json(value: Any) -> str:
-    """Encodes a value, with each number spelt as it was read: a float would round a long one."""
+    """Encode a value, with each number spelt as it was read: a float would round a long one."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_as_json(str(key))}: {_as_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
@@ -75,6 +75,6 @@ def _as_json(value: Any) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """Gives a cell's text. One that begins like a formula gets an apostrophe, or a spreadsheet would run it."""
+    """Return a cell's text. One that begins like a formula gets an apostrophe, or a spreadsheet would run it."""
     text = value if isinstance(value, str) else "" if value is None else _as_json(value)
     return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text

@@ -1,4 +1,4 @@
-"""A file's rows as prompts, by the builder that made a model's training rows.
+"""Reads a file's rows as prompts, by the builder that made a model's training rows.
 
 A builder also reads the reply's columns, which a file of new rows lacks. Those are filled in from a training row, once
 it is shown that the prompt does not depend on them.
@@ -9,12 +9,11 @@ from itertools import chain, islice
 from snaketune.config.datasets import Dataset
 from snaketune.data import sources
 from snaketune.data.builders import Builder
-from snaketune.data.columns import UNKNOWN_SHAPE, ColumnLayout
-from snaketune.data.prompts.from_columns import Parts, Prompts
+from snaketune.data.columns import UNKNOWN_SHAPE, Parts
+from snaketune.data.pipeline import Pipeline
+from snaketune.data.prompts.from_columns import Prompts
 from snaketune.data.records import Record, Row, fold
 from snaketune.data.rows import before_last_reply
-from snaketune.data.shapes import reshape
-from snaketune.data.sources.where import Selection
 from snaketune.data.template_kwargs import beside_messages
 from snaketune.errors import BadRow
 
@@ -27,17 +26,16 @@ class BuiltPrompts(Prompts):
     def __init__(self, dataset: Dataset, builder: Builder, overruled: tuple[str, ...]) -> None:
         super().__init__(None, [], overruled)
         self.plain = Prompts(None, [], overruled)
-        self.dataset, self.builder, self.layout = dataset, builder, ColumnLayout(dataset.columns)
+        self.pipeline = Pipeline("predict", dataset, builder)
         self.others: Row = {}
         """For each column whose values differ among the training rows, one that is not the example's."""
         files = sources.find(dataset, lambda _: None)["train"]
-        read = (each for file in files for each in sources.read(file, dataset, self.layout.is_header, lambda _: None))
-        rows = (row for _, row, fault in Selection("", dataset.where).of(read) if not fault)
+        rows = (row for _, row, fault in self.pipeline.read(files, lambda _: None) if not fault)
         first = list(islice(rows, TRIED_ROWS))
         self.example: Row = next(filter(self._try, first), {})
         for row in chain(first, rows):
             new = self.example.keys() - self.others.keys()
-            differing = {name: row[name] for name in new if row.get(name) not in (self.example[name], None, "")}
+            differing = {key: row[key] for key in new if row.get(key) not in (self.example[key], None, "")}
             self.others |= differing if differing and self._try(row) else {}
             if len(self.others) == len(self.example):
                 break
@@ -46,17 +44,17 @@ class BuiltPrompts(Prompts):
     def is_header(self, cells: list[str]) -> bool:
         return not self.known.keys().isdisjoint(map(fold, cells)) or super().is_header(cells)
 
-    def of(self, row: Row) -> Row:
+    def read(self, row: Row) -> Row:
         if self._is_ready(tuple(row)):
-            return super().of(row)
+            return super().read(row)
         if not any(str(value).strip() for value in row.values() if value is not None):
             raise BadRow("the prompt is empty")
         own = {self.known.get(fold(column), column): value for column, value in row.items()}
         absent = [column for column in self.example if own.get(column) in (None, "") and self._is_spare(column, own)]
-        return self.plain.of(self._build(own | {column: self.example[column] for column in absent}))
+        return self.plain.read(self._build(own | {column: self.example[column] for column in absent}))
 
     def _is_spare(self, column: str, own: Row) -> bool:
-        """Whether the prompt is the same for two values of a column. It may be empty otherwise, but not absent."""
+        """Tell whether the prompt is the same for two values of a column. If not, it may be empty but not absent."""
         filled = self.example | {name: value for name, value in own.items() if value not in (None, "")}
         prompts = [
             self._try(filled | {column: each.get(column, filled[column])}) for each in (self.example, self.others)
@@ -83,11 +81,10 @@ class BuiltPrompts(Prompts):
             return None
 
     def _build(self, row: Row) -> Row:
-        made = list(self.builder.build([Record("", dict(row))], **self.dataset.options))
+        made = list(self.pipeline.shaped([Record("", dict(row))]))
         if fault := next((each.fault for each in made if each.fault), None):
             raise fault
-        shaped = [reshape(each.row, self.layout) for each in made]
-        asked = [{"prompt": before_last_reply(each)} | beside_messages(each) for each in shaped]
+        asked = [{"prompt": before_last_reply(each.row)} | beside_messages(each.row) for each in made]
         if not asked or not asked[0]["prompt"] or any(each != asked[0] for each in asked):
             raise BadRow("the builder does not make one prompt of this row")
         return asked[0]

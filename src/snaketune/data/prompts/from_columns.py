@@ -1,9 +1,9 @@
-"""A file's rows as prompts to answer. Any reply that a row already has is no part of its prompt."""
+"""Reads a file's rows as prompts, by the columns that a model's datasets had."""
 
 from contextlib import suppress
 from functools import lru_cache
 
-from snaketune.data.columns import NAMES, OTHER_PROMPTS, UNKNOWN_SHAPE, ColumnLayout
+from snaketune.data.columns import NAMES, OTHER_PROMPTS, UNKNOWN_SHAPE, ColumnLayout, Parts, reads_as_header
 from snaketune.data.conversations.providers import with_usual_columns
 from snaketune.data.conversations.reader import read_conversation
 from snaketune.data.records import Row, fold
@@ -15,13 +15,10 @@ ASKING = ("prompt", "input", "context", "history", "system", "tools")
 ALONE = ("instruction", "query", *OTHER_PROMPTS, "input", "text")
 """Names of a prompt, where no reply stands beside it."""
 
-Parts = dict[str, str]
-"""The column that holds each part of a row."""
-
 
 class Prompts:
     def __init__(self, named: str | None, trained_with: list[Parts], overruled: tuple[str, ...] = ()) -> None:
-        """Reads rows as the model's datasets did, by their `columns`.
+        """Read rows as the model's datasets did, by their `columns`.
 
         `named` is the user's choice of the prompt's column. A row's own `overruled` parts, of `system` and `tools`,
         are left out, since the user gives others.
@@ -32,18 +29,23 @@ class Prompts:
         self.parts = lru_cache(maxsize=1024)(self._parts)
 
     def is_header(self, cells: list[str]) -> bool:
-        try:
-            return bool(self._find(tuple(text for text in cells if text.strip())))
-        except BadRow:
-            return False
+        return reads_as_header(cells, self._find)
 
-    def opened(self, row: Row) -> Row:
+    def _opened(self, row: Row) -> Row:
         """Return a row that is a request to a provider under the usual names of columns."""
         named = [self.named or "", *(column for each in self.trained_with for column in each.values())]
         return with_usual_columns(row, named)
 
-    def of(self, row: Row) -> Row:
-        row = self.opened(row)
+    def columns_read(self, row: Row) -> dict[str, str]:
+        """Return each of a row's columns that reaches its prompt, with its part there."""
+        try:
+            return {column: part for part, column in self.parts(tuple(self._opened(row))).items()}
+        except BadRow:
+            return {}
+
+    def read(self, row: Row) -> Row:
+        """Return a row as a bare `prompt`. Any reply that it already has is no part of that."""
+        row = self._opened(row)
         parts = self.parts(tuple(row))
         values = {part: row[column] for part, column in parts.items() if part in ASKING}
         if "prompt" not in values:
@@ -70,7 +72,7 @@ class Prompts:
         return {part: parts[part] for part in (*ASKING, "messages") if part in parts and part not in self.overruled}
 
     def _find(self, names: tuple[str, ...]) -> tuple[Parts, Parts]:
-        """Finds the columns of the dataset that fits best, and those of its columns that are absent."""
+        """Find the columns of the dataset that fits best, and those of its columns that are absent."""
         folded = set(map(fold, names))
         if self.named and fold(self.named) not in folded:
             raise BadRow(UNKNOWN_SHAPE, "--prompt", f"there is no column '{self.named}'. {nearest(self.named, names)}")
@@ -118,7 +120,7 @@ def _by_usual_name(columns: Parts, names: tuple[str, ...]) -> Parts:
 
 
 def _without_replies(names: tuple[str, ...], *kept: str) -> tuple[str, ...]:
-    """Leaves out columns of replies, which may be ambiguous and do not matter here."""
+    """Leave out columns of replies, which may be ambiguous and do not matter here."""
     replies = {word for part in ("completion", "chosen", "rejected") for word in NAMES[part]} - set(map(fold, kept))
     return tuple(name for name in names if fold(name) not in replies)
 

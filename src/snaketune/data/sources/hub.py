@@ -1,27 +1,27 @@
-"""The data files of a Hub dataset, at its pinned commit."""
+"""Chooses and downloads the data files of a Hub dataset, at its pinned commit."""
 
 import re
-import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from snaketune.config.formats import FORMATS, format_by_ending
 from snaketune.config.hub import HubRef
 from snaketune.errors import UserError, nearest
 from snaketune.hub import pins
+from snaketune.upstream import dataset_splits
 
-DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet|xlsx)(\.gz)?$", re.IGNORECASE)
 NOT_DATA = ("dataset_info.json", "dataset_infos.json")
 
 
 def download(ref: HubRef) -> dict[str, dict[str, Path]]:
-    """For each split, the local copy of each file. After the first call this needs no network."""
+    """Return the local copy of each split's files, by name. After the first call this needs no network."""
     found = pins.download(ref, lambda names, get: _choose(ref, names, get))
     return _split_anew(ref, found["train"]) if list(found) == ["train"] and ref.part in ("", "train") else found
 
 
 def _split_anew(ref: HubRef, files: dict[str, Path]) -> dict[str, dict[str, Path]]:
-    """A stored listing may hold all of a card's `data_dir` as one split."""
+    """Split the files of a stored listing, which may hold all of a dataset card's `data_dir` as one split."""
     cards = (path.parents[name.count("/")] / "README.md" for name, path in files.items() if "/" in name)
     card = next(cards, None)
     if not card or not card.exists() or (ref.part and all(name.startswith("train/") for name in files)):
@@ -34,7 +34,7 @@ def _split_anew(ref: HubRef, files: dict[str, Path]) -> dict[str, dict[str, Path
 def _choose(ref: HubRef, names: list[str], get: pins.Get) -> dict[str, list[str]]:
     if ref.part in names:
         return {"train": [ref.part]}
-    data = [name for name in names if DATA_FILE.search(name) and Path(name).name not in NOT_DATA]
+    data = [name for name in names if format_by_ending(name) not in (None, "text") and Path(name).name not in NOT_DATA]
     if ref.part and (named := [name for name in data if fnmatchcase(name, ref.part)]):
         return {"train": named}
     if ref.part and not ref.subset and (inside := [name for name in data if name.startswith(f"{ref.part}/")]):
@@ -45,7 +45,8 @@ def _choose(ref: HubRef, names: list[str], get: pins.Get) -> dict[str, list[str]
             f"If the Hub has converted it, name hf://datasets/{ref.repo}@refs/convert/parquet/SUBSET."
         )
     if not data:
-        raise UserError(f"hf://datasets/{ref.repo}: holds no JSONL, JSON, CSV, TSV, Parquet or xlsx file.")
+        kinds = ", ".join(kind for kind in FORMATS if kind != "text")
+        raise UserError(f"hf://datasets/{ref.repo}: holds no file of rows ({kinds}). Name another dataset.")
     folder, patterns = _declared(ref, get("README.md") if "README.md" in names else None)
     splits = _by_split(ref, data, patterns, folder)
     if not ref.part:
@@ -71,21 +72,12 @@ def _declared(ref: HubRef, card: Path | None) -> tuple[str, Any]:
 
 
 def _by_split(ref: HubRef, names: list[str], patterns: Any, folder: str = "") -> dict[str, list[str]]:
-    """The Hub's own rules for which file is in which split, applied to empty stand-ins so that nothing downloads."""
-    from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
-
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch).resolve()
-        for name in names:
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).touch()
-        try:
-            rules = sanitize_patterns(patterns) if patterns else {}
-            places = [folder, *(str(pattern) for each in rules.values() for pattern in each)]
-            if outside := next((place for place in places if re.search(r"^/|://|(^|/)\.\.(/|$)", place)), None):
-                raise UserError(f"hf://datasets/{ref.repo}: its card names '{outside}', outside it. Name one file.")
-            base = str(root / folder)
-            splits = DataFilesDict.from_patterns(rules or get_data_patterns(base), base_path=base)
-        except FileNotFoundError:
-            raise UserError(f"hf://datasets/{ref.repo}: its card lists files that it lacks. Name one file.") from None
-        return {str(split): [str(Path(file).relative_to(root)) for file in files] for split, files in splits.items()}
+    """Sort files into splits by the Hub's own rules, and refuse a dataset card whose patterns leave the repo."""
+    try:
+        rules = dataset_splits.rules(patterns) if patterns else {}
+        places = [folder, *(str(pattern) for each in rules.values() for pattern in each)]
+        if outside := next((place for place in places if re.search(r"^/|://|(^|/)\.\.(/|$)", place)), None):
+            raise UserError(f"hf://datasets/{ref.repo}: its card names '{outside}', outside it. Name one file.")
+        return dataset_splits.by_split(names, rules, folder)
+    except FileNotFoundError:
+        raise UserError(f"hf://datasets/{ref.repo}: its card lists files that it lacks. Name one file.") from None

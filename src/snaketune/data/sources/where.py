@@ -13,15 +13,15 @@ from snaketune.errors import UserError, nearest
 SHOWN_VALUES = 8
 
 
-class Selection:
+class RowFilter:
     def __init__(self, name: str, where: dict[str, list[Any]]) -> None:
         self.name, self.where = name, where
         self.kept = self.left_out = 0
         self.columns: set[str] = set()
         self.values: dict[str, set[str]] = {column: set() for column in where}
 
-    def of(self, records: Iterable[Record]) -> Iterator[Record]:
-        """A row that could not be read passes, to be reported."""
+    def apply(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Yield the records that match. One that could not be read passes, to be reported."""
         for record in records:
             if not self.where or record.fault:
                 yield record
@@ -38,6 +38,7 @@ class Selection:
                     self.values[column].add(repr(value)[:40])
 
     def require_rows(self) -> None:
+        """Stop if a column is in no row, or if no row matched."""
         for column in self.where if self.columns else ():
             if fold(column) not in map(fold, self.columns):
                 hint = nearest(column, self.columns)
@@ -49,7 +50,7 @@ class Selection:
 
 
 def _plain(value: Any) -> str:
-    """Without what varies among typists: letter case, full-width forms, outer spaces and a closing full stop."""
+    """Drop what varies among typists: letter case, full-width forms, outer spaces and a closing full stop."""
     text = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip().casefold()
     return text.removesuffix(".") or text
 

@@ -1,4 +1,7 @@
-"""A row's side depends on the seed and the row's input alone, so neither added rows nor mended labels move one."""
+"""Train, test and validation splits, by hashes of rows.
+
+A row's split depends on the seed and the row's input alone, so neither added rows nor mended labels move one.
+"""
 
 import heapq
 import json
@@ -7,27 +10,31 @@ from hashlib import blake2b
 
 from snaketune.data.messages import Message, is_trained
 from snaketune.data.records import Row, cell
-from snaketune.data.rows import FUNCTIONS, before_last_reply
+from snaketune.data.rows import FUNCTIONS, before_last_reply, has_turns
 from snaketune.data.shapes import CONTENT, shape_of
 from snaketune.errors import BadRow, nearest
 
 DRAWN_BY = "_drawn_by"
-"""A key by which a builder says what decides its group's side, where the group's name does not. It is not stored."""
+"""A key by which a builder says what decides its group's split, where the group's name does not. It is not stored."""
 
 _canonical = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 def digest(value: object) -> int:
-    return int.from_bytes(blake2b(_canonical(value).encode(), digest_size=8).digest())
+    """Hash any JSON value to 64 bits."""
+    return _hash(_canonical(value))
 
 
 def content_digest(row: Row) -> int:
-    """Equal for duplicates. Other columns count only for bare prompts, whose meaning may lie in them."""
+    """Digest a row so that duplicates are equal.
+
+    Columns outside its shape count only for a bare prompt, whose meaning may lie in them.
+    """
     return digest(row if shape_of(row) == "prompt" else {key: row[key] for key in CONTENT if key in row})
 
 
 def input_digest(row: Row) -> int:
-    """Gives the digest of all that a row gives the model, whatever its case and spacing, and of no reply.
+    """Digest all that a row gives the model, whatever its case and spacing, and no reply.
 
     That is its prompt and tools, and for a bare prompt its other columns; an episode's seed; or plain text itself.
     """
@@ -44,9 +51,22 @@ def input_digest(row: Row) -> int:
     return digest([turns, row.get("tools") or [], others])
 
 
+def prompt_digest(row: Row) -> int:
+    """Digest the text of a row's prompt alone, whatever its case and spacing. Equal ones in two splits are a leak."""
+    turns = [message["content"] for message in before_last_reply(row)] or [row.get("text", "")]
+    text = _plain("\0".join(turns))
+    if has_turns(row) and row["episode"]:  # two episodes may open alike, and differ in what the model must find out
+        text += json.dumps(row["episode"], sort_keys=True)
+    return _hash(text)
+
+
 def given_turns(row: Row) -> list[Message]:
-    """Lists the turns before a row's last reply, without earlier replies that are trained."""
+    """List the turns before a row's last reply, without earlier replies that are trained."""
     return [each for each in before_last_reply(row) if "messages" not in row or not is_trained(each)]
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest())
 
 
 def _plain(text: str) -> str:
@@ -54,7 +74,7 @@ def _plain(text: str) -> str:
 
 
 def group_of(row: Row, column: str) -> str:
-    """The same for `7`, `7.0` and ` 7`, and for `Acme` and `ACME`."""
+    """Return a row's `group_by` value, the same for `7`, `7.0` and ` 7`, and for `Acme` and `ACME`."""
     value = cell(row, column)
     if value is None or not str(value).strip():
         hint = f"fill it in. {nearest(column, row)}" if value is None else "fill it in"
@@ -63,23 +83,16 @@ def group_of(row: Row, column: str) -> str:
 
 
 def sample(rows: Iterable[tuple[str, Row]], limit: int, seed: int) -> list[tuple[str, Row]]:
-    """In their own order. A row's place in the sample depends on the seed and the row alone."""
+    """Draw `limit` placed rows, in their own order. A row's chance depends on the seed and the row alone."""
     chosen = heapq.nsmallest(limit, enumerate(rows), key=lambda item: digest([seed, content_digest(item[1][1])]))
     return [row for _, row in sorted(chosen, key=lambda item: item[0])]
 
 
-def held_out(identity: int | str, seed: int, share: float) -> bool:
-    return drawn(identity, seed) < share * 2**64
-
-
-def side_of(identity: int | str, seed: int, test: float, validation: float) -> str:
-    return side_at(drawn(identity, seed), test, validation)
-
-
-def side_at(point: int, test: float, validation: float) -> str:
-    """Gives the side of a point below 2**64. The shares lie at opposite ends, so neither moves a row of the other."""
+def split_at(point: int, test: float, validation: float) -> str:
+    """Return the split of a point. The shares lie at opposite ends, so neither moves a row of the other."""
     return "test" if point < test * 2**64 else "validation" if 2**64 - point <= validation * 2**64 else "train"
 
 
-def drawn(identity: int | str, seed: int) -> int:
-    return int.from_bytes(blake2b(f"{seed}:{identity}".encode(), digest_size=8).digest())
+def point_of(identity: int | str, seed: int) -> int:
+    """Place a row or group on the line from 0 to 2**64 that the shares divide."""
+    return _hash(f"{seed}:{identity}")

@@ -1,6 +1,5 @@
-"""Validation rows that are drawn from a dataset's training rows, where a choice needs some and it has none."""
+"""Draws validation rows from a dataset's training rows, where a choice needs some and it has none."""
 
-import json
 import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -10,6 +9,8 @@ from pathlib import Path
 from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import VALIDATION, held_out_sides, placed_rows, read_rows
+from snaketune.data.splits import prompt_digest
+from snaketune.data.splits.writer import SplitWriter
 from snaketune.errors import UserError
 from snaketune.system.files import read_json, write_json
 
@@ -21,6 +22,8 @@ SHARE, FEWEST, MOST = 0.1, 20, 500
 
 @dataclass(frozen=True)
 class Draw:
+    """The draw of validation rows from one prepared dataset."""
+
     folder: Path
     """Of a dataset that is not generated."""
     group_by: str | None
@@ -31,10 +34,12 @@ class Draw:
         return VALIDATION not in held_out_sides(self.folder)
 
     def inputs(self) -> set[int]:
-        """Draws whole units by their hash, so every model that asks gets the same ones."""
+        """Return the digests of the drawn prompts. Whole groups go by their hash, so every model gets the same ones."""
         units: dict[int | str, list[int]] = defaultdict(list)
         for row in read_rows(self.folder / "train.jsonl"):
-            units[splits.group_of(row, self.group_by) if self.group_by else input_of(row)].append(input_of(row))
+            units[splits.group_of(row, self.group_by) if self.group_by else prompt_digest(row)].append(
+                prompt_digest(row)
+            )
         rows, taken = sum(map(len, units.values())), list[int]()
         wanted = min(MOST, max(SHARE * rows, min(FEWEST, rows / 4)))
         for unit in sorted(units, key=lambda unit: splits.digest([VALIDATION, self.seed, unit])):
@@ -48,26 +53,24 @@ class Draw:
         return set(taken)
 
 
-def input_of(row: Row) -> int:
-    from snaketune.data.splits import leaks  # it imports numpy, which planning does not
-
-    return leaks.prompt_digest(row)
+input_of = prompt_digest
 
 
 def held_out_by(model: Path) -> set[int]:
+    """Return the digests of the prompts that a trained model left out to be chosen by."""
     return set(read_json(model / RECORD)["inputs"]) if (model / RECORD).exists() else set()
 
 
 def copy_without(folder: Path, origin: Path, inputs: Collection[int], out: Path) -> int:
-    """Copies a dataset without the training rows of these inputs, and returns how many those were.
+    """Copy a dataset without the training rows of these inputs, and return how many those were.
 
     Unless it has validation rows, it gets those of `origin`, the dataset whose prompts it has, that have these inputs.
     """
     out.mkdir(parents=True)
-    for file in (file for side in held_out_sides(folder) for file in folder.glob(f"{side}.*")):
+    for file in (file for split in held_out_sides(folder) for file in folder.glob(f"{split}.*")):
         shutil.copyfile(file, out / file.name)
     summary = read_json(folder / "summary.json")
-    kept = _write((each for each in placed_rows(folder, "train") if input_of(each[1]) not in inputs), out, "train")
+    kept = _write((each for each in placed_rows(folder, "train") if prompt_digest(each[1]) not in inputs), out, "train")
     write_json(out / "summary.json", summary | {"train": kept})
     if VALIDATION not in held_out_sides(folder):
         add_validation(origin, inputs, out)
@@ -75,18 +78,15 @@ def copy_without(folder: Path, origin: Path, inputs: Collection[int], out: Path)
 
 
 def add_validation(origin: Path, inputs: Collection[int], out: Path) -> None:
-    """Gives the dataset in `out` the training rows of `origin` that have these inputs, if any, as validation rows."""
-    if rows := [each for each in placed_rows(origin, "train") if input_of(each[1]) in inputs]:
+    """Give the dataset in `out` the training rows of `origin` that have these inputs, if any, as validation rows."""
+    if rows := [each for each in placed_rows(origin, "train") if prompt_digest(each[1]) in inputs]:
         summary, features = read_json(out / "summary.json"), read_json(origin / "summary.json")["features"]["train"]
         summary["features"][VALIDATION] = features
         write_json(out / "summary.json", summary | {VALIDATION: _write(rows, out, VALIDATION)})
 
 
-def _write(rows: Iterable[tuple[str, Row]], out: Path, side: str) -> int:
-    written = 0
-    with (out / f"{side}.jsonl").open("wb") as lines, (out / f"{side}.places").open("wb") as places:
+def _write(rows: Iterable[tuple[str, Row]], out: Path, split: str) -> int:
+    with SplitWriter(out, split) as writer:
         for place, row in rows:
-            lines.write(f"{json.dumps(row)}\n".encode())
-            places.write(f"{place}\n".encode())
-            written += 1
-    return written
+            writer.add(place, row)
+    return writer.rows

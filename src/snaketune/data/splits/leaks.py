@@ -5,11 +5,9 @@ Nearly: the users' turns share 80% of their word pairs, and half of those that a
 The second condition keeps a shared instruction or schema from making all rows look alike.
 """
 
-import json
 import string
 from collections import Counter
 from collections.abc import Iterable
-from hashlib import blake2b
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ import numpy as np
 
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, has_turns, read_rows
+from snaketune.data.splits import prompt_digest
 
 COMMON = 5
 """A word pair in more test rows than this is boilerplate."""
@@ -29,29 +28,23 @@ _COUNTERS = 1 << 26
 _PUNCTUATION = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
 
 
-def prompt_digest(row: Row) -> int:
-    turns = [message["content"] for message in before_last_reply(row)] or [row.get("text", "")]
-    text = " ".join("\0".join(turns).casefold().split())
-    if has_turns(row):  # two episodes may open alike, and differ in what the model must find out
-        text += json.dumps(row["episode"], sort_keys=True) if row["episode"] else ""
-    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest())
-
-
 def trained_prompts(folder: Path) -> np.ndarray:
+    """Read the `prompt_digest` of each training row of a prepared dataset."""
     return np.fromfile(folder / "train.prompts", dtype="<u8")
 
 
-def held_out_prompts(folder: Path, sides: Iterable[str]) -> set[int]:
-    return {prompt_digest(row) for side in sides for row in read_rows(folder / f"{side}.jsonl")}
+def held_out_prompts(folder: Path, splits: Iterable[str]) -> set[int]:
+    """Return the `prompt_digest` of each row of these splits."""
+    return {prompt_digest(row) for split in splits for row in read_rows(folder / f"{split}.jsonl")}
 
 
-def repeats(folder: Path, sides: Iterable[str]) -> np.ndarray:
-    """Marks each training row whose prompt is exactly one of these sides'."""
-    return np.isin(trained_prompts(folder), np.array(list(held_out_prompts(folder, sides)), dtype="<u8"))
+def repeats(folder: Path, splits: Iterable[str]) -> np.ndarray:
+    """Mark each training row whose prompt is exactly one of these splits'."""
+    return np.isin(trained_prompts(folder), np.array(list(held_out_prompts(folder, splits)), dtype="<u8"))
 
 
 def remove(folder: Path, marked: np.ndarray) -> None:
-    """Takes the marked training rows out."""
+    """Take the marked training rows out of a prepared dataset."""
     kept = ~marked
     for file in (folder / "train.jsonl", folder / "train.places"):
         with file.open("rb") as lines, (draft := folder / "kept").open("wb") as others:
@@ -76,10 +69,10 @@ def _overlap(ours: set[int], theirs: set[int]) -> float:
     return 2 * len(ours & theirs) / (len(ours) + len(theirs))
 
 
-def find(folder: Path, side: str = "test") -> dict[str, Any]:
-    """Counts the leaks, in linear time. An example has its rows' lines in the result and places in the source."""
+def find(folder: Path, split: str = "test") -> dict[str, Any]:
+    """Count a split's leaks, in linear time. An example has its rows' lines in the result and places in the source."""
     asked, digests = [], []
-    for row in read_rows(folder / f"{side}.jsonl"):
+    for row in read_rows(folder / f"{split}.jsonl"):
         asked.append(_asked(row))
         digests.append(prompt_digest(row))
     trained = trained_prompts(folder)
@@ -93,7 +86,7 @@ def find(folder: Path, side: str = "test") -> dict[str, Any]:
         for kind, matches in (("exact", exact), ("near", near))
         for test, train in sorted(matches.items())[:EXAMPLES]
     ]
-    for key, file in (("test", f"{side}.places"), ("train", "train.places")):
+    for key, file in (("test", f"{split}.places"), ("train", "train.places")):
         places = _lines(folder / file, {each[f"{key}_line"] for each in examples})
         for each in examples:
             each[f"{key}_place"] = places[each[f"{key}_line"]]

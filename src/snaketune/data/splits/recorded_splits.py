@@ -1,4 +1,4 @@
-"""snaketune.splits/, which git tracks: the side of each row that an earlier release has split.
+"""snaketune.splits/, which git tracks: the split of each row that an earlier release has prepared.
 
 Those releases hashed a row's reply too, so their split cannot be computed once a label is mended. Each of their results
 gets one file. It holds digests and no text, and applies to every dataset that has its rows and its seed.
@@ -30,7 +30,7 @@ SHORT = 2**32
 
 
 def _words(row: Row) -> int:
-    """Digests the users' words alone, which outlast an edit of `system` and any change in how rows are read."""
+    """Digest the users' words alone, which outlast an edit of `system` and any change in how rows are read."""
     text = (
         row["text"] if "text" in row else "".join(m["content"] for m in splits.given_turns(row) if m["role"] == "user")
     )
@@ -38,7 +38,7 @@ def _words(row: Row) -> int:
 
 
 def describe(folder: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
-    """Makes the record of a result, given its stamp's settings. None if no share of its rows was drawn."""
+    """Make the record of a result, given its stamp's settings. None if no share of its rows was drawn."""
     split = settings["split"]
     rows = {
         side: [(_order(place), _words(row), *_digests(row), number) for place, row in placed_rows(folder, side)]
@@ -114,14 +114,14 @@ class _Record:
         self.alike: dict[int, _Alike] = {}
         self.first_match = np.full((len(self.entries), 2), -1, dtype=np.int64)
         # Many conversations may open alike, and each would go through all of them.
-        self.of, self.sides_of = lru_cache(1024)(self._of), lru_cache(1024)(self._sides_of)
+        self.rows_with, self.sides_of = lru_cache(1024)(self._rows_with), lru_cache(1024)(self._sides_of)
 
-    def _of(self, words: int) -> set[tuple[int, int]]:
-        """Gives the content and the side of each row that has these words."""
+    def _rows_with(self, words: int) -> set[tuple[int, int]]:
+        """Give the content and the side of each row that has these words."""
         return set(self.entries[slice(*self.span(words))][["content", "side"]].tolist())
 
     def _sides_of(self, words: int) -> set[int]:
-        return {side for _, side in self.of(words)}
+        return {side for _, side in self.rows_with(words)}
 
     def span(self, words: int) -> tuple[int, int]:
         key = np.uint64(words)
@@ -129,13 +129,15 @@ class _Record:
 
     def point(self, side: int, words: int) -> int:
         within = self.ranges[side]
-        return within.start + splits.drawn(words, 0) * (within.stop - within.start) // 2**64
+        return within.start + splits.point_of(words, 0) * (within.stop - within.start) // 2**64
 
     def has_at(self, point: int, words: list[int], contents: list[int]) -> bool:
-        """Tells whether all these rows were stored on the side of this point, or else were removed as leaks."""
+        """Tell whether all these rows were stored on the side of this point, or else were removed as leaks."""
         side = next(number for number, within in enumerate(self.ranges) if point in within)
         may_lack = self.dropped_leaks and SIDES[side] == "train"
-        lacking = [each for each, content in zip(words, contents, strict=True) if (content, side) not in self.of(each)]
+        lacking = [
+            each for each, content in zip(words, contents, strict=True) if (content, side) not in self.rows_with(each)
+        ]
         if may_lack and len(lacking) < len(words):
             return all(self.sides_of(each) - {side} for each in lacking)
         return not lacking
@@ -158,7 +160,7 @@ class Recorded:
     """The recorded rows of one seed, for one pass over a dataset."""
 
     def __init__(self, files: list[Path], name: str, settings: dict[str, Any], seed: int) -> None:
-        """Where records disagree the dataset's own decides, and of several the latest."""
+        """Read the records. Where they disagree the dataset's own decides, and of several the latest."""
         ours, ranked = {key: splits.digest(settings.get(key)) % SHORT for key in READING}, []
         for file in files:
             try:
@@ -170,7 +172,7 @@ class Recorded:
         self.records = [record for _, record in sorted(ranked, key=lambda each: each[0], reverse=True)]
 
     def point(self, row: Row, given: int, content: int) -> int | None:
-        """Gives a point for `splits.side_at` within the row's recorded side, so that a changed share moves few rows."""
+        """Give a point within the row's recorded split, so that a changed share moves few rows."""
         words = _words(row) if self.records else 0
         for record in self.records:
             if (side := record.side(words, given % SHORT, content % SHORT)) is not None:
@@ -178,7 +180,7 @@ class Recorded:
         return None
 
     def point_of_conversation(self, rows: list[Row], former: int) -> int | None:
-        """Gives one point for the rows that a builder made of a conversation.
+        """Give one point for the rows that a builder made of a conversation.
 
         One that is unchanged keeps its `former` point, which its whole text gave. For a mended one the last recorded
         row decides, since conversations often open alike, and a duplicate was stored only once.

@@ -1,4 +1,4 @@
-"""Deals one dataset's rows to their sides, and keeps held-out inputs out of training."""
+"""Assigns one dataset's rows to their splits, and keeps held-out inputs out of training."""
 
 from array import array
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ ENOUGH_TO_TELL = 10
 """Rows. Fewer may share an input by chance."""
 
 
-class Sides:
+class Splitter:
     def __init__(
         self,
         name: str,
@@ -33,12 +33,13 @@ class Sides:
         self.at, self.dataset, self.seed, self.shares = f"datasets.{name}", dataset, seed, shares
         self.group_by, self.recorded = group_by, recorded
         self.by_input = not group_by and dataset.split.by == "input"
-        self.trained, self.held_out, self.dealt = array("Q"), array("Q"), array("Q")
+        self.trained, self.held_out, self.assigned = array("Q"), array("Q"), array("Q")
+        """The inputs' digests: of training rows, of held-out ones, and of those whose split was chosen here."""
         self.conversations: dict[str, int] = {}
         """The point of each group that a builder has made."""
 
     def previewed(self, records: Iterable[Record]) -> Iterator[Record]:
-        """Passes the rows on. For those that a builder made of one conversation, it first finds their point."""
+        """Pass the rows on. For those that a builder made of one conversation, first find their common point."""
         if not self.group_by:
             yield from records
             return
@@ -48,15 +49,18 @@ class Sides:
             drawn_by = [row.pop(splits.DRAWN_BY) for row in rows if splits.DRAWN_BY in row]
             if drawn_by and not self.dataset.split.group_by:
                 group = splits.group_of(rows[0], self.group_by)
-                former = splits.drawn(group, self.seed)
+                former = splits.point_of(group, self.seed)
                 point = self.recorded.point_of_conversation(rows, former) if self.recorded else None
-                self.conversations.setdefault(group, splits.drawn(drawn_by[0], self.seed) if point is None else point)
+                self.conversations.setdefault(
+                    group, splits.point_of(drawn_by[0], self.seed) if point is None else point
+                )
             yield from together
 
-    def of(self, as_given: Row, row: Row, content: int, brought_as: str) -> tuple[str, int]:
-        """Gives a row's side, and the digest of its input.
+    def assign(self, as_given: Row, row: Row, content: int, source_split: str) -> tuple[str, int]:
+        """Return a row's split, and the digest of its input. A row that the source has held out stays there.
 
-        The side comes from the row without the dataset's `system` and `tools`, so editing those moves none.
+        The split comes from the row `as_given`, without the dataset's `system` and `tools`, so editing those moves
+        none.
         """
         given, point = splits.input_digest(row), None
         identity: int | str
@@ -67,42 +71,43 @@ class Sides:
             identity = row["seed"]  # of the source's row alone
         elif self.by_input:
             identity = given if row is as_given else splits.input_digest(as_given)
-            point = self.recorded.point(row, given, content) if self.recorded and brought_as == "train" else None
+            point = self.recorded.point(row, given, content) if self.recorded and source_split == "train" else None
         else:
             identity = content if row is as_given else splits.content_digest(as_given)
-        if brought_as != "train":
-            return brought_as, given
-        return splits.side_at(splits.drawn(identity, self.seed) if point is None else point, *self.shares), given
+        if source_split != "train":
+            return source_split, given
+        return splits.split_at(splits.point_of(identity, self.seed) if point is None else point, *self.shares), given
 
-    def keep(self, side: str, given: int, brought_as: str) -> None:
-        """Notes a row that was written."""
-        (self.trained if side == "train" else self.held_out).append(given)
-        if brought_as == "train":
-            self.dealt.append(given)
+    def keep(self, split: str, given: int, source_split: str) -> None:
+        """Note a row that was written."""
+        (self.trained if split == "train" else self.held_out).append(given)
+        if source_split == "train":
+            self.assigned.append(given)
 
     def require_distinct_inputs(self) -> None:
-        if self.by_input and any(self.shares) and self.shares[0] < 1 and len(self.dealt) >= ENOUGH_TO_TELL:
-            most = int(np.unique(self.dealt, return_counts=True)[1].max())
-            if most >= NEARLY_ALL * len(self.dealt):
+        """Stop if nearly all rows have one input, since no share of them could then be held out."""
+        if self.by_input and any(self.shares) and self.shares[0] < 1 and len(self.assigned) >= ENOUGH_TO_TELL:
+            most = int(np.unique(self.assigned, return_counts=True)[1].max())
+            if most >= NEARLY_ALL * len(self.assigned):
                 raise UserError(
-                    f"{self.at}: {most:,} of {len(self.dealt):,} rows have the same input, so they would all be on one "
-                    "side. If the input lies in another column, name it in `columns:`. If one prompt is meant to have "
-                    "many replies, set `split: {by: row}`."
+                    f"{self.at}: {most:,} of {len(self.assigned):,} rows have the same input, so they would all be in "
+                    "one split. If the input lies in another column, name it in `columns:`. If one prompt is meant to "
+                    "have many replies, set `split: {by: row}`."
                 )
 
-    def remove_leaks(self, folder: Path, held_out_sides: tuple[str, ...]) -> int:
-        """Removes the training rows that have a held-out row's input, and returns their number."""
-        split = self.dataset.split
-        if split.shares_inputs:
+    def remove_leaks(self, folder: Path, held_out: list[str]) -> int:
+        """Remove the training rows that have a held-out row's input, and return their number."""
+        settings = self.dataset.split
+        if settings.shares_inputs:
             return 0
         leaked = np.isin(np.asarray(self.trained), np.asarray(self.held_out))
-        if split.drop_leaks:
-            leaked |= leaks.repeats(folder, held_out_sides)
+        if settings.drop_leaks:
+            leaked |= leaks.repeats(folder, held_out)
         removed = int(leaked.sum())
-        if not split.drop_leaks and removed and removed >= NEARLY_ALL * len(leaked):
+        if not settings.drop_leaks and removed and removed >= NEARLY_ALL * len(leaked):
             raise UserError(
                 f"{self.at}: {removed:,} of {len(leaked):,} training rows have a held-out row's input, so hardly any "
-                "would be left. Hold out other rows. If the sides are meant to share inputs, set "
+                "would be left. Hold out other rows. If the splits are meant to share inputs, set "
                 "`split: {drop_leaks: false}`."
             )
         if removed:

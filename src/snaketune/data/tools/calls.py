@@ -1,4 +1,4 @@
-"""Tool calls in any usual spelling, and their results in the order of the calls."""
+"""Reads tool calls in any usual spelling, and sorts their results in the order of the calls."""
 
 from itertools import groupby
 from typing import Any
@@ -40,8 +40,19 @@ def take_call(keys: TrackedKeys) -> tuple[Call, str]:
     arguments = structured(written or {}, keys.at("arguments"))
     if not isinstance(arguments, dict):
         raise BadRow("should be a JSON object", keys.at("arguments"))
+    return make_call(name, arguments, identity), "arguments" if written is None else ""
+
+
+def make_call(name: str, arguments: dict[str, Any], call_id: Any = None) -> Call:
+    """Return a call in the form that chat templates expect."""
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
-    return ({"id": identity} if identity else {}) | call, "arguments" if written is None else ""
+    return {"id": call_id} | call if call_id else call
+
+
+def merged(calls: list[Call], others: list[Call]) -> list[Call]:
+    """Join two lists of a reply's calls. One of the `others` that repeats a call is the same one, written twice."""
+    known = [call["function"] for call in calls]
+    return calls + [call for call in others if call["function"] not in known]
 
 
 def in_call_order(messages: list[dict[str, Any]], field: str) -> list[dict[str, Any]]:

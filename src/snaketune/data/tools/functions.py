@@ -1,4 +1,4 @@
-"""Tools as plain Python functions, and their schemas."""
+"""Loads tools that are plain Python functions, and makes their schemas."""
 
 import inspect
 import typing
@@ -8,6 +8,7 @@ from typing import Any
 from snaketune.config.references import user_function
 from snaketune.errors import UserError, first_line
 from snaketune.system.user_code import load_function
+from snaketune.upstream import chat_templates
 
 Function = Callable[..., Any]
 
@@ -16,7 +17,7 @@ EPISODE = "episode"
 
 
 def load(names: Iterable[str]) -> list[Function]:
-    """Functions of one file share its module."""
+    """Load functions that are named as `my_code.py:function`. Those of one file share its module."""
     first: dict[Any, Any] = {}
     found = []
     for file, name in filter(None, map(user_function, names)):
@@ -27,6 +28,7 @@ def load(names: Iterable[str]) -> list[Function]:
 
 
 def schemas(functions: Iterable[Function]) -> list[dict[str, Any]]:
+    """Return the functions' schemas, and refuse two of one name."""
     found = list(map(schema, functions))
     names = [each["function"]["name"] for each in found]
     if twice := next((name for name in names if names.count(name) > 1), None):
@@ -35,8 +37,8 @@ def schemas(functions: Iterable[Function]) -> list[dict[str, Any]]:
 
 
 def schema(function: Function) -> dict[str, Any]:
-    """As transformers and TRL make it. They insist on a description of everything; here a name will do."""
-    from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
+    """Make a function's schema as transformers and TRL do. They insist on descriptions; here a name will do."""
+    from transformers.utils import get_json_schema
 
     name, signature = getattr(function, "__name__", ""), inspect.signature(function)
     if not name.isidentifier():
@@ -46,7 +48,7 @@ def schema(function: Function) -> dict[str, Any]:
         for key, each in signature.parameters.items()
         if key != EPISODE and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
     }
-    about, described, returned = parse_google_format_docstring(inspect.getdoc(function) or "")
+    about, described, returned = chat_templates.parse_docstring(inspect.getdoc(function) or "")
     lines = [about or name, "", "Args:", *(f"    {key}: {described.get(key) or key}" for key in shown)]
 
     def stand_in() -> None: ...

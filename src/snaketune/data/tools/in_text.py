@@ -1,4 +1,4 @@
-"""Schemas, calls and results that a dataset wrote into its text, read as what they are.
+"""Reads the schemas, calls and results that a dataset wrote into its messages' text.
 
 Left as text they would stand beside the template's own, and in the form of the model that the dataset was made for.
 """
@@ -11,7 +11,7 @@ from typing import Any
 from snaketune.data.json_values import parse
 from snaketune.data.messages import MESSAGE_LISTS, Message, messages_of
 from snaketune.data.records import Row
-from snaketune.data.tools.calls import in_call_order, read_calls
+from snaketune.data.tools.calls import in_call_order, merged, read_calls
 from snaketune.data.tools.schemas import read_tools
 from snaketune.errors import BadRow
 
@@ -24,9 +24,9 @@ SENTENCE_END = re.compile(r"(?<=[.!?] )|(?<=\n)")
 
 
 def read(row: Row, tools: list[dict[str, Any]]) -> Row:
-    """`tools` are for a row that has none. A row with no schema and no result has only text, and is returned as it is.
+    """Return the row with its tool tags read. It raises `BadRow` if what stands between the tags cannot be.
 
-    It raises `BadRow` if what stands between the tags cannot be read.
+    `tools` are for a row that has none. A row with no schema and no result has only text, and is returned as it is.
     """
     messages = messages_of(row)
     system = messages[0]["content"] if messages and messages[0]["role"] == "system" else ""
@@ -61,7 +61,7 @@ def _messages(message: Message, names: set[str]) -> list[Message]:
 
 
 def _without_tools(system: str) -> str:
-    """The sentences that explain the tags go too, since the template explains its own."""
+    """Remove the schemas, and the sentences that explain the tags, since the template explains its own."""
     marked = TAGGED.sub("\0", SCHEMAS.sub("\n", system))
     return "".join(sentence for sentence in SENTENCE_END.split(marked) if "\0" not in sentence).strip()
 
@@ -74,9 +74,7 @@ def _with_calls(message: Message, names: set[str]) -> Message:
         said = ""
     else:
         return message
-    own = message.get("tool_calls", [])
-    functions = [call["function"] for call in own]
-    calls = own + [call for call in calls if call["function"] not in functions]
+    calls = merged(message.get("tool_calls", []), calls)
     return message | {"content": (thought + mark + said).strip(), "tool_calls": calls}
 
 
@@ -101,7 +99,7 @@ def _named(result: str) -> dict[str, str]:
 
 
 def _values(text: str) -> list[Any]:
-    """One value, a list, or one on each line; as JSON or as Python prints them."""
+    """Parse one value, a list, or one on each line; as JSON or as Python prints them."""
     try:
         value = _value(text)
     except BadRow:

@@ -1,4 +1,4 @@
-"""Some datasets list a tool's parameters by name, with Python's types, where templates expect a JSON schema."""
+"""Rewrites tools' parameters as strict JSON Schema, for the templates, parsers and validators that need it."""
 
 import re
 from typing import Any
@@ -10,11 +10,12 @@ TYPES = {
 
 
 def as_json_schemas(tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+    """Rewrite parameters that are listed by name, with Python's types, as a JSON schema."""
     return tools and [tool | {"function": _function(tool["function"])} for tool in tools]
 
 
 def completed(tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
-    """With an empty description, or no parameters, spelt out."""
+    """Spell out an empty description and empty parameters for each tool that has none."""
     empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
     return tools and [
         tool | {"function": tool["function"] | {key: tool["function"].get(key) or empty[key] for key in empty}}
@@ -23,7 +24,7 @@ def completed(tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None
 
 
 def with_json_types(value: Any) -> Any:
-    """Schemas in which Python's names of types are JSON's, by which a parser tells the number 2 from the text."""
+    """Replace Python's names of types by JSON's, by which a parser tells the number 2 from the text."""
     if isinstance(value, list):
         return list(map(with_json_types, value))
     if not isinstance(value, dict):

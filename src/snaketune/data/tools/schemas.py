@@ -1,4 +1,4 @@
-"""Tool schemas in any provider's spelling, as those of OpenAI's chat completions, which templates expect."""
+"""Reads tool schemas in any provider's spelling as those of OpenAI's chat completions, which templates expect."""
 
 from typing import Any
 

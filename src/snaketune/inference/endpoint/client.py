@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from snaketune.config.endpoints import Endpoint
 from snaketune.data.messages import Completion, Message
-from snaketune.data.tracked_keys import UnreadKeys
+from snaketune.data.unread_keys import UnreadKeys
 from snaketune.inference.cache import Entry, ReplyCache
 from snaketune.inference.client import REJECTED, ChatSession, ModelClient, Store
 from snaketune.inference.endpoint import forcing, openai_format, responses, servers

@@ -14,7 +14,7 @@ from snaketune.models.saving import PROCESSORS_TEMPLATE
 from snaketune.release import chat_template
 from snaketune.release.gguf import jinja
 from snaketune.system.files import read_json
-from snaketune.tokens.rendering import QUESTION
+from snaketune.tokens.probes import QUESTION
 from snaketune.tokens.turns import Turns
 
 GREEDY = ("temp=float:0", "top_k=int:0", "top_p=float:1", "min_p=float:0", "penalty_repeat=float:1")

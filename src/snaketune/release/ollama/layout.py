@@ -14,7 +14,7 @@ from typing import Any
 
 from snaketune.data.messages import Message
 from snaketune.errors import BadRow
-from snaketune.tokens.rendering import schema
+from snaketune.tokens.probes import schema
 from snaketune.tokens.turns import Turns
 
 START, NO_SYSTEM, END = "start", "no system", "end"

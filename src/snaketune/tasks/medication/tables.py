@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snaketune.data.formats.tables import read_csv
+from snaketune.data.formats.csv import read_csv
 from snaketune.data.records import Record, fold
 from snaketune.errors import UserError, nearest
 from snaketune.terminal import say

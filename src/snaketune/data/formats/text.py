@@ -2,28 +2,23 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TextIO
 
-from snaketune.data.formats.tables import SEPARATORS, IsHeader
+from snaketune.data.formats.source_file import IsHeader, SourceFile
+from snaketune.data.formats.tables import SEPARATORS
 from snaketune.data.records import MAX_ROW_CHARACTERS, Record, too_large
 from snaketune.errors import UserError
 
-ENDINGS = (".txt", ".md")
 JSON_ROWS = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-def is_document(name: str | Path) -> bool:
-    return str(name).lower().removesuffix(".gz").endswith(ENDINGS)
-
-
-def read_text(file: TextIO, name: str, is_header: IsHeader | None) -> Iterator[Record]:
-    """Read a document. With `is_header`, refuse a table or JSON that was only saved under such an ending."""
-    text = file.read(MAX_ROW_CHARACTERS + 1)
+def read(file: SourceFile) -> Iterator[Record]:
+    """Read a document. Unless `format: text` is set, refuse a table or JSON that was only saved under its ending."""
+    with file.open_text() as opened:
+        name, text = file.name, opened.read(MAX_ROW_CHARACTERS + 1)
     if len(text) > MAX_ROW_CHARACTERS:
         yield Record(name, {"line": text[:1000]}, too_large())
         return
-    if is_header and (kind := _format_of_rows(text[:10_000], is_header)):
+    if not file.format and (kind := _format_of_rows(text[:10_000], file.is_header)):
         raise UserError(f"{name}: seems to hold rows. Set `format: {kind}`, or `format: text` if it is one document.")
     yield Record(name, {"text": text})
 

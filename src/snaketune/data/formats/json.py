@@ -1,10 +1,10 @@
-"""JSON and JSON Lines, with no type guessed: text stays text and a number keeps its spelling."""
+"""JSON files: an array of rows, one under a key such as `data`, or rows one after another."""
 
 import json
 import re
 from collections.abc import Iterator
-from typing import TextIO
 
+from snaketune.data.formats.source_file import SourceFile
 from snaketune.data.json_values import TOO_DEEP, parse
 from snaketune.data.records import MAX_ROW_CHARACTERS, Record, fold, too_large
 from snaketune.errors import BadRow, UserError
@@ -18,7 +18,8 @@ WRAPPER_NAMES = ("data", "rows", "records", "items", "examples", "train")
 _SKIMMER = json.JSONDecoder()
 
 
-def _record(place: str, text: str) -> Record:
+def parse_record(place: str, text: str) -> Record:
+    """Parse one row. No type is guessed: text stays text, and a number keeps its spelling."""
     try:
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_large()
@@ -32,32 +33,16 @@ def _record(place: str, text: str) -> Record:
     return Record(place, value)
 
 
-def read_jsonl(file: TextIO, name: str) -> Iterator[Record]:
-    start = file.read(200).lstrip()
-    file.seek(0)
-    if re.match(r"\{\s*\n|\[(?!.*(\"role\"|\"from\"))|\[\s*\{\s*\"(?!role|from|content)", start):
-        yield from read_json(file, name)  # an array, or indented objects, under the ending of JSON Lines
-        return
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            rest = line
-            while rest and not rest.endswith("\n"):
-                rest = file.readline(MAX_ROW_CHARACTERS)
-            yield Record(f"{name}:{number}", {"line": line[:1000]}, too_large())
-        elif text := line.strip().lstrip("\ufeff"):
-            yield _record(f"{name}:{number}", text)
-
-
-def read_json(file: TextIO, name: str) -> Iterator[Record]:
-    """An array of rows, one under a key such as `data`, or rows one after another."""
-    text = file.read(MAX_JSON_CHARACTERS + 1)
+def read(file: SourceFile) -> Iterator[Record]:
+    with file.open_text() as opened:
+        name, text = file.name, opened.read(MAX_JSON_CHARACTERS + 1)
     if len(text) > MAX_JSON_CHARACTERS:
         raise UserError(f"{name}: a JSON file may hold {MAX_JSON_CHARACTERS:,} characters. Save it as JSON Lines.")
     line, counted = 1, 0
     try:
         for start, end in _row_spans(text):
             line, counted = line + text.count("\n", counted, start), start
-            yield _record(f"{name}:{line}", text[start:end])
+            yield parse_record(f"{name}:{line}", text[start:end])
     except json.JSONDecodeError as error:
         raise UserError(
             f"{name}:{error.lineno}: not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}. "

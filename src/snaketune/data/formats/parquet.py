@@ -1,0 +1,17 @@
+"""Parquet files."""
+
+from collections.abc import Iterator
+
+from snaketune.data.formats import arrow
+from snaketune.data.formats.source_file import SourceFile
+from snaketune.data.records import Record, Row
+
+
+def read(file: SourceFile) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    def rows() -> Iterator[Row]:
+        for batch in pyarrow.parquet.ParquetFile(file.path).iter_batches(arrow.BATCH):
+            yield from batch.to_pylist()
+
+    return arrow.records(rows(), file.name, "a Parquet file")

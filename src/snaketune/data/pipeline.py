@@ -1,0 +1,77 @@
+"""The steps from a dataset's files to shaped rows: read, `where`, the builder, and the layout of the columns."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from snaketune.config.datasets import Dataset
+from snaketune.data import sources
+from snaketune.data.builders import Builder
+from snaketune.data.columns import ColumnLayout
+from snaketune.data.formats.source_file import Note
+from snaketune.data.records import Record, Row, cell, each
+from snaketune.data.shapes import reshape
+from snaketune.data.sources.where import RowFilter
+
+
+class Pipeline:
+    """One dataset's steps, for the dataset stage and for `predict`, which must build the same prompts."""
+
+    def __init__(self, name: str, dataset: Dataset, builder: Builder | None) -> None:
+        self.dataset, self.builder = dataset, builder
+        self.layout, self.where = ColumnLayout(dataset.columns), RowFilter(name, dataset.where)
+        self.rows_read = 0
+        """The source's rows that `shaped` was given."""
+        self.rows_dropped = 0
+        """Those of which the builder made nothing, without saying why."""
+
+    def read(self, files: Iterable[sources.File], note: Note) -> Iterator[Record]:
+        """Yield the source's own rows that `where` keeps."""
+        return self.where.apply(sources.read(files, self.dataset, self.layout.is_header, note))
+
+    def shaped(
+        self, records: Iterable[Record], complete: Callable[[Row, str], Row] = lambda row, place: row
+    ) -> Iterator[Record]:
+        """Yield the shaped rows that the source's rows become, each with its `group_by` column.
+
+        A builder that takes shaped rows gets them through `complete`, which adds the dataset's `system` and `tools`.
+        """
+        source_row: Row = {}
+        made = 0
+
+        def counted() -> Iterator[Record]:
+            nonlocal source_row
+            in_step = not (self.builder and self.builder.reads_ahead)
+            for record in records:
+                self.rows_read += 1
+                source_row, made_before = record.row if in_step else {}, made
+                yield record
+                self.rows_dropped += in_step and made == made_before
+
+        for record in self._built(counted(), complete):
+            made += 1
+            if (column := self.dataset.split.group_by) and cell(record.row, column) is None:
+                renamed = cell(record.row, f"source_{column}") if self.dataset.environment else None
+                if (group := cell(source_row, column) if renamed is None else renamed) is not None:
+                    record.row[column] = group
+            yield record
+
+    def _built(self, records: Iterable[Record], complete: Callable[[Row, str], Row]) -> Iterator[Record]:
+        builder, options = self.builder, self.dataset.options
+        if builder is None:
+            return _reshaped(records, self.layout)
+        if not builder.takes_shaped_rows:
+            return _reshaped(builder.build(records, **options), self.layout)
+        unshaped_with = "" if self.dataset.columns else builder.unshaped_with
+
+        def inputs() -> Iterator[Record]:
+            for record in records:
+                if unshaped_with and cell(record.row, unshaped_with) is not None:
+                    yield record
+                    continue
+                (record,) = _reshaped([record], self.layout)
+                yield record if record.fault else Record(record.place, complete(record.row, record.place))
+
+        return _reshaped(builder.build(inputs(), **options), ColumnLayout({}))
+
+
+def _reshaped(records: Iterable[Record], layout: ColumnLayout) -> Iterator[Record]:
+    return each(records, lambda row: [reshape(row, layout)])
