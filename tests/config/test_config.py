@@ -50,6 +50,7 @@ def load(tmp_path, monkeypatch):
     return read
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -103,18 +104,21 @@ def test_a_mistake_is_named_with_its_place_and_fix(load, text, words):
     assert all(word in str(error.value) for word in words), error.value
 
 
+@pytest.mark.unit
 def test_every_mistake_is_reported_at_once(load):
     with pytest.raises(UserError) as error:
         load(MODEL + "    lorra: {}\n    train: {epochs: 1}\nreleases:\n  r: {model: n}\n")
     assert len(str(error.value).splitlines()) == 3
 
 
+@pytest.mark.unit
 def test_a_number_in_scientific_notation_is_a_number(load):
     short, long = (load(MODEL + f"    train: {{learning_rate: {rate}}}\n") for rate in ("3e-5", "0.00003"))
     assert short == long
     assert short.models["m"].train == {"learning_rate": 3e-5}
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("text", ["1.10", "007", "2024", "1e3", "1234e567", "2024_001", "3.0"])
 def test_text_that_looks_like_a_number_stays_as_typed(load, text):
     found = load(NUMERALS.replace("TEXT", text))
@@ -123,6 +127,7 @@ def test_text_that_looks_like_a_number_stays_as_typed(load, text):
     assert found.models[f"sweep-base-{text}"].base == text
 
 
+@pytest.mark.unit
 def test_numbers_stay_numbers_however_they_are_written(load):
     grpo = "    method: grpo\n    rewards: [{name: length, weight: 0.50, options: {target: 1_000}}]\n"
     settings = "    train: {temperature: 0.70, max_steps: 010}\n    lora: {layers_to_transform: [08, 09]}\n"
@@ -133,6 +138,7 @@ def test_numbers_stay_numbers_however_they_are_written(load):
     assert (model.rewards[0].weight, model.rewards[0].options) == (0.5, {"target": 1000})
 
 
+@pytest.mark.unit
 def test_where_no_type_is_declared_a_padded_number_is_text(load):
     given = "[007, 1.10, 2e-5, 1.0, 7, 1e999]"
     dataset = f"datasets:\n  chat: {{source: x, builder: a.py:f, options: {{a: {given}}}, where: {{a: {given}}}}}\n"
@@ -143,35 +149,42 @@ def test_where_no_type_is_declared_a_padded_number_is_text(load):
     assert found.models["m"].template_options == {"a": "007", "b": "1.10", "c": "1.0", "d": 7}
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("file", sorted((ROOT / "config").rglob("*.yaml")), ids=lambda file: file.stem)
 def test_a_job_gets_each_recipe_as_it_was_read(load, file):
     assert load(file.read_text()).models
 
 
+@pytest.mark.unit
 def test_a_job_gets_settings_that_are_switched_off_or_empty_as_they_were_read(load):
     found = load("seed:\n" + MODEL + "    lora: false\n    template:\n    train: {max_length: , report_to: []}\n")
     assert (found.seed, found.models["m"].lora) == (42, None)
 
 
+@pytest.mark.unit
 def test_a_mappings_own_keys_win_and_then_those_of_the_first_anchor(load):
     found = load("user:\n  a: &a {x: 1, y: 1}\n  b: &b {z: 2, y: 2}\n  c: {x: 3, <<: [*a, *b]}\n")
     assert list(found.user["c"].items()) == [("z", 2), ("y", 1), ("x", 3)]
 
 
+@pytest.mark.unit
 def test_a_no_break_space_inside_text_is_kept(load):
     assert load("user:\n  note: |\n    Note:\xa0oui\n").user == {"note": "Note:\xa0oui\n"}
 
 
+@pytest.mark.unit
 def test_the_users_own_settings_are_in_no_key(workspace):
     workspace.build(user={"bucket": "a"})
     assert workspace.build(user={"bucket": "b", "models": [1]}) == []
 
 
+@pytest.mark.unit
 def test_dropped_names_are_translated(load):
     train = load(MODEL + "    train: {warmup_ratio: 0.1, gradient_checkpointing: true}\n").models["m"].train
     assert train == {"warmup_steps": 0.1, "activation_checkpointing": True}
 
 
+@pytest.mark.unit
 def test_a_sweep_over_many_settings_gets_names_that_fit(load):
     axes = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "seed")
     names = load(MODEL + "    matrix:\n" + "".join(f"      train.{axis}: [1, 2]\n" for axis in axes)).models
@@ -182,6 +195,7 @@ def test_the_table_of_settings_is_that_of_the_installed_libraries():
     assert library_table.from_installed() == library_table.stored(), "run `make settings`"
 
 
+@pytest.mark.unit
 def test_the_reference_is_that_of_the_schema():
     page = (ROOT / manual.PAGE).read_text()
     assert page.partition(manual.MARK)[2] == manual.tables(), "run `make settings`"

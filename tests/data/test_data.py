@@ -25,6 +25,8 @@ from snaketune.data import builders, prepare
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 
+pytestmark = pytest.mark.unit
+
 PAIRS = [("What is missing?", "None"), ("Agent, number?", "007"), ("Apply; or not?", "N/A"), ('Café "price"?', "1.50")]
 RECORDS = [{"prompt": prompt, "completion": reply} for prompt, reply in PAIRS]
 

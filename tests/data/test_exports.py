@@ -18,6 +18,8 @@ from snaketune.data.prompts.from_columns import Prompts
 from snaketune.errors import UserError
 from snaketune.rollouts import calls as playing
 
+pytestmark = pytest.mark.unit
+
 FEATURES = ("reasoning", "tools")
 
 

@@ -12,6 +12,8 @@ from snaketune import tasks
 from snaketune.data import prepare
 from snaketune.errors import UserError
 
+pytestmark = pytest.mark.unit
+
 FUNCTION = {"name": "stock", "description": "Counts.", "parameters": {"type": "object", "properties": {}}}
 TOOL = {"type": "function", "function": FUNCTION}
 WRITTEN = {"name": "stock", "arguments": {"item": 2}}

@@ -6,6 +6,8 @@ from snaketune.data.tracked_keys import TrackedKeys
 from snaketune.data.unread_keys import UnreadKeys
 from snaketune.errors import BadRow
 
+pytestmark = pytest.mark.unit
+
 
 def test_what_is_neither_taken_nor_harmless_nor_empty_is_reported_by_its_path():
     message = {"Content": "Hi", "audio": {"id": "a"}, "refusal": None, "annotations": [], "loss": False}

@@ -9,6 +9,8 @@ from snaketune.evaluation import cases
 from snaketune.inference.endpoint import openai_format
 from snaketune.tokens import methods
 
+pytestmark = pytest.mark.unit
+
 ASKED = [user("Wheels?")]
 
 

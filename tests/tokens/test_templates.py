@@ -88,6 +88,7 @@ def test_replies_are_trained_after_the_served_prompt_and_parse_back(name):
             check(name, case)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("name", "prompt_end", "expected"),
     [
@@ -103,6 +104,7 @@ def test_a_reply_is_what_the_model_must_write_after_that_prompt(name, prompt_end
     assert (prompt[-len(prompt_end) :], text) == (prompt_end, expected)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("name", "stops"),
     [
@@ -116,6 +118,7 @@ def test_a_call_ends_on_its_own_token(name, stops):
     assert [text[text.rindex("<") :] for _, text in found] == stops
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -131,18 +134,21 @@ def test_reasoning_in_the_text_comes_out_once_in_the_models_own_form(name, expec
     assert text == expected
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("name", ["qwen3", "gemma4_v10", "gemma4_v7"])
 def test_reasoning_is_refused_after_a_prompt_that_turns_thinking_off(name):
     with pytest.raises(BadRow, match="turns thinking off"):
         texts(name, [user("Wheels?"), reply("Four", "Two.")])
 
 
+@pytest.mark.unit
 def test_a_template_whose_prompt_and_reply_have_different_headers_is_refused():
     template = tiny.CHATML.replace("<|im_start|>assistant\n{% endif", "<|im_start|>bot\n{% endif")
     with pytest.raises(BadRow, match="does not put the reply after its own prompt"):
         trained(Encoder(tiny.tokenizer(template), 99), {"messages": CASES["plain chat"]})
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("name", ["gemma4_v5", "gptoss", "qwen3", "qwen3_coder"])
 def test_parameters_listed_by_name_reach_the_prompt_and_type_the_calls(name):
     listed = {"name": "stock", "description": "d", "parameters": {"item": {"type": "int", "description": "Its number"}}}
@@ -153,6 +159,7 @@ def test_parameters_listed_by_name_reach_the_prompt_and_type_the_calls(name):
     assert Reader(encoder).read(prompt, ids, row).message == row["messages"][1]
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("text", "content", "reasoning"),
     [
@@ -167,11 +174,13 @@ def test_a_reply_that_is_cut_off_or_malformed_has_no_call(text, content, reasoni
     assert (parsed.content, parsed.reasoning, parsed.tool_calls) == (content, reasoning, [])
 
 
+@pytest.mark.unit
 def test_tags_stay_text_under_a_template_that_knows_no_reasoning():
     encoder, text = encoder_for("qwen2_5"), "<think>So.</think> Four"
     assert Reader(encoder).read([], encoder.pieces.reply(text)).content == text
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("name", ["gemma4_v10", "muse_spark"])
 def test_a_result_with_no_name_gets_that_of_its_call(name):
     named = [user("Both?"), reply("", None, STOCK, ("price", {})), result("7"), result("9", "price"), reply("Yes.")]
@@ -179,6 +188,7 @@ def test_a_result_with_no_name_gets_that_of_its_call(name):
     assert texts(name, nameless, ("tools",), TOOLS) == texts(name, named, ("tools",), TOOLS)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("name", ["lfm2_v2", "olmo3_instruct", "deepseekv4_1_flash", "mistral_medium_3_5", "smollm2"])
 def test_arguments_that_look_like_the_calls_own_syntax_parse_back(name):
     arguments = {"place": 'it\'s (a), b="c" {d}', "open": False, "rows": [{"at": 1.5}], "code": "007"}
@@ -188,11 +198,13 @@ def test_arguments_that_look_like_the_calls_own_syntax_parse_back(name):
     assert Reader(encoder).read(prompt, ids, row).message == row["messages"][1]
 
 
+@pytest.mark.unit
 def test_a_second_call_that_the_template_drops_is_not_hidden_by_reasoning_that_names_it():
     with pytest.raises(BadRow, match="first call only"):
         texts("gptoss", [user("Both?"), reply("", "stock, then price.", STOCK, ("price", {}))], ("tools",), TOOLS)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("name", ["gptoss", "muse_glimmer", "qwen3_coder_v2"])
 def test_a_tool_needs_no_description_and_no_parameters_and_may_have_pythons_types(name):
     typed = {"name": "price", "parameters": {"type": "dict", "properties": {"item": {"type": "float"}}}}

@@ -14,9 +14,9 @@ from snaketune.build.graph import Stage
 from snaketune.config import Config, inputs, lockfile
 from snaketune.config.document import Key
 from snaketune.config.hub import HubRef
-from snaketune.config.references import user_function
 from snaketune.errors import UserError
 from snaketune.system import hashes
+from snaketune.system.user_code import user_function
 
 Stamps = Callable[[str], dict[str, Any] | None]
 """The stamp of an earlier stage, or None if that stage has yet to run."""

@@ -13,7 +13,6 @@ from snaketune.build.plan import Plan
 from snaketune.cli import chat, predictors
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.config.datasets import Dataset
-from snaketune.config.references import user_function
 from snaketune.config.section import problems_of
 from snaketune.data import sources
 from snaketune.data.builders import user_builder
@@ -26,6 +25,7 @@ from snaketune.errors import UserError
 from snaketune.inference.request import SamplingParams
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release import prompt
+from snaketune.system.user_code import user_function
 from snaketune.terminal import count, say
 
 READING = ("format", "encoding", "sheet", "subset")

@@ -15,6 +15,7 @@ from snaketune.config.resources import Resources
 from snaketune.config.section import Count, Free, Names, Number, Positive, Section, listed, reject
 from snaketune.config.spelling import PADDED, plain
 from snaketune.errors import nearest
+from snaketune.system.user_code import user_function
 
 COLUMNS = (
     *("messages", "prompt", "input", "context", "completion", "reasoning", "tool_calls"),
@@ -26,7 +27,7 @@ DEFAULT_TEST_SHARE = 0.1
 
 
 def _is_function(tool: Any) -> bool:
-    return isinstance(tool, str) and re.fullmatch(r".+\.py:[^\W\d]\w*", tool) is not None
+    return isinstance(tool, str) and user_function(tool) is not None
 
 
 class Source(Section):

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.config.hub import ADAPTER_CONFIG
-from snaketune.config.references import user_function
 from snaketune.errors import UserError, nearest
 from snaketune.system.files import LOGS, RESULTS, files_under
+from snaketune.system.user_code import user_function
 
 OWN_FILES = ("config", "dvc.yaml", "dvc.lock", "snaketune.lock", "snaketune.splits")
 WEIGHT_ENDINGS = (".safetensors", ".bin")

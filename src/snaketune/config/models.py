@@ -22,7 +22,7 @@ UNTRAINED_KEYS = {"base", "template", "template_options", "trust_remote_code", "
 
 
 def default_group_size(rows_per_step: int) -> int:
-    """Four related rows, while a step still holds four groups. docs/performance.md has the measurements."""
+    """Keep four related rows together, while a step still holds four groups. docs/performance.md has the figures."""
     return max(1, min(4, rows_per_step // 4))
 
 
@@ -211,7 +211,7 @@ class Model(Playing):
 
     @property
     def checks_every(self) -> float | str | None:
-        """For `early_stopping`: a number of steps, a share of the run, `epoch`, or None for the default."""
+        """How often `early_stopping` checks: in steps, a share of the run, `epoch`, or None for the default."""
         strategy = self.train.get("eval_strategy")
         by_steps = self.setting("eval_steps") or self.setting("logging_steps")
         return (self.early_stopping and self.early_stopping.every) or (by_steps if strategy == "steps" else strategy)
@@ -228,7 +228,7 @@ class Model(Playing):
         return bool(self.early_stopping) or training.steered_by_test_loss(self.train)
 
     def setting(self, name: str) -> Any:
-        """A `train:` setting, or its default."""
+        """Return a `train:` setting, or its default."""
         return self.train.get(name, training.default(name, self.method))
 
     @property
@@ -237,12 +237,12 @@ class Model(Playing):
 
     @property
     def batch(self) -> int:
-        """The same for any number of GPUs, so that resources never change what is learnt."""
+        """The size of a step. It is the same for any number of GPUs, so resources never change what is learnt."""
         return int(self.setting("per_device_train_batch_size") * self.setting("gradient_accumulation_steps"))
 
     @property
     def rows_per_step(self) -> int:
-        """GRPO's batch counts replies, several to a row."""
+        """The rows of a step. GRPO's batch counts replies, several to a row."""
         return self.batch // (self.setting("num_generations") or 1)
 
     @property

@@ -14,6 +14,7 @@ from snaketune.config.releases import Best, Gate
 from snaketune.config.rewards import Reward, is_environments
 from snaketune.config.schema import PAIR_METRICS, Config
 from snaketune.errors import nearest
+from snaketune.system.user_code import user_function
 
 USER_FUNCTION = "my_code.py:function"
 NEEDS_ADAPTER = "4-bit weights cannot be trained themselves. Add `lora:`."
@@ -32,14 +33,11 @@ class Catalog:
     """The metrics of which lower is better."""
 
 
-def user_function(name: str) -> tuple[Path, str] | None:
-    """`my_code.py:function` as its two parts."""
-    file, _, function = name.rpartition(":")
-    return (Path(file), function) if file.endswith(".py") and function.isidentifier() else None
-
-
 def dangling(values: dict[str, Any], valid: Config, catalog: Catalog) -> Iterator[Problem]:
-    """Problems among the entries that are valid on their own. `values` has the names of the others too."""
+    """Yield the problems of references, among the entries that are valid on their own.
+
+    `values` has the names of the other entries too, so that a reference to one of those is no second error.
+    """
     check = _Check(values, valid, catalog)
     for section, defined in check.names.items():
         folded: dict[str, str] = {}
@@ -56,6 +54,8 @@ def _refer(key: Key, name: str, noun: str, known: Collection[str]) -> Iterator[P
 
 
 class _Check:
+    """The checks of one entry: a method for each section of the config, which yields its problems."""
+
     def __init__(self, values: dict[str, Any], config: Config, catalog: Catalog) -> None:
         self.config, self.catalog = config, catalog
         self.names = {
@@ -211,7 +211,7 @@ class _Check:
             if release.hub and getattr(config.releases[other].hub, "repo", "").lower() == release.hub.repo.lower():
                 yield (*at, "hub", "repo"), f"release '{other}' pushes there too. Give each a repo of its own."
         for model in release.model if release.adapter else ():
-            if not _whole(config, model):
+            if not _reaches_a_base(config, model):
                 continue
             owner = config.adapter_owner(model)
             if owner is None and not _may_be_adapter(config.base_of(model)):
@@ -261,24 +261,18 @@ class _Check:
             yield key, f"a benchmark's metric is TASK/METRIC, as in '{spec.benchmarks[0]}/acc'."
 
 
-def _whole(config: Config, name: str) -> bool:
-    """Whether the model's line of parents is valid up to a base."""
-    seen = set()
-    while name in config.models and name not in seen:
-        seen.add(name)
-        if (parent := config.models[name].parent) is None:
-            return True
-        name = parent
-    return False
+def _reaches_a_base(config: Config, name: str) -> bool:
+    """Tell whether the model's line of parents is valid up to a base."""
+    return name in config.models and config.models[config.resolved(name)[-1]].parent is None
 
 
 def _needs(config: Config, name: str, other: str) -> bool:
-    """Whether a model is another, or waits for it."""
+    """Tell whether a model is another, or waits for it."""
     return name == other or f"models/{other}" in _waits_for(config, f"models/{name}")
 
 
 def _waits_for(config: Config, first: str) -> set[str]:
-    """The models and datasets that one is made from, however indirectly, each as SECTION/NAME."""
+    """Find the models and datasets that one is made from, however indirectly, each as SECTION/NAME."""
     found, waiting = set[str](), [first]
     while waiting:
         section, _, name = waiting.pop().partition("/")
@@ -300,13 +294,11 @@ def _may_be_adapter(base: str) -> bool:
 
 
 def _lineage_problems(config: Config, name: str) -> Iterator[Problem]:
-    model, chain = config.models[name], [name]
-    while (parent := config.models[chain[-1]].parent) in config.models and parent not in chain:
-        chain.append(str(parent))
-    if parent == name == min(chain):
+    model, chain = config.models[name], config.resolved(name)
+    if config.models[chain[-1]].parent == name == min(chain):
         cycle = " -> ".join([*chain, name])
         yield ("models", name, "parent"), f"the parents form a cycle: {cycle}. Give one of them a `base`."
-    if not _whole(config, name):
+    if not _reaches_a_base(config, name):
         return
     owner = config.adapter_owner(name)
     if model.parent and config.is_reward_model(model.parent) and not model.method_spec.has_score_head:

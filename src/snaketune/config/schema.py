@@ -15,6 +15,8 @@ PAIR_METRICS = ("loss", "preference_accuracy", "prefers_chosen")
 
 
 class Config(Section):
+    """A workspace's whole config, checked."""
+
     seed: Count = 42
     """Seeds splits, samples, row order and starting weights."""
     datasets: dict[Name, Dataset] = {}
@@ -31,9 +33,9 @@ class Config(Section):
     """Anything, for your own Snakemake rules. It is in no key."""
 
     def resolved(self, name: str) -> list[str]:
-        """The model, its parent, and so on up to the one with a base."""
+        """List the model, its parent, and so on up to the one with a base. A cycle or an unknown name ends the list."""
         names = [name]
-        while (parent := self.models[names[-1]].parent) is not None:
+        while (parent := self.models[names[-1]].parent) in self.models and parent not in names:
             names.append(parent)
         return names
 
@@ -47,7 +49,7 @@ class Config(Section):
         return self.models[name].train.get("seed", self.seed)
 
     def adapter_owner(self, name: str) -> str | None:
-        """The model that created the adapter which this one trains; None for full fine-tuning.
+        """Return the model that created the adapter which this one trains; None for full fine-tuning.
 
         A child continues its parent's adapter unless it has a different `lora:` of its own.
         """
@@ -62,13 +64,15 @@ class Config(Section):
         return any(self.models[ancestor].quantize for ancestor in self.resolved(name))
 
     def models_of(self, evaluation: str) -> list[str]:
+        """List the models that an eval scores."""
         return list(self._scored[evaluation])
 
     def evals_of(self, model: str) -> list[str]:
+        """List the evals that score a model."""
         return [name for name in self.evals if model in self._scored[name]]
 
     def rivals(self, evaluation: str) -> list[str]:
-        """The models that gates on this eval compare with. It scores them, whether it lists them or not."""
+        """List the models that gates on this eval compare with. It scores them, whether it lists them or not."""
         gates = (gate for release in self.releases.values() for gate in release.require if gate.eval == evaluation)
         return list(dict.fromkeys(gate.against for gate in gates if gate.against))
 
@@ -79,32 +83,30 @@ class Config(Section):
         return name in self.models and self.models[name].endpoint is not None
 
     def graders(self, scorers: Iterable[str]) -> dict[str, str]:
-        """The judges and reward models among these names, each with the model that it asks."""
+        """Return the judges and reward models among these names, each with the model that it asks."""
         found = (name for name in scorers if name in self.judges or self.is_reward_model(name))
         return {name: self.judges[name].model if name in self.judges else name for name in found}
 
     def origin(self, data: str) -> str:
-        """The dataset whose held-out rows this one has: itself, unless it is generated."""
+        """Return the dataset whose held-out rows this one has: itself, unless it is generated."""
         seen = []
         while data in self.datasets and data not in seen and (generate := self.datasets[data].generate):
             seen.append(data)
             data = generate.prompts
         return data
 
-    def reward_models(self, name: str) -> list[str]:
-        return list(filter(self.is_reward_model, self.models[name].scorers))
-
     def suits_reward_models(self, evaluation: str) -> bool:
+        """Tell whether all of an eval's metrics can score a reward model."""
         spec = self.evals[evaluation]
         return not spec.benchmarks and set(spec.metrics) <= set(PAIR_METRICS)
 
     def verifier_data(self, name: str) -> Dataset | None:
-        """The dataset that taught a model to verify, whose options say how to ask it."""
+        """Return the dataset that taught a model to verify, whose options say how to ask it."""
         datasets = (self.datasets.get(self.origin(data)) for data in self.models[name].data)
         return next((dataset for dataset in datasets if dataset and dataset.builder == "verifier"), None)
 
     def tokens_of(self, name: str) -> str:
-        """The stage that holds a model's tokens."""
+        """Name the stage that holds a model's tokens. Models of one sweep share it where they can."""
         return f"tokens/{self._first_alike.get(name, name)}"
 
     @cached_property
@@ -125,12 +127,10 @@ class Config(Section):
             else:
                 pairs = self.suits_reward_models(name) and spec.metrics != ["loss"]
                 models = [model for model in self.models if pairs or not self.is_reward_model(model)]
+                reads_replies = not spec.benchmarks and set(spec.metrics).isdisjoint(PAIR_METRICS)
                 # An endpoint costs money, so one that is there to judge is scored only on request.
-                replies, judging = (
-                    not spec.benchmarks and not {*spec.metrics} & {*PAIR_METRICS},
-                    self.graders(self.judges),
-                )
-                unasked = [m for m in models if self.is_endpoint(m) and (not replies or m in judging.values())]
+                judges = self.graders(self.judges).values()
+                unasked = [each for each in filter(self.is_endpoint, models) if not reads_replies or each in judges]
                 models = spec.models or [model for model in models if model not in unasked]
             found[name] = dict.fromkeys([*models, *(each for each in self.rivals(name) if each in self.models)])
         return found

@@ -10,7 +10,6 @@ import numpy as np
 
 from snaketune import tasks
 from snaketune.build import provenance, store
-from snaketune.config.references import user_function
 from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
@@ -22,6 +21,7 @@ from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring import unscored
 from snaketune.scoring.metric import FAILED, NOT_APPLICABLE, NOT_FINITE
 from snaketune.system.files import read_json
+from snaketune.system.user_code import user_function
 
 FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", "agreement", CUT_OFF, EMPTY, REFUSED, *FAILED)
 

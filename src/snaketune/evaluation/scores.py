@@ -9,7 +9,6 @@ from typing import Any
 
 from snaketune import tasks
 from snaketune.config.evals import Eval
-from snaketune.config.references import user_function
 from snaketune.config.rewards import is_environments
 from snaketune.data import splits
 from snaketune.data.records import Row
@@ -25,6 +24,7 @@ from snaketune.rollouts import accounts
 from snaketune.scoring import judging, unscored
 from snaketune.scoring.metric import FAILED, NOT_APPLICABLE, Prediction, Unscorable, finite
 from snaketune.scoring.scorer import Score, Scorer
+from snaketune.system.user_code import user_function
 from snaketune.terminal import say
 
 SHOWN = {"reply": ("reply", "stopped"), "label": ("label",), "loss": ("tokens",), "margin": ("margin",)}

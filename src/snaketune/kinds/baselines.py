@@ -9,7 +9,6 @@ from typing import Any
 from snaketune.build.graph import Calls, Graph, Job, Kind, Stage, folder_name
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config, inputs
-from snaketune.config.references import user_function
 from snaketune.config.resources import Resources
 from snaketune.config.rewards import is_environments
 from snaketune.evaluation import turns
@@ -19,6 +18,7 @@ from snaketune.kinds import benchmarks, choosing, datasets, fetch, graders, mode
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.system.files import RESULTS
+from snaketune.system.user_code import user_function
 
 
 class Scoring(Kind):

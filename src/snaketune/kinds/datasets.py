@@ -13,9 +13,9 @@ from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.datasets import DEFAULT_TEST_SHARE, Dataset
 from snaketune.config.hub import hub_dataset
-from snaketune.config.references import user_function
 from snaketune.kinds import fetch
 from snaketune.system import hashes, process_tree
+from snaketune.system.user_code import user_function
 from snaketune.terminal import say
 
 KEYED = (

@@ -9,11 +9,11 @@ from snaketune.build.graph import Calls, Graph, Job
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config, inputs
 from snaketune.config.generation import Generate
-from snaketune.config.references import user_function
 from snaketune.data.rows import has_turns
 from snaketune.kinds import datasets, graders, models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS
+from snaketune.system.user_code import user_function
 
 if TYPE_CHECKING:
     from snaketune.generate.sampled_rows import GenerateSetup

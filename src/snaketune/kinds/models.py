@@ -11,7 +11,7 @@ from snaketune.config.document import Document, Key
 from snaketune.config.evals import Eval
 from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.config.models import default_group_size
-from snaketune.config.references import NEEDS_ADAPTER, user_function
+from snaketune.config.references import NEEDS_ADAPTER
 from snaketune.config.resources import GpuResources, Resources
 from snaketune.config.section import listed
 from snaketune.data import rows
@@ -24,6 +24,7 @@ from snaketune.kinds import choosing, datasets, fetch, graders, tokens
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.system.files import write_json
+from snaketune.system.user_code import user_function
 from snaketune.terminal import count, say
 
 KEYED = ("method", "lora", "quantize", "share_prefixes", "stochastic_rounding", "reward_sum", "max_turns")

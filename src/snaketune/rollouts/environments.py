@@ -10,14 +10,13 @@ from functools import cache, cached_property
 from typing import Any
 
 from snaketune import tasks
-from snaketune.config.references import user_function
 from snaketune.data.rows import FUNCTIONS
 from snaketune.data.tools import functions
 from snaketune.errors import UserError, first_line
 from snaketune.rollouts import end_states
 from snaketune.rollouts.plain_values import plain_parts
 from snaketune.system import hashes
-from snaketune.system.user_code import load_function
+from snaketune.system.user_code import load_function, user_function
 
 Episode = dict[str, Any]
 

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from multiprocessing import Pipe
 from typing import Any, Self
 
-from snaketune.config.references import user_function
 from snaketune.errors import UserError
 from snaketune.scoring.metric import TIMED_OUT, TOO_LARGE, Prediction
 from snaketune.system import process_tree
 from snaketune.system.deadline import Deadline
+from snaketune.system.user_code import user_function
 from snaketune.terminal import say
 
 ROWS_IN_A_CALL = 256

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import tasks
-from snaketune.config.references import user_function
 from snaketune.config.rewards import is_environments
 from snaketune.errors import BadRow, UserError, first_line
 from snaketune.scoring.metric import NOT_APPLICABLE, Prediction, Unscorable, finite
 from snaketune.scoring.user_rewards import Logged, UserReward
 from snaketune.system import process_tree
-from snaketune.system.user_code import load_function, where
+from snaketune.system.user_code import load_function, user_function, where
 from snaketune.tasks import episodes
 
 Function = Callable[[list[Prediction], dict[str, Any], Logged], Any]

@@ -12,6 +12,12 @@ from snaketune.errors import UserError, first_line, nearest
 from snaketune.system import imports
 
 
+def user_function(name: str) -> tuple[Path, str] | None:
+    """Split `my_code.py:function` into its file and its name. Return None for any other name."""
+    file, _, function = name.rpartition(":")
+    return (Path(file), function) if file.endswith(".py") and function.isidentifier() else None
+
+
 def load_function(file: Path, name: str) -> Callable[..., Any]:
     """Load a function of the user's, which may import modules that lie beside its file or in the workspace."""
     imports.watch()

@@ -1,4 +1,4 @@
-"""The order of an epoch's rows: small groups that share a prefix, the groups spread evenly.
+"""Orders an epoch's rows: small groups that share a prefix, the groups spread evenly.
 
 It depends on the rows, the seed and the epoch alone, so a resumed run and every rank see the same steps.
 """
@@ -20,7 +20,7 @@ Below that they are shuffled: sorting a database's questions by their first word
 
 
 class Schedule:
-    """Which rows each optimizer step holds."""
+    """The rows that each optimizer step holds."""
 
     def __init__(self, rows: TokenRows, model: Model, seed: int) -> None:
         self.rows, self.rows_per_step, self.group_size = rows, model.rows_per_step, model.rows_per_group
@@ -64,7 +64,7 @@ class Schedule:
     def _group(
         self, rows: np.ndarray, shared: np.ndarray, random: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Full groups from one branch, a place from 0 to 1 in the epoch for each, and the rows left over.
+        """Return one branch's full groups, a place from 0 to 1 in the epoch for each, and the rows left over.
 
         Deeper branches group their own rows first. A branch's groups are then set at even distances, so that any
         stretch of the epoch draws on as many branches as it can.

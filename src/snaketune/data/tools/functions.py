@@ -5,9 +5,8 @@ import typing
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from snaketune.config.references import user_function
 from snaketune.errors import UserError, first_line
-from snaketune.system.user_code import load_function
+from snaketune.system.user_code import load_function, user_function
 from snaketune.upstream import chat_templates
 
 Function = Callable[..., Any]
