@@ -17,11 +17,12 @@ from snaketune.errors import Interrupted, UserError
 from snaketune.models.hardware import Hardware
 from snaketune.training import memory, model_size
 
+SLOW = pytest.mark.slow
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 MODES = {"full": {}, "lora": {"lora": {"r": 4}}, "qlora": {"lora": {"r": 4}, "quantize": "nf4"}}
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["full", pytest.param("lora", marks=SLOW), "qlora"])
 def test_results_load_with_plain_libraries_and_give_the_reported_loss(workspace, mode):
     workspace.build(
         models={"m": model({"max_steps": 8, "bf16": True}, **MODES[mode])},
@@ -56,10 +57,14 @@ def test_batch_shape_sharing_and_checkpointing_do_not_change_what_is_learnt(work
                 sgd | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}, share_prefixes=False
             ),
             "small": model(sgd | {"activation_checkpointing": True}, group_size=1, tokens_per_pass=16),
+            "selective": model(
+                sgd | {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"selective": True}},
+                group_size=1,
+            ),
             "other": model(sgd | {"seed": 1}, group_size=1),
         }
     )
-    assert max(distance(workspace, "tree", name) for name in ("plain", "ones", "small")) < 1e-6
+    assert max(distance(workspace, "tree", name) for name in ("plain", "ones", "small", "selective")) < 1e-6
     assert distance(workspace, "tree", "other") > 1e-3
 
 
@@ -80,7 +85,7 @@ def test_children_start_from_their_parents(workspace):
     assert plain_loss(stacked, "results/models/stacked") == pytest.approx(losses[3]["value"], rel=1e-4)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [pytest.param("full", marks=SLOW), "lora", pytest.param("qlora", marks=SLOW)])
 def test_a_resumed_run_ends_with_the_bytes_of_an_unbroken_one(workspace, at_step, mode):
     dropout = {"lora": {"r": 4, "lora_dropout": 0.1}} if mode == "lora" else {}
     spec = model({"max_steps": 12, "save_steps": 3, "bf16": True}, **MODES[mode] | dropout)
@@ -113,12 +118,14 @@ def test_a_time_warning_or_the_clock_saves_and_goes_on(workspace, at_step, minut
     assert [path.name for path in workspace.checkpoints("m")] == [saved]
 
 
-def test_the_best_checkpoint_can_be_the_result(workspace, at_step):
+@pytest.mark.parametrize("save_steps", [pytest.param(2, marks=SLOW), 4])
+def test_the_best_step_can_be_the_result_whether_or_not_a_checkpoint_is_due_there(workspace, at_step, save_steps):
     at_step(3, lambda trainer: trainer.model.lm_head.weight.data.mul_(30))
+    workspace.config["datasets"]["chat"]["split"]["validation"] = 0.25
     best = {
         "eval_strategy": "steps",
         "eval_steps": 2,
-        "save_steps": 2,
+        "save_steps": save_steps,
         "save_total_limit": 1,
         "load_best_model_at_end": True,
     }
@@ -146,6 +153,21 @@ def test_a_failed_retrain_says_why_and_keeps_the_good_model(workspace, at_step, 
     assert workspace.weights("m") == good
 
 
+@pytest.mark.parametrize(
+    ("train", "words"),
+    [
+        ({"save_strategy": "best"}, "save_strategy: `best` needs `metric_for_best_model: loss`"),
+        ({"optim": "galore_adamw"}, "the optimizer or its scheduler cannot be made"),
+        ({"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"cycles": 2}}, "scheduler cannot be made.*cycles"),
+        ({"activation_checkpointing_kwargs": {"selective": True, "use_reentrant": True}}, "does not go with"),
+    ],
+    ids=str,
+)
+def test_settings_that_cannot_work_are_named_before_the_first_step(workspace, train, words):
+    with pytest.raises(UserError, match=f"models.m.train.*{words}"):
+        workspace.build(models={"m": model(train)})
+
+
 def test_a_run_that_changes_nothing_fails(workspace):
     with pytest.raises(UserError, match="changed no weight"):
         workspace.build(models={"m": model({"max_steps": 1, "warmup_steps": 5})})
@@ -160,7 +182,7 @@ def test_lora_names_must_match_and_all_linear_layers_are_the_default(workspace):
     assert reached == {"q_proj", "k_proj", "v_proj", "dense", "fc1", "fc2"}
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=SLOW)])
 def test_lora_learns_a_stop_token_that_the_base_never_used(workspace, tied):
     tiny.save(Path("raw"), template=None, eos="<|endoftext|>", eos_token_id=0, tie_word_embeddings=tied)
     spec = model({"max_steps": 30, "learning_rate": 0.02}, base="raw", lora={}, template="qwen")
@@ -211,7 +233,7 @@ def test_the_estimate_names_settings_that_fit_an_8b_model_on_one_gpu(tmp_path):
     assert estimate.remedies().startswith("With")
 
 
-@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_8bit"])
+@pytest.mark.parametrize("optim", ["adamw_torch", pytest.param("adamw_8bit", marks=SLOW)])
 def test_stochastic_rounding_keeps_small_updates_in_bf16_and_resumes(workspace, at_step, optim):
     tiny.model().bfloat16().save_pretrained("base")
     train = {"learning_rate": 2e-5, "max_steps": 12, "bf16": True, "save_steps": 4, "optim": optim}

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from snaketune import workflow
-from snaketune.config.methods import PAIRED
 from snaketune.errors import UserError, nearest
+from snaketune.training.method import method_class
 from snaketune.workflow import early
 from snaketune.workspace import current
 
@@ -21,11 +21,6 @@ if TYPE_CHECKING:
 
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧]")
-LEGENDS = {
-    "reward": "The token between ⟦ and ⟧ is where the score is read.",
-    "orpo": "The replies between ⟦ and ⟧ are compared. All that stands before a chosen one is trained too.",
-    "grpo": "These are prompts. The model trains on its own replies to them.",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,15 +50,12 @@ def main(options: argparse.Namespace) -> None:
         raise UserError(f"there are {len(rows):,} {options.split} rows. Give --first and --rows from 1 to that.")
     tokenizer = templates.load_tokenizer(folder / "tokenizer", plan.config.trusts_code(options.model))
     colour = sys.stdout.isatty() and "NO_COLOR" not in os.environ
-    method = plan.config.models[options.model].method
-    print(LEGENDS.get(method, "Trained tokens stand between ⟦ and ⟧. The rest is context."))
+    method = method_class(plan.config.models[options.model])
+    print(method.legend)
     for row in range(options.first - 1, min(len(rows), options.first - 1 + options.rows)):
-        for part, (ids, trained) in enumerate(rows[row], 1):
-            which = f", part {part} of {len(rows[row])}" if len(rows[row]) > 1 else ""
-            if method in PAIRED:
-                which = f", {('chosen', 'rejected')[part - 1]}"
-            elif method == "kto":
-                which = f", labelled {'good' if rows.details(row)['label'] else 'bad'}"
+        for index, (ids, trained) in enumerate(rows[row]):
+            label = method.sequence_label(rows, row, index)
+            which = f", {label}" if label else ""
             print(f"\n--- row {row + 1:,} of {len(rows):,}{which}: {len(ids):,} tokens, {int(trained.sum()):,} trained")
             print(marked(tokenizer, ids.tolist(), trained.tolist(), colour))
 

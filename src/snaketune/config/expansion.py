@@ -13,7 +13,7 @@ from typing import Any
 
 from snaketune.config import training
 from snaketune.config.document import MAX_VALUES, Document, Key, Problem
-from snaketune.config.library_table import stored
+from snaketune.config.library_table import LORA, fields
 from snaketune.config.models import Model
 from snaketune.config.section import listed
 from snaketune.config.spelling import as_text, spell
@@ -75,7 +75,7 @@ def _axes(matrix: Any, path: tuple[str, ...] = ()) -> Axes:
     for name, values in matrix.items():
         key = (*path, *str(name).split("."))
         if len(key) == 1 and key[0] not in Model.model_fields:
-            key = ("train" if key[0] in training.every_name() or key[0] not in stored("lora") else "lora", *key)
+            key = ("train" if key[0] in training.every_name() or key[0] not in fields(LORA) else "lora", *key)
         found = {key: values} if isinstance(values, list) and values else _axes(values, key)
         if axes.keys() & found.keys():
             raise ValueError(f"varies {'.'.join(key)} twice. Remove one.")

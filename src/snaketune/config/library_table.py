@@ -31,8 +31,8 @@ def fields(class_name: str) -> Fields:
 
 
 @cache
-def stored(name: str = "") -> Any:
-    return fields(LORA) if name else json.loads(TABLE.read_text())
+def stored() -> dict[str, Fields]:
+    return json.loads(TABLE.read_text())
 
 
 def import_class(class_name: str) -> Any:

@@ -39,6 +39,8 @@ def _section_in(annotation: Any) -> type[Section] | None:
 def _rows(section: type[Section], prefix: str = "") -> Iterator[str]:
     for name, field in sorted(section.model_fields.items(), key=lambda item: item[0] in Playing.model_fields):
         choices = [each for kind in (field.annotation, *get_args(field.annotation)) for each in get_args(kind)]
+        extra: Any = field.json_schema_extra or {}
+        choices += extra.get("enum", [])
         words = ", ".join(f"`{choice}`" for choice in choices if isinstance(choice, str))
         meaning = f"{field.description}{f' Choices: {words}.' if words else ''}"
         yield f"| `{prefix}{name}` | {_default(field)} | {meaning} |"

@@ -74,6 +74,3 @@ def find(name: str) -> type[MethodSpec]:
 def those_with(declaration: str) -> str:
     """Name the methods for which a declaration holds, for a message."""
     return " or ".join(f"`method: {name}`" for name in names() if getattr(find(name), declaration))
-
-
-PAIRED = ("dpo", "reward", "orpo")

@@ -22,7 +22,9 @@ def trackers(report_to: list[str]) -> list[type[TrainerCallback]]:
 
 def memory_tracker(skip: bool) -> Any:
     """Make what measures memory for `skip_memory_metrics: false`. It names figures by the function that calls it."""
-    return TrainerMemoryTracker(skip)
+    tracker = TrainerMemoryTracker(skip)
+    tracker.init_reported = True  # or it would look for the figures of a `Trainer`'s constructor
+    return tracker
 
 
 def why_untrainable(model: torch.nn.Module) -> str | None:
