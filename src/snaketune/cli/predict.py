@@ -2,21 +2,23 @@
 
 import argparse
 from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from snaketune import workflow
 from snaketune.build import named_files
 from snaketune.build.plan import Plan
-from snaketune.cli import chat, predictors
+from snaketune.cli import predictors, prompt_options
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.config.datasets import Dataset
 from snaketune.config.section import problems_of
 from snaketune.data import sources
 from snaketune.data.builders import user_builder
-from snaketune.data.defaults import DatasetDefaults, load_tools
+from snaketune.data.defaults import DatasetDefaults
 from snaketune.data.formats import output_files
 from snaketune.data.prompts.from_builder import BuiltPrompts
 from snaketune.data.prompts.from_columns import Prompts
@@ -24,12 +26,17 @@ from snaketune.data.prompts.source import PromptSource
 from snaketune.errors import UserError
 from snaketune.inference.request import SamplingParams
 from snaketune.models.resolved import ResolvedModel
-from snaketune.release import prompt
 from snaketune.system.user_code import user_function
 from snaketune.terminal import count, say
 
+if TYPE_CHECKING:
+    from snaketune.inference.client import ModelClient
+
 READING = ("format", "encoding", "sheet", "subset")
 BUILDING = ("builder", "options", "columns")
+
+OpenClient = Callable[[list[str]], AbstractContextManager["ModelClient"]]
+"""Takes what the rows need of a template."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,10 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="JSONL, JSON, CSV or TSV")
     parser.add_argument("--prompt", metavar="COLUMN", help="default: the one that training read, or a usual name")
     parser.add_argument("--column", default="reply", metavar="NAME", help="for the reply (default: reply)")
-    parser.add_argument("--system", metavar="TEXT", help="for every row; default: a row's own, or else training's")
-    parser.add_argument("--tools", metavar="FILE", help="JSON schemas; default: a row's own, or else training's")
-    parser.add_argument("--temperature", type=float, default=0, help="default: 0, which is greedy, as in evaluation")
-    parser.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="default: 512")
+    prompt_options.add_arguments(parser, "a row's own, or else training's")
     for name in READING:
         parser.add_argument(f"--{name}", help="as for a dataset")
     parser.add_argument("--configfile", type=Path, action="append", default=[], help="in place of config/config.yaml")
@@ -52,40 +56,55 @@ def main(options: argparse.Namespace) -> None:
 
     alone = options.model.endswith(".gguf") and not options.configfile and not DEFAULT_CONFIG.exists()
     plan, out = None if alone else workflow.plan(options.configfile, lenient=True), options.out.expanduser()
-    predictor = predictors.find(plan, options.model) if plan else predictors.gguf_file(options.model, None)
+    model, open_client = _find(plan, options.model)
     if not 0 <= options.temperature <= 100 or options.max_new_tokens < 1 or not options.column.strip():
         raise UserError("give a --temperature from 0 to 100, --max-new-tokens 1 or more, and a name for --column.")
-    trained_on = _trained_on(plan, predictor.model)
-    dataset = _dataset(predictor.model, trained_on, options)
+    trained_on = _trained_on(plan, model)
+    system, tools, variables = prompt_options.resolve(model, options)
+    dataset = _dataset(system, tools, trained_on, options)
     files = sources.every_file(dataset)
     _require_free(out, plan, [options.file, options.tools, *dataset.files.values()], [file.path for file in files])
     overruled = tuple(part for part in ("system", "tools") if getattr(options, part) is not None)
     prompts = _prompts(list(trained_on.values()), options.prompt, overruled)
-    variables = prompt.defaults_of(prompt.training_rows(predictor.model)).variables if predictor.model else {}
     source, added = PromptSource(dataset, prompts, files, variables), predictions.added_columns(options.column)
     params, faults = SamplingParams(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
     with output_files.replacing(out) as file:
         found = source.survey(added)
         say("reading " + ", ".join(f"'{column}' as the {part}" for column, part in found.read.items()))
-        with predictor.opened(found.features) as client:
+        with open_client(found.features) as client:
             client.quiet = True
-            answers = predictions.answered(source, client, options.max_new_tokens, params)
-            rows = predictions.with_replies(answers, found.rows, options.column, faults)
+            made = predictions.completions(source, client, options.max_new_tokens, params)
+            rows = predictions.with_replies(made, found.rows, options.column, faults)
             output_files.write(rows, [*found.columns, *added], out, file)
     listed = ", ".join(f"{number:,} {fault.replace('_', ' ')}" for fault, number in faults.most_common())
     marked = f"; {listed}, marked in {options.column}_fault" if faults else ""
     print(f"{out}: {count(found.rows, 'row')}, {client.cache_hits:,} of them answered earlier{marked}")
 
 
+def _find(plan: Plan | None, argument: str) -> tuple[ResolvedModel | None, OpenClient]:
+    """Return the model whose training decides the prompts, if it is known, and what opens the client."""
+    from snaketune.inference import client_for
+    from snaketune.inference.llama_cpp.endpoint import gguf_endpoint
+
+    if plan is None or argument.endswith(".gguf"):
+        file = predictors.gguf_file(argument)
+        return predictors.model_in(file, plan) if plan else None, lambda _: gguf_endpoint(file)
+    if plan.config.is_endpoint(argument):
+        model = ResolvedModel.from_config(plan.config, argument)
+        return model, lambda _: nullcontext(client_for(model))
+    named = predictors.local_model(plan, argument)
+    return named.model, lambda features: nullcontext(client_for(named.model, features, named.weights()))
+
+
 def _trained_on(plan: Plan | None, model: ResolvedModel | None) -> dict[str, Dataset]:
-    """Finds the datasets whose sources gave the model's prompts."""
+    """Find the datasets whose sources gave the model's prompts."""
     if not plan or not model:
         return {}
     return {name: plan.config.datasets[name] for name in map(plan.config.origin, model.spec.data)}
 
 
 def _prompts(trained_on: list[Dataset], named: str | None, overruled: tuple[str, ...]) -> Prompts:
-    """Reads rows by the builder that made all of the model's rows, or else by the columns of its datasets."""
+    """Choose how rows are read: by the builder that made all of the model's rows, or else by the columns of its datasets."""
     from snaketune import tasks
 
     for name in dict.fromkeys(each.builder for each in trained_on if each.builder and not named):
@@ -99,7 +118,7 @@ def _prompts(trained_on: list[Dataset], named: str | None, overruled: tuple[str,
 
 
 def _require_free(out: Path, plan: Plan | None, named: list[str | None], files: list[Path]) -> None:
-    """Refuses an output that cannot be written, or that would change an input."""
+    """Refuse an output that cannot be written, or that would change an input."""
     if out.suffix.lower() not in output_files.ENDINGS or not out.parent.is_dir() or out.is_dir():
         endings = ", ".join(output_files.ENDINGS)
         raise UserError(f"--out {out}: give a file in a folder that exists, ending in {endings}.")
@@ -110,13 +129,8 @@ def _require_free(out: Path, plan: Plan | None, named: list[str | None], files: 
         raise UserError(f"--out {out}: {use}. Name another.")
 
 
-def _dataset(model: ResolvedModel | None, trained_on: dict[str, Dataset], options: argparse.Namespace) -> Dataset:
-    """Describes the file as a dataset, with the system message and tools for rows that have none."""
-    system: str | None = options.system
-    tools: Any = load_tools("--tools", options.tools) if options.tools else None
-    if model:
-        opening, tools = chat.setting(model.spec, options)
-        system = opening[0]["content"] if opening else None
+def _dataset(system: str | None, tools: Any, trained_on: dict[str, Dataset], options: argparse.Namespace) -> Dataset:
+    """Describe the file as a dataset, with the system message and tools for rows that have none."""
     # Where only some training rows had their own, the others got the dataset's.
     given = [DatasetDefaults(name, each) for name, each in trained_on.items()]
     if options.system is None and not system and given and all(each.system == given[0].system for each in given):

@@ -5,13 +5,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # planning imports this package, for an endpoint's identity
     from snaketune.inference.client import ModelClient
+    from snaketune.models.loading import Weights
     from snaketune.models.resolved import ResolvedModel
 
 
-def client_for(model: "ResolvedModel", features: Collection[str] = ()) -> "ModelClient":
+def client_for(
+    model: "ResolvedModel", features: Collection[str] = (), weights: "Weights | None" = None
+) -> "ModelClient":
     """Make a model's client, which loads and calls nothing until a reply is uncached.
 
-    `features` are what the rows need of a template.
+    `features` are what the rows need of a template. `weights`, such as a release's, take the place of its own.
     """
     if model.spec.endpoint:
         from snaketune.inference.endpoint.client import EndpointClient
@@ -19,4 +22,4 @@ def client_for(model: "ResolvedModel", features: Collection[str] = ()) -> "Model
         return EndpointClient(model.name, model.spec.endpoint)
     from snaketune.inference.saved_model import cached_client
 
-    return cached_client(model, bool(model.spec.data), list(features))
+    return cached_client(model, bool(model.spec.data), list(features), weights)

@@ -1,4 +1,4 @@
-"""Every row of a source again, with a model's reply. Rows stream through, and the cache of replies resumes a run."""
+"""Adds a model's reply to each row of a file, for `predict`. Rows stream through, and the cache resumes a run."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ def added_columns(column: str) -> list[str]:
     return [column, *(f"{column}_{part}" for part in ("reasoning", "tool_calls", "fault"))]
 
 
-def answered(
+def completions(
     source: PromptSource, client: ModelClient, limit: int, params: SamplingParams
 ) -> Iterator[tuple[Record, Completion]]:
     """Yield each record with its reply. One that makes no prompt is marked as skipped."""
@@ -35,7 +35,7 @@ def answered(
 def with_replies(
     rows: Iterable[tuple[Record, Completion]], total: int, column: str, faults: Counter[str]
 ) -> Iterator[Row]:
-    """Adds to each row its reply, and its reasoning, calls and fault if it has any. The faults are counted."""
+    """Yield each row with its reply, and its reasoning, calls and fault if it has any. Count the `faults`."""
     progress = Progress("rows", total)
     for (place, row, _), reply in rows:
         fault = reply.fault + (reply.detail and f": {reply.detail}")

@@ -1,1 +1,1 @@
-"""The default server: OpenAI's chat completions over the encoder, weights and parser that evaluation uses."""
+"""The servers of `snaketune serve`: our own, over the client that evals use, and other projects' in `external`."""

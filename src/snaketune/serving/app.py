@@ -35,11 +35,11 @@ class Exchange:
 
     def work(self) -> None:
         try:
-            completion = ChatResponse(self.model, self.request, self._check)
+            response = ChatResponse(self.model, self.request, self._check)
             if self.request.stream:
-                completion.stream(self._send)
+                response.stream(self._send)
             else:
-                self._send(completion.whole())
+                self._send(response.whole())
         except Refusal as refusal:
             self._send(_refused(refusal))
         except Abandoned:

@@ -1,4 +1,4 @@
-"""A model that answers chat requests, one at a time. It has no reply cache, so no request reaches the disk."""
+"""The served model, which turns chat requests into the client's. It has no cache, so none reaches the disk."""
 
 import json
 from typing import Any
@@ -21,7 +21,7 @@ PLACEHOLDER = {"role": "assistant", "content": "-"}
 
 
 class Abandoned(Exception):
-    """The client has gone."""
+    """Whoever sent the request has gone."""
 
 
 class ChatModel:
@@ -36,7 +36,7 @@ class ChatModel:
         self.model.load()
 
     def _client(self, reasons: bool) -> LocalClient:
-        """A template that cannot show tools or earlier reasoning gets them as text, as it does in an eval."""
+        """Return a client whose template shows tools, and if asked earlier reasoning: as text, if need be."""
         if reasons not in self._clients:
             features = ["tools", *["reasoning"] * reasons]
             self._clients[reasons] = saved_model.uncached_client(self.resolved, features, self.weights, self.model)
@@ -63,7 +63,7 @@ class ChatModel:
 
 
 def _encoded(encoder: Encoder, row: Row, variables: dict[str, Any]) -> list[int]:
-    """A control token's spelling in a message stays text, as it does in an episode."""
+    """Tokenize a whole prompt. A control token's spelling in a message stays text, as it does in an episode."""
     encoder.kwargs_seen.clear()
     own = encoder.for_row(row)
     if unknown := [name for name in encoder.unknown_kwargs() if name in variables]:
@@ -79,7 +79,7 @@ def _encoded(encoder: Encoder, row: Row, variables: dict[str, Any]) -> list[int]
 
 
 def require_strict_calls(request: ChatRequest, reply: Completion) -> None:
-    """Nothing constrains the model, so a call that breaks a `strict` schema is refused once it is made."""
+    """Refuse a call that breaks a `strict` schema. Nothing constrains the model while it writes one."""
     from jsonschema import Draft202012Validator
     from referencing import Registry
 

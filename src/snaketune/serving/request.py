@@ -25,7 +25,7 @@ ONLY: dict[str, tuple[list[Any], str]] = {
 
 
 class Refusal(Exception):
-    """Answered with status 400."""
+    """A request that is answered with status 400."""
 
     def __init__(self, param: str | None, cause: str, code: str | None = None) -> None:
         super().__init__(f"{param}: {cause}." if param else f"{cause}.")
@@ -173,6 +173,7 @@ class ChatRequest(Fields):
         )
 
     def seed_for(self, choice: int) -> tuple[int, int]:
+        """Return the seed of one of the `n` replies."""
         return secrets.randbits(64) if self.seed is None else self.seed % 2**64, choice
 
     def as_row(self) -> Row:
@@ -194,6 +195,7 @@ class Tools(Fields):
 
 
 def parse(body: bytes) -> ChatRequest:
+    """Read a request's body, or refuse it by the field at fault."""
     try:
         request = ChatRequest.model_validate_json(body)
         Tools.model_validate({"tools": request.tools})

@@ -73,7 +73,7 @@ class ChatResponse:
         return self._token(scored.token, scored.log_prob) | {"top_logprobs": likeliest}
 
     def _token(self, token: int, log_prob: float) -> Json:
-        """Alone, a token may lose the space that it begins with, so it is decoded after another."""
+        """Describe a token. Alone it may lose the space that it begins with, so it is decoded after another."""
         decode, lead = self.client.tokenizer.decode, self.client.reader.stops[:1]
         text = decode([*lead, token]).removeprefix(decode(lead))
         spelt = None if "\ufffd" in text else list(text.encode())
