@@ -12,14 +12,14 @@ from chat_server import last_word
 from workspaces import crash, model
 
 from snaketune import workflow
-from snaketune.cli import main, predictors
+from snaketune.cli import main, model_argument
 from snaketune.data.columns import ColumnLayout
 from snaketune.data.formats import output_files
 from snaketune.data.prompts.from_columns import Prompts
 from snaketune.data.rows import read_rows
 from snaketune.data.shapes import reshape
 from snaketune.errors import BadRow
-from snaketune.inference import client_for, engine, predictions
+from snaketune.inference import batch_prediction, client_for, engine
 from snaketune.inference.cache import ReplyCache
 from snaketune.inference.local import LocalClient
 from snaketune.models.resolved import ResolvedModel
@@ -28,7 +28,7 @@ from snaketune.models.resolved import ResolvedModel
 def test_a_kill_repeats_no_finished_row_and_replies_are_the_evals(workspace, monkeypatch):
     workspace.config["datasets"]["chat"]["split"] = {"test": 0.5}
     workspace.make("datasets/chat", "tokens/m", "models/m", models={"m": model({"max_steps": 12})})
-    monkeypatch.setattr(predictions, "ROWS_AT_ONCE", 10)
+    monkeypatch.setattr(batch_prediction, "ROWS_AT_ONCE", 10)
     kept, asked, put, generate = [], [], ReplyCache.put, engine.generate
 
     def dying(*arguments):
@@ -291,7 +291,7 @@ def test_the_builder_of_the_training_rows_makes_the_prompts_without_the_replies(
     echo.make("datasets/chat", models=echo.config["models"] | {"m": model()})
     config = workflow.plan().config
     # The endpoint stands in for the weights, and shows what was asked.
-    monkeypatch.setattr(predictors, "current_model", lambda plan, name: ResolvedModel.from_config(config, name))
+    monkeypatch.setattr(model_argument, "current_model", lambda plan, name: ResolvedModel.from_config(config, name))
     monkeypatch.setattr(
         "snaketune.inference.client_for", lambda *_: client_for(ResolvedModel.from_config(config, "api"))
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from snaketune import workflow
-from snaketune.cli import predictors, prompt_options
+from snaketune.cli import model_argument, prompt_options
 from snaketune.cli.show import harmless
 from snaketune.data.messages import Completion, Message
 from snaketune.data.template_kwargs import COLUMN
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    named = predictors.local_model(workflow.plan(options.configfile), options.model)
+    named = model_argument.local_model(workflow.plan(options.configfile), options.model)
     if not options.temperature >= 0 or options.max_new_tokens < 1:
         raise UserError("give --temperature 0 or more, and --max-new-tokens 1 or more.")
     system, tools, variables = prompt_options.resolve(named.model, options)

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from snaketune import workflow
 from snaketune.build import named_files
 from snaketune.build.plan import Plan
-from snaketune.cli import predictors, prompt_options
+from snaketune.cli import model_argument, prompt_options
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.config.datasets import Dataset
 from snaketune.config.section import problems_of
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    from snaketune.inference import predictions
+    from snaketune.inference import batch_prediction
 
     alone = options.model.endswith(".gguf") and not options.configfile and not DEFAULT_CONFIG.exists()
     plan, out = None if alone else workflow.plan(options.configfile, lenient=True), options.out.expanduser()
@@ -66,15 +66,15 @@ def main(options: argparse.Namespace) -> None:
     _require_free(out, plan, [options.file, options.tools, *dataset.files.values()], [file.path for file in files])
     overruled = tuple(part for part in ("system", "tools") if getattr(options, part) is not None)
     prompts = _prompts(list(trained_on.values()), options.prompt, overruled)
-    source, added = PromptSource(dataset, prompts, files, variables), predictions.added_columns(options.column)
+    source, added = PromptSource(dataset, prompts, files, variables), batch_prediction.added_columns(options.column)
     params, faults = SamplingParams(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
     with output_files.replacing(out) as file:
         found = source.survey(added)
         say("reading " + ", ".join(f"'{column}' as the {part}" for column, part in found.read.items()))
         with open_client(found.features) as client:
             client.quiet = True
-            made = predictions.completions(source, client, options.max_new_tokens, params)
-            rows = predictions.with_replies(made, found.rows, options.column, faults)
+            made = batch_prediction.completions(source, client, options.max_new_tokens, params)
+            rows = batch_prediction.with_replies(made, found.rows, options.column, faults)
             output_files.write(rows, [*found.columns, *added], out, file)
     listed = ", ".join(f"{number:,} {fault.replace('_', ' ')}" for fault, number in faults.most_common())
     marked = f"; {listed}, marked in {options.column}_fault" if faults else ""
@@ -87,12 +87,12 @@ def _find(plan: Plan | None, argument: str) -> tuple[ResolvedModel | None, OpenC
     from snaketune.inference.llama_cpp.endpoint import gguf_endpoint
 
     if plan is None or argument.endswith(".gguf"):
-        file = predictors.gguf_file(argument)
-        return predictors.model_in(file, plan) if plan else None, lambda _: gguf_endpoint(file)
+        file = model_argument.gguf_file(argument)
+        return model_argument.model_in(file, plan) if plan else None, lambda _: gguf_endpoint(file)
     if plan.config.is_endpoint(argument):
         model = ResolvedModel.from_config(plan.config, argument)
         return model, lambda _: nullcontext(client_for(model))
-    named = predictors.local_model(plan, argument)
+    named = model_argument.local_model(plan, argument)
     return named.model, lambda features: nullcontext(client_for(named.model, features, named.weights()))
 
 

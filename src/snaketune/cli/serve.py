@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from snaketune import installation, workflow
-from snaketune.cli import predictors
+from snaketune.cli import model_argument
 from snaketune.errors import UserError
 from snaketune.inference.llama_cpp import programs, server
 from snaketune.kinds import releases
@@ -80,7 +80,7 @@ def _announce(kind: str, options: argparse.Namespace, name: str) -> None:
 def _serve_externally(kind: str, options: argparse.Namespace, extra: list[str]) -> None:
     with external.scratch_folder() as scratch:
         if options.model.endswith(".gguf"):
-            file = predictors.gguf_file(options.model)
+            file = model_argument.gguf_file(options.model)
             served = external.Served(file.stem, file.absolute())
         else:
             named = _find(options)
@@ -116,8 +116,8 @@ def _require_port(host: str, port: int) -> None:
         raise UserError(f"cannot listen on {host}, port {port}: {cause}. Give another --port or --host.") from None
 
 
-def _find(options: argparse.Namespace) -> predictors.NamedModel:
-    named = predictors.local_model(workflow.plan(options.configfile, lenient=True), options.model)
+def _find(options: argparse.Namespace) -> model_argument.NamedModel:
+    named = model_argument.local_model(workflow.plan(options.configfile, lenient=True), options.model)
     if named.is_adapter:
         raise UserError(f"releases/{named.name} is an adapter alone. Name its model, which is served with the adapter.")
     return named
