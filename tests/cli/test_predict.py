@@ -283,6 +283,19 @@ def test_a_row_gets_the_template_variables_that_all_training_rows_had(workspace,
     assert sorted(seen[:2]) == ["lamp", "stone"] and tiny.tokenizer().decode(seen[2]).startswith("lamp")
 
 
+def test_a_model_that_also_read_plain_text_gets_the_system_message_that_serve_gives(workspace, monkeypatch):
+    tiny.write_rows(Path("book.jsonl"), [{"text": f"red blue {n}"} for n in range(4)])
+    rows = [{"system": "green lamp", "prompt": f"red {n}", "completion": "blue"} for n in range(24)]
+    tiny.write_rows(Path("chat.jsonl"), rows)
+    workspace.config["datasets"]["book"] = {"source": "book.jsonl", "split": {"test": 0}}
+    workspace.build(models={"m": model({"max_steps": 1}, data=["chat", "book"])})
+    seen = []
+    monkeypatch.setattr(LocalClient, "fetch", lambda _, requests, *__: seen.append(requests[0].prompt) or crash(None))
+    Path("in.csv").write_text("prompt\nred\n")
+    assert main(["predict", "m", "in.csv", "--out", "out.csv"]) == 130
+    assert "system\ngreen lamp" in tiny.tokenizer().decode(seen.pop())
+
+
 def test_the_builder_of_the_training_rows_makes_the_prompts_without_the_replies(echo, server, monkeypatch, capsys):
     Path("mine.py").write_text(BUILDER)
     rows = [{"body": f"text {n}", "language": "en" if n < 9 else "de", "label": n % 2} for n in range(10)]

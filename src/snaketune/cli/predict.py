@@ -104,7 +104,7 @@ def _trained_on(plan: Plan | None, model: ResolvedModel | None) -> dict[str, Dat
 
 
 def _prompts(trained_on: list[Dataset], named: str | None, overruled: tuple[str, ...]) -> Prompts:
-    """Choose how rows are read: by the builder that made all of the model's rows, or else by the columns of its datasets."""
+    """Read rows by the builder that made all of the model's rows, or else by the columns of its datasets."""
     from snaketune import tasks
 
     for name in dict.fromkeys(each.builder for each in trained_on if each.builder and not named):
