@@ -27,10 +27,10 @@ def generate(side: str, folder: str, batch: int) -> None:
         from snaketune.compute import forward
         from snaketune.inference import engine, frozen_model
 
-        model = frozen_model.load(loading.Weights(Path(folder)), device)
-        forward.enable_trees(model)
+        runner = frozen_model.load(loading.Weights(Path(folder)), device)
+        forward.enable_trees(runner)
         began = time.perf_counter()
-        replies = engine.generate(model, prompts, [NEW_TOKENS] * ROWS, [stop], share=True)
+        replies = engine.generate(runner, prompts, [NEW_TOKENS] * ROWS, [stop])
     else:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device.device)
         began, order, replies = time.perf_counter(), sorted(range(ROWS), key=lambda n: len(prompts[n])), [[]] * ROWS

@@ -21,14 +21,14 @@ Ways = Iterator[tuple[str, Callable[[Prompts, list[int]], Any]]]
 
 
 def snaketune() -> Ways:
-    from snaketune.compute import suitability
+    from snaketune.compute import self_check
     from snaketune.inference import engine, frozen_model
     from snaketune.models import hardware, loading
     from snaketune.tokens.store import Tokens
 
-    model = frozen_model.load(loading.Weights(Path("base")), hardware.for_evaluation())
-    share = suitability.shares_prefixes(model, [Tokens.joined(list(range(5, 60)), [7, 8])])
-    yield "defaults", lambda prompts, limits: engine.generate(model, prompts, limits, [-1], share)
+    runner = frozen_model.load(loading.Weights(Path("base")), hardware.for_evaluation())
+    self_check.enable_fast_paths(runner, [Tokens.joined(list(range(5, 60)), [7, 8])])
+    yield "defaults", lambda prompts, limits: engine.generate(runner, prompts, limits, [-1])
 
 
 def generate() -> Ways:

@@ -16,7 +16,7 @@ import numpy as np
 import stock_trl
 import workloads
 
-from snaketune.compute import forward
+from snaketune.compute import batching
 from snaketune.hub import pins
 from snaketune.models import hardware
 from snaketune.models.resolved import ResolvedModel
@@ -48,7 +48,7 @@ def fair_seed(rows: TokenRows, model: Any, steps: int, size: int) -> tuple[int, 
         schedule = Schedule(rows, model, seed)
         batches = [schedule.sequences_of(step) for step in range(count or schedule.steps_per_epoch)]
         tokens = [sum(len(sequence.ids) for sequence in batch) for batch in batches]
-        return np.mean([tokens, [sum(n for _, n in forward.passes(batch, True, size)) for batch in batches]], axis=1)
+        return np.mean([tokens, [sum(n for _, n in batching.passes(batch, True, size)) for batch in batches]], axis=1)
 
     epoch = load(0, 0)
     return min(range(60), key=lambda seed: np.abs(np.log(load(seed, steps) / epoch)).max()), epoch[0] / epoch[1]

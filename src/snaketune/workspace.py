@@ -66,7 +66,7 @@ class Workspace:
 
             trained, device = bool(resolved.spec.data), hardware.for_evaluation()
             weights = (loading.trained_weights if trained else loading.starting_weights)(resolved)
-            return loading.load(weights, device, device.dtype), tokenizer_for(resolved, trained, [])
+            return loading.load(weights, device, device.dtype).model, tokenizer_for(resolved, trained, [])
 
 
 def current(plan: Plan, stage: str) -> Path:

@@ -1,35 +1,42 @@
 """The prefix tree gives the numbers and gradients of each row alone through the model's own forward pass."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
-from comparing import DEVICE, alone, assert_same, load, random_rows, shared
+from comparing import DEVICE, alone, assert_same, load, random_rows, shared, takes_trees
 
-from snaketune.compute import forward, fused, suitability
 from snaketune.compute.cpu import cpu_matmul, in_place
 from snaketune.config.models import Model
 from snaketune.tokens import tree
 from snaketune.tokens.encoding import Sequence
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import RowWriter, TokenRows, Tokens
+from snaketune.upstream import torch_cpu
+
+QUICK = {("llama", "4-bit", True), ("qwen2", "lora", False), ("qwen3", "full", True), ("phi", "full", False)}
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("mode", ["full", "lora", "4-bit"])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "phi"])
+@pytest.mark.parametrize(
+    ("family", "mode", "checkpointing"),
+    [
+        pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
+        for case in product(["llama", "qwen2", "qwen3", "phi"], ["full", "lora", "4-bit"], [False, True])
+    ],
+)
 def test_loss_and_gradients_equal_the_plain_paths(tmp_path, family, mode, checkpointing):
-    model = load(tmp_path, family, mode, tie_word_embeddings=family == "qwen3")
+    runner = load(tmp_path, family, mode, tie_word_embeddings=family == "qwen3")
     batches = [random_rows([seed, len(family), len(mode)]) for seed in range(3)]
-    expected = [alone(model, rows) for rows in batches]
-    assert_same(shared(model, batches[0], share=False, size=4), expected[0])
-    fused.install(model)
-    assert suitability.shares_prefixes(model, batches[0])
+    expected = [alone(runner, rows) for rows in batches]
+    assert_same(shared(runner, batches[0], size=4), expected[0])
+    assert takes_trees(runner, batches[0])
     if checkpointing:
-        model.activation_checkpointing_enable()
-    assert_same(shared(model, batches[0]), expected[0])
-    buffers = in_place.Buffers(model)
+        runner.model.activation_checkpointing_enable()
+    assert_same(shared(runner, batches[0]), expected[0])
+    runner.buffers = in_place.Buffers(runner.model)
     for rows, plain in zip(batches[1:], expected[1:], strict=True):
-        assert_same(shared(model, rows, buffers=buffers), plain)
+        assert_same(shared(runner, rows), plain)
 
 
 @pytest.mark.parametrize(
@@ -45,34 +52,27 @@ def test_loss_and_gradients_equal_the_plain_paths(tmp_path, family, mode, checkp
     ],
 )
 def test_other_models_are_right_by_whichever_path(tmp_path, capsys, family, changes):
-    model, rows = load(tmp_path, family, device=DEVICE, **changes), random_rows(5)
-    plain = alone(model, rows)
-    fused.install(model)
-    share = suitability.shares_prefixes(model, rows)
+    runner, rows = load(tmp_path, family, device=DEVICE, **changes), random_rows(5)
+    plain = alone(runner, rows)
+    share = takes_trees(runner, rows)
     assert share == (family not in ("bloom", "llama4_text"))
     assert share != ("prefixes are not shared" in capsys.readouterr().err)
-    assert_same(shared(model, rows, share, 48 if share else 3), plain)
+    assert_same(shared(runner, rows, 48 if share else 3), plain)
 
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("extra", [{"stop": 7}, {"lora": {"modules_to_save": ["lm_head"]}}])
 def test_rows_of_the_output_layer_that_an_adapter_trains_get_their_gradients(tmp_path, tied, extra):
-    model, rows = load(tmp_path, "llama", "lora", tie_word_embeddings=tied, **extra), random_rows(2)
-    plain = alone(model, rows)
-    assert suitability.shares_prefixes(model, rows)
-    assert_same(shared(model, rows, buffers=in_place.Buffers(model)), plain)
-
-
-def test_an_evaluation_leaves_4_bit_gradients_as_they_were(tmp_path):
-    model, rows = load(tmp_path, "llama", "4-bit"), random_rows(0)
-    before = alone(model, rows)
-    with torch.no_grad():
-        forward.log_probs(model.eval(), rows[:1], share=False)
-    assert_same(alone(model.train(), rows), before, 1e-6)
+    runner, rows = load(tmp_path, "llama", "lora", tie_word_embeddings=tied, **extra), random_rows(2)
+    plain = alone(runner, rows)
+    assert takes_trees(runner, rows)
+    runner.buffers = in_place.Buffers(runner.model)
+    assert_same(shared(runner, rows), plain)
 
 
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.unit
 def test_the_products_for_amd_are_the_layers_own_and_come_off_again(monkeypatch, capability, bias):
     monkeypatch.setattr(cpu_matmul, "_is_amd", lambda: True)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
@@ -86,7 +86,7 @@ def test_the_products_for_amd_are_the_layers_own_and_come_off_again(monkeypatch,
     assert layer.forward == own
 
 
-@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bf16 on this processor")
+@pytest.mark.skipif(not torch_cpu.onednn_has_bf16(), reason="oneDNN has no bf16 on this processor")
 @pytest.mark.parametrize("bias", [False, True])
 def test_packed_weights_are_the_current_ones_and_take_no_more_than_their_room(monkeypatch, bias):
     monkeypatch.setattr(cpu_matmul, "MOST_PACKED", 24 * 40)
@@ -105,6 +105,7 @@ def test_packed_weights_are_the_current_ones_and_take_no_more_than_their_room(mo
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.unit
 def test_passes_hold_every_row_once_and_stay_within_the_budget(seed):
     rows = random_rows(seed, count=30)
     passes = tree.cut(rows, 64)
@@ -115,6 +116,7 @@ def test_passes_hold_every_row_once_and_stay_within_the_budget(seed):
 
 
 @pytest.mark.parametrize(("padded", "reach"), [(False, tree.REACH), (True, tree.PADDED_REACH)])
+@pytest.mark.unit
 def test_many_replies_to_one_prompt_are_cut_before_their_paths_outgrow_the_budget(padded, reach):
     rows = [Tokens.joined([7] * 200, [reply, 5]) for reply in range(50)]
     passes = tree.cut(rows, 256, tree.Rules(padded=padded))

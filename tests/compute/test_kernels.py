@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from comparing import DEVICE, alone, assert_same, load, random_rows, shared
+from comparing import DEVICE, alone, assert_same, load, random_rows, shared, takes_trees
 from torch.nn.attention import flex_attention
 
-from snaketune.compute import attention, compiled_regions, fast_paths, forward, fused, head, suitability
+from snaketune.compute import attention, compiled_regions, fast_paths, forward, fused, head, self_check
 from snaketune.compute.attention import blocks, flex, segments
 from snaketune.compute.attention.terms import AttentionKind, Branches
 from snaketune.compute.fused import gate, lora, norm, rotary
@@ -97,6 +97,7 @@ SPOILERS = {"raises": fail, "nan": lambda result: result * math.nan, "gradient":
 
 
 @pytest.mark.parametrize("spoil", SPOILERS)
+@pytest.mark.unit
 def test_a_kernel_that_raises_or_differs_is_dropped_by_name(monkeypatch, capsys, spoil):
     kind = AttentionKind(DEVICE.device, HALF, 4, 2, 16, 16)
     best = next(kernel for kernel in attention.BEST_FIRST if kernel.takes(kind))
@@ -107,44 +108,46 @@ def test_a_kernel_that_raises_or_differs_is_dropped_by_name(monkeypatch, capsys,
 
 
 def test_a_kernel_that_ignores_the_window_is_dropped_though_no_row_reaches_it_yet(tmp_path, monkeypatch):
-    model = load(tmp_path, "mistral", device=DEVICE, sliding_window=400)
+    runner = load(tmp_path, "mistral", device=DEVICE, sliding_window=400)
     best = attention.choose(AttentionKind(DEVICE.device, torch.float32, 4, 2, 16, 16))
     monkeypatch.setattr(best, "attend", lambda *given, own=best.attend: own(*given[:4], given[4]._replace(window=None)))
-    assert suitability.shares_prefixes(model, random_rows(0))
+    assert takes_trees(runner, random_rows(0))
     assert best.NAME in fast_paths.dropped
 
 
 @pytest.mark.parametrize("spoil", SPOILERS)
 def test_fused_operators_that_spoil_the_model_are_dropped_and_the_tree_stays(tmp_path, monkeypatch, spoil):
-    model, rows = load(tmp_path, "qwen3", device=DEVICE), random_rows(0)
-    plain = alone(model, rows)
+    runner, rows = load(tmp_path, "qwen3", device=DEVICE), random_rows(0)
+    plain = alone(runner, rows)
     monkeypatch.setattr(gate, "_mlp", lambda *given, own=gate._mlp: SPOILERS[spoil](own(*given)))
-    assert suitability.shares_prefixes(model, rows, DEVICE)
+    assert takes_trees(runner, rows, DEVICE)
     assert list(fast_paths.dropped) == [fused.NAME]
-    assert_same(shared(model, rows), plain)
+    assert_same(shared(runner, rows), plain)
     assert gate.NAME not in fast_paths.taken
 
 
 def test_a_tree_that_gives_nan_is_not_taken(tmp_path, monkeypatch):
     monkeypatch.setattr(head, "log_probs", lambda *given, own=head.log_probs: own(*given) * math.nan)
-    assert not suitability.shares_prefixes(load(tmp_path, "llama", device=DEVICE), random_rows(0))
-    assert "by nan" in fast_paths.dropped[suitability.NAME]
+    assert not takes_trees(load(tmp_path, "llama", device=DEVICE), random_rows(0))
+    assert "by nan" in fast_paths.dropped[self_check.NAME]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_fused_operators_run_both_ways_after_a_change_of_mode(tmp_path, monkeypatch, family):
-    model, rows, backward = load(tmp_path, family, "lora", device=DEVICE), random_rows(0), set()
-    assert suitability.shares_prefixes(model, rows, DEVICE)
+    runner, rows, backward = load(tmp_path, family, "lora", device=DEVICE), random_rows(0), set()
+    assert takes_trees(runner, rows, DEVICE)
     for operator in (norm._Norm, gate._Gate, rotary._Rotate):
         noted = partial(lambda name, own, *given: backward.add(name) or own(*given), operator, operator.backward)
         monkeypatch.setattr(operator, "backward", staticmethod(noted))
     fast_paths.taken.clear()
-    forward.log_probs(model.train().eval().train(), rows, share=True).log_probs.sum().backward()
+    runner.model.train().eval().train()
+    forward.log_probs(runner, rows).log_probs.sum().backward()
     calls = [fast_paths.taken[part.NAME] for part in (norm, gate, rotary, lora)]
     assert (calls, len(backward)) == ([9, 2, 2, 14], 3)
 
 
 @pytest.mark.parametrize("way", [head.plain, head.fused] if torch.cuda.is_available() else [head.plain])
+@pytest.mark.unit
 def test_the_loss_head_sums_its_slices_in_fp32(monkeypatch, way):
     """Every row of the output layer has one large part, which cancels only in the sum over the whole vocabulary."""
     monkeypatch.setitem(head.LOGITS_AT_ONCE, DEVICE.device.type, 1)
@@ -161,16 +164,17 @@ def test_the_loss_head_sums_its_slices_in_fp32(monkeypatch, way):
 def test_compiled_regions_give_the_plain_gradients_for_any_number_of_tokens(tmp_path, monkeypatch):
     """By the real compiler, for this CPU."""
     monkeypatch.setattr(compiled_regions, "compiles", lambda _: True)
-    model, rows = load(tmp_path, "llama"), random_rows(0)
-    plain = alone(model, rows)
-    assert suitability.shares_prefixes(model, rows, DEVICE)
+    runner, rows = load(tmp_path, "llama"), random_rows(0)
+    plain = alone(runner, rows)
+    assert takes_trees(runner, rows, DEVICE)
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert_same(shared(model, rows), plain)
+        assert_same(shared(runner, rows), plain)
     assert fast_paths.taken[compiled_regions.NAME] > 50
     assert not fast_paths.dropped
 
 
 @pytest.mark.parametrize("spoil", ["raises", "nan"])
+@pytest.mark.unit
 def test_a_region_that_is_compiled_wrongly_runs_as_it_is_written(monkeypatch, spoil):
     monkeypatch.setattr(compiled_regions, "compiles", lambda _: True)
     monkeypatch.setattr(compiled_regions, "compiled", lambda own, **_: lambda values: (SPOILERS[spoil](*own(values)),))

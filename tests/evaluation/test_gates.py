@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import stored_results
 import tiny
+from comparing import on_trees
 from conversations import conversation
 from workspaces import model
 
@@ -56,17 +57,16 @@ def test_all_turns_changes_no_loss_and_no_last_reply(workspace):
 
 
 def test_the_turns_of_a_conversation_are_read_once(monkeypatch):
-    network, draw, computed = tiny.model().eval(), np.random.default_rng(0), []
-    forward.enable_trees(network)
+    runner, draw, computed = on_trees(tiny.model()), np.random.default_rng(0), []
     wholes = [draw.integers(10, 300, 120).tolist() for _ in range(6)]
     prompts, families = [whole[:end] for whole in wholes for end in (30, 60, 120)], np.arange(6).repeat(3).tolist()
     monkeypatch.setattr(engine, "MAX_ROWS", 7)
-    alone = engine.generate(network, prompts, [3] * 18, [], True)
+    alone = engine.generate(runner, prompts, [3] * 18, [])
     own = forward.hidden_states
     monkeypatch.setattr(
         forward, "hidden_states", lambda m, tree, *rest: computed.append(len(tree.positions)) or own(m, tree, *rest)
     )
-    assert engine.generate(network, prompts, [3] * 18, [], True, families=families) == alone
+    assert engine.generate(runner, prompts, [3] * 18, [], families=families) == alone
     assert sum(computed) <= 6 * 120
 
 

@@ -7,7 +7,7 @@ import pytest
 import tiny
 from workspaces import model
 
-from snaketune.compute import suitability
+from snaketune.compute import self_check
 
 pytestmark = pytest.mark.slow
 METHODS = {"distill": {"teacher": "teacher"}, "orpo": {"data": "pairs"}}
@@ -28,7 +28,7 @@ def build(workspace, method, halves, **settings):
 def test_half_precision_follows_fp32(workspace, method, settings):
     whole, half = build(workspace, method, [False, True], **settings)
     assert half["fast_paths"]["dropped"] == {}
-    assert (suitability.NAME in half["fast_paths"]["ran"]) == settings.get("share_prefixes", True)
+    assert (self_check.NAME in half["fast_paths"]["ran"]) == settings.get("share_prefixes", True)
     assert half["loss"] == pytest.approx(whole["loss"], rel=0.03)
     assert half["test_loss"][0]["loss"] == pytest.approx(whole["test_loss"][0]["loss"], rel=0.03)
 

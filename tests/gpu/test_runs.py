@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from comparing import alone, assert_same, load, random_rows, shared
+from comparing import alone, assert_same, load, random_rows, shared, takes_trees
 from workspaces import model
 
-from snaketune.compute import compiled_regions, head, suitability
+from snaketune.compute import compiled_regions, head, self_check
 from snaketune.compute.attention import efficient, flash
 from snaketune.compute.fused import gate, lora, norm, rotary
 from snaketune.errors import UserError
@@ -52,7 +52,7 @@ def test_it_trains_on_every_fast_path_and_says_so(workspace, offline, name):
     evals = {"e": {"data": "chat", "metrics": ["loss", "stop_rate"], "max_new_tokens": 4, "limit": 6}}
     workspace.build(models={"m": RUNS[name]}, evals=evals if name in ("full", "qlora") else {})
     training = workspace.read("models/m/training.json")
-    expected = [suitability, head, norm, gate, rotary, flash if has_flash() else efficient]
+    expected = [self_check, head, norm, gate, rotary, flash if has_flash() else efficient]
     expected += [lora] * ("lora" in RUNS[name]) + [compiled_regions] * compiled_regions.compiles(torch.device("cuda"))
     names = {each.NAME for each in expected}
     if name == "grpo":
@@ -80,11 +80,11 @@ def test_it_trains_on_every_fast_path_and_says_so(workspace, offline, name):
 )
 def test_half_precision_gives_the_gradients_of_fp32(tmp_path, family, changes):
     gpu = hardware.detect()
-    network, rows = load(tmp_path, family, device=gpu, **changes), random_rows(0, count=5, longest=150)
-    plain = alone(network, rows)
-    assert suitability.shares_prefixes(network, rows, gpu)
+    runner, rows = load(tmp_path, family, device=gpu, **changes), random_rows(0, count=5, longest=150)
+    plain = alone(runner, rows)
+    assert takes_trees(runner, rows, gpu)
     with gpu.autocast():
-        assert_same(shared(network, rows, size=512), plain, 0.05)
+        assert_same(shared(runner, rows, size=512), plain, 0.05)
 
 
 def test_cudnn_is_never_asked_to_plan_for_a_shape():
@@ -123,14 +123,15 @@ def test_a_generated_token_meets_no_new_shape_and_no_wait(tmp_path, simulated):
     from simulated_card import attention
 
     gpu = hardware.detect()
-    network, rows = load(tmp_path, "qwen3", "lora", device=gpu).to(gpu.dtype).eval(), random_rows(0, count=2)
-    assert suitability.shares_prefixes(network, rows)
+    runner, rows = load(tmp_path, "qwen3", "lora", device=gpu), random_rows(0, count=2)
+    runner.model.to(gpu.dtype).eval()
+    assert takes_trees(runner, rows)
     costs, prompts = [], [row.ids.tolist() for row in rows]
     for limit in (1, 9, 25):
         attention.SHAPES.clear()
         simulated.COUNTS.clear()
         simulated.SYNCS.clear()
-        engine.generate(network, prompts, [limit] * len(prompts), [-1], share=True)
+        engine.generate(runner, prompts, [limit] * len(prompts), [-1])
         costs.append((len(attention.SHAPES), simulated.COUNTS.copy(), simulated.SYNCS.total()))
     _, (shapes, counts, waits), (more_shapes, more_counts, more_waits) = costs
     assert shapes == more_shapes <= 1

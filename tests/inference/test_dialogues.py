@@ -3,8 +3,9 @@ import random
 import pytest
 import tiny
 import torch
+from comparing import on_trees
 
-from snaketune.compute import fast_paths, forward
+from snaketune.compute import fast_paths
 from snaketune.inference import engine
 from snaketune.inference.engine import dialogues
 from snaketune.inference.engine.dialogues import Dialogues, SlotTurn
@@ -14,29 +15,23 @@ STOPS = range(2, 60)
 SAMPLING = Settings(0.9, repetition_penalty=1.3)
 
 
-def ready(family="llama", **changes):
-    model = tiny.model(family, **changes).eval()
-    forward.enable_trees(model)
-    return model
-
-
 @pytest.mark.parametrize("between", [1, 8], ids=["as on a CPU", "looking as seldom as on a GPU"])
 @pytest.mark.parametrize("shape", [{}, {"family": "mistral", "sliding_window": 12}], ids=["full", "window"])
 @torch.no_grad()
 def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypatch):
     """Dialogues outnumber the slots, return in any order, outgrow the cache, and have their history rewritten."""
-    monkeypatch.setitem(engine.slots.TOKENS_BETWEEN_LOOKS, "cpu", between)
+    monkeypatch.setitem(engine.slots.TOKENS_BETWEEN_FETCHES, "cpu", between)
     if between > 1:
-        monkeypatch.setattr(engine.slots.Slots, "_close_ranks", lambda _: None)
-    model, draw = ready(**shape), random.Random(0)
+        monkeypatch.setattr(engine.slots.Slots, "_compact", lambda _: None)
+    runner, draw = on_trees(tiny.model(**shape)), random.Random(0)
 
     def words(most):
         return draw.choices(range(60, tiny.VOCABULARY), k=draw.randint(1, most))
 
     opening = words(20)
     asked = {number: SlotTurn(number, opening + words(5), 9, number) for number in range(9)}
-    assert dialogues.suit(model, True, [opening])
-    slots = Dialogues(model, list(asked.values()), STOPS, Sampler(SAMPLING, []), 4, 5)
+    assert dialogues.supported(runner, [opening])
+    slots = Dialogues(runner, list(asked.values()), STOPS, Sampler(SAMPLING, []), 4, 5)
     slots.ask(list(asked.values()))
     made, parked, new = [], [], 0
     while slots.busy or parked:
@@ -54,15 +49,16 @@ def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypat
         slots.ask([parked.pop() for _ in range(draw.randint(0, len(parked)))])
     assert len(made) > 36
     assert 0 < slots.computed <= new
+    runner.shares_prefixes = False
     for turn, reply in made:
-        alone = engine.generate(model, [turn.prompt], [9], STOPS, False, sampler=Sampler(SAMPLING, [(turn.seed,)]))
+        alone = engine.generate(runner, [turn.prompt], [9], STOPS, sampler=Sampler(SAMPLING, [(turn.seed,)]))
         assert [reply] == alone
 
 
 @torch.no_grad()
 def test_a_cache_that_gives_other_numbers_is_dropped(monkeypatch, capsys):
     monkeypatch.setattr(dialogues.trees, "common_prefix", lambda held, prompt: min(len(held), len(prompt)))
-    model = ready(initializer_range=0.3)
-    model.ways_to_generate = engine.proof.Ways(in_slots=True)
-    assert not dialogues.suit(model, True, [list(range(60, 90))])
+    runner = on_trees(tiny.model(initializer_range=0.3))
+    runner.verdicts[engine.slots.NAME] = True
+    assert not dialogues.supported(runner, [list(range(60, 90))])
     assert "a later turn differ" in fast_paths.dropped[dialogues.NAME]

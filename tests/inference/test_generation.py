@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from comparing import DEVICE, load, random_rows
+from comparing import DEVICE, load, random_rows, takes_trees
 
-from snaketune.compute import fast_paths, suitability
+from snaketune.compute import fast_paths
 from snaketune.inference import engine
 from snaketune.inference.engine import cuda_graphs, decode_options, kv_cache, sampling, slots
 
@@ -30,10 +30,16 @@ def asked(seed=1, count=7):
     return rows, [row.ids.tolist() for row in rows], [1 + 5 * index % 13 for index in range(len(rows))]
 
 
-def by_transformers(model, prompts, limits):
+def for_generation(*arguments, **changes):
+    runner = load(*arguments, device=DEVICE, **changes)
+    runner.model.eval()
+    return runner
+
+
+def by_transformers(runner, prompts, limits):
     settings = {"eos_token_id": STOPS, "pad_token_id": STOPS[0]}
     made = [
-        model.generate(input_ids=torch.tensor([ids], device=model.device), max_new_tokens=limit, **settings)
+        runner.model.generate(input_ids=torch.tensor([ids], device=runner.device), max_new_tokens=limit, **settings)
         for ids, limit in zip(prompts, limits, strict=True)
     ]
     return [reply[0, len(ids) :].tolist() for reply, ids in zip(made, prompts, strict=True)]
@@ -42,13 +48,13 @@ def by_transformers(model, prompts, limits):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generation_gives_transformers_greedy_text(tmp_path, monkeypatch, family):
     monkeypatch.setattr(engine, "MAX_ROWS", 4)
-    model, (rows, prompts, limits) = load(tmp_path, family, device=DEVICE, **FAMILIES[family]).eval(), asked()
-    expected = by_transformers(model, prompts, limits)
-    assert engine.generate(model, prompts, limits, STOPS, share=False) == expected
-    assert suitability.shares_prefixes(model, rows)
+    runner, (rows, prompts, limits) = for_generation(tmp_path, family, **FAMILIES[family]), asked()
+    expected = by_transformers(runner, prompts, limits)
+    assert engine.generate(runner, prompts, limits, STOPS) == expected
+    assert takes_trees(runner, rows)
     heard, progress = [[] for _ in prompts], []
     listening = {"advance": progress.append, "heard": lambda row, tokens: heard[row].extend(tokens)}
-    assert engine.generate(model, prompts, limits, STOPS, share=True, **listening) == heard == expected
+    assert engine.generate(runner, prompts, limits, STOPS, **listening) == heard == expected
     assert sum(progress) == sum(map(len, prompts)) + sum(limits)
     assert (slots.NAME in fast_paths.taken) == (family != "lfm2")
     assert family != "llama" or (cuda_graphs.NAME in fast_paths.taken) == ON_GPU
@@ -56,58 +62,58 @@ def test_generation_gives_transformers_greedy_text(tmp_path, monkeypatch, family
 
 @pytest.mark.parametrize("mode", ["lora", "4-bit"])
 def test_an_adapter_is_merged_on_a_gpu_except_into_4_bits_and_comes_out_again(tmp_path, mode):
-    model, (rows, prompts, limits) = load(tmp_path, "llama", mode, device=DEVICE).eval(), asked(count=3)
-    expected, weights = by_transformers(model, prompts, limits), [each.clone() for each in model.parameters()]
-    assert suitability.shares_prefixes(model, rows)
-    assert engine.generate(model, prompts, limits, STOPS, share=True) == expected
+    runner, (rows, prompts, limits) = for_generation(tmp_path, "llama", mode), asked(count=3)
+    expected, weights = by_transformers(runner, prompts, limits), [each.clone() for each in runner.model.parameters()]
+    assert takes_trees(runner, rows)
+    assert engine.generate(runner, prompts, limits, STOPS) == expected
     assert (decode_options.MERGED in fast_paths.taken) == (ON_GPU and mode == "lora")
-    assert all(torch.equal(*pair) for pair in zip(weights, model.parameters(), strict=True))
-    with model.disable_adapter():
-        assert by_transformers(model, prompts, limits) != expected
+    assert all(torch.equal(*pair) for pair in zip(weights, runner.model.parameters(), strict=True))
+    with runner.model.disable_adapter():
+        assert by_transformers(runner, prompts, limits) != expected
 
 
 def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_slot(tmp_path, monkeypatch):
-    model, (rows, prompts, limits) = load(tmp_path, "llama", device=DEVICE).eval(), asked()
-    assert suitability.shares_prefixes(model, rows)
+    runner, (rows, prompts, limits) = for_generation(tmp_path, "llama"), asked()
 
-    def sample(share, penalty=30.0):
+    def sample(penalty=30.0):
         settings = sampling.Settings(0.3, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=penalty)
         sampler = sampling.Sampler(settings, [[7, row] for row in range(len(prompts))])
-        return engine.generate(model, prompts, limits, STOPS, share, sampler=sampler)
+        return engine.generate(runner, prompts, limits, STOPS, sampler=sampler)
 
-    expected = sample(share=False)
-    assert sample(share=True) == expected != sample(share=True, penalty=1.0)
+    expected = sample()
+    assert takes_trees(runner, rows)
+    assert sample() == expected != sample(penalty=1.0)
     monkeypatch.setattr(engine, "MAX_ROWS", 2)
-    assert sample(share=True) == expected
+    assert sample() == expected
 
 
 def test_waiting_prompts_take_the_slots_of_finished_ones(tmp_path, monkeypatch):
-    model, steps = load(tmp_path, "llama", device=DEVICE).eval(), []
+    runner, steps = for_generation(tmp_path, "llama"), []
     prompts, limits = [[4 + row, 5, 6] for row in range(9)], [80] + [9] * 8
-    assert suitability.shares_prefixes(model, random_rows(0))
-    engine.generate(model, prompts[:1], [2], [-1], share=True)
+    assert takes_trees(runner, random_rows(0))
+    engine.generate(runner, prompts[:1], [2], [-1])
     monkeypatch.setattr(engine, "MAX_ROWS", 2)
-    monkeypatch.setattr(slots.Slots, "_look", lambda self, own=slots.Slots._look: steps.append(1) or own(self))
-    assert list(map(len, engine.generate(model, prompts, limits, [-1], share=True))) == limits
-    assert len(steps) == np.ceil(79 / slots.TOKENS_BETWEEN_LOOKS[DEVICE.device.type])
+    monkeypatch.setattr(slots.Slots, "_collect", lambda self, own=slots.Slots._collect: steps.append(1) or own(self))
+    assert list(map(len, engine.generate(runner, prompts, limits, [-1]))) == limits
+    assert len(steps) == np.ceil(79 / slots.TOKENS_BETWEEN_FETCHES[DEVICE.device.type])
 
 
 def test_a_cache_that_gives_other_numbers_is_dropped_for_transformers_own(tmp_path, monkeypatch, capsys):
-    model, (rows, prompts, limits) = load(tmp_path, "llama", device=DEVICE).eval(), asked(count=3)
-    expected = by_transformers(model, prompts, limits)
-    assert suitability.shares_prefixes(model, rows)
+    runner, (rows, prompts, limits) = for_generation(tmp_path, "llama"), asked(count=3)
+    expected = by_transformers(runner, prompts, limits)
+    assert takes_trees(runner, rows)
     monkeypatch.setattr(
         kv_cache.KVCache, "attend", lambda *given, own=kv_cache.KVCache.attend, **more: 0 * own(*given, **more)
     )
-    assert engine.generate(model, prompts, limits, STOPS, share=True) == expected
+    assert engine.generate(runner, prompts, limits, STOPS) == expected
     assert f"not using {slots.NAME}, since the log-probabilities" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_a_model_that_waits_for_the_device_generates_without_graphs(tmp_path):
-    model, (rows, prompts, limits) = load(tmp_path, "llama", device=DEVICE).eval(), asked(count=3)
-    model.model.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() != 0))
-    expected = by_transformers(model, prompts, limits)
-    assert suitability.shares_prefixes(model, rows)
-    assert engine.generate(model, prompts, limits, STOPS, share=True) == expected
+    runner, (rows, prompts, limits) = for_generation(tmp_path, "llama"), asked(count=3)
+    runner.model.model.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() != 0))
+    expected = by_transformers(runner, prompts, limits)
+    assert takes_trees(runner, rows)
+    assert engine.generate(runner, prompts, limits, STOPS) == expected
     assert list(fast_paths.dropped) == [cuda_graphs.NAME]

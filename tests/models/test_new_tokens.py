@@ -13,6 +13,7 @@ from workspaces import crash, model
 
 from snaketune.errors import UserError
 from snaketune.models import adapters, hardware, loading, vocabulary
+from snaketune.models.loaded import LoadedModel
 from snaketune.training import start
 
 MODES = {"full": {}, "lora": {"lora": {"r": 4}}, "qlora": {"lora": {"r": 4}, "quantize": "nf4"}}
@@ -54,7 +55,7 @@ def assert_all_agree(workspace, mode):
 def moved_rows(released, rows):
     started = loading.Weights(Path("base"), new_ids=(rows - 1,))
     before = vocabulary.tables(loading.load(started, hardware.detect(bf16=False), torch.float32)).values()
-    pairs = zip(before, vocabulary.tables(released).values(), strict=True)
+    pairs = zip(before, vocabulary.tables(LoadedModel(released)).values(), strict=True)
     return [(old.weight.cpu() != new.weight).any(1).nonzero()[:, 0].tolist() for old, new in pairs]
 
 
@@ -103,7 +104,9 @@ def test_a_child_keeps_its_parents_rows_and_adds_its_own(workspace, tagged_rows,
         assert_all_agree(workspace, "lora"),
         AutoModelForCausalLM.from_pretrained("results/releases/first"),
     )
-    for new, old in zip(vocabulary.tables(released).values(), vocabulary.tables(earlier).values(), strict=True):
+    for new, old in zip(
+        vocabulary.tables(LoadedModel(released)).values(), vocabulary.tables(earlier).values(), strict=True
+    ):
         assert (len(old.weight), len(new.weight)) == (FIRST + 1, FIRST + 3)
         assert torch.allclose(new.weight[: FIRST + 1], old.weight, atol=1e-5)
 
@@ -123,7 +126,7 @@ def test_rows_grow_in_every_table_of_a_model_with_towers(workspace, tagged_rows,
 def test_new_rows_start_apart_and_leave_the_old_tokens_their_probabilities(tmp_path):
     ids, cpu = torch.arange(20, 40)[None], hardware.detect(bf16=False)
     old, new = (
-        loading.load(loading.Weights(tiny.save(tmp_path), new_ids=each), cpu, torch.float32)
+        loading.load(loading.Weights(tiny.save(tmp_path), new_ids=each), cpu, torch.float32).model
         for each in [(), (FIRST + 1,)]
     )
     before, after = (each(input_ids=ids.to(each.device)).logits.softmax(-1) for each in (old, new))
@@ -138,7 +141,7 @@ def test_half_of_a_tied_pair_cannot_be_saved_beside_new_tokens(tmp_path):
     both = adapters.add(
         loading.empty(tmp_path, False), {"modules_to_save": ["lm_head", "embed_tokens"]}, new_ids=[FIRST]
     )
-    assert [len(each) for name, each in start.trainable(both).items() if "lora_" not in name] == [FIRST + 1] * 2
+    assert [len(each) for name, each in start.trainable(both.model).items() if "lora_" not in name] == [FIRST + 1] * 2
 
 
 @SLOW

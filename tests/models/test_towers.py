@@ -16,7 +16,7 @@ from workspaces import crash, model
 
 from snaketune import workflow
 from snaketune.errors import UserError
-from snaketune.models import adapters, loading
+from snaketune.models import adapters, loading, probe
 from snaketune.models.resolved import ResolvedModel
 from snaketune.training import start
 
@@ -25,7 +25,7 @@ STAGES = {"evals": {"e": {"data": "chat", "models": ["m"]}}, "releases": {"r": {
 QUICK = {("qwen35", "full"), ("qwen35", "lora"), ("gemma3", "qlora"), ("mistral3", "lora"), ("gemma4", "full")}
 MODES = {"full": {}, "lora": {"lora": {"r": 4}}, "qlora": {"lora": {"r": 4}, "quantize": "nf4"}}
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-TOWERS = ("vis", "audio", "projector", "mtp")
+NOT_TEXT = ("vis", "audio", "projector", "mtp")
 
 
 def tuned(train=None, **settings):
@@ -45,13 +45,13 @@ def assert_is_the_base_again(folder, base="family"):
     before, after = tensors(base), tensors(folder)
     assert own_class(folder) is own_class(base)
     assert after.keys() == {name for name in before if ".weight." not in name}  # but for a 4-bit base's scales
-    assert all(torch.equal(after[name].float(), before[name].float()) for name in after if is_tower(name))
+    assert all(torch.equal(after[name].float(), before[name].float()) for name in after if is_not_text(name))
     for file in Path(base).glob("*processor*"):
         assert Path(folder, file.name).read_bytes() == file.read_bytes()
 
 
-def is_tower(name):
-    return any(part in name for part in TOWERS)
+def is_not_text(name):
+    return any(part in name for part in NOT_TEXT)
 
 
 def in_fp32(loaded):
@@ -89,7 +89,7 @@ def test_a_release_has_the_bases_class_tensors_and_files_and_gives_the_evaluated
     if mode == "full":
         assert_is_the_base_again(MODEL)
         return
-    assert not [name for name in tensors(MODEL) if is_tower(name)]
+    assert not [name for name in tensors(MODEL) if is_not_text(name)]
     if mode == "lora":
         adapted = PeftModel.from_pretrained(kind.from_pretrained("family", dtype=torch.float32), MODEL)
         assert plain_loss(in_fp32(adapted), MODEL) == evaluated(workspace)
@@ -130,10 +130,10 @@ def test_a_processors_own_template_is_kept_only_while_the_template_is_the_bases(
     assert "notes.txt" not in kept[0]
 
 
-def test_named_targets_leave_the_tower_alone(tmp_path, capsys):
+def test_named_targets_leave_the_vision_encoder_alone(tmp_path, capsys):
     settings = {"target_modules": ["q_proj", "fc1"], "exclude_modules": ["layers.1.self_attn.q_proj"]}
     adapted = adapters.add(loading.empty(families.save(tmp_path, "gemma3"), False), settings)
-    assert {name.partition(".lora")[0] for name in start.trainable(adapted)} == {
+    assert {name.partition(".lora")[0] for name in start.trainable(adapted.model)} == {
         "base_model.model.model.language_model.layers.0.self_attn.q_proj"
     }
     assert "'fc1' matches only layers that text never reaches" in capsys.readouterr().err
@@ -166,28 +166,28 @@ def test_settings_that_experts_cannot_take_are_named_before_any_weight_is_read(t
     (families.save(tmp_path, "qwen3-moe") / "model.safetensors").unlink()
     with pytest.raises(UserError, match=words):
         adapters.add(loading.empty(tmp_path, False), lora)
-    assert start.trainable(adapters.add(loading.empty(tmp_path, False), lora | {"target_modules": SEVEN[:4]}))
+    assert start.trainable(adapters.add(loading.empty(tmp_path, False), lora | {"target_modules": SEVEN[:4]}).model)
 
 
-def test_a_reward_model_on_a_base_with_a_tower_trains_its_text(workspace):
+def test_a_reward_model_on_a_base_with_a_vision_encoder_trains_its_text(workspace):
     families.save("family", "gemma3")
     tiny.write_rows(Path("chat.jsonl"), tiny.pairs())
     workspace.build(models={"m": tuned(method="reward")}, **STAGES)
     before = tensors("family")
-    towers = {name: each for name, each in tensors(RELEASE).items() if is_tower(name)}
-    assert towers and all(torch.equal(each, before[name].float()) for name, each in towers.items())
+    encoders = {name: each for name, each in tensors(RELEASE).items() if is_not_text(name)}
+    assert encoders and all(torch.equal(each, before[name].float()) for name, each in encoders.items())
 
 
 def as_once_saved(monkeypatch):
     """Earlier versions took every checkpoint's causal class, and trained all of that."""
     monkeypatch.setattr("snaketune.models.classes.choices", lambda *_: [transformers.AutoModelForCausalLM])
-    monkeypatch.setattr("snaketune.models.probe.find", lambda _: loading.reach.Reach())
-    monkeypatch.setattr(loading, "_REACHES", {})
+    monkeypatch.setattr("snaketune.models.probe.find", lambda _: probe.ProbeResult())
+    monkeypatch.setattr(loading, "_PROBED", {})
 
 
 @pytest.mark.parametrize("mode", ["full", "lora"])
 @pytest.mark.parametrize("family", ["qwen35", pytest.param("gemma3", marks=pytest.mark.slow)])
-def test_what_was_saved_as_text_alone_or_with_its_tower_trained_resumes_and_releases(
+def test_what_was_saved_as_text_alone_or_with_its_vision_encoder_trained_resumes_and_releases(
     workspace, monkeypatch, at_step, family, mode
 ):
     families.save("family", family)
@@ -242,7 +242,7 @@ def test_a_base_that_only_hub_kernels_could_run_is_expanded(workspace, family, m
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_processes_train_a_model_with_a_tower_in_full(workspace, strategy):
+def test_two_processes_train_a_model_with_a_vision_encoder_in_full(workspace, strategy):
     families.save("family", "qwen35")
     spec = tuned({"max_steps": 3}, resources={"gpu": 2, "strategy": strategy})
     workspace.write(models={"m": spec}).run("snakemake", "--cores", "1", "--resources", "gpu=2")
@@ -251,8 +251,8 @@ def test_two_processes_train_a_model_with_a_tower_in_full(workspace, strategy):
 
 
 @pytest.mark.slow
-def test_a_real_model_that_was_tuned_on_text_still_describes_a_picture(workspace):
-    image = pytest.importorskip("PIL.Image")
+def test_a_real_model_that_was_tuned_on_text_still_describes_an_image(workspace):
+    pil = pytest.importorskip("PIL.Image")
     base = "HuggingFaceTB/SmolVLM-256M-Instruct"
     try:
         model_info(base)
@@ -269,12 +269,12 @@ def test_a_real_model_that_was_tuned_on_text_still_describes_a_picture(workspace
 
     processor = transformers.AutoProcessor.from_pretrained(RELEASE, backend="pil", do_image_splitting=False)
     released = transformers.AutoModelForImageTextToText.from_pretrained(RELEASE)
-    question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe the picture."}]}]
+    question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe the image."}]}]
     prompt = processor.apply_chat_template(question, add_generation_prompt=True)
     for colour in ("red", "blue"):
-        picture = image.new("RGB", (256, 256), "white")
-        picture.paste(colour, (48, 48, 208, 208))
-        inputs = processor(text=prompt, images=[picture], return_tensors="pt")
+        image = pil.new("RGB", (256, 256), "white")
+        image.paste(colour, (48, 48, 208, 208))
+        inputs = processor(text=prompt, images=[image], return_tensors="pt")
         reply = processor.decode(released.generate(**inputs, max_new_tokens=80)[0, inputs.input_ids.shape[1] :])
         print(reply)
         assert colour in reply.lower()

@@ -21,7 +21,7 @@ from workspaces import model
 
 from snaketune import workflow
 from snaketune.cli import check
-from snaketune.compute import suitability
+from snaketune.compute import self_check
 from snaketune.errors import UserError
 from snaketune.inference import engine, frozen_model
 from snaketune.models import hardware, loading
@@ -172,7 +172,7 @@ def test_a_step_equals_plain_transformers_or_check_refuses_with_the_cause(worksp
         assert report["tokens_computed"] < 0.6 * report["tokens"]
         outcomes["shared"].append(name)
     else:
-        reason = report["fast_paths"]["dropped"][suitability.NAME]
+        reason = report["fast_paths"]["dropped"][self_check.NAME]
         assert reason in capsys.readouterr().err
         outcomes[f"not shared, {reason}"].append(name)
 
@@ -198,7 +198,8 @@ def test_an_adapter_trains_and_its_release_has_every_tensor_and_gives_the_same_r
     stored, plain = TokenRows(Path("results/tokens/m"), "train"), kind.from_pretrained(release)
     rows = [stored[row][0] for row in range(len(stored))]
     prompts = [row.ids[:-1].tolist() for row in rows]
-    replies = engine.generate(ours, prompts, [3] * len(rows), [2], suitability.shares_prefixes(ours, rows))
+    self_check.enable_fast_paths(ours, rows)
+    replies = engine.generate(ours, prompts, [3] * len(rows), [2])
     for prompt, reply in zip(prompts, replies, strict=True):
         with torch.no_grad():
             logits = plain(input_ids=torch.tensor([prompt + reply]), use_cache=False).logits[0, len(prompt) - 1 : -1]

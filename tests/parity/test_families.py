@@ -10,14 +10,16 @@ import pytest
 import tiny
 import torch
 import transformers
-from comparing import CPU, alone, assert_same, load, random_rows, shared
+from comparing import CPU, alone, assert_same, load, random_rows, shared, takes_trees
 from workspaces import model
 
 from snaketune.cli import check
-from snaketune.compute import forward, no_grad, suitability
+from snaketune.compute import no_grad
+from snaketune.compute.runner import ModelRunner
 from snaketune.errors import UserError
 from snaketune.inference import engine
-from snaketune.models import loading, probe
+from snaketune.models import loading
+from snaketune.models.loaded import LoadedModel
 from snaketune.tokens.store import TokenRows
 
 STOP = 2
@@ -27,34 +29,34 @@ def ours_and_plain(folder, family):
     kind = getattr(transformers, families.FAMILIES[family][0])
     ours = loading.load(loading.Weights(families.save(folder, family)), CPU, torch.float32)
     plain = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    plain.text_reach = ours.text_reach
-    probe.freeze(plain)
-    return ours, plain
+    LoadedModel(plain, ours.probe).freeze_unreached()
+    return ModelRunner(ours), plain
 
 
 @pytest.mark.parametrize("family", [name for name in families.FAMILIES if name != "bnb4"])
 def test_a_family_trains_scores_and_generates_many_rows_a_pass(tmp_path, family):
     (ours, plain), rows = ours_and_plain(tmp_path, family), random_rows(3, count=6)
     assert max(len(row.ids) for row in rows) > 24  # the windows
-    assert probe.reach_of(ours).logits, "the trial without weights failed"
+    assert ours.probe.output_head, "the trial without weights failed"
     expected = alone(plain, rows)
-    assert suitability.shares_prefixes(ours, rows, CPU)
-    assert_same(shared(ours.train(), rows), expected, 1e-3 if "loud" in family else 1e-4)
+    assert takes_trees(ours, rows, CPU)
+    ours.model.train()
+    assert_same(shared(ours, rows), expected, 1e-3 if "loud" in family else 1e-4)
 
     passes = []
-    ours.eval().get_input_embeddings().register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
-    assert -no_grad.summed_log_probs(ours, rows, share=True).sum() == pytest.approx(expected[0], rel=1e-4)
+    ours.model.eval().get_input_embeddings().register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
+    assert -no_grad.summed_log_probs(ours, rows).sum() == pytest.approx(expected[0], rel=1e-4)
     assert len(passes) == 1
 
     prompts, greedy = [row.ids.tolist() for row in rows], {"do_sample": False, "eos_token_id": STOP}
     replies = [plain.generate(torch.tensor([ids]), max_new_tokens=4, **greedy)[0, len(ids) :] for ids in prompts]
-    assert engine.generate(ours, prompts, [4] * len(rows), [STOP], True) == [each.tolist() for each in replies]
+    assert engine.generate(ours, prompts, [4] * len(rows), [STOP]) == [each.tolist() for each in replies]
     assert max(passes) >= len(rows) - 1  # one may have stopped at once
 
 
 def test_a_soft_cap_in_the_texts_config_is_met_in_check_training_and_evaluation(workspace):
     ours, plain = ours_and_plain(Path("family"), "gemma4-loud")
-    assert forward.logit_form(ours) == (1.0, 30.0, None)
+    assert ours.output_head == (1.0, 30.0, None)
     evals = {"e": {"data": "chat", "models": ["m"], "metrics": ["exact_match"], "limit": 2}}
     workspace.write(
         models={"m": model({"max_steps": 1, "per_device_train_batch_size": 64}, base="family")}, evals=evals
@@ -78,9 +80,10 @@ def test_short_and_long_rows_in_one_pass_each_get_their_own_rotary_frequencies(t
     ours = load(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=20)
     plain, rows = transformers.Phi3ForCausalLM.from_pretrained(tmp_path), random_rows(3)
     assert {len(row.ids) > 20 for row in rows} == {True, False}
-    assert probe.reach_of(ours).logits is not None
-    assert suitability.shares_prefixes(ours, rows)
-    assert_same(shared(ours, rows, share, size=4096), alone(plain, rows))
+    assert ours.probe.output_head is not None
+    assert takes_trees(ours, rows)
+    ours.shares_prefixes = share
+    assert_same(shared(ours, rows, size=4096), alone(plain, rows))
 
 
 def test_a_dense_model_of_a_family_with_experts_has_no_balance_loss(workspace):
@@ -128,7 +131,7 @@ def test_the_balance_loss_is_the_whole_steps_however_the_step_is_cut(workspace):
 )
 def test_what_a_model_does_to_its_logits_is_found_whatever_its_config_calls_it(tmp_path, name, form):
     architectures.config_of(name).save_pretrained(tmp_path)
-    assert forward.logit_form(loading.empty(tmp_path, False)) == form
+    assert loading.empty(tmp_path, False).output_head == form
 
 
 @pytest.mark.parametrize(

@@ -199,7 +199,7 @@ def test_grpo(compare, monkeypatch, train, ways):
         replies = fixed_replies(prompts)
         return replies, vllm_scores(replies) if trainer.use_vllm else None, None
 
-    def by_engine(_, prompts, limits, stops, share, advance, sampler, on_tokens, *__):
+    def by_engine(_, prompts, limits, stops, advance, sampler, on_tokens, *__):
         for number, reply in enumerate(replies := fixed_replies(prompts)):
             on_tokens(number, reply)
         return replies

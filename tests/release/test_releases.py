@@ -16,6 +16,7 @@ from snaketune import workflow
 from snaketune.backends.dvc import dvc_file
 from snaketune.build import runner
 from snaketune.errors import UserError
+from snaketune.models.loaded import LoadedModel
 from snaketune.workflow import work
 
 EVALS = {"e": {"data": "chat"}}
@@ -193,7 +194,7 @@ def test_a_bf16_export_is_checked_too(workspace):
 
 
 def test_an_export_that_differs_from_the_model_is_withheld(workspace, monkeypatch):
-    monkeypatch.setattr("snaketune.models.adapters.merged", lambda adapted: adapted.unload())
+    monkeypatch.setattr("snaketune.models.adapters.merged", lambda adapted: LoadedModel(adapted.model.unload()))
     with pytest.raises(UserError, match="the export's scores differ"):
         workspace.build(models={"m": model(lora={})}, releases={"r": {"model": "m"}})
     assert not Path("results/releases").exists()

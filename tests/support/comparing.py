@@ -5,8 +5,10 @@ import pytest
 import tiny
 import torch
 
-from snaketune.compute import forward
+from snaketune.compute import batching, forward, self_check
+from snaketune.compute.runner import ModelRunner
 from snaketune.models import adapters, hardware, loading
+from snaketune.models.loaded import LoadedModel
 from snaketune.tokens.store import Tokens
 
 CPU = hardware.Hardware(torch.device("cpu"), torch.float32, "cpu", 0)
@@ -34,25 +36,38 @@ def gradients(model):
 
 
 def alone(model, rows):
-    total = 0.0
+    """The loss and gradients of a transformers model, or of a runner's, by its own forward pass."""
+    model, total = model.model if isinstance(model, ModelRunner) else model, 0.0
     for ids, trained in rows:
-        inputs = forward.on(model, ids.astype(np.int64))[None]
-        labels = inputs.masked_fill(forward.on(model, trained == 0), -100)
+        inputs = hardware.to_device(ids.astype(np.int64), model.device)[None]
+        labels = inputs.masked_fill(hardware.to_device(trained == 0, model.device), -100)
         loss = model(input_ids=inputs, labels=labels, num_items_in_batch=1, use_cache=False).loss
         loss.backward()
         total += loss.item()
     return total, gradients(model)
 
 
-def shared(model, rows, share=True, size=48, buffers=None):
+def shared(runner, rows, size=48):
+    """The same by snaketune's passes, on the runner's paths."""
     total = 0.0
-    if buffers:
-        buffers.begin_step()
-    for members, _ in forward.passes(rows, share, size, forward.rules_for(loading.causal_model(model).config)):
-        loss = -forward.log_probs(model, [rows[index] for index in members], share).log_probs.sum()
+    if runner.buffers:
+        runner.buffers.begin_step()
+    for members, _ in batching.passes(rows, runner.shares_prefixes, size, batching.rules_for(runner.inner.config)):
+        loss = -forward.log_probs(runner, [rows[index] for index in members]).log_probs.sum()
         loss.backward()
         total += loss.item()
-    return total, gradients(model)
+    return total, gradients(runner.model)
+
+
+def takes_trees(runner, rows, training=None):
+    self_check.enable_fast_paths(runner, rows, training)
+    return runner.shares_prefixes
+
+
+def on_trees(model):
+    """A runner for a bare model, which shares prefixes unchecked."""
+    forward.enable_trees(runner := ModelRunner(LoadedModel(model.eval())))
+    return runner
 
 
 def assert_same(ours, plain, tolerance=1e-4):
@@ -65,7 +80,8 @@ def load(folder, family, mode="full", lora=None, stop=None, device=CPU, **change
     if mode == "4-bit":
         pytest.importorskip("bitsandbytes")
     tiny.model(family, **changes).save_pretrained(folder)
-    model = loading.load(loading.Weights(folder, quantized=mode == "4-bit"), device, torch.float32)
+    loaded = loading.load(loading.Weights(folder, quantized=mode == "4-bit"), device, torch.float32)
     if mode != "full":
-        model = adapters.add(model, {"init_lora_weights": False} | (lora or {}), stop)
-    return model.train()
+        loaded = adapters.add(loaded, {"init_lora_weights": False} | (lora or {}), stop)
+    loaded.model.train()
+    return ModelRunner(loaded)

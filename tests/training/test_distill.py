@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from workspaces import model
 
 from snaketune import workflow
-from snaketune.compute import divergence, suitability
+from snaketune.compute import divergence, self_check
 from snaketune.compute.head import Logits
 from snaketune.config import library_table
 from snaketune.errors import UserError
@@ -78,7 +78,7 @@ def test_it_gives_trls_loss_and_updates(workspace, capsys, gkd, train, lora, tea
 @slow
 @pytest.mark.parametrize("width", [64, 96], ids=["student", "teacher"])
 def test_where_one_model_takes_no_tree_the_steps_are_padded(workspace, capsys, monkeypatch, gkd, width):
-    monkeypatch.setattr(suitability, "obstacle", lambda config: "it is odd" if config.hidden_size == width else None)
+    monkeypatch.setattr(self_check, "obstacle", lambda config: "it is odd" if config.hidden_size == width else None)
     theirs, spec = by_trl(gkd, tiny.rows(6), {}), {"method": "distill", "teacher": "teacher"}
     stock.assert_same(workspace, capsys, theirs, tiny.rows(6), {}, ["tree"], TEACHER, shared=False, **spec)
 
@@ -108,7 +108,7 @@ def test_both_models_read_the_tree_and_no_tensor_spans_tokens_and_vocabulary(wor
             return result
 
     def begin(trainer):
-        for name, each in (("student", trainer.model), ("teacher", trainer.method.teacher)):
+        for name, each in (("student", trainer.model), ("teacher", trainer.method.teacher.model)):
             each.get_input_embeddings().register_forward_hook(lambda _, ids, __, n=name: read.update({n: ids[0].shape}))
         trainer.run.held.enter_context(Watch())
 

@@ -43,7 +43,7 @@ def test_it_gives_trls_loss_updates_and_logs(workspace, capsys, train, lora, cha
 @slow
 def test_a_shared_prompt_meets_the_output_layer_once(workspace, at_step, monkeypatch):
     scored, own = [], head.log_probs
-    counting = lambda hidden, *others: scored.append(len(hidden)) or own(hidden, *others)  # noqa: E731
+    counting = lambda logits, targets: scored.append(len(targets)) or own(logits, targets)  # noqa: E731
     at_step(1, lambda _: monkeypatch.setattr(head, "log_probs", counting))
     workspace.build(models={"m": model({"max_steps": 1}, method="orpo")})
     training = workspace.read("models/m/training.json")

@@ -76,7 +76,7 @@ def test_a_child_continues_its_parents_adapter_and_the_parent_is_its_reference(w
 
 @pytest.mark.parametrize(("method", "settings"), [("dpo", {}), ("kto", QLORA), ("reward", SAVES_SCORE)])
 def test_after_a_resume_the_reference_is_still_the_start(workspace, at_step, monkeypatch, method, settings):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     train = {"max_steps": 6, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 3, "bf16": method == "reward"}
     spec = preferring(method, train, **settings)
     workspace.build(models={"whole": spec})

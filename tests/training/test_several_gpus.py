@@ -65,7 +65,7 @@ from snaketune.training import sharding
 rank, cpu = int(sys.argv[1]), torch.device("cpu")
 torch.distributed.init_process_group("gloo", f"file://{Path('meeting').resolve()}", rank=rank, world_size=2)
 place = hardware.Hardware(sharding.place_of_loading(), torch.float32, "", 0)
-model = loading.load(loading.Weights(Path("base")), place, torch.float32)
+model = loading.load(loading.Weights(Path("base")), place, torch.float32).model
 held = sum(each.nbytes for each in model.parameters() if not each.is_meta)
 sharding.shard(model, cpu, torch.bfloat16)
 layer, sent = model.model.layers[0].mlp.up_proj, []

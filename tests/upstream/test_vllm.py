@@ -15,6 +15,7 @@ from workspaces import crash, model
 
 from snaketune.errors import UserError
 from snaketune.models import adapters
+from snaketune.models.loaded import LoadedModel
 from snaketune.training import vllm
 from snaketune.upstream import trl_parts
 
@@ -28,7 +29,9 @@ def unstarted(adapted):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_trained_token_rows_are_sent_inside_their_tables(tied):
-    adapted = adapters.add(tiny.model(tie_word_embeddings=tied), {"r": 2}, new_stop_id=2, new_ids=[9, 7])
+    adapted = adapters.add(
+        LoadedModel(tiny.model(tie_word_embeddings=tied)), {"r": 2}, new_stop_id=2, new_ids=[9, 7]
+    ).model
     for weight in filter(lambda each: each.requires_grad, adapted.parameters()):
         weight.data += torch.randn_like(weight)
     generation = unstarted(adapted)

@@ -147,7 +147,7 @@ def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any
     import numpy as np
     import torch
 
-    from snaketune.compute import forward
+    from snaketune.compute import batching
     from snaketune.models import hardware
     from snaketune.tokens.order import Schedule
     from snaketune.tokens.store import TokenRows, held_out
@@ -167,8 +167,8 @@ def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any
     sampled = np.unique(np.linspace(0, first - 1, SAMPLED_STEPS).astype(int))
     steps = [method.expected_units(spec, schedule.rows, schedule.rows_of(step)) for step in sampled]
     size = estimate.padded_rows or estimate.tokens_per_pass
-    cutting = not estimate.padded_rows, size, forward.rules_for(estimate.shape.config)
-    computed = sum(n for step in steps for _, n in forward.passes_of_units(step, *cutting))
+    cutting = not estimate.padded_rows, size, batching.rules_for(estimate.shape.config)
+    computed = sum(n for step in steps for _, n in batching.passes_of_units(step, *cutting))
     ratio = sum(len(sequence.ids) for step in steps for unit in step for sequence in unit) / computed
     epochs = schedule.steps / schedule.steps_per_epoch
     figures = {

@@ -1,5 +1,6 @@
-"""Each fast path beside the plain one on this machine's device, with a random model: results, gradients and speed."""
+"""Runs each fast path beside the plain one for `doctor`, on a random model: results, gradients and speed."""
 
+import copy
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -9,17 +10,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.models.qwen3 import modeling_qwen3
 
-from snaketune.compute import attention, compiled_regions, fast_paths, forward, fused, head, suitability
+from snaketune.compute import attention, compiled_regions, fast_paths, forward, fused, head, self_check
 from snaketune.compute.attention import blocks, segments
 from snaketune.compute.attention.terms import AttentionKind
 from snaketune.compute.fused import gate, lora, norm, rotary
+from snaketune.compute.runner import ModelRunner
 from snaketune.inference import engine
 from snaketune.inference.engine import decode_options
+from snaketune.inference.engine.decode_options import DecodeOptions
 from snaketune.models import adapters
 from snaketune.models.hardware import Hardware, is_out_of_memory
+from snaketune.models.loaded import LoadedModel
+from snaketune.models.types import LanguageModel
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
 
@@ -36,6 +41,8 @@ ROWS, REPLY, REPEATS = 16, 32, 3
 
 @dataclass(frozen=True)
 class PathCheck:
+    """How one fast path did beside the plain one."""
+
     path: str
     beside: str
     fault: str | None = None
@@ -46,29 +53,38 @@ class PathCheck:
 
 
 class Checkup:
+    """A random model and rows, on which the paths are tried."""
+
     def __init__(self, hardware: Hardware) -> None:
-        self.hardware, (self.hidden, self.words, self.tokens) = hardware, SIZES[hardware.device.type]
+        self.hardware, (self.hidden, self.vocabulary, self.tokens) = hardware, SIZES[hardware.device.type]
         self.heads = self.hidden // 128
-        widths = {"hidden_size": self.hidden, "intermediate_size": 3 * self.hidden, "vocab_size": self.words}
+        widths = {"hidden_size": self.hidden, "intermediate_size": 3 * self.hidden, "vocab_size": self.vocabulary}
         counts = {"num_hidden_layers": 2, "num_attention_heads": self.heads, "num_key_value_heads": self.heads // 2}
+        self.config = AutoConfig.for_model("qwen3", **widths, **counts)
         torch.manual_seed(0)
-        with hardware.device:
-            self.model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **widths, **counts))
+        self.model: PreTrainedModel = self._random_model()
+        self.runner = ModelRunner(LoadedModel(self.model))
         draw, length = np.random.default_rng(0), self.tokens // ROWS
-        starts = draw.integers(self.words, size=(4, length * 3 // 4)).tolist()
-        ends = draw.integers(self.words, size=(ROWS, length // 4)).tolist()
+        starts = draw.integers(self.vocabulary, size=(4, length * 3 // 4)).tolist()
+        ends = draw.integers(self.vocabulary, size=(ROWS, length // 4)).tolist()
         self.rows = [Tokens.joined(starts[number % 4], end) for number, end in enumerate(ends)]
 
     def findings(self) -> Iterator[PathCheck]:
+        """Try each path, and yield how it did."""
         yield from self._attention()
         yield from self._operators()
-        yield self._found(suitability.NAME, "a padded batch", self._tree)
-        fused.remove(self.model)
-        self.model = adapters.add(self.model.to(self.hardware.dtype), {"r": 16, "init_lora_weights": False})
+        yield self._found(self_check.NAME, "a padded batch", self._tree)
+        base = LoadedModel(self._random_model().to(self.hardware.dtype))
+        self.runner = ModelRunner(adapters.add(base, {"r": 16, "init_lora_weights": False}))
+        self.model = self.runner.model
         adapters.leave_casts_to_autocast(self.model)
         layer = next(module for module in self.model.modules() if lora.replacement(module))
         yield self._found(lora.NAME, "PEFT's", partial(self._module, lora, layer))
         yield from self._generation()
+
+    def _random_model(self) -> LanguageModel:
+        with self.hardware.device:
+            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config))
 
     def _found(self, path: str, beside: str, measure: Callable[[], dict[str, float]]) -> PathCheck:
         try:
@@ -88,7 +104,7 @@ class Checkup:
         return statistics.median(times[1:])
 
     def _compare(self, fast: Any, plain: Any, inputs: list[torch.Tensor], autocast: bool = True) -> dict[str, float]:
-        """Both ways of computing something from the inputs, forward and backward."""
+        """Compare and time two ways of computing something from the inputs, forward and backward."""
 
         def cast(way: Any, *leaves: torch.Tensor) -> torch.Tensor:
             with self.hardware.autocast(autocast):
@@ -99,16 +115,15 @@ class Checkup:
             torch.autograd.grad(result := cast(way, *leaves), leaves, result.detach())
 
         ours, theirs = partial(both_ways, fast), partial(both_ways, plain)
-        distance = fast_paths.difference(
-            *(fast_paths.with_gradients(partial(cast, way), inputs) for way in (fast, plain))
-        )
+        found, expected = (fast_paths.with_gradients(partial(cast, way), inputs) for way in (fast, plain))
         dtype = self.hardware.dtype if autocast else inputs[0].dtype
-        fast_paths.require_within(distance, fast_paths.ROUNDING[dtype], "its results or gradients")
+        distance = fast_paths.require_same(found, expected, fast_paths.ROUNDING[dtype])
+        del found, expected
         return {"difference": distance, "plain_seconds": self._seconds(theirs), "seconds": self._seconds(ours)}
 
     def _attention(self) -> Iterator[PathCheck]:
         tree = trees.build(self.rows)
-        branches = forward.tree_layout(self.model, tree)
+        branches = forward.tree_layout(self.runner, tree)
         usual = AttentionKind(self.hardware.device, self.hardware.dtype, self.heads, self.heads // 2, 128, 128)
         kinds = {words: usual._replace(**extras) for words, extras in ATTENTION.items()}
         if usual.dtype != torch.float32:
@@ -155,59 +170,63 @@ class Checkup:
 
     def _head(self) -> dict[str, float]:
         inputs = [self._noise(self.tokens // 4, self.hidden), self.model.lm_head.weight]
-        targets = torch.linspace(0, self.words - 1, len(inputs[0]), device=self.hardware.device).long()
+        targets = torch.linspace(0, self.vocabulary - 1, len(inputs[0]), device=self.hardware.device).long()
 
         def whole(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
             return -torch.nn.functional.cross_entropy((hidden @ weight.T).float(), targets, reduction="none")
 
-        found = self._compare(lambda hidden, weight: head.log_probs(hidden, weight, None, targets, None), whole, inputs)
+        found = self._compare(
+            lambda hidden, weight: head.log_probs(head.Logits(hidden, weight), targets), whole, inputs
+        )
         return _unless_dropped(head.NAME, found)
 
     def _region(self) -> dict[str, float]:
         given = self._noise(self.tokens, self.hidden), self._noise(self.hidden), 1e-6, 0.0, self.hardware.dtype
-        ours, plain = partial(norm._forward, *given), partial(norm._forward.plain, *given)
+        ours, plain = partial(norm.normalize, *given), partial(norm.normalize.plain, *given)
         found = {"plain_seconds": self._seconds(plain), "seconds": self._seconds(ours)}
         return _unless_dropped(compiled_regions.NAME, found | {"difference": fast_paths.difference(ours(), plain())})
 
     def _tree(self) -> dict[str, float]:
-        def step(share: bool) -> list[torch.Tensor]:
+        def step() -> list[torch.Tensor]:
             with self.hardware.autocast():
-                scores = forward.log_probs(self.model, self.rows, share).log_probs
+                scores = forward.log_probs(self.runner, self.rows).log_probs
             layers = list(self.model.model.layers.parameters())
             return [scores, torch.cat([each.flatten() for each in torch.autograd.grad(scores.sum(), layers)])]
 
-        plain, plain_seconds = step(False), self._seconds(partial(step, False))
-        if not suitability.shares_prefixes(self.model, self.rows, self.hardware):
-            raise fast_paths.Unsuited(fast_paths.dropped[suitability.NAME])
-        found = {"difference": fast_paths.difference(step(True), plain), "plain_seconds": plain_seconds}
-        return _unless_dropped(fused.NAME, found | {"seconds": self._seconds(partial(step, True))})
+        plain, plain_seconds = step(), self._seconds(step)
+        self_check.enable_fast_paths(self.runner, self.rows, self.hardware)
+        if not self.runner.shares_prefixes:
+            raise fast_paths.Unsuited(fast_paths.dropped[self_check.NAME])
+        found = {"difference": fast_paths.difference(step(), plain), "plain_seconds": plain_seconds}
+        return _unless_dropped(fused.NAME, found | {"seconds": self._seconds(step)})
 
     def _generation(self) -> Iterator[PathCheck]:
-        """Each way is added to those before it."""
+        """Try each decode option on top of those before it."""
         self.model.to(self.hardware.dtype).eval()
-        share, ways = suitability.shares_prefixes(self.model, self.rows), decode_options.DecodeOptions()
-        for field in decode_options.DecodeOptions._fields if self.hardware.device.type == "cuda" else ["in_slots"]:
-            more, name = ways._replace(**{field: True}), getattr(decode_options.NAMES, field)
-            finding = self._found(name, "`generate`", partial(self._replies, name, share, more))
-            ways = ways if finding.fault else more
+        self_check.enable_fast_paths(self.runner, self.rows)
+        options = DecodeOptions()
+        for field in DecodeOptions._fields if self.hardware.device.type == "cuda" else ["in_slots"]:
+            more, name = options._replace(**{field: True}), decode_options.NAMES[field]
+            finding = self._found(name, "`generate`", partial(self._replies, name, more))
+            options = options if finding.fault else more
             yield finding
 
     @torch.no_grad()
-    def _replies(self, name: str, share: bool, ways: decode_options.DecodeOptions) -> dict[str, float]:
+    def _replies(self, name: str, options: DecodeOptions) -> dict[str, float]:
         prompts = np.array([row.ids for row in self.rows], np.int64)
-        decode_options.prove(self.model, prompts.tolist(), ways)
-        self.model.get_base_model().ways_to_generate = ways
-        seconds = self._seconds(partial(engine.generate, self.model, prompts.tolist(), [REPLY] * ROWS, [-1], share))
+        decode_options.prove(self.runner, prompts.tolist(), options)
+        self.runner.verdicts |= {decode_options.NAMES[field]: on for field, on in options._asdict().items()}
+        seconds = self._seconds(partial(engine.generate, self.runner, prompts.tolist(), [REPLY] * ROWS, [-1]))
         greedy = GenerationConfig(max_new_tokens=REPLY, do_sample=False, pad_token_id=0)
-        ids = forward.on(self.model, prompts)
+        ids = self.runner.on_device(prompts)
         plain = partial(
             self.model.generate, input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=greedy
         )
-        fused.remove(self.model)
+        self.runner.fuse(False)
         try:
             found = {"seconds": seconds, "plain_seconds": self._seconds(plain)}
         finally:
-            fused.install(self.model)
+            self.runner.fuse()
         return _unless_dropped(name, found)
 
 

@@ -10,9 +10,13 @@ import os
 import platform
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import TYPE_CHECKING
 
 from snaketune.terminal import size, table
+
+if TYPE_CHECKING:
+    from snaketune.cli.checkup import PathCheck
+    from snaketune.models.hardware import Hardware
 
 PACKAGES = ("snaketune", "torch", "triton", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "snakemake")
 
@@ -42,7 +46,8 @@ def main(options: argparse.Namespace) -> int:
     return int(bool(problem) or any(finding.fault for finding in findings))
 
 
-def machine(device: Any, driver: str | None) -> dict[str, str]:
+def machine(device: "Hardware", driver: str | None) -> dict[str, str]:
+    """Return the facts about this machine that a bug report needs."""
     import torch
 
     facts = {"device": f"{device}, {size(device.memory)}"}
@@ -62,8 +67,8 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _line(finding: Any) -> list[str]:
-    if finding.fault:
+def _line(finding: "PathCheck") -> list[str]:
+    if finding.seconds is None or finding.plain_seconds is None:
         return [finding.path, finding.beside, "DROPPED", "", "", "", ""]
     difference = "" if finding.difference is None else f"{finding.difference:.1e}"
     times = [f"{1000 * seconds:.2f}" for seconds in (finding.plain_seconds, finding.seconds)]

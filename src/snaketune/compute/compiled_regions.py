@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from snaketune.compute import fast_paths
+from snaketune.upstream import torch_modules
 
 NAME = "compiled kernels"
 VARIANTS = 256
@@ -18,20 +19,18 @@ VARIANTS = 256
 
 
 def compiles(device: torch.device) -> bool:
-    """On a CPU, compiling takes longer than it saves. The variables are PyTorch's own switches."""
+    """Return whether `torch.compile` is used here. On a CPU it takes longer than it saves."""
     switched_off = "1" in (os.environ.get("TORCHDYNAMO_DISABLE"), os.environ.get("TORCH_COMPILE_DISABLE"))
     return device.type == "cuda" and not switched_off
 
 
 def compiled(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
-    import torch._dynamo
-
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, VARIANTS)
+    torch_modules.allow_recompiles(VARIANTS)
     return torch.compile(function, dynamic=dynamic, fullgraph=True)
 
 
 class Region:
-    """Wraps a function that returns a tuple and changes no argument. Only a matrix's number of rows may vary."""
+    """A function that is compiled once proved. It returns a tuple and changes no argument. Only rows may vary."""
 
     def __init__(self, function: Callable[..., tuple[Any, ...]]) -> None:
         self.plain = function
@@ -57,7 +56,7 @@ class Region:
         self._compiled = self._compiled or compiled(self.plain, dynamic=False)
         for each in arguments:
             if isinstance(each, torch.Tensor) and each.ndim > 1:
-                torch._dynamo.maybe_mark_dynamic(each, 0)
+                torch_modules.mark_rows_dynamic(each)
         with torch.no_grad(), torch.autocast(arguments[0].device.type, enabled=False, cache_enabled=False):
             results = self._compiled(*arguments)
         fast_paths.taken[NAME] += 1
@@ -72,4 +71,4 @@ class Region:
         tensors = [each for each in (*arguments, *plain) if isinstance(each, torch.Tensor)]
         if all(each.isfinite().all() for each in plain):  # in fp16 the loss scaler overflows on purpose
             allowed = max(fast_paths.ROUNDING[each.dtype] for each in tensors)
-            fast_paths.require_within(fast_paths.difference(ours, plain), allowed, "their results")
+            fast_paths.require_same(ours, plain, allowed, "their results")

@@ -1,4 +1,4 @@
-"""Gated delta layers on a tree, with every node computed once.
+"""Runs gated delta layers on a tree, with every node computed once.
 
 Such a layer looks back through two of transformers' functions. Its convolution gets each segment behind the few tokens
 that precede it on its path. Its recurrence gets the runs of tokens between forks, each from its parent's last state.
@@ -24,6 +24,8 @@ CPU_CHUNK = 32
 
 
 class Span(NamedTuple):
+    """A run of nodes between two forks."""
+
     first: int
     stop: int
     parent: int
@@ -33,6 +35,8 @@ class Span(NamedTuple):
 
 @dataclass
 class Spans:
+    """A tree's runs between forks, batched for the recurrence."""
+
     segments: list[tuple[int, int]]
     paths: np.ndarray
     device: torch.device
@@ -75,7 +79,7 @@ class Spans:
         return [grid.shape for grid in grids], nodes_at, real, own
 
     def with_context(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each segment behind so many ancestors, counted from 1 with 0 for none; and each node's place among those."""
+        """Lay each segment behind so many ancestors, counted from 1 with 0 for none. Also return each node's place."""
         if tokens not in self.contexts:
             parts = [np.pad(before + 1, (tokens, 0))[len(before) :] for before, _ in self._segments()]
             owns = [own for _, own in self._segments()]
@@ -85,13 +89,14 @@ class Spans:
         return self.contexts[tokens]
 
 
-def may_take(mixer: Any) -> bool:
+def may_take(mixer: torch.nn.Module) -> bool:
+    """Return whether the mixer's source file has the two functions of a gated delta layer."""
     return {CONVOLUTION, RECURRENCE} <= vars(sys.modules[type(mixer).__module__]).keys()
 
 
 @contextmanager
-def along(mixer: Any, runs: Spans) -> Iterator[None]:
-    """Meanwhile the mixer takes the tree's nodes as one row."""
+def along(mixer: torch.nn.Module, runs: Spans) -> Iterator[None]:
+    """Replace those two functions, so that the mixer takes the tree's nodes as one row."""
     source = vars(sys.modules[type(mixer).__module__])
     own = {name: source[name] for name in (CONVOLUTION, RECURRENCE)}
     source[CONVOLUTION] = partial(_convolved, own[CONVOLUTION], runs)

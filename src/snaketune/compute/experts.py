@@ -1,29 +1,30 @@
 """The balance loss of a mixture of experts, as TRL computes it, in parts that add up over a step's passes."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedConfig
 
 COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 class Routing(NamedTuple):
-    """Sums over tokens and layers, for each expert."""
+    """How often each expert was chosen, and its routing probabilities, summed over tokens and layers."""
 
     chosen: torch.Tensor
     probability: torch.Tensor
 
 
-def has_experts(config: Any) -> bool:
+def has_experts(config: PreTrainedConfig) -> bool:
     """Return whether tokens are routed. A family's dense models have its router's settings, and one expert or none."""
     text = config.get_text_config()
     counts = [count for name in COUNTS if isinstance(count := getattr(text, name, None), int)]
     return hasattr(text, "output_router_logits") and (not counts or max(counts) > 1)
 
 
-def routing(logits: Sequence[torch.Tensor], rows_through: torch.Tensor, config: Any) -> Routing | None:
-    """A token counts once for each row that holds it. None for a model that turns out to have no router."""
+def routing(logits: Sequence[torch.Tensor], rows_through: torch.Tensor, config: PreTrainedConfig) -> Routing | None:
+    """Sum the routers' choices. A token counts once for each row that holds it. None if there is no router."""
     if not logits:
         return None
     most, weights = config.get_text_config().num_experts_per_tok, rows_through.reshape(-1, 1).float()
@@ -35,7 +36,7 @@ def routing(logits: Sequence[torch.Tensor], rows_through: torch.Tensor, config: 
     return Routing(chosen, probability)
 
 
-def balance_loss(part: Routing, chosen: torch.Tensor, config: Any) -> torch.Tensor:
-    """A pass's part of the loss of a step in which the experts were `chosen` so often."""
+def balance_loss(part: Routing, chosen: torch.Tensor, config: PreTrainedConfig) -> torch.Tensor:
+    """Return a pass's part of the loss of a step in which the experts were `chosen` so often."""
     routed = chosen.sum() / config.get_text_config().num_experts_per_tok
     return len(chosen) * (chosen / routed * part.probability / routed).sum()

@@ -1,4 +1,4 @@
-"""Which fast paths this process has taken and which it has dropped, and the trial that each must pass first.
+"""Records which fast paths this process has taken and dropped, and runs the trial that each must pass first.
 
 A path is compared with the plain one on the device that will run it, in the run's precision. One that raises or
 differs is dropped with a message. Running out of memory is no verdict on a path.
@@ -16,7 +16,7 @@ from snaketune.models.hardware import is_out_of_memory
 from snaketune.terminal import say
 
 ROUNDING = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-"""The share of one operator's result that rounding may explain: about four of a half-precision type's last places."""
+"""The share of one operator's result that rounding may explain: about four of bf16's or fp16's last places."""
 
 taken: Counter[str] = Counter()
 dropped: dict[str, str] = {}
@@ -28,11 +28,13 @@ class Unsuited(Exception):
 
 
 def forget() -> None:
+    """Clear the record and the verdicts, before another run in this process."""
     for record in (taken, dropped, _verdicts):
         record.clear()
 
 
 def report() -> dict[str, Any]:
+    """Return `fast_paths` of training.json."""
     return {"ran": sorted(taken), "dropped": dict(dropped)}
 
 
@@ -43,7 +45,7 @@ def drop(name: str, reason: str) -> None:
 
 
 def failure(trial: Callable[[], Any]) -> str | None:
-    """Why the trial fails, if it does."""
+    """Run the trial, and return why it fails, if it does."""
     try:
         trial()
     except Exception as error:
@@ -52,6 +54,7 @@ def failure(trial: Callable[[], Any]) -> str | None:
 
 
 def reason_for(error: Exception) -> str:
+    """Word a trial's error as the reason to drop its path. Running out of memory is raised again."""
     if is_out_of_memory(error):
         raise error
     if isinstance(error, Unsuited):
@@ -60,7 +63,10 @@ def reason_for(error: Exception) -> str:
 
 
 def proved(name: str, case: Hashable, trial: Callable[[], Any]) -> bool:
-    """Runs the trial once for each case, such as a shape and a precision, also from inside a forward pass."""
+    """Return whether a kernel passes its trial, which runs once for each case, such as a shape and a precision.
+
+    It may be called from inside a forward pass.
+    """
     if (name, case) not in _verdicts:
         with _apart():
             reason = failure(trial)
@@ -72,7 +78,7 @@ def proved(name: str, case: Hashable, trial: Callable[[], Any]) -> bool:
 
 @contextmanager
 def _apart() -> Iterator[None]:
-    """Undoes the caller's modes. The hooks hide the trial's tensors from checkpointing, which counts them."""
+    """Undo the caller's modes. The hooks hide the trial's tensors from checkpointing, which counts them."""
     own_tensors = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
     on_cpu, on_gpu = (torch.autocast(kind, enabled=False) for kind in ("cpu", "cuda"))
     with torch.inference_mode(False), torch.enable_grad(), own_tensors, on_cpu, on_gpu:
@@ -80,7 +86,7 @@ def _apart() -> Iterator[None]:
 
 
 def difference(ours: Sequence[torch.Tensor], plain: Sequence[torch.Tensor]) -> float:
-    """The largest relative distance between two lists of results. NaN if either holds one."""
+    """Return the largest relative distance between two lists of results. NaN if either holds one."""
     pairs = [(a.detach().float(), b.detach().float()) for a, b in zip(ours, plain, strict=True)]
     return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs]).max().item()
 
@@ -90,13 +96,21 @@ def require_within(distance: float, allowed: float, what: str) -> None:
         raise Unsuited(f"{what} differ from the plain path's by {distance:.2g}, where rounding explains {allowed:.2g}")
 
 
+def require_same(
+    ours: Sequence[torch.Tensor], plain: Sequence[torch.Tensor], allowed: float, what: str = "its results or gradients"
+) -> float:
+    """Return the `difference` of two lists of results, or raise `Unsuited` if rounding does not explain it."""
+    require_within(distance := difference(ours, plain), allowed, what)
+    return distance
+
+
 def noise(*shape: int, like: torch.Tensor, seed: int = 0) -> torch.Tensor:
-    """Normal values, drawn without touching the run's own random state."""
+    """Draw normal values, without touching the run's own random state."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(like.device, like.dtype)
 
 
 def with_gradients(function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Its result, and each input's gradient under a fixed upstream one."""
+    """Return the function's result, and each input's gradient under a fixed upstream one."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     result = function(*leaves)
     upstream = torch.arange(result.numel(), device=result.device).float().sin_().view(result.shape)

@@ -1,4 +1,4 @@
-"""The output layer at the targets only, a slice of the vocabulary at a time.
+"""Computes the output layer at the targets only, a slice of the vocabulary at a time.
 
 No more than one slice of logits exists at once, forward or backward: the backward pass computes each again. On a GPU
 the work is done by TRL's Triton kernels, once they have given the numbers of the plain operators here.
@@ -19,7 +19,6 @@ FUSED_SLICE = 8192
 """Of the vocabulary. TRL's kernels take 4,096 tokens at a time."""
 LOGITS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
 """4 MB in fp32 stays in a CPU's cache; 268 MB keeps a GPU busy."""
-IN_PLACE = "adds_gradient_in_place"
 
 
 class Logits(NamedTuple):
@@ -29,13 +28,16 @@ class Logits(NamedTuple):
     weight: Any = None
     bias: Any = None
     cap: float | None = None
+    """The model's soft cap on logits."""
+    buffer: torch.Tensor | None = None
+    """If given, the weight's gradient is added to it, and not handed to autograd."""
 
     @property
-    def words(self) -> int:
+    def vocabulary(self) -> int:
         return self.hidden.shape[1] if self.weight is None else len(self.weight)
 
     def at(self, part: slice) -> torch.Tensor:
-        """A slice of the vocabulary, as a new tensor in fp32."""
+        """Compute a slice of the vocabulary, as a new tensor in fp32."""
         if self.weight is None:
             return self.hidden[:, part].to(torch.float32, copy=True)
         bias = None if self.bias is None else self.bias[part].to(self.hidden.dtype)
@@ -43,47 +45,55 @@ class Logits(NamedTuple):
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
 
-def log_probs(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, cap: float | None
-) -> torch.Tensor:
-    """The log-probability of each target, in fp32. `cap` is the model's soft cap on logits."""
+def log_probs(logits: Logits, targets: torch.Tensor) -> torch.Tensor:
+    """Return the log-probability of each target, in fp32."""
+    hidden, weight, bias, cap, buffer = logits
     dtype = product_dtype(weight)
     hidden, case = hidden.to(dtype), (dtype, weight.dtype, bias is None, cap is None)
     with torch.autocast(hidden.device.type, enabled=False):
         if hidden.is_cuda and fast_paths.proved(NAME, case, partial(prove, hidden, weight, bias, cap)):
             fast_paths.taken[NAME] += 1
             return fused(targets, cap, hidden, weight, bias)
-        return plain(targets, cap, hidden, weight, bias)
+        return plain(targets, cap, hidden, weight, bias, buffer)
 
 
-def plain(targets: torch.Tensor, cap: float | None, hidden: torch.Tensor, weight: Any, bias: Any = None) -> Any:
-    return _LogProbs.apply(hidden, weight, bias, targets, cap)
+def plain(
+    targets: torch.Tensor, cap: float | None, hidden: torch.Tensor, weight: Any, bias: Any = None, buffer: Any = None
+) -> torch.Tensor:
+    """Compute `log_probs` with PyTorch's own operators."""
+    return _LogProbs.apply(hidden, weight, bias, cap, buffer, targets)
 
 
-def fused(targets: torch.Tensor, cap: float | None, hidden: torch.Tensor, weight: Any, bias: Any = None) -> Any:
+def fused(
+    targets: torch.Tensor, cap: float | None, hidden: torch.Tensor, weight: Any, bias: Any = None
+) -> torch.Tensor:
+    """Compute `log_probs` with TRL's Triton kernels."""
     from trl.kernels import ChunkedLogProbFunction
 
     return ChunkedLogProbFunction.apply(hidden, weight, bias, targets, 1.0, FUSED_SLICE, cap, 1.0, ())[0]
 
 
 def prove(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cap: float | None) -> None:
-    """On made-up values of the same precisions, over more than one slice, and under a cap that they reach."""
-    tokens, words, width = 40, FUSED_SLICE + 200, 16
-    inputs = [fast_paths.noise(tokens, width, like=hidden), fast_paths.noise(words, width, like=weight, seed=1) / 2]
-    inputs += [] if bias is None else [fast_paths.noise(words, like=bias, seed=2)]
-    targets = torch.linspace(0, words - 1, tokens, device=hidden.device).long()
-    results = (fast_paths.with_gradients(partial(way, targets, cap and 2.0), inputs) for way in (fused, plain))
-    allowed = fast_paths.ROUNDING[hidden.dtype]
-    fast_paths.require_within(fast_paths.difference(*results), allowed, "its results or gradients")
+    """Compare the two on made-up values of the same precisions, over several slices, under a cap that they reach."""
+    tokens, vocabulary, width = 40, FUSED_SLICE + 200, 16
+    inputs = [
+        fast_paths.noise(tokens, width, like=hidden),
+        fast_paths.noise(vocabulary, width, like=weight, seed=1) / 2,
+    ]
+    inputs += [] if bias is None else [fast_paths.noise(vocabulary, like=bias, seed=2)]
+    targets = torch.linspace(0, vocabulary - 1, tokens, device=hidden.device).long()
+    ours, exact = (fast_paths.with_gradients(partial(way, targets, cap and 2.0), inputs) for way in (fused, plain))
+    fast_paths.require_same(ours, exact, fast_paths.ROUNDING[hidden.dtype])
 
 
-def slices(hidden: torch.Tensor, words: int, at_once: int = 0) -> list[slice]:
+def slices(hidden: torch.Tensor, vocabulary: int, at_once: int = 0) -> list[slice]:
+    """Cut the vocabulary into slices of about `at_once` logits for these tokens."""
     width = max(256, (at_once or LOGITS_AT_ONCE[hidden.device.type]) // len(hidden) // 256 * 256)
-    return [slice(start, min(start + width, words)) for start in range(0, words, width)]
+    return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
 
 
 def _locate(targets: torch.Tensor, part: slice) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each target's column in this slice, and whether it lies there. Nothing here waits for the device."""
+    """Return each target's column in this slice, and whether it lies there. Nothing here waits for the device."""
     column = (targets - part.start).clamp(0, part.stop - part.start - 1)
     return column[:, None], column == targets - part.start
 
@@ -95,8 +105,9 @@ class _LogProbs(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        targets: torch.Tensor,
         cap: float | None,
+        buffer: torch.Tensor | None,
+        targets: torch.Tensor,
     ) -> torch.Tensor:
         chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
         total = torch.full_like(chosen, -torch.inf)
@@ -107,7 +118,7 @@ class _LogProbs(torch.autograd.Function):
             peak = logits.amax(1)
             total = torch.logaddexp(total, logits.sub_(peak[:, None]).exp_().sum(1).log_() + peak)
         ctx.save_for_backward(hidden, weight, bias, targets, total)
-        ctx.cap, ctx.buffer = cap, buffer_of(weight)
+        ctx.cap, ctx.buffer = cap, buffer
         return chosen - total
 
     @staticmethod
@@ -119,12 +130,8 @@ class _LogProbs(torch.autograd.Function):
             column, inside = _locate(targets, part)
             return logits.sub_(total[:, None]).exp_().scatter_add_(1, column, -inside[:, None].float())
 
-        logits = Logits(hidden, weight, bias, ctx.cap)
-        return *gradients(ctx, logits, slices(hidden, len(weight)), derivative, -upstream), None, None
-
-
-def buffer_of(weight: Any) -> torch.Tensor | None:
-    return weight.grad if getattr(weight, IN_PLACE, False) else None
+        logits = Logits(hidden, weight, bias, ctx.cap, ctx.buffer)
+        return *gradients(ctx, logits, slices(hidden, len(weight)), derivative, -upstream), None, None, None
 
 
 def gradients(
@@ -134,13 +141,13 @@ def gradients(
     derivative: Callable[[slice, torch.Tensor], torch.Tensor],
     upstream: torch.Tensor,
 ) -> tuple[torch.Tensor | None, ...]:
-    """Of the hidden states, the weight and the bias, which are the first inputs of `ctx`'s function.
+    """Return the gradients of the hidden states, the weight and the bias: the first inputs of `ctx`'s function.
 
     `derivative` turns a slice of logits into each token's derivative by them.
     """
-    hidden, weight, bias, cap = source
+    hidden, weight, bias, cap, buffer = source
     to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-    to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and ctx.buffer is None else None
+    to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and buffer is None else None
     to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
     if to_weight is not None:
         to_weight[parts[-1].stop :] = 0
@@ -154,10 +161,10 @@ def gradients(
         if to_bias is not None:
             to_bias[part] = to_logits.sum(0)
         # In fp32: the slices' products cancel, so rounding each of them would swamp their sum.
-        to_hidden += cpu_matmul.exact(to_logits, weight[part].float())
+        to_hidden += cpu_matmul.fp32_product(to_logits, weight[part].float())
         to_logits = to_logits.to(hidden.dtype)
         if to_weight is not None:
             to_weight[part] = to_logits.T @ hidden
-        elif ctx.buffer is not None:
-            ctx.buffer[part] += to_logits.T @ hidden
+        elif buffer is not None:
+            buffer[part] += to_logits.T @ hidden
     return to_hidden.to(hidden.dtype), to_weight, to_bias

@@ -1,4 +1,4 @@
-"""Recurrent and convolution layers on a tree. Each runs on the tree's paths, padded, and its segments' tokens are kept.
+"""Runs recurrent and convolution layers on a tree: on its paths, padded, of which the segments' tokens are kept.
 
 A path is a real row, so any causal layer gives on it what it always gives. Its linear layers look at one token at a
 time, so they still compute each node once: only the convolution and the recurrence repeat a shared prefix. A gated
@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from snaketune.compute import attention, delta_rule, fast_paths
+from snaketune.compute import attention, delta_rule, fast_paths, patching
 from snaketune.models.hardware import product_dtype, to_device
-from snaketune.tokens.tree import Tree
 
 NAME = "mixers on paths"
 LAYER_TYPES = {"linear_attention", "conv", "mamba"}
 
 
 class Paths(NamedTuple):
+    """A tree's paths as a padded batch."""
+
     nodes: torch.Tensor
     """(paths, longest). A shorter path is padded at its end, where a causal layer cannot see it."""
     own: torch.Tensor
@@ -34,11 +35,8 @@ class Paths(NamedTuple):
         return states.flatten(0, 1).index_select(0, self.own)[None]
 
 
-def paths_of(tree: Tree, device: torch.device) -> Paths:
-    return _padded(tree.segments, tree.paths, device)
-
-
-def _padded(segments: list[tuple[int, int]], paths: np.ndarray, device: torch.device) -> Paths:
+def padded_paths(segments: list[tuple[int, int]], paths: np.ndarray, device: torch.device) -> Paths:
+    """Lay a tree's paths out as a padded batch."""
     own, lengths = np.array(segments).T
     depth = np.arange(lengths.max())
     real = depth < lengths[:, None]
@@ -48,8 +46,8 @@ def _padded(segments: list[tuple[int, int]], paths: np.ndarray, device: torch.de
     return Paths(to_device(nodes, device), to_device(places, device), delta_rule.Spans(segments, paths, device))
 
 
-def find(decoder: Any) -> list[Any]:
-    """Modules that belong to a layer and hold a convolution over tokens, which recurrent ones start with too."""
+def find(decoder: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the mixers: a layer's modules that hold a convolution over tokens, as recurrent ones do too."""
     return [
         module
         for module in decoder.modules()
@@ -58,12 +56,14 @@ def find(decoder: Any) -> list[Any]:
     ]
 
 
-def install(mixer: Any, current: Callable[[], Paths | None]) -> None:
-    """`current` gives the paths of the pass under way, or None for a pass that is no tree."""
+def install(mixer: torch.nn.Module, current: Callable[[], Paths | None]) -> None:
+    """Let a mixer take trees. `current` gives the paths of the pass under way, or None for one that is no tree."""
     mixer.forward = partial(_mixed, mixer, mixer.forward, current)
 
 
-def _mixed(mixer: Any, forward: Any, current: Callable[[], Paths | None], *arguments: Any, **keywords: Any) -> Any:
+def _mixed(
+    mixer: torch.nn.Module, forward: Any, current: Callable[[], Paths | None], *arguments: Any, **keywords: Any
+) -> Any:
     if (paths := current()) is None:
         return forward(*arguments, **keywords)
     hidden, *others = arguments or [keywords.pop("hidden_states")]
@@ -82,9 +82,9 @@ def _mixed(mixer: Any, forward: Any, current: Callable[[], Paths | None], *argum
     return _on_paths(mixer, own, paths, hidden)
 
 
-def _prove(mixer: Any, forward: Any, like: torch.Tensor, dtype: torch.dtype) -> None:
+def _prove(mixer: torch.nn.Module, forward: Any, like: torch.Tensor, dtype: torch.dtype) -> None:
     branches = attention.trial_branches(attention.TRIAL_SEGMENTS, torch.device("cpu"))
-    paths = _padded(branches.segments, branches.paths.numpy(), like.device)
+    paths = padded_paths(branches.segments, branches.paths.numpy(), like.device)
 
     def result(way: Any, hidden: torch.Tensor) -> torch.Tensor:
         with torch.autocast(like.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
@@ -92,26 +92,19 @@ def _prove(mixer: Any, forward: Any, like: torch.Tensor, dtype: torch.dtype) -> 
         return found[0] if isinstance(found, tuple) else found
 
     inputs = [fast_paths.noise(1, sum(branches.own), like.shape[-1], like=like)]
-    results = (fast_paths.with_gradients(partial(result, way), inputs) for way in (_on_runs, _on_paths))
-    allowed = 3 * fast_paths.ROUNDING[dtype]  # a whole layer of operators
-    fast_paths.require_within(fast_paths.difference(*results), allowed, "its results or gradients")
+    ours, plain = (fast_paths.with_gradients(partial(result, way), inputs) for way in (_on_runs, _on_paths))
+    fast_paths.require_same(ours, plain, 3 * fast_paths.ROUNDING[dtype])  # a whole layer of operators
 
 
-def _on_runs(mixer: Any, forward: Any, paths: Paths, hidden: torch.Tensor) -> Any:
+def _on_runs(mixer: torch.nn.Module, forward: Any, paths: Paths, hidden: torch.Tensor) -> Any:
     with delta_rule.along(mixer, paths.runs):
         return forward(hidden)
 
 
-def _on_paths(mixer: Any, forward: Any, paths: Paths, hidden: torch.Tensor) -> Any:
+def _on_paths(mixer: torch.nn.Module, forward: Any, paths: Paths, hidden: torch.Tensor) -> Any:
     linear = [child for child in mixer.children() if isinstance(getattr(child, "base_layer", child), torch.nn.Linear)]
-    before = [child.forward for child in linear]
-    try:
-        for child in linear:
-            child.forward = partial(_once_a_node, child.forward, paths)
+    with patching.replaced({child: partial(_once_a_node, child.forward, paths) for child in linear}):
         result = forward(paths.spread(hidden))
-    finally:
-        for child, own in zip(linear, before, strict=True):
-            child.forward = own
     return (paths.collect(result[0]), *result[1:]) if isinstance(result, tuple) else paths.collect(result)
 
 

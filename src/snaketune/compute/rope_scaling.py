@@ -1,4 +1,4 @@
-"""Rotary scaling that depends on length. Each row gets the frequencies that it would get alone.
+"""Gives each row the rotary frequencies that it would get alone, where their scaling depends on length.
 
 transformers chooses them for a whole batch, by its longest row, so a short row's numbers would depend on its company.
 """
@@ -8,17 +8,18 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 
-def threshold(config: Any) -> int | None:
-    """The length above which a row is long. Dynamic scaling begins only past the context, which no row reaches."""
+def threshold(config: PreTrainedConfig) -> int | None:
+    """Return the length above which a row is long. Dynamic scaling begins past the context, which no row reaches."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     scaled = [each for each in (rope, *rope.values()) if isinstance(each, dict) and each.get("rope_type") == "longrope"]
     return scaled[0]["original_max_position_embeddings"] if scaled else None
 
 
-def install(decoder: Any, above: int, current: Callable[[], torch.Tensor | None]) -> None:
-    """`current` says which tokens of the pass under way belong to long rows, or None to leave it to transformers."""
+def install(decoder: torch.nn.Module, above: int, current: Callable[[], torch.Tensor | None]) -> None:
+    """Hook the rotary modules. `current` says which tokens belong to long rows, or None to leave it to transformers."""
     for module in decoder.modules():
         if type(module).__name__.endswith("RotaryEmbedding"):
             module.register_forward_hook(partial(_by_row, above, current), with_kwargs=True)

@@ -151,10 +151,10 @@ class LocalSession(ChatSession):
         if not isinstance(model, TorchModel) or unbatched.is_needed(self.params):
             return
         model.load_for(list(first.values()))
-        if dialogues.suit(network := model.network, bool(model.share), prompts):
-            self.enter_context(decode_options.merging(network, decode_options.ways_of(network, prompts)))
+        if dialogues.supported(runner := model.runner, prompts):
+            self.enter_context(decode_options.merged_adapters(runner, decode_options.choose(runner, prompts)))
             sampler, stops = None if self.params.is_greedy else Sampler(self.params, []), self.client.reader.stops
-            self.slots = dialogues.Dialogues(network, _slot_turns(first), stops, sampler, self.turns, self.episodes)
+            self.slots = dialogues.Dialogues(runner, _slot_turns(first), stops, sampler, self.turns, self.episodes)
 
     @property
     def busy(self) -> int:

@@ -5,33 +5,32 @@ from functools import cached_property
 
 import numpy as np
 
-from snaketune.compute import no_grad, suitability
+from snaketune.compute import no_grad, self_check
+from snaketune.compute.runner import ModelRunner
 from snaketune.data.messages import Completion
 from snaketune.inference import engine, frozen_model, unbatched
 from snaketune.inference.engine.sampling import Sampler
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import Advance, OnTokens
 from snaketune.models import hardware, loading
-from snaketune.models.types import LanguageModel
+from snaketune.models.types import is_reward_model
 from snaketune.terminal import Progress
 from snaketune.tokens.store import Tokens
 
 
 class TorchModel:
-    def __init__(
-        self, source: loading.Weights | LanguageModel, share: bool | None = None, batched: bool = True
-    ) -> None:
-        """Weights are loaded at their first use. `share` says whether prefixes are shared; by default a trial does.
+    def __init__(self, source: loading.Weights | ModelRunner, batched: bool = True) -> None:
+        """Weights are loaded and checked at their first use. A runner stays on the paths that it has.
 
         Unless it is `batched`, each reply is generated alone, by the model's own forward pass.
         """
-        self.source, self.share, self.batched = source, share, batched
+        self.source, self.batched, self.is_checked = source, batched, isinstance(source, ModelRunner)
         self.is_reward_model = (
-            source.reward_model if isinstance(source, loading.Weights) else loading.is_reward_model(source)
+            source.reward_model if isinstance(source, loading.Weights) else is_reward_model(source.model)
         )
 
     @cached_property
-    def network(self) -> LanguageModel:
+    def runner(self) -> ModelRunner:
         if isinstance(self.source, loading.Weights):
             return frozen_model.load(self.source, hardware.for_evaluation())
         return self.source
@@ -42,12 +41,13 @@ class TorchModel:
 
     @property
     def parameters(self) -> int:
-        return frozen_model.size(self.network)
+        return self.runner.inner.num_parameters()  # transformers' own count allows for 4-bit ones
 
     def load(self, sample: Sequence[Tokens] = ()) -> None:
-        network = self.network
-        if self.share is None and sample:
-            self.share = suitability.shares_prefixes(network, sample)
+        runner = self.runner
+        if sample and not self.is_checked:
+            self_check.enable_fast_paths(runner, sample)
+            self.is_checked = True
 
     def load_for(self, requests: Sequence[Request]) -> None:
         """Load the model, with the first prompts as its sample."""
@@ -62,7 +62,7 @@ class TorchModel:
         quiet: bool = True,
     ) -> list[Completion]:
         if not self.batched or unbatched.is_needed(params):
-            return unbatched.generate(self.network, requests, params, stops, on_tokens)
+            return unbatched.generate(self.runner, requests, params, stops, on_tokens)
         self.load_for(requests)
         prompts, limits = [each.prompt for each in requests], [each.max_tokens for each in requests]
         progress = None if quiet else Progress("replies", sum(map(len, prompts)) + sum(limits), as_share=True)
@@ -76,9 +76,9 @@ class TorchModel:
 
         sampler = None if params.is_greedy else Sampler(params, [each.seed for each in requests])
         advance, groups = progress.advance if progress else lambda _: None, [each.prefix_group for each in requests]
-        made = engine.generate(self.network, prompts, limits, stops, bool(self.share), advance, sampler, extend, groups)
+        made = engine.generate(self.runner, prompts, limits, stops, advance, sampler, extend, groups)
         return [Completion(ids=ids, stopped=ids[-1] in stops) for ids in made]
 
     def log_probs(self, sequences: Sequence[Tokens], advance: Advance = lambda _: None) -> np.ndarray:
         self.load(sequences)
-        return no_grad.summed_log_probs(self.network, sequences, bool(self.share), advance)
+        return no_grad.summed_log_probs(self.runner, sequences, advance)

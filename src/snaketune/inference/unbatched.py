@@ -5,12 +5,12 @@ from functools import partial
 
 import torch
 
+from snaketune.compute.runner import ModelRunner
 from snaketune.data.messages import Completion, TokenLogProb
 from snaketune.inference.engine import hf_generate
 from snaketune.inference.engine.sampling import Sampler
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import OnTokens
-from snaketune.models.types import LanguageModel
 
 
 def is_needed(params: SamplingParams) -> bool:
@@ -21,14 +21,14 @@ def is_needed(params: SamplingParams) -> bool:
 
 
 def generate(
-    model: LanguageModel, requests: Sequence[Request], params: SamplingParams, stops: Sequence[int], on_tokens: OnTokens
+    runner: ModelRunner, requests: Sequence[Request], params: SamplingParams, stops: Sequence[int], on_tokens: OnTokens
 ) -> list[Completion]:
-    return [_generate(model, each, params, stops, partial(on_tokens, number)) for number, each in enumerate(requests)]
+    return [_generate(runner, each, params, stops, partial(on_tokens, number)) for number, each in enumerate(requests)]
 
 
 @torch.no_grad()
 def _generate(
-    model: LanguageModel,
+    runner: ModelRunner,
     request: Request,
     params: SamplingParams,
     stops: Sequence[int],
@@ -50,8 +50,8 @@ def _generate(
         on_token(so_far(), token in stops or len(ids) >= request.max_tokens)
         return torch.tensor([token], device=logits.device)
 
-    cached = hf_generate.form_of(model, request.prompt, stops).cached
-    hf_generate.run(model, [request.prompt], request.max_tokens, stops, cached, pick)
+    cached = hf_generate.choose(runner, request.prompt, stops).cached
+    hf_generate.run(runner, [request.prompt], request.max_tokens, stops, cached, pick)
     return so_far()
 
 

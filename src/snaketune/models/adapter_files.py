@@ -6,19 +6,25 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
 from snaketune.errors import UserError
 from snaketune.models import vocabulary
+from snaketune.models.loaded import LoadedModel
+from snaketune.models.types import LanguageModel
 from snaketune.tokens.templates import cannot_load
 
 PREFIX = "base_model.model."
 
 
-def save(model: Any, folder: Path, state: dict[str, Any]) -> None:
-    """PEFT's auto classes choose the model's class by the task, or without one take the class that the file names."""
-    config, inner = model.peft_config["default"], model.get_base_model()
-    task, causal = config.task_type, AutoModelForCausalLM._model_mapping
+def save(model: LanguageModel, folder: Path, state: dict[str, Any]) -> None:
+    """Save the adapter, so that PEFT's auto classes load it on the model's own class.
+
+    They choose the class by the task, or without one take the class that the file names.
+    """
+    inner: PreTrainedModel = model.get_base_model()
+    config = model.peft_config["default"]
+    task, causal = config.task_type, MODEL_FOR_CAUSAL_LM_MAPPING
     is_causal = type(inner.config) in causal and isinstance(inner, causal[type(inner.config)])
     if task == "CAUSAL_LM" and not is_causal and not inner.is_remote_code():
         config.task_type = None
@@ -30,8 +36,8 @@ def save(model: Any, folder: Path, state: dict[str, Any]) -> None:
     (folder / "README.md").unlink(missing_ok=True)
 
 
-def fits(folder: Path, model: Any) -> bool:
-    """Whether the layers that the adapter names lie where it says in this class."""
+def fits(folder: Path, model: LanguageModel) -> bool:
+    """Return whether the layers that the adapter names lie where it says in this class."""
     modules = {name for name, _ in model.named_modules()}
     try:
         names = [name.removeprefix(PREFIX).partition(".lora_") for name in _tensors(folder, meta=True)]
@@ -40,10 +46,11 @@ def fits(folder: Path, model: Any) -> bool:
     return any(layer.replace(".base_layer", "") in modules for layer, is_lora, _ in names if is_lora)
 
 
-def attach(model: Any, folder: Path, trainable: bool, new_head: bool, new_ids: Sequence[int]) -> Any:
-    """The model grows to the tokens that the adapter holds, and an adapter that trains takes on `new_ids` too."""
+def attach(base: LoadedModel, folder: Path, trainable: bool, new_head: bool, new_ids: Sequence[int]) -> LoadedModel:
+    """Put a saved adapter on a model, which grows to the tokens that it holds. One that trains takes on `new_ids`."""
     from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
+    model = base.model
     meta = model.device.type == "meta"
     try:
         config, saved = PeftConfig.from_pretrained(folder), _tensors(folder, meta)
@@ -56,16 +63,16 @@ def attach(model: Any, folder: Path, trainable: bool, new_head: bool, new_ids: S
                 config.trainable_token_indices = {
                     k: v for k, v in config.trainable_token_indices.items() if k != "lm_head"
                 } or None
-        vocabulary.grow(model, _rows(model, config, saved))
+        vocabulary.grow(base, _rows(base, config, saved))
         before = vocabulary.size(model)
-        vocabulary.grow(model, max(new_ids, default=0) + 1)
+        vocabulary.grow(base, max(new_ids, default=0) + 1)
         if trainable and new_ids:
-            config.trainable_token_indices = vocabulary.trained_rows(model, vars(config), new_ids, before)
+            config.trainable_token_indices = vocabulary.trained_rows(base, vars(config), new_ids, before)
         config.base_model_name_or_path = None  # PEFT puts the model's path there, and would warn of it
         with torch.device("meta" if meta else "cpu"):
             model = get_peft_model(model, config)
         for parameter in (each for each in model.parameters() if each.requires_grad and trainable):
-            parameter.data = parameter.data.float()  # or saved copies of half-precision layers would be rounded
+            parameter.data = parameter.data.float()  # or saved copies of bf16 or fp16 layers would be rounded
         wanted = get_peft_model_state_dict(model, save_embedding_layers=False)
         begins = [".score."] * new_head + ["trainable_tokens_delta"] * bool(trainable and new_ids)
         if missing := [key for key in wanted if key not in saved and not any(part in key for part in begins)]:
@@ -81,7 +88,7 @@ def attach(model: Any, folder: Path, trainable: bool, new_head: bool, new_ids: S
         raise
     except Exception as error:
         raise cannot_load(f"the adapter in {folder}", error) from error
-    return model
+    return LoadedModel(model, base.probe)
 
 
 def _tensors(folder: Path, meta: bool) -> dict[str, torch.Tensor]:
@@ -93,9 +100,9 @@ def _tensors(folder: Path, meta: bool) -> dict[str, torch.Tensor]:
         return {name: torch.empty(saved.get_slice(name).get_shape(), device="meta") for name in saved.offset_keys()}
 
 
-def _rows(model: Any, config: Any, saved: dict[str, torch.Tensor]) -> int:
-    """How many tokens the adapter was trained with, as far as it shows."""
+def _rows(base: LoadedModel, config: Any, saved: dict[str, torch.Tensor]) -> int:
+    """Return how many tokens the adapter was trained with, as far as it shows."""
     indices = config.trainable_token_indices or []
     listed = [each for some in indices.values() for each in some] if isinstance(indices, dict) else indices
-    copies = (f"{PREFIX}{name}{part}.weight" for name in vocabulary.tables(model) for part in ("", ".base_layer"))
+    copies = (f"{PREFIX}{name}{part}.weight" for name in vocabulary.tables(base) for part in ("", ".base_layer"))
     return max([max(listed, default=0) + 1, *(len(saved[key]) for key in copies if key in saved)])

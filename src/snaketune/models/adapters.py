@@ -6,29 +6,35 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.tuners.tuners_utils import _check_lora_target_modules_mamba, check_target_module_exists
-from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from transformers.pytorch_utils import Conv1D
 
 from snaketune.errors import UserError, first_line
-from snaketune.models import probe, quantization, vocabulary
+from snaketune.models import quantization, vocabulary
+from snaketune.models.loaded import LoadedModel
+from snaketune.models.types import LanguageModel
 from snaketune.terminal import say
+from snaketune.upstream import peft_targets
 
 NOT_FOR_BARE_WEIGHTS = ("lora_dropout", "lora_bias", "use_dora", "fan_in_fan_out")
 """PEFT adapts experts as weights and not as layers, and these settings need a layer."""
 
 
-def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None, new_ids: Sequence[int] = ()) -> Any:
-    """On what text reaches. LoRA cannot reach a token's rows, so those of `new_ids` are trained themselves, as is that
-    of `new_stop_id`, a stop token that the base does not end on.
+def add(
+    base: LoadedModel, settings: dict[str, Any], new_stop_id: int | None = None, new_ids: Sequence[int] = ()
+) -> LoadedModel:
+    """Add a LoRA adapter to the layers that text reaches.
+
+    LoRA cannot reach a token's rows, so those of `new_ids` are trained themselves, as is that of `new_stop_id`, a stop
+    token that the base does not end on.
     """
+    model = base.model
     scores = hasattr(model, "score")
     head = model.score if scores else model.get_output_embeddings()
     settings = {"target_modules": "all-linear"} | settings
     kind = {"task_type": "SEQ_CLS" if scores else "CAUSAL_LM"}
     try:
-        _check(model, head, settings)
+        _check(base, head, settings)
         stops = (
             []
             if new_stop_id is None or settings.keys() & {"modules_to_save", "trainable_token_indices"}
@@ -36,37 +42,37 @@ def add(model: Any, settings: dict[str, Any], new_stop_id: int | None = None, ne
         )
         if new_ids:
             before = vocabulary.size(model)
-            vocabulary.grow(model, max(new_ids) + 1)
-            settings["trainable_token_indices"] = vocabulary.trained_rows(model, settings, [*new_ids, *stops], before)
+            vocabulary.grow(base, max(new_ids) + 1)
+            settings["trainable_token_indices"] = vocabulary.trained_rows(base, settings, [*new_ids, *stops], before)
         elif stops:
             tied = head.weight is model.get_input_embeddings().weight
             head_name = next(name for name, module in model.named_modules() if module is head)
             settings["trainable_token_indices"] = stops if tied else {head_name: stops}
-        apart = [name for name, _ in model.named_modules() if name in probe.reach_of(model).apart]
-        if settings["target_modules"] == "all-linear" and (unfit := _unfit(model)):
+        left_out = [name for name, _ in model.named_modules() if name in base.probe.unreached]
+        if settings["target_modules"] == "all-linear" and (unfit := _unfit(base)):
             say(f"LoRA cannot adapt this model's {', '.join(sorted({name.rpartition('.')[2] for name in unfit}))}")
-            apart += unfit
-        if apart:
-            settings["exclude_modules"] = _excluding(apart, settings.get("exclude_modules"), _namesakes(model))
+            left_out += unfit
+        if left_out:
+            settings["exclude_modules"] = _excluding(left_out, settings.get("exclude_modules"), _namesakes(base))
         with torch.device("meta" if model.device.type == "meta" else "cpu"):
             adapted = get_peft_model(model, LoraConfig(**kind, **settings))
     except (ValueError, TypeError, re.error) as error:
         raise UserError(f"lora: PEFT refuses these settings: {first_line(error)}") from error
-    if apart and settings["target_modules"] == "all-linear":
+    if left_out and settings["target_modules"] == "all-linear":
         _name_targets(adapted, model)
-    probe.freeze(model)
-    return adapted
+    base.freeze_unreached()
+    return LoadedModel(adapted, base.probe)
 
 
-def _check(model: Any, head: Any, settings: dict[str, Any]) -> None:
+def _check(base: LoadedModel, head: torch.nn.Module, settings: dict[str, Any]) -> None:
+    """Refuse settings that name no layer, or one that LoRA cannot adapt. PEFT would pass over most of them."""
+    model = base.model
     modules = dict(model.named_modules())
-    text = {name: module for name, module in modules.items() if not probe.reach_of(model).misses(name)}
+    text = {name: module for name, module in modules.items() if not base.probe.misses(name)}
     linear = [name for name, m in text.items() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
-    unfit = set(_unfit(model))
+    unfit = set(_unfit(base))
     choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear if name not in unfit}))
-    # PEFT takes the names that experts have in a checkpoint for the stacked weights that they become.
-    converted = LoraConfig(**copy.deepcopy(settings))
-    convert_peft_config_for_transformers(converted, model, None)
+    converted = peft_targets.for_stacked_experts(LoraConfig(**copy.deepcopy(settings)), model)
     bare = sorted(converted.target_parameters or ())
     for key in ("target_modules", "exclude_modules", "modules_to_save"):
         wanted = settings.get(key) or []
@@ -96,64 +102,65 @@ def _check(model: Any, head: Any, settings: dict[str, Any]) -> None:
 
 
 @torch.no_grad()
-def _unfit(model: Any) -> list[str]:
-    """Linear layers that PEFT refuses, and those that do more than a product, such as some routers."""
+def _unfit(base: LoadedModel) -> list[str]:
+    """Return the linear layers that PEFT refuses, and those that do more than a product, such as some routers."""
 
     def fits(name: str, layer: torch.nn.Linear) -> bool:
+        if peft_targets.refuses_layer(base.model, name):
+            return False
+        if type(layer).forward is torch.nn.Linear.forward or hasattr(layer.weight, "quant_state"):
+            return True
         try:
-            _check_lora_target_modules_mamba(usual, model, name.rpartition(".")[2])
-            if type(layer).forward is torch.nn.Linear.forward or hasattr(layer.weight, "quant_state"):
-                return True
             return layer(layer.weight.new_zeros(3, layer.in_features)).shape == (3, layer.out_features)
         except (ValueError, RuntimeError, AttributeError, TypeError):
             return False
 
-    usual, text = LoraConfig(), (each for each in model.named_modules() if not probe.reach_of(model).misses(each[0]))
+    text = ((name, layer) for name, layer in base.model.named_modules() if not base.probe.misses(name))
     return [name for name, layer in text if isinstance(layer, torch.nn.Linear) and not fits(name, layer)]
 
 
-def _namesakes(model: Any) -> list[str]:
-    """PEFT may shorten a tower's layer `mlp.0` to `0`, which then also names the first of the text's blocks."""
-    numbered = [(name, layer) for name, layer in model.named_modules() if name.rpartition(".")[2].isdigit()]
-    if not any(isinstance(layer, torch.nn.Linear) and probe.reach_of(model).misses(name) for name, layer in numbered):
+def _namesakes(base: LoadedModel) -> list[str]:
+    """Return patterns for the text's numbered blocks, where PEFT may shorten a vision encoder's `mlp.0` to `0`."""
+    numbered = [(name, layer) for name, layer in base.model.named_modules() if name.rpartition(".")[2].isdigit()]
+    if not any(isinstance(layer, torch.nn.Linear) and base.probe.misses(name) for name, layer in numbered):
         return []
     blocks = {name.rpartition(".")[0] for name, layer in numbered if any(layer.children())}
-    return [rf"{re.escape(name)}\.\d+" for name in sorted(blocks) if not probe.reach_of(model).misses(name)]
+    return [rf"{re.escape(name)}\.\d+" for name in sorted(blocks) if not base.probe.misses(name)]
 
 
-def _excluding(apart: Sequence[str], given: str | list[str] | None, others: Sequence[str]) -> str:
-    """One pattern for what the user excludes and what text does not reach."""
+def _excluding(left_out: Sequence[str], given: str | list[str] | None, others: Sequence[str]) -> str:
+    """Return one pattern for what the user excludes and what text does not reach."""
     theirs = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given or ()]
-    return "|".join([*theirs, *others, *(rf"{re.escape(part)}(\..*)?" for part in apart)])
+    return "|".join([*theirs, *others, *(rf"{re.escape(part)}(\..*)?" for part in left_out)])
 
 
-def _name_targets(adapted: Any, model: Any) -> None:
-    """PEFT lists the towers' layers among all linear ones, and a server refuses an adapter that names such."""
+def _name_targets(adapted: PeftModel, model: LanguageModel) -> None:
+    """List only the adapted layers in the adapter's config. A server refuses one that names a vision encoder's."""
     config, names = adapted.peft_config["default"], adapted.base_model.targeted_module_names
     short = copy.copy(config)
     short.target_modules = {name.rpartition(".")[2] for name in names}
-    matched = {name for name, _ in model.named_modules() if check_target_module_exists(short, name)}
+    matched = {name for name, _ in model.named_modules() if peft_targets.is_target(short, name)}
     config.target_modules = short.target_modules if matched == set(names) else set(names)
 
 
-def leave_casts_to_autocast(model: Any) -> None:
-    """PEFT casts each layer's input to fp32, which autocast would cast back, keeping a copy for every layer."""
+def leave_casts_to_autocast(model: LanguageModel) -> None:
+    """Stop PEFT from casting each layer's input to fp32. Autocast would cast it back, and keep a copy for each."""
     for module in model.modules():
         if hasattr(module, "cast_input_dtype_enabled"):
-            module.cast_input_dtype_enabled = False
+            vars(module)["cast_input_dtype_enabled"] = False
 
 
-def merged(model: Any) -> Any:
-    """A plain fp32 model that computes what the adapter does.
+def merged(loaded: LoadedModel) -> LoadedModel:
+    """Return a plain fp32 model that computes what the adapter does.
 
     A 4-bit layer is first expanded to the very weights that the adapter was trained on. Merging into the 4-bit
     weights would round the update away, and merging into the original base would fit it to other weights.
     """
-    if not quantization.are_in(model.get_base_model()):
-        return model.merge_and_unload(safe_merge=True)
-    config, state = model.peft_config["default"], get_peft_model_state_dict(model, save_embedding_layers=False)
-    inner = model.unload()
-    quantization.expand(inner, torch.float32)
-    model = get_peft_model(inner, config)
-    set_peft_model_state_dict(model, state)
-    return model.merge_and_unload(safe_merge=True)
+    model = loaded.model
+    if quantization.are_in(model.get_base_model()):
+        config, state = model.peft_config["default"], get_peft_model_state_dict(model, save_embedding_layers=False)
+        base = LoadedModel(model.unload(), loaded.probe)
+        quantization.expand(base, torch.float32)
+        model = get_peft_model(base.model, config)
+        set_peft_model_state_dict(model, state)
+    return LoadedModel(model.merge_and_unload(safe_merge=True), loaded.probe)

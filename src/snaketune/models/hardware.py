@@ -3,7 +3,6 @@
 import os
 import subprocess
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import psutil
@@ -14,13 +13,15 @@ from snaketune.errors import UserError
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device that a process computes on, and its precision."""
+
     device: torch.device
     dtype: torch.dtype
     """Of matrix products. Weights that train are always fp32."""
     name: str
     memory: int
 
-    def autocast(self, enabled: bool = True, cache: bool = True) -> Any:
+    def autocast(self, enabled: bool = True, cache: bool = True) -> torch.autocast:
         half = None if self.dtype == torch.float32 else self.dtype
         return torch.autocast(self.device.type, half, enabled=enabled and half is not None, cache_enabled=cache)
 
@@ -30,7 +31,7 @@ class Hardware:
 
 
 def detect(bf16: bool = True, fp16: bool = False) -> Hardware:
-    """Half precision where it is wanted and the device computes it natively; emulated, it is slower than fp32."""
+    """Choose the device, with bf16 or fp16 where it is wanted and native. Emulated, either is slower than fp32."""
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         gpu = torch.cuda.get_device_properties(device)
@@ -44,14 +45,14 @@ def detect(bf16: bool = True, fp16: bool = False) -> Hardware:
     given = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip() not in ("", "-1")
     if given and (problem := unusable_gpu()):
         raise UserError(problem)
-    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    native = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_tile"))
     dtype = torch.bfloat16 if bf16 and not fp16 and native else torch.float32
     name = f"the CPU (no GPU; threads: {torch.get_num_threads()})"
     return Hardware(torch.device("cpu"), dtype, name, psutil.virtual_memory().total)
 
 
 def driver() -> str | None:
-    """The NVIDIA driver's version, or what `nvidia-smi` says in its place. None where there is no such program."""
+    """Return the NVIDIA driver's version, or what `nvidia-smi` says in its place. None without that program."""
     try:
         asked = subprocess.run(
             ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"], capture_output=True, text=True
@@ -62,7 +63,7 @@ def driver() -> str | None:
 
 
 def unusable_gpu() -> str | None:
-    """Where there is a driver and torch can use no GPU: why, and the cure."""
+    """Say why torch can use no GPU though there is a driver, and how to mend that. None if it is not so."""
     if torch.cuda.is_available() or (version := driver()) is None:
         return None
     if torch.version.cuda is None:
@@ -76,19 +77,19 @@ def unusable_gpu() -> str | None:
 
 
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Without waiting for work that is queued there."""
+    """Copy an array to the device, without waiting for work that is queued there."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def product_dtype(like: torch.Tensor) -> torch.dtype:
-    """Of a matrix product with this tensor, here and now."""
+    """Return the dtype of a matrix product with this tensor, under the current autocast."""
     kind = like.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
 
 
 def free_bytes(gpu: torch.device) -> int:
-    """What PyTorch keeps from a training step is free too."""
+    """Return the GPU's free memory, counting what PyTorch's allocator keeps from a training step."""
     return torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
 
 
@@ -98,5 +99,5 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def for_evaluation() -> Hardware:
-    """fp32 on a CPU, where scores then do not depend on how rows are batched; the GPU's half precision on a GPU."""
+    """Choose bf16 or fp16 on a GPU, and fp32 on a CPU, where scores then do not depend on how rows are batched."""
     return detect(bf16=torch.cuda.is_available())

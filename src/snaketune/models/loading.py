@@ -6,22 +6,34 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 
 from snaketune.errors import UserError, first_line
 from snaketune.hub import pins
-from snaketune.models import adapter_files, classes, output_layers, probe, quantization, saving, vocabulary
+from snaketune.models import adapter_files, classes, output_layers, probe, quantization, vocabulary
 from snaketune.models.hardware import Hardware
+from snaketune.models.loaded import LoadedModel
 from snaketune.models.resolved import MERGED_START, ResolvedModel
+from snaketune.models.types import LanguageModel
 from snaketune.system.files import read_json
 from snaketune.terminal import say
 from snaketune.tokens.templates import cannot_load, load_tokenizer
+from snaketune.upstream import bitsandbytes_layers
 
-_REACHES: dict[tuple[Any, str], probe.Reach] = {}
+_PROBED: dict[tuple[type, str], probe.ProbeResult] = {}
+"""By a model's class and config."""
 
 
 @dataclass(frozen=True)
 class Weights:
+    """Where a model's files are, and how to load them."""
+
     folder: Path
     adapter: Path | None = None
     quantized: bool = False
@@ -32,12 +44,13 @@ class Weights:
 
 
 def base_weights(model: ResolvedModel, download: bool = True) -> Weights:
-    """The base at the top of a model's line of parents. Without `download`, the folder may hold no tensors."""
+    """Locate the base at the top of a model's line of parents. Without `download`, the folder may hold no tensors."""
     folder, adapter = pins.base_folder(model.base, download), pins.adapter_folder(model.base, download)
     return Weights(folder, adapter, False, model.trusts_code)
 
 
 def trained_weights(model: ResolvedModel) -> Weights:
+    """Locate the result of a model's training, and the weights that its adapter lies on."""
     own = Weights(model.folder, None, model.quantized, model.trusts_code, model.is_reward_model)
     if model.owner is None:
         return replace(own, folder=base_weights(model).folder, adapter=model.folder) if pins.below(model.base) else own
@@ -48,17 +61,20 @@ def trained_weights(model: ResolvedModel) -> Weights:
 
 
 def starting_weights(model: ResolvedModel) -> Weights:
+    """Locate what a model's training starts from: its parent's result, or its base."""
     weights = trained_weights(model.parent) if model.parent else base_weights(model)
     return replace(weights, trust_remote_code=model.trusts_code)
 
 
-def empty(folder: Path, trust_remote_code: bool) -> Any:
-    """What `load` would give, on the meta device and from the config alone."""
+def empty(folder: Path, trust_remote_code: bool) -> LoadedModel:
+    """Build what `load` would give, on the meta device and from the config alone."""
     config = classes.config_of(folder, trust_remote_code)
     return _empty(folder, classes.choices(folder, config)[0], config, trust_remote_code)
 
 
-def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32) -> Any:
+def _empty(
+    folder: Path, auto: Any, config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32
+) -> LoadedModel:
     build = partial(classes.bare, auto, config, trust_remote_code)
     try:
         model = build(dtype)
@@ -68,9 +84,9 @@ def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype:
         fix = "Install what it names" if isinstance(error, ImportError) else "Mend that file, or use another base"
         cause = first_line(error)[:200].rstrip(".:")
         raise UserError(f"cannot build the model that {folder / 'config.json'} describes: {cause}. {fix}.") from error
-    if (key := (type(model), config.to_json_string())) not in _REACHES:
+    if (key := (type(model), config.to_json_string())) not in _PROBED:
         try:
-            _REACHES[key] = probe.find(build)
+            _PROBED[key] = probe.find(build)
         except probe.Unfit as error:
             raise UserError(f"{folder}: {type(model).__name__} {error}. Give a causal language model.") from error
         except Exception as error:
@@ -80,18 +96,21 @@ def _empty(folder: Path, auto: Any, config: Any, trust_remote_code: bool, dtype:
                     f"{folder}: {type(model).__name__} does not run on text alone ({cause}). Use another base."
                 ) from error
             say(f"{type(model).__name__} fails a trial without weights ({cause}), so all of it is taken to read text")
-            _REACHES[key] = probe.Reach()
-    if attention := _REACHES[key].attention:
+            _PROBED[key] = probe.ProbeResult()
+    if attention := _PROBED[key].attention:
         model = build(dtype, attn_implementation=attention)
-    model.text_reach = _REACHES[key]
-    probe.freeze(model)
-    return model
+    loaded = LoadedModel(model, _PROBED[key])
+    loaded.freeze_unreached()
+    return loaded
 
 
-def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_adapter: bool = False, **head: Any) -> Any:
-    """In evaluation mode, with an empty generation config but for its stop tokens: only snaketune decides decoding.
+def load(
+    weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_adapter: bool = False, **head: Any
+) -> LoadedModel:
+    """Load a model in evaluation mode, with what text does not reach frozen.
 
-    What text does not reach is frozen. On the meta device no weight is read, and buffers have no values either.
+    Its generation config is empty but for its stop tokens: only snaketune decides decoding. On the meta device no
+    weight is read, and buffers have no values either.
     `head`, a `pad_token_id`, makes a language model a reward model, whose score layer starts at random.
     """
     config, autos = _config_and_classes(weights, head)
@@ -100,13 +119,13 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
     for auto in autos:
         shape = _empty(weights.folder, auto, config, weights.trust_remote_code, dtype)
         last = auto is autos[-1]
-        if not last and weights.adapter and not adapter_files.fits(weights.adapter, shape):
+        if not last and weights.adapter and not adapter_files.fits(weights.adapter, shape.model):
             continue  # it was made for the class that holds the text alone
         model, missing = _read(weights, auto, config, shape, hardware, dtype)
         missing = sorted(key for key in missing if not key.startswith(excused))
-        if last or not missing or not all(map(probe.reach_of(shape).misses, missing)):
+        if last or not missing or not all(map(shape.probe.misses, missing)):
             break
-        say(f"{weights.folder} lacks the weights of its towers, so it is loaded as a model of text alone")
+        say(f"{weights.folder} lacks its vision or audio encoder's weights, so it is loaded as a model of text alone")
     if scores and not hasattr(model, "score"):
         raise UserError(f"{weights.folder}: {type(model).__name__} has no `score` layer. Use another base for rewards.")
     if missing:
@@ -115,20 +134,18 @@ def load(weights: Weights, hardware: Hardware, dtype: torch.dtype, trainable_ada
             f"{', ...' if len(missing) > 3 else ''}. Give a whole causal language model."
         )
     model.generation_config = GenerationConfig(eos_token_id=stop_ids(weights.folder) or None)
-    model.text_reach = probe.reach_of(shape)
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            # Otherwise one pass in evaluation mode repacks a 4-bit layer, and every later gradient is wrong.
-            module.support_avx512bf16_for_cpu = False
+    bitsandbytes_layers.disable_cpu_repacking(model)
+    loaded = LoadedModel(model, shape.probe)
     if weights.adapter:
-        model = adapter_files.attach(model, weights.adapter, trainable_adapter, bool(head), weights.new_ids)
+        loaded = adapter_files.attach(loaded, weights.adapter, trainable_adapter, bool(head), weights.new_ids)
     else:
-        vocabulary.grow(model, max(weights.new_ids, default=0) + 1)
-    probe.freeze(causal_model(model))
-    return model.eval()
+        vocabulary.grow(loaded, max(weights.new_ids, default=0) + 1)
+    loaded.freeze_unreached()
+    loaded.model.eval()
+    return loaded
 
 
-def _config_and_classes(weights: Weights, head: dict[str, Any]) -> tuple[Any, list[Any]]:
+def _config_and_classes(weights: Weights, head: dict[str, Any]) -> tuple[PreTrainedConfig, list[Any]]:
     if not weights.reward_model and not head:
         config = classes.config_of(weights.folder, weights.trust_remote_code)
         return config, classes.choices(weights.folder, config)
@@ -138,7 +155,8 @@ def _config_and_classes(weights: Weights, head: dict[str, Any]) -> tuple[Any, li
     for part in (config, config.get_text_config()):
         part.update(head)
     auto = AutoModelForSequenceClassification
-    if type(config) not in auto._model_mapping and auto.__name__ not in (getattr(config, "auto_map", None) or {}):
+    own_code = getattr(config, "auto_map", None) or {}
+    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and auto.__name__ not in own_code:
         raise UserError(
             f"{weights.folder}: transformers has no class that scores with a '{config.model_type}' model. "
             "Use another base for rewards."
@@ -147,13 +165,13 @@ def _config_and_classes(weights: Weights, head: dict[str, Any]) -> tuple[Any, li
 
 
 def _read(
-    weights: Weights, auto: Any, config: Any, shape: Any, hardware: Hardware, dtype: torch.dtype
-) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that its files lack."""
+    weights: Weights, auto: Any, config: PreTrainedConfig, shape: LoadedModel, hardware: Hardware, dtype: torch.dtype
+) -> tuple[LanguageModel, list[str]]:
+    """Return the model, and the names of the weights that its files lack."""
     packing = getattr(config, "quantization_config", None)
     if packing and hardware.device.type == "meta":  # unpacking needs the values, and gives these plain layers
-        return shape, []
-    options: dict[str, Any] = {"generation_config": GenerationConfig()} if shape.can_generate() else {}
+        return shape.model, []
+    options: dict[str, Any] = {"generation_config": GenerationConfig()} if shape.model.can_generate() else {}
     if packing and packing.get("load_in_4bit"):
         config.quantization_config = packing | {"bnb_4bit_compute_dtype": str(dtype).removeprefix("torch.")}
     elif packing and weights.quantized:
@@ -168,7 +186,7 @@ def _read(
             device_map={"": hardware.device},
             trust_remote_code=weights.trust_remote_code,
             use_kernels=False,
-            attn_implementation=probe.reach_of(shape).attention,
+            attn_implementation=shape.probe.attention,
             output_loading_info=True,
             **options,
         )
@@ -183,7 +201,7 @@ def _read(
 
 
 def stop_ids(folder: Path) -> list[int]:
-    """The tokens on which a saved model says that it stops."""
+    """Return the tokens on which a saved model says that it stops."""
     found: list[int] = []
     for path in (folder / "generation_config.json", folder / "config.json"):
         ids = read_json(path).get("eos_token_id") if path.is_file() else None
@@ -192,26 +210,9 @@ def stop_ids(folder: Path) -> list[int]:
 
 
 def stops_of(weights: Weights) -> list[int]:
-    """An adapter that names no stop tokens has its base's."""
+    """Return the stop tokens of these weights. An adapter that names none has its base's."""
     return (stop_ids(weights.adapter) if weights.adapter else []) or stop_ids(weights.folder)
 
 
-def causal_model(model: Any) -> Any:
-    """The transformers model, with any adapter's layers in it."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def is_reward_model(model: Any) -> bool:
-    return hasattr(causal_model(model), "score")
-
-
-def is_tied(model: Any) -> bool:
-    return saving.is_tied(model)
-
-
-def save(model: Any, folder: Path, state: dict[str, Any] | None = None, source: Path | None = None) -> None:
-    """Save a whole model with a config that is true of it and holds no training-only setting.
-
-    `source` is the checkpoint that it came from, whose other tensors it keeps.
-    """
-    saving.whole(model, folder, state, source)
+def causal_model(runner: Any) -> LanguageModel:
+    return runner.inner

@@ -1,4 +1,4 @@
-"""The end of a model: which module gives its last hidden states, and what turns those into logits.
+"""Finds which module gives a model's last hidden states, and what turns those into logits.
 
 A tree runs that module and then an output layer of its own, so it must know all that the model does in between and
 after. Configs name such things in many ways, and some wrappers ignore them, so they are measured.
@@ -9,13 +9,17 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from snaketune.models.types import LanguageModel
 
 FAINT, LOUD = 2.0**-12, 2.0**40
 """Logits that no soft cap changes, and that any soft cap stops."""
 
 
 class OutputHead(NamedTuple):
+    """What a model does between its last hidden states and its logits, beside the output layer."""
+
     factor: float = 1.0
     """By which the output layer's result is multiplied."""
     cap: float | None = None
@@ -23,20 +27,20 @@ class OutputHead(NamedTuple):
     """Why these two do not describe it."""
 
 
-def holder(model: Any, layer: Any) -> Any:
-    """The innermost model that holds this layer."""
+def holder(model: LanguageModel, layer: torch.nn.Module) -> LanguageModel:
+    """Return the innermost transformers model that holds this layer."""
     models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
     return next((each for each in reversed(models) if any(part is layer for part in each.modules())), model)
 
 
-def decoder(model: Any) -> Any:
-    """A model with towers may hold a whole language model, output layer and all."""
+def decoder(model: LanguageModel) -> LanguageModel:
+    """Return the module that gives the last hidden states. A multimodal model may hold a whole language model."""
     owner = holder(model, model.get_output_embeddings())
     return holder(model, model.get_input_embeddings()) if owner.base_model is owner else owner.base_model
 
 
-def expose_output_layer(model: Any) -> Any:
-    """Not every such model hands on the question for that layer."""
+def expose_output_layer(model: LanguageModel) -> LanguageModel:
+    """Make `get_output_embeddings` reach the language model inside a multimodal one, as not all of them do."""
     models = [each for each in model.modules() if isinstance(each, PreTrainedModel) and each.can_generate()]
     owners = [each for each in models if each.get_output_embeddings() is not None]
     if model in models and owners and owners[0] is not model:
@@ -45,14 +49,14 @@ def expose_output_layer(model: Any) -> Any:
     return model
 
 
-def stated(config: Any) -> OutputHead:
-    """For a model that could not be measured. The trial at a run's start shows whether it is right."""
+def stated(config: PreTrainedConfig) -> OutputHead:
+    """Read the head from the config, where it could not be measured. The self-check shows whether it is right."""
     return OutputHead(cap=getattr(config.get_text_config(), "final_logit_softcapping", None))
 
 
 @torch.no_grad()
-def measure(model: Any, logits: Callable[[], torch.Tensor]) -> OutputHead:
-    """`logits` runs the model. Known values are put in the place of its hidden states, and of its output layer's."""
+def measure(model: LanguageModel, logits: Callable[[], torch.Tensor]) -> OutputHead:
+    """Measure the head, by putting known values in place of the hidden states and logits. `logits` runs the model."""
     head = model.get_output_embeddings()
     seen: dict[str, torch.Tensor] = {}
 

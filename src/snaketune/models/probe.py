@@ -1,4 +1,4 @@
-"""What text does in a model, found by running a few tokens through its own code, without weights."""
+"""Finds what text does in a model, by running a few tokens through the model's own code, without weights."""
 
 import inspect
 import re
@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
 from snaketune.errors import first_line
 from snaketune.models import output_layers, weightless
+from snaketune.models.types import LanguageModel
 
 SHORT, ODD, LONG = 11, 67, 264
 """Tokens in a trial. Some layers act only on a whole block of tokens, and some demand a whole number of blocks."""
@@ -23,41 +23,33 @@ ROUTED = re.compile(r"(experts\.(expert_)?)\d+")
 
 
 @dataclass(frozen=True)
-class Reach:
-    apart: tuple[str, ...] = ()
+class ProbeResult:
+    """What a model's config and code say about it, whatever its weights."""
+
+    unreached: tuple[str, ...] = ()
     """The largest modules, and the single weights, that text never reaches."""
     attention: str | None = None
     """The implementation that computes the model's true maths, where the default one does not."""
-    logits: output_layers.OutputHead | None = None
+    output_head: output_layers.OutputHead | None = None
+    """None where it could not be measured."""
     token_types: tuple[str, ...] = ()
-    """Inputs that tell text from pictures, where the model does not train without them."""
+    """Inputs that tell text from images, where the model does not train without them."""
 
     def misses(self, name: str) -> bool:
-        return any(name == part or name.startswith(f"{part}.") for part in self.apart)
+        """Return whether text never reaches the module or weight of this name."""
+        return any(name == part or name.startswith(f"{part}.") for part in self.unreached)
 
-    def all_text(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    def text_inputs(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Return the further inputs which tell the model that all these tokens are text."""
         return {name: torch.zeros_like(ids) for name in self.token_types}
 
 
 class Unfit(Exception):
-    """The model cannot learn to continue a text. The words follow its name."""
+    """The model cannot learn to continue a text. The message follows the model's name."""
 
 
-def reach_of(model: Any) -> Reach:
-    """What loading found. A model that came from elsewhere is taken to be all text."""
-    return getattr(model, "text_reach", Reach())
-
-
-def freeze(model: Any) -> None:
-    """Adapters' weights too, in a model that has them."""
-    reach = reach_of(model)
-    for name, parameter in model.named_parameters():
-        if reach.misses(name):
-            parameter.requires_grad_(False)
-
-
-def find(build: Callable[..., Any]) -> Reach:
-    """`build` makes the model on the meta device, and takes `attn_implementation`. Raises if the trial cannot run."""
+def find(build: Callable[..., LanguageModel]) -> ProbeResult:
+    """Probe a model, or raise if it cannot run. `build` makes it on the meta device, given `attn_implementation`."""
     with weightless.unnoticed():
         model, eager = weightless.fill(build()), partial(build, attn_implementation="eager")
         names, attention = [name for name, _ in model.named_parameters()], None
@@ -78,17 +70,19 @@ def find(build: Callable[..., Any]) -> Reach:
             attention = None if missed == by_default else "eager"
         if any(re.search(r"\.\d+(\.|$)", part) for part in _largest(missed, names)):  # among the text's own layers
             missed &= _missed(weightless.fill(eager()), LONG)
-        return Reach(_largest(missed, names), attention, _logit_form(model), _token_types(model))
+        return ProbeResult(_largest(missed, names), attention, _output_head(model), _token_types(model))
 
 
-def _logits(model: Any, ids: torch.Tensor, zeros: Sequence[str] = ()) -> torch.Tensor:
+def _logits(model: LanguageModel, ids: torch.Tensor, zeros: Sequence[str] = ()) -> torch.Tensor:
     if type(model).forward is torch.nn.Module.forward:
         raise TypeError("it has no forward pass, and only generates")
     inputs = {name: torch.zeros_like(ids) for name in zeros}
     return model(input_ids=ids, attention_mask=None if ids.is_meta else ids**0, use_cache=False, **inputs).logits
 
 
-def _run(model: Any, tokens: int = SHORT, zeros: Sequence[str] = ()) -> tuple[torch.Tensor, weightless.DryPass]:
+def _run(
+    model: LanguageModel, tokens: int = SHORT, zeros: Sequence[str] = ()
+) -> tuple[torch.Tensor, weightless.DryPass]:
     text, large = model.config.get_text_config(), LARGE[tokens]
     if 0 < (context := getattr(text, "max_position_embeddings", None) or 0) < 2 * tokens:
         tokens = context // 2
@@ -97,8 +91,8 @@ def _run(model: Any, tokens: int = SHORT, zeros: Sequence[str] = ()) -> tuple[to
         return _logits(model, ids, zeros), trial
 
 
-def _fails_alike(model: Any, error: Exception) -> bool:
-    """On the meta device, where nothing is made up. Then the fault is the model's and not the trial's."""
+def _fails_alike(model: LanguageModel, error: Exception) -> bool:
+    """Return whether it fails so on the meta device too. Nothing is made up there, so the fault is the model's."""
     try:
         _logits(model.eval(), torch.zeros(1, SHORT, dtype=torch.int64, device="meta"))
     except Exception as other:
@@ -107,7 +101,8 @@ def _fails_alike(model: Any, error: Exception) -> bool:
     return False
 
 
-def _missed(model: Any, tokens: int) -> set[str]:
+def _missed(model: LanguageModel, tokens: int) -> set[str]:
+    """Return the names of the weights that the logits do not depend on."""
     logits, trial = _run(model, tokens)
     if not hasattr(model, "score") and logits.shape[:-1] != (1, trial.tokens):
         raise Unfit("does not predict a next token for each token of its input")
@@ -127,6 +122,8 @@ def _missed(model: Any, tokens: int) -> set[str]:
 
 
 def _largest(missed: set[str], names: Iterable[str]) -> tuple[str, ...]:
+    """Return the largest modules that hold only `missed` weights."""
+
     def enclosing(name: str) -> list[str]:
         parts = name.split(".")
         return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
@@ -135,14 +132,14 @@ def _largest(missed: set[str], names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted({next(part for part in enclosing(name) if part not in in_use) for name in missed}))
 
 
-def _logit_form(model: Any) -> output_layers.OutputHead | None:
+def _output_head(model: LanguageModel) -> output_layers.OutputHead | None:
     with suppress(Exception):  # it has no output layer, or does not call it
         return output_layers.measure(model, lambda: _run(model)[0])
     return None
 
 
-def _token_types(model: Any) -> tuple[str, ...]:
-    """Models state some demands only in training, with a `ValueError`. Other errors come of the made-up values."""
+def _token_types(model: LanguageModel) -> tuple[str, ...]:
+    """Find the inputs that the model demands in training, by its `ValueError`. Other errors come of made-up values."""
     names = tuple(name for name in inspect.signature(model.forward).parameters if name.endswith("token_type_ids"))
     sources = {inspect.getfile(type(each)) for each in model.modules() if hasattr(each, "config")}
     for given in dict.fromkeys(((), names)):

@@ -15,6 +15,8 @@ MERGED_START = "base"
 
 @dataclass(frozen=True)
 class ResolvedModel:
+    """A model of the config, with all that a stage may know of it."""
+
     name: str
     spec: Model
     parent: "ResolvedModel | None"
@@ -55,6 +57,7 @@ class ResolvedModel:
 
     @classmethod
     def graders(cls, config: Config, scorers: list[str]) -> "dict[str, ResolvedModel]":
+        """Resolve the reward models and judges among these metrics or rewards."""
         behind = config.graders(scorers).items()
         return {name: replace(cls.from_config(config, model), rubric=config.judges.get(name)) for name, model in behind}
 
@@ -70,7 +73,7 @@ class ResolvedModel:
 
     @property
     def local_judges(self) -> "list[ResolvedModel]":
-        """Those that are loaded beside it."""
+        """The judges that are loaded beside it."""
         return [judge for judge in self.judges.values() if not judge.spec.endpoint]
 
     @property
@@ -78,7 +81,7 @@ class ResolvedModel:
         return self.spec.method == "reward"
 
     def below_adapter(self, recorded: dict[str, str] | None = None) -> str | None:
-        """The weights that its adapter lies on, as a user would name them. None for full fine-tuning."""
+        """Name the weights that its adapter lies on, as a user would. None for full fine-tuning."""
         owner, adapted = self.owner, pins.below(self.base, recorded)
         if owner is None:
             return adapted

@@ -3,37 +3,40 @@
 import copy
 import math
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from transformers import AutoConfig
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
+from snaketune.models.types import LanguageModel
 from snaketune.system.files import read_json
+from snaketune.upstream import transformers_models
 
 SIDE_FILES = ("*processor*.json", "*_config.json", "*.model")
-"""What prepares pictures and sound, and the vocabulary that converters read."""
+"""What prepares images and audio, and the vocabulary that converters read."""
 OURS = ("tokenizer_config.json", "generation_config.json", "adapter_config.json")
 PROCESSORS_TEMPLATE = "chat_template.json"
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
-def is_tied(model: Any) -> bool:
+def is_tied(model: LanguageModel) -> bool:
     return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
 
 
-def is_text_part(model: Any, source: Path) -> bool:
-    """Whether the model is in a class that holds only the text's part of the checkpoint in `source`."""
+def is_text_part(model: LanguageModel, source: Path) -> bool:
+    """Return whether the model is in a class that holds only the text's part of the checkpoint in `source`."""
     saved = read_json(source / "config.json")
     return "text_config" in saved and model.config.get_text_config() is model.config
 
 
-def whole(model: Any, folder: Path, state: dict[str, Any] | None, source: Path | None) -> None:
-    """With the tensors of `source` that the model's class has no place for, such as a head that drafts tokens."""
+def save(model: LanguageModel, folder: Path, state: dict[str, Any] | None = None, source: Path | None = None) -> None:
+    """Save a whole model, with a config that is true of it and holds no training-only setting.
+
+    `source` is the checkpoint that it came from. Those of its tensors that the model's class has no place for, such as
+    a head that drafts tokens, are kept.
+    """
     tied = is_tied(model)
     for config in (model.config, model.config.get_text_config()):
         config.use_cache, config.tie_word_embeddings = True, tied
@@ -46,7 +49,8 @@ def whole(model: Any, folder: Path, state: dict[str, Any] | None, source: Path |
     if not source or not spare:
         model.save_pretrained(folder, state_dict=state)
         return
-    published = {name: value.contiguous() for name, value in revert_weight_conversion(model, state).items()}
+    published = transformers_models.in_checkpoint_layout(model, state)
+    published = {name: value.contiguous() for name, value in published.items()}
     if (narrowed := is_text_part(model, source)) and not published.keys() <= places.keys():
         model.save_pretrained(folder, state_dict=state)
         return
@@ -60,7 +64,7 @@ def whole(model: Any, folder: Path, state: dict[str, Any] | None, source: Path |
 
 
 def _places(folder: Path) -> dict[str, Path]:
-    """The file of each tensor of the checkpoint that transformers reads from this folder."""
+    """Return the file of each tensor of the checkpoint that transformers reads from this folder."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (file := folder / name).is_file():
             if file.suffix == ".bin":
@@ -73,7 +77,7 @@ def _places(folder: Path) -> dict[str, Path]:
 
 
 def _floats(folder: Path) -> dict[str, tuple[int, torch.dtype]]:
-    """The size and type of each tensor that is neither quantized nor whole numbers."""
+    """Return the size and type of each tensor that is neither quantized nor whole numbers."""
     found: dict[str, tuple[int, Any]] = {}
     for file in sorted(set(_places(folder).values())):
         if file.suffix == ".bin":
@@ -86,14 +90,18 @@ def _floats(folder: Path) -> dict[str, tuple[int, torch.dtype]]:
 
 
 def dtype_of(folder: Path) -> torch.dtype:
-    """That of most of a checkpoint's values. Its config may name none, or another."""
+    """Return the dtype of most of a checkpoint's values. Its config may name none, or another."""
     tensors = _floats(folder).values()
     return max(FLOATS.values(), key=lambda dtype: sum(size for size, own in tensors if own == dtype))
 
 
-def cast(model: Any, dtype: torch.dtype, base: Path) -> None:
-    """What a half-precision base keeps in fp32, such as a router's bias, stays so."""
-    rename, half, draw = _renamer(model), dtype_of(base) != torch.float32, torch.Generator().manual_seed(0)
+def cast(model: LanguageModel, dtype: torch.dtype, base: Path) -> None:
+    """Cast the model to `dtype`. What a bf16 or fp16 base keeps in fp32, such as a router's bias, stays so."""
+    rename, half, draw = (
+        transformers_models.tensor_renamer(model),
+        dtype_of(base) != torch.float32,
+        torch.Generator().manual_seed(0),
+    )
     exact = {rename(name) for name, (_, own) in _floats(base).items() if half and own == torch.float32}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and name not in exact and tensor.dtype != dtype:
@@ -105,7 +113,7 @@ def cast(model: Any, dtype: torch.dtype, base: Path) -> None:
 
 
 def _rounded(values: torch.Tensor, dtype: torch.dtype, draw: torch.Generator) -> torch.Tensor:
-    """Up or down by chance, and right on average. Nearest to a weight that moved a little is the base's own value."""
+    """Round stochastically. Nearest to a weight that moved a little is the base's own value."""
     parts = []
     for part in values.flatten().split(2**22):
         near = part.to(dtype)
@@ -123,16 +131,9 @@ def _read(file: Path, name: str) -> torch.Tensor:
         return tensors.get_tensor(name)
 
 
-def _renamer(model: Any) -> Callable[[str], str]:
-    """From a tensor's name in a checkpoint to its name in the model."""
-    state, rules = dict.fromkeys(model.state_dict(), True), get_model_conversion_mapping(model)
-    renamings, converters = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
-    return lambda name: rename_source_key(name, renamings, converters, model.base_model_prefix, state)[0]
-
-
-def _spare(model: Any, places: dict[str, Path], source: Path) -> list[str]:
-    """The names that transformers' own renaming leads to no weight of the model."""
-    state, rename = model.state_dict().keys(), _renamer(model)
+def _spare(model: LanguageModel, places: dict[str, Path], source: Path) -> list[str]:
+    """Return the names that transformers' own renaming leads to no weight of the model."""
+    state, rename = model.state_dict().keys(), transformers_models.tensor_renamer(model)
     # The scales of a quantized checkpoint lie beside its weights, and were used up in expanding those.
     packed = bool(read_json(source / "config.json").get("quantization_config"))
     layers = tuple({name.rpartition(".")[0] + "." for name in state}) if packed else ()
@@ -145,7 +146,7 @@ def _spare(model: Any, places: dict[str, Path], source: Path) -> list[str]:
 
 
 def copy_side_files(source: Path, folder: Path) -> None:
-    """Into a folder that already has its tokenizer. Nothing there is replaced."""
+    """Copy the processors' files and the like into a folder that already has its tokenizer. Nothing is replaced."""
     files = {file for pattern in SIDE_FILES for file in source.glob(pattern) if file.name not in OURS}
     files = {file for file in files if file.is_file() and "quant" not in file.name and not file.name.startswith(".")}
     if any(b'"auto_map"' in file.read_bytes() for file in files if file.suffix == ".json"):

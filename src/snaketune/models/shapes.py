@@ -1,9 +1,13 @@
-"""The widths of a model's layers, from its config. They may differ from layer to layer."""
+"""Reads the widths of a model's layers from its config. They may differ from layer to layer."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from transformers import PreTrainedConfig
 
 
 class Layer(NamedTuple):
+    """The widths of one decoder layer."""
+
     hidden: int
     queries: int
     keys: int
@@ -14,21 +18,21 @@ class Layer(NamedTuple):
     """How many of them a token meets."""
 
 
-def layers(config: Any) -> list[Layer]:
+def layers(config: PreTrainedConfig) -> list[Layer]:
     text = config.get_text_config()
     if text.is_heterogeneous:
         return [_layer(each) for each in text.per_layer_config]
     return [_layer(text)] * _first(text, "num_hidden_layers", "num_layers", "decoder_layers", otherwise=1)
 
 
-def _first(config: Any, *names: str, otherwise: int) -> int:
-    """Where a config lists a value for each layer, the largest."""
+def _first(config: PreTrainedConfig, *names: str, otherwise: int) -> int:
+    """Return the first of these settings that the config has. Of a list with one for each layer, the largest."""
     values = (getattr(config, name, None) for name in names)
     value = next((each for each in values if each), otherwise)
     return max(value) if isinstance(value, list | tuple) else value
 
 
-def _layer(config: Any) -> Layer:
+def _layer(config: PreTrainedConfig) -> Layer:
     hidden = _first(config, "hidden_size", "d_model", otherwise=1)
     heads = _first(config, "num_attention_heads", otherwise=1)
     width = _first(config, "qk_head_dim", "head_dim", otherwise=hidden // heads)
@@ -40,6 +44,6 @@ def _layer(config: Any) -> Layer:
     return Layer(hidden, heads * width, _first(config, "num_key_value_heads", otherwise=heads) * width, inner, experts)
 
 
-def cached_values(config: Any) -> int:
-    """That generation keeps for each token."""
+def cached_values(config: PreTrainedConfig) -> int:
+    """Return how many values the KV cache holds for each token."""
     return sum(2 * layer.keys for layer in layers(config))

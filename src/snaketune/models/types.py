@@ -1,4 +1,4 @@
-"""The type of a model. A tokenizer's is transformers' own `PreTrainedTokenizerBase`."""
+"""The type of a model, and the way into its wrappers. A tokenizer's is transformers' own `PreTrainedTokenizerBase`."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -27,11 +27,17 @@ if TYPE_CHECKING:
         get_input_embeddings: Callable[[], torch.nn.Embedding]
         get_output_embeddings: Callable[[], torch.nn.Linear]
         """A reward model gives None."""
+        all_tied_weights_keys: dict[str, str]
+        get_parameter_or_buffer: Callable[[str], torch.Tensor]
+        activation_checkpointing_enable: Callable[..., None]
         can_generate: Callable[[], bool]
         generate: Callable[..., torch.Tensor]
         num_parameters: Callable[..., int]
         resize_token_embeddings: Callable[..., torch.nn.Embedding]
         save_pretrained: Callable[..., None]
+        enable_input_require_grads: Callable[[], None]
+        # Of FSDP's:
+        reshard: Callable[[], None]
         # Of PEFT's wrapper:
         peft_config: dict[str, Any]
         get_base_model: Callable[[], "LanguageModel"]
@@ -46,3 +52,7 @@ def unwrapped(model: torch.nn.Module) -> LanguageModel:
     """Return the transformers model inside DDP's and PEFT's wrappers. An adapter's layers are still in it."""
     inner: Any = getattr(model, "module", model)
     return inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+
+
+def is_reward_model(model: torch.nn.Module) -> bool:
+    return hasattr(unwrapped(model), "score")

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from snaketune.compute import forward
-from snaketune.models.types import LanguageModel
+from snaketune.compute.runner import ModelRunner
+from snaketune.models.loaded import LoadedModel
 from snaketune.tokens.store import TokenRows, Tokens
 
 CHECKED_TOKENS = 256
@@ -27,9 +28,9 @@ def sample(tokens: Path) -> list[Tokens]:
 
 
 @torch.no_grad()
-def log_probs(model: LanguageModel, rows: list[Tokens]) -> torch.Tensor:
+def log_probs(loaded: LoadedModel, rows: list[Tokens]) -> torch.Tensor:
     every = [Tokens(row.ids, np.arange(len(row.ids)) > 0) for row in rows]
-    return forward.log_probs(model, every, share=False).log_probs.float()
+    return forward.log_probs(ModelRunner(loaded), every).log_probs.float()
 
 
 def excess(found: torch.Tensor, expected: torch.Tensor, rows: list[Tokens], is_16_bit: bool) -> float | None:

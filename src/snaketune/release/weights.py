@@ -14,8 +14,8 @@ from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.errors import UserError
 from snaketune.inference.saved_model import weights_for
 from snaketune.models import adapters, hardware, loading, quantization, saving
-from snaketune.models.resolved import ResolvedModel
-from snaketune.models.types import LanguageModel
+from snaketune.models.loaded import LoadedModel
+from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.release import chat_template, older_transformers, prompt, verify
 from snaketune.release.resolved import ResolvedRelease
 from snaketune.system import links
@@ -48,8 +48,8 @@ def write_release(subject: ResolvedRelease, out: Path) -> tuple[torch.dtype, lis
             if gap := verify.excess(verify.log_probs(loaded, rows), expected, rows, is_16_bit=False):
                 raise _differs(name, gap, f"Use {model.folder} as it is")
         if rewritten := not release.adapter and bool(weights.adapter or saving.dtype_of(weights.folder) != dtype):
-            saving.cast(loaded, dtype, base.folder)
-            loading.save(loaded, out, source=weights.folder)
+            saving.cast(loaded.model, dtype, base.folder)
+            saving.save(loaded.model, out, source=weights.folder)
         del loaded
         _copy_files(model.folder, out, with_weights=not rewritten)
         _finish(out, model, weights, [each.result for each in subject.evaluated])
@@ -77,11 +77,11 @@ def write_for_server(model: ResolvedModel, tokenizer: PreTrainedTokenizerBase, o
     else:
         loaded = _load(weights, torch.float32)
         loaded = adapters.merged(loaded) if weights.adapter else loaded
-        if quantization.are_in(loaded):  # a base that was published so
+        if quantization.are_in(loaded.model):  # a base that was published so
             quantization.expand(loaded, torch.float32)
-        loaded.generation_config.eos_token_id = loading.stops_of(weights) or None
-        saving.cast(loaded, hardware.for_evaluation().dtype, weights.folder)
-        loading.save(loaded, out, source=weights.folder)
+        loaded.model.generation_config.eos_token_id = loading.stops_of(weights) or None
+        saving.cast(loaded.model, hardware.for_evaluation().dtype, weights.folder)
+        saving.save(loaded.model, out, source=weights.folder)
     tokenizer.save_pretrained(out)
     _finish(out, model, weights, [])
 
@@ -111,11 +111,11 @@ def _copy_files(result: Path, out: Path, with_weights: bool) -> None:
     """Copy a model's result, without the record of its training."""
     for file in (stamps.read(result) or {})["files"]:
         wanted = with_weights or not (file.startswith("adapter_") or TENSORS.fullmatch(file))
-        if wanted and file not in NOT_WEIGHTS and not file.startswith(f"{loading.MERGED_START}/"):
+        if wanted and file not in NOT_WEIGHTS and not file.startswith(f"{MERGED_START}/"):
             links.copy(result / file, out / file)
 
 
-def _load(weights: loading.Weights, dtype: torch.dtype) -> LanguageModel:
+def _load(weights: loading.Weights, dtype: torch.dtype) -> LoadedModel:
     return loading.load(weights, hardware.detect(bf16=False), dtype)
 
 

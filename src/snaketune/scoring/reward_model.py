@@ -1,15 +1,12 @@
 """A trained reward model, as the judge of generated replies."""
 
-from typing import Any
-
 import numpy as np
 
-from snaketune.compute import no_grad, suitability
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import BadRow
-from snaketune.inference import frozen_model
-from snaketune.models import hardware, loading
+from snaketune.inference.torch_model import TorchModel
+from snaketune.models import loading
 from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens import templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
@@ -22,8 +19,8 @@ class RewardModel:
         weights = loading.trained_weights(judge)
         tokenizer = templates.load_tokenizer(weights.adapter or weights.folder, weights.trust_remote_code)
         self.encoder = Encoder(tokenizer, context_length(weights.folder) or 2**31)
-        self.model: Any = frozen_model.load(weights, hardware.for_evaluation())
-        self.share: bool | None = None
+        self.model = TorchModel(weights)
+        self.model.load()
 
     def score(self, rows: list[Row], replies: list[str]) -> list[float | str]:
         """A score for each reply to its row's prompt, or why there is none."""
@@ -36,9 +33,7 @@ class RewardModel:
             except BadRow as fault:
                 sequences.append("too_long" if fault.cause == TOO_LONG else "skipped")
         scorable = [sequence for sequence in sequences if isinstance(sequence, Tokens)]
-        if self.share is None and scorable:
-            self.share = suitability.shares_prefixes(self.model, scorable)
-        scores = iter(no_grad.summed_log_probs(self.model, scorable, bool(self.share)).tolist())
+        scores = iter(self.model.log_probs(scorable).tolist())
         return [sequence if isinstance(sequence, str) else next(scores) for sequence in sequences]
 
 

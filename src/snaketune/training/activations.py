@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snaketune.compute import forward, head
+from snaketune.compute import batching, head
 from snaketune.models import shapes
 from snaketune.models.shapes import Layer
 from snaketune.tokens import tree
@@ -60,7 +60,7 @@ class PassShape:
     def on_a_tree(self, limit: int, step: Load) -> float:
         tokens = min(limit, step.nodes)
         kept = tokens * self._kept([self._fused(layer) for layer in shapes.layers(self.config)])
-        if forward.rules_for(self.config).padded:
+        if batching.rules_for(self.config).padded:
             layers = 1 if self.checkpointing else len(shapes.layers(self.config))
             kept += min(step.tokens, tree.PADDED_REACH * limit) * layers * 4 * MIXER_WIDTHS * self._widest.hidden
         if not self.on_gpu:

@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedTokenizerBase, TrainerState, TrainingArguments
 
 from snaketune.compute import no_grad
-from snaketune.compute.cpu import in_place
+from snaketune.compute.runner import ModelRunner
 from snaketune.models.hardware import Hardware, to_device
 from snaketune.models.types import LanguageModel
 from snaketune.tokens.order import Schedule
@@ -46,7 +46,7 @@ class RunContext:
     """One training run, as one of its processes sees it."""
 
     trainee: Trainee
-    model: LanguageModel
+    runner: ModelRunner
     tokenizer: PreTrainedTokenizerBase
     args: TrainingArguments
     """`train:`, as an instance of the method's settings class."""
@@ -57,17 +57,18 @@ class RunContext:
     max_length: int
     hardware: Hardware
     sharded: bool
-    share: bool = False
-    """Whether passes are prefix trees, and not padded batches."""
     pass_size: int = 1
     """In tokens for trees, and in rows for padded batches."""
-    buffers: in_place.Buffers | None = None
     state: TrainerState = field(default_factory=TrainerState)
     history: History = field(default_factory=History)
     train_means: RunningMeans = field(default_factory=RunningMeans)
     eval_means: RunningMeans = field(default_factory=RunningMeans)
     held: ExitStack = field(default_factory=ExitStack)
     """What must be closed when the run ends."""
+
+    @property
+    def model(self) -> LanguageModel:
+        return self.runner.model
 
     @property
     def is_main_process(self) -> bool:
@@ -90,15 +91,15 @@ class RunContext:
 
     def log_probs(
         self,
-        model: LanguageModel,
+        runner: ModelRunner,
         sequences: Sequence[Tokens],
         temperature: float = 1.0,
         advance: Callable[[int], Any] = lambda _: None,
     ) -> list[np.ndarray]:
         """Score each sequence's trained tokens, without gradients. Every rank calls this, and gets them all."""
         part = slice(self.args.process_index % self.copies, None, self.copies)
-        with self.not_training(model):
-            found = no_grad.token_log_probs(model, sequences, self.share, advance, temperature, part)
+        with self.not_training(runner.model):
+            found = no_grad.token_log_probs(runner, sequences, advance, temperature, part)
         for others in gather_object([found]) if self.copies > 1 else ():
             found |= others
         return [found[index] for index in range(len(sequences))]
@@ -116,8 +117,8 @@ class RunContext:
 
     def weights_changed(self) -> None:
         """Renew the cast copies of the weights, before the model is used outside a step's passes."""
-        if self.buffers:
-            self.buffers.refresh()
+        if self.runner.buffers:
+            self.runner.buffers.refresh()
 
     def test_batches(self) -> list[list[int]]:
         """Cut the held-out rows' numbers into batches of a step's size."""

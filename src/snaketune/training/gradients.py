@@ -34,7 +34,7 @@ class Gradients:
         self.can_repeat = True
         """This rank has not yet met another in this step, and so can begin the step again by itself."""
         alpha = self.args.neftune_noise_alpha
-        self.noise = Noise(self.run.model, alpha) if alpha else None
+        self.noise = Noise(self.run.runner, alpha) if alpha else None
 
     def begin(self) -> None:
         """Make the model ready for training passes."""
@@ -58,8 +58,8 @@ class Gradients:
     def accumulate(self, step: int) -> torch.Tensor:
         """Leave the step's gradients in the model, and return this rank's part of its loss."""
         run = self.run
-        if run.buffers:
-            run.buffers.begin_step()
+        if run.runner.buffers:
+            run.runner.buffers.begin_step()
         plan, self.ahead = self.ahead or self._plan(step), None
         if self.noise:
             self.noise.draw(self.args.seed, step, plan.batch.units)
@@ -77,7 +77,7 @@ class Gradients:
     def _plan(self, step: int) -> StepPlan:
         run = self.run
         batch = self.method.batch(run.schedule.rows, run.schedule.rows_of(step))
-        cut = passes.Cutter(batch.units, run.share, self.method.tree_rules)
+        cut = passes.Cutter(batch.units, run.runner.shares_prefixes, self.method.tree_rules)
         shares, tokens = cut.among(self.args.world_size, run.pass_size)
         mine = shares[self.args.process_index]
         # A rank with fewer passes than it must make adds empty ones.
@@ -101,8 +101,8 @@ class Gradients:
         """Plan the same batch in passes of half the size, from no gradients."""
         run = self.run
         run.model.zero_grad()
-        if run.buffers:
-            run.buffers.begin_step()
+        if run.runner.buffers:
+            run.runner.buffers.begin_step()
         gc.collect()
         run.history.out_of_memory += 1
         if all(len(each.members) <= 1 for each in plan.passes):
@@ -110,9 +110,9 @@ class Gradients:
             self.args.activation_checkpointing = True
             self._enable_activation_checkpointing()
             return plan
-        cut = passes.Cutter(plan.batch.units, run.share, self.method.tree_rules)
+        cut = passes.Cutter(plan.batch.units, run.runner.shares_prefixes, self.method.tree_rules)
         if self.args.world_size == 1:  # ranks must divide later steps alike
-            sizes = (each.tokens if run.share else len(each.members) for each in plan.passes)
+            sizes = (each.tokens if run.runner.shares_prefixes else len(each.members) for each in plan.passes)
             run.pass_size = max(1, max(sizes) // 2)
         halves = [cut.made(half) for each in plan.passes for half in passes.halves(each.members)]
         say(f"a pass ran out of memory, so the step is made again in {len(halves)} smaller ones")

@@ -18,9 +18,9 @@ from transformers import DefaultFlowCallback, TrainerControl, TrainerState
 from transformers.debug_utils import DebugUnderflowOverflow
 from transformers.trainer_callback import CallbackHandler
 
+from snaketune.compute.runner import ModelRunner
 from snaketune.config.training import SCHEDULED_BY_LOSS
 from snaketune.errors import Interrupted, UserError, first_line
-from snaketune.models.types import LanguageModel
 from snaketune.system import signals
 from snaketune.system.files import discard
 from snaketune.terminal import Progress, say
@@ -75,7 +75,7 @@ class TrainLoop:
     def is_over(self) -> bool:
         return self.state.global_step >= self.state.max_steps or bool(self.stopper and self.stopper.is_over)
 
-    def prepare(self, as_it_started: Callable[[], LanguageModel]) -> None:
+    def prepare(self, as_it_started: Callable[[], ModelRunner]) -> None:
         """Let the method and early stopping take what they need from the model as it was before any training."""
         self.method.prepare(as_it_started)
         if self.stopper:

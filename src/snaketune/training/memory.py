@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from snaketune.compute import divergence, forward, suitability
+from snaketune.compute import batching, divergence, self_check
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.errors import UserError
 from snaketune.hub import pins
@@ -118,7 +118,7 @@ class Estimate:
     def _is_one_pass(self) -> bool:
         if self.padded_rows:
             return self.step_tokens <= self.padded_rows * self.longest
-        if forward.rules_for(self.shape.config).padded:
+        if batching.rules_for(self.shape.config).padded:
             return self.step_tokens <= self._limit
         return self._load.nodes <= self._limit and self._load.tokens <= tree.REACH * self._limit
 
@@ -232,7 +232,7 @@ def estimate(
     shape = model_size.measure(base, lora, resolved.trusts_code)
     teacher = resolved.teacher
     teaching = model_size.measure_frozen(teacher) if teacher else None
-    obstacles = (suitability.obstacle(each.config) for each in (shape, teaching) if each)
+    obstacles = (self_check.obstacle(each.config) for each in (shape, teaching) if each)
     padded = not (share and model.share_prefixes) or any(obstacles)
     gpus, sharded = max(1, model.resources.gpu), model.resources.strategy == "fsdp"
     start = Estimate(
@@ -244,7 +244,7 @@ def estimate(
         replicas=1 if sharded else gpus,
         dropout=bool(lora and lora.get("lora_dropout")),
         # Rows with other rotary frequencies share nothing with the rest.
-        known_load=None if forward.rules_for(shape.config).long_above else load,
+        known_load=None if batching.rules_for(shape.config).long_above else load,
         longest=longest,
         padded_rows=model.setting("per_device_train_batch_size") if padded else 0,
         step_tokens=longest * model.batch * per_row,

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     import torch
 
     from snaketune.compute.forward import ForwardOutput
+    from snaketune.compute.runner import ModelRunner
     from snaketune.config.models import Model
     from snaketune.models.hardware import Hardware
     from snaketune.models.resolved import ResolvedModel
-    from snaketune.models.types import LanguageModel
     from snaketune.tokens.encoding import Encoder
     from snaketune.tokens.methods import EncodedRows, PlacedRows
     from snaketune.tokens.order import Schedule
@@ -106,7 +106,7 @@ class Method(MethodSpec):
         asked = self.args.router_aux_loss_coef
         return getattr(text_config, "router_aux_loss_coef", 0.0) if asked is None else asked
 
-    def prepare(self, as_it_started: Callable[[], LanguageModel]) -> None:
+    def prepare(self, as_it_started: Callable[[], ModelRunner]) -> None:
         """Get ready for the first step, after a resume too. The argument gives the model before any training."""
 
     def batch(self, rows: TokenRows, chosen: list[int]) -> Batch:
@@ -115,15 +115,17 @@ class Method(MethodSpec):
 
     @property
     def tree_rules(self) -> Rules:
-        from snaketune.compute import forward
+        from snaketune.compute import batching
 
-        return forward.rules_for(self.run.model.config, bool(self.balance))
+        return batching.rules_for(self.run.model.config, bool(self.balance))
 
     def forward(self, model: torch.nn.Module, part: Pass) -> ForwardOutput:
         """Run one forward pass, for the numbers that the batch's loss gets."""
         from snaketune.compute import forward
 
-        return forward.log_probs(model, part.sequences, self.run.share, bool(self.balance), self.temperature, part.tree)
+        return forward.log_probs(
+            self.run.runner, part.sequences, bool(self.balance), self.temperature, part.tree, wrapped=model
+        )
 
     def on_log(self) -> dict[str, float]:
         """Give figures for a training log, beside the means that `run.note` has taken."""
@@ -136,7 +138,7 @@ class Method(MethodSpec):
         run, total = self.run, 0.0
         for rows in run.test_batches():
             batch = self.batch(run.test, rows)
-            scores = run.log_probs(run.model, [each for unit in batch.units for each in unit], self.temperature)
+            scores = run.log_probs(run.runner, [each for unit in batch.units for each in unit], self.temperature)
             total += len(rows) * float(batch.loss(list(range(len(batch.units))), run.tensor(np.concatenate(scores))))
         return total / len(run.test)
 

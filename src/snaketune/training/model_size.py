@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from snaketune.hub import pins
-from snaketune.models import adapters, loading, probe
+from snaketune.models import adapters, loading
 from snaketune.models.resolved import ResolvedModel
 
 NF4_BYTES = 0.516
@@ -34,7 +34,8 @@ class ModelSize:
 
 def measure(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) -> ModelSize:
     """Build the model without tensors and count. That also proves that the adapter's settings reach its layers."""
-    model = loading.empty(base, trust_remote_code)
+    empty = loading.empty(base, trust_remote_code)
+    model = empty.model
     config, sizes = model.config.get_text_config(), [parameter.numel() for parameter in model.parameters()]
     ends = {
         id(layer.weight): layer.weight.numel()
@@ -42,11 +43,11 @@ def measure(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) ->
         if isinstance(layer, torch.nn.Embedding)
         or (layer is model.get_output_embeddings() and hasattr(layer, "weight"))
     }
-    text = [name for name, _ in model.named_modules() if not probe.reach_of(model).misses(name)]
+    text = [name for name, _ in model.named_modules() if not empty.probe.misses(name)]
     norms = [name for name in text if name.endswith("norm") and ".layers.0." in name]
     of_heads = [name for name in norms if name.endswith(("q_norm", "k_norm", "v_norm"))]
     if lora is not None:
-        model = adapters.add(model, lora | {"init_lora_weights": False})
+        model = adapters.add(empty, lora | {"init_lora_weights": False}).model
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     counts = sum(sizes), sum(sizes) - sum(ends.values()), trainable, max(sizes)
     return ModelSize(config, *counts, lora is not None, max(2, len(norms) - len(of_heads)), bool(of_heads))

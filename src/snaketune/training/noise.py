@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snaketune.compute import forward
+from snaketune.compute.runner import ModelRunner
 from snaketune.models.hardware import to_device
 from snaketune.tokens.store import Tokens
 
@@ -19,8 +19,8 @@ ROWS, STRIDE = 2039, 761
 
 
 class Noise:
-    def __init__(self, model: Any, alpha: float) -> None:
-        self.alpha, self.state, self.embedding = alpha, forward.state_of(model), model.get_input_embeddings()
+    def __init__(self, runner: ModelRunner, alpha: float) -> None:
+        self.alpha, self.runner, self.embedding = alpha, runner, runner.model.get_input_embeddings()
         self.table: torch.Tensor | None = None
         self.embedding.register_forward_hook(self._add)
 
@@ -31,6 +31,7 @@ class Noise:
         self.table = to_device(uniform * np.float32(self.alpha / np.sqrt(longest * weight.shape[1])), weight.device)
 
     def _add(self, module: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-        if not module.training or self.table is None or self.state.positions is None or inputs[0].ndim != 2:
+        positions = self.runner.latest.positions
+        if not module.training or self.table is None or positions is None or inputs[0].ndim != 2:
             return output
-        return output + self.table[(inputs[0] * STRIDE + self.state.positions) % ROWS].to(output.dtype)
+        return output + self.table[(inputs[0] * STRIDE + positions) % ROWS].to(output.dtype)

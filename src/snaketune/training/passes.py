@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snaketune.compute import forward
+from snaketune.compute import batching
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
 
@@ -32,10 +32,10 @@ class Cutter:
 
     def among(self, ranks: int, size: int) -> tuple[list[list[list[int]]], int]:
         """Each rank's passes, the largest first, and the tokens of them all."""
-        passes = forward.passes_of_units(self.units, self.share, size, self.rules) if self.units else []
+        passes = batching.passes_of_units(self.units, self.share, size, self.rules) if self.units else []
         if self.share and 0 < len(passes) < ranks:
             size = sum(tokens for _, tokens in passes) * 9 // (8 * ranks)
-            passes = forward.passes_of_units(self.units, True, size, self.rules)
+            passes = batching.passes_of_units(self.units, True, size, self.rules)
         shares: list[list[list[int]]] = [[] for _ in range(ranks)]
         loads = [0] * ranks
         for members, tokens in sorted(passes, key=lambda each: -each[1]):

@@ -8,9 +8,9 @@ from itertools import islice
 import numpy as np
 import torch
 
-from snaketune.compute import fast_paths, forward, fused
+from snaketune.compute import forward
+from snaketune.compute.runner import ModelRunner
 from snaketune.models import loading
-from snaketune.models.types import LanguageModel
 from snaketune.terminal import Progress
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training.context import RunContext
@@ -31,7 +31,7 @@ class ReferenceLogProbs:
     def __init__(
         self,
         run: RunContext,
-        as_it_started: Callable[[], LanguageModel],
+        as_it_started: Callable[[], ModelRunner],
         needs: Callable[[TokenRows, list[int]], list[Tokens]] = lambda rows, chosen: [],
     ) -> None:
         """`needs` gives the sequences that a batch needs scored, beside its rows' own."""
@@ -43,9 +43,9 @@ class ReferenceLogProbs:
         run.accelerator.wait_for_everyone()
         if not (total := len({key for key, _ in self._lacking()})):
             return
-        model, progress, lacking = as_it_started(), Progress("reference scores", total), self._lacking()
+        runner, progress, lacking = as_it_started(), Progress("reference scores", total), self._lacking()
         while block := dict(islice(lacking, AT_ONCE)):
-            scores = run.log_probs(model, list(block.values()), advance=progress.advance)
+            scores = run.log_probs(runner, list(block.values()), advance=progress.advance)
             self.known.update(zip(block, (float(each.sum(dtype=np.float64)) for each in scores), strict=True))
             if run.is_main_process:
                 draft = file.with_name(f"draft-{SCORES}")
@@ -78,22 +78,19 @@ class ReferenceModel:
     After full fine-tuning it is a second model. An adapter's is the model itself, with the first values put in.
     """
 
-    def __init__(self, run: RunContext, as_it_started: Callable[[], LanguageModel]) -> None:
-        self.run, self.model = run, run.model
+    def __init__(self, run: RunContext, as_it_started: Callable[[], ModelRunner]) -> None:
+        self.run, self.runner = run, run.runner
         self.other_adapter = self._first_adapter(as_it_started) if run.trainee.adapts else []
         if not run.trainee.adapts:
-            self.model = loading.load(run.trainee.start, run.hardware, run.hardware.dtype)
-            if fused.NAME not in fast_paths.dropped and run.trainee.resolved.spec.share_prefixes:
-                fused.install(self.model)
-            if run.share:
-                forward.enable_trees(self.model)
+            self.runner = ModelRunner(loading.load(run.trainee.start, run.hardware, run.hardware.dtype))
+            forward.copy_fast_paths(run.runner, self.runner)
 
-    def _first_adapter(self, as_it_started: Callable[[], LanguageModel]) -> list[torch.Tensor]:
+    def _first_adapter(self, as_it_started: Callable[[], ModelRunner]) -> list[torch.Tensor]:
         """It is kept beside the checkpoints, or a resumed run would need room for a second base."""
         file = self.run.trainee.work / FIRST_ADAPTER
         if file.exists():
             return torch.load(file, map_location=self.run.hardware.device)
-        weights = [weight.detach().clone() for weight in trainable(as_it_started()).values()]
+        weights = [weight.detach().clone() for weight in trainable(as_it_started().model).values()]
         if self.run.is_main_process:
             torch.save(weights, draft := file.with_suffix(".draft"))
             draft.replace(file)
@@ -102,12 +99,12 @@ class ReferenceModel:
     def log_probs(self, sequences: Sequence[Tokens], temperature: float) -> list[np.ndarray]:
         """Score each sequence's trained tokens."""
         self._exchange_adapters()
-        scores = self.run.log_probs(self.model, sequences, temperature)
+        scores = self.run.log_probs(self.runner, sequences, temperature)
         self._exchange_adapters()
         return scores
 
     def _exchange_adapters(self) -> None:
         if self.other_adapter:
-            for weight, other in zip(trainable(self.model).values(), self.other_adapter, strict=True):
+            for weight, other in zip(trainable(self.runner.model).values(), self.other_adapter, strict=True):
                 weight.data, other.data = other.data, weight.data
             self.run.weights_changed()

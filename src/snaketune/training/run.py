@@ -16,13 +16,13 @@ from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulation
 from trl.trainer import disable_dropout_in_model
 
 from snaketune.build import store
-from snaketune.compute import experts, fast_paths, forward, suitability
+from snaketune.compute import experts, fast_paths, self_check
 from snaketune.compute.cpu import allocator, in_place
+from snaketune.compute.runner import ModelRunner
 from snaketune.config.models import Model
 from snaketune.errors import UserError, first_line
-from snaketune.models import adapters, hardware, loading
-from snaketune.models.resolved import ResolvedModel
-from snaketune.models.types import LanguageModel
+from snaketune.models import adapters, hardware
+from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.system import signals
 from snaketune.system.files import LOGS, read_json, write_json, write_text
 from snaketune.terminal import count, say
@@ -72,23 +72,28 @@ def prepared(
     spec, estimate, device = resolved.spec, estimates[-1], estimates[-1].hardware
     run = _loaded(resolved, schedule, estimate, work, checkpoint)
     method = method_class(spec)(run)
-    run.share = _make_ready(run.model, method)
-    if not run.share and not estimate.padded_rows:
+    _make_ready(runner := run.runner, method)
+    if not runner.shares_prefixes and not estimate.padded_rows:
         estimates.append(memory.estimate_run(resolved, schedule.rows, device, share=False))
         run.args.activation_checkpointing = estimates[-1].checkpointing
         _tell(estimates[-1], spec.setting("activation_checkpointing"))
-    if run.share and device.device.type == "cpu" and run.args.world_size == 1 and not spec.stochastic_rounding:
-        run.buffers = in_place.Buffers(run.model)
-    padded_rows = spec.setting("per_device_train_batch_size") if forward.state_of(run.model).pads else 1
-    run.pass_size = estimate.tokens_per_pass if run.share else padded_rows
+    if (
+        runner.shares_prefixes
+        and device.device.type == "cpu"
+        and run.args.world_size == 1
+        and not spec.stochastic_rounding
+    ):
+        runner.buffers = in_place.Buffers(run.model)
+    padded_rows = spec.setting("per_device_train_batch_size") if runner.pads else 1
+    run.pass_size = estimate.tokens_per_pass if runner.shares_prefixes else padded_rows
     loop = TrainLoop(method, checkpoint)
     if device.device.type == "cpu":
         allocator.keep_freed_memory()
 
-    def as_it_started() -> LanguageModel:
+    def as_it_started() -> ModelRunner:
         if checkpoint is None:
-            return run.model
-        earlier = run.trainee.load(_place_of_loading(device, run.sharded), None)
+            return runner
+        earlier = ModelRunner(run.trainee.load(_place_of_loading(device, run.sharded), None))
         _make_ready(earlier, method)
         return earlier
 
@@ -124,7 +129,8 @@ def _loaded(
     with args.main_process_first():
         trainee.merge_parent(replace(device, device=torch.device("cpu")))
     sharded = spec.resources.strategy == "fsdp" and args.world_size > 1
-    model = trainee.load(_place_of_loading(device, sharded), checkpoint)
+    runner = ModelRunner(trainee.load(_place_of_loading(device, sharded), checkpoint))
+    model = runner.model
     if (largest := int(schedule.rows.ids.max())) >= len(model.get_input_embeddings().weight):
         raise UserError(f"{at}: the tokenizer gives token {largest}, which the model lacks. Use its tokenizer.")
     if spec.train.get("router_aux_loss_coef") and not experts.has_experts(model.config):
@@ -136,7 +142,7 @@ def _loaded(
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
     accelerator = _accelerator(args)
     return RunContext(
-        trainee, model, tokenizer, args, accelerator, schedule, test, summary["max_length"], device, sharded
+        trainee, runner, tokenizer, args, accelerator, schedule, test, summary["max_length"], device, sharded
     )
 
 
@@ -158,9 +164,9 @@ def _accelerator(args: transformers.TrainingArguments) -> Accelerator:
     )
 
 
-def _make_ready(model: LanguageModel, method: Method) -> bool:
-    """Shard the model if that is asked for, and prove its fast paths. Returns whether it shares prefixes."""
-    run, device = method.run, method.run.hardware
+def _make_ready(runner: ModelRunner, method: Method) -> None:
+    """Shard the model if that is asked for, and prove its fast paths."""
+    run, device, model = method.run, method.run.hardware, runner.model
     if run.sharded:
         sharding.shard(model, device.device, device.dtype)
     share = run.trainee.resolved.spec.share_prefixes and method.may_share
@@ -169,12 +175,12 @@ def _make_ready(model: LanguageModel, method: Method) -> bool:
             f"models.{run.trainee.name}: its adapter has LoRA on the output layer, which a prefix tree would not "
             "train. Set `share_prefixes: false`."
         )
-    share = share and suitability.shares_prefixes(model, run.schedule.sequences_of(0), device, bool(method.balance))
+    if share:
+        self_check.enable_fast_paths(runner, run.schedule.sequences_of(0), device, bool(method.balance))
     if run.sharded:
         model.reshard()
     if device.dtype != torch.float32:
         adapters.leave_casts_to_autocast(model)
-    return share
 
 
 def _loss_checks(spec: Model, schedule: Schedule) -> dict[str, Any]:
@@ -207,13 +213,13 @@ def _write_result(loop: TrainLoop, out: Path, resumed: int) -> None:
     if not writes:
         return
     if run.trainee.merges_parent:
-        shutil.copytree(loop.work / loading.MERGED_START, out / loading.MERGED_START)
+        shutil.copytree(loop.work / MERGED_START, out / MERGED_START)
     details: dict[str, Any] = {
         "resumed_from_step": resumed,
         "weights_changed": changed,
         "kept_step": best or len(history.loss),
         "held_out": run.test.split,
-        "shared_prefixes": run.share,
+        "shared_prefixes": run.runner.shares_prefixes,
         "fast_paths": fast_paths.report(),
         "hardware": str(run.hardware),
         "peak_card_bytes": torch.cuda.max_memory_allocated() if run.hardware.device.type == "cuda" else None,

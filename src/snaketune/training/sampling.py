@@ -29,7 +29,7 @@ class GroupSampler:
         self.client = (
             VllmClient(run, reader, context)
             if self.args.use_vllm
-            else LocalClient(TorchModel(run.model, run.share), reader, context, quiet=True)
+            else LocalClient(TorchModel(run.runner), reader, context, quiet=True)
         )
         self.player = run.held.enter_context(Player(f"models.{trainee.name}", trainee.resolved.spec, training=True))
 

@@ -7,7 +7,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from snaketune.models.loading import causal_model
+from snaketune.models.types import LanguageModel, unwrapped
+from snaketune.upstream import transformers_models
 
 
 def place_of_loading() -> torch.device:
@@ -15,11 +16,11 @@ def place_of_loading() -> torch.device:
     return torch.device("meta" if torch.distributed.get_rank() else "cpu")
 
 
-def shard(model: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+def shard(model: LanguageModel, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
     """A layer at a time. Ranks send each other weights in `dtype`, and sum gradients in fp32."""
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    layers = causal_model(model)._no_split_modules or ()
+    layers = transformers_models.layer_classes(unwrapped(model))
     for module in [*(each for each in reversed([*model.modules()]) if type(each).__name__ in layers), model]:
         for tensor in (*module.parameters(), *module.buffers()):
             if not isinstance(tensor, DTensor):

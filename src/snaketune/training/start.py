@@ -13,7 +13,9 @@ from snaketune.errors import UserError
 from snaketune.hub import pins
 from snaketune.models import adapter_files, adapters, loading, quantization, saving
 from snaketune.models.hardware import Hardware
-from snaketune.models.resolved import ResolvedModel
+from snaketune.models.loaded import LoadedModel
+from snaketune.models.resolved import MERGED_START, ResolvedModel
+from snaketune.models.types import LanguageModel, unwrapped
 from snaketune.system.files import discard, read_json
 from snaketune.terminal import say
 from snaketune.training import sharding
@@ -41,14 +43,14 @@ class Trainee:
 
     def merge_parent(self, hardware: Hardware) -> None:
         """A new adapter needs the parent's own merged into the weights below it, which are then part of the result."""
-        if self.merges_parent and not (self.work / loading.MERGED_START).exists():
+        if self.merges_parent and not (self.work / MERGED_START).exists():
             draft = self.work / "merging"
             discard(draft)
             parent = loading.load(replace(self.start, new_ids=()), hardware, torch.float32)
-            loading.save(adapters.merged(parent), draft, source=self.start.folder)
-            draft.rename(self.work / loading.MERGED_START)
+            saving.save(adapters.merged(parent).model, draft, source=self.start.folder)
+            draft.rename(self.work / MERGED_START)
 
-    def load(self, hardware: Hardware, checkpoint: Path | None) -> Any:
+    def load(self, hardware: Hardware, checkpoint: Path | None) -> LoadedModel:
         """Weights that train are fp32, where small updates are not rounded away. Frozen ones need no more than half."""
         scores = self.resolved.is_reward_model
         start = replace(self.start, reward_model=scores) if checkpoint else self.start
@@ -57,34 +59,35 @@ class Trainee:
         dtype = torch.bfloat16 if rounds else torch.float32
         set_seed(self.resolved.seed)
         if not self.adapts:
-            model = loading.load(replace(start, folder=checkpoint or start.folder), hardware, dtype, **head)
-            if quantization.are_in(model):  # a base that was published so
-                quantization.expand(model, dtype)
+            loaded = loading.load(replace(start, folder=checkpoint or start.folder), hardware, dtype, **head)
+            if quantization.are_in(loaded.model):  # a base that was published so
+                quantization.expand(loaded, dtype)
         else:
             weights = replace(start, quantized=self.resolved.quantized)
             if self.merges_parent:
-                weights = replace(weights, folder=self.work / loading.MERGED_START, adapter=None)
+                weights = replace(weights, folder=self.work / MERGED_START, adapter=None)
             adapter, continues = checkpoint or weights.adapter, weights.adapter and not checkpoint
             weights = replace(weights, adapter=adapter, new_ids=start.new_ids if continues else ())
-            model = loading.load(weights, hardware, hardware.dtype, trainable_adapter=True, **head)
+            loaded = loading.load(weights, hardware, hardware.dtype, trainable_adapter=True, **head)
             if weights.adapter is None:
                 known = scores or self.stop_id in loading.stop_ids(weights.folder)
                 if not known:
                     say("the base never stops on this template's stop token, so that token's row trains too")
                 set_seed(self.resolved.seed)
                 lora = self.resolved.spec.lora or {}
-                model = adapters.add(model, lora, None if known else self.stop_id, start.new_ids)
-            self._name_base(model.peft_config["default"])
+                loaded = adapters.add(loaded, lora, None if known else self.stop_id, start.new_ids)
+            self._name_base(loaded.model.peft_config["default"])
+        model = loaded.model
         if checkpoint and (checkpoint / START_SAMPLE).is_file():
             _train_as_before(model, checkpoint)
         for parameter in trainable(model).values():
             parameter.data = parameter.data.to(dtype, copy=parameter.is_cpu)
-        if scores:  # the layers below it may be frozen in half precision
-            loading.causal_model(model).score.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
+        if scores:  # the layers below it may be frozen in bf16 or fp16
+            unwrapped(model).score.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
         if not trainable(model):
             raise UserError(f"models.{self.name}: no weight would be trained. Check `lora:`.")
-        loading.causal_model(model).generation_config = GenerationConfig(eos_token_id=self.stops)
-        return model
+        unwrapped(model).generation_config = GenerationConfig(eos_token_id=self.stops)
+        return loaded
 
     def _name_base(self, adapter: Any) -> None:
         """As a user would name it, and not by its place in this machine's cache."""
@@ -93,7 +96,7 @@ class Trainee:
         if isinstance(adapter.target_modules, set):
             adapter.target_modules = sorted(adapter.target_modules)
 
-    def save(self, model: Any, folder: Path, writes: bool) -> None:
+    def save(self, model: LanguageModel, folder: Path, writes: bool) -> None:
         """Every rank calls this, and the one that `writes` does so."""
         state = sharding.whole(model.state_dict())
         if not writes:
@@ -101,7 +104,7 @@ class Trainee:
         if not self.adapts:
             # A run that began in the class for text alone stays in it, since its checkpoints name weights by it.
             source = None if saving.is_text_part(model, self.start.folder) else self.start.folder
-            loading.save(model, folder, state, source)
+            saving.save(model, folder, state, source)
         else:
             adapter_files.save(model, folder, state)
         shutil.copytree(self.resolved.tokens / "tokenizer", folder, dirs_exist_ok=True)
@@ -109,7 +112,7 @@ class Trainee:
             saving.copy_side_files(source, folder)
 
 
-def _train_as_before(model: Any, checkpoint: Path) -> None:
+def _train_as_before(model: LanguageModel, checkpoint: Path) -> None:
     """The saved optimizer has a place for each weight that the run began with, which once included towers."""
     began_with = torch.load(checkpoint / START_SAMPLE, "meta")
     for name, parameter in model.named_parameters():
@@ -117,11 +120,11 @@ def _train_as_before(model: Any, checkpoint: Path) -> None:
             parameter.requires_grad_(True)
 
 
-def trainable(model: Any) -> dict[str, torch.nn.Parameter]:
+def trainable(model: LanguageModel) -> dict[str, torch.nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def sample(model: Any) -> dict[str, torch.Tensor]:
+def sample(model: LanguageModel) -> dict[str, torch.Tensor]:
     found = {}
     for name, parameter in trainable(model).items():
         values = (parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter).detach().flatten()
@@ -129,7 +132,7 @@ def sample(model: Any) -> dict[str, torch.Tensor]:
     return found
 
 
-def share_changed(model: Any, before: dict[str, torch.Tensor]) -> float:
+def share_changed(model: LanguageModel, before: dict[str, torch.Tensor]) -> float:
     sizes = {name: parameter.numel() for name, parameter in trainable(model).items()}
     moved = sum(sizes[name] * (now != before[name]).double().mean().item() for name, now in sample(model).items())
     return moved / sum(sizes.values())

@@ -8,12 +8,12 @@ from accelerate.utils import gather_object
 
 from snaketune import tasks
 from snaketune.compute.cpu import cpu_matmul
+from snaketune.compute.runner import ModelRunner
 from snaketune.errors import UserError
 from snaketune.evaluation import cases, figures, labels, predict, scores, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference.local import LocalClient
 from snaketune.inference.torch_model import TorchModel
-from snaketune.models.types import LanguageModel
 from snaketune.rollouts.player import Player
 from snaketune.scoring import unscored
 from snaketune.terminal import say
@@ -50,7 +50,7 @@ class Stopper:
     def is_over(self) -> bool:
         return bool(self.checks) and len(self.checks) - 1 - self.checks.index(self.best) >= self.spec.patience
 
-    def prepare(self, as_it_started: Callable[[], LanguageModel]) -> None:
+    def prepare(self, as_it_started: Callable[[], ModelRunner]) -> None:
         if self.spec.metric != "loss":
             self.measure = partial(_Metric(self.run, as_it_started).check, self.sign)
 
@@ -73,7 +73,7 @@ def _lacks_rows(check: dict[str, float], other: dict[str, float]) -> bool:
 class _Metric:
     """An eval of one metric, on the model as it is in memory."""
 
-    def __init__(self, run: RunContext, as_it_started: Callable[[], LanguageModel]) -> None:
+    def __init__(self, run: RunContext, as_it_started: Callable[[], ModelRunner]) -> None:
         self.run, resolved, side = run, run.trainee.resolved, run.test.split
         assert resolved.spec.early_stopping
         self.name, self.metric = f"{resolved.name}.early_stopping", resolved.spec.early_stopping.metric
@@ -94,19 +94,19 @@ class _Metric:
             self._predict(as_it_started())
             self.margins = [case.prediction.margin for case in self.cases]
 
-    def _predict(self, model: LanguageModel) -> None:
+    def _predict(self, runner: ModelRunner) -> None:
         run = self.run
         run.weights_changed()
-        client = LocalClient(TorchModel(model, run.share), Reader(self.encoder, run.trainee.stops), self.context)
-        with run.not_training(model):
+        client = LocalClient(TorchModel(runner), Reader(self.encoder, run.trainee.stops), self.context)
+        with run.not_training(runner.model):
             predict.measure(client.model, self.cases, self.choices)
             if asked := predict.to_answer(self.cases):
-                with cpu_matmul.installed(model):
+                with cpu_matmul.installed(runner.model):
                     predict.replies(client, self.player, asked, self.given.spec.max_new_tokens)
 
     def check(self, direction: int) -> dict[str, float]:
         """Measure the metric's `value`, with each missing row at the worst, and count the `rows` behind it."""
-        self._predict(self.run.model)
+        self._predict(self.run.runner)
         predict.compare_with_start(self.cases, self.margins, self.given.model.is_reward_model)
         entries = scores.entries(self.given, self.cases)
         found = figures.summarize(self.name, entries, self.metric, "models")

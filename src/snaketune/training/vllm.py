@@ -30,7 +30,7 @@ class VllmClient(LocalClient):
     """Every rank must ask at once, for whole groups of replies, which are sampled as `train:` says."""
 
     def __init__(self, run: RunContext, reader: Reader, context: int) -> None:
-        super().__init__(TorchModel(run.model, run.share), reader, context, quiet=True)
+        super().__init__(TorchModel(run.runner), reader, context, quiet=True)
         args, start = run.args, run.trainee.start
         base = classes.config_of(start.folder, start.trust_remote_code)  # vLLM builds its model from these files
         if vocabulary.size(run.model) > base.get_text_config().vocab_size:

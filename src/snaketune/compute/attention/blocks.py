@@ -15,7 +15,7 @@ BLOCK = 256
 
 
 def weights(scores: torch.Tensor, seen: torch.Tensor, call: AttentionCall) -> torch.Tensor:
-    """From (..., key heads, heads for each key, queries, keys) products to attention's weights, in fp32."""
+    """Turn (..., key heads, heads for each key, queries, keys) products into attention's weights, in fp32."""
     scores = scores.float() * call.scale
     if call.cap is not None:
         scores = (scores / call.cap).tanh() * call.cap

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches
+from snaketune.upstream import torch_cpu
 
 NAME = "attention by block"
 BLOCK, LONG_BLOCK, LONG = 128, 256, 1024
@@ -76,7 +77,7 @@ class _Attention(torch.autograd.Function):
                 weights, to_output = _weights(queries, seen, ctx.future), upstream[:, tokens].flatten(1, 2).contiguous()
                 to_values[:, :reach] += weights.mT @ to_output
                 to_scores = to_output @ values[:, :reach].mT
-                torch._softmax_backward_data(to_scores, weights, -1, weights.dtype, grad_input=to_scores)
+                torch_cpu.softmax_backward_in_place(to_scores, weights)
                 to_query[:, tokens].flatten(1, 2).copy_(to_scores @ seen)
                 to_keys[:, :reach] += to_scores.mT @ queries.flatten(1, 2)
             to_key.index_add_(1, path, to_keys)

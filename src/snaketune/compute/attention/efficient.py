@@ -1,16 +1,13 @@
-"""One call of the memory-efficient kernel, for fp32 and for GPUs before Ampere. It wants a key for every head.
-
-PyTorch's own gradient formula for this operator leaves the window out, so the backward kernel is called here.
-"""
+"""One call of the memory-efficient kernel, for fp32 and for GPUs before Ampere. It wants a key for every head."""
 
 from typing import Any
 
 import torch
 
 from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches
+from snaketune.upstream import torch_attention
 
 NAME = "memory-efficient attention"
-CAUSAL_FROM_BOTTOM_RIGHT = 2
 
 
 def takes(kind: AttentionKind) -> bool:
@@ -24,10 +21,9 @@ def attend(
     return _Efficient.apply(query.contiguous(), key, value, branches, call)
 
 
-def _batch(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches) -> list[torch.Tensor]:
+def _states(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches) -> list[torch.Tensor]:
     group = query.shape[1] // key.shape[1]
-    spread = [branches.gather(states.repeat_interleave(group, 1)).contiguous() for states in (key, value)]
-    return [states[None] for states in (query, *spread)]
+    return [query, *(branches.gather(states.repeat_interleave(group, 1)).contiguous() for states in (key, value))]
 
 
 class _Efficient(torch.autograd.Function):
@@ -35,37 +31,23 @@ class _Efficient(torch.autograd.Function):
     def forward(
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: AttentionCall
     ) -> torch.Tensor:
-        output, total, seed, offset, *_ = torch.ops.aten._efficient_attention_forward(
-            *_batch(query, key, value, branches),
-            None,
-            *branches.spans,
-            0.0,
-            CAUSAL_FROM_BOTTOM_RIGHT,
-            True,
-            scale=call.scale,
-            window_size=call.window,
-        )
-        ctx.save_for_backward(query, key, value, output, total, seed, offset)
+        states = _states(query, key, value, branches)
+        results = torch_attention.efficient_forward(states, branches.bounds, call.scale, call.window)
+        ctx.save_for_backward(query, key, value, *results)
         ctx.branches, ctx.call = branches, call
-        return output[0]
+        return results[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        query, key, value, output, total, seed, offset = ctx.saved_tensors
-        to_query, *to_paths, _ = torch.ops.aten._efficient_attention_backward(
-            upstream.contiguous()[None],
-            *_batch(query, key, value, ctx.branches),
-            None,
-            output,
-            *ctx.branches.spans,
-            total,
-            0.0,
-            seed,
-            offset,
-            CAUSAL_FROM_BOTTOM_RIGHT,
-            False,
-            scale=ctx.call.scale,
-            window_size=ctx.call.window,
+        query, key, value, *results = ctx.saved_tensors
+        branches, call = ctx.branches, ctx.call
+        to_query, *to_paths = torch_attention.efficient_backward(
+            upstream.contiguous(),
+            _states(query, key, value, branches),
+            results,
+            branches.bounds,
+            call.scale,
+            call.window,
         )
-        folded = (each[0].unflatten(1, (key.shape[1], -1)).sum(2) for each in to_paths)
-        return to_query[0], *(ctx.branches.scatter(each, len(key)) for each in folded), None, None
+        folded = (each.unflatten(1, (key.shape[1], -1)).sum(2) for each in to_paths)
+        return to_query, *(branches.scatter(each, len(key)) for each in folded), None, None

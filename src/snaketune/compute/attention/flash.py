@@ -1,7 +1,6 @@
 """One call of variable-length flash attention, in which each segment's queries meet the keys of its path.
 
 Keys and values are gathered again for the backward pass, so that only one layer's copies exist at a time.
-The operators are those behind `torch.nn.attention.varlen`, which takes grouped keys only from torch 2.13 on.
 """
 
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches
+from snaketune.upstream import torch_attention
 
 NAME = "flash attention"
 
@@ -18,11 +18,6 @@ def takes(kind: AttentionKind) -> bool:
         return False
     fits = kind.width == kind.value_width <= 256 and kind.width % 8 == 0
     return fits and torch.cuda.get_device_capability(kind.device)[0] >= 8
-
-
-def options(call: AttentionCall) -> dict[str, Any]:
-    left, right = (call.window - 1, 0) if call.window else (-1, -1)
-    return {"scale": call.scale, "window_size_left": left, "window_size_right": right}
 
 
 def attend(
@@ -43,8 +38,8 @@ class _Flash(torch.autograd.Function):
         call: AttentionCall,
     ) -> torch.Tensor:
         states = query, branches.gather(key), branches.gather(value)
-        output, total, *random, _ = torch.ops.aten._flash_attention_forward(
-            *states, *branches.spans, call.dropout, True, False, **options(call)
+        output, total, *random = torch_attention.flash_forward(
+            states, branches.bounds, call.scale, call.window, call.dropout
         )
         if sinks is not None:
             # A sink only adds to softmax's denominator, `total`, from which the backward kernel makes its weights.
@@ -58,9 +53,9 @@ class _Flash(torch.autograd.Function):
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, sinks, output, total, *random = ctx.saved_tensors
         branches, call = ctx.branches, ctx.call
-        states = upstream.contiguous(), query, branches.gather(key), branches.gather(value), output, total
-        to_query, *to_paths = torch.ops.aten._flash_attention_backward(
-            *states, *branches.spans, call.dropout, True, *random, **options(call)
+        states, results = (query, branches.gather(key), branches.gather(value)), (output, total, *random)
+        to_query, *to_paths = torch_attention.flash_backward(
+            upstream.contiguous(), states, results, branches.bounds, call.scale, call.window, call.dropout
         )
         del states
         to_sinks = None

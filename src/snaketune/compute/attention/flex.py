@@ -20,7 +20,7 @@ BLOCK = 128
 
 
 def takes(kind: AttentionKind) -> bool:
-    """Uncompiled, it would hold the square of the tree."""
+    """Take soft caps and sinks, but only compiled: otherwise it would hold the square of the tree."""
     return compiled_regions.compiles(kind.device) and (kind.capped or kind.sinks) and not kind.dropout
 
 
@@ -41,7 +41,7 @@ def _depths_and_ends(segments: list[tuple[int, int]], size: int) -> tuple[np.nda
 
 
 def block_mask(segments: list[tuple[int, int]], size: int, window: int | None, device: torch.device) -> BlockMask:
-    """Worked out for whole blocks on the host, since PyTorch's own builder tries every query with every key."""
+    """Build the mask for whole blocks on the host, since PyTorch's own builder tries every query with every key."""
     depths, ends = _depths_and_ends(segments, size)
     deep, ending, reach = depths.reshape(-1, BLOCK), ends.reshape(-1, BLOCK), window or size
     first = np.arange(0, size, BLOCK)[:, None]

@@ -11,8 +11,8 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from snaketune.compute import attention, fast_paths
-from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches
+from snaketune.compute import attention
+from snaketune.compute.attention.terms import AttentionCall, Branches
 from snaketune.compute.fast_paths import Unsuited
 from snaketune.models.hardware import product_dtype
 
@@ -25,54 +25,27 @@ class AttentionLayout(Protocol):
     """Decides what each token of a forward pass attends to. Tensors are (batch, heads, tokens, width)."""
 
     def attend(
-        self,
-        layer: int,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        window: int | None,
-        **options: Any,
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, call: AttentionCall
     ) -> torch.Tensor:
-        """Returns (batch, tokens, heads, width). `options` are those of `call_of`."""
-
-
-def call_of(
-    query: torch.Tensor,
-    window: int | None,
-    scale: float | None = None,
-    dropout_p: float = 0.0,
-    cap: float | None = None,
-    sinks: torch.Tensor | None = None,
-) -> AttentionCall:
-    return AttentionCall(scale or query.shape[-1] ** -0.5, window, cap, sinks, dropout_p)
+        """Return the attention's output, as (batch, tokens, heads, width)."""
 
 
 @dataclass
 class TreeLayout(Branches):
+    """The layout of a prefix tree, whose nodes are the one row of the batch."""
+
     windows_seen: set[int | None] = field(default_factory=set)
 
     def attend(
-        self,
-        layer: int,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        window: int | None,
-        **options: Any,
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, call: AttentionCall
     ) -> torch.Tensor:
-        self.windows_seen.add(window)
-        # Tokens first: gathering and splitting then move whole rows of memory.
-        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        call = call_of(query, window, **options)
-        kernel = attention.choose(
-            AttentionKind.of(query, value, call)
-        )  # so a window is proved before any row reaches it
-        if window and window >= max(self.lengths):
-            call = call._replace(window=None)
-            kernel = attention.choose(AttentionKind.of(query, value, call))
-        fast_paths.taken[kernel.NAME] += 1
-        with torch.autocast(query.device.type, enabled=False):
-            return kernel.attend(query, key, value, self, call)[None]
+        self.windows_seen.add(call.window)
+        return attention.attend(tokens_first(query), tokens_first(key), tokens_first(value), self, call)[None]
+
+
+def tokens_first(states: torch.Tensor) -> torch.Tensor:
+    """View a batch's one row as (tokens, heads, width). Gathering and splitting then move whole rows of memory."""
+    return states[0].transpose(0, 1)
 
 
 def _attention(
@@ -90,13 +63,18 @@ def _attention(
     if tensors or (attention_mask is not None and attention_mask.numel()):
         raise Unsuited(f"its attention takes {f'`{tensors[0]}`' if tensors else 'a mask of its own making'}")
     query, key, value = (states.to(product_dtype(value)) for states in (query, key, value))
-    terms = {"scale": options.get("scaling"), "dropout_p": options.get("dropout", 0.0)}
-    terms |= {"cap": options.get("softcap"), "sinks": options.get("s_aux")}
-    return layout.attend(id(module), query, key, value, options.get("sliding_window") or None, **terms), None
+    call = AttentionCall(
+        scale=options.get("scaling") or query.shape[-1] ** -0.5,
+        window=options.get("sliding_window") or None,
+        cap=options.get("softcap"),
+        sinks=options.get("s_aux"),
+        dropout=options.get("dropout", 0.0),
+    )
+    return layout.attend(id(module), query, key, value, call), None
 
 
 def inputs(layout: AttentionLayout, device: torch.device) -> dict[str, Any]:
-    """Keywords for a model's forward. A mask with four dimensions, even an empty one, stops it from building one."""
+    """Return the keywords that hand a model a layout. An empty mask of four dimensions stops it from building one."""
     return {"layout": layout, "attention_mask": torch.zeros(1, 1, 0, 0, device=device), "use_cache": False}
 
 

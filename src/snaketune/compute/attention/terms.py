@@ -9,9 +9,12 @@ import numpy as np
 import torch
 
 from snaketune.models.hardware import to_device
+from snaketune.upstream.torch_attention import Bounds
 
 
 class AttentionCall(NamedTuple):
+    """A layer's terms for its attention."""
+
     scale: float
     window: int | None = None
     """The keys that a query sees, its own included."""
@@ -36,7 +39,7 @@ class AttentionKind(NamedTuple):
     dropout: bool = False
 
     @classmethod
-    def of(cls, query: torch.Tensor, value: torch.Tensor, call: AttentionCall) -> Self:
+    def from_call(cls, query: torch.Tensor, value: torch.Tensor, call: AttentionCall) -> Self:
         shape = query.shape[-2], value.shape[-2], query.shape[-1], value.shape[-1]
         extras = call.window is not None, call.cap is not None, call.sinks is not None, call.dropout > 0
         return cls(query.device, query.dtype, *shape, *extras)
@@ -59,26 +62,26 @@ class Branches:
         return [length for _, length in self.segments]
 
     @cached_property
-    def spans(self) -> tuple[torch.Tensor, torch.Tensor, int, int]:
-        """As variable-length kernels take them: the bounds of the queries and of the keys, and the longest of each."""
+    def bounds(self) -> Bounds:
+        """The segments and their paths, as variable-length kernels take them."""
         queries, keys = (
             to_device(np.cumsum([0, *counts], dtype=np.int32), self.paths.device) for counts in (self.own, self.lengths)
         )
-        return queries, keys, max(self.own), max(self.lengths)
+        return Bounds(queries, keys, max(self.own), max(self.lengths))
 
     def gather(self, states: torch.Tensor) -> torch.Tensor:
-        """From a row for each node to a row for each place on a path."""
+        """Turn a row for each node into a row for each place on a path."""
         return states if len(states) == len(self.paths) else states.index_select(0, self.paths)
 
     def scatter(self, gradient: torch.Tensor, nodes: int) -> torch.Tensor:
-        """The gradient of `gather`. Many paths may cross a node, so the sum is in fp32."""
+        """Return the gradient of `gather`. Many paths may cross a node, so the sum is in fp32."""
         if nodes == len(self.paths):
             return gradient
         total = gradient.new_zeros(nodes, *gradient.shape[1:], dtype=torch.float32)
         return total.index_add_(0, self.paths, gradient.float()).to(gradient.dtype)
 
     def blocks(self, size: int, window: int | None = None) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Runs of at most `size` queries, each with the nodes that it can see, which end with its own."""
+        """Yield runs of at most `size` queries, each with the nodes that it can see, which end with its own."""
         first = 0
         for (own, length), path in zip(self.segments, self.paths.split(self.lengths), strict=True):
             for start in range(0, own, size):
@@ -89,7 +92,7 @@ class Branches:
 
 
 def visible(queries: int, keys: int, window: int | None, device: torch.device) -> torch.Tensor:
-    """Which keys each query sees, where the last query is the last key."""
+    """Return which keys each query sees, where the last query is the last key."""
     position = torch.arange(keys, device=device)
     distance = position[keys - queries :, None] - position
     return (distance >= 0) & (distance < (window or keys))

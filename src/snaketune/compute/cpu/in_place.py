@@ -9,19 +9,20 @@ from typing import Any
 
 import torch
 
-from snaketune.compute import head
+from snaketune.models.types import LanguageModel
 
 
 class Buffers:
-    def __init__(self, model: Any) -> None:
+    """A gradient for each linear layer, and its weight in bf16. The loss head finds them as a runner's `buffers`."""
+
+    def __init__(self, model: LanguageModel) -> None:
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}
-        self.halves: dict[torch.Tensor, torch.Tensor] = {}
+        self.bf16_copies: dict[torch.Tensor, torch.Tensor] = {}
         embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
         plain = type(embedding) is torch.nn.Embedding and (output is None or type(output) is torch.nn.Linear)
         ends = [layer.weight for layer in (embedding, output) if plain and layer is not None]
         if ends and all(weight.requires_grad for weight in ends):
             embedding.sparse = True
-            setattr(ends[-1], head.IN_PLACE, True)
             self.gradients |= {weight: torch.zeros_like(weight) for weight in ends}
         for layer in model.modules():
             if type(layer) is torch.nn.Linear and layer is not output and layer.weight.requires_grad:
@@ -29,21 +30,22 @@ class Buffers:
                 layer.forward = partial(self._linear, layer)  # type: ignore[method-assign]
 
     def begin_step(self) -> None:
+        """Zero the gradients, and make them the weights' own."""
         for weight, gradient in self.gradients.items():
             weight.grad = gradient.zero_()
         self.refresh()
 
     def refresh(self) -> None:
-        """After the weights changed."""
-        for weight, half in self.halves.items():
-            half.copy_(weight.detach())
+        """Make the bf16 copies anew, after the weights changed."""
+        for weight, copy in self.bf16_copies.items():
+            copy.copy_(weight.detach())
 
     def _linear(self, layer: Any, inputs: torch.Tensor) -> torch.Tensor:
         weight, bias, working = layer.weight, layer.bias, layer.weight.detach()
         if torch.is_autocast_enabled("cpu"):
-            if weight not in self.halves:
-                self.halves[weight] = working.to(torch.get_autocast_dtype("cpu"))
-            working = self.halves[weight]
+            if weight not in self.bf16_copies:
+                self.bf16_copies[weight] = working.to(torch.get_autocast_dtype("cpu"))
+            working = self.bf16_copies[weight]
         return _Linear.apply(
             inputs.to(working.dtype), weight, working, None if bias is None else bias.to(working.dtype)
         )

@@ -3,22 +3,20 @@
 A module is changed only if a copy of it, with made-up weights, gives the numbers of the formula here.
 """
 
-from typing import Any
+import torch
 
 from snaketune.compute.fused import experts, gate, lora, norm, rotary
+from snaketune.compute.patching import Forwards
 
 NAME = "fused operators"
-REPLACED = "forward_before_fusing"
+OPERATORS = (norm, gate, lora, rotary, experts)
+"""Each has `NAME`, and `replacement(module)`, which returns a fused `forward` or None."""
 
 
-def install(model: Any) -> None:
-    for module in list(model.modules()):
-        found = (part.replacement(module) for part in (norm, gate, lora, rotary, experts))
-        if REPLACED not in vars(module) and (replacement := next(filter(None, found), None)):
-            vars(module).update({REPLACED: module.forward, "forward": replacement})
-
-
-def remove(model: Any) -> None:
+def forwards(model: torch.nn.Module) -> Forwards:
+    """Return a fused `forward` for each of the model's modules that can take one."""
+    found = {}
     for module in model.modules():
-        if REPLACED in vars(module):
-            module.forward = vars(module).pop(REPLACED)
+        if replacement := next(filter(None, (operator.replacement(module) for operator in OPERATORS)), None):
+            found[module] = replacement
+    return found

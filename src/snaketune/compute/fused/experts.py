@@ -14,15 +14,16 @@ NAME = "experts in half precision"
 
 
 def replacement(module: Any) -> Callable[..., torch.Tensor] | None:
-    stacked = hasattr(module, "has_gate") and getattr(module._parameters.get("down_proj"), "ndim", 0) == 3
+    weights = dict(module.named_parameters(recurse=False))
+    stacked = hasattr(module, "has_gate") and "down_proj" in weights and weights["down_proj"].ndim == 3
     return partial(_experts, module) if stacked else None
 
 
 def _experts(module: Any, *arguments: Any, **keywords: Any) -> torch.Tensor:
     cast = {
         name: weight.to(product_dtype(weight))
-        for name, weight in module._parameters.items()
-        if weight is not None and weight.dtype == torch.float32 != product_dtype(weight)
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.dtype == torch.float32 != product_dtype(weight)
     }
     twin = module
     if cast and not hasattr(module, "parametrizations"):

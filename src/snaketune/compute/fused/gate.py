@@ -10,14 +10,16 @@ from torch.nn.functional import gelu, silu
 from snaketune.compute import fast_paths
 from snaketune.compute.compiled_regions import Region
 from snaketune.compute.fused import trial
+from snaketune.upstream import torch_modules
 
 NAME = "fused MLPs"
 
 
 def replacement(module: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    if set(module._modules) - {"act_fn"} != {"gate_proj", "up_proj", "down_proj"}:
+    if {name for name, _ in module.named_children()} - {"act_fn"} != {"gate_proj", "up_proj", "down_proj"}:
         return None
-    twin, hidden = trial.stand_in(module, gate_proj=torch.neg, up_proj=_mirror, down_proj=_mirror), trial.loud(1, 4, 64)
+    twin = torch_modules.stand_in(module, gate_proj=torch.neg, up_proj=_mirror, down_proj=_mirror)
+    hidden = trial.loud(1, 4, 64)
     for activation in ("silu", "gelu"):
         formula = partial(_forward.plain, -hidden, _mirror(hidden), activation)
         if trial.agree(partial(twin.forward, hidden), lambda: _mirror(formula()[0])):  # noqa: B023

@@ -1,7 +1,6 @@
 """LoRA whose second product adds itself, scaled, to the base's result; and LoRA merged, for generating."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,13 +8,14 @@ import torch
 from peft.tuners.lora import LoraLayer
 
 from snaketune.compute import fast_paths
+from snaketune.upstream import torch_modules
 
 NAME = "fused LoRA"
 ADAPTER = "default"
 
 
 def _is_plain(module: Any) -> bool:
-    """Not DoRA or another variant, and with no bias of its own."""
+    """Return whether this is a linear LoRA layer: not DoRA or another variant, and with no bias of its own."""
     if not isinstance(module, LoraLayer) or not isinstance(module.base_layer, torch.nn.Linear):
         return False
     return list(module.lora_A) == [ADAPTER] and not module.lora_variant and module.lora_B[ADAPTER].bias is None
@@ -31,28 +31,25 @@ def _adapted(module: Any, inputs: torch.Tensor) -> torch.Tensor:
     fast_paths.taken[NAME] += 1
     rows, down = inputs.reshape(-1, inputs.shape[-1]), module.lora_A[ADAPTER]
     result = module.base_layer(rows)
-    narrow = down(module.lora_dropout[ADAPTER](module._cast_input_dtype(rows, down.weight.dtype)))
-    if result._is_view():  # autograd forbids changing a view that a 4-bit layer has made
+    cast = rows.to(down.weight.dtype) if module.cast_input_dtype_enabled else rows
+    narrow = down(module.lora_dropout[ADAPTER](cast))
+    if torch_modules.is_view(result):  # autograd forbids changing a view that a 4-bit layer has made
         result = result.clone()
     widening = module.lora_B[ADAPTER].weight.to(result.dtype).T
     result.addmm_(narrow.to(result.dtype), widening, alpha=module.scaling[ADAPTER])
     return result.view(*inputs.shape[:-1], -1)
 
 
-def mergeable(model: Any) -> list[Any]:
-    """Merging into 4-bit weights would round the adapter away."""
+def mergeable(model: torch.nn.Module) -> list[LoraLayer]:
+    """Return the LoRA layers that can be merged. Merging into 4-bit weights would round the adapter away."""
     return [module for module in model.modules() if _is_plain(module) and type(module.base_layer) is torch.nn.Linear]
 
 
-@contextmanager
-def merged(layers: list[Any]) -> Iterator[None]:
-    """Into copies, since taking an adapter out again would not give back the same half-precision weights."""
-    with ExitStack() as undo:
-        for layer in layers:
-            base = layer.base_layer
-            with torch.no_grad(), torch.autocast(base.weight.device.type, enabled=False):
-                factors = (part[ADAPTER].weight.float() for part in (layer.lora_B, layer.lora_A))
-                weight = base.weight.float().addmm(*factors, alpha=layer.scaling[ADAPTER]).to(base.weight.dtype)
-            undo.callback(setattr, layer, "forward", layer.forward)
-            layer.forward = partial(torch.nn.functional.linear, weight=weight, bias=base.bias)
-        yield
+@torch.no_grad()
+def merged_forward(layer: LoraLayer) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return a `forward` with the adapter merged into a copy. Unmerging would not give the same bf16 weights back."""
+    base = layer.base_layer
+    with torch.autocast(base.weight.device.type, enabled=False):
+        factors = (part[ADAPTER].weight.float() for part in (layer.lora_B, layer.lora_A))
+        weight = base.weight.float().addmm(*factors, alpha=layer.scaling[ADAPTER]).to(base.weight.dtype)
+    return partial(torch.nn.functional.linear, weight=weight, bias=base.bias)

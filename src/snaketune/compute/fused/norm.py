@@ -10,22 +10,23 @@ from snaketune.compute import fast_paths
 from snaketune.compute.compiled_regions import Region
 from snaketune.compute.fused import trial
 from snaketune.models.hardware import product_dtype
+from snaketune.upstream import torch_modules
 
 NAME = "fused norms"
 
 
 def replacement(module: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if not type(module).__name__.endswith("RMSNorm") or not isinstance(epsilon, float) or module._modules:
+    if not type(module).__name__.endswith("RMSNorm") or not isinstance(epsilon, float) or list(module.children()):
         return None
     weight = getattr(module, "weight", None)
     if weight is not None and weight.ndim != 1:
         return None
     width = 16 if weight is None else len(weight)
-    twin = trial.stand_in(module, **({} if weight is None else {"weight": trial.loud(width) / 30}))
+    twin = torch_modules.stand_in(module, **({} if weight is None else {"weight": trial.loud(width) / 30}))
     hidden = trial.loud(1, 2, width) * torch.tensor([[1], [epsilon**0.5 / 30]])  # in the second row epsilon counts
     for offset in (0.0, 1.0):
-        formula = partial(_forward.plain, hidden[0], getattr(twin, "weight", None), epsilon, offset, hidden.dtype)
+        formula = partial(normalize.plain, hidden[0], getattr(twin, "weight", None), epsilon, offset, hidden.dtype)
         if trial.agree(lambda: twin.forward(hidden)[0], lambda: formula()[0]):  # noqa: B023
             return partial(_norm, module, epsilon, offset)
     return None
@@ -34,12 +35,12 @@ def replacement(module: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
 def _norm(module: Any, epsilon: float, offset: float, hidden_states: torch.Tensor) -> torch.Tensor:
     fast_paths.taken[NAME] += 1
     rows, weight = hidden_states.reshape(-1, hidden_states.shape[-1]), getattr(module, "weight", None)
-    # Matrix products follow, and under autocast each of them would make and keep its own half-precision copy.
+    # Matrix products follow, and under autocast each of them would make and keep its own copy in bf16 or fp16.
     return _Norm.apply(rows, weight, epsilon, offset, product_dtype(rows)).view(hidden_states.shape)
 
 
 @Region
-def _forward(
+def normalize(
     hidden: torch.Tensor, weight: torch.Tensor | None, epsilon: float, offset: float, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
     length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
@@ -70,7 +71,7 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: torch.Tensor, weight: torch.Tensor | None, epsilon: float, offset: float, dtype: torch.dtype
     ) -> torch.Tensor:
-        output, scale = _forward(hidden, weight, epsilon, offset, dtype)
+        output, scale = normalize(hidden, weight, epsilon, offset, dtype)
         ctx.save_for_backward(hidden, weight, scale)
         ctx.offset = offset
         return output

@@ -33,12 +33,9 @@ def replacement(module: Any) -> Callable[..., Any] | None:
 
 def _same(own: Callable[..., Any], turned: int) -> bool:
     query, key, (cos, sin) = trial.loud(1, 2, 3, 8), trial.loud(1, 1, 3, 8), trial.loud(2, 1, 3, turned)
-    return trial.agree(
-        lambda: torch.cat(own(query, key, cos, sin), 1),
-        lambda: _turn.plain(torch.cat((query, key), 1)[0].transpose(0, 1), cos[0], sin[0], False)[0].transpose(0, 1)[
-            None
-        ],
-    )
+    states = torch.cat((query, key), 1)[0].transpose(0, 1)
+    (expected,) = _turn.plain(states, cos[0], sin[0], False)
+    return trial.agree(lambda: torch.cat(own(query, key, cos, sin), 1), lambda: expected.transpose(0, 1)[None])
 
 
 def _marked(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -65,7 +62,7 @@ def _apply(own: Callable[..., Any], takes_parts: bool, *arguments: Any, **keywor
 
 @Region
 def _turn(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, backward: bool) -> tuple[torch.Tensor]:
-    """`states` is (tokens, heads, width). The gradient is the transposed turn."""
+    """Rotate `states`, which is (tokens, heads, width). The gradient is the transposed turn."""
     half = cos.shape[-1] // 2
     first, second = states[..., : 2 * half].float().chunk(2, -1)
     (cos_1, cos_2), (sin_1, sin_2) = cos[:, None].float().chunk(2, -1), sin[:, None].float().chunk(2, -1)

@@ -14,12 +14,14 @@ NAME = "CUDA graphs"
 
 @cache
 def _stream() -> Any:
-    """One for all graphs, since cuBLAS keeps a workspace for every stream that it has met."""
+    """Return the one stream for all graphs, since cuBLAS keeps a workspace for every stream that it has met."""
     return torch.cuda.Stream()
 
 
 class Replayed:
-    """`step` changes only tensors that outlive it, and those last of all. Each call does its work once.
+    """A step that is replayed from a CUDA graph. Each call does its work once.
+
+    `step` may change only tensors that outlive it, and those last of all.
 
     The first call compiles and proves what it needs. The second shows that it never waits for the device, which would
     break a capture half way. The third is captured.

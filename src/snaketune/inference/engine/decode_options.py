@@ -1,17 +1,18 @@
-"""Chooses how a model generates: each way must score given replies as the model's own forward pass does."""
+"""Chooses how a model decodes. With each option it must score given replies as its own forward pass does."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from snaketune.compute import fast_paths, forward, suitability
+from snaketune.compute import fast_paths, patching, self_check
 from snaketune.compute.fused import lora
+from snaketune.compute.runner import ModelRunner
 from snaketune.inference.engine import cuda_graphs, slots
 from snaketune.models import hardware
-from snaketune.models.loading import causal_model
 from snaketune.tokens.store import Tokens
 
 MERGED = "merged adapters"
@@ -19,21 +20,25 @@ PROMPT_TOKENS, REPLY_TOKENS = 24, 6
 
 
 class DecodeOptions(NamedTuple):
+    """The fast paths that a model decodes on. With none, it takes transformers' `generate`."""
+
     in_slots: bool = False
     merged: bool = False
+    """With its adapter merged."""
     replayed: bool = False
+    """From a CUDA graph."""
 
 
-NAMES = DecodeOptions(slots.NAME, MERGED, cuda_graphs.NAME)  # type: ignore[arg-type]
+NAMES = {"in_slots": slots.NAME, "merged": MERGED, "replayed": cuda_graphs.NAME}
 
 
 class _Dictated(slots.Slots):
     """Picks given tokens, and keeps their log-probabilities."""
 
     def dictate(self, replies: np.ndarray) -> torch.Tensor:
-        self.dictated = self._on(np.pad(replies, ((0, 0), (0, 1))))
+        self.dictated = self._to_device(np.pad(replies, ((0, 0), (0, 1))))
         self.scores = torch.zeros_like(self.dictated, dtype=torch.float32)
-        self.run()
+        self.run(range(len(replies)))
         return self.scores[:, :-1].flatten()
 
     def pick(self, at: torch.Tensor, logits: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
@@ -42,44 +47,37 @@ class _Dictated(slots.Slots):
         return tokens
 
 
-def ways_of(model: Any, prompts: Sequence[Sequence[int]]) -> DecodeOptions:
-    """Found once for a model. Each way is added to those that have passed."""
-    inner = causal_model(model)
-    if "ways_to_generate" not in vars(inner):
-        gpu, ways = inner.device.type == "cuda", DecodeOptions()
-        for field, wanted in (("in_slots", True), ("merged", gpu and lora.mergeable(model)), ("replayed", gpu)):
-            if not wanted:
-                continue
-            more, name = ways._replace(**{field: True}), getattr(NAMES, field)
-            if reason := fast_paths.failure(partial(prove, model, prompts, more)):
-                fast_paths.drop(name, reason)
-                fast_paths.taken.pop(name, None)
-                if not ways.in_slots:
-                    break
-            else:
-                ways = more
-        inner.ways_to_generate = ways
-    return inner.ways_to_generate
+def choose(runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> DecodeOptions:
+    """Return the options that are right for the model. Each is tried once, on top of those that have passed."""
+    options = DecodeOptions()
+    if not runner.shares_prefixes or runner.mixers:  # a recurrent layer's state has no place in the KV cache
+        return options
+    gpu = runner.device.type == "cuda"
+    for field, wanted in (("in_slots", True), ("merged", gpu and lora.mergeable(runner.model)), ("replayed", gpu)):
+        more = options._replace(**{field: True})
+        if wanted and more.in_slots and runner.proved(NAMES[field], partial(prove, runner, prompts, more)):
+            options = more
+    return options
 
 
-def merging(model: Any, ways: DecodeOptions) -> Any:
-    """Merged weights are copies, made only if they leave half of the GPU's free memory."""
-    layers = lora.mergeable(model) if ways.merged else []
-    if layers and 2 * sum(layer.base_layer.weight.nbytes for layer in layers) > hardware.free_bytes(model.device):
+def merged_adapters(runner: ModelRunner, options: DecodeOptions) -> AbstractContextManager[None]:
+    """Merge the adapter for a while, if the options say so and the copies leave half of the GPU's free memory."""
+    layers = lora.mergeable(runner.model) if options.merged else []
+    if layers and 2 * sum(layer.base_layer.weight.nbytes for layer in layers) > hardware.free_bytes(runner.device):
         fast_paths.drop(MERGED, "the GPU has no room for a second copy of the weights")
         layers = []
     if layers:
         fast_paths.taken[MERGED] += 1
-    return lora.merged(layers)
+    return patching.replaced({layer: lora.merged_forward(layer) for layer in layers})
 
 
-def prove(model: Any, prompts: Sequence[Sequence[int]], ways: DecodeOptions) -> None:
-    starts = [list(prompts[0][:PROMPT_TOKENS]), list(prompts[-1][: PROMPT_TOKENS // 2])]
+@torch.no_grad()
+def prove(runner: ModelRunner, prompts: Sequence[Sequence[int]], options: DecodeOptions) -> None:
+    """Raise unless decoding with these options gives two made-up replies the model's own log-probabilities."""
+    starts = [prompts[0][:PROMPT_TOKENS], prompts[-1][: PROMPT_TOKENS // 2]]
     replies = np.array([np.resize(prompt[::-1], REPLY_TOKENS) for prompt in (prompts[-1], prompts[0])], np.int64)
-    rows = [Tokens.joined(start, reply) for start, reply in zip(starts, replies.tolist(), strict=True)]
-    plain = torch.cat([forward.log_probs(model, [row], share=False).log_probs for row in rows])
-    request = slots.SlotRequest(starts, [REPLY_TOKENS] * 2, (), None, lambda _: None, lambda *_: None, [[], []])
-    with merging(model, ways):
-        found = _Dictated(model, request, [0, 1], 2, ways.replayed).dictate(replies)
-    allowed = suitability.TOLERANCE[hardware.product_dtype(model.get_input_embeddings().weight)]
-    fast_paths.require_within((found - plain).abs().mean().item(), allowed, "the log-probabilities of a reply")
+    request = slots.SlotRequest(starts, [REPLY_TOKENS] * 2)
+    with merged_adapters(runner, options):
+        found = _Dictated(runner, request, 2, request.width([0, 1]), REPLY_TOKENS, options.replayed).dictate(replies)
+    rows = [Tokens.joined(list(start), reply) for start, reply in zip(starts, replies.tolist(), strict=True)]
+    self_check.require_plain_log_probs(runner, found, rows, "a reply")

@@ -1,26 +1,23 @@
-"""Slots for conversations. Between two turns a slot keeps its keys and values, and the next prompt adds what is new.
+"""Slots for conversations. Between two turns a slot keeps its KV cache, and the next prompt adds what is new.
 
-A prompt is compared with the tokens that its slot holds, so one that a template has rewritten is read again from there.
+A prompt is compared with the tokens that its slot holds, so one that a template has rewritten is prefilled from there.
 """
 
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from snaketune.compute import attention, fast_paths, forward, rope_scaling, suitability
-from snaketune.compute.attention import layouts
-from snaketune.compute.attention.terms import AttentionKind, Branches
+from snaketune.compute import fast_paths, forward, rope_scaling, self_check
+from snaketune.compute.attention.terms import Branches
 from snaketune.compute.no_grad import TOKENS_PER_PASS
+from snaketune.compute.runner import ModelRunner
 from snaketune.inference.engine import cuda_graphs, decode_options, room_for
-from snaketune.inference.engine.kv_cache import KVCache
+from snaketune.inference.engine.kv_cache import ContinuedPrefill
 from snaketune.inference.engine.sampling import Sampler
-from snaketune.inference.engine.slots import REFILL, SlotRequest, Slots, width_for
-from snaketune.models import hardware
-from snaketune.models.loading import causal_model
+from snaketune.inference.engine.slots import SlotRequest, Slots
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
 
@@ -29,6 +26,8 @@ GROWTH = 1.5
 
 
 class SlotTurn(NamedTuple):
+    """One prompt of a dialogue, whole."""
+
     dialogue: Hashable
     prompt: Sequence[int]
     limit: int
@@ -36,24 +35,22 @@ class SlotTurn(NamedTuple):
 
 
 class Dialogues(Slots):
+    """Slots for up to `most` dialogues of as many `turns`. The `first` turns give their size, and are not asked yet."""
+
     def __init__(
         self,
-        model: Any,
+        runner: ModelRunner,
         first: Sequence[SlotTurn],
         stops: Collection[int],
         sampler: Sampler | None,
         turns: int,
         most: int,
     ) -> None:
-        """It is sized for `most` dialogues of as many `turns` as begin like the `first`. It asks none of them yet."""
-        self.prompts, self.bounds = [each.prompt for each in first], [each.limit for each in first]
-        request = SlotRequest(self.prompts, self.bounds, set(stops), sampler, lambda _: None, lambda *_: None, [])
-        longest = max(len(each.prompt) + turns * each.limit for each in first)
-        count = room_for(model, longest, most)
-        super().__init__(model, request, range(len(first)), count, decode_options.ways_of(model, self.prompts).replayed)
-        for forgotten in (self.waiting, self.prompts, self.bounds):
-            forgotten.clear()
-        self.replayed = isinstance(self.step, cuda_graphs.Replayed)
+        sizes = SlotRequest([each.prompt for each in first], [each.limit for each in first])
+        count = room_for(runner, max(len(each.prompt) + turns * each.limit for each in first), most)
+        self.replayed = decode_options.choose(runner, sizes.prompts).replayed
+        request = SlotRequest([], [], set(stops), sampler)
+        super().__init__(runner, request, count, sizes.width(range(len(first))), max(sizes.limits), self.replayed)
         self.speakers: list[Hashable] = []
         """For each turn that was asked, its dialogue."""
         self.owners: list[Hashable | None] = [None] * count
@@ -62,17 +59,19 @@ class Dialogues(Slots):
         """Tokens of later turns' prompts."""
 
     def ask(self, turns: Sequence[SlotTurn]) -> None:
-        resumed: list[int] = []
-        for turn in turns:
-            (resumed if turn.dialogue in self.held else self.waiting).append(len(self.prompts))
+        """Add turns. That of a dialogue which holds a slot is prefilled now, and the others wait for one."""
+        request, resumed = self.request, list[int]()
+        rows = range(len(request.prompts), len(request.prompts) + len(turns))
+        for row, turn in zip(rows, turns, strict=True):
+            (resumed if turn.dialogue in self.held else self.waiting).append(row)
             self.speakers.append(turn.dialogue)
-            self.prompts.append(turn.prompt)
-            self.bounds.append(min(turn.limit, self.longest))
-            self.request.replies.append([])
-            if self.request.sampler:
-                self.request.sampler.add((turn.seed,))
+            request.prompts.append(turn.prompt)
+            request.limits.append(min(turn.limit, self.longest))
+            request.replies.append([])
+            if request.sampler:
+                request.sampler.add((turn.seed,))
         if turns:
-            self._widen(width_for(self.request, range(len(self.prompts) - len(turns), len(self.prompts))))
+            self._widen(request.width(rows))
         if resumed:
             self._resume(resumed)
 
@@ -82,29 +81,30 @@ class Dialogues(Slots):
         return sum(row is not None for row in self.rows) + len(self._to_fill())
 
     def advance(self) -> dict[Hashable, list[int]]:
-        """A few more tokens for every reply. Returns those that ended."""
+        """Decode a few more tokens of every reply, and return those that ended."""
         if slots := self._to_fill():
             for slot, row in zip(slots, self.waiting, strict=False):
                 self.owners[slot] = self.speakers[row]
-            self._admit(slots)
+            self._prefill(slots)
         busy = [row for row in self.rows if row is not None]
         if busy:
-            self._go_on(busy)
+            self._decode(busy)
         ended = {self.speakers[row]: row for row in busy if row not in self.rows}
         replies = {dialogue: self.request.replies[row] for dialogue, row in ended.items()}
         for dialogue, row in ended.items():
-            self.held[dialogue] = np.array([*self.prompts[row], *replies[dialogue][:-1]])
-            self.prompts[row] = ()
+            self.held[dialogue] = np.array([*self.request.prompts[row], *replies[dialogue][:-1]])
+            self.request.prompts[row] = ()
         return replies
 
     def forget(self, dialogue: Hashable) -> None:
+        """Free a dialogue's slot."""
         if self.held.pop(dialogue, None) is not None:
             self.owners[self.owners.index(dialogue)] = None
 
     def _to_fill(self) -> list[int]:
         free = [slot for slot, owner in enumerate(self.owners) if owner is None]
         idle = all(row is None for row in self.rows)
-        return free[: len(self.waiting)] if idle or len(free) >= min(len(self.waiting), REFILL * len(self.rows)) else []
+        return free[: len(self.waiting)] if idle or self._is_worth_a_prefill(free) else []
 
     def _widen(self, width: int) -> None:
         if width > self.cache.width:
@@ -113,19 +113,22 @@ class Dialogues(Slots):
 
     def _resume(self, rows: list[int]) -> None:
         fast_paths.taken[NAME] += 1
-        slots, prompts = [self.owners.index(self.speakers[row]) for row in rows], [self.prompts[row] for row in rows]
+        slots, prompts = (
+            [self.owners.index(self.speakers[row]) for row in rows],
+            [self.request.prompts[row] for row in rows],
+        )
         held = (self.held.pop(self.speakers[row]) for row in rows)
         kept = [trees.common_prefix(own, np.array(each[:-1])) for own, each in zip(held, prompts, strict=True)]
         last, size, budget, first = [], 0, TOKENS_PER_PASS[self.device.type], 0
         for end, (prompt, start) in enumerate(zip(prompts, kept, strict=True), 1):
             size += max(len(prompt) - start, len(prompt) // trees.REACH)
             if size >= budget or end == len(rows):
-                last.append(self._read_on(slots[first:end], prompts[first:end], kept[first:end]))
+                last.append(self._prefill_rest(slots[first:end], prompts[first:end], kept[first:end]))
                 size, first = 0, end
         self._begin(slots, rows, torch.cat(last))
 
-    def _read_on(self, slots: list[int], prompts: list[Sequence[int]], kept: list[int]) -> torch.Tensor:
-        """The hidden state at each prompt's end."""
+    def _prefill_rest(self, slots: list[int], prompts: list[Sequence[int]], kept: list[int]) -> torch.Tensor:
+        """Prefill what follows each prompt's `kept` tokens, and return the hidden state at its end."""
         lengths = np.array([len(prompt) for prompt in prompts])
         own, nothing = lengths - kept, np.zeros(0, np.int64)
         ids = np.array([token for prompt, start in zip(prompts, kept, strict=True) for token in prompt[start:]])
@@ -137,10 +140,11 @@ class Dialogues(Slots):
             np.repeat(slots, lengths),
             np.concatenate(list(map(np.arange, lengths))),
         )
-        layout = _Onward(self.cache, Branches(segments, self._on(np.arange(lengths.sum()))), *map(self._on, places))
+        branches = Branches(segments, self._to_device(np.arange(lengths.sum())))
+        layout = ContinuedPrefill(self.cache, branches, *map(self._to_device, places))
         self.computed += len(ids)
         tree = trees.Tree(ids, positions, segments, nothing, nothing, nothing)
-        return forward.hidden_states(self.inner, tree, layout)[self._on(own.cumsum() - 1)]
+        return forward.hidden_states(self.runner, tree, layout)[self._to_device(own.cumsum() - 1)]
 
     def _vacate(self, slots: torch.Tensor) -> None:
         """An idle slot goes on writing at its position, which therefore stays past the tokens that it holds."""
@@ -158,48 +162,11 @@ class Dialogues(Slots):
         self.owners[source], self.owners[target] = self.owners[target], self.owners[source]
 
 
-@dataclass
-class _Onward:
-    """Writes new tokens into their slots, and lets each attend to all that its slot holds before it."""
-
-    cache: KVCache
-    branches: Branches
-    new_slots: torch.Tensor
-    new_positions: torch.Tensor
-    slots: torch.Tensor
-    positions: torch.Tensor
-
-    def attend(
-        self,
-        layer: int,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        window: int | None,
-        **options: Any,
-    ) -> torch.Tensor:
-        query, *new = (states[0].transpose(0, 1) for states in (query, key, value))
-        self.cache.write(layer, self.new_slots, self.new_positions, *new)
-        key, value = (kept[self.slots, self.positions] for kept in self.cache.layers[layer])
-        call = layouts.call_of(query, window if window and window < max(self.branches.lengths) else None, **options)
-        kernel = attention.choose(AttentionKind.of(query, value, call))
-        kernel = attention.blocks if kernel is attention.flex else kernel  # which wants a query for every key
-        with torch.autocast(query.device.type, enabled=False):
-            return kernel.attend(query, key, value, self.branches, call)[None]
-
-
-def suit(model: Any, share: bool, prompts: Sequence[Sequence[int]]) -> bool:
-    """Found once for a model. Others read each turn's prompt whole."""
-    inner = causal_model(model)
-    if not share or forward.state_of(model).mixers or rope_scaling.threshold(inner.config):
+def supported(runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> bool:
+    """Return whether the model can keep its KV cache between turns. Others prefill each turn's prompt whole."""
+    if rope_scaling.threshold(runner.inner.config) or not decode_options.choose(runner, prompts).in_slots:
         return False
-    if "keeps_turns" not in vars(inner):
-        inner.keeps_turns = decode_options.ways_of(model, prompts).in_slots
-        if inner.keeps_turns and (reason := fast_paths.failure(partial(_prove, model, prompts[0]))):
-            fast_paths.drop(NAME, reason)
-            fast_paths.taken.pop(NAME, None)
-            inner.keeps_turns = False
-    return inner.keeps_turns
+    return runner.proved(NAME, partial(_prove, runner, prompts[0]))
 
 
 class _Watched(Dialogues):
@@ -208,11 +175,12 @@ class _Watched(Dialogues):
         super()._begin(slots, rows, hidden)
 
 
-def _prove(model: Any, prompt: Sequence[int]) -> None:
+@torch.no_grad()
+def _prove(runner: ModelRunner, prompt: Sequence[int]) -> None:
     """One dialogue goes on from its reply, and the other has its history rewritten."""
     words = np.resize(prompt, decode_options.PROMPT_TOKENS).tolist()
     turns = [SlotTurn(number, words[: len(words) // number], 2 * number) for number in (1, 2)]
-    dialogues, replies = _Watched(model, turns, (), None, 1, 2), dict[Hashable, list[int]]()
+    dialogues, replies = _Watched(runner, turns, (), None, 1, 2), dict[Hashable, list[int]]()
     dialogues.ask(turns)
     while dialogues.busy:
         replies |= dialogues.advance()
@@ -220,8 +188,4 @@ def _prove(model: Any, prompt: Sequence[int]) -> None:
     dialogues.ask([SlotTurn(number, each, 1) for number, each in enumerate(later, 1)])
     scores, tokens = dialogues.first.topk(3)
     rows = [Tokens.joined(each, [token]) for each, own in zip(later, tokens.tolist(), strict=True) for token in own]
-    plain = torch.cat([forward.log_probs(model, [row], share=False).log_probs for row in rows])
-    allowed = suitability.TOLERANCE[hardware.product_dtype(model.get_input_embeddings().weight)]
-    fast_paths.require_within(
-        (scores.flatten() - plain).abs().mean().item(), allowed, "the log-probabilities of a later turn"
-    )
+    self_check.require_plain_log_probs(runner, scores.flatten(), rows, "a later turn")

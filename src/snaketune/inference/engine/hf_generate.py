@@ -1,4 +1,4 @@
-"""transformers' own `generate`, for models that cannot take slots, in the quickest form that is right for the model.
+"""Generates with transformers' own `generate`, for models that cannot take slots, as quickly as is right for each.
 
 Some models count padding as positions, or carry it in their state, and `generate` gives some other inputs than
 they train on. The last resort is the model's forward pass on the whole row, for each token.
@@ -6,15 +6,14 @@ they train on. The last resort is the model's forward pass on the whole row, for
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from snaketune.compute import fast_paths, forward, suitability
-from snaketune.models import hardware, probe
-from snaketune.models.loading import causal_model
+from snaketune.compute import self_check
+from snaketune.compute.runner import ModelRunner, PassInputs
 from snaketune.tokens.store import Tokens
 
 TRIAL_PROMPTS, TRIAL_REPLY = (10, 3), 4
@@ -22,6 +21,8 @@ TRIAL_PROMPTS, TRIAL_REPLY = (10, 3), 4
 
 
 class GenerateOptions(NamedTuple):
+    """Whether `generate` may take padded batches, and its KV cache."""
+
     batched: bool
     cached: bool
 
@@ -34,18 +35,18 @@ SLOWEST = GenerateOptions(False, False)
 
 
 def run(
-    model: Any,
+    runner: ModelRunner,
     prompts: Sequence[Sequence[int]],
     limit: int,
     stops: Collection[int],
     cached: bool,
     pick: Callable[[torch.Tensor], torch.Tensor],
 ) -> None:
-    """`pick` gets each step's logits, and returns each row's next token."""
-    forward.state_of(model).begin(False)
+    """Generate up to `limit` tokens. `pick` gets each step's logits, and returns each row's next token."""
+    runner.begin_pass(PassInputs())
     if not cached:
         (prompt,) = prompts
-        _by_whole_passes(model, prompt, limit, stops, pick)
+        _by_whole_passes(runner, prompt, limit, stops, pick)
         return
     width, padding = max(map(len, prompts)), min(stops)
     ids = np.array([[padding] * (width - len(prompt)) + list(prompt) for prompt in prompts])
@@ -57,37 +58,38 @@ def run(
     def leave_only_the_pick(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         return torch.full_like(logits, -torch.inf).scatter_(1, pick(logits)[:, None], 0)
 
-    inputs = {"input_ids": forward.on(model, ids), "attention_mask": forward.on(model, real)}
-    model.generate(**inputs, generation_config=greedy, logits_processor=[leave_only_the_pick])
+    inputs = {"input_ids": runner.on_device(ids), "attention_mask": runner.on_device(real)}
+    runner.model.generate(**inputs, generation_config=greedy, logits_processor=[leave_only_the_pick])
 
 
 def _by_whole_passes(
-    model: Any, prompt: Sequence[int], limit: int, stops: Collection[int], pick: Callable[[torch.Tensor], torch.Tensor]
+    runner: ModelRunner,
+    prompt: Sequence[int],
+    limit: int,
+    stops: Collection[int],
+    pick: Callable[[torch.Tensor], torch.Tensor],
 ) -> None:
-    ids, text = forward.on(model, np.array([prompt], np.int64)), probe.reach_of(causal_model(model))
+    ids = runner.on_device(np.array([prompt], np.int64))
     for _ in range(limit):
-        output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **text.all_text(ids))
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | runner.probe.text_inputs(ids)
+        output = runner.model(**inputs, use_cache=False)
         if (token := pick(output.logits[:, -1].float())).item() in stops:
             break
         ids = torch.cat((ids, token[:, None]), 1)
 
 
-def form_of(model: Any, prompt: Sequence[int], stops: Collection[int]) -> GenerateOptions:
-    """Found once for a model."""
-    inner = causal_model(model)
-    if "form_of_generate" not in vars(inner):
-        inner.form_of_generate = SLOWEST
-        for name, form in QUICKER.items():
-            if not (reason := fast_paths.failure(partial(_prove, model, prompt, stops, form))):
-                inner.form_of_generate = form
-                break
-            fast_paths.drop(name, reason)
-    return inner.form_of_generate
+def choose(runner: ModelRunner, prompt: Sequence[int], stops: Collection[int]) -> GenerateOptions:
+    """Return the quickest options that are right for the model. Each is tried once."""
+    for name, options in QUICKER.items():
+        if runner.proved(name, partial(_prove, runner, prompt, stops, options)):
+            return options
+    return SLOWEST
 
 
-def _prove(model: Any, prompt: Sequence[int], stops: Collection[int], form: GenerateOptions) -> None:
+@torch.no_grad()
+def _prove(runner: ModelRunner, prompt: Sequence[int], stops: Collection[int], options: GenerateOptions) -> None:
     words = [token for token in prompt if token not in stops] or [max(stops) + 1]
-    starts = [np.resize(words, length).tolist() for length in TRIAL_PROMPTS[: 1 + form.batched]]
+    starts = [np.resize(words, length).tolist() for length in TRIAL_PROMPTS[: 1 + options.batched]]
     reply, scores = np.resize(words[::-1], TRIAL_REPLY).tolist(), list[torch.Tensor]()
 
     def dictate(logits: torch.Tensor) -> torch.Tensor:
@@ -95,8 +97,6 @@ def _prove(model: Any, prompt: Sequence[int], stops: Collection[int], form: Gene
         scores.append(logits.float().log_softmax(-1)[:, token])
         return torch.full((len(logits),), token, device=logits.device)
 
-    run(model, starts, TRIAL_REPLY, stops, form.cached, dictate)
-    plain = [forward.log_probs(model, [Tokens.joined(start, reply)], share=False).log_probs for start in starts]
-    distance = (torch.stack(scores, 1) - torch.stack(plain)).abs().mean(1).max().item()
-    allowed = suitability.TOLERANCE[hardware.product_dtype(model.get_input_embeddings().weight)]
-    fast_paths.require_within(distance, allowed, "the log-probabilities of a reply")
+    run(runner, starts, TRIAL_REPLY, stops, options.cached, dictate)
+    for start, found in zip(starts, torch.stack(scores, 1), strict=True):
+        self_check.require_plain_log_probs(runner, found, [Tokens.joined(start, reply)], "a reply")

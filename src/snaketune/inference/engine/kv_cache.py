@@ -1,8 +1,9 @@
-"""Keys and values for a fixed number of slots, allocated once, and attention for one new token in each slot.
+"""The KV cache, for a fixed number of slots and allocated once, with the attention layouts of prefill and decode.
 
 On a GPU no shape here depends on how long the replies have grown.
 """
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,29 +12,30 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from snaketune.compute import attention, fast_paths
 from snaketune.compute.attention import blocks, flash, layouts
-from snaketune.compute.attention.terms import AttentionCall, AttentionKind
+from snaketune.compute.attention.terms import AttentionCall, AttentionKind, Branches
+from snaketune.upstream import torch_attention
 
 FLASH, MASKED = "flash attention on the cache", "masked attention on the cache"
 
 
 class KVCache:
-    """Slot s has its token at position p in [s, p]. `positions` holds where each slot's newest token stands."""
+    """Each layer's keys and values, by slot and position. It is also the layout of a decode step."""
 
     def __init__(self, slots: int, width: int, device: torch.device) -> None:
         self.slots, self.width = slots, width
         self.layers: dict[int, list[torch.Tensor]] = {}
         self.numbers = torch.arange(slots, device=device)
-        self.bounds = torch.arange(slots + 1, dtype=torch.int32, device=device)
-        self.starts = self.bounds * width
+        edges = torch.arange(slots + 1, dtype=torch.int32, device=device)
+        self.bounds = torch_attention.Bounds(edges, edges * width, 1, width)
         self.begin(self.numbers, width)
 
     def begin(self, positions: torch.Tensor, reach: int) -> None:
-        """Before each token, for the first slots. No position is as far as `reach`."""
+        """Begin a decode step for the first slots, with their new tokens' positions. None is as far as `reach`."""
         self.positions, self.reach, self._used = positions, reach, (positions + 1).int()
         self._seen: dict[int | None, torch.Tensor] = {}
 
     def write(self, layer: int, slots: torch.Tensor, positions: torch.Tensor, *states: torch.Tensor) -> None:
-        """`states` are the keys and the values, as (tokens, heads, width)."""
+        """Store tokens' keys and values. `states` are those two, as (tokens, heads, width)."""
         if layer not in self.layers:
             self.layers[layer] = [self._allocate(each) for each in states]
         for kept, new in zip(self.layers[layer], states, strict=True):
@@ -54,7 +56,7 @@ class KVCache:
             kept[first], kept[second] = kept[second], kept[first].clone()
 
     def widened(self, width: int) -> "KVCache":
-        """A layer at a time, so that the two are never whole together."""
+        """Move into a cache with wider slots, a layer at a time, so that the two are never whole together."""
         wider = KVCache(self.slots, width, self.numbers.device)
         for layer in list(self.layers):
             wider.layers[layer] = [wider._allocate(kept[0]) for kept in self.layers[layer]]
@@ -63,18 +65,12 @@ class KVCache:
         return wider
 
     def attend(
-        self,
-        layer: int,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        window: int | None,
-        **options: Any,
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, call: AttentionCall
     ) -> torch.Tensor:
+        """Add each slot's new token to the cache, and let it attend to all that the slot holds."""
         query, key, value = (states[:, :, 0] for states in (query, key, value))
         self.write(layer, self.numbers[: len(query)], self.positions, key, value)
-        call = layouts.call_of(query, window, **options)
-        kind, way = AttentionKind.of(query, value, call), self.by_formula
+        kind, way = AttentionKind.from_call(query, value, call), self.by_formula
         for name, takes, fast in ((FLASH, flash.takes(kind), self.by_flash), (MASKED, not kind.capped, self.by_mask)):
             if takes and not kind.sinks and fast_paths.proved(name, kind, partial(prove, fast.__name__, kind)):
                 fast_paths.taken[name] += 1
@@ -88,9 +84,7 @@ class KVCache:
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: AttentionCall
     ) -> torch.Tensor:
         states = query.contiguous(), keys.flatten(0, 1), values.flatten(0, 1)
-        spans = self.bounds, self.starts, 1, self.width
-        options = flash.options(call) | {"seqused_k": self._used}
-        return torch.ops.aten._flash_attention_forward(*states, *spans, 0.0, False, False, **options)[0]
+        return torch_attention.flash_decode(states, self.bounds, self._used, call.scale, call.window)
 
     def by_mask(
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: AttentionCall
@@ -118,31 +112,51 @@ class KVCache:
 
 @torch.no_grad()
 def prove(way: str, kind: AttentionKind) -> None:
+    """Raise unless the cache's method of this name gives what the formula does in fp32."""
     slots, width = 4, 300
     cache, call = KVCache(slots, width, kind.device), attention.trial_call(kind)
     cache.begin(torch.linspace(0, width - 1, slots, device=kind.device).long(), width)
     queries, *states = attention.trial_inputs(kind, slots * width)
     inputs = [queries[:slots], *(each.unflatten(0, (slots, width)) for each in states)]
     exact = cache.by_formula(inputs[0].float(), inputs[1].float(), inputs[2].float(), call)
-    distance = fast_paths.difference([getattr(cache, way)(*inputs, call).reshape(exact.shape)], [exact])
-    fast_paths.require_within(distance, fast_paths.ROUNDING[kind.dtype], "its results")
+    found = getattr(cache, way)(*inputs, call).reshape(exact.shape)
+    fast_paths.require_same([found], [exact], fast_paths.ROUNDING[kind.dtype], "its results")
 
 
+@dataclass
 class Prefill:
-    """Attends over a tree of prompts, and hands every prompt the keys and values of its path."""
+    """The layout of a tree of prompts. Each prompt's slot gets the keys and values of its path."""
 
-    def __init__(self, tree: layouts.TreeLayout, cache: KVCache, *places: torch.Tensor) -> None:
-        self.tree, self.cache = tree, cache
-        self.nodes, self.slots, self.positions = places
+    cache: KVCache
+    tree: layouts.TreeLayout
+    nodes: torch.Tensor
+    slots: torch.Tensor
+    positions: torch.Tensor
+    """These three have an entry for each token of each prompt."""
 
     def attend(
-        self,
-        layer: int,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        window: int | None,
-        **options: Any,
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, call: AttentionCall
     ) -> torch.Tensor:
-        self.cache.write(layer, self.slots, self.positions, *(s[0].transpose(0, 1)[self.nodes] for s in (key, value)))
-        return self.tree.attend(layer, query, key, value, window, **options)
+        states = (layouts.tokens_first(each)[self.nodes] for each in (key, value))
+        self.cache.write(layer, self.slots, self.positions, *states)
+        return self.tree.attend(layer, query, key, value, call)
+
+
+@dataclass
+class ContinuedPrefill:
+    """The layout of new tokens for slots that hold some already. Each attends to all that its slot has before it."""
+
+    cache: KVCache
+    branches: Branches
+    new_slots: torch.Tensor
+    new_positions: torch.Tensor
+    slots: torch.Tensor
+    positions: torch.Tensor
+    """These two have an entry for each token of each prompt, old or new."""
+
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, call: AttentionCall
+    ) -> torch.Tensor:
+        self.cache.write(layer, self.new_slots, self.new_positions, *map(layouts.tokens_first, (key, value)))
+        key, value = (kept[self.slots, self.positions] for kept in self.cache.layers[layer])
+        return attention.attend(layouts.tokens_first(query), key, value, self.branches, call)[None]

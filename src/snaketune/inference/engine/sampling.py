@@ -11,7 +11,7 @@ from snaketune.models.hardware import to_device
 
 
 class Settings(NamedTuple):
-    """Under the names that GRPO has for them."""
+    """How tokens are sampled, under the names that TRL's GRPO has for it."""
 
     temperature: float
     top_k: int | None = None
@@ -21,8 +21,9 @@ class Settings(NamedTuple):
 
 
 class Sampler:
+    """Samples the tokens of some replies, each from its own seed. `settings` has the fields of `Settings`."""
+
     def __init__(self, settings: Any, seeds: Sequence[Sequence[int]]) -> None:
-        """`settings` has the fields of `Settings`."""
         self.temperature, self.penalty = settings.temperature, settings.repetition_penalty
         self.streams = [np.random.default_rng(seed) for seed in seeds]
         self.filters: list[Any] = [TopKLogitsWarper(settings.top_k)] if settings.top_k else []
@@ -30,22 +31,22 @@ class Sampler:
         self.filters += [MinPLogitsWarper(settings.min_p)] if settings.min_p else []
 
     def add(self, seed: Sequence[int]) -> None:
-        """One more reply."""
+        """Add the stream of one more reply."""
         self.streams.append(np.random.default_rng(seed))
 
     def draws(self, rows: Sequence[int], count: int) -> np.ndarray:
-        """The next numbers of these replies' streams, one for each token."""
+        """Draw the next numbers of these replies' streams, one for each token."""
         return np.array([self.streams[row].random(count) for row in rows])
 
     def marks(self, texts: Sequence[Sequence[int]], vocabulary: int) -> np.ndarray:
-        """For each text, the tokens that the repetition penalty applies to."""
+        """Mark, for each text, the tokens that the repetition penalty applies to."""
         seen = np.zeros((len(texts), vocabulary), bool)
         for line, text in zip(seen, texts, strict=True):
             line[list(text)] = True
         return seen
 
     def choose(self, logits: torch.Tensor, draws: torch.Tensor, seen: torch.Tensor | None) -> torch.Tensor:
-        """`draws` is a column. Nothing here waits for the device."""
+        """Choose each row's token by its number in the column `draws`. Nothing here waits for the device."""
         logits = logits.float()
         if seen is not None:
             logits = torch.where(seen, torch.where(logits < 0, logits * self.penalty, logits / self.penalty), logits)
@@ -56,7 +57,7 @@ class Sampler:
         return torch.searchsorted(totals, draws * totals[:, -1:], right=True)[:, 0].clamp_(max=logits.shape[-1] - 1)
 
     def pick(self, logits: torch.Tensor, rows: Sequence[int], texts: Sequence[Sequence[Sequence[int]]]) -> torch.Tensor:
-        """`rows` number the replies that the logits are for, and `texts` has each one's prompt and reply so far."""
+        """Draw the next token of the replies numbered `rows`. `texts` has each one's prompt and reply so far."""
         seen = None
         if self.penalty != 1:
             marks = self.marks([[*prompt, *reply] for prompt, reply in texts], logits.shape[-1])

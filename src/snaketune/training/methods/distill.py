@@ -48,7 +48,7 @@ class Distillation(SFT):
     def __init__(self, run: RunContext) -> None:
         from accelerate.utils import gather_object
 
-        from snaketune.compute import forward, suitability
+        from snaketune.compute import batching, self_check
         from snaketune.inference import frozen_model
         from snaketune.models import loading
         from snaketune.training import teachers
@@ -60,10 +60,12 @@ class Distillation(SFT):
         teachers.require_same_vocabulary(student, teacher)
         say(f"loading the teacher, {teacher.name}")
         weights = loading.trained_weights(teacher) if teacher.spec.data else loading.base_weights(teacher)
-        self.teacher = frozen_model.load(weights, run.hardware).requires_grad_(False)
-        self.teachers_rules = forward.rules_for(self.teacher.config)
-        shares = student.spec.share_prefixes and suitability.shares_prefixes(self.teacher, run.schedule.sequences_of(0))
-        self.may_share = all(gather_object([shares]))
+        self.teacher = frozen_model.load(weights, run.hardware)
+        self.teacher.model.requires_grad_(False)
+        self.teachers_rules = batching.rules_for(self.teacher.model.config)
+        if student.spec.share_prefixes:
+            self_check.enable_fast_paths(self.teacher, run.schedule.sequences_of(0))
+        self.may_share = self.teacher.shares_prefixes = all(gather_object([self.teacher.shares_prefixes]))
 
     def router_aux_loss_coef(self, text_config: Any) -> float:
         return 0.0
@@ -78,12 +80,12 @@ class Distillation(SFT):
 
         tree = part.tree if self.tree_rules.long_above == self.teachers_rules.long_above else None
         with self.run.hardware.autocast(cache=False):
-            taught = forward.logits_of(self.teacher, part.sequences, self.may_share, self.temperature, tree)
+            taught = forward.logits_of(self.teacher, part.sequences, self.temperature, tree)
 
         def closeness(logits: Logits) -> torch.Tensor:
             return -divergence.between(logits, taught, self.args.beta)
 
-        return forward.log_probs(model, part.sequences, self.run.share, False, self.temperature, part.tree, closeness)
+        return forward.log_probs(self.run.runner, part.sequences, False, self.temperature, part.tree, closeness, model)
 
     def test_loss(self) -> float:
         """Measure the mean divergence at the held-out tokens."""
@@ -93,7 +95,7 @@ class Distillation(SFT):
 
         run = self.run
         batch = self.batch(run.test, list(range(len(run.test))))
-        cut = Cutter(batch.units, run.share, self.tree_rules)
+        cut = Cutter(batch.units, run.runner.shares_prefixes, self.tree_rules)
         mine = cut.among(run.copies, run.pass_size)[0][self.args.process_index % run.copies]
         with run.not_training(run.model):
             parts = [batch.loss(members, self.forward(run.model, cut.made(members)).log_probs) for members in mine]

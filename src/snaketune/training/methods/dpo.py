@@ -13,8 +13,8 @@ from snaketune.training.method import Batch, PairMethod
 if TYPE_CHECKING:
     import torch
 
+    from snaketune.compute.runner import ModelRunner
     from snaketune.config.document import Problem
-    from snaketune.models.types import LanguageModel
     from snaketune.tokens.store import TokenRows
 
 UNPAIRED = {"nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down"}
@@ -41,7 +41,7 @@ class DPO(PairMethod):
         if "f_divergence_type" in train and losses & UNPAIRED:
             yield ("f_divergence_type",), f"the loss {min(losses & UNPAIRED)} has only reverse_kl. Remove this."
 
-    def prepare(self, as_it_started: Callable[[], LanguageModel]) -> None:
+    def prepare(self, as_it_started: Callable[[], ModelRunner]) -> None:
         from snaketune.training.reference import ReferenceLogProbs
 
         self.reference = ReferenceLogProbs(self.run, as_it_started)

@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
+    from snaketune.compute.runner import ModelRunner
     from snaketune.config.document import Problem
     from snaketune.config.models import Model
     from snaketune.data.records import Row
     from snaketune.models.hardware import Hardware
     from snaketune.models.resolved import ResolvedModel
-    from snaketune.models.types import LanguageModel
     from snaketune.rollouts.rollout import Rollout
     from snaketune.tokens.encoding import Encoder
     from snaketune.tokens.methods import EncodedRows, PlacedRows
@@ -162,7 +162,7 @@ class GRPO(Method):
 
     # Training.
 
-    def prepare(self, as_it_started: Callable[[], LanguageModel]) -> None:
+    def prepare(self, as_it_started: Callable[[], ModelRunner]) -> None:
         from accelerate.utils import set_seed
 
         from snaketune.training.reference import ReferenceModel

@@ -9,10 +9,10 @@ from snaketune.config import refusals
 from snaketune.training.method import Batch, Method
 
 if TYPE_CHECKING:
+    from snaketune.compute.runner import ModelRunner
     from snaketune.config.document import Problem
     from snaketune.config.models import Model
     from snaketune.data.records import Row
-    from snaketune.models.types import LanguageModel
     from snaketune.tokens.encoding import Encoder
     from snaketune.tokens.methods import EncodedRows, PlacedRows
     from snaketune.tokens.order import Schedule
@@ -57,7 +57,7 @@ class KTO(Method):
     def heaviest_step(cls, schedule: Schedule) -> None:
         return None
 
-    def prepare(self, as_it_started: Callable[[], LanguageModel]) -> None:
+    def prepare(self, as_it_started: Callable[[], ModelRunner]) -> None:
         from snaketune.training.reference import ReferenceLogProbs
 
         self.reference = ReferenceLogProbs(self.run, as_it_started, self._mismatched)
@@ -88,7 +88,7 @@ class KTO(Method):
         good = np.array([rows.details(row)["label"] for row in chosen], bool)
         drift = torch.zeros((), device=run.hardware.device)
         if mismatched := self._mismatched(rows, chosen):
-            scores = np.array([each.sum(dtype=np.float64) for each in run.log_probs(run.model, mismatched)], "f")
+            scores = np.array([each.sum(dtype=np.float64) for each in run.log_probs(run.runner, mismatched)], "f")
             drift = (run.tensor(scores) - self.reference.totals(mismatched)).mean().clamp(min=0)
         run.note(1, {"kl": drift})
         weights = np.where(good, self.args.desirable_weight, self.args.undesirable_weight) / len(units)

@@ -53,7 +53,7 @@ class SFT(Method):
 
         run = self.run
         sequences = [sequence for row in range(len(run.test)) for sequence in run.test[row]]
-        return -float(np.concatenate(run.log_probs(run.model, sequences)).mean(dtype=np.float64))
+        return -float(np.concatenate(run.log_probs(run.runner, sequences)).mean(dtype=np.float64))
 
 
 METHOD = SFT

@@ -1,0 +1,105 @@
+"""A model, with all that snaketune knows about running it. None of that is kept on the model itself."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+
+from snaketune.compute import fast_paths, fused, mixers, patching, rope_scaling
+from snaketune.compute.attention import layouts
+from snaketune.compute.cpu import in_place
+from snaketune.models import output_layers
+from snaketune.models.hardware import to_device
+from snaketune.models.loaded import LoadedModel
+from snaketune.models.types import unwrapped
+from snaketune.upstream import transformers_models
+
+
+class PassInputs(NamedTuple):
+    """What hooks inside the model need to know of the latest pass. It lasts through that pass's backward pass."""
+
+    laid_out: bool = False
+    """Attention goes through a layout of snaketune's, and not through the model's own."""
+    positions: torch.Tensor | None = None
+    long: torch.Tensor | None = None
+    """The tokens of rows that are long enough for other rotary frequencies."""
+    paths: mixers.Paths | None = None
+
+
+class ModelRunner:
+    """Holds a model for `forward`, `no_grad` and the generation engine. Make one for a model, once it has its adapter.
+
+    It begins on the model's own forward pass. `self_check.enable_fast_paths` turns on what is right for the model.
+    """
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.model, self.probe, self.output_head = loaded.model, loaded.probe, loaded.output_head
+        self.inner = unwrapped(self.model)
+        """The transformers model, inside any wrapper of PEFT's."""
+        self.decoder = output_layers.decoder(self.inner)
+        self.shares_prefixes = False
+        self.pads = True
+        """False for a model whose numbers change with the padding after a row."""
+        self.mixers: list[torch.nn.Module] | None = None
+        """Its recurrent and convolution layers. None until `forward.enable_trees` has prepared the model."""
+        self.buffers: in_place.Buffers | None = None
+        self.verdicts: dict[str, bool] = {}
+        """Of the fast paths that `proved` has tried."""
+        self.latest = PassInputs()
+        self._unfused: patching.Forwards = {}
+        configs = {id(each.config): each.config for each in self.inner.modules() if hasattr(each, "config")}
+        self._own_attention = [
+            (config, transformers_models.attention_implementation(config))
+            for config in configs.values()
+            if isinstance(config, PreTrainedConfig)
+        ]
+        if above := rope_scaling.threshold(self.inner.config):
+            rope_scaling.install(self.inner, above, lambda: self.latest.long)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def on_device(self, values: np.ndarray) -> torch.Tensor:
+        """Copy an array to the model's device, without waiting for work that is queued there."""
+        return to_device(values, self.device)
+
+    def begin_pass(self, inputs: PassInputs) -> None:
+        """Tell the hooks of the next pass, and switch the model's attention if it takes the other kind."""
+        if inputs.laid_out != self.latest.laid_out:
+            for config, own in self._own_attention:
+                transformers_models.set_attention_implementation(config, layouts.NAME if inputs.laid_out else own)
+        self.latest = inputs
+
+    @contextmanager
+    def running(self, inputs: PassInputs) -> Iterator[None]:
+        """Begin a pass, and afterwards leave the rotary frequencies to transformers again, as `generate` needs."""
+        self.begin_pass(inputs)
+        try:
+            yield
+        finally:
+            self.latest = self.latest._replace(long=None)
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self._unfused)
+
+    def fuse(self, wanted: bool = True) -> None:
+        """Put the fused operators in, or take them out."""
+        if wanted and not self.is_fused:
+            self._unfused = patching.replace(fused.forwards(self.model))
+        elif not wanted:
+            patching.replace(self._unfused)
+            self._unfused = {}
+
+    def proved(self, name: str, trial: Callable[[], None]) -> bool:
+        """Return whether a fast path is right for this model. The trial runs once, and a failure is reported."""
+        if name not in self.verdicts:
+            if reason := fast_paths.failure(trial):
+                fast_paths.drop(name, reason)
+                fast_paths.taken.pop(name, None)
+            self.verdicts[name] = not reason
+        return self.verdicts[name]

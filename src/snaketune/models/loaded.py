@@ -1,0 +1,26 @@
+"""A model together with what the probe found out about it."""
+
+from dataclasses import dataclass
+
+from snaketune.models import output_layers
+from snaketune.models.probe import ProbeResult
+from snaketune.models.types import LanguageModel, unwrapped
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """What `loading.load` returns. Without a `probe`, text is taken to reach every layer."""
+
+    model: LanguageModel
+    probe: ProbeResult = ProbeResult()
+
+    @property
+    def output_head(self) -> output_layers.OutputHead:
+        """What the model does to its logits: as measured, or else as its config states."""
+        return self.probe.output_head or output_layers.stated(self.model.config)
+
+    def freeze_unreached(self) -> None:
+        """Freeze the weights that text never reaches, and any adapter's weights on them."""
+        for name, parameter in unwrapped(self.model).named_parameters():
+            if self.probe.misses(name):
+                parameter.requires_grad_(False)

@@ -1,0 +1,36 @@
+"""PyTorch's private names for copying a module, for views, and for its compiler."""
+
+import copy
+from typing import Any
+
+import torch
+
+
+def stand_in(module: torch.nn.Module, **parts: Any) -> Any:
+    """Return a shallow copy in evaluation mode, with its class's `forward`, and `parts` in place of its parameters.
+
+    A part may also take a child's place. The module itself is not changed.
+    """
+    twin = copy.copy(module)
+    twin._parameters, twin._modules, twin.training = {}, dict(module._modules), False
+    vars(twin).pop("forward", None)
+    vars(twin).update(parts)
+    return twin
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def allow_recompiles(count: int) -> None:
+    """Let `torch.compile` make at least so many variants of one function."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
+def mark_rows_dynamic(matrix: torch.Tensor) -> None:
+    """Ask `torch.compile` for a kernel that takes any number of this argument's rows."""
+    import torch._dynamo
+
+    torch._dynamo.maybe_mark_dynamic(matrix, 0)
