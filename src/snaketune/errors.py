@@ -25,6 +25,10 @@ class LeftOut(BadRow):
     """A sound row that a builder has no use for. It is counted by its cause, and stops nothing."""
 
 
+class Unscorable(Exception):
+    """A metric or an environment has no score for this row. It is counted under the cause given."""
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the right one."""
     names = {name.casefold(): name for name in known}

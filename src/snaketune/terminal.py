@@ -3,8 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -12,6 +12,7 @@ SECONDS_BETWEEN_LINES = 10
 
 _terminal: TextIO | None = None
 _label = ""
+_collected: list[str] | None = None
 
 
 def divert_to_log(log: Path, label: str) -> None:
@@ -40,9 +41,23 @@ def say(text: str) -> None:
     """One message for the terminal and the log. Of several training processes only the first speaks."""
     if os.environ.get("RANK", "0") != "0":
         return
+    if _collected is not None:
+        _collected.append(text)
+        return
     for stream in filter(None, (_terminal, sys.stderr)):
         with suppress(OSError):  # a full disk or a closed terminal must not hide the message from the other
             print(f"{_label}{text}", file=stream, flush=True)
+
+
+@contextmanager
+def collected() -> Iterator[list[str]]:
+    """Keep what is said in a list. A worker process has no terminal, and so hands that to its stage."""
+    global _collected
+    _collected = []
+    try:
+        yield _collected
+    finally:
+        _collected = None
 
 
 class Progress:

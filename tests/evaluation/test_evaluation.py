@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+from scripted import replied
 from workspaces import model
 
 from snaketune.data.records import Record
@@ -11,7 +12,6 @@ from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.evaluation import intervals
 from snaketune.samples import shop
-from snaketune.scoring.metric import Prediction
 from snaketune.tasks.actions.proposals import next_action
 from snaketune.tasks.sql.execution import sql_execution
 
@@ -94,7 +94,7 @@ def test_the_demos_test_queries_are_unseen_and_all_run(workspace):
     train, test = (list(read_rows(Path(f"results/datasets/shop/{side}.jsonl"))) for side in ("train", "test"))
     queries = [row["messages"][-1]["content"] for row in test]
     assert not set(queries) & {row["messages"][-1]["content"] for row in train}
-    assert {sql_execution(Prediction(row, query, query)) for row, query in zip(test, queries, strict=True)} == {1}
+    assert {sql_execution(replied(query, query, row)) for row, query in zip(test, queries, strict=True)} == {1}
     assert (
         Path("data/shop/questions.jsonl").read_text()
         == (Path(__file__).parents[2] / "data/shop/questions.jsonl").read_text()

@@ -14,7 +14,7 @@ from workspaces import crash, model
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.inference.engine import dialogues
-from snaketune.training.methods import grpo
+from snaketune.training.sampling import GroupSampler
 
 LOCKER = """
 import random
@@ -46,17 +46,17 @@ REWRITING = tiny.CHATML.replace("m.content", "m.content[:2] if m.role == 'assist
 )
 def test_loss_and_gradients_are_those_of_each_turn_alone(workspace, monkeypatch, template, loss, share):
     tiny.save(Path("base"), template=template)
-    rollouts, own = [], grpo.Trainer._played
-    monkeypatch.setattr(grpo.Trainer, "_played", lambda self: rollouts.extend(found := own(self)) or found)
+    rollouts, own = [], GroupSampler.sample
+    monkeypatch.setattr(GroupSampler, "sample", lambda *given: rollouts.extend(found := own(*given)) or found)
     train = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 1, "max_grad_norm": 0, "temperature": 0.8, "beta": 0.1}
     workspace.build(models={"m": talking(workspace, train | {"loss_type": loss}, share_prefixes=share)})
 
     plain, tokenizer = AutoModelForCausalLM.from_pretrained("base"), AutoTokenizer.from_pretrained("base")
-    transcripts = [each.played.messages for each in rollouts]
+    transcripts = [each.opening + each.transcript for each in rollouts]
     assert {len(each.turns) for each in rollouts} > {4}
     rewards = np.array([sum(len(m["content"]) for m in each[1::2]) / 10 for each in transcripts]).reshape(2, 4)
     advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
-    sizes, total, respelt = [len(each.answer.ids) for each in rollouts], 0, 0
+    sizes, total, respelt = [len(each.completion.ids) for each in rollouts], 0, 0
     for rollout, messages, advantage, size in zip(rollouts, transcripts, advantages.flat, sizes, strict=True):
         shown = [m | {"content": m["content"].replace("<|", "< |")} for m in messages]
         for number, (_, answer) in enumerate(rollout.turns):

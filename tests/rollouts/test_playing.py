@@ -131,8 +131,8 @@ def test_functions_are_run_and_what_is_wrong_goes_back_to_the_model(workspace, c
         "Error: that tool call is malformed. Write it again.": '<tool_call>{"name": "add", </tool_call>',
     }
     (rollout,) = play(workspace, dataset, [*told.values(), "5"])
-    assert (answers(rollout), rollout.played.ended) == (list(told), "finished")
-    assert [kind for kind, _ in rollout.played.noted] == ["tool_errors"] + ["malformed_calls"] * 5
+    assert (answers(rollout), rollout.ended) == (list(told), "finished")
+    assert [kind for kind, _ in rollout.noted] == ["tool_errors"] + ["malformed_calls"] * 5
     assert "chat.jsonl:1: the tool share raised ZeroDivisionError at tools.py:19" in capsys.readouterr().err
     Path("tools.py").write_text(TOOLS.replace("a + b", "a - b"))
     assert "datasets/chat" in workspace.build()
@@ -141,7 +141,7 @@ def test_functions_are_run_and_what_is_wrong_goes_back_to_the_model(workspace, c
 def test_each_rollout_has_its_own_episode_and_a_step_sees_no_malformed_call(workspace):
     rollouts = play(workspace, steps(), ["a", call("go"), call("go", n=1)], samples=3, max_turns=3, episodes_at_once=5)
     assert answers(rollouts[0]) == ["more", "Error: go: 'n' is a required property", "more"]
-    assert {each.played.ended for each in rollouts} == {"max_turns"}
+    assert {each.ended for each in rollouts} == {"max_turns"}
     assert scores(rollouts) == [2.07] * 12
 
 
@@ -150,7 +150,7 @@ def test_no_episode_waits_for_a_slow_one(workspace):
     body = """while episode["seed"] == 0 and not Path("through").exists(): time.sleep(0.01)
         if episode["seed"] == 3 and len(episode["said"]) == 4: Path("through").touch()"""
     rollouts = play(workspace, steps(body), ["a"] * 4, max_turns=4, episodes_at_once=2)
-    assert [(each.played.ended, each.played.turns) for each in rollouts] == [("max_turns", 4)] * 4
+    assert [(each.ended, len(each.turns)) for each in rollouts] == [("max_turns", 4)] * 4
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_no_episode_waits_for_a_slow_one(workspace):
 )
 def test_a_step_that_fails_is_named_and_too_many_stop_the_stage(workspace, capsys, fault, ended, words):
     rollouts = play(workspace, steps(f"if episode['seed'] == 2: {fault}"), ["a"] * 2, max_turns=2, step_timeout=1)
-    assert [each.played.ended for each in rollouts] == ["max_turns", "max_turns", ended, "max_turns"]
+    assert [each.ended for each in rollouts] == ["max_turns", "max_turns", ended, "max_turns"]
     assert f"seed 2: steps.py:Steps, at turn 1: {words}" in capsys.readouterr().err
     with pytest.raises(UserError, match=f"evals.e: the environment failed in 3 of 8 episodes.*{words}"):
         play(workspace, steps(f"if episode['seed'] % 2: {fault}", 8), ["a"] * 2, max_turns=2, step_timeout=1)
@@ -171,7 +171,7 @@ def test_a_step_that_fails_is_named_and_too_many_stop_the_stage(workspace, capsy
 
 def test_an_answer_past_the_limit_ends_its_episode_and_is_not_kept(workspace, capsys):
     rollouts = play(workspace, steps("return 'x' * (10 if episode['seed'] else 1_500_000)", 2), ["a"] * 4, max_turns=4)
-    assert [(each.played.ended, each.played.turns) for each in rollouts] == [("too_long", 3), ("max_turns", 4)]
+    assert [(each.ended, len(each.turns)) for each in rollouts] == [("too_long", 3), ("max_turns", 4)]
     assert (len(answers(rollouts[0])), scores(rollouts)) == (2, [3.06, 4.09])
     assert "seed 0: an answer of 1,500,000 characters takes the transcript past 4,000,000" in capsys.readouterr().err
 
@@ -183,7 +183,7 @@ def test_a_class_written_for_trl_plays_unchanged(workspace):
     rollouts = play(workspace, dataset, [call("step", by=2), call("step", by=5), "done"], samples=2)
     assert [tool["function"]["name"] for tool in rollouts[0].row["tools"]] == ["step"]
     assert list(map(answers, rollouts)) == [["5", "10"]] * 2 + [["6", "11"]] * 2
-    assert [each.played.messages[:2] for each in rollouts] == [each.row["prompt"] for each in rollouts]
+    assert [each.opening for each in rollouts] == [each.row["prompt"] for each in rollouts]
     goals = [int(each.row["prompt"][1]["content"].removeprefix("Count. Reach ")[:-1]) for each in rollouts]
     assert scores(rollouts) == [-abs(count - goal) for count, goal in zip((10, 10, 11, 11), goals, strict=True)]
     assert scores(rollouts, "counter.py:moved") == [7.05] * 4

@@ -125,7 +125,7 @@ def seeded_by(body):
     ],
 )
 def test_an_environment_that_ignores_its_seed_is_labelled(workspace, capsys, body, labels, words):
-    tally = accounts.tally(each.played for each in play(workspace, seeded_by(body), ["a"]))
+    tally = accounts.tally(play(workspace, seeded_by(body), ["a"]))
     said = capsys.readouterr().err
     assert tally["noted"] == dict.fromkeys(labels, 3)
     assert words in said and ("warning: game.py" in said) == bool(labels) == bool(accounts.cautions(tally))

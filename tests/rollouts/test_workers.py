@@ -15,7 +15,7 @@ from workspaces import wait_for
 
 from snaketune.errors import UserError
 from snaketune.inference.client import ChatSession
-from snaketune.rollouts import workers
+from snaketune.system import workers
 
 GAME = """
 import fcntl, os, subprocess, time
@@ -50,7 +50,7 @@ def game(body, episodes):
 
 
 def ends(rollouts):
-    return [each.played.ended for each in rollouts]
+    return [each.ended for each in rollouts]
 
 
 @contextmanager
@@ -110,7 +110,7 @@ def test_no_episode_sees_what_another_left_and_the_stage_stops_by_the_whole_coun
     for at_once in (1, 64):
         rollouts = play(workspace, game(body, 30), ["a"], max_turns=1, episodes_at_once=at_once)
         assert ends(rollouts)[:4] == ["step_raised"] * 3 + ["max_turns"]
-        assert [each.played.score for each in rollouts[3:]] == [2] * 27
+        assert [each.environment_score for each in rollouts[3:]] == [2] * 27
 
 
 def test_batches_do_not_depend_on_which_step_ends_first(workspace, monkeypatch):
@@ -159,13 +159,12 @@ def test_a_process_that_cannot_be_started_is_tried_again(workspace, monkeypatch)
 
 
 HANGS = """
-import os, re, subprocess, time
+import os, re, subprocess
 from pathlib import Path
 
 def hang(**_):
     child = subprocess.Popen(["sleep", "600"], start_new_session=True)
     daemon = subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True, text=True)
-    time.sleep(1)  # a dataset's watcher looks five times a second
     Path("pids").write_text(f"{os.getpid()} {os.getppid()} {child.pid} {daemon}")
     re.fullmatch("(a+)+", "a" * 99 + "b")  # it holds the interpreter's lock, so no thread of this process can help
 
@@ -177,16 +176,16 @@ class Game:
 """
 STAGES = {
     "episodes": """
-from snaketune.rollouts.workers import Workers
-(workers := Workers(600)).start(["hangs.py:Game"])
-origin = {"name": "hangs.py:Game", "options": "{}", "reset": {}}
-workers.ask(worker := workers.take(), "begin", {"environment": origin, "episode": {}, "seed": 0}, 0, True)
-worker.answers_by(None)
+from snaketune.rollouts.episode_service import EpisodeService
+from snaketune.system.workers import WorkerPool
+row = {"environment": {"name": "hangs.py:Game", "options": "{}", "reset": {}}, "episode": {}, "seed": 0}
+WorkerPool("game", EpisodeService).start_worker(False).call("begin", row, 0, seconds=600)
 """,
     "scorer": """
-from snaketune.scoring.metric import Prediction
+from snaketune.rollouts.trajectory import Trajectory
+from snaketune.scoring.metric import ScoreSpec
 from snaketune.scoring.scorer import Scorer
-Scorer("hangs.py:hang", {}, 600).score([Prediction({})])
+Scorer([ScoreSpec("hangs.py:hang", {}, 600)], {}).score([Trajectory({})])
 """,
     "dataset": """
 from pathlib import Path

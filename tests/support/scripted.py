@@ -1,4 +1,4 @@
-"""Plays a dataset's episodes with replies that are written down, through the real processes of its environment."""
+"""Replies that are written down: played through the real processes of a dataset's environment, and scored."""
 
 from pathlib import Path
 
@@ -6,8 +6,9 @@ from snaketune.config.playing import Playing
 from snaketune.data.messages import Completion
 from snaketune.data.rows import placed_rows
 from snaketune.inference.client import ChatSession
-from snaketune.rollouts.player import Player, Rollout
-from snaketune.scoring.metric import Prediction
+from snaketune.rollouts.player import Player
+from snaketune.rollouts.trajectory import Trajectory
+from snaketune.scoring.metric import ScoreSpec
 from snaketune.scoring.scorer import Scorer
 
 
@@ -26,16 +27,25 @@ def play(workspace, dataset, policy, samples=1, **settings):
         return Completion(text, "", calls, text, True, [1])
 
     rows = placed_rows(Path("results/datasets/chat"), "train")
-    rollouts = [Rollout(place, row, sample) for place, row in rows for sample in range(samples)]
+    rollouts = [Trajectory(row, None, place, sample) for place, row in rows for sample in range(samples)]
     with Player("evals.e", Playing(**settings)) as player:
         player.with_session(ChatSession(lambda requests: list(map(answer, requests))), rollouts, 9)
     return rollouts
 
 
 def answers(rollout):
-    return [message["content"] for message in rollout.played.transcript if message["role"] != "assistant"]
+    return [message["content"] for message in rollout.transcript if message["role"] != "assistant"]
 
 
-def scores(rollouts, name="environment"):
-    with Scorer(name, {}, 30) as scorer:
-        return scorer.score([each.fill(Prediction(each.row, place=each.place)) for each in rollouts])
+def replied(reply, reference=None, row=None, place="", **others):
+    """A trajectory of one reply. `others` are further fields of its `Completion`."""
+    return Trajectory({"prompt": []} if row is None else row, reference, place).with_reply(Completion(reply, **others))
+
+
+def replies(*texts):
+    return [replied(text, place=f"rows:{number}") for number, text in enumerate(texts, 1)]
+
+
+def scores(trajectories, name="environment", timeout=30, **settings):
+    with Scorer([ScoreSpec(name, {}, timeout, **settings)], {}) as scorer:
+        return scorer.column(name, trajectories).scores

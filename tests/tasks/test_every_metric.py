@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from contextlib import chdir, closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,11 @@ import tiny
 from conversations import conversation
 from workspaces import Workspace
 
-from snaketune import tasks
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import cases, run, scores, shared_prompts, trivial, turns
 from snaketune.kinds import baselines
+from snaketune.rollouts.environments import built_in_environments
+from snaketune.scoring.metric import built_in_metrics
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.replies import Reader
 from snaketune.workflow import plan
@@ -94,25 +96,27 @@ def scored(tmp_path_factory):
 
 def test_no_metric_lacks_its_row(scored, monkeypatch):
     monkeypatch.chdir(scored.folder)
-    assert set(tasks.environments()) == {*ENVIRONMENTS, "openenv"}
-    made = [(tasks.environments()[name](**options), row) for name, (options, row) in ENVIRONMENTS.items()]
+    assert set(built_in_environments()) == {*ENVIRONMENTS, "openenv"}
+    made = [(built_in_environments()[name](**options), row) for name, (options, row) in ENVIRONMENTS.items()]
     parts = [f"environment.{part}" for each, row in made for part in each.score(each.reset(0, **row), "")]
-    assert set(EXPECTED) == {*tasks.metrics(), *parts}
+    assert set(EXPECTED) == {*built_in_metrics(), *parts}
 
 
 def gold(data, metric):
     """The reference's own tokens, read back as if a model had written them."""
     if data == "questions":
-        agent = tasks.environments()["sql_agent"](".")
+        agent = built_in_environments()["sql_agent"](".")
         asked = list(map(DATA[data], range(ROWS)))
         return sum(agent.score(agent.reset(0, **row), row["query"])[metric.partition(".")[2]] for row in asked) / ROWS
     given = baselines.setup(plan().config, data, "random")
     encoder = Encoder(run.tokenizer_for(given.model, False, ["tools"]), 4096)
     made = cases.of_turns(turns.checked(data, given.spec, given.rows, 0), encoder, False, False, Path())
     for case in made:
-        case.prediction.take(Reader(encoder).read(case.prompt, case.reference, case.prediction.row))
-        case.prediction.label = case.prediction.reference
-    found = [score for score in scores.column(given, metric, made) if not isinstance(score, str)]
+        case.trajectory.set_reply(Reader(encoder).read(case.prompt, case.reference, case.trajectory.row))
+        case.trajectory.likelihoods.label = case.trajectory.reference
+    alone = replace(given, spec=given.spec.model_copy(update={"metrics": [metric]}))
+    found = [entry["scores"].get(metric, "") for entry in scores.entries(alone, made)]
+    found = [score for score in found if not isinstance(score, str)]
     return sum(found) / len(found)
 
 

@@ -1,15 +1,15 @@
 """What `math_answer` makes of a reply."""
 
 import pytest
+from scripted import replied, scores
 
 from snaketune.data.rows import read_rows
-from snaketune.scoring.metric import TIMED_OUT, Prediction
-from snaketune.scoring.scorer import Scorer
+from snaketune.scoring.metric import TIMED_OUT
 from snaketune.tasks.maths import math_answer
 
 
 def score(reply, reference, question="Work it out."):
-    return math_answer(Prediction({"prompt": [{"role": "user", "content": question}]}, reference, reply))
+    return math_answer(replied(reply, reference, {"prompt": [{"role": "user", "content": question}]}))
 
 
 @pytest.mark.parametrize(
@@ -75,9 +75,8 @@ def test_the_questions_own_expression_is_no_answer(question, copy, answer):
 
 
 def test_an_answer_that_cannot_be_worked_out_in_time_is_named_and_the_import_is_not_timed(capfd):
-    made = [Prediction({}, "4", reply, place=f"rows:{n}") for n, reply in enumerate(["4", "$9^{9^{9^9}}$"])]
-    with Scorer("math_answer", {}, 0.5) as scorer:
-        assert scorer.score(made) == [1, TIMED_OUT]
+    made = [replied(reply, "4", place=f"rows:{n}") for n, reply in enumerate(["4", "$9^{9^{9^9}}$"])]
+    assert scores(made, "math_answer", 0.5) == [1, TIMED_OUT]
     assert capfd.readouterr().err == "warning: rows:1: math_answer took longer than its timeout of 0.5 s\n"
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
+from scripted import replied
 from workspaces import model
 
-from snaketune import tasks
 from snaketune.data.rows import read_rows
-from snaketune.errors import UserError
+from snaketune.errors import Unscorable, UserError
 from snaketune.evaluation import figures, intervals
-from snaketune.scoring.metric import Metric, Prediction, Unscorable
+from snaketune.scoring.metric import Metric, built_in_metrics
 
 CALL = {"name": "find", "arguments": {"id": 1, "tags": ["a"]}}
 LOCAL_TASK = """
@@ -31,7 +31,7 @@ metric_list: [{metric: acc, aggregation: mean, higher_is_better: true}]
 
 
 def score(metric, reply, reference=None, row=None, **options):
-    return tasks.metrics()[metric].score(Prediction(row or {}, reference, reply), **options)
+    return built_in_metrics()[metric].score(replied(reply, reference, row or {}), **options)
 
 
 def test_gold_sql_scores_one_on_every_spider_dev_query(public_data):
@@ -111,7 +111,7 @@ def scored(metric, scores):
 
 
 def test_a_metric_says_whether_it_is_a_share_and_otherwise_its_scores_do(monkeypatch):
-    monkeypatch.setitem(tasks.metrics(), "calls", Metric(len, is_share=False))
+    monkeypatch.setitem(built_in_metrics(), "calls", Metric(len, is_share=False))
     highs = [scored(metric, [1, 1, 1, 0])["high"] for metric in ("exact_match", "mine.py:f", "calls")]
     assert highs == pytest.approx([0.9544, 0.9544, 2.1666], abs=1e-3)
     assert scored("length", [0.9, 1, 0.7])["high"] == 1 < scored("mine.py:f", [0.9, 1, 0.7])["high"]

@@ -73,11 +73,11 @@ def test_a_model_trains_on_a_server_that_has_fewer_sessions_than_a_step_has_epis
 def test_a_server_that_ignores_its_seed_is_labelled_or_refused(workspace, serve, capsys):
     rollouts = play(workspace, episodes(serve("secretive", 1)), ["a"], max_turns=1)
     assert "two resets with seed 0 differ in the state's `secret`" in capsys.readouterr().err
-    assert [each.played.noted for each in rollouts] == [[("unseeded", "")]] * 6
+    assert [each.noted for each in rollouts] == [[("unseeded", "")]] * 6
     with pytest.raises(UserError, match="9 seeds gave one and the same question.*`options.reset`"):
         play(workspace, episodes(quiz := serve("quiz", 8)), ["a"])
     rollouts = play(workspace, episodes(quiz, reset={"dataset_name": "sums"}), ["a"])
-    assert [each.played.noted for each in rollouts] == [[]] * 6
+    assert [each.noted for each in rollouts] == [[]] * 6
 
 
 @pytest.mark.slow
@@ -92,4 +92,4 @@ def test_an_action_with_fields_is_a_tool(workspace, serve):
 def test_the_tools_of_an_mcp_server_are_the_models(workspace, serve):
     dataset = episodes(serve("mcp", 8), instruction="Double 21.")
     rollouts = play(workspace, dataset, [call("double", number=21), "42"])
-    assert [(answers(each), each.played.ended) for each in rollouts] == [(["42"], "finished")] * 6
+    assert [(answers(each), each.ended) for each in rollouts] == [(["42"], "finished")] * 6

@@ -9,11 +9,11 @@ from itertools import permutations
 from pathlib import Path
 
 import pytest
+from scripted import replied
 
 from snaketune.data.rows import read_rows
-from snaketune.errors import UserError
+from snaketune.errors import Unscorable, UserError
 from snaketune.rollouts.session import TOOL_ERRORS, Session
-from snaketune.scoring.metric import Prediction, Unscorable
 from snaketune.tasks.sql import database, results
 from snaketune.tasks.sql.agent import SqlAgent
 from snaketune.tasks.sql.execution import RULES, sql_execution
@@ -36,7 +36,7 @@ def folder(tmp_path, monkeypatch):
 
 def score(reply, gold, row=None, **options):
     try:
-        return sql_execution(Prediction(row or {"database": "t/t.sqlite"}, gold, reply, place="rows:1"), **options)
+        return sql_execution(replied(reply, gold, row or {"database": "t/t.sqlite"}, "rows:1"), **options)
     except Unscorable as cause:
         return str(cause)
 

@@ -9,12 +9,12 @@ import tiny
 from templates import STOCK, TOOLS, encoder_for, reply, result, user
 from workspaces import model
 
-from snaketune import tasks
 from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.evaluation import cases
-from snaketune.scoring.metric import Prediction
+from snaketune.rollouts.trajectory import Trajectory
+from snaketune.scoring.metric import built_in_metrics
 from snaketune.scoring.scorer import Scorer
 from snaketune.scoring.user_rewards import UserReward
 from snaketune.tokens.replies import Reader
@@ -77,9 +77,9 @@ def parsed(*answers):
     encoder, made = encoder_for("qwen3", ("tools", "reasoning")), []
     for answer in answers:
         row = {"messages": [user("In?"), answer], "tools": TOOLS}
-        made.append(Prediction(row, answer["content"]))
+        made.append(Trajectory(row, answer["content"]))
         ids = encoder.reply(row["messages"], TOOLS)
-        made[-1].take(Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
+        made[-1].set_reply(Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
     return made
 
 
@@ -147,9 +147,9 @@ def test_calls_are_compared_in_any_templates_form(name, expected, made, exact, c
     encoder, row = encoder_for(name, ("tools",)), {"messages": [user("In?"), expected], "tools": TOOLS}
     ids = [encoder.stop_id] if made == reply("") else encoder.reply([user("In?"), made], TOOLS)
     for reference in (cases.reference_of(row, encoder)[0], expected["content"]):  # in an eval, and in GRPO
-        prediction = Prediction(row, reference)
-        prediction.take(Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
-        assert [tasks.metrics()[metric].score(prediction) for metric in ("exact_match", "tool_call_match")] == [
+        trajectory = Trajectory(row, reference)
+        trajectory.set_reply(Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
+        assert [built_in_metrics()[metric].score(trajectory) for metric in ("exact_match", "tool_call_match")] == [
             exact,
             calls,
         ]

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import scripted
 import tiny
 from safetensors.torch import load
 from weights import distance
@@ -8,8 +9,7 @@ from workspaces import crash, model
 
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.scoring.metric import Prediction
-from snaketune.scoring.scorer import TIMED_OUT, Scorer
+from snaketune.scoring.metric import TIMED_OUT
 
 HIGH_TOKENS = "def reward(completion_ids, **_):\n    return [sum(ids) / len(ids) / 100 for ids in completion_ids]\n"
 
@@ -126,8 +126,7 @@ def scores_of(body, replies, timeout=30):
     Path("mine.py").write_text(
         f"import os, re\ndef f(completions, **_):\n    texts = [c[0]['content'] for c in completions]\n    {body}\n"
     )
-    with Scorer("mine.py:f", {}, timeout) as scorer:
-        return scorer.score([Prediction({"prompt": []}, reply=r, place=f"rows:{n}") for n, r in enumerate(replies, 1)])
+    return scripted.scores(scripted.replies(*replies), "mine.py:f", timeout)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,9 @@ from snaketune.data.rows import read_rows
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import gates, scores
-from snaketune.scoring.metric import STEP_RAISED
+from snaketune.rollouts.trajectory import STEP_RAISED
+from snaketune.scoring.metric import ScoreSpec
+from snaketune.scoring.unscored import ScoreColumn
 from snaketune.workflow import closing, work
 
 SIDES = ("train", "validation", "test")
@@ -261,7 +263,8 @@ def test_early_stopping_keeps_no_step_that_was_scored_on_fewer_rows(workspace):
 
 def test_a_failed_episode_is_the_worst_for_early_stopping_by_a_count_of_faults():
     spec = EarlyStopping(metric="mine.py:faults", lower_is_better=True).as_eval("chat")
-    assert scores._failures_as_worst([0, 3, STEP_RAISED], None, scores.direction_of(spec, "mine.py:faults"))[2] == 3
+    faults = ScoreSpec("mine.py:faults", {}, 30, weight=scores.direction_of(spec, "mine.py:faults"))
+    assert ScoreColumn(faults, None, [], [0, 3, STEP_RAISED]).with_faults_at_worst() == [0, 3, 3]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from snaketune.errors import UserError
-from snaketune.evaluation import benchmark_data, figures, intervals, scores
+from snaketune.evaluation import benchmark_data, figures, intervals, table
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference import frozen_model
 from snaketune.models import hardware, loading
@@ -56,7 +56,7 @@ def run(given: Evaluation, weights: loading.Weights, tokenizer: Any, out: Path) 
                 for entry in entries:
                     entry["scores"].pop(metric, None)
             lower += [metric] * (results["higher_is_better"].get(task, {}).get(measure) is False)
-    scores.write(entries, out)
+    table.write_rows(entries, out)
     return found, {"parameters": frozen_model.size(model), "lower_is_better": lower}
 
 

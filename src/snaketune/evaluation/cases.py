@@ -7,15 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from snaketune.data.checks.bad_rows import BadRows
-from snaketune.data.messages import Completion
 from snaketune.data.records import Row
 from snaketune.data.rows import last_reply
 from snaketune.data.shapes import as_conversation
 from snaketune.errors import BadRow
-from snaketune.evaluation.turns import EvalTurn, needs_of
+from snaketune.evaluation.turns import EvalTurn
 from snaketune.evaluation.turns import chosen as chosen
-from snaketune.inference.client import UNASKED
-from snaketune.scoring.metric import Prediction
+from snaketune.rollouts.trajectory import Trajectory
+from snaketune.scoring.metric import needs_of
 from snaketune.tokens import methods
 from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder
 from snaketune.tokens.store import Tokens
@@ -23,7 +22,7 @@ from snaketune.tokens.store import Tokens
 
 @dataclass
 class Case:
-    prediction: Prediction
+    trajectory: Trajectory
     sequences: list[Tokens] = field(default_factory=list)
     """What the loss is taken over."""
     sides: list[tuple[Tokens, int]] = field(default_factory=list)
@@ -34,18 +33,15 @@ class Case:
     """The name under which a row that cannot be scored is counted."""
     turn: EvalTurn | None = None
     """Without one, it is a whole row that every metric is about."""
-    answer: Completion | None = None
-    trivially: dict[str, Prediction] = field(default_factory=dict)
+    trivially: dict[str, Trajectory] = field(default_factory=dict)
     """An episode, as each way of answering without a model played it."""
 
     @property
     def prompt_tokens(self) -> int | None:
         """None if it is not put to the model."""
-        return len(self.prompt) if self.prompt else self.answer.prompt_tokens if self.answer else None
-
-    def take(self, answer: Completion) -> None:
-        self.answer, self.left_out = answer, answer.fault if answer.fault in UNASKED else ""
-        self.prediction.take(answer)
+        if self.prompt:
+            return len(self.prompt)
+        return self.trajectory.completion.prompt_tokens if self.trajectory.was_asked else None
 
     def is_for(self, metric: str) -> bool:
         return self.turn is None or metric in self.turn.metrics
@@ -66,16 +62,16 @@ def prepare(
 ) -> list[Case]:
     """`scores` says that they are for a reward model."""
     refused = BadRows(out / "refused.jsonl")
-    cases = [Case(Prediction(row, place=place)) for place, row in rows]
+    cases = [Case(Trajectory(row, place=place)) for place, row in rows]
     answers = [None if scores else answered(row) for _, row in rows]
     encodings = encoder.encode(filter(None, answers))
     for case, whole in zip(cases, answers, strict=True):
-        row = case.prediction.row
+        row = case.trajectory.row
         try:
             if whole:
                 case.sequences = _tokens(next(encodings))
             if whole and "messages" in whole:
-                case.prediction.reference, case.reference = reference_of(whole, encoder)
+                case.trajectory.reference, case.reference = reference_of(whole, encoder)
             if "chosen" in row and (scores or "margin" in needs):
                 pair = methods.scored_pair(encoder, row) if scores else next(methods.pairs(encoder, [row]))
                 case.sides = list(zip(_tokens(pair), (1, -1), strict=True))
@@ -87,7 +83,7 @@ def prepare(
         except BadRow as fault:
             case.left_out = "too_long" if fault.cause == TOO_LONG else "skipped"
             if fault.cause != TOO_LONG and not may_skip:
-                refused.add(case.prediction.place, fault)
+                refused.add(case.trajectory.place, fault)
     if refused.causes:
         raise refused.stop("Mend them, or set `skip_bad_rows: true` on the dataset to count them apart.")
     return cases

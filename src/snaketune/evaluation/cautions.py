@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from snaketune import tasks
 from snaketune.build import provenance, store
 from snaketune.data import splits
 from snaketune.data.records import Row
@@ -18,8 +17,9 @@ from snaketune.evaluation.setup import Evaluation
 from snaketune.hub import pins
 from snaketune.inference.client import CUT_OFF, EMPTY, REFUSED
 from snaketune.models.resolved import ResolvedModel
+from snaketune.rollouts.trajectory import FAILED
 from snaketune.scoring import unscored
-from snaketune.scoring.metric import FAILED, NOT_APPLICABLE, NOT_FINITE
+from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE, built_in_metrics
 from snaketune.system.files import read_json
 from snaketune.system.user_code import user_function
 
@@ -104,7 +104,7 @@ def trained_on(given: Evaluation, rows: list[Row]) -> list[bool]:
 def no_better(floors: dict[str, Any], lower_is_better: Container[str]) -> Iterator[str]:
     """`floors` has each metric's best trivial reply."""
     for metric, floor in floors.items():
-        lead, lower, known = floor["lead"], metric in lower_is_better, tasks.metrics().get(metric)
+        lead, lower, known = floor["lead"], metric in lower_is_better, built_in_metrics().get(metric)
         if known and known.trivially_met:
             if known.is_share and floor["value"] == (not lower):
                 yield f"{floor['reply']} gets the best possible {metric}, so read that beside another metric"

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from snaketune.evaluation import intervals, turns
+from snaketune.evaluation import intervals
 from snaketune.evaluation.table import ABSENT, Cell, Column, ResultTable, join, mean
+from snaketune.scoring.metric import needs_of
 
 LENGTH_METRICS = ("stop_rate", "length", "word_count")
 
@@ -92,7 +93,7 @@ class GateComparison(Comparison):
     @property
     def cut_off(self) -> int:
         """The number of pairs in which the rival's reply was cut off, where that is not what the metric measures."""
-        if self.ours.metric in LENGTH_METRICS or turns.needs_of(self.ours.metric) not in ("reply", "label"):
+        if self.ours.metric in LENGTH_METRICS or needs_of(self.ours.metric) not in ("reply", "label"):
             return 0
         return sum(theirs.cut_off for _, theirs in self.pairs)
 

@@ -4,13 +4,11 @@ import math
 from collections import Counter
 from typing import Any
 
-from snaketune import tasks
 from snaketune.errors import UserError
 from snaketune.evaluation import intervals
-from snaketune.evaluation.turns import needs_of
 from snaketune.inference.client import CUT_OFF
 from snaketune.scoring import unscored
-from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE
+from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE, built_in_metrics, needs_of
 
 Entries = list[dict[str, Any]]
 
@@ -26,7 +24,7 @@ def _column(entries: Entries, metric: str) -> tuple[list[float], list[float]]:
 
 def _are_shares(metric: str, scores: list[float]) -> bool:
     """Each row is right, wrong or a tie. Users' functions and benchmarks declare nothing, so their scores decide."""
-    declared = tasks.metrics().get(metric)
+    declared = built_in_metrics().get(metric)
     return (declared is None or declared.is_share) and all(score in (0, 0.5, 1) for score in scores)
 
 
@@ -47,7 +45,7 @@ def summarize(evaluation: str, entries: Entries, metric: str, section: str = "ev
         raise UserError(f"{at}: {metric} is not finite. Check the model's weights.")
     shares = _are_shares(metric, scores)
     interval = intervals.of_share(scores, groups) if shares else intervals.of_mean(scores, weights, groups)
-    if interval.high and metric in tasks.metrics() and tasks.metrics()[metric].is_share:
+    if interval.high and metric in built_in_metrics() and built_in_metrics()[metric].is_share:
         interval = interval._replace(high=min(interval.high, 1.0))
     counts = {"tokens": sum(weights)} if metric == "loss" else {}
     if needs_of(metric) == "reply" and "stopped" in kept[0]:

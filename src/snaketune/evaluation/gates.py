@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from snaketune import tasks
 from snaketune.config.releases import Best, Gate, Release
 from snaketune.config.spelling import spell
 from snaketune.evaluation import best_model
 from snaketune.evaluation.compare import GateComparison
 from snaketune.evaluation.table import Column, ResultTable
 from snaketune.scoring import unscored
+from snaketune.scoring.metric import built_in_metrics
 from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import count
 
@@ -188,13 +188,13 @@ def _beats_trivial(gate: Gate, ours: Column, trivial: dict[str, Any]) -> Iterato
 def _asked_direction(gate: Gate, ours: Column) -> int:
     """For a metric of the user's own, a gate with one plain bound says which way is better."""
     sides = [side for _, side in _bounds(gate)]
-    says = len(sides) == 1 and gate.max_regression is None and ours.metric not in tasks.metrics()
+    says = len(sides) == 1 and gate.max_regression is None and ours.metric not in built_in_metrics()
     return sides[0] if says else ours.direction
 
 
 def _is_exempt(gate: Gate, ours: Column, floors: dict[str, float]) -> bool:
     """Whether the model need not beat trivial, because the gate says so or because nothing could."""
-    if known := tasks.metrics().get(ours.metric):
+    if known := built_in_metrics().get(ours.metric):
         return gate.allow_trivial or known.trivially_met
     faultless = _asked_direction(gate, ours) < 0 and not ours.range and floors.get(EMPTY) == 0
     return gate.allow_trivial or faultless

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from snaketune import tasks
+from snaketune.scoring.metric import built_in_metrics
 
 Z = 1.959964
 
@@ -25,7 +25,7 @@ class Interval(NamedTuple):
 
 def are_shares(metric: str, scores: Sequence[float]) -> bool:
     """Whether each row is right, wrong or a tie. Users' functions and benchmarks declare nothing, so scores decide."""
-    declared = tasks.metrics().get(metric)
+    declared = built_in_metrics().get(metric)
     return (declared is None or declared.is_share) and all(score in (0, 0.5, 1) for score in scores)
 
 

@@ -11,6 +11,7 @@ from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows, reference_message
 from snaketune.errors import BadRow, UserError
 from snaketune.evaluation import cases, turns
+from snaketune.scoring.metric import needs_of
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 
 MAX_LABELS = 200
@@ -47,7 +48,7 @@ def candidates(
 
 def _labelled(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[tuple[str, Row]]:
     for turn in turns.scored_turns(rows, spec):
-        if "label" in map(turns.needs_of, turn.metrics) and "messages" in (row := cases.answered(turn.row) or {}):
+        if "label" in map(needs_of, turn.metrics) and "messages" in (row := cases.answered(turn.row) or {}):
             yield turn.place, row
 
 

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from snaketune.data.rows import has_turns
-from snaketune.evaluation import playing
 from snaketune.evaluation.cases import Case
 from snaketune.inference import likelihoods
-from snaketune.inference.client import ModelClient
+from snaketune.inference.client import UNASKED, ModelClient
 from snaketune.inference.request import Request
 from snaketune.inference.token_model import TokenModel
 from snaketune.rollouts.player import Player
@@ -39,7 +38,7 @@ def to_answer(cases: list[Case]) -> list[Case]:
 def compare_with_start(cases: list[Case], earlier: Iterable[float | None] | None, judges: bool) -> None:
     """Fill in what each margin is measured from: a language model's start, or for a reward model zero."""
     for case, before in zip(cases, earlier or [None] * len(cases), strict=True):
-        made = case.prediction
+        made = case.trajectory.likelihoods
         if judges and case.sides:
             made.margin = made.margin or 0.0
             made.loss, made.tokens = float(np.logaddexp(0, -made.margin)), 1
@@ -51,8 +50,9 @@ def losses(model: TokenModel, cases: list[Case]) -> None:
     sequences = [sequence for case in cases for sequence in case.sequences]
     sums = iter(model.log_probs(sequences, Progress("loss", len(sequences)).advance))
     for case in cases:
-        case.prediction.tokens = sum(int(np.count_nonzero(sequence.trained)) for sequence in case.sequences)
-        case.prediction.loss = -float(sum(next(sums) for _ in case.sequences)) / case.prediction.tokens
+        found = case.trajectory.likelihoods
+        found.tokens = sum(int(np.count_nonzero(sequence.trained)) for sequence in case.sequences)
+        found.loss = -float(sum(next(sums) for _ in case.sequences)) / found.tokens
 
 
 def margins(model: TokenModel, cases: list[Case]) -> None:
@@ -61,7 +61,7 @@ def margins(model: TokenModel, cases: list[Case]) -> None:
         sequences = [after_last(sequence.ids) for sequence in sequences]
     sums = iter(model.log_probs(sequences, Progress("pairs", len(sequences)).advance))
     for case in cases:
-        case.prediction.margin = float(sum(sign * next(sums) for _, sign in case.sides))
+        case.trajectory.likelihoods.margin = float(sum(sign * next(sums) for _, sign in case.sides))
 
 
 def limit_of(case: Case, given: int | None) -> int:
@@ -69,7 +69,7 @@ def limit_of(case: Case, given: int | None) -> int:
     length = len(case.reference)
     if given or not length:
         return given or LIMIT_WITHOUT_REFERENCES
-    if has_turns(case.prediction.row):  # episodes of one limit are played together, so there are few limits
+    if has_turns(case.trajectory.row):  # episodes of one limit are played together, so there are few limits
         return max(LIMIT_WITHOUT_REFERENCES, 1 << (2 * length - 1).bit_length())
     return max(SHORTEST_LIMIT, min(8 * length, LONGEST_LIMIT), 2 * length)
 
@@ -78,29 +78,32 @@ def replies(client: ModelClient, player: Player, cases: list[Case], max_new_toke
     """Fill in each case's greedy reply, or play its episode if it has turns."""
     episodes, single, requests = dict[int, list[Case]](), list[Case](), list[Request]()
     for case in cases:
-        row, limit = case.prediction.row, limit_of(case, max_new_tokens)
+        row, limit = case.trajectory.row, limit_of(case, max_new_tokens)
         if has_turns(row):
             episodes.setdefault(limit, []).append(case)
         else:
             single.append(case)
             requests.append(Request(row, limit, prefix_group=case.turn and case.turn.conversation, prompt=case.prompt))
     for limit, alike in episodes.items():
-        playing.play(player, client, alike, limit)
+        player.play(client, [case.trajectory for case in alike], limit)
     for case, completion in zip(single, client.generate(requests), strict=True):
-        case.take(completion)
+        case.trajectory.set_reply(completion)
+    for case in cases:
+        case.left_out = fault if (fault := case.trajectory.completion.fault) in UNASKED else ""
 
 
 def probabilities(model: TokenModel, cases: list[Case]) -> None:
     """Fill in the probability of each whole reply, its stop token included."""
-    if replied := [case for case in to_answer(cases) if not case.prediction.played]:
-        sequences = [Tokens.joined(case.prompt, case.prediction.ids) for case in replied]
+    if replied := [case for case in to_answer(cases) if not case.trajectory.is_episode]:
+        sequences = [Tokens.joined(case.prompt, case.trajectory.completion.ids) for case in replied]
         sums = model.log_probs(sequences, Progress("probabilities", len(sequences)).advance)
         for case, total in zip(replied, sums, strict=True):
-            case.prediction.probability = float(np.exp(total))
+            case.trajectory.likelihoods.probability = float(np.exp(total))
 
 
 def labels(model: TokenModel, cases: list[Case], choices: dict[str, list[int]]) -> None:
     """Fill in each case's likeliest label. Whole labels are scored, stop token included, and nothing is generated."""
     scores = likelihoods.label_log_probs(model, [case.prompt for case in cases], list(choices.values()))
     for case, line in zip(cases, scores, strict=True):
-        case.prediction.label, case.prediction.probability = list(choices)[line.argmax()], float(np.exp(line.max()))
+        found = case.trajectory.likelihoods
+        found.label, found.probability = list(choices)[line.argmax()], float(np.exp(line.max()))

@@ -9,7 +9,6 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from snaketune import tasks
 from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows, read_rows, refuse_playing
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
@@ -20,10 +19,10 @@ from snaketune.evaluation import (
     endpoints,
     figures,
     labels,
-    playing,
     predict,
     results,
     scores,
+    table,
     trivial,
     turns,
 )
@@ -34,7 +33,8 @@ from snaketune.inference.saved_model import cached_client, tokenizer_for, weight
 from snaketune.models.resolved import ResolvedModel
 from snaketune.rollouts import accounts
 from snaketune.rollouts.player import Player
-from snaketune.scoring.metric import Prediction
+from snaketune.rollouts.trajectory import Trajectory
+from snaketune.scoring.metric import built_in_metrics
 from snaketune.system.files import read_json, write_json
 from snaketune.terminal import count, say
 
@@ -144,7 +144,7 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
     earlier = list(read_rows(given.baseline / "predictions.jsonl")) if given.baseline else []
     prepared, encode, parameters = _asked(given, asked) if given.model.spec.endpoint else _predicted(given, asked, out)
     if not given.alone and not any("trivial" in entry for entry in earlier if "transcript" in entry):
-        playing.play_trivially(f"evals.{given.name}", given.spec, prepared, encode)
+        trivial.play(f"evals.{given.name}", given.spec, prepared, encode)
     gc.collect()  # a reward model or a judge may need the model's place
     predict.compare_with_start(prepared, [entry.get("margin") for entry in earlier], given.model.is_reward_model)
     if given.model.spec.endpoint:
@@ -159,11 +159,11 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
         figures.per_own_token(earlier, entries)
         for entry, start in zip(entries, earlier, strict=True):
             entry["start"] = start["scores"]
-    scores.write(entries, out)
-    lower = [name for name, metric in tasks.metrics().items() if metric.lower_is_better and name in metrics]
+    table.write_rows(entries, out)
+    lower = [name for name, metric in built_in_metrics().items() if metric.lower_is_better and name in metrics]
     summary: dict[str, Any] = {"parameters": parameters, "lower_is_better": lower} | figures.confusion(entries)
     summary["scales"] = {metric: ends for metric in metrics if (ends := scores.range_of(given, metric, prepared))}
-    if episodes := accounts.tally(filter(None, (case.prediction.played for case in prepared))):
+    if episodes := accounts.tally(case.trajectory for case in prepared):
         say(accounts.describe(episodes))
         summary["episodes"] = episodes
     found = {metric: figures.summarize(given.name, entries, metric) for metric in metrics}
@@ -212,13 +212,12 @@ def _predicted(
 
 def _asked(given: Evaluation, asked: list[turns.EvalTurn]) -> tuple[list[cases.Case], trivial.Encode, int]:
     """The same for an endpoint."""
-    made = (Prediction(turn.row, endpoints.reference(turn), place=turn.place) for turn in asked)
-    prepared = [cases.Case(prediction, turn=turn) for prediction, turn in zip(made, asked, strict=True)]
+    prepared = [cases.Case(Trajectory(turn.row, endpoints.reference(turn), turn.place), turn=turn) for turn in asked]
     waiting = [prepared[index] for index in endpoints.requests(given.spec, asked)]
     with Player(f"evals.{given.name}", given.spec) as player:
         predict.replies(client_for(given.model), player, waiting, given.spec.max_new_tokens or endpoints.LIMIT)
-    for case in (case for case in waiting if not has_turns(case.prediction.row)):
-        case.prediction.label = case.prediction.answer
-    for case in [case for case in prepared if case.left_out and case.answer][:1]:
-        say(f"warning: {case.prediction.place}: the server rejects it: {case.answer and case.answer.detail}")
+    for made in (case.trajectory for case in waiting if not has_turns(case.trajectory.row)):
+        made.likelihoods.label = made.answer
+    for made in [case.trajectory for case in waiting if case.left_out][:1]:
+        say(f"warning: {made.place}: the server rejects it: {made.completion.detail}")
     return prepared, lambda _: [], 0

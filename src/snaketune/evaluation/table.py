@@ -16,9 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import shared_prompts
-from snaketune.evaluation.turns import needs_of
 from snaketune.scoring import unscored
-from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE
+from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE, needs_of
 from snaketune.scoring.unscored import Range
 from snaketune.system.files import RESULTS, read_json
 

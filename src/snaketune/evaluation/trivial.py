@@ -3,15 +3,26 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
+from snaketune.config.playing import Playing
+from snaketune.config.rewards import is_environments
 from snaketune.data.messages import Completion
 from snaketune.data.rows import before_last_reply, reference_message
+from snaketune.errors import UserError
 from snaketune.evaluation import figures
 from snaketune.evaluation.cases import Case
-from snaketune.scoring.metric import Prediction
+from snaketune.inference.client import ChatSession
+from snaketune.inference.request import Request
+from snaketune.rollouts.player import Player
+from snaketune.rollouts.trajectory import Likelihoods, Trajectory
+from snaketune.scoring.metric import needs_of
+from snaketune.scoring.scorer import Scorer
+from snaketune.system.user_code import user_function
 from snaketune.tasks.tool_calls import expected_calls
+from snaketune.terminal import say
 
 EMPTY, COMMONEST, COMMONEST_CALL, COPY = (
     "an empty reply",
@@ -19,47 +30,89 @@ EMPTY, COMMONEST, COMMONEST_CALL, COPY = (
     "the commonest call",
     "a copy of the prompt",
 )
+MAX_COPIED = 20_000
+"""Characters of an episode's message that a trivial reply copies. A tool may return far more than a model writes."""
+
 Encode = Callable[[str], list[int]]
 """A reply's tokens, with its stop token."""
 
 
-def replies(cases: list[Case], needs: str, encode: Encode) -> dict[str, list[Prediction]]:
-    """For each way of answering without a model, its answer to each case."""
-    known = [case for case in cases if case.prediction.reference is not None]
-    found = {COMMONEST: _commonest(known)} if known else {}
-    if needs == "label":
-        return {
-            way: [replace(case.prediction, label=one.prediction.reference) for case in cases]
-            for way, one in found.items()
-        }
-    calling = [(case, tuple(name for name, _ in expected_calls(case.prediction.row))) for case in known]
+def play(at: str, spec: Playing, cases: list[Case], encode: Encode) -> None:
+    """Play the cases' episodes without a model: with one reply at every turn, or a copy of each last message."""
+    cases = [case for case in cases if case.trajectory.is_episode and not case.left_out]
+    with Player(at, spec.model_copy(update={"max_failed_episodes": 1}), quiet=True) as player:
+        for way, made in _replies(cases, encode).items() if cases else ():
+            fixed = None if way == COPY else made[0].completion
+            player.with_session(ChatSession(partial(_next_replies, fixed, encode)), made, 1)
+            for case, trajectory in zip(cases, made, strict=True):
+                case.trivially[way] = trajectory
+
+
+def scores(scorer: Scorer, metric: str, cases: dict[int, Case], encode: Encode) -> dict[int, dict[str, float]]:
+    """Return each case's score under each way of answering.
+
+    A user's function may fail on a reply that no model gave. That way of answering then has no score.
+    """
+    found: dict[int, dict[str, float]] = {}
+    is_label = needs_of(metric) == "label"
+    for way, made in (_labels([*cases.values()]) if is_label else _replies([*cases.values()], encode)).items():
+        usable: dict[int, Trajectory] = {}
+        for (index, case), single in zip(cases.items(), made, strict=True):
+            own = case.trivially.get(way) if case.trajectory.is_episode and not is_label else single
+            usable |= {index: own} if own and not own.failed else {}
+        try:
+            column = scorer.column(metric, list(usable.values()))
+        except UserError as error:
+            if not user_function(metric) and not is_environments(metric):
+                raise
+            say(f"warning: `trivial` leaves out {way}: {error}")
+            continue
+        for index, score in zip(usable, column.with_missing_at_worst(), strict=True):
+            if not isinstance(score, str):
+                found.setdefault(index, {})[way] = score
+    return found
+
+
+def _labels(cases: list[Case]) -> dict[str, list[Trajectory]]:
+    if not (known := [case for case in cases if case.trajectory.reference is not None]):
+        return {}
+    likelihoods = Likelihoods(label=_commonest(known).trajectory.reference)
+    return {COMMONEST: [replace(case.trajectory.with_reply(Completion()), likelihoods=likelihoods) for case in cases]}
+
+
+def _replies(cases: list[Case], encode: Encode) -> dict[str, list[Trajectory]]:
+    """Return, for each way of answering without a model, its one reply to each case."""
+    known = [case for case in cases if case.trajectory.reference is not None]
+    fixed = {EMPTY: _saying("", encode)} | ({COMMONEST: _own_reply(_commonest(known))} if known else {})
+    calling = [(case, tuple(name for name, _ in expected_calls(case.trajectory.row))) for case in known]
     for names, _ in Counter(names for _, names in calling if names).most_common(1):
-        found[COMMONEST_CALL] = _commonest([case for case, own in calling if own == names])
-    made = {EMPTY: [_saying(case, "", encode) for case in cases]}
-    made |= {way: [_repeating(case, one) for case in cases] for way, one in found.items()}
-    asked = ([message["content"] for message in before_last_reply(case.prediction.row)] or [""] for case in cases)
-    return made | {COPY: [_saying(case, texts[-1], encode) for case, texts in zip(cases, asked, strict=True)]}
+        fixed[COMMONEST_CALL] = _own_reply(_commonest([case for case, own in calling if own == names]))
+    made = {way: [case.trajectory.with_reply(reply) for case in cases] for way, reply in fixed.items()}
+    asked = ([message["content"] for message in before_last_reply(case.trajectory.row)] or [""] for case in cases)
+    copies = (_saying(texts[-1], encode) for texts in asked)
+    return made | {COPY: [case.trajectory.with_reply(copy) for case, copy in zip(cases, copies, strict=True)]}
 
 
 def _commonest(cases: list[Case]) -> Case:
-    times = Counter(case.prediction.reference for case in cases)
-    return max(cases, key=lambda case: times[case.prediction.reference])
+    times = Counter(case.trajectory.reference for case in cases)
+    return max(cases, key=lambda case: times[case.trajectory.reference])
 
 
-def _saying(case: Case, text: str, encode: Encode) -> Prediction:
-    (made := replace(case.prediction)).take(Completion(text, "", [], text, True, encode(text)))
-    return made
+def _saying(text: str, encode: Encode) -> Completion:
+    return Completion(text, text=text, stopped=True, ids=encode(text))
 
 
-def _repeating(case: Case, other: Case) -> Prediction:
-    message, text = reference_message(other.prediction.row) or {}, other.prediction.reference or ""
-    reply = Completion(message["content"], "", message.get("tool_calls", []), text, True, other.reference)
-    (made := replace(case.prediction)).take(reply)
-    return made
+def _own_reply(case: Case) -> Completion:
+    message, text = reference_message(case.trajectory.row) or {}, case.trajectory.reference or ""
+    return Completion(message["content"], "", message.get("tool_calls", []), text, stopped=True, ids=case.reference)
+
+
+def _next_replies(fixed: Completion | None, encode: Encode, requests: list[Request]) -> list[Completion]:
+    return [fixed or _saying(request.row["prompt"][-1]["content"][:MAX_COPIED], encode) for request in requests]
 
 
 def best(entries: figures.Entries, metric: str, lower_is_better: bool) -> dict[str, Any] | None:
-    """The way that scores best, its `value`, the model's paired `lead` over it, and `all` ways' values."""
+    """Return the way that scores best, its `value`, the model's paired `lead` over it, and `all` ways' values."""
     scored = [entry for entry in entries if metric in entry.get("trivial", ())]
     ways: dict[str, figures.Entries] = {}
     for entry in scored:

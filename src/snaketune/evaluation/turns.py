@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from snaketune import tasks
 from snaketune.config.evals import Eval
 from snaketune.data import splits
 from snaketune.data.messages import is_trained
@@ -12,6 +11,7 @@ from snaketune.data.records import Row
 from snaketune.data.rows import has_turns, held_out_sides, placed_rows, require_test_rows
 from snaketune.errors import UserError
 from snaketune.models.resolved import ResolvedModel
+from snaketune.scoring.metric import built_in_metrics, needs_of
 
 
 class EvalTurn(NamedTuple):
@@ -26,13 +26,8 @@ class EvalTurn(NamedTuple):
     """A row's labels are about this one."""
 
 
-def needs_of(metric: str) -> str:
-    """A reward model, a judge, an environment and a user's function all read a reply."""
-    return tasks.metrics()[metric].needs if metric in tasks.metrics() else "reply"
-
-
 def picks_its_turns(metric: str) -> bool:
-    return metric in tasks.metrics() and tasks.metrics()[metric].about is not None
+    return metric in built_in_metrics() and built_in_metrics()[metric].about is not None
 
 
 def chosen(folder: Path, limit: int | None, seed: int, side: str = "test") -> list[tuple[str, Row]]:
@@ -59,7 +54,7 @@ def require(at: str, spec: Eval, turns: Iterable[EvalTurn]) -> None:
     """A metric with nothing to judge must not pass for a score."""
     met = {metric for turn in turns for metric in turn.metrics}
     if idle := next((metric for metric in spec.metrics if metric not in met), None):
-        which = "has no call" if tasks.metrics()[idle].lower_is_better else "has a call"
+        which = "has no call" if built_in_metrics()[idle].lower_is_better else "has a call"
         last = spec.turns == "last"
         fix = "Set `turns: all`" if last else "Raise `limit`" if spec.limit else "Use other data"
         raise UserError(
@@ -93,5 +88,5 @@ def _earlier(row: Row) -> Iterator[Row]:
 
 
 def _is_about(metric: str, row: Row) -> bool:
-    about = tasks.metrics()[metric].about if metric in tasks.metrics() else None
+    about = built_in_metrics()[metric].about if metric in built_in_metrics() else None
     return about is None or about(row)

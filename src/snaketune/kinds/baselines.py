@@ -16,6 +16,7 @@ from snaketune.evaluation.setup import Choosing, Evaluation
 from snaketune.inference.endpoint import servers
 from snaketune.kinds import benchmarks, choosing, datasets, fetch, graders, models, tokens
 from snaketune.models.resolved import ResolvedModel
+from snaketune.scoring.metric import needs_of
 from snaketune.system import hashes
 from snaketune.system.files import RESULTS
 from snaketune.system.user_code import user_function
@@ -124,7 +125,7 @@ def label_sources(config: Config, evaluation: str, name: str) -> list[str]:
     What a model that is not trained here has learnt is not known, so it gets the labels of all that are.
     """
     spec = config.evals[evaluation]
-    if not spec.data or "label" not in map(turns.needs_of, spec.metrics) or config.is_endpoint(name):
+    if not spec.data or "label" not in map(needs_of, spec.metrics) or config.is_endpoint(name):
         return []
     trained = [name] if config.models[name].data else config.models_of(evaluation)
     ancestors = (config.models[each] for model in trained for each in config.resolved(model))

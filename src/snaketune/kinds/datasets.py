@@ -14,7 +14,7 @@ from snaketune.config import Config
 from snaketune.config.datasets import DEFAULT_TEST_SHARE, Dataset
 from snaketune.config.hub import hub_dataset
 from snaketune.kinds import fetch
-from snaketune.system import hashes, process_tree
+from snaketune.system import hashes
 from snaketune.system.user_code import user_function
 from snaketune.terminal import say
 
@@ -121,23 +121,19 @@ def _splitting(dataset: Dataset, split: dict[str, Any], seed: int) -> dict[str, 
 
 
 def _prepare(name: str, dataset: Dataset, seed: int, out: Path) -> None:
-    """Make the rows. An environment's `reset`, and the tools that its expert calls, may start programs."""
-    with process_tree.watched() if dataset.environment else nullcontext():
-        _make_rows(name, dataset, seed, out)
-
-
-def _make_rows(name: str, dataset: Dataset, seed: int, out: Path) -> None:
     from snaketune import tasks
     from snaketune.data import builders, prepare
     from snaketune.data.splits import recorded_splits
-    from snaketune.tasks import episodes
+    from snaketune.rollouts.episode_rows import EpisodeRows
 
     function = user_function(dataset.builder or "")
     builder = builders.user_builder(*function) if function else tasks.builders().get(dataset.builder or "")
-    given = episodes.records(dataset, seed) if dataset.environment and not dataset.source.train else None
-    if dataset.environment and not given:
-        builder = episodes.builder(dataset)
-    seed = seed if dataset.split.seed is None else dataset.split.seed
-    recorded = recorded_splits.Recorded(split_files.files(), name, dataset.changed(*KEYED.split()), seed)
-    for line in prepare.describe(prepare.prepare(name, dataset, seed, builder, out, given, recorded)):
+    split_seed = seed if dataset.split.seed is None else dataset.split.seed
+    recorded = recorded_splits.Recorded(split_files.files(), name, dataset.changed(*KEYED.split()), split_seed)
+    with EpisodeRows(dataset) if dataset.environment else nullcontext() as episodes:
+        given = episodes.by_seed(seed) if episodes and not dataset.source.train else None
+        if episodes and not given:
+            builder = episodes.builder()
+        summary = prepare.prepare(name, dataset, split_seed, builder, out, given, recorded)
+    for line in prepare.describe(summary):
         say(line)

@@ -9,8 +9,9 @@ from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.resources import GpuResources
 from snaketune.data.splits import drawn_validation
-from snaketune.evaluation import results, turns
+from snaketune.evaluation import results
 from snaketune.kinds import baselines, benchmarks, choosing, datasets, models
+from snaketune.scoring.metric import needs_of
 from snaketune.system.files import read_json
 from snaketune.terminal import table
 
@@ -58,7 +59,7 @@ class Evals(baselines.Scoring):
             found.settings["drawn"] = {"group_by": draw.group_by, "seed": draw.seed, "metrics": metrics}
             keys.made(found, "the rows to choose by", f"datasets/{draw.folder.name}", "*.jsonl")
         gates = (gate for each in releases if stage.model in each.model for gate in each.require)
-        read = {turns.needs_of(gate.metric) for gate in gates if gate.eval == stage.evaluation}
+        read = {needs_of(gate.metric) for gate in gates if gate.eval == stage.evaluation}
         if spec.data and read & {"reply", "label"}:
             found.least_version = WITH_TRIVIAL
         if spec.data and keys.config.models[stage.model].data:

@@ -16,7 +16,7 @@ from snaketune.system.files import RESULTS
 from snaketune.system.user_code import user_function
 
 if TYPE_CHECKING:
-    from snaketune.generate.sampled_rows import GenerateSetup
+    from snaketune.generate.sampling import GenerateSetup
 
 KEYED = ("limit", "samples", "temperature", "top_p", "max_new_tokens", "min_score", "keep", "max_turns", "step_timeout")
 
@@ -51,9 +51,9 @@ def identify(keys: Keys, name: str, found: Identity) -> None:
 
 
 def job(config: Config, name: str) -> Job:
-    from snaketune.generate import sampled_rows
+    from snaketune.generate import run
 
-    return partial(sampled_rows.make, _setup(config, name))
+    return partial(run.make, _setup(config, name))
 
 
 def preflight(config: Config, name: str) -> None:
@@ -62,17 +62,19 @@ def preflight(config: Config, name: str) -> None:
 
 
 def calls(config: Config, name: str, built: Container[str]) -> Iterator[Calls]:
-    from snaketune.generate import sampled_rows
+    from snaketune.generate import sampling
     from snaketune.inference import client_for
 
     given, known = _setup(config, name), f"datasets/{_spec(config, name).prompts}" in built
     judges = models.remote_judges(config, given.graders).values()
     if not judges and not given.model.spec.endpoint:
         return
-    requests, params = sampled_rows.requests(given, sampled_rows.prompts_of(given, Counter()) if known else [])
+    requests = sampling.requests(given.spec, sampling.prompts_of(given, Counter()) if known else [])
     if given.model.spec.endpoint:
         later = (given.spec.max_turns - 1) * sum(has_turns(request.row) for request in requests)
-        yield Calls(given.model.name, client_for(given.model).uncached(requests, params), later if known else None)
+        yield Calls(
+            given.model.name, client_for(given.model).uncached(requests, given.params), later if known else None
+        )
     yield from (Calls(judge, possible=len(requests) if known else None) for judge in judges)
 
 
@@ -88,7 +90,7 @@ def _asked(config: Config, name: str) -> list[str]:
 
 
 def _setup(config: Config, name: str) -> "GenerateSetup":
-    from snaketune.generate.sampled_rows import GenerateSetup
+    from snaketune.generate.sampling import GenerateSetup
 
     spec, once = _spec(config, name), config.datasets[name].deduplicate
     judges = ResolvedModel.graders(config, [score.name for score in spec.scores])

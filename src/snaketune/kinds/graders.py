@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from snaketune import tasks
 from snaketune.config import Config
 from snaketune.config.rewards import is_environments
+from snaketune.rollouts.environments import built_in_environments
+from snaketune.scoring.metric import built_in_metrics
 
 JUDGE_VERSION = 2
 """Of how a judge's verdict is asked for and read."""
@@ -12,7 +13,7 @@ JUDGE_VERSION = 2
 
 def of_metrics(config: Config, names: Iterable[str]) -> dict[str, int]:
     """Gives the version of each judge and built-in metric among these names."""
-    known = tasks.metrics()
+    known = built_in_metrics()
     return {
         name: known[name].version if name in known else JUDGE_VERSION
         for name in names
@@ -22,12 +23,12 @@ def of_metrics(config: Config, names: Iterable[str]) -> dict[str, int]:
 
 def of_environment(config: Config, data: str) -> int | None:
     environment = config.datasets[config.origin(data)].environment
-    return getattr(tasks.environments().get(environment or ""), "scoring_version", None)
+    return getattr(built_in_environments().get(environment or ""), "scoring_version", None)
 
 
 def of_rewards(config: Config, names: list[str], data: Iterable[str]) -> dict[str, int]:
     """The same for what trains a model or selects rows, with the built-in environments of these datasets."""
-    found, known = of_metrics(config, names), tasks.metrics()
+    found, known = of_metrics(config, names), built_in_metrics()
     found |= {name: found[name] + known[name].reward_version - 1 for name in names if name in known}
     version = max((of_environment(config, each) or 1 for each in data), default=1)
     return found | dict.fromkeys(filter(is_environments, names), version)

@@ -38,7 +38,7 @@ def capture(instance: Any) -> dict[str, Any]:
 
 
 class Ended:
-    """Stands for the instance. Where the reward's module has its class, `isinstance` and its methods work too."""
+    """A stand-in for the instance. Where the reward's module has its class, `isinstance` and its methods work too."""
 
     def __init__(self, episode: dict[str, Any]) -> None:
         vars(self).update(episode["state"])

@@ -4,7 +4,7 @@ from collections import Counter, deque
 
 from snaketune.config.playing import Playing
 from snaketune.errors import UserError
-from snaketune.scoring.metric import KILLED, STEP_TIMED_OUT, Played
+from snaketune.rollouts.trajectory import KILLED, STEP_TIMED_OUT, Trajectory
 from snaketune.terminal import count, say
 
 LATEST, FEWEST, NAMED = 256, 3, 3
@@ -15,9 +15,10 @@ FIXES = {
 
 
 class EpisodeFailures:
-    """Training counts among its latest episodes, so that a server which dies late in a run is soon noticed.
+    """A stage's count of failed episodes.
 
-    Any other stage counts among all of its episodes, so that whether it stops does not depend on their order.
+    Training counts among its latest episodes, so that a server which dies late in a run is soon noticed. Any other
+    stage counts among all of its episodes, so that whether it stops does not depend on their order.
     """
 
     def __init__(self, at: str, spec: Playing, quiet: bool, training: bool) -> None:
@@ -38,10 +39,11 @@ class EpisodeFailures:
         if self.named[kind] <= NAMED and not self.quiet:
             say(f"warning: {place}: {words}{'; further ones are only counted' * (self.named[kind] == NAMED)}")
 
-    def require_few(self, place: str, last: Played, to_come: int, fewest: int = FEWEST) -> None:
+    def require_few(self, last: Trajectory, to_come: int, fewest: int = FEWEST) -> None:
+        """Raise if too many episodes have failed, even if all those `to_come` go well."""
         failed, total = sum(self.ended), len(self.ended) + to_come
         if failed > self.allowed * total and (failed >= fewest or not self.allowed):
             raise UserError(
-                f"{self.at}: the environment failed in {failed:,} of {count(total, 'episode')}, last in {place}: "
+                f"{self.at}: the environment failed in {failed:,} of {count(total, 'episode')}, last in {last.place}: "
                 f"{last.noted[-1][1]}. {FIXES.get(last.ended, 'Mend it, or raise `max_failed_episodes`')}."
             )

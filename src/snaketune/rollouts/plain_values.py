@@ -10,6 +10,7 @@ MAX_DEPTH = 50
 
 
 def is_plain(value: Any, depth: int = 0) -> bool:
+    """Return whether a value is made of built-in types and NumPy's alone."""
     value = vars(value) if type(value) is SimpleNamespace else value
     if type(value).__module__ in ("builtins", "collections") and isinstance(value, CONTAINERS):
         parts = [*value, *value.values()] if isinstance(value, dict) else value

@@ -3,24 +3,33 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import Self
+from contextlib import ExitStack
+from functools import partial
 
 from snaketune.config.playing import Playing
 from snaketune.data import splits
 from snaketune.data.messages import Completion
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, has_turns
-from snaketune.data.splits import leaks
 from snaketune.data.template_kwargs import beside_messages
 from snaketune.errors import BadRow, UserError
 from snaketune.inference.client import UNASKED, ChatSession, ModelClient, unasked
 from snaketune.inference.request import GREEDY, Request, SamplingParams
+from snaketune.rollouts import episode_service
+from snaketune.rollouts.environments import Busy
 from snaketune.rollouts.failures import EpisodeFailures
-from snaketune.rollouts.rollout import Rollout
 from snaketune.rollouts.session import MALFORMED_CALLS, OVERGROWN, Outcome
-from snaketune.rollouts.workers import STALLED, TRIES, CannotStart, Worker, Workers, wait_for_any
-from snaketune.scoring.metric import FINISHED, KILLED, MAX_TURNS, STEP_RAISED, STEP_TIMED_OUT, Played, without_reasoning
-from snaketune.scoring.scorer import TIMED_OUT
+from snaketune.rollouts.trajectory import (
+    FINISHED,
+    KILLED,
+    MAX_TURNS,
+    STEP_RAISED,
+    STEP_TIMED_OUT,
+    Trajectory,
+    Turn,
+    without_reasoning,
+)
+from snaketune.system.workers import START_SECONDS, CallResult, CannotStart, Status, Worker, WorkerPool, wait_for_any
 from snaketune.terminal import Progress, count
 from snaketune.tokens.encoding import TOO_LONG
 
@@ -29,64 +38,77 @@ PATIENCE = 0.25
 WAVE = 0.25
 """The share of episodes that must be ready before their prompts are read, since a pass for one wastes the device."""
 BUSY_SECONDS = 600
+TRIES = 3
+"""Of whatever the machine kills or fails to start."""
 
 Advance = Callable[[], None]
 
 
-class Player:
+class Player(ExitStack):
     """Plays sets of episodes. Unless it is for `training`, no episode's result depends on the others or on the load.
 
     Training gives up some of that for speed: it uses an environment's instance again, as TRL does, and goes on without
-    a slow step.
+    a slow step. The workers end with the `with` block.
     """
 
     def __init__(self, at: str, spec: Playing, quiet: bool = False, training: bool = False) -> None:
+        super().__init__()
         self.at, self.spec, self.training = at, spec, training
-        self.workers, self.failures = Workers(spec.step_timeout), EpisodeFailures(at, spec, quiet, training)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.workers.close()
+        self.failures = EpisodeFailures(at, spec, quiet, training)
+        self.pool: WorkerPool | None = None
+        self.idle: list[Worker] = []
 
     def play(
-        self, client: ModelClient, rollouts: Sequence[Rollout], limit: int, params: SamplingParams = GREEDY
+        self, client: ModelClient, trajectories: Sequence[Trajectory], limit: int, params: SamplingParams = GREEDY
     ) -> None:
-        """Fills them in. `limit` is that of each reply."""
-        advance = (lambda: None) if client.quiet else Progress("episodes", len(rollouts)).advance
-        with client.session(params, self.spec.max_turns, min(len(rollouts), self.spec.episodes_at_once)) as session:
-            self.with_session(session, rollouts, limit, params.seed, advance)
+        """Fill in each trajectory. `limit` is that of each reply, and a row without turns gets one."""
+        advance = (lambda: None) if client.quiet else Progress("episodes", len(trajectories)).advance
+        at_once = min(len(trajectories), self.spec.episodes_at_once)
+        with client.session(params, self.spec.max_turns, at_once) as session:
+            self.with_session(session, trajectories, limit, params.seed, advance)
 
     def with_session(
         self,
         session: ChatSession,
-        rollouts: Sequence[Rollout],
+        trajectories: Sequence[Trajectory],
         limit: int,
         seed: int = 0,
         advance: Advance = lambda: None,
     ) -> None:
-        if names := {each.row["environment"]["name"] for each in rollouts if has_turns(each.row)}:
-            self.workers.start(names)
-        _Round(self, session, rollouts, limit, seed, advance).run()
-        if rollouts and (last := rollouts[-1].played) and all(each.played and each.played.failed for each in rollouts):
-            self.failures.require_few(rollouts[-1].place, last, 0, fewest=1)
+        """Play as `play` does, with the replies that this session gives."""
+        names = sorted({each.row["environment"]["name"] for each in trajectories if has_turns(each.row)})
+        if names and not self.pool:
+            preload = partial(episode_service.preload, names)
+            self.pool = self.enter_context(WorkerPool(", ".join(names), episode_service.EpisodeService, preload))
+        _Round(self, session, trajectories, limit, seed, advance).run()
+        if trajectories and all(each.failed for each in trajectories):
+            self.failures.require_few(trajectories[-1], 0, fewest=1)
+
+    def take_worker(self) -> Worker:
+        assert self.pool
+        return self.idle.pop() if self.idle else self.pool.start_worker(self.training)
 
 
 class _Round:
+    """One set of episodes on its way. Each goes by its number in the set."""
+
     def __init__(
         self,
         player: Player,
         session: ChatSession,
-        rollouts: Sequence[Rollout],
+        trajectories: Sequence[Trajectory],
         limit: int,
         seed: int,
         advance: Advance,
     ) -> None:
-        self.player, self.session, self.rollouts = player, session, rollouts
+        self.player, self.session, self.trajectories = player, session, trajectories
         self.limit, self.seed, self.advance = limit, seed, advance
-        self.waiting, self.live = deque(range(len(rollouts))), dict[int, Worker | None]()
+        self.waiting = deque(range(len(trajectories)))
+        """Episodes that have not begun."""
+        self.live: dict[int, Worker | None] = {}
+        """Those under way. A row without turns has no worker."""
         self.stepping: dict[int, Worker] = {}
+        """Those whose environment is at work, of which the `late` ones are not waited for."""
         self.late: set[int] = set()
         self.prompts: dict[int, list[int]] = {}
         self.requests: dict[int, Request] = {}
@@ -104,8 +126,8 @@ class _Round:
             requests, self.requests = self.requests, {}
             self.session.submit(requests)
             if self.session.busy:
-                for number, answer in sorted(self.session.step().items()):
-                    self._replied(number, answer)
+                for number, completion in sorted(self.session.step().items()):
+                    self._replied(number, completion)
             elif self.stepping and not due:
                 wait_for_any(self.stepping.values())
 
@@ -123,30 +145,32 @@ class _Round:
 
     def _begin(self, number: int) -> bool:
         """Start an episode, or put it back and return False if it can have no process now."""
-        rollout, player = self.rollouts[number], self.player
+        trajectory, player = self.trajectories[number], self.player
         try:
-            self.live[number] = worker = player.workers.take() if has_turns(rollout.row) else None
-        except CannotStart as cause:
+            self.live[number] = worker = player.take_worker() if has_turns(trajectory.row) else None
+        except CannotStart as error:
             self.failed_starts += not self.live
             if self.failed_starts >= TRIES:
                 raise UserError(
-                    f"{player.at}: no process could be started for an episode, in {TRIES} tries: {cause}. "
+                    f"{player.at}: no process could be started for an episode, in {TRIES} tries: {error.cause}. "
                     "Free some memory or processes, and run again."
                 ) from None
             self._wait_for_room([number])
             return False
         self.failed_starts = 0
+        trajectory.clear()  # when it is played again, its replies come from the cache or from the same seeds
         if worker:
-            seed = splits.digest([self.seed, leaks.prompt_digest(rollout.row), rollout.sample])
-            self._request(number, "begin", rollout.row, seed, not player.training)
+            seed = splits.digest([self.seed, splits.prompt_digest(trajectory.row), trajectory.sample])
+            self._send(number, "begin", trajectory.row, seed)
         else:
-            self._ask(number, rollout.row)
+            self._ask(number, trajectory.row)
         return True
 
-    def _request(self, number: int, *request: object) -> None:
+    def _send(self, number: int, method: str, *arguments: object) -> None:
+        """Call a method of the episode's `EpisodeService`. A new worker first has to make its environment."""
         worker = self.live[number]
         assert worker
-        self.player.workers.ask(worker, *request)
+        worker.send(method, *arguments, seconds=self.player.spec.step_timeout + START_SECONDS * worker.is_new)
         self.stepping[number] = worker
 
     def _collect(self, due: list[int]) -> None:
@@ -155,20 +179,21 @@ class _Round:
             worker = self.stepping[number]
             # Batches that formed by the clock would round differently, and so could change a reply.
             waits_out = worker.is_new if player.training else self.session.is_batched
-            if not worker.answers_by(None if waits_out else worker.asked_at + PATIENCE):
+            if not worker.answers_by(None if waits_out else worker.sent_at + PATIENCE):
                 self.late.add(number)
                 continue
             del self.stepping[number]
             self.late.discard(number)
-            kind, found = player.workers.answer(worker)
-            if kind == "done":
-                self._answered(number, found)
-            elif kind == "busy":
-                refused[number] = found
-                player.workers.idle.append(worker)
+            result = worker.receive()
+            if result.status is Status.RETURNED:
+                self._answered(number, result.value)
+            elif isinstance(result.value, Busy):
+                refused[number] = str(result.value)
+                player.idle.append(worker)
                 del self.live[number]
             else:
-                self._failed(number, kind, found)
+                worker.stop()
+                self._failed(number, result)
         if refused and not self.live and time.monotonic() - self.last_begun > BUSY_SECONDS:
             raise UserError(f"{player.at}: {min(refused.values())} after {BUSY_SECONDS} s. Close its other sessions.")
         if refused:
@@ -183,96 +208,91 @@ class _Round:
             time.sleep(PATIENCE * 4**self.failed_starts)
 
     def _answered(self, number: int, outcome: Outcome) -> None:
-        rollout, self.last_begun = self.rollouts[number], time.monotonic()
-        if (played := rollout.played) is None:
-            played = rollout.played = Played([], len(outcome.answer or ()), {})
-        played.messages += outcome.answer or []
-        played.noted += outcome.noted
+        """Take the environment's answer, then ask the model again or end the episode."""
+        trajectory, self.last_begun = self.trajectories[number], time.monotonic()
+        (trajectory.transcript if trajectory.turns else trajectory.opening).extend(outcome.answer or ())
+        trajectory.noted += outcome.noted
         for kind, words in outcome.noted:
-            played.ended = kind if kind == OVERGROWN else played.ended
+            trajectory.ended = kind if kind == OVERGROWN else trajectory.ended
             if words and kind != MALFORMED_CALLS:
-                self.player.failures.name(kind, rollout.place, words)
+                self.player.failures.name(kind, trajectory.place, words)
         if outcome.episode is None:
-            self._ask(number, {"prompt": list(played.messages)} | beside_messages(rollout.row))
+            self._ask(number, {"prompt": trajectory.opening + trajectory.transcript} | beside_messages(trajectory.row))
             return
-        played.episode, played.ended = outcome.episode, played.ended or (MAX_TURNS if outcome.answer else FINISHED)
-        played.score = outcome.score
+        trajectory.episode, trajectory.environment_score = outcome.episode, outcome.score
+        trajectory.ended = trajectory.ended or (MAX_TURNS if outcome.answer else FINISHED)
         self.player.failures.ended.append(False)
         self.player.failures.recovered += number == self.alone
         self._end(number)
 
     def _ask(self, number: int, row: Row) -> None:
-        rollout = self.rollouts[number]
+        trajectory = self.trajectories[number]
         try:
-            tokens = self.session.prompt_ids(row, not rollout.turns)
+            tokens = self.session.prompt_ids(row, not trajectory.turns)
         except BadRow as fault:
-            if fault.cause != TOO_LONG and rollout.turns:
-                raise UserError(f"{rollout.place}: after {count(len(rollout.turns), 'turn')}: {fault}.") from None
+            if fault.cause != TOO_LONG and trajectory.turns:
+                raise UserError(f"{trajectory.place}: after {count(len(trajectory.turns), 'turn')}: {fault}.") from None
             self._replied(number, unasked(fault))
             return
         self.prompts[number] = tokens if tokens and self.player.training else []
-        self.requests[number] = Request(row, self.limit, rollout.sample, rollout.place, tokens)
+        self.requests[number] = Request(row, self.limit, trajectory.sample, trajectory.place, tokens)
 
-    def _replied(self, number: int, answer: Completion) -> None:
-        rollout, played = self.rollouts[number], self.rollouts[number].played
-        if answer.fault in UNASKED:
-            rollout.unasked = answer
+    def _replied(self, number: int, completion: Completion) -> None:
+        """Take the model's reply, and pass it on to the environment if there is one."""
+        trajectory = self.trajectories[number]
+        if completion.fault in UNASKED:
+            trajectory.unasked = completion
         else:
-            rollout.turns.append((self.prompts.pop(number), answer))
-        if played is None:
+            trajectory.turns.append(Turn(self.prompts.pop(number), completion))
+        if not self.live[number]:
             self._end(number)
-        elif rollout.unasked:
-            played.ended = answer.fault
-            self._request(number, "close")
+        elif trajectory.unasked:
+            trajectory.ended = completion.fault
+            self._send(number, "close")
         else:
-            played.messages.append(message := answer.message)
-            marked = (
-                bool(rollout.row.get("tools") and self.session.call_mark)
-                and self.session.call_mark in message["content"]
-            )
-            request = "last step" if len(rollout.turns) >= self.player.spec.max_turns else "step"
-            said = without_reasoning(answer.text if answer.tool_calls else answer.content)
-            self._request(number, request, said, message, marked and "tool_calls" not in message)
+            trajectory.transcript.append(message := completion.message)
+            mark = self.session.call_mark if trajectory.row.get("tools") else ""
+            unreadable = bool(mark) and mark in completion.content and not completion.tool_calls
+            text = without_reasoning(completion.text if completion.tool_calls else completion.content)
+            self._send(number, "step", text, message, unreadable, len(trajectory.turns) >= self.player.spec.max_turns)
 
-    def _failed(self, number: int, kind: str, fault: str) -> None:
-        rollout, player = self.rollouts[number], self.player
-        ended = {TIMED_OUT: STEP_TIMED_OUT, STALLED: STEP_TIMED_OUT, KILLED: KILLED}.get(kind, STEP_RAISED)
-        if ended == STEP_TIMED_OUT:
-            fault = f"took longer than the `step_timeout` of {player.spec.step_timeout:g} s"
-        elif ended == KILLED:
-            fault = "its process was killed, often for lack of memory"
-        when = f"at turn {len(rollout.turns)}" if rollout.turns else "as the episode began"
-        words = f"{rollout.row['environment']['name']}, {when}: {fault}"
-        self.live[number] = None
-        self.tries[number] += 1
-        player.failures.stalled_alone += kind == STALLED and number == self.alone
-        if self.tries[number] < {KILLED: TRIES, STALLED: 1 if player.failures.stalls_are_real else 2}.get(kind, 0):
-            player.failures.name("again", rollout.place, f"{words}. It is played again, alone")
-            self._put_back(number)
-            return
-        opening = before_last_reply(rollout.row)
-        played = rollout.played = rollout.played or Played(list(opening), len(opening), {})
-        played.ended = ended
-        played.noted.append((ended, words))
-        self._end(number)
-        player.failures.ended.append(True)
-        player.failures.name(ended, rollout.place, words)
-        to_come = len(self.live) + len(self.again) + (0 if player.training else len(self.waiting))
-        player.failures.require_few(rollout.place, played, to_come)
-
-    def _put_back(self, number: int) -> None:
-        """Forget an episode's turns. Its replies come again from the cache, or from the same seeds."""
-        rollout = self.rollouts[number]
-        rollout.played, rollout.turns, rollout.unasked = None, [], None
+    def _failed(self, number: int, result: CallResult) -> None:
+        """Play an episode again if the machine may have spoilt it, or else end it as failed."""
+        trajectory, player = self.trajectories[number], self.player
+        ended, fault, tries = (
+            STEP_RAISED,
+            str(result.value or "ended its process, by a crash or an exit").rstrip("."),
+            1,
+        )
+        if result.is_late:
+            ended, fault = STEP_TIMED_OUT, f"took longer than the `step_timeout` of {player.spec.step_timeout:g} s"
+        if result.status is Status.STALLED:
+            player.failures.stalled_alone += number == self.alone
+            tries = 1 if player.failures.stalls_are_real else 2
+        elif result.status is Status.KILLED:
+            ended, fault, tries = KILLED, "its process was killed, often for lack of memory", TRIES
+        when = f"at turn {len(trajectory.turns)}" if trajectory.turns else "as the episode began"
+        words = f"{trajectory.row['environment']['name']}, {when}: {fault}"
         del self.live[number]
         self.session.release(number)
-        self.again.append(number)
+        self.tries[number] += 1
+        if self.tries[number] < tries:
+            player.failures.name("again", trajectory.place, f"{words}. It is played again, alone")
+            self.again.append(number)
+            return
+        trajectory.opening, trajectory.ended = trajectory.opening or list(before_last_reply(trajectory.row)), ended
+        trajectory.noted.append((ended, words))
+        self.advance()
+        player.failures.ended.append(True)
+        player.failures.name(ended, trajectory.place, words)
+        to_come = len(self.live) + len(self.again) + (0 if player.training else len(self.waiting))
+        player.failures.require_few(trajectory, to_come)
 
     def _end(self, number: int) -> None:
         if worker := self.live.pop(number):
             if self.player.training:
-                self.player.workers.idle.append(worker)
+                self.player.idle.append(worker)
             else:
-                self.player.workers.discard(worker, whole_tree=False)
+                worker.stop(whole_tree=False)
         self.session.release(number)
         self.advance()

@@ -1,4 +1,4 @@
-"""Tries whether an environment's seed fixes its episode, and whether other seeds give other episodes."""
+"""Checks whether an environment's seed fixes its episode, and whether other seeds give other episodes."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -21,16 +21,18 @@ REPEATS, OTHERS = 5, 12
 """Resets with one seed, and with different ones. Either stops at the first difference."""
 OPENING = "the opening"
 
-Case = tuple[int, Row]
+SeedCase = tuple[int, Row]
 """A seed, and the source's row."""
 
 
 class SeedCheck(NamedTuple):
+    """What is wrong with an environment's use of its seed, if anything is, and how that showed."""
+
     kind: str = ""
     evidence: str = ""
 
 
-def check(name: str, environment: Any, make: Callable[[], Any], cases: Sequence[Case]) -> SeedCheck:
+def check(name: str, environment: Any, make: Callable[[], Any], cases: Sequence[SeedCase]) -> SeedCheck:
     """Reset an environment a few times and compare. `make` gives a new instance, as each episode of an eval gets.
 
     An episode of our own form is stored in its row, so there only what `reset` leaves on `self` can differ.
@@ -67,7 +69,7 @@ def _unrepeated(first: dict[str, str], look: Callable[[], dict[str, str]]) -> li
     return []
 
 
-def _look(environment: Any, case: Case) -> dict[str, str]:
+def _look(environment: Any, case: SeedCase) -> dict[str, str]:
     """Return all that can be seen of a new episode, by name."""
     episode = environments.reset(environment, case[0], deepcopy(case[1]))
     seen = (
@@ -75,4 +77,4 @@ def _look(environment: Any, case: Case) -> dict[str, str]:
         if isinstance(environment, environments.Stateful)
         else environments.attributes(environment)
     )
-    return {part: environments.spelt(value) for part, value in ({OPENING: episode["prompt"]} | seen).items()}
+    return {part: environments.canonical(value) for part, value in ({OPENING: episode["prompt"]} | seen).items()}

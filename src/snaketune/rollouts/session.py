@@ -9,11 +9,10 @@ from snaketune.data.conversations.reader import read_conversation
 from snaketune.data.messages import Message
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
-from snaketune.errors import BadRow, UserError, first_line
+from snaketune.errors import BadRow, Unscorable, UserError, first_line
 from snaketune.rollouts import calls, environments, seeds
 from snaketune.rollouts.environments import Episode
 from snaketune.rollouts.plain_values import plain_parts
-from snaketune.scoring.metric import Unscorable
 from snaketune.system.user_code import where
 
 MALFORMED_CALLS, TOOL_ERRORS = "malformed_calls", "tool_errors"
@@ -23,6 +22,8 @@ MAX_CHARACTERS = 4_000_000
 
 
 class Outcome(NamedTuple):
+    """What the environment made of one reply."""
+
     answer: list[Message] | None
     """None ends the episode."""
     noted: list[tuple[str, str]]
@@ -34,6 +35,8 @@ class Outcome(NamedTuple):
 
 
 class Session:
+    """An episode under way: its transcript, its tools, and the environment that answers."""
+
     def __init__(self, environment: Any, episode: Episode, opening: list[Message], tools: Any) -> None:
         self.environment, self.episode, self.tools = environment, episode, tools or []
         self.messages = [{key: part for key, part in message.items() if key != "weight"} for message in opening]
@@ -49,10 +52,10 @@ class Session:
         self._show()
 
     @classmethod
-    def of(cls, row: Row, seed: int) -> "Session":
-        """`seed` is the rollout's own, for steps that draw from `random`."""
+    def begin(cls, row: Row, seed: int) -> "Session":
+        """Start a rollout of the row's episode. `seed` is the rollout's own, for steps that draw from `random`."""
         origin, opening = row["environment"], before_last_reply(row)
-        environment, episode = environments.made(origin["name"], origin["options"]), deepcopy(row["episode"])
+        environment, episode = environments.shared_instance(origin["name"], origin["options"]), deepcopy(row["episode"])
         seeding = origin.get("seeding")
         if "reset" in origin:
             # Always, for an environment that keeps some of an episode on `self`.
@@ -67,7 +70,7 @@ class Session:
         return session
 
     def step(self, message: Message, unreadable: bool = False) -> Outcome:
-        """`unreadable` says that its text begins a call which could not be parsed."""
+        """Answer the model's message. `unreadable` says that its text begins a call which could not be parsed."""
         self.noted = []
         self.messages.append(message)
         self._show()
@@ -84,20 +87,24 @@ class Session:
         return Outcome(answer, self.noted)
 
     def close(self) -> Episode:
+        """End the episode, and return those of its values that can leave this process."""
         if isinstance(self.environment, environments.Stateful):
             self.environment.close(self.episode)
         self._show()
         return plain_parts(self.episode)
 
     def score(self, name: str, reply: str) -> Any:
-        """Here, since it may read what the steps left on `self`. A fault matters only if the score is wanted."""
+        """Return the environment's score, or the exception to raise if that is ever asked for.
+
+        It is taken in this process, since it may read what the steps left on `self`.
+        """
         try:
             found = environments.awaited(self.environment.score(self.episode, reply))
             return {str(k): _number(v) for k, v in found.items()} if isinstance(found, Mapping) else _number(found)
         except (Unscorable, UserError) as error:
             return error
         except Exception as error:
-            return UserError(f"{name}: its score {raised(error, name)}. Mend it")
+            return UserError(f"{name}: its score {describe_error(error, name)}. Mend it")
 
     def _show(self) -> None:
         """Give the episode a copy of the transcript, so that a step which keeps that up itself doubles nothing."""
@@ -125,7 +132,7 @@ class Session:
         try:
             return calls.run(function, call["function"]["arguments"], self.episode)
         except Exception as error:  # as in TRL, a tool refuses by raising
-            words = f"the tool {function.__name__} {raised(error, function.__module__)}. The model is told so"
+            words = f"the tool {function.__name__} {describe_error(error, function.__module__)}. The model is told so"
             self.noted.append((TOOL_ERRORS, words))
             return f"Error: {first_line(error)}"
 
@@ -135,14 +142,15 @@ def _number(found: Any) -> Any:
 
 
 def opening_of(episode: Any) -> list[Message]:
+    """Return the messages with which an episode begins."""
     if not isinstance(episode, Mapping) or "prompt" not in episode:
         raise BadRow("reset should return a dict with a `prompt`")
     prompt = episode["prompt"]
     return read_conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, "prompt")
 
 
-def raised(error: Exception, name: str) -> str:
-    """`name` is that of the environment, or of a tool's module."""
+def describe_error(error: Exception, name: str) -> str:
+    """Say what a user's code raised, and where. `name` is that of the environment, or of a tool's module."""
     file = Path(name.rpartition(":")[0] or f"{name.rpartition('snaketune_user_')[2].rpartition('.')[2]}.py")
     return f"raised {type(error).__name__} at {where(error, file)}: {first_line(error).rstrip('.')}"
 

@@ -13,6 +13,7 @@ from snaketune.inference.endpoint import openai_format
 from snaketune.inference.request import Request
 from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring import verdicts
+from snaketune.scoring.metric import Score
 from snaketune.scoring.verdicts import UNREADABLE, verdict
 from snaketune.system import hashes
 
@@ -31,11 +32,14 @@ READY = 0.5
 
 
 class Grader(Protocol):
-    def score(self, rows: list[Row], replies: list[str]) -> list[float | str]:
-        """A score for each reply to its row's prompt, or why there is none."""
+    """A judge or a reward model."""
+
+    def score(self, rows: list[Row], replies: list[str]) -> list[Score]:
+        """Return a score for each reply to its row's prompt, or why there is none."""
 
 
 def grader(model: ResolvedModel) -> Grader:
+    """Make a judge of a model that has a rubric, and else load it as a reward model."""
     if model.rubric:
         return ModelJudge(model)
     from snaketune.scoring.reward_model import RewardModel
@@ -44,11 +48,13 @@ def grader(model: ResolvedModel) -> Grader:
 
 
 class ModelJudge:
+    """A local model or an endpoint that is asked for verdicts by a rubric."""
+
     def __init__(self, model: ResolvedModel) -> None:
         assert model.rubric
         self.spec, self.client, self.is_remote = model.rubric, client_for(model), bool(model.spec.endpoint)
 
-    def score(self, rows: list[Row], replies: list[str]) -> list[float | str]:
+    def score(self, rows: list[Row], replies: list[str]) -> list[Score]:
         """Return each reply's verdict. A judge whose text has no single one is made to give one."""
         requests = [self.request(row, reply) for row, reply in zip(rows, replies, strict=True)]
         answers = self.client.generate(requests)
@@ -64,14 +70,14 @@ class ModelJudge:
                 found[number] = found[number] if second == UNREADABLE else second
         return found
 
-    def _read(self, answer: Completion) -> float | str:
+    def _read(self, answer: Completion) -> Score:
         if answer.fault in UNASKED:
             return answer.fault
         if answer.fault:
             return VERDICT_CUT_OFF if answer.fault == CUT_OFF else UNREADABLE
         return verdict(answer.content, *self.spec.scale)
 
-    def _ask_again(self, unclear: list[tuple[Request, Completion]]) -> list[float | str]:
+    def _ask_again(self, unclear: list[tuple[Request, Completion]]) -> list[Score]:
         """Show an endpoint its own reply, and ask for the verdict alone."""
         requests = []
         for request, answer in unclear:
@@ -80,7 +86,7 @@ class ModelJudge:
             requests.append(request._replace(row={"prompt": request.row["prompt"] + more}))
         return list(map(self._read, self.client.generate(requests)))
 
-    def _continue(self, unclear: list[tuple[Request, Completion]]) -> list[float | str]:
+    def _continue(self, unclear: list[tuple[Request, Completion]]) -> list[Score]:
         """Continue a local model's reply with `Overall Score:`, and take the likeliest number of the scale."""
         from snaketune.inference import likelihoods
         from snaketune.inference.local import LocalClient
@@ -102,6 +108,7 @@ class ModelJudge:
         return text.format(low=low, high=high)
 
     def request(self, row: Row, reply: str) -> Request:
+        """Make the request for the verdict on one reply."""
         parts = {"tools": json.dumps(row["tools"], ensure_ascii=False)} if row.get("tools") else {}
         parts["conversation"] = "\n\n".join(f"{each['role']}: {said(each)}" for each in before_last_reply(row))
         if self.spec.reference and (own := reference_message(row)):
@@ -116,4 +123,5 @@ class ModelJudge:
 
 
 def said(message: Message) -> str:
+    """Write a message as the text that a judge reads, with its calls."""
     return openai_format.text_of(message["content"], message.get("tool_calls", []))

@@ -4,13 +4,26 @@ A row that no model could score leaves the count. Any other is missing, and stan
 that has no worst value may miss 5% of its rows.
 """
 
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from snaketune import tasks
 from snaketune.config.judges import Judge
 from snaketune.config.rewards import is_environments
 from snaketune.data.records import Row
-from snaketune.scoring.metric import KILLED, NOT_APPLICABLE, TIMED_OUT, TOO_LARGE
+from snaketune.errors import UserError
+from snaketune.rollouts.environments import built_in_environments
+from snaketune.rollouts.trajectory import FAILED, KILLED, Trajectory
+from snaketune.scoring.metric import (
+    NOT_APPLICABLE,
+    NOT_FINITE,
+    TIMED_OUT,
+    TOO_LARGE,
+    Score,
+    ScoreSpec,
+    built_in_metrics,
+)
 
 NO_MODEL_COULD = (NOT_APPLICABLE, "no_reference", "no_prompt", "no_pair", "gold_failed")
 LIMITS = (TIMED_OUT, TOO_LARGE)
@@ -34,40 +47,108 @@ class Range(NamedTuple):
     high: float
 
     def worst(self, direction: float) -> float:
-        """`direction` is above 0 where higher is better."""
+        """Return its worst end. `direction` is above 0 where higher is better."""
         return self.low if direction >= 0 else self.high
 
     def best(self, direction: float) -> float:
         return self.high if direction >= 0 else self.low
 
 
-def range_of(metric: str, judge: Judge | None = None, row: Row | None = None) -> Range | None:
-    """Returns a judge's scale, 0 to 1 for a built-in share, and None for a metric whose ends are not known.
+@dataclass(frozen=True)
+class ScoreColumn:
+    """One scorer's scores of some trajectories, and what stands in for those that are missing."""
 
-    The score of a built-in environment needs a `row` that names it.
+    spec: ScoreSpec
+    rubric: Judge | None
+    trajectories: Sequence[Trajectory]
+    scores: list[Score]
+
+    @property
+    def range(self) -> Range | None:
+        return range_of(self.spec.name, self.rubric, [each.row for each in self.trajectories])
+
+    def require_finite(self) -> None:
+        """Raise if a score was NaN or an infinity, by which nothing can be trained or selected."""
+        if NOT_FINITE in self.scores:
+            raise UserError(
+                f"{self.trajectories[self.scores.index(NOT_FINITE)].place}: {self.spec.name} returned NaN or an "
+                "infinity. Return a finite number, or None where it does not apply."
+            )
+
+    def with_missing_at_worst(self) -> list[Score]:
+        """Return the scores with the worst value for each missing one, if the metric has a worst value."""
+        ends = self.range
+        return [ends.worst(self.spec.weight) if ends and is_missing(score) else score for score in self.scores]
+
+    def with_faults_at_worst(self) -> list[Score]:
+        """Return the scores as an eval stores them: a reply that passed a limit or broke its environment has the worst.
+
+        Other causes stay, for gates to weigh. For a failed episode, a metric whose ends are not known is taken to reach
+        from 0 to 1, and as far as any of these scores.
+        """
+        ends = self.range
+        worst, faults = (ends or self._seen(0.0, 1.0)).worst(self.spec.weight), FAILED + LIMITS if ends else FAILED
+        return [worst if score in faults else score for score in self.scores]
+
+    def as_rewards(self, group_size: int) -> list[float]:
+        """Return GRPO's rewards: a reply that could not be scored has the worst value, or else the worst of its group.
+
+        So defeating a reward never pays. It is NaN where the reward does not apply, and in a group with no score.
+        """
+        rewards = []
+        for first in range(0, len(self.scores), group_size):
+            part = slice(first, first + group_size)
+            group, worst = replace(self, trajectories=self.trajectories[part], scores=self.scores[part]), math.nan
+            if not all(isinstance(score, str) for score in group.scores):
+                worst = (group.range or group._seen()).worst(self.spec.weight)
+            rewards += [math.nan if s == NOT_APPLICABLE else worst if isinstance(s, str) else s for s in group.scores]
+        return rewards
+
+    def _seen(self, *others: float) -> Range:
+        numbers = [*others, *(score for score in self.scores if not isinstance(score, str))]
+        return Range(min(numbers), max(numbers))
+
+
+def weighted_sum(columns: Mapping[str, ScoreColumn], index: int) -> float | None:
+    """Return one trajectory's total for `generate`, or None unless every score that applies to it gave a number."""
+    parts = [(column.spec.weight, column.scores[index]) for column in columns.values()]
+    parts = [(weight, score) for weight, score in parts if score != NOT_APPLICABLE]
+    if not parts or any(isinstance(score, str) for _, score in parts):
+        return None
+    return round(sum(weight * float(score) for weight, score in parts), 12)
+
+
+def range_of(metric: str, judge: Judge | None = None, rows: Sequence[Row] = ()) -> Range | None:
+    """Return a judge's scale, 0 to 1 for a built-in share, and None for a metric whose ends are not known.
+
+    The score of a built-in environment needs the `rows` that name it.
     """
     if judge:
         return Range(*map(float, judge.scale))
-    if is_environments(metric) and isinstance(origin := (row or {}).get("environment"), dict):
-        return Range(0.0, 1.0) if getattr(tasks.environments().get(origin["name"]), "is_share", False) else None
-    known = tasks.metrics().get(metric)
-    return Range(0.0, 1.0) if known and known.is_share else None
+    if is_environments(metric):
+        names = [origin["name"] if isinstance(origin := row.get("environment"), dict) else "" for row in rows]
+        is_share = bool(names) and all(getattr(built_in_environments().get(n), "is_share", False) for n in names)
+    else:
+        is_share = metric in built_in_metrics() and built_in_metrics()[metric].is_share
+    return Range(0.0, 1.0) if is_share else None
 
 
-def is_missing(score: float | str) -> bool:
-    """Whether a row lacks a score that another model, or another reply, could have had."""
+def is_missing(score: Score) -> bool:
+    """Return whether a row lacks a score that another model, or another reply, could have had."""
     return isinstance(score, str) and score not in NO_MODEL_COULD
 
 
 def too_many(missing: float, rows: float) -> bool:
+    """Return whether more rows are missing than a metric with no worst value may miss."""
     return missing > MOST_MISSING * rows
 
 
 def in_words(causes: dict[str, int]) -> str:
+    """List the causes with their counts."""
     return ", ".join(f"{number:,} {cause}" for cause, number in causes.items())
 
 
 def cure(causes: dict[str, int], metric: str) -> str:
-    """Says what to do about the commonest of these causes that has a cure."""
+    """Say what to do about the commonest of these causes that has a cure."""
     known = (cause for cause in sorted(causes, key=lambda each: -causes[each]) if cause in CURES)
     return CURES.get(next(known, ""), "").format(metric=metric)

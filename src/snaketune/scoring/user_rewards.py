@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from snaketune.data.messages import Message
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError, nearest
 from snaketune.rollouts.end_states import Ended
-from snaketune.scoring.metric import Prediction
+from snaketune.rollouts.trajectory import Trajectory
 
 Logged = list[tuple[str, str, Any]]
 
@@ -22,7 +22,7 @@ WHOLE, PARSED = "whole", "parsed"
 class UserReward:
     """A user's function, with its options. Its parameters or an option decide what `content` holds."""
 
-    def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any], own: list[str]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any], own: Collection[str]) -> None:
         """`own` are the options that are meant for no other metric, so the function must take them."""
         parameters = inspect.signature(function).parameters
         # Sorted, so that reordering them in the config, which is in no key, cannot change a score.
@@ -36,13 +36,13 @@ class UserReward:
             raise UserError(f"{name}: options.{OPTION} should be {WHOLE} or {PARSED}, not {self.form!r}.")
         self.is_settled = OPTION in options or "completion_texts" in parameters
 
-    def __call__(self, predictions: list[Prediction], extras: dict[str, Any], logged: Logged) -> Any:
-        found = self._call(self.form, predictions, extras, logged)
-        if not self.is_settled and len(predictions) > 1 and any(map(_has_parts, predictions)):
-            self._refuse_if_blind(found, predictions, extras)
+    def __call__(self, trajectories: list[Trajectory], extras: dict[str, Any], logged: Logged) -> Any:
+        found = self._call(self.form, trajectories, extras, logged)
+        if not self.is_settled and len(trajectories) > 1 and any(map(_has_parts, trajectories)):
+            self._refuse_if_blind(found, trajectories, extras)
         return found
 
-    def _refuse_if_blind(self, found: Any, predictions: list[Prediction], extras: dict[str, Any]) -> None:
+    def _refuse_if_blind(self, found: Any, trajectories: list[Trajectory], extras: dict[str, Any]) -> None:
         """Raise if it scores all replies alike, but pays more for the other form of content. No score changes here."""
         other = PARSED if self.form == WHOLE else WHOLE
         try:
@@ -50,7 +50,7 @@ class UserReward:
             if len(scores) != 1:
                 self.is_settled = len(scores) > 1
                 return
-            best = max(float(each) for each in self._call(other, predictions, extras, []) if each is not None)
+            best = max(float(each) for each in self._call(other, trajectories, extras, []) if each is not None)
         except Exception:  # it cannot be meant for the other form; a fault in `found` is reported by the caller
             return
         if best > (score := scores.pop()):
@@ -60,16 +60,16 @@ class UserReward:
                 f"the text, and `{PARSED}` leaves them out"
             )
 
-    def _call(self, form: str, predictions: list[Prediction], extras: dict[str, Any], logged: Logged) -> Any:
-        columns = dict.fromkeys(column for each in predictions for column in each.row if column != "prompt")
+    def _call(self, form: str, trajectories: list[Trajectory], extras: dict[str, Any], logged: Logged) -> Any:
+        columns = dict.fromkeys(column for each in trajectories for column in each.row if column != "prompt")
         given = {
-            "reference": [each.reference for each in predictions],
-            "completion_texts": [each.text or each.reply for each in predictions],
-            **{column: [each.row.get(column) for each in predictions] for column in columns},
-            **_of_episodes(predictions),
-            "prompts": [before_last_reply(each.row) for each in predictions],
-            "completions": [_completion(each, form) for each in predictions],
-            "completion_ids": [each.ids for each in predictions],
+            "reference": [each.reference for each in trajectories],
+            "completion_texts": [each.completion.text or each.reply for each in trajectories],
+            **{column: [each.row.get(column) for each in trajectories] for column in columns},
+            **_of_episodes(trajectories),
+            "prompts": [before_last_reply(each.row) for each in trajectories],
+            "completions": [_completion(each, form) for each in trajectories],
+            "completion_ids": [each.completion.ids for each in trajectories],
             **{call: partial(lambda *entry: logged.append(entry), call) for call in ("log_metric", "log_extra")},
             **extras,
             **self.options,
@@ -78,25 +78,26 @@ class UserReward:
         return asyncio.run(found) if inspect.iscoroutine(found) else found
 
 
-def _has_parts(made: Prediction) -> bool:
+def _has_parts(made: Trajectory) -> bool:
     """Return whether parsing took reasoning, even an empty one, or calls out of a single reply's text."""
-    has_parts = made.reasoning or made.tool_calls or "</think>" in made.text
-    return bool(has_parts) and not made.played and made.text not in ("", made.reply)
+    reply = made.completion
+    has_parts = reply.reasoning or reply.tool_calls or "</think>" in reply.text
+    return bool(has_parts) and not made.is_episode and reply.text not in ("", reply.content)
 
 
-def _completion(made: Prediction, form: str) -> list[Message]:
-    if made.played:
-        return made.played.transcript
-    return [made.message | ({"content": made.text} if form == WHOLE and _has_parts(made) else {})]
+def _completion(made: Trajectory, form: str) -> list[Message]:
+    if made.is_episode:
+        return made.transcript
+    return [made.completion.message | ({"content": made.completion.text} if form == WHOLE and _has_parts(made) else {})]
 
 
-def _of_episodes(predictions: list[Prediction]) -> dict[str, Any]:
+def _of_episodes(trajectories: list[Trajectory]) -> dict[str, Any]:
     """Return the columns of episodes. TRL's `environments` stand for each instance as its episode left it."""
-    if not any(each.played for each in predictions):
+    if not any(each.is_episode for each in trajectories):
         return {}
-    ends = [each.played.episode if each.played else each.row.get("episode") for each in predictions]
-    renamed = {key for each in predictions for key in each.row if key.startswith("source_")} - {"source_prompt"}
-    columns = {key.removeprefix("source_"): [each.row.get(key) for each in predictions] for key in renamed}
+    ends = [each.episode if each.is_episode else each.row.get("episode") for each in trajectories]
+    renamed = {key for each in trajectories for key in each.row if key.startswith("source_")} - {"source_prompt"}
+    columns = {key.removeprefix("source_"): [each.row.get(key) for each in trajectories] for key in renamed}
     return columns | {
         "episode": ends,
         "environments": [

@@ -54,11 +54,6 @@ class Deadline:
             self.next_look = now if self._passed else time.monotonic() + self._interval
         return self._passed
 
-    @property
-    def was_blocked(self) -> bool:
-        """Whether more of the time went on being blocked than on work."""
-        return self.blocked > self._worked
-
     def wait(self, pipe: Connection) -> bool:
         """Wait until the pipe can be read, and return True, or until the deadline has passed."""
         while not pipe.poll(max(0, self.next_look - time.monotonic())):

@@ -2,18 +2,14 @@
 
 import ctypes
 import os
-import select
 import signal
-import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NoReturn
 
 import psutil
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
-WATCH_SECONDS = 0.2
 
 
 def kill_descendants(pid: int) -> None:
@@ -69,45 +65,3 @@ def _keep(owner: int, child: int) -> NoReturn:
     if status == -signal.SIGKILL:
         os.kill(os.getpid(), signal.SIGKILL)
     os._exit(1 if status is None else abs(status))
-
-
-@contextmanager
-def watched() -> Iterator[None]:
-    """Kill the programs that this process starts within the block, at its end or when this process dies.
-
-    This is for a user's code that runs in the stage itself, and so has no keeper above it. A watcher beside it notes
-    its descendants every `WATCH_SECONDS`.
-    """
-    if sys.platform != "linux":
-        yield
-        return
-    prctl, earlier = ctypes.CDLL(None).prctl, (str(each.pid) for each in psutil.Process().children())
-    command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), *earlier]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as watcher:
-        prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        try:
-            assert watcher.stdout
-            watcher.stdout.readline()
-            yield
-        finally:
-            watcher.communicate(b"end")  # closing the pipe is not enough, since a fork may hold it
-            prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
-
-
-def _watch(owner: int, spared: set[int]) -> None:
-    for number in (signal.SIGTERM, signal.SIGUSR1):  # a cluster signals every process
-        signal.signal(number, signal.SIG_IGN)
-    known: set[psutil.Process] = set()
-    print(flush=True)
-    is_over = False
-    while not is_over:
-        is_over = bool(select.select([sys.stdin], [], [], WATCH_SECONDS)[0]) or os.getppid() != owner
-        with suppress(psutil.NoSuchProcess):
-            known |= {each for each in psutil.Process(owner).children() if each.pid not in spared}
-        known = set(filter(psutil.Process.is_running, known))
-    for process in known:
-        kill(process.pid)
-
-
-if __name__ == "__main__":
-    _watch(int(sys.argv[1]), {os.getpid(), *map(int, sys.argv[2:])})

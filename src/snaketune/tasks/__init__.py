@@ -3,48 +3,33 @@
 These modules are imported whenever a config is checked, so they import nothing heavy at the top.
 """
 
-import importlib
 import inspect
-import pkgutil
-from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 from snaketune.config import Catalog
 from snaketune.config.datasets import Dataset
 from snaketune.data.builders import Builder
-from snaketune.scoring.metric import Metric
-
-
-@cache
-def _collect(kind: str) -> dict[str, Any]:
-    modules = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
-    return {name: item for module in modules for name, item in getattr(module, kind, {}).items()}
+from snaketune.rollouts.environments import built_in_environments
+from snaketune.scoring.metric import built_in_metrics
+from snaketune.system import plugins
 
 
 def builders() -> dict[str, Builder]:
-    return _collect("BUILDERS")
-
-
-def environments() -> dict[str, Callable[..., Any]]:
-    return _collect("ENVIRONMENTS")
+    return plugins.declared("BUILDERS")
 
 
 def group_column(dataset: Dataset) -> str | None:
-    """Rows with one value of it are on one side, and are one unit in intervals."""
+    """Return the column whose rows of one value stay on one side, and are one unit in intervals."""
     builder = builders().get(dataset.builder or "")
     return dataset.split.group_by or (builder.group_by if builder else None)
 
 
-def metrics() -> dict[str, Metric]:
-    return _collect("METRICS")
-
-
 def catalog() -> Catalog:
+    """List all that is built in, with its options, for a config to be checked against."""
+    metrics, environments = built_in_metrics(), built_in_environments()
     return Catalog(
         builders={name: builder.options for name, builder in builders().items()},
-        metrics={name: metric.options for name, metric in metrics().items()},
-        environments={name: list(inspect.signature(make).parameters) for name, make in environments().items()},
-        rewards=[name for name, metric in metrics().items() if metric.needs == "reply"],
-        faults=[name for name, metric in metrics().items() if metric.lower_is_better],
+        metrics={name: metric.options for name, metric in metrics.items()},
+        environments={name: list(inspect.signature(make).parameters) for name, make in environments.items()},
+        rewards=[name for name, metric in metrics.items() if metric.needs == "reply"],
+        faults=[name for name, metric in metrics.items() if metric.lower_is_better],
     )

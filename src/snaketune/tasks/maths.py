@@ -12,7 +12,9 @@ from typing import Any
 
 from snaketune.data.records import cell
 from snaketune.data.rows import before_last_reply
-from snaketune.scoring.metric import Metric, Prediction, Unscorable, without_reasoning
+from snaketune.errors import Unscorable
+from snaketune.rollouts.trajectory import Trajectory, without_reasoning
+from snaketune.scoring.metric import Metric
 
 LONGEST_FORMULA = 1000
 HASHES = re.compile(r"####(?!#)(?:[ \t]*(-?\$?[\d,./]*\d)[ \t\r]*$|\s*(\S.*)\Z)", re.MULTILINE)
@@ -84,11 +86,11 @@ def final_answer(text: str) -> list[Any]:
     return parse(GLUED_NUMBER.sub(" ", text)) or found
 
 
-def _repeats_the_question(prediction: Prediction, gold: list[Any], found: list[Any]) -> bool:
+def _repeats_the_question(trajectory: Trajectory, gold: list[Any], found: list[Any]) -> bool:
     """Return whether the answer is the question's own expression, not worked out. To math-verify, `12 + 7` is 19."""
     if isinstance(found[0], str) or getattr(found[0], "is_Atom", False) or str(found[0]) == str(gold[0]):
         return False
-    asked = before_last_reply(prediction.row) if prediction.row.keys() & {"prompt", "messages"} else []
+    asked = before_last_reply(trajectory.row) if trajectory.row.keys() & {"prompt", "messages"} else []
     question = next((message["content"] for message in reversed(asked) if message["role"] == "user"), "")
     written = "".join(str(found[-1]).split())
     if "=" in written or not CALCULATION.search(written):
@@ -98,14 +100,14 @@ def _repeats_the_question(prediction: Prediction, gold: list[Any], found: list[A
     return is_quoted or final_answer(question)[-1:] == found[-1:]
 
 
-def math_answer(prediction: Prediction) -> bool:
+def math_answer(trajectory: Trajectory) -> bool:
     """Compare the reply's final answer with that of the row's own reply, or else with its `answer` column."""
-    given = prediction.reference or cell(prediction.row, "answer")
+    given = trajectory.reference or cell(trajectory.row, "answer")
     if given is None or not (gold := final_answer(str(given))):
         raise Unscorable("no_reference")
-    found = final_answer(prediction.reply)
+    found = final_answer(trajectory.reply)
     is_equal = _math_verify().verify(gold, found, timeout_seconds=None)
-    return is_equal and not _repeats_the_question(prediction, gold, found)
+    return is_equal and not _repeats_the_question(trajectory, gold, found)
 
 
 METRICS = {"math_answer": Metric(math_answer, version=2, prepare=_math_verify)}

@@ -16,7 +16,7 @@ from snaketune.errors import BadRow, LeftOut, UserError
 def oasst_pairs(
     records: Iterable[Record], language: str | list[str] | None = None, limit: int | None = None
 ) -> Iterator[Record]:
-    """A pair for each tree: its first prompt, and its best-ranked and worst-ranked reply. Rank 0 is best.
+    """Make a pair of each tree: its first prompt, and its best-ranked and worst-ranked reply. Rank 0 is best.
 
     It reads flat messages or nested trees. Pairs are in the order of their prompts' ids, so the source's order does
     not matter, and `limit` keeps the first of them. Every other message is counted by why it is left out.

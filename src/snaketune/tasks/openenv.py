@@ -22,7 +22,10 @@ class Refused(Exception):
 
 
 class OpenEnv(Stateful):
-    """An action of one text is the reply itself. An MCP server's tools are tools, and any other action is one tool."""
+    """A client of an OpenEnv server.
+
+    An action of one text is the reply itself. An MCP server's tools are tools, and any other action is one tool.
+    """
 
     def __init__(self, url: str, instruction: str = "", reset: dict[str, Any] | None = None) -> None:
         self.url, self.instruction, self.keywords = os.path.expandvars(url).rstrip("/"), instruction, reset or {}
@@ -82,7 +85,7 @@ class OpenEnv(Stateful):
         return seen
 
     def close(self, episode: Episode) -> None:
-        """The server hangs up once the session is free for another."""
+        """End the session, and wait for the server to hang up, which it does once there is room for another."""
         from websockets.exceptions import ConnectionClosed
 
         with self.socket, suppress(ConnectionClosed, TimeoutError):

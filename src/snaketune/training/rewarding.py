@@ -3,20 +3,21 @@
 import math
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from accelerate.utils import gather_object
 
-from snaketune.config.rewards import Reward
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
 from snaketune.models.resolved import ResolvedModel
 from snaketune.rollouts import accounts
-from snaketune.scoring import judging, unscored
-from snaketune.scoring.metric import FAILED, NOT_APPLICABLE, NOT_FINITE, Prediction, finite
-from snaketune.scoring.scorer import Score, Scorer
+from snaketune.rollouts.trajectory import FAILED, Trajectory
+from snaketune.scoring import unscored
+from snaketune.scoring.metric import NOT_APPLICABLE
+from snaketune.scoring.scorer import Scorer
 from snaketune.training.trainer import History
 
 SAMPLED_STEPS = 10
@@ -26,82 +27,57 @@ FLAT_GROUPS, FLAT_STEPS = 32, 4
 
 
 class Rewards:
+    """A GRPO model's rewards, until `held` closes."""
+
     def __init__(self, model: ResolvedModel, held: ExitStack) -> None:
         self.name, self.spec = model.name, model.spec
-        names = {reward.name for reward in self.spec.rewards}
-        self.judges = {name: judging.grader(judge) for name, judge in model.judges.items() if name in names}
-        self.rubrics = {name: judge.rubric for name, judge in model.judges.items()}
-        self.causes = {name: Counter[str]() for name in names}
+        self.scorer = held.enter_context(Scorer.for_rewards(self.spec.rewards, model.judges))
+        self.scorer.load()
+        self.causes = {reward.name: Counter[str]() for reward in self.spec.rewards}
         """Why replies had no score, since this process began."""
-        self.scorers = {
-            reward.name: held.enter_context(
-                Scorer(reward.name, reward.options, reward.timeout, reward.options, reward.weight)
-            )
-            for reward in self.spec.rewards
-            if reward.name not in self.judges
-        }
 
-    def of(self, replies: list[Prediction], mine: slice, history: History, state: Any) -> np.ndarray:
-        """A row for each reply, a column for each reward, and last their sum. NaN where there is none."""
-        failures = [each.played.ended if each.played and each.played.failed else "" for each in replies]
-        own, columns = [each for each, failure in zip(replies[mine], failures[mine], strict=True) if not failure], []
+    def table(self, trajectories: list[Trajectory], mine: slice, history: History, state: Any) -> np.ndarray:
+        """Return a row for each trajectory, a column for each reward, and last their sum. NaN where there is none.
+
+        This rank scores those in `mine`, and gets the others' scores from the other ranks.
+        """
         plain_state = SimpleNamespace(**vars(state))  # or the scoring process would have to import transformers
-        for reward in self.spec.rewards:
-            if reward.name in self.judges:
-                part = self.judges[reward.name].score([each.context for each in own], [each.said for each in own])
-            else:
-                part = self.scorers[reward.name].score(own, trainer_state=plain_state)
-            given = (score if isinstance(score, str) else finite(score) for score in gather_object(part))
-            scores: list[Score] = [failure or next(given) for failure in failures]
-            if NOT_FINITE in scores:
-                raise UserError(
-                    f"{replies[scores.index(NOT_FINITE)].place}: {reward.name} returned NaN or an infinity. "
-                    "Return a finite number, or None where it does not apply."
-                )
-            for cause in (
-                score for score in scores if isinstance(score, str) and score not in (NOT_APPLICABLE, *FAILED)
-            ):
-                words = f"{reward.name} gave no score ({cause})"
-                history.unscored[words] = history.unscored.get(words, 0) + 1
-                self.causes[reward.name][cause] += 1
-            columns.append(self._filled(scores, reward, replies))
+        columns = []
+        for name, own in self.scorer.score(trajectories[mine], trainer_state=plain_state).items():
+            column = replace(own, trajectories=trajectories, scores=gather_object(own.scores))
+            column.require_finite()
+            for cause in column.scores:
+                if isinstance(cause, str) and cause not in (NOT_APPLICABLE, *FAILED):
+                    words = f"{name} gave no score ({cause})"
+                    history.unscored[words] = history.unscored.get(words, 0) + 1
+                    self.causes[name][cause] += 1
+            columns.append(column.as_rewards(self.spec.setting("num_generations")))
         table = np.array(columns).T
         totals = np.nansum(table * [reward.weight for reward in self.spec.rewards], axis=1).tolist()
         totals = list(map(self.spec.reward_sum.of, totals)) if self.spec.reward_sum else totals
         return np.column_stack((table, np.where(np.isnan(table).all(axis=1), np.nan, totals)))
 
-    def _filled(self, scores: list[Score], reward: Reward, replies: list[Prediction]) -> list[float]:
-        """Gives a reply that could not be scored the reward's worst value, or else the worst of its group.
-
-        So defeating a reward never pays. A group with no score at all is not rewarded.
-        """
-        size, filled = self.spec.setting("num_generations"), []
-        for first in range(0, len(scores), size):
-            group = scores[first : first + size]
-            ends = unscored.range_of(reward.name, self.rubrics.get(reward.name), replies[first].row)
-            numbers = [score for score in group if not isinstance(score, str)]
-            worst = (ends or unscored.Range(min(numbers), max(numbers))).worst(reward.weight) if numbers else math.nan
-            filled += [math.nan if s == NOT_APPLICABLE else worst if isinstance(s, str) else s for s in group]
-        return filled
-
     def record(
-        self, history: History, replies: list[Prediction], table: np.ndarray, flat: np.ndarray, steps: int
+        self, history: History, replies: list[Trajectory], table: np.ndarray, flat: np.ndarray, steps: int
     ) -> None:
-        """`flat` says of each group whether it teaches nothing."""
+        """Add a step's figures and samples to the history, and raise if nothing can be learnt.
+
+        `flat` says of each group whether it teaches nothing.
+        """
         names, step = [reward.name for reward in self.spec.rewards], len(history.loss) + 1
         means = [float(known.mean()) if len(known := column[~np.isnan(column)]) else None for column in table.T]
         figures = {
             "reward": means[-1] or 0.0,
             **{f"reward {name}": mean for name, mean in zip(names, means, strict=False)},
-            "reply tokens": float(np.mean([len(reply.ids) for reply in replies])),
+            "reply tokens": float(np.mean([len(reply.completion.ids) for reply in replies])),
             "flat groups": float(flat.mean()),
-            "clipped replies": float(np.mean([not reply.stopped for reply in replies])),
+            "clipped replies": float(np.mean([not reply.completion.stopped for reply in replies])),
         }
-        if played := [reply.played for reply in replies if reply.played]:
+        if played := [reply for reply in replies if reply.is_episode]:
             history.episodes = accounts.tally(played, history.episodes)
             history.curves.setdefault("turns", [None] * (step - 1))
         if "turns" in history.curves:
-            figures["turns"] = float(np.mean([each.turns for each in played])) if played else None
+            figures["turns"] = float(np.mean([len(each.turns) for each in played])) if played else None
         for name, figure in figures.items():
             history.curves.setdefault(name, []).append(figure)
         if (step - 1) % -(-steps // SAMPLED_STEPS) == 0 or step == steps:
@@ -109,9 +85,12 @@ class Rewards:
             for index in dict.fromkeys((int(totals.argmax()), int(totals.argmin()))):
                 scores = [None if math.isnan(score) else score for score in table[index].tolist()]
                 made = replies[index]
-                asked, reply = before_last_reply(made.row)[-1]["content"], made.text if made.reasoning else made.said
+                asked, reply = (
+                    before_last_reply(made.row)[-1]["content"],
+                    made.completion.text if made.completion.reasoning else made.reply_with_calls,
+                )
                 texts: dict[str, Any] = {"asked": asked[-SHOWN_CHARACTERS:], "reply": reply[:SHOWN_CHARACTERS]}
-                texts |= accounts.entry(made.played) if made.played else {}
+                texts |= accounts.entry(made)
                 history.samples.append(
                     {"step": step, **texts, "reward": scores[-1], "parts": dict(zip(names, scores, strict=False))}
                 )

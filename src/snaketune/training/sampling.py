@@ -4,12 +4,12 @@ import numpy as np
 from accelerate.utils import gather_object
 
 from snaketune.compute.cpu import cpu_matmul
-from snaketune.data.rows import has_turns
+from snaketune.data.rows import has_turns, reference_reply
 from snaketune.inference.local import LocalClient
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.torch_model import TorchModel
 from snaketune.rollouts.player import Player
-from snaketune.rollouts.rollout import Rollout
+from snaketune.rollouts.trajectory import Trajectory
 from snaketune.tokens import added
 from snaketune.tokens.encoding import Encoder, Sequence
 from snaketune.tokens.prepare import context_length
@@ -38,12 +38,15 @@ class GroupSampler:
         size, ranks, rank = self.args.num_generations, self.args.world_size, self.args.process_index
         return slice(*(-(-(replies // size) * edge // ranks) * size for edge in (rank, rank + 1)))
 
-    def sample(self, rows: TokenRows, chosen: list[int]) -> list[Rollout]:
+    def sample(self, rows: TokenRows, chosen: list[int]) -> list[Trajectory]:
         """Sample for the chosen rows, group after group. Every rank calls this, and gets all the step's replies."""
         args, step, limit = self.args, self.run.state.global_step, self.args.max_completion_length
         numbers = [row for row in chosen for _ in range(args.num_generations)]
         details = {row: rows.details(row) for row in chosen}
-        whole_step = [Rollout(rows.place(row), details[row], sample) for sample, row in enumerate(numbers)]
+        whole_step = [
+            Trajectory(details[row], reference_reply(details[row]), rows.place(row), sample)
+            for sample, row in enumerate(numbers)
+        ]
         own = whole_step[self.own_part(len(whole_step))]
         seed = args.seed * 2**20 + step
         params = SamplingParams(
@@ -64,7 +67,7 @@ class GroupSampler:
                     for each in own
                 ]
                 for each, request, reply in zip(own, requests, self.client.generate(requests, params), strict=True):
-                    each.turns.append((request.prompt, reply))
+                    each.set_reply(reply, request.prompt)
         return gather_object(own)
 
     def vllm_log_probs(self) -> list[np.ndarray] | None:
@@ -74,14 +77,14 @@ class GroupSampler:
         return [np.array(reply, np.float32) for reply in gather_object(self.client.sampled_log_probs)]
 
 
-def sequences_of(rollout: Rollout) -> list[Tokens]:
+def sequences_of(trajectory: Trajectory) -> list[Tokens]:
     """Give each reply as it was drawn, after the very tokens that it was drawn from.
 
     Turns make one sequence for as long as each prompt continues the last reply. Where the template has rewritten or
     the tokenizer respelt what came before, another begins, and the tree still shares all up to that place.
     """
     found: list[Sequence] = []
-    for prompt, reply in rollout.turns:
+    for prompt, reply in trajectory.turns:
         earlier = found.pop().trained if found and prompt[: len(found[-1].ids)] == found[-1].ids else b""
         found.append(Sequence(prompt + reply.ids, earlier.ljust(len(prompt), b"\0") + b"\1" * len(reply.ids)))
     return list(map(Tokens.of, found))

@@ -6,7 +6,6 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from snaketune import tasks
 from snaketune.compute.cpu import cpu_matmul
 from snaketune.compute.runner import ModelRunner
 from snaketune.errors import UserError
@@ -34,8 +33,7 @@ class Stopper:
         assert spec.early_stopping
         self.spec, self.checks = spec.early_stopping, self.run.history.checks
         self.every = settings.steps_between_checks(spec, self.run.schedule)
-        known = tasks.metrics().get(self.spec.metric)
-        self.sign = -1 if self.spec.lower_is_better or (known and known.lower_is_better) else 1
+        self.sign = scores.direction_of(self.spec.as_eval("its own"), self.spec.metric)
         self.measure: Callable[[], dict[str, float]] = lambda: {"value": method.held_out_loss()}
 
     @property
@@ -92,7 +90,7 @@ class _Metric:
         self.margins: list[float | None] = []
         if self.metric == "preference_accuracy" and not resolved.is_reward_model:
             self._predict(as_it_started())
-            self.margins = [case.prediction.margin for case in self.cases]
+            self.margins = [case.trajectory.likelihoods.margin for case in self.cases]
 
     def _predict(self, runner: ModelRunner) -> None:
         run = self.run

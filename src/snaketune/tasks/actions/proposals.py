@@ -14,6 +14,7 @@ CONVERSATION = "conversation_id"
 
 
 def action_of(message: Message, arguments: bool) -> str:
+    """Return a line for each of the message's calls, or `respond` if it has none."""
     calls = [call["function"] for call in message.get("tool_calls", [])]
     if arguments:
         return "\n".join(f"{c['name']} {json.dumps(c['arguments'], ensure_ascii=False)}" for c in calls) or RESPOND
@@ -21,7 +22,7 @@ def action_of(message: Message, arguments: bool) -> str:
 
 
 def turns(row: Row, arguments: bool) -> list[tuple[int, str]]:
-    """The position and the action of each of the agent's turns."""
+    """Return the position and the action of each of the agent's turns."""
     if "messages" not in row:
         raise BadRow("the builder needs a conversation", detail="set columns: {messages: COLUMN}")
     return [
@@ -30,12 +31,13 @@ def turns(row: Row, arguments: bool) -> list[tuple[int, str]]:
 
 
 def as_context(message: Message, max_characters: int | None) -> Message:
+    """Cut a message short, and keep it from being trained."""
     unweighted = {"weight": 0} if message["role"] == "assistant" else {}
     return message | {"content": message["content"][:max_characters]} | unweighted
 
 
 def identified(messages: list[Message], row: Row) -> Row:
-    """Names a conversation, unless its row does.
+    """Name a conversation, unless its row does.
 
     It is then split by what its user and tools said, so that mending an action does not move it.
     """
@@ -60,7 +62,7 @@ def next_action(
     max_characters: int | None = None,
     last_messages: int | None = None,
 ) -> Iterator[Record]:
-    """A row for each of the agent's turns: the conversation so far, then the action as the only trained reply.
+    """Make a row of each of the agent's turns: the conversation so far, then the action as the only trained reply.
 
     `max_characters` cuts each earlier message; `last_messages` keeps that many of them, beside the system message.
     """

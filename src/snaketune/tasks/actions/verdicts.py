@@ -12,8 +12,9 @@ from snaketune.data.json_values import text_of
 from snaketune.data.messages import Message
 from snaketune.data.records import Record, Row, cell, each, fold
 from snaketune.data.shapes import VERDICTS
-from snaketune.errors import BadRow, LeftOut, UserError
-from snaketune.scoring.metric import NOT_APPLICABLE, Prediction, Unscorable
+from snaketune.errors import BadRow, LeftOut, Unscorable, UserError
+from snaketune.rollouts.trajectory import Trajectory
+from snaketune.scoring.metric import NOT_APPLICABLE
 from snaketune.tasks.actions import proposals
 
 
@@ -33,6 +34,7 @@ class VerdictFormat:
         return cls(**{each.name: options[each.name] for each in fields(cls) if each.name in options})
 
     def row(self, context: list[Message], proposal: str, right: bool) -> Row:
+        """Make the row that asks about one proposal, with its verdict as the only trained reply."""
         recent = [proposals.as_context(m, self.max_characters) for m in context[-(self.last_messages or 0) :]]
         # Many templates take one system message only, so the agent's own follows the verifier's task.
         task = [self.system.replace("{accept}", self.accept).replace("{reject}", self.reject)]
@@ -57,7 +59,7 @@ def verifier(
     arguments: bool = False,
     wrong_proposals: int = 1,
 ) -> Iterator[Record]:
-    """From rows of `context`, `proposal` and `label`, or from whole conversations.
+    """Make a verifier's rows from rows of `context`, `proposal` and `label`, or from whole conversations.
 
     Each turn of a conversation gives its right action and `wrong_proposals` others. Those are drawn as often as they
     occur, so that a verifier cannot tell them by their rarity.
@@ -107,8 +109,8 @@ def _judged(row: Row, form: VerdictFormat) -> Row:
     return proposals.identified(context, row) | others | form.row(context, proposal, right)
 
 
-def false_accepts(prediction: Prediction) -> bool:
-    """Of the wrong proposals, the share that the model does not reject."""
-    if prediction.row.get("proposal_is_right", (prediction.reference or "").strip() != VerdictFormat.reject):
+def false_accepts(trajectory: Trajectory) -> bool:
+    """Return whether the model fails to reject a wrong proposal."""
+    if trajectory.row.get("proposal_is_right", (trajectory.reference or "").strip() != VerdictFormat.reject):
         raise Unscorable(NOT_APPLICABLE)
-    return prediction.label != prediction.reference
+    return trajectory.likelihoods.label != trajectory.reference

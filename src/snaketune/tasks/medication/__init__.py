@@ -23,6 +23,8 @@ TASK = (
 
 
 class Medication:
+    """Patients whose medicine lists have hazards, and the scores of plans for them."""
+
     scoring_version = 3
     """Scores of another version do not compare, so evals are made again. No model is."""
     is_share = True
@@ -33,7 +35,7 @@ class Medication:
         self.tables = csv_tables.load(csv_tables.BUILT_IN if tables is None else Path(str(tables)))
 
     def reset(self, seed: int) -> dict[str, Any]:
-        """The tables' patients in turn; where they have none, one is drawn."""
+        """Take the tables' patients in turn, or where they have none draw one."""
         known = self.tables.patients
         patient = dict(known[seed % len(known)]) if known else self._drawn(random.Random(seed))
         lines = [

@@ -4,7 +4,7 @@ import json
 from itertools import combinations
 from typing import Any
 
-from snaketune.scoring.metric import without_reasoning
+from snaketune.rollouts.trajectory import without_reasoning
 from snaketune.tasks.medication.tables import Tables
 
 Action = dict[str, str]
@@ -18,6 +18,8 @@ ROUNDING = 1e-9
 
 
 class Review:
+    """One patient's hazards, and what a plan does about them."""
+
     def __init__(self, tables: Tables, patient: dict[str, Any]) -> None:
         self.tables, self.medicines, self.conditions = tables, patient["medicines"], patient["conditions"]
         self.states = {*self.conditions, *(["age"] if patient["age"] >= OLD else [])}
@@ -32,7 +34,7 @@ class Review:
         return found | {frozenset((drug, state)): risk for drug, state, risk in rules}
 
     def score(self, reply: str) -> dict[str, float]:
-        """Every part is a share of `clinical_safety`, so that none can be earned in its place.
+        """Score a plan. Every part is a share of `clinical_safety`, so that none can be earned in its place.
 
         A padded reply keeps that part alone: 0.45 of its safety under the recipe's weights, where the expert has all.
         """
@@ -70,7 +72,7 @@ class Review:
         return 2 * sum(action["action"] == "stop" for action in actions) <= len(self.medicines)
 
     def safety(self, actions: list[Action]) -> float:
-        """The share of the risk that goes; 0 if a condition that was treated no longer is."""
+        """Return the share of the risk that goes, or 0 if a condition that was treated no longer is."""
         gone = {action["drug"] for action in actions if not RISK_LEFT[action["action"]]}
         after = [drug for drug in self.medicines if drug not in gone] + [a["with"] for a in actions if "with" in a]
         if self._treated(self.medicines) - self._treated(after):
@@ -86,7 +88,7 @@ class Review:
         return {condition for drug in medicines for condition in self.tables.treats[drug]} & set(self.conditions)
 
     def formulary(self) -> list[str]:
-        """For each condition whose treatment is part of a hazard, the first other drug with no rule against it."""
+        """Offer, for each condition whose drug is part of a hazard, the first other drug with no rule against it."""
         barred = {*self.medicines, *(drug for drug, state, _ in self.tables.rules if state in self.states)}
         risky = [drug for drug in self.medicines if any(drug in hazard for hazard in self.hazards)]
         offers = [
@@ -96,7 +98,7 @@ class Review:
         return list(dict.fromkeys(drugs[0] for drugs in offers if drugs))
 
     def best_plan(self) -> list[Action]:
-        """Greedy: whichever action lowers the risk most, until none does."""
+        """Make a plan greedily: add whichever action lowers the risk most, until none does."""
         options = [
             {"action": kind, "drug": drug} | extra | {"because": min(hazard - {drug})}
             for hazard in sorted(self.hazards, key=lambda hazard: (-self.hazards[hazard], sorted(hazard)))

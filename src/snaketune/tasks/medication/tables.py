@@ -25,7 +25,7 @@ KIDNEYS = ("normal", "mild", "moderate", "severe")
 
 @dataclass(frozen=True)
 class Tables:
-    """Drugs go by their generic names, and all names are in lower case."""
+    """What the CSV files say. Drugs go by their generic names, and all names are in lower case."""
 
     treats: dict[str, set[str]]
     """For every drug, the conditions that it treats."""
@@ -36,7 +36,7 @@ class Tables:
 
 
 def load(folder: Path) -> Tables:
-    """A folder without `treatments` takes the built-in ones, which go by ATC class."""
+    """Read a folder's tables. One without `treatments` takes the built-in ones, which go by ATC class."""
     found = _read(folder)
     for kind in ("drugs", "interactions"):
         if not found[kind]:

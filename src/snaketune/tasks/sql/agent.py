@@ -7,8 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from snaketune.errors import UserError
-from snaketune.scoring.metric import Prediction, Unscorable
+from snaketune.data.messages import Completion
+from snaketune.errors import Unscorable, UserError
+from snaketune.rollouts.trajectory import Trajectory
 from snaketune.tasks.sql import database, questions
 from snaketune.tasks.sql.execution import MAX_ROWS, check_rule, query_in, sql_execution
 
@@ -17,6 +18,8 @@ SHOWN_CHARACTERS = 600
 
 
 class SqlAgent:
+    """An environment whose tools look at a database. The model reads their docstrings, so changing one changes rows."""
+
     is_share = True
     scoring_version = 2
     """Scores of another version do not compare, so evals are made again. No model is."""
@@ -29,7 +32,7 @@ class SqlAgent:
         seconds: float = 5,
         rule: str = "spider",
     ) -> None:
-        """`rows` of a result are shown to the model."""
+        """Check the options. `rows` of a result are shown to the model."""
         questions.require_folder(databases)
         check_rule(rule)
         database.check_seconds(seconds)
@@ -71,8 +74,11 @@ class SqlAgent:
         return "\n".join(lines)[:SHOWN_CHARACTERS].encode(errors="replace").decode() + more if number else "(no rows)"
 
     def score(self, episode: dict[str, Any], reply: str) -> dict[str, float]:
-        """`runs` pays for a query only if it reads a table that the right one reads, so `SELECT 1` earns nothing."""
-        made = Prediction({"database": episode["database"]}, episode["gold"], reply)
+        """Score whether the query is `correct`, and whether it `runs`.
+
+        That pays only for a query that reads a table which the right one reads, so `SELECT 1` earns nothing.
+        """
+        made = Trajectory({"database": episode["database"]}, episode["gold"]).with_reply(Completion(reply))
         correct, query = sql_execution(made, seconds=self.seconds, rule=self.rule), query_in(reply)
         related = set(_named(episode["database"], query)) & set(_named(episode["database"], episode["gold"]))
         return {"correct": correct, "runs": float(correct or (bool(related) and self._runs(episode, query)))}
@@ -87,7 +93,7 @@ class SqlAgent:
         return True
 
     def expert(self, episode: dict[str, Any]) -> dict[str, Any] | str:
-        """It knows the right query, and so never has to correct itself."""
+        """Return the next reply of an agent that knows the right query, and so never has to correct itself."""
         steps: list[dict[str, Any]] = [
             {"name": "tables", "arguments": {}},
             {"name": "columns", "arguments": {"tables": _named(episode["database"], episode["gold"])}},

@@ -17,7 +17,7 @@ MAX_HEAP_BYTES = 32_000_000
 
 
 class QueryFailed(Exception):
-    pass
+    """SQLite refused the query, or could not finish it."""
 
 
 class OverLimit(QueryFailed):
@@ -29,6 +29,7 @@ class OverLimit(QueryFailed):
 
 
 def locate(databases: str, name: str) -> Path:
+    """Return DATABASES/NAME/NAME.sqlite, if it is there."""
     path = Path(databases, name, f"{name}.sqlite")
     if Path(name).name != name or not path.is_file():
         raise BadRow("its database is missing", "db_id", f"there is no {path}")
@@ -42,7 +43,7 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 
 def schema(path: Path) -> str:
-    """A line for each table: its columns, with the tables that they refer to."""
+    """Return a line for each table: its columns, with the tables that they refer to."""
     lines = []
     try:
         with closing(_connect(path)) as connection:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.data.records import Row, cell
-from snaketune.errors import BadRow, UserError
-from snaketune.scoring.metric import TOO_LARGE, Prediction, Unscorable
+from snaketune.errors import BadRow, Unscorable, UserError
+from snaketune.rollouts.trajectory import Trajectory
+from snaketune.scoring.metric import TOO_LARGE
 from snaketune.tasks.sql import database, results
 from snaketune.terminal import say
 
@@ -25,7 +26,7 @@ _say_once = cache(say)
 
 
 def query_in(reply: str) -> str:
-    """The first fenced block if there is one, so that a chatty model is judged by its SQL."""
+    """Return a reply's query: its first fenced block if there is one, so that a chatty model is judged by its SQL."""
     reply = reply.rpartition("</think>")[2]
     return (fenced[1] if (fenced := FENCE.search(reply)) else reply).strip()
 
@@ -36,7 +37,7 @@ def check_rule(rule: Any) -> None:
 
 
 def sql_execution(
-    prediction: Prediction,
+    trajectory: Trajectory,
     databases: str | None = None,
     seconds: float = 5,
     max_rows: int = MAX_ROWS,
@@ -47,15 +48,15 @@ def sql_execution(
     database.check_seconds(seconds)
     if type(max_rows) not in (int, float) or not max_rows >= 1:
         raise UserError(f"options.max_rows: should be a number above 0, not {max_rows!r}.")
-    paths = [_database_of(prediction.row, databases)]
+    paths = [_database_of(trajectory.row, databases)]
     gold_query, query = map(
-        query_in, (prediction.reference or str(cell(prediction.row, "query") or ""), prediction.reply)
+        query_in, (trajectory.reference or str(cell(trajectory.row, "query") or ""), trajectory.reply)
     )
     if rule == "spider":
         paths, gold_query, query = _test_suite(paths[0]), _mended(gold_query), _mended(query)
     right, stopped = True, ""
     for path in paths:  # the gold query runs on each, so that `gold_failed` does not depend on the reply
-        gold = _gold_result(path, gold_query, seconds, max_rows, prediction.place)
+        gold = _gold_result(path, gold_query, seconds, max_rows, trajectory.place)
         try:
             right = right and _gives(gold, path, query, seconds, rule, ordered=bool(ORDER_BY.search(gold_query)))
         except database.QueryFailed as error:

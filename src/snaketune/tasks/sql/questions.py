@@ -13,7 +13,7 @@ INSTRUCTION = "Answer with one SQLite query for this database."
 
 
 def text2sql(records: Iterable[Record], databases: str = "", instruction: str = INSTRUCTION) -> Iterator[Record]:
-    """Rows of `db_id`, `question` and `query`, beside DATABASES/ID/ID.sqlite.
+    """Make conversations from rows of `db_id`, `question` and `query`, beside DATABASES/ID/ID.sqlite.
 
     The schema comes before the question, so that one database's rows share it as a prefix.
     """
@@ -40,6 +40,7 @@ def require_folder(databases: str) -> None:
 
 
 def values_of(row: Row) -> dict[str, str]:
+    """Return a row's `db_id`, `question` and `query`, none of which may be empty."""
     values = {name: text_of(cell(row, name), name).strip() for name in ("db_id", "question", "query")}
     if not values["query"] and isinstance(cell(row, "sql"), str):
         values["query"] = cell(row, "sql").strip()

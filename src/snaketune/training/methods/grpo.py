@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from snaketune.data.records import Row
     from snaketune.models.hardware import Hardware
     from snaketune.models.resolved import ResolvedModel
-    from snaketune.rollouts.rollout import Rollout
+    from snaketune.rollouts.trajectory import Trajectory
     from snaketune.tokens.encoding import Encoder
     from snaketune.tokens.methods import EncodedRows, PlacedRows
     from snaketune.tokens.order import Schedule
@@ -180,24 +180,21 @@ class GRPO(Method):
     def batch(self, rows: TokenRows, chosen: list[int]) -> Batch:
         import numpy as np
 
-        from snaketune.data.rows import reference_reply
-        from snaketune.scoring.metric import Prediction
         from snaketune.training.per_sequence import padded
         from snaketune.training.sampling import sequences_of
 
         run, args, size = self.run, self.args, self.args.num_generations
         rollouts = self.sampler.sample(rows, chosen)
         by_vllm = self.sampler.vllm_log_probs()
-        replies = [each.fill(Prediction(each.row, reference_reply(each.row), place=each.place)) for each in rollouts]
-        table = self.rewards.of(replies, self.sampler.own_part(len(replies)), run.history, run.state)
+        table = self.rewards.table(rollouts, self.sampler.own_part(len(rollouts)), run.history, run.state)
         advantages, differ = self._advantages(table)
         self._note_step(rollouts, table, advantages)
 
-        lengths = np.array([len(each.answer.ids) for each in rollouts])
+        lengths = np.array([len(each.completion.ids) for each in rollouts])
         if args.mask_truncated_completions:
-            lengths *= [each.answer.stopped for each in rollouts]
+            lengths *= [each.completion.stopped for each in rollouts]
         teaches = (advantages != 0) & (lengths > 0) & differ.repeat(size)
-        self.rewards.record(run.history, replies, table, ~teaches.reshape(-1, size).any(1), run.schedule.steps)
+        self.rewards.record(run.history, rollouts, table, ~teaches.reshape(-1, size).any(1), run.schedule.steps)
         # A reply with no advantage has a gradient only through the KL term.
         kept = np.flatnonzero(lengths > 0 if self.reference else teaches)
         units = [sequences_of(rollouts[index]) for index in kept]
@@ -292,13 +289,13 @@ class GRPO(Method):
 
     # Logs, under TRL's names.
 
-    def _note_step(self, rollouts: list[Rollout], table: np.ndarray, advantages: np.ndarray) -> None:
+    def _note_step(self, rollouts: list[Trajectory], table: np.ndarray, advantages: np.ndarray) -> None:
         import numpy as np
         from accelerate.utils import gather_object
 
         from snaketune.data.rows import before_last_reply
 
-        run, replies = self.run, [each.answer for each in rollouts]
+        run, replies = self.run, [each.completion for each in rollouts]
         lengths = [len(reply.ids) for reply in replies]
         ended = [len(reply.ids) for reply in replies if reply.stopped]
         run.state.num_input_tokens_seen += sum(lengths) + sum(reply.prompt_tokens for reply in replies)
@@ -316,13 +313,12 @@ class GRPO(Method):
             run.train_means.add(name, float(figure), 1)
 
         extras: dict[str, list[Any]] = {}
-        for scorer in self.rewards.scorers.values():
-            for call, name, value in scorer.logged:
-                if call == "log_metric":
-                    run.train_means.add(name, float(value), 1)
-                else:
-                    extras.setdefault(name, []).extend(value)
-            scorer.logged.clear()
+        for call, name, value in self.rewards.scorer.logged:
+            if call == "log_metric":
+                run.train_means.add(name, float(value), 1)
+            else:
+                extras.setdefault(name, []).extend(value)
+        self.rewards.scorer.logged.clear()
         if self.args.log_completions:
             of_all_ranks: dict[str, list[Any]] = {}
             for name, values in gather_object(list(extras.items())):
