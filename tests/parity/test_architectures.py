@@ -150,7 +150,7 @@ def true_cause(name, refusal):
 def test_a_step_equals_plain_transformers_or_check_refuses_with_the_cause(workspace, capsys, outcomes, name):
     base, kind = without_weights(workspace, name), getattr(transformers, name)
     try:
-        check.main(Namespace(configfile=[], gpu_gb=None))
+        check.main(Namespace(configfile=[], gpu_gb=None, json=False))
     except UserError as refusal:
         outcomes[f"refused, {true_cause(name, str(refusal))}"].append(name)
         return

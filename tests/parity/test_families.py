@@ -61,7 +61,7 @@ def test_a_soft_cap_in_the_texts_config_is_met_in_check_training_and_evaluation(
     workspace.write(
         models={"m": model({"max_steps": 1, "per_device_train_batch_size": 64}, base="family")}, evals=evals
     )
-    check.main(Namespace(configfile=[], gpu_gb=None))
+    check.main(Namespace(configfile=[], gpu_gb=None, json=False))
     workspace.build()
     stored = TokenRows(Path("results/tokens/m"), "train")
     rows = [stored[row][0] for row in range(len(stored))]

@@ -33,21 +33,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    as_json = getattr(options, "json", False)
     try:
         plan = workflow.plan(options.configfile)
     except UserError as error:
-        if as_json:
+        if options.json:
             print(json.dumps({"errors": {"config": str(error)}}, indent=2))
         raise
     plan, errors = early.build(options.configfile, plan, early.stages(plan))
     found = _findings(plan, options.gpu_gb, errors)
-    print(json.dumps(found, indent=2) if as_json else "\n".join(_in_words(found)))
+    print(json.dumps(found, indent=2) if options.json else "\n".join(_in_words(found)))
     early.raise_all(errors)
 
 
 def _findings(plan: Plan, gpu_gb: float | None, errors: dict[str, str]) -> dict[str, Any]:
-    """Adds to `errors`."""
+    """Gather all that the command prints. Further faults that this finds are added to `errors`."""
     from snaketune.data import prepare
     from snaketune.tokens import prepare as tokenized
 
@@ -102,7 +101,7 @@ def _findings(plan: Plan, gpu_gb: float | None, errors: dict[str, str]) -> dict[
 
 
 def _calls(plan: Plan) -> dict[str, dict[str, Any]]:
-    """For each endpoint: the calls that are `certain`, and how many there are `at_most`, if that is known yet."""
+    """Count each endpoint's calls: those that are `certain`, and how many there are `at_most`, if that is known."""
     built = {stage for stage, verdict in plan.verdicts.items() if verdict.current}
     working = [stage for stage in plan.stale if not plan.verdicts[stage.id].kept]
     asked, found = [each for stage in working for each in stage.kind.calls(plan.config, stage, built)], {}
@@ -131,7 +130,7 @@ def _in_words(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _held_out_and_trained(plan: Plan, name: str, gpu_gb: float | None) -> tuple[dict[str, Any], list[str]]:
-    """Describes a model's run, without the rows that it will hold out to be chosen by, or that it did."""
+    """Describe a model's run, without the rows that it will hold out to be chosen by, or that it did."""
     model, hold_out = ResolvedModel.from_config(plan.config, name), choosing.hold_out(plan.config, name)
     if plan.verdicts[f"models/{name}"].current:
         inputs = drawn_validation.held_out_by(model.folder)
@@ -139,11 +138,13 @@ def _held_out_and_trained(plan: Plan, name: str, gpu_gb: float | None) -> tuple[
         inputs = hold_out.inputs() if all(plan.verdicts[need].current for need in hold_out.needs) else set()
     with hold_out.applied(model, inputs) as (model, rows):
         figures, lines = _training(model, gpu_gb)
-    held = [f"{count(rows, 'row')} of those held out to choose by, for want of validation rows"]
-    return figures, held * bool(rows) + lines
+    if rows:
+        lines.insert(0, f"{count(rows, 'row')} of those held out to choose by, for want of validation rows")
+    return figures, lines
 
 
 def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any], list[str]]:
+    """Estimate a model's steps, shared tokens and memory. Return the figures, and the same in words."""
     import numpy as np
     import torch
 
@@ -177,10 +178,13 @@ def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any
         "memory_bytes": int(estimate.total),
         "fits": bool(estimate.fits),
     }
-    return figures, [
+    lines = [
         f"{count(schedule.steps, 'step')} of {method.step_in_words(spec)} ({epochs:.2f} epochs); "
         f"tokens / tokens_computed about {ratio:.2f}x{', or more with shorter replies' * method.has_rewards}",
         f"memory on {device}: {estimate}{', with activation checkpointing' if estimate.checkpointing else ''}",
-        *([] if estimate.fits else [f"warning: that does not fit. {estimate.remedies()}"]),
-        *([f"warning: {problem}"] if spec.resources.gpu and (problem := hardware.unusable_gpu()) else []),
     ]
+    if not estimate.fits:
+        lines.append(f"warning: that does not fit. {estimate.remedies()}")
+    if spec.resources.gpu and (problem := hardware.unusable_gpu()):
+        lines.append(f"warning: {problem}")
+    return figures, lines

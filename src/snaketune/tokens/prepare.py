@@ -1,9 +1,10 @@
 """The tokens stage: a model's datasets as token arrays, beside the tokenizer and template that made them."""
 
-import heapq
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,13 +14,16 @@ from snaketune.data.checks.bad_rows import BadRows
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
 from snaketune.data.shapes import shape_of
-from snaketune.data.splits import digest, sample
+from snaketune.data.splits import sample
 from snaketune.errors import UserError
 from snaketune.system.files import read_json, write_json
 from snaketune.terminal import Progress, count
-from snaketune.tokens import added, templates
+from snaketune.tokens import added, mixing, templates
 from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder
 from snaketune.tokens.store import RowWriter, TokenRows
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 TOKENS_AT_ONCE = 1 << 24
 SHAPES = {
@@ -32,6 +36,7 @@ SHAPES = {
 
 
 def context_length(base: Path) -> int | None:
+    """Return the most tokens that a base takes, if its config says."""
     config = read_json(base / "config.json")
     config = config.get("text_config") or config
     return next((config[key] for key in ("max_position_embeddings", "n_positions") if config.get(key)), None)
@@ -40,15 +45,16 @@ def context_length(base: Path) -> int | None:
 def tokenize(
     name: str,
     model: Model,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     limit: int | None,
     datasets: dict[Path, bool],
     seed: int,
     out: Path,
     reserved: Collection[int] = (),
 ) -> dict[str, Any]:
-    """`datasets` has each prepared folder, and whether its bad rows may be skipped. `limit` is the base's context.
+    """Write a model's tokenizer and the tokens of each split into `out`, and return the summary.
 
+    `datasets` has each prepared folder, and whether its bad rows may be skipped. `limit` is the base's context, and
     `reserved` are the ids that the base's config names.
     """
     summaries = {folder: read_json(folder / "summary.json") for folder in datasets}
@@ -79,7 +85,7 @@ def tokenize(
     }
     faults = BadRows(out / "left_out.jsonl")
     validates = any("validation" in found for folder, found in summaries.items() if folder.name in model.data)
-    for split in ("train", "test", "validation")[: 2 + validates]:
+    for split in ("train", "test", "validation") if validates else ("train", "test"):
         features = {feature for found in summaries.values() for feature in found["features"].get(split, ())}
         tokenizer.chat_template = templates.covering(tokenizer, tokenizer.chat_template, features, [])
         encoder = Encoder(tokenizer, max_length, model.train_on, reserved)
@@ -97,7 +103,7 @@ def tokenize(
 def _token_facts(
     model: Model, encoder: Encoder, new: list[int], tools: bool, out: Path, notes: list[str]
 ) -> dict[str, Any]:
-    """The tokens whose embeddings must be trained, and the one that ends a call if it is not the stop token."""
+    """Find the tokens whose embeddings must be trained, and the one that ends a call if it is not the stop token."""
     wanted, ids = np.array([*new, *encoder.users_own], dtype=int), TokenRows(out, "train").ids
     used: set[int] = set()
     for start in range(0, len(ids) if len(wanted) else 0, TOKENS_AT_ONCE):
@@ -112,7 +118,7 @@ def _token_facts(
 
 
 def _max_length(name: str, model: Model, limit: int) -> int:
-    """Of a whole row; for GRPO, of its prompt."""
+    """Return the limit on a row's tokens; for a method that samples its replies, on its prompt's."""
     reply = model.setting("max_completion_length") or 0
     key = model.method_spec.length_setting
     length = model.setting(key) or limit - reply
@@ -151,12 +157,11 @@ def _write_split(
             rows: Iterable[tuple[str, Row]] = _counted(placed_rows(folder, split), progress)
             if split != "train":  # a generated dataset's held-out rows keep the shape of its prompts
                 rows = (each for each in rows if shape_of(each[1]) in model.method_spec.shapes)
-            results = model.method_spec.encode(encoder, rows)
             if folder.name in model.replay:  # these come last, so the size of an epoch is known
-                wanted = _rows_per_epoch({data: max(1, number) for data, number in kept.items()}, model)[folder.name]
-                results = model.method_spec.encode(encoder, sample(placed_rows(folder, split), wanted, seed))
-                if "text" in read_json(folder / "summary.json")["shapes"]:
-                    results = _sample_of_windows(results, wanted, seed)
+                epoch = mixing.rows_per_epoch({data: max(1, number) for data, number in kept.items()}, model)
+                results = _replayed(model, encoder, folder, epoch[folder.name], seed)
+            else:
+                results = model.method_spec.encode(encoder, rows)
             for place, encoded in results:
                 if encoded.fault is None:
                     writer.add(encoded.sequences)
@@ -182,8 +187,8 @@ def _write_split(
             )
         if split == "train" and not all(kept.values()):
             raise faults.stop(f"No row of '{min(kept, key=kept.__getitem__)}' is left to train on.")
-        seen = _rows_per_epoch(kept, model) if split == "train" else kept
-        writer.set_copies(np.concatenate([_spread(seen[data], rows) for data, rows in kept.items()]))
+        seen = mixing.rows_per_epoch(kept, model) if split == "train" else kept
+        writer.set_copies(np.concatenate([mixing.copies(seen[data], rows) for data, rows in kept.items()]))
     stored = TokenRows(out, split)
     lengths = stored.lengths if len(stored) else np.zeros(1)
     percentiles = {str(p): int(np.percentile(lengths, p, method="higher")) for p in (50, 90, 99, 100)}
@@ -197,19 +202,11 @@ def _write_split(
     }
 
 
-def _sample_of_windows(results: Iterable[tuple[str, Encoded]], limit: int, seed: int) -> Iterator[tuple[str, Encoded]]:
-    """Draws so many windows, since a few long texts may have far more. A row with a fault passes, to be counted."""
-    faulty = []
-
-    def sound() -> Iterator[tuple[str, Encoded]]:
-        for result in results:
-            if result[1].fault:
-                faulty.append(result)
-            else:
-                yield result
-
-    yield from heapq.nsmallest(limit, sound(), key=lambda each: digest([seed, each[1].sequences[0].ids]))
-    yield from faulty
+def _replayed(model: Model, encoder: Encoder, folder: Path, limit: int, seed: int) -> Iterator[tuple[str, Encoded]]:
+    """Encode a seeded sample of a replayed dataset's training rows."""
+    results = model.method_spec.encode(encoder, sample(placed_rows(folder, "train"), limit, seed))
+    has_texts = "text" in read_json(folder / "summary.json")["shapes"]
+    return mixing.sample_of_windows(results, limit, seed) if has_texts else results
 
 
 def _counted(rows: Iterable[tuple[str, Row]], progress: Progress) -> Iterator[tuple[str, Row]]:
@@ -218,20 +215,8 @@ def _counted(rows: Iterable[tuple[str, Row]], progress: Progress) -> Iterator[tu
         yield row
 
 
-def _rows_per_epoch(rows: dict[str, int], model: Model) -> dict[str, int]:
-    """Weights are shares of an epoch. The dataset with most rows for its weight is seen once; the others repeat."""
-    scale = max(rows[name] / (weight or rows[name]) for name, weight in model.data.items())
-    own = {name: max(rows[name], round(scale * (weight or 0))) for name, weight in model.data.items()}
-    epoch = sum(own.values()) / (1 - sum(model.replay.values()))
-    return own | {name: max(rows[name], round(epoch * share)) for name, share in model.replay.items()}
-
-
-def _spread(total: int, rows: int) -> np.ndarray:
-    return np.diff(np.arange(rows + 1) * total // max(rows, 1))
-
-
 def describe(summary: dict[str, Any]) -> list[str]:
-    """A tokens summary in words."""
+    """Put a tokens summary into lines for the user."""
     train = summary["train"]
     lengths = train["length_percentiles"]
     method = methods.find(summary["method"])
