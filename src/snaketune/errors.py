@@ -30,7 +30,7 @@ class Unscorable(Exception):
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that points from a wrong name to the right one."""
+    """Return a sentence that points from a wrong name to the right one."""
     names = {name.casefold(): name for name in known}
     if close := get_close_matches(word.strip().casefold(), names, n=1):
         return f"Did you mean '{names[close[0]]}'?"
@@ -41,5 +41,5 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, without its paragraphs of advice."""
+    """Return what a library's exception says, without its paragraphs of advice."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

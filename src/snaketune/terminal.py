@@ -28,17 +28,18 @@ def divert_to_log(log: Path, label: str) -> None:
 
 
 def speak_on(terminal: TextIO | None, label: str) -> None:
+    """Have `say` write to this terminal too, with `label` before each message."""
     global _terminal, _label
     _terminal, _label = terminal, f"[{label}] "
 
 
 def current() -> TextIO | None:
-    """The terminal that was set aside, if one was."""
+    """Return the terminal that was set aside, if one was."""
     return _terminal
 
 
 def say(text: str) -> None:
-    """One message for the terminal and the log. Of several training processes only the first speaks."""
+    """Write one message to the terminal and the log. Of several training processes only the first speaks."""
     if os.environ.get("RANK", "0") != "0":
         return
     if _collected is not None:
@@ -94,17 +95,21 @@ class Progress:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """Lay rows out in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def count(number: int, noun: str) -> str:
+    """Write a number with its noun: 1 row, 2,000 rows."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def first_few(names: Sequence[str], shown: int = 8) -> str:
+    """List the first names, and count the rest."""
     return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
 def size(number_of_bytes: float) -> str:
+    """Write a number of bytes in MB or GB."""
     return f"{number_of_bytes / 1e9:.1f} GB" if number_of_bytes >= 1e9 else f"{number_of_bytes / 1e6:.1f} MB"

@@ -113,4 +113,4 @@ def answered(row: Row) -> Row | None:
 def _tokens(encoded: Encoded) -> list[Tokens]:
     if encoded.fault:
         raise encoded.fault
-    return list(map(Tokens.of, encoded.sequences))
+    return list(map(Tokens.from_sequence, encoded.sequences))

@@ -89,7 +89,7 @@ def trained_on(given: Evaluation, rows: list[Row]) -> list[bool]:
     ]
     learnt += [] if meant else [(set(_behind_base(given.model)), set())]
     seen: set[tuple[int, int]] = set()
-    prompts = np.array(list(map(leaks.prompt_digest, rows)), dtype="<u8")
+    prompts = np.array(list(map(splits.prompt_digest, rows)), dtype="<u8")
     for folders, unseen in learnt:
         for folder in folders - {meant}:
             trained = leaks.trained_prompts(folder)

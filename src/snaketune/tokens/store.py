@@ -21,13 +21,13 @@ class Tokens(NamedTuple):
     trained: np.ndarray
 
     @classmethod
-    def of(cls, sequence: Sequence) -> Self:
+    def from_sequence(cls, sequence: Sequence) -> Self:
         return cls(np.array(sequence.ids, dtype=ARRAYS["ids"]), np.frombuffer(sequence.trained, dtype=np.uint8))
 
     @classmethod
     def joined(cls, prompt: list[int], reply: list[int]) -> Self:
         """Join a prompt and a reply, of which only the reply is trained."""
-        return cls.of(Sequence(prompt + reply, b"\0" * len(prompt) + b"\1" * len(reply)))
+        return cls.from_sequence(Sequence(prompt + reply, b"\0" * len(prompt) + b"\1" * len(reply)))
 
 
 class RowWriter(ExitStack):

@@ -87,4 +87,4 @@ def sequences_of(trajectory: Trajectory) -> list[Tokens]:
     for prompt, reply in trajectory.turns:
         earlier = found.pop().trained if found and prompt[: len(found[-1].ids)] == found[-1].ids else b""
         found.append(Sequence(prompt + reply.ids, earlier.ljust(len(prompt), b"\0") + b"\1" * len(reply.ids)))
-    return list(map(Tokens.of, found))
+    return list(map(Tokens.from_sequence, found))

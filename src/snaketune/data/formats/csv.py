@@ -3,11 +3,10 @@
 import csv
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import TextIO
 
 from snaketune.data.formats import tables
-from snaketune.data.formats.source_file import IsHeader, Note, SourceFile
+from snaketune.data.formats.source_file import SourceFile
 from snaketune.data.records import MAX_ROW_CHARACTERS, Record
 from snaketune.errors import UserError
 
@@ -23,10 +22,6 @@ def read(file: SourceFile) -> Iterator[Record]:
 def records(text: TextIO, file: SourceFile) -> Iterator[Record]:
     """Yield the rows of a file that is already open."""
     return tables.records(_lines(text, file), file, separated=True)
-
-
-def read_csv(text: TextIO, name: str, is_header: IsHeader, note: Note) -> Iterator[Record]:
-    return records(text, SourceFile(name, Path(name), is_header, note))
 
 
 def _lines(text: TextIO, file: SourceFile) -> tables.Lines:

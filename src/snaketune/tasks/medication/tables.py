@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snaketune.data.formats.csv import read_csv
+from snaketune.data.formats import csv
+from snaketune.data.formats.source_file import SourceFile
 from snaketune.data.records import Record, fold
 from snaketune.errors import UserError, nearest
 from snaketune.terminal import say
@@ -97,7 +98,7 @@ def _read(folder: Path) -> dict[str, list[Record]]:
     for file in sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv"):
         try:
             with file.open(encoding="utf-8-sig") as text:
-                records = list(read_csv(text, str(file), lambda cells: kind_of(cells) is not None, say))
+                records = list(csv.records(text, SourceFile(str(file), file, lambda cells: bool(kind_of(cells)), say)))
         except UnicodeError:
             raise UserError(f"{file}: not UTF-8 text. Save it as CSV UTF-8.") from None
         if not records:
