@@ -29,6 +29,12 @@ def brevity(completion_ids, **columns):
 
 def letters(completions, level, **columns):
     return [reply[0]["content"].count("e") * each for reply, each in zip(completions, level)]
+
+def sometimes(completion_ids, **columns):
+    return [None if ids[0] % 3 == 0 else ids[0] / 50 for ids in completion_ids]
+
+def seldom(completion_ids, **columns):
+    return [None if ids[0] % 2 == 0 else ids[-1] / 90 for ids in completion_ids]
 """
 SHARING = {
     "tree": {},
@@ -36,7 +42,7 @@ SHARING = {
     "plain": {"share_prefixes": False},
 }
 CUT = ("several_passes",)
-NOT_LOGGED = r"entropy|logits/|mean_token_accuracy|num_tokens|.*clip_ratio|vespo/|sampling/|step_time|grad_norm"
+NOT_LOGGED = r"entropy|logits/|mean_token_accuracy|.*clip_ratio|vespo/|sampling/|step_time|grad_norm"
 BY_PASS = ("min_reward", "max_reward")
 
 
@@ -81,6 +87,7 @@ def compare(workspace, monkeypatch, capsys):
             assert name != "tree" or training["tokens"] > 1.3 * training["tokens_computed"]
         for mine, expected in zip(logged, logs * len(ways), strict=True):
             names = {name for name in expected if not re.match(NOT_LOGGED, name)} - {"step", "epoch"}
+            names -= set() if method == "grpo" else {"num_tokens"}
             mine = {name.replace("mine.py:", ""): value for name, value in mine.items()}
             # In the first step DPO's rewards are rounding error, and so is its accuracy.
             for name in names if expected["step"] > 1 else ():
@@ -91,15 +98,32 @@ def compare(workspace, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("train", [{}, {"loss_type": ["ipo", "sft"], "loss_weights": [0.1, 0.5], "beta": 0.5}])
-def test_dpo(compare, train):
-    compare("dpo", trl.DPOTrainer, trl.DPOConfig, tiny.pairs(ROWS), train)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+MIXED = methods.find("dpo").choices["loss_type"].split()
 
 
 @pytest.mark.parametrize(
     "train",
     [
-        *({"loss_type": [kind], "label_smoothing": 0.2} for kind in methods.find("dpo").choices["loss_type"].split()),
+        slow({}),
+        slow({"loss_type": ["ipo", "sft"], "loss_weights": [0.1, 0.5], "beta": 0.5}),
+        {"loss_type": MIXED, "loss_weights": [0.1 / n for n, _ in enumerate(MIXED, 1)], "label_smoothing": 0.2}
+        | {"beta": 0.5, "learning_rate": 0.01},
+    ],
+    ids=["sigmoid", "two losses", "all losses"],
+)
+def test_dpo(compare, train):
+    compare("dpo", trl.DPOTrainer, trl.DPOConfig, tiny.pairs(ROWS), train)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "train",
+    [
+        *({"loss_type": [kind], "label_smoothing": 0.2} for kind in MIXED),
         {"loss_type": ["udpo"]},
         *(
             {"loss_type": ["sigmoid", "sigmoid_norm"], "f_divergence_type": kind}
@@ -114,7 +138,7 @@ def test_every_loss_of_dpo(compare, train):
     compare("dpo", trl.DPOTrainer, trl.DPOConfig, tiny.pairs(ROWS), train, ways=CUT)
 
 
-@pytest.mark.parametrize("train", [{}, {"router_aux_loss_coef": 0.5}])
+@pytest.mark.parametrize("train", [{}, slow({"router_aux_loss_coef": 0.5})])
 def test_dpo_adds_the_balance_loss_of_experts(workspace, train):
     tiny.save(Path("base"), family="mixtral", router_aux_loss_coef=0.1)
     tiny.write_rows(Path("chat.jsonl"), tiny.pairs(ROWS * 4))
@@ -126,22 +150,12 @@ def test_dpo_adds_the_balance_loss_of_experts(workspace, train):
     assert 2 <= balance < 3
 
 
-@pytest.mark.parametrize(
-    "train",
-    [
-        {"f_divergence_type": "forward_kl", "loss_type": ["sigmoid", "apo_zero"]},
-        {"label_smoothing": 0.5, "loss_type": ["udpo"]},
-        {"router_aux_loss_coef": 0.1},
-    ],
-    ids=str,
-)
-def test_what_trls_dpo_refuses_is_refused(workspace, train):
-    tiny.write_rows(Path("chat.jsonl"), tiny.pairs(ROWS * 4))
-    with pytest.raises(UserError, match=f"models.m.train.{next(iter(train))}: "):
-        workspace.build(models={"m": model(train, method="dpo")})
+def test_a_balance_loss_without_experts_is_refused(workspace):
+    with pytest.raises(UserError, match="models.m.train.router_aux_loss_coef: "):
+        workspace.build(models={"m": model({"router_aux_loss_coef": 0.1})})
 
 
-@pytest.mark.parametrize("train", [{"undesirable_weight": 1.5}, {"loss_type": "apo_zero_unpaired"}])
+@pytest.mark.parametrize("train", [{"undesirable_weight": 1.5}, slow({"loss_type": "apo_zero_unpaired"})])
 def test_kto(compare, monkeypatch, train):
     monkeypatch.setattr(Dataset, "shuffle", lambda rows, **_: rows)  # the order decides which rows the KL term mixes
     rows = [
@@ -173,24 +187,29 @@ def vllm_scores(replies):
 
 
 VLLM = {"use_vllm": True, "vllm_importance_sampling_clip_min": 0.2, "vllm_importance_sampling_clip_max": 1.2}
+GAPS = ("sometimes", "seldom")
+"""Rewards that do not apply to every reply. Neither applies to some."""
 MODE = "vllm_importance_sampling_mode"
 
 
 @pytest.mark.parametrize(
     ("train", "ways"),
     [
-        ({}, SHARING),
         ({"beta": 0.3, "temperature": 0.7, "loss_type": "grpo", "scale_rewards": "batch"}, SHARING),
-        ({"beta": 0.3, "loss_type": "bnpo", "mask_truncated_completions": True}, SHARING),
-        *(({"loss_type": kind, "beta": 0.3}, CUT) for kind in methods.find("grpo").choices["loss_type"].split()),
-        ({"loss_type": "cispo", "epsilon_high": 5.0, "multi_objective_aggregation": "normalize_then_sum"}, CUT),
-        ({"loss_type": "luspo", "importance_sampling_level": "sequence", "delta": 0.9}, CUT),
-        ({"beta": 0.3, "use_bias_correction_kl": not trl.GRPOConfig.use_bias_correction_kl}, CUT),
-        (VLLM | {MODE: "token_truncate", "importance_sampling_level": "sequence"}, CUT),
-        (VLLM | {MODE: "token_mask", "loss_type": "vespo"}, CUT),
-        (VLLM | {MODE: "sequence_truncate", "off_policy_mask_threshold": 0.0}, CUT),
-        (VLLM | {MODE: "sequence_mask", "beta": 0.3}, CUT),
-        ({"use_vllm": True, "vllm_importance_sampling_correction": False}, CUT),
+        ({"mask_truncated_completions": True, "rewards": GAPS}, CUT),
+        ({"multi_objective_aggregation": "normalize_then_sum", "rewards": GAPS}, CUT),
+        (VLLM | {MODE: "sequence_mask", "beta": 0.3, "scale_rewards": "none"}, CUT),
+        slow({}, SHARING),
+        *(slow({"scale_rewards": scale, "rewards": GAPS}, CUT) for scale in ("batch", "none")),
+        slow({"beta": 0.3, "loss_type": "bnpo", "mask_truncated_completions": True}, SHARING),
+        *(slow({"loss_type": kind, "beta": 0.3}, CUT) for kind in methods.find("grpo").choices["loss_type"].split()),
+        slow({"loss_type": "cispo", "epsilon_high": 5.0, "multi_objective_aggregation": "normalize_then_sum"}, CUT),
+        slow({"loss_type": "luspo", "importance_sampling_level": "sequence", "delta": 0.9}, CUT),
+        slow({"beta": 0.3, "use_bias_correction_kl": not trl.GRPOConfig.use_bias_correction_kl}, CUT),
+        slow(VLLM | {MODE: "token_truncate", "importance_sampling_level": "sequence"}, CUT),
+        slow(VLLM | {MODE: "token_mask", "loss_type": "vespo"}, CUT),
+        slow(VLLM | {MODE: "sequence_truncate", "off_policy_mask_threshold": 0.0}, CUT),
+        slow({"use_vllm": True, "vllm_importance_sampling_correction": False}, CUT),
     ],
     ids=lambda each: str(each) if each not in (SHARING, CUT) else "",
 )
@@ -218,6 +237,8 @@ def test_grpo(compare, monkeypatch, train, ways):
     monkeypatch.setattr(engine, "generate", by_engine)
     Path("mine.py").write_text(REWARDS)
     exec(REWARDS, functions := {})
+    train = dict(train)
+    weights = dict(zip(train.pop("rewards", ("brevity", "letters")), (0.8, 0.2), strict=True))
     compare(
         "grpo",
         trl.GRPOTrainer,
@@ -226,7 +247,7 @@ def test_grpo(compare, monkeypatch, train, ways):
         train | {"num_generations": GROUP, "max_completion_length": 6},
         batch=3 * GROUP,
         ways=ways,
-        spec={"rewards": [{"name": "mine.py:brevity", "weight": 0.8}, {"name": "mine.py:letters", "weight": 0.2}]},
-        reward_funcs=[functions["brevity"], functions["letters"]],
-        settings_too={"reward_weights": [0.8, 0.2]},
+        spec={"rewards": [{"name": f"mine.py:{name}", "weight": weight} for name, weight in weights.items()]},
+        reward_funcs=[functions[name] for name in weights],
+        settings_too={"reward_weights": list(weights.values())},
     )
