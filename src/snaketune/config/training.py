@@ -178,13 +178,13 @@ def _chosen(name: str, value: Any, choices: list[str]) -> str:
 
 
 def steered_by_test_loss(train: dict[str, Any]) -> bool:
-    """Whether the test loss measured during training decides which weights come out."""
+    """Say whether the loss on held-out rows decides which weights come out."""
     by_schedule = train.get("lr_scheduler_type") in SCHEDULED_BY_LOSS
     return by_schedule or bool(train.get("load_best_model_at_end") or train.get("metric_for_best_model"))
 
 
 def learning_settings(train: dict[str, Any]) -> dict[str, Any]:
-    """The part of `train:` that goes into a model's key as it stands."""
+    """Select the part of `train:` that goes into a model's key as it stands."""
     apart = "save_total_limit max_length max_prompt_length seed per_device_train_batch_size gradient_accumulation_steps"
     unkeyed = f"{_NOT_IN_KEY} {apart} {'' if steered_by_test_loss(train) else _SCHEDULE}"
     return {name: value for name, value in train.items() if not _among(name, unkeyed)}

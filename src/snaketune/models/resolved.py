@@ -78,7 +78,7 @@ class ResolvedModel:
 
     @property
     def is_reward_model(self) -> bool:
-        return self.spec.method == "reward"
+        return self.spec.method_spec.has_score_head
 
     def below_adapter(self, recorded: dict[str, str] | None = None) -> str | None:
         """Name the weights that its adapter lies on, as a user would. None for full fine-tuning."""

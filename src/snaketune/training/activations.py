@@ -31,6 +31,7 @@ class Load(NamedTuple):
 
 
 def heaviest(schedule: Schedule) -> Load | None:
+    """Find the most that any step holds, unless there are too many steps to read."""
     if schedule.steps > STEPS_READ:
         return None
     loads = []
@@ -42,6 +43,8 @@ def heaviest(schedule: Schedule) -> Load | None:
 
 @dataclass(frozen=True)
 class PassShape:
+    """What decides the size of a pass's activations."""
+
     config: Any
     on_gpu: bool
     half: int
@@ -58,6 +61,7 @@ class PassShape:
     checkpointing: bool
 
     def on_a_tree(self, limit: int, step: Load) -> float:
+        """Estimate the bytes of a pass on a prefix tree of `limit` tokens at most."""
         tokens = min(limit, step.nodes)
         kept = tokens * self._kept([self._fused(layer) for layer in shapes.layers(self.config)])
         if batching.rules_for(self.config).padded:
@@ -72,7 +76,7 @@ class PassShape:
         return kept + max(gathered, 18 * min(step.targets, HEAD_TOKENS) * head.FUSED_SLICE)
 
     def padded(self, rows: int, longest: int, step: Load) -> float:
-        """With the model's own layers, their masks, and logits in both precisions with their gradients."""
+        """Estimate the bytes of a padded batch: the model's own layers, their masks, and logits in both precisions."""
         kept = self._kept([self._fused(layer) + self._own(layer, longest) for layer in shapes.layers(self.config)])
         logits = 2 * self.half * rows * longest + 8 * min(rows * longest, step.targets)
         return rows * longest * kept + logits * self.config.vocab_size

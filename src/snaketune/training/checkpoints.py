@@ -10,7 +10,7 @@ MODEL_FILES = "model_files"
 
 
 def under(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """List a folder's checkpoints, oldest first."""
     found = [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
     return sorted(found, key=step_of)
 
@@ -20,7 +20,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def listing(checkpoint: Path) -> dict[str, Any] | None:
-    """None unless the checkpoint is whole."""
+    """Read a checkpoint's listing, or give None if it is not whole."""
     try:
         found = read_json(checkpoint / LISTING)
         return found if all((checkpoint / name).stat().st_size == n for name, n in found["sizes"].items()) else None
@@ -29,14 +29,17 @@ def listing(checkpoint: Path) -> dict[str, Any] | None:
 
 
 def newest(folder: Path) -> Path | None:
+    """Find the newest whole checkpoint."""
     return next((checkpoint for checkpoint in reversed(under(folder)) if listing(checkpoint)), None)
 
 
 def draft(folder: Path) -> Path:
+    """Give the folder in which a checkpoint is written."""
     return folder / "saving"
 
 
 def finish(folder: Path, step: int, details: dict[str, Any]) -> None:
+    """List the draft's files, flush them to the disk, and give the draft its name."""
     sizes = {path.relative_to(draft(folder)).as_posix(): path.stat().st_size for path in files_under(draft(folder))}
     write_json(draft(folder) / LISTING, {"format": 1, **details, "sizes": sizes})
     flush(draft(folder))
@@ -45,7 +48,7 @@ def finish(folder: Path, step: int, details: dict[str, Any]) -> None:
 
 
 def rotate(folder: Path, limit: int | None, best: int | None) -> None:
-    """Keeps the newest, the best, and the last `limit` of those that the config asked for."""
+    """Delete all checkpoints but the newest, the best, and the last `limit` of those that the config asked for."""
     found = under(folder)
     asked = [checkpoint for checkpoint in found if (listing(checkpoint) or {}).get("asked")]
     for checkpoint in found[:-1]:

@@ -16,6 +16,8 @@ from snaketune.training.noise import Noise
 
 
 class StepPlan(NamedTuple):
+    """A batch, and the passes in which it is computed."""
+
     batch: Batch
     passes: list[passes.Pass]
     """This rank's."""
@@ -28,7 +30,7 @@ class Gradients:
 
     def __init__(self, method: Method) -> None:
         self.method, self.run, self.args, self.accelerator = method, method.run, method.args, method.run.accelerator
-        self.wrapped: Any = self.run.model
+        self.wrapped: torch.nn.Module = self.run.model
         """The model, in DDP's wrapper once training has begun."""
         self.ahead: StepPlan | None = None
         self.can_repeat = True
@@ -127,7 +129,7 @@ class Gradients:
         with run.hardware.autocast(cache=not run.sharded):
             for number, each in enumerate(plan.passes, 1):
                 defers_sync = run.copies > 1 and number < len(plan.passes)
-                with self.wrapped.no_sync() if defers_sync else nullcontext():
+                with self.accelerator.no_sync(self.wrapped) if defers_sync else nullcontext():
                     output, real = self.method.forward(self.wrapped, each), bool(each.members)
                     with run.hardware.autocast(enabled=False):
                         loss = plan.batch.loss(each.members, output.log_probs) if real else 0 * output.log_probs.sum()

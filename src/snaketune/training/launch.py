@@ -21,6 +21,7 @@ MODEL = "model.json"
 
 
 def train(model: ResolvedModel, out: Path) -> None:
+    """Train a model into `out`, and raise here what stopped any of its processes."""
     work, processes = out.parent, model.spec.resources.gpu
     for leftover in ("save", "stop", FAILURE):
         (work / leftover).unlink(missing_ok=True)

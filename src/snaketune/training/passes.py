@@ -14,6 +14,8 @@ IDLE = Tokens(np.zeros(2, np.uint32), np.array([0, 1], np.uint8))
 
 
 class Pass(NamedTuple):
+    """What one forward pass computes."""
+
     members: list[int]
     """The numbers of its units."""
     sequences: list[Tokens]
@@ -26,12 +28,14 @@ class Pass(NamedTuple):
 
 @dataclass
 class Cutter:
+    """Cuts a batch's units into passes."""
+
     units: list[list[Tokens]]
     share: bool
     rules: trees.Rules
 
     def among(self, ranks: int, size: int) -> tuple[list[list[list[int]]], int]:
-        """Each rank's passes, the largest first, and the tokens of them all."""
+        """Divide the units among ranks. Gives each rank's passes, the largest first, and the tokens of them all."""
         passes = batching.passes_of_units(self.units, self.share, size, self.rules) if self.units else []
         if self.share and 0 < len(passes) < ranks:
             size = sum(tokens for _, tokens in passes) * 9 // (8 * ranks)
@@ -45,10 +49,11 @@ class Cutter:
         return shares, sum(loads)
 
     def made(self, members: list[int]) -> Pass:
+        """Build the pass of these units."""
         sequences = [sequence for index in members for sequence in self.units[index]] or [IDLE]
         return Pass(members, sequences, trees.build(sequences, self.rules) if self.share else None)
 
 
 def halves(members: list[int]) -> list[list[int]]:
-    """Related units stand side by side, and mostly stay so."""
+    """Cut a pass in two. Related units stand side by side, and mostly stay so."""
     return [members[: len(members) // 2], members[len(members) // 2 :]] if len(members) > 1 else [members]

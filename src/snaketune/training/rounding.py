@@ -13,14 +13,20 @@ AT_ONCE = 1 << 24
 
 
 def round_into(target: torch.Tensor, exact: torch.Tensor, generator: torch.Generator) -> None:
-    """bf16 is the upper half of fp32. Noise added to the lower half carries into it as often as that half is large."""
+    """Round fp32 values into a bf16 tensor, up or down at random.
+
+    bf16 is the upper half of fp32. Noise added to the lower half carries into it as often as that half is large.
+    """
     for low, part in zip(target.view(-1).split(AT_ONCE), exact.view(-1).split(AT_ONCE), strict=True):
         noise = torch.randint(1 << 16, part.shape, generator=generator, dtype=torch.int32, device=part.device)
         low.copy_(noise.add_(part.view(torch.int32)).bitwise_and_(-(1 << 16)).view(torch.float32))
 
 
 def install(optimizer: Any, seed: Callable[[], int]) -> None:
-    """`seed` gives each step's seed. It is the same on every rank and after a resume, so their weights are too."""
+    """Make an optimizer round its updates at random.
+
+    `seed` gives each step's seed. It is the same on every rank and after a resume, so their weights are too.
+    """
     own_step, own_load = optimizer.step, optimizer.load_state_dict
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -39,7 +45,7 @@ def install(optimizer: Any, seed: Callable[[], int]) -> None:
                 parameter.data = rounded
 
     def load_state_dict(state: dict[str, Any]) -> None:
-        """PyTorch would cast the state to each parameter's own precision."""
+        """Load the state in fp32. PyTorch would cast it to each parameter's own precision."""
         rounded = [parameter.data for parameter in parameters]
         for parameter in parameters:
             parameter.data = parameter.new_zeros((), dtype=torch.float32).expand(parameter.shape)

@@ -77,12 +77,8 @@ def prepared(
         estimates.append(memory.estimate_run(resolved, schedule.rows, device, share=False))
         run.args.activation_checkpointing = estimates[-1].checkpointing
         _tell(estimates[-1], spec.setting("activation_checkpointing"))
-    if (
-        runner.shares_prefixes
-        and device.device.type == "cpu"
-        and run.args.world_size == 1
-        and not spec.stochastic_rounding
-    ):
+    alone_on_cpu = device.device.type == "cpu" and run.args.world_size == 1
+    if runner.shares_prefixes and alone_on_cpu and not spec.stochastic_rounding:
         runner.buffers = in_place.Buffers(run.model)
     padded_rows = spec.setting("per_device_train_batch_size") if runner.pads else 1
     run.pass_size = estimate.tokens_per_pass if runner.shares_prefixes else padded_rows
@@ -169,13 +165,7 @@ def _make_ready(runner: ModelRunner, method: Method) -> None:
     run, device, model = method.run, method.run.hardware, runner.model
     if run.sharded:
         sharding.shard(model, device.device, device.dtype)
-    share = run.trainee.resolved.spec.share_prefixes and method.may_share
-    if share and hasattr(model.get_output_embeddings(), "lora_A"):  # only an adapter that was made elsewhere has that
-        raise UserError(
-            f"models.{run.trainee.name}: its adapter has LoRA on the output layer, which a prefix tree would not "
-            "train. Set `share_prefixes: false`."
-        )
-    if share:
+    if run.trainee.resolved.spec.share_prefixes and method.may_share:
         self_check.enable_fast_paths(runner, run.schedule.sequences_of(0), device, bool(method.balance))
     if run.sharded:
         model.reshard()

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def asks_for_checkpoints(train: dict[str, Any]) -> bool:
+    """Say whether `train:` wants checkpoints of its own, which are kept after the run."""
     return train.get("save_strategy") != "no" and any(name.startswith("save_") for name in train)
 
 

@@ -12,12 +12,12 @@ from snaketune.upstream import transformers_models
 
 
 def place_of_loading() -> torch.device:
-    """Only the first rank reads the weights. The others hold the model's shape until `shard`."""
+    """Give the device to load on. Only the first rank reads the weights; the others hold their shapes until `shard`."""
     return torch.device("meta" if torch.distributed.get_rank() else "cpu")
 
 
 def shard(model: LanguageModel, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-    """A layer at a time. Ranks send each other weights in `dtype`, and sum gradients in fp32."""
+    """Shard a model a layer at a time. Ranks send each other weights in `dtype`, and sum gradients in fp32."""
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     layers = transformers_models.layer_classes(unwrapped(model))
@@ -29,7 +29,7 @@ def shard(model: LanguageModel, device: torch.device, dtype: torch.dtype = torch
 
 
 def _receive(tensor: torch.Tensor, device: torch.device) -> None:
-    """The first rank's values, in the same object, so that tied weights stay tied."""
+    """Put the first rank's values into the same object, so that tied weights stay tied."""
     values = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device)
     values = values.contiguous()
     torch.distributed.broadcast(values.detach(), 0)  # the backend may hold on to what it is given, which bars a swap
@@ -40,7 +40,7 @@ def _receive(tensor: torch.Tensor, device: torch.device) -> None:
 
 
 def whole(state: Any) -> Any:
-    """Every rank must call this. The first gets the tensors, on the CPU; the others get nothing in their place."""
+    """Gather a state dict's shards. Every rank must call this; the first gets the tensors, on the CPU."""
     if isinstance(state, dict):
         return {key: whole(value) for key, value in state.items()}
     if isinstance(state, DTensor):
@@ -49,8 +49,8 @@ def whole(state: Any) -> Any:
     return state
 
 
-def split_like_parameters(optimizer: Any) -> None:
-    """After whole state was loaded."""
+def split_like_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """Shard an optimizer's state, after it was loaded whole."""
     for parameter, state in optimizer.state.items():
         for name, value in state.items():
             if isinstance(parameter, DTensor) and torch.is_tensor(value) and value.shape == parameter.shape:

@@ -27,6 +27,8 @@ START_SAMPLE = "start_sample.pt"
 
 
 class Trainee:
+    """Where a run's model starts from, and how it is loaded and saved."""
+
     def __init__(self, resolved: ResolvedModel, stop_id: int, pad_id: int | None, work: Path) -> None:
         self.resolved, self.stop_id, self.work = resolved, stop_id, work
         self.name, self.owner = resolved.name, resolved.owner_name
@@ -42,7 +44,7 @@ class Trainee:
             )
 
     def merge_parent(self, hardware: Hardware) -> None:
-        """A new adapter needs the parent's own merged into the weights below it, which are then part of the result."""
+        """Merge the parent's adapter into its weights, if a new adapter goes on top. They become part of the result."""
         if self.merges_parent and not (self.work / MERGED_START).exists():
             draft = self.work / "merging"
             discard(draft)
@@ -51,7 +53,10 @@ class Trainee:
             draft.rename(self.work / MERGED_START)
 
     def load(self, hardware: Hardware, checkpoint: Path | None) -> LoadedModel:
-        """Weights that train are fp32, where small updates are not rounded away. Frozen ones need no more than half."""
+        """Load the model to train, from a checkpoint or from its start.
+
+        Weights that train are fp32, where small updates are not rounded away. Frozen ones need only bf16 or fp16.
+        """
         scores = self.resolved.is_reward_model
         start = replace(self.start, reward_model=scores) if checkpoint else self.start
         head: dict[str, Any] = {"pad_token_id": self.pad_id} if scores and not start.reward_model else {}
@@ -90,14 +95,14 @@ class Trainee:
         return loaded
 
     def _name_base(self, adapter: Any) -> None:
-        """As a user would name it, and not by its place in this machine's cache."""
+        """Name the adapter's base as a user would, and not by its place in this machine's cache."""
         ref = hub_model(base := str(self.resolved.below_adapter()))
         adapter.base_model_name_or_path, adapter.revision = (ref.repo, pins.commit_of(ref)) if ref else (base, None)
         if isinstance(adapter.target_modules, set):
             adapter.target_modules = sorted(adapter.target_modules)
 
     def save(self, model: LanguageModel, folder: Path, writes: bool) -> None:
-        """Every rank calls this, and the one that `writes` does so."""
+        """Save the model with its tokenizer. Every rank calls this, and the one that `writes` does so."""
         state = sharding.whole(model.state_dict())
         if not writes:
             return
@@ -113,7 +118,7 @@ class Trainee:
 
 
 def _train_as_before(model: LanguageModel, checkpoint: Path) -> None:
-    """The saved optimizer has a place for each weight that the run began with, which once included towers."""
+    """Train each weight that the run began with, as its saved optimizer expects. Earlier releases had more of them."""
     began_with = torch.load(checkpoint / START_SAMPLE, "meta")
     for name, parameter in model.named_parameters():
         if name in began_with:
@@ -125,6 +130,7 @@ def trainable(model: LanguageModel) -> dict[str, torch.nn.Parameter]:
 
 
 def sample(model: LanguageModel) -> dict[str, torch.Tensor]:
+    """Copy a few evenly spaced values of each trainable tensor."""
     found = {}
     for name, parameter in trainable(model).items():
         values = (parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter).detach().flatten()
@@ -133,6 +139,7 @@ def sample(model: LanguageModel) -> dict[str, torch.Tensor]:
 
 
 def share_changed(model: LanguageModel, before: dict[str, torch.Tensor]) -> float:
+    """Estimate the share of trainable values that have moved since `sample` gave `before`."""
     sizes = {name: parameter.numel() for name, parameter in trainable(model).items()}
     moved = sum(sizes[name] * (now != before[name]).double().mean().item() for name, now in sample(model).items())
     return moved / sum(sizes.values())

@@ -1,4 +1,4 @@
-"""A run in words, for the terminal and the report. It imports no torch."""
+"""Sums up a run in words, for the terminal and the report. It imports no torch."""
 
 from statistics import mean
 from typing import Any

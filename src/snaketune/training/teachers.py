@@ -9,6 +9,7 @@ from snaketune.tokens.store import TokenRows
 
 
 def require_same_vocabulary(student: ResolvedModel, teacher: ResolvedModel) -> None:
+    """Refuse a teacher whose tokenizer gives any token another id."""
     own, taught = _vocabulary(student), _vocabulary(teacher)
     if differing := own.items() ^ taught.items():
         token = min(differing, key=lambda entry: entry[::-1])[0]
@@ -21,7 +22,7 @@ def require_same_vocabulary(student: ResolvedModel, teacher: ResolvedModel) -> N
 
 
 def require_room(student: ResolvedModel, teacher: ResolvedModel) -> None:
-    """Once the student's tokens are made."""
+    """Refuse a teacher whose context is shorter than a row. The student's tokens must have been made."""
     limit = context_length(pins.base_folder(teacher.base, weights=False))
     splits = (TokenRows(student.tokens, split) for split in ("train", "test"))
     longest = max(int(rows.lengths.max()) for rows in splits if len(rows))
