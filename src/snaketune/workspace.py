@@ -61,11 +61,11 @@ class Workspace:
         """A current model of the config and its tokenizer, as evaluation loads them: on a GPU if there is one."""
         with chdir(self.folder):
             resolved = current_model(workflow.plan(lenient=True), model)
-            from snaketune.inference.saved_model import tokenizer_for
+            from snaketune.inference.saved_model import tokenizer_for, weights_for
             from snaketune.models import hardware, loading
 
             trained, device = bool(resolved.spec.data), hardware.for_evaluation()
-            weights = (loading.trained_weights if trained else loading.starting_weights)(resolved)
+            weights = weights_for(resolved, trained)
             return loading.load(weights, device, device.dtype).model, tokenizer_for(resolved, trained, [])
 
 

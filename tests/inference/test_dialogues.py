@@ -9,10 +9,11 @@ from snaketune.compute import fast_paths
 from snaketune.inference import engine
 from snaketune.inference.engine import dialogues
 from snaketune.inference.engine.dialogues import Dialogues, SlotTurn
-from snaketune.inference.engine.sampling import Sampler, Settings
+from snaketune.inference.engine.sampling import Sampler
+from snaketune.inference.request import SamplingParams
 
 STOPS = range(2, 60)
-SAMPLING = Settings(0.9, repetition_penalty=1.3)
+SAMPLING = SamplingParams(0.9, repetition_penalty=1.3)
 
 
 @pytest.mark.parametrize("between", [1, 8], ids=["as on a CPU", "looking as seldom as on a GPU"])

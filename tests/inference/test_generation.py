@@ -9,6 +9,7 @@ from comparing import DEVICE, load, random_rows, takes_trees
 from snaketune.compute import fast_paths
 from snaketune.inference import engine
 from snaketune.inference.engine import cuda_graphs, decode_options, kv_cache, sampling, slots
+from snaketune.inference.request import SamplingParams
 
 STOPS = list(range(0, tiny.VOCABULARY, 19))
 ON_GPU = DEVICE.device.type == "cuda"
@@ -76,7 +77,7 @@ def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_slot(tmp_path, monke
     runner, (rows, prompts, limits) = for_generation(tmp_path, "llama"), asked()
 
     def sample(penalty=30.0):
-        settings = sampling.Settings(0.3, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=penalty)
+        settings = SamplingParams(0.3, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=penalty)
         sampler = sampling.Sampler(settings, [[7, row] for row in range(len(prompts))])
         return engine.generate(runner, prompts, limits, STOPS, sampler=sampler)
 

@@ -1,4 +1,4 @@
-"""An endpoint's cases. It gives replies and no log-probabilities, so its label is the reply that it writes."""
+"""What an eval asks of an endpoint. It gives no log-probabilities, so its label is the reply that it writes."""
 
 from snaketune.config.evals import Eval
 from snaketune.config.schema import PAIR_METRICS
@@ -8,10 +8,11 @@ from snaketune.inference.request import Request
 from snaketune.scoring import judging
 
 LIMIT = 1024
-"""Its tokenizer is not known, so the references' lengths say nothing."""
+"""The default `max_new_tokens`. Its tokenizer is not known, so the references' lengths say nothing."""
 
 
 def metrics(spec: Eval) -> list[str]:
+    """List the eval's metrics that an endpoint can have."""
     return [metric for metric in spec.metrics if metric not in PAIR_METRICS]
 
 
@@ -22,4 +23,5 @@ def requests(spec: Eval, turns: list[EvalTurn]) -> dict[int, Request]:
 
 
 def reference(turn: EvalTurn) -> str | None:
+    """Return the row's own reply as text, with its calls, since no template spells them."""
     return judging.said(message) if (message := reference_message(turn.row)) else None

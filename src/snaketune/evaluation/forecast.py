@@ -1,4 +1,4 @@
-"""The calls that an evaluation will make to endpoints."""
+"""Counts the calls that an eval will make to endpoints, for `snaketune check`. It makes none."""
 
 from collections.abc import Iterator
 
@@ -15,6 +15,7 @@ JUDGED_ROWS, WAYS = 32, 4
 
 
 def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
+    """Yield the calls to the model and to each judge that is an endpoint. Without the rows they have no bound."""
     remote = {name: judge for name, judge in given.judges.items() if judge.spec.endpoint}
     if not rows_are_known:
         yield from (Calls(each.name, possible=None) for each in (given.model, *remote.values()) if each.spec.endpoint)

@@ -16,4 +16,5 @@ def load(weights: loading.Weights, hardware: Hardware) -> ModelRunner:
 
 
 def size(runner: ModelRunner) -> int:
+    """Count the parameters. transformers' own count allows for 4-bit ones."""
     return runner.inner.num_parameters()

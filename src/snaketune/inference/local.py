@@ -13,7 +13,7 @@ from snaketune.inference import unbatched
 from snaketune.inference.cache import Entry, NoCache, ReplyCache
 from snaketune.inference.client import ChatSession, ModelClient, Store, unasked
 from snaketune.inference.engine import decode_options, dialogues
-from snaketune.inference.engine.sampling import Sampler
+from snaketune.inference.engine.sampling import sampler_for
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import TokenModel
 from snaketune.inference.torch_model import TorchModel
@@ -26,6 +26,8 @@ MALFORMED = "malformed"
 
 
 class LocalClient(ModelClient):
+    """A `TokenModel` behind its chat template."""
+
     def __init__(
         self, model: TokenModel, reader: Reader, context: int, cache: ReplyCache | None = None, quiet: bool = False
     ) -> None:
@@ -153,7 +155,7 @@ class LocalSession(ChatSession):
         model.load_for(list(first.values()))
         if dialogues.supported(runner := model.runner, prompts):
             self.enter_context(decode_options.merged_adapters(runner, decode_options.choose(runner, prompts)))
-            sampler, stops = None if self.params.is_greedy else Sampler(self.params, []), self.client.reader.stops
+            sampler, stops = sampler_for(self.params, []), self.client.reader.stops
             self.slots = dialogues.Dialogues(runner, _slot_turns(first), stops, sampler, self.turns, self.episodes)
 
     @property

@@ -9,7 +9,7 @@ from snaketune.compute import no_grad, self_check
 from snaketune.compute.runner import ModelRunner
 from snaketune.data.messages import Completion
 from snaketune.inference import engine, frozen_model, unbatched
-from snaketune.inference.engine.sampling import Sampler
+from snaketune.inference.engine.sampling import sampler_for
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import Advance, OnTokens
 from snaketune.models import hardware, loading
@@ -19,6 +19,8 @@ from snaketune.tokens.store import Tokens
 
 
 class TorchModel:
+    """A `TokenModel` that runs in this process, on the engine."""
+
     def __init__(self, source: loading.Weights | ModelRunner, batched: bool = True) -> None:
         """Weights are loaded and checked at their first use. A runner stays on the paths that it has.
 
@@ -41,7 +43,7 @@ class TorchModel:
 
     @property
     def parameters(self) -> int:
-        return self.runner.inner.num_parameters()  # transformers' own count allows for 4-bit ones
+        return frozen_model.size(self.runner)
 
     def load(self, sample: Sequence[Tokens] = ()) -> None:
         runner = self.runner
@@ -74,7 +76,7 @@ class TorchModel:
                 stopped = ids[-1] in stops
                 on_tokens(number, Completion(ids=ids, stopped=stopped), stopped or len(ids) >= limits[number])
 
-        sampler = None if params.is_greedy else Sampler(params, [each.seed for each in requests])
+        sampler = sampler_for(params, [each.seed for each in requests])
         advance, groups = progress.advance if progress else lambda _: None, [each.prefix_group for each in requests]
         made = engine.generate(self.runner, prompts, limits, stops, advance, sampler, extend, groups)
         return [Completion(ids=ids, stopped=ids[-1] in stops) for ids in made]

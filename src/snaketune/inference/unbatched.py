@@ -8,7 +8,7 @@ import torch
 from snaketune.compute.runner import ModelRunner
 from snaketune.data.messages import Completion, TokenLogProb
 from snaketune.inference.engine import hf_generate
-from snaketune.inference.engine.sampling import Sampler
+from snaketune.inference.engine.sampling import sampler_for
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import OnTokens
 
@@ -23,6 +23,7 @@ def is_needed(params: SamplingParams) -> bool:
 def generate(
     runner: ModelRunner, requests: Sequence[Request], params: SamplingParams, stops: Sequence[int], on_tokens: OnTokens
 ) -> list[Completion]:
+    """Do what `TokenModel.generate` says, for one request after another."""
     return [_generate(runner, each, params, stops, partial(on_tokens, number)) for number, each in enumerate(requests)]
 
 
@@ -35,7 +36,7 @@ def _generate(
     on_token: Callable[[Completion, bool], None],
 ) -> Completion:
     ids, logprobs = list[int](), list[TokenLogProb]()
-    sampler = None if params.is_greedy else Sampler(params._replace(repetition_penalty=1), [request.seed])
+    sampler = sampler_for(params._replace(repetition_penalty=1), [request.seed])
 
     def so_far() -> Completion:
         return Completion(ids=ids, stopped=ids[-1] in stops, logprobs=logprobs)

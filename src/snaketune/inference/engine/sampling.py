@@ -1,34 +1,25 @@
 """Draws tokens. Each reply has a random stream of its own, so it depends neither on its batch nor on its GPU."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from snaketune.inference.request import SamplingParams
 from snaketune.models.hardware import to_device
 
 
-class Settings(NamedTuple):
-    """How tokens are sampled, under the names that TRL's GRPO has for it."""
-
-    temperature: float
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float | None = None
-    repetition_penalty: float = 1.0
-
-
 class Sampler:
-    """Samples the tokens of some replies, each from its own seed. `settings` has the fields of `Settings`."""
+    """Samples the tokens of some replies, each from its own seed."""
 
-    def __init__(self, settings: Any, seeds: Sequence[Sequence[int]]) -> None:
-        self.temperature, self.penalty = settings.temperature, settings.repetition_penalty
+    def __init__(self, params: SamplingParams, seeds: Sequence[Sequence[int]]) -> None:
+        self.temperature, self.penalty = params.temperature, params.repetition_penalty
         self.streams = [np.random.default_rng(seed) for seed in seeds]
-        self.filters: list[Any] = [TopKLogitsWarper(settings.top_k)] if settings.top_k else []
-        self.filters += [TopPLogitsWarper(settings.top_p)] if settings.top_p < 1 else []
-        self.filters += [MinPLogitsWarper(settings.min_p)] if settings.min_p else []
+        self.filters: list[Any] = [TopKLogitsWarper(params.top_k)] if params.top_k else []
+        self.filters += [TopPLogitsWarper(params.top_p)] if params.top_p < 1 else []
+        self.filters += [MinPLogitsWarper(params.min_p)] if params.min_p else []
 
     def add(self, seed: Sequence[int]) -> None:
         """Add the stream of one more reply."""
@@ -63,3 +54,8 @@ class Sampler:
             marks = self.marks([[*prompt, *reply] for prompt, reply in texts], logits.shape[-1])
             seen = to_device(marks, logits.device)
         return self.choose(logits, to_device(self.draws(rows, 1), logits.device), seen)
+
+
+def sampler_for(params: SamplingParams, seeds: Sequence[Sequence[int]]) -> Sampler | None:
+    """Make a sampler for replies with these seeds, or none if they take the likeliest token."""
+    return None if params.is_greedy else Sampler(params, seeds)
