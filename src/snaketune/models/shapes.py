@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from transformers import PreTrainedConfig
 
+CPU_CACHE_BYTES = 600_000_000
+"""The most that the KV cache of generation takes on a CPU."""
+
 
 class Layer(NamedTuple):
     """The widths of one decoder layer."""

@@ -14,7 +14,6 @@ from snaketune.models import hardware, shapes
 
 MAX_ROWS = 256
 PLAIN_ROWS, PLAIN_ROWS_ON_A_GPU = 16, 64
-CPU_CACHE_BYTES = 600_000_000
 BAND = 0.7
 """Prompts that need less than this share of a slot wait for a KV cache with more and narrower slots."""
 
@@ -93,7 +92,7 @@ def _bands(runner: ModelRunner, request: SlotRequest, rows: list[int]) -> Iterat
 def room_for(runner: ModelRunner, width: int, rows: int) -> int:
     """Return how many of these rows of `width` tokens the KV cache can hold at once."""
     weight, values = runner.model.get_input_embeddings().weight, shapes.cached_values(runner.inner.config)
-    budget = hardware.free_bytes(weight.device) // 3 if weight.is_cuda else CPU_CACHE_BYTES
+    budget = hardware.free_bytes(weight.device) // 3 if weight.is_cuda else shapes.CPU_CACHE_BYTES
     return max(1, min(MAX_ROWS, rows, budget // (width * values * hardware.product_dtype(weight).itemsize)))
 
 

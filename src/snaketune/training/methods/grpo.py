@@ -146,14 +146,13 @@ class GRPO(Method):
     @classmethod
     def extra_bytes(cls, resolved: ResolvedModel, size: ModelSize, longest: int, hardware: Hardware) -> float:
         """Estimate the KV cache, the reference, and the reward models and judges that run here."""
-        from snaketune.inference import engine
         from snaketune.models import shapes
         from snaketune.training.model_size import measure_frozen
 
         spec, itemsize, on_cpu = resolved.spec, hardware.dtype.itemsize, hardware.device.type == "cpu"
         # On a GPU the cache takes what is free between two steps, and is gone before the passes begin.
         cache = shapes.cached_values(size.config) * itemsize * longest * spec.batch
-        total: float = min(cache, engine.CPU_CACHE_BYTES) if on_cpu else 0
+        total: float = min(cache, shapes.CPU_CACHE_BYTES) if on_cpu else 0
         if spec.setting("beta"):
             total += 4 * size.trainable if size.has_adapter else itemsize * size.parameters
         for judge in resolved.local_judges:
