@@ -22,8 +22,8 @@ def test_intervals_cover_the_truth_95_times_in_100(size):
     for _ in range(2000):
         shares = draw.random(200) < draw.beta(1.2, 2.8, 200 // size).repeat(size)
         losses = draw.gamma(4, 0.5, 200 // size).repeat(size) * draw.gamma(9, 1 / 9, 200)
-        share = intervals.of_share(shares.astype(float).tolist(), groups)
-        mean = intervals.of_mean(losses.tolist(), draw.integers(1, 30, 200).tolist(), groups)
+        share = intervals.for_share(shares.astype(float).tolist(), groups)
+        mean = intervals.for_mean(losses.tolist(), draw.integers(1, 30, 200).tolist(), groups)
         covered += [share.low <= 0.3 <= share.high, mean.low <= 2 <= mean.high]
     assert all(0.93 <= rate <= 0.97 for rate in covered / 2000), covered / 2000
 

@@ -43,7 +43,7 @@ def measure(name: str, model: ResolvedModel, rows: list[tuple[str, Row, Any]]) -
         if not any(isinstance(each, str) for each in given):
             scores.append(_agrees(spec, row, rating, given))
             groups.append(group)
-    found = intervals.of_share(scores, groups)._asdict() if scores else {"value": None, "low": None, "high": None}
+    found = intervals.for_share(scores, groups)._asdict() if scores else {"value": None, "low": None, "high": None}
     return found | {"n": len(scores), judging.UNREADABLE: len(labelled) - len(scores)}
 
 

@@ -66,7 +66,7 @@ def curve(
     sure = ~every if sure is None else sure
 
     def point(accepted: np.ndarray, cost: np.ndarray) -> dict[str, Any]:
-        accuracy = intervals.of_share(np.where(accepted, right[0], right[1]).tolist(), groups)
+        accuracy = intervals.for_share(np.where(accepted, right[0], right[1]).tolist(), groups)
         shares = {"cost": float(cost.sum() / costs[2].sum()), "accepted": float(accepted.mean())}
         return {"accuracy": accuracy.value, "low": accuracy.low, "high": accuracy.high} | shares
 

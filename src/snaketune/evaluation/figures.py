@@ -44,7 +44,7 @@ def summarize(evaluation: str, entries: Entries, metric: str, section: str = "ev
     if not all(map(math.isfinite, scores)):
         raise UserError(f"{at}: {metric} is not finite. Check the model's weights.")
     shares = _are_shares(metric, scores)
-    interval = intervals.of_share(scores, groups) if shares else intervals.of_mean(scores, weights, groups)
+    interval = intervals.for_share(scores, groups) if shares else intervals.for_mean(scores, weights, groups)
     if interval.high and metric in built_in_metrics() and built_in_metrics()[metric].is_share:
         interval = interval._replace(high=min(interval.high, 1.0))
     counts = {"tokens": sum(weights)} if metric == "loss" else {}

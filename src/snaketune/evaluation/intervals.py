@@ -51,7 +51,7 @@ def _mean_and_variance(
     return total / mass, spread * (units - 1) / units, units
 
 
-def of_mean(scores: Sequence[float], weights: Sequence[float], groups: Sequence[Hashable]) -> Interval:
+def for_mean(scores: Sequence[float], weights: Sequence[float], groups: Sequence[Hashable]) -> Interval:
     """On a log scale for scores that cannot be negative, such as losses, which are skewed. One unit gives none."""
     mean, variance, units = _mean_and_variance(scores, weights, groups)
     if units < 2:
@@ -63,7 +63,7 @@ def of_mean(scores: Sequence[float], weights: Sequence[float], groups: Sequence[
     return Interval(mean, mean - margin, mean + margin)
 
 
-def of_share(scores: Sequence[float], groups: Sequence[Hashable]) -> Interval:
+def for_share(scores: Sequence[float], groups: Sequence[Hashable]) -> Interval:
     """Wilson's interval, for the number of independent rows that the groups are worth."""
     share, variance, units = _mean_and_variance(scores, [1] * len(scores), groups)
     rows = float(len(scores))

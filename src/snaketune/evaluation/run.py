@@ -15,7 +15,6 @@ from snaketune.errors import UserError
 from snaketune.evaluation import (
     agreement,
     cases,
-    cautions,
     endpoints,
     figures,
     labels,
@@ -25,6 +24,7 @@ from snaketune.evaluation import (
     table,
     trivial,
     turns,
+    warnings,
 )
 from snaketune.evaluation.setup import Choosing, Evaluation
 from snaketune.inference import client_for
@@ -99,7 +99,7 @@ def _score(given: Evaluation, out: Path) -> dict[str, Any]:
         summary |= {"split": spec.split, "lower_is_better": sorted(lower)}
     if baseline and not given.alone:
         entries, earlier = (list(read_rows(folder / "predictions.jsonl")) for folder in (out, baseline))
-        before, doubts = read_json(baseline / "metrics.json"), cautions.find(given.model, entries, earlier, found)
+        before, doubts = read_json(baseline / "metrics.json"), warnings.find(given.model, entries, earlier, found)
         if figures.per_own_token(earlier, entries):
             before["loss"] = figures.summarize(given.name, earlier, "loss")
         unseen = [entry for entry in entries if not entry.get("leaked")]  # the rows that a gate reads
@@ -113,8 +113,8 @@ def _score(given: Evaluation, out: Path) -> dict[str, Any]:
             "trivial": floors,
             "warnings": [
                 *doubts,
-                *cautions.no_better(floors, lower),
-                *cautions.optimistic(given),
+                *warnings.no_better(floors, lower),
+                *warnings.optimistic(given),
                 *accounts.cautions(summary.get("episodes", {})),
                 *(
                     f"an endpoint has no {metric}"
@@ -153,7 +153,7 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
     for entry in entries if given.model.spec.endpoint else ():
         entry.get("trivial", {}).pop("length", None)  # it counts tokens
     if given.baseline and not given.alone:
-        for entry in compress(entries, cautions.trained_on(given, [turn.row for turn in asked])):
+        for entry in compress(entries, warnings.trained_on(given, [turn.row for turn in asked])):
             entry["leaked"] = True
     if earlier:
         figures.per_own_token(earlier, entries)
