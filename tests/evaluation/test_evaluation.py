@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tiny
 from scripted import replied
@@ -10,22 +9,9 @@ from workspaces import model
 from snaketune.data.records import Record
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.evaluation import intervals
 from snaketune.samples import shop
 from snaketune.tasks.actions.proposals import next_action
 from snaketune.tasks.sql.execution import sql_execution
-
-
-@pytest.mark.parametrize("size", [1, 8])
-def test_intervals_cover_the_truth_95_times_in_100(size):
-    draw, covered, groups = np.random.default_rng(0), np.zeros(2), np.repeat(np.arange(200 // size), size).tolist()
-    for _ in range(2000):
-        shares = draw.random(200) < draw.beta(1.2, 2.8, 200 // size).repeat(size)
-        losses = draw.gamma(4, 0.5, 200 // size).repeat(size) * draw.gamma(9, 1 / 9, 200)
-        share = intervals.for_share(shares.astype(float).tolist(), groups)
-        mean = intervals.for_mean(losses.tolist(), draw.integers(1, 30, 200).tolist(), groups)
-        covered += [share.low <= 0.3 <= share.high, mean.low <= 2 <= mean.high]
-    assert all(0.93 <= rate <= 0.97 for rate in covered / 2000), covered / 2000
 
 
 def test_whole_labels_are_scored_and_one_baseline_serves_all_models(workspace):

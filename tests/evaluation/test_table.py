@@ -8,7 +8,8 @@ import pytest
 from stored_results import write
 
 from snaketune.config.releases import Gate, Release
-from snaketune.evaluation import best_model, diff, gates
+from snaketune.errors import UserError
+from snaketune.evaluation import baseline, best_model, diff, gates
 from snaketune.evaluation.compare import Comparison, changes_for_gates
 
 ROWS = [
@@ -136,6 +137,15 @@ def test_a_result_of_the_first_release_pairs_with_one_of_today():
     assert (old.trivial_value("label_accuracy"), old.split) == (0.4, "test")
     (check,) = gates.check_gate(Gate(eval="e", metric="label_accuracy", max_regression=-0.25), old, {})
     assert check.passed
+
+
+@pytest.mark.unit
+def test_each_row_gets_its_own_line_of_the_baseline_which_must_have_them_all():
+    ours, theirs, order = drawn(0)
+    found = baseline.start_rows(write("start", lines(theirs, order)).folder, lines(ours))
+    assert [entry["scores"][MINE] for entry in found] == theirs
+    with pytest.raises(UserError, match=r"lacks 1 of the eval's rows \(first: f:0\).* --force evals/e/start"):
+        baseline.start_rows(write("start", lines(theirs, range(1, len(ROWS)))).folder, lines(ours))
 
 
 def test_judging_a_gate_imports_neither_numpy_nor_torch():

@@ -1,10 +1,8 @@
 """What each metric makes of a reply, and how two models are compared."""
 
 import json
-import random
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tiny
 from scripted import replied
@@ -12,8 +10,7 @@ from workspaces import model
 
 from snaketune.data.rows import read_rows
 from snaketune.errors import Unscorable, UserError
-from snaketune.evaluation import figures, intervals
-from snaketune.scoring.metric import Metric, built_in_metrics
+from snaketune.scoring.metric import built_in_metrics
 
 CALL = {"name": "find", "arguments": {"id": 1, "tags": ["a"]}}
 LOCAL_TASK = """
@@ -73,52 +70,6 @@ def test_as_a_reward_the_words_beside_a_call_do_not_pass_for_the_call(metric):
 def test_a_row_with_no_reference_is_counted_apart():
     with pytest.raises(Unscorable, match="no_reference"):
         score("math_answer", "4")
-
-
-@pytest.mark.parametrize("size", [1, 8])
-def test_paired_intervals_cover_the_true_difference_95_times_in_100(size):
-    draw, covered = np.random.default_rng(1), np.zeros(2)
-    for _ in range(1000):
-        hardness, gain = (draw.random(200 // size).repeat(size) for _ in range(2))
-        luck, tokens = draw.random(200), draw.integers(1, 30, 200).tolist()
-        sides = [
-            [
-                {"scores": {"right": float(right), "loss": loss}, "group": row // size, "tokens": tokens[row]}
-                for row, (right, loss) in enumerate(zip(rights, losses, strict=True))
-            ]
-            for rights, losses in (
-                (luck < 0.6 * hardness + 0.3 * gain, 3 * hardness + gain + draw.random(200)),
-                (luck < 0.6 * hardness, 3 * hardness + draw.random(200)),
-            )
-        ]
-        found = [(figures.difference(*sides, metric), truth) for metric, truth in (("right", 0.15), ("loss", 0.5))]
-        covered += [each["low"] <= truth <= each["high"] for each, truth in found]
-    assert all(0.93 <= rate <= 0.97 for rate in covered / 1000), covered / 1000
-
-
-def test_pairing_finds_a_small_steady_gain_and_calls_a_shuffle_noise():
-    draw = random.Random(0)
-    losses = [draw.uniform(1, 5) for _ in range(50)]
-    first, steady, shuffled = (
-        [{"scores": {"loss": loss}, "group": row, "tokens": 1} for row, loss in enumerate(column)]
-        for column in (losses, [x - draw.uniform(0, 0.1) for x in losses], [x - 0.05 for x in draw.sample(losses, 50)])
-    )
-    assert [figures.difference(other, first, "loss")["noise"] for other in (steady, shuffled)] == [False, True]
-
-
-def scored(metric, scores):
-    return figures.summarize("e", [{"scores": {metric: each}, "group": row} for row, each in enumerate(scores)], metric)
-
-
-def test_a_metric_says_whether_it_is_a_share_and_otherwise_its_scores_do(monkeypatch):
-    monkeypatch.setitem(built_in_metrics(), "calls", Metric(len, is_share=False))
-    highs = [scored(metric, [1, 1, 1, 0])["high"] for metric in ("exact_match", "mine.py:f", "calls")]
-    assert highs == pytest.approx([0.9544, 0.9544, 2.1666], abs=1e-3)
-    assert scored("length", [0.9, 1, 0.7])["high"] == 1 < scored("mine.py:f", [0.9, 1, 0.7])["high"]
-
-
-def test_students_t_is_that_of_the_tables():
-    assert [intervals.student(n) for n in (1, 5, 30)] == pytest.approx([12.706205, 2.570582, 2.042272], abs=1e-6)
 
 
 def test_a_model_that_is_not_trained_here_is_scored_by_a_users_metric(workspace):

@@ -13,6 +13,7 @@ from snaketune.scoring import judging
 
 
 def labelled_replies(spec: Judge, row: Row) -> list[str]:
+    """Return the row's own replies whose quality it states, for the judge to score."""
     if spec.labels:
         message = row["completion"][0] if "completion" in row else reference_message(row)
         return [judging.said(message)] if message and str(cell(row, spec.labels)).strip() not in ("", "None") else []
@@ -21,7 +22,7 @@ def labelled_replies(spec: Judge, row: Row) -> list[str]:
 
 
 def measure(name: str, model: ResolvedModel, rows: list[tuple[str, Row, Any]]) -> dict[str, Any] | None:
-    """`rows` have their places and groups. None if they have no labels."""
+    """Measure the judge's agreement on these rows, each with its place and group. None if they have no labels."""
     spec = model.rubric
     assert spec
     labelled = [(place, row, group, replies) for place, row, group in rows if (replies := labelled_replies(spec, row))]

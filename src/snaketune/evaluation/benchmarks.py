@@ -1,10 +1,12 @@
-"""Standard benchmarks, through lm-evaluation-harness. A metric is named TASK/METRIC."""
+"""Runs standard benchmarks, through lm-evaluation-harness. A metric is named TASK/METRIC."""
 
 import math
 import random
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from snaketune.errors import UserError
 from snaketune.evaluation import benchmark_data, figures, intervals, table
@@ -14,8 +16,10 @@ from snaketune.models import hardware, loading
 from snaketune.terminal import say
 
 
-def run(given: Evaluation, weights: loading.Weights, tokenizer: Any, out: Path) -> tuple[Any, Any]:
-    """The metrics, and the evaluation's summary."""
+def run(
+    given: Evaluation, weights: loading.Weights, tokenizer: PreTrainedTokenizerBase, out: Path
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Run the eval's benchmarks and write their rows into `out`. Return the metrics and the summary."""
     import lm_eval
     from lm_eval.models.huggingface import HFLM
 

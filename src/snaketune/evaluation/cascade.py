@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from snaketune.config.evals import ROLES, Eval
-from snaketune.data.rows import read_rows
 from snaketune.errors import BadRow, UserError
-from snaketune.evaluation import intervals, shared_prompts
+from snaketune.evaluation import intervals
+from snaketune.evaluation.table import ABSENT_ROW, ResultTable, is_scored, join
 from snaketune.inference import likelihoods, saved_model
 from snaketune.inference.torch_model import TorchModel
 from snaketune.models import loading
 from snaketune.models.resolved import ResolvedModel
-from snaketune.system.files import read_json, write_json
+from snaketune.system.files import write_json
 from snaketune.tasks.actions.verdicts import VerdictFormat
 from snaketune.terminal import count, say
 from snaketune.tokens.encoding import Encoder
@@ -25,14 +25,16 @@ POINTS = 101
 def evaluate(
     name: str, spec: Eval, folders: list[Path], verifier: ResolvedModel, options: dict[str, Any], out: Path
 ) -> None:
-    """`folders` are the evaluations of the proposer and the large model. `options` say how to ask the verifier."""
+    """Ask the verifier about the proposer's answers, and write cascade.json.
+
+    `folders` are the results of the proposer and the large model. `options` say how to ask the verifier.
+    """
     cascade = spec.cascade
     assert cascade
     metric, field = spec.cascade_metric, "label" if spec.cascade_metric == "label_accuracy" else "reply"
-    everyone = list(
-        zip(*(shared_prompts.whole(read_rows(folder / "predictions.jsonl")) for folder in folders), strict=True)
-    )
-    rows = [pair for pair in everyone if not any(isinstance(entry["scores"].get(metric, ""), str) for entry in pair)]
+    answers = [ResultTable(folder) for folder in folders]
+    everyone = join(*(result.rows() for result in answers), absent=ABSENT_ROW)
+    rows = [pair for pair in everyone if all(is_scored(entry, metric) for entry in pair)]
     if not rows:
         raise UserError(f"evals.{name}.cascade: no row was scored for both models. Give them one `max_length`.")
     proposals = [(e["prompt"], e["text" if field == "reply" and "tool_calls" in e else field]) for e, _ in rows]
@@ -41,7 +43,7 @@ def evaluate(
     if not sure.all():
         accepting[~sure], asking[~sure] = _verify(verifier, VerdictFormat.of(options), list(compress(proposals, ~sure)))
     right = np.array([[entry["scores"][metric] for entry in pair] for pair in rows]).T
-    sizes = [read_json(folder / "summary.json")["parameters"] for folder in folders]
+    sizes = [result.summary["parameters"] for result in answers]
     small, large = (
         np.array([[e["prompt_tokens"] + e["reply_tokens"] for e in pair] for pair in rows], float) * sizes
     ).T
@@ -58,8 +60,9 @@ def evaluate(
 def curve(
     accepting: np.ndarray, right: np.ndarray, costs: np.ndarray, groups: list[Any], sure: np.ndarray | None = None
 ) -> dict[str, Any]:
-    """`right` has a line for the small and the large model, `costs` for each role. The large one alone costs 1.
+    """Return accuracy against cost at each threshold of the verifier, where the large model alone costs 1.
 
+    `right` has a line for the small and the large model, and `costs` one for each role.
     The proposals that are `sure` stand at every threshold, and cost no call of the verifier.
     """
     every = np.ones(len(accepting), bool)
@@ -98,8 +101,7 @@ def _over_mix(
     """The lead over the plain way to spend as much: sending a random share of the rows to the large model."""
     sent = (cost - small_cost) / (1 - small_cost) if cost < 1 else 1
     cascade, mix = np.where(accepted, right[0], right[1]), (1 - sent) * right[0] + sent * right[1]
-    weights = [1.0] * len(groups)
-    return intervals.of_difference((cascade.tolist(), weights), (mix.tolist(), weights), groups, shares=True)
+    return intervals.for_difference((cascade - mix).tolist(), [1.0] * len(groups), groups, shares=True)
 
 
 def _verify(

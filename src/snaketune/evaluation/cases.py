@@ -1,4 +1,4 @@
-"""The test rows of an evaluation, as the tokens that training would have made of them."""
+"""Encodes an eval's rows as the tokens that training would have made of them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,6 @@ from snaketune.data.rows import last_reply
 from snaketune.data.shapes import as_conversation
 from snaketune.errors import BadRow
 from snaketune.evaluation.turns import EvalTurn
-from snaketune.evaluation.turns import chosen as chosen
 from snaketune.rollouts.trajectory import Trajectory
 from snaketune.scoring.metric import needs_of
 from snaketune.tokens import methods
@@ -22,6 +21,8 @@ from snaketune.tokens.store import Tokens
 
 @dataclass
 class Case:
+    """A row or turn that is scored: its tokens, and the trajectory that holds what the model makes of it."""
+
     trajectory: Trajectory
     sequences: list[Tokens] = field(default_factory=list)
     """What the loss is taken over."""
@@ -38,7 +39,7 @@ class Case:
 
     @property
     def prompt_tokens(self) -> int | None:
-        """None if it is not put to the model."""
+        """The length of its prompt. None if it is not put to the model."""
         if self.prompt:
             return len(self.prompt)
         return self.trajectory.completion.prompt_tokens if self.trajectory.was_asked else None
@@ -51,19 +52,24 @@ class Case:
 
 
 def reference_of(row: Row, encoder: Encoder) -> tuple[str, list[int]]:
-    """The last reply as text and as tokens. A tool call's text is what the template makes of it."""
+    """Return the last reply as text and as tokens. A tool call's text is what the template makes of it."""
     messages = row["messages"][: last_reply(row["messages"]) + 1]
     ids = encoder.for_row(row).reply(messages, row.get("tools"))
     return encoder.tokenizer.decode(ids[:-1]) if "tool_calls" in messages[-1] else messages[-1]["content"], ids
 
 
 def prepare(
-    rows: list[tuple[str, Row]], encoder: Encoder, needs: Collection[str], may_skip: bool, scores: bool, out: Path
+    rows: list[tuple[str, Row]],
+    encoder: Encoder,
+    needs: Collection[str],
+    may_skip: bool,
+    for_reward_model: bool,
+    out: Path,
 ) -> list[Case]:
-    """`scores` says that they are for a reward model."""
+    """Encode what these `needs` take of each row. One that is too long, or bad and may be skipped, is `left_out`."""
     refused = BadRows(out / "refused.jsonl")
     cases = [Case(Trajectory(row, place=place)) for place, row in rows]
-    answers = [None if scores else answered(row) for _, row in rows]
+    answers = [None if for_reward_model else answered(row) for _, row in rows]
     encodings = encoder.encode(filter(None, answers))
     for case, whole in zip(cases, answers, strict=True):
         row = case.trajectory.row
@@ -72,10 +78,10 @@ def prepare(
                 case.sequences = _tokens(next(encodings))
             if whole and "messages" in whole:
                 case.trajectory.reference, case.reference = reference_of(whole, encoder)
-            if "chosen" in row and (scores or "margin" in needs):
-                pair = methods.scored_pair(encoder, row) if scores else next(methods.pairs(encoder, [row]))
+            if "chosen" in row and (for_reward_model or "margin" in needs):
+                pair = methods.scored_pair(encoder, row) if for_reward_model else next(methods.pairs(encoder, [row]))
                 case.sides = list(zip(_tokens(pair), (1, -1), strict=True))
-            elif "label" in row and "margin" in needs and not scores:
+            elif "label" in row and "margin" in needs and not for_reward_model:
                 labelled = _tokens(next(encoder.encode([as_conversation(row)])))
                 case.sides = [(sequence, 1 if row["label"] else -1) for sequence in labelled]
             if {"reply", "label"} & set(needs) and "text" not in row:
@@ -89,14 +95,15 @@ def prepare(
     return cases
 
 
-def of_turns(turns: list[EvalTurn], encoder: Encoder, may_skip: bool, scores: bool, out: Path) -> list[Case]:
+def of_turns(turns: list[EvalTurn], encoder: Encoder, may_skip: bool, for_reward_model: bool, out: Path) -> list[Case]:
+    """Encode each turn for its own metrics."""
     needs = {needs_of(metric) for turn in turns for metric in turn.metrics}
-    cases = prepare([(turn.place, turn.row) for turn in turns], encoder, needs, may_skip, scores, out)
+    cases = prepare([(turn.place, turn.row) for turn in turns], encoder, needs, may_skip, for_reward_model, out)
     return [replace(case, turn=turn) for case, turn in zip(cases, turns, strict=True)]
 
 
 def sample(cases: list[Case]) -> list[Tokens]:
-    """Sequences to try the shared prefixes on. None if no case is for a model."""
+    """Return sequences to try prefix sharing on. Empty if no case is for a model."""
     usable = [case for case in cases if not case.left_out]
     prompts = [Tokens(np.array(case.prompt), np.zeros(0)) for case in usable if case.prompt][:2]
     others = (case.sequences or [side for side, _ in case.sides[:1]] for case in usable)
@@ -104,7 +111,7 @@ def sample(cases: list[Case]) -> list[Tokens]:
 
 
 def answered(row: Row) -> Row | None:
-    """The row with the reply that it holds to be right, if it has one."""
+    """Return the row with the reply that it holds to be right, if it has one."""
     if "chosen" in row or row.get("label"):
         return as_conversation(row)
     return row if row.keys() & {"messages", "text"} else None

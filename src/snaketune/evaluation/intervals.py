@@ -9,9 +9,6 @@ from snaketune.scoring.metric import built_in_metrics
 
 Z = 1.959964
 
-Column = tuple[Sequence[float], Sequence[float]]
-"""Scores, and their weights."""
-
 
 class Interval(NamedTuple):
     value: float
@@ -19,7 +16,7 @@ class Interval(NamedTuple):
     high: float | None
 
     def as_change(self) -> dict[str, Any]:
-        """A difference is noise if its interval holds 0."""
+        """Return it as a stored difference, which is `noise` if its interval holds 0."""
         return self._asdict() | {"noise": self.low is None or self.high is None or self.low <= 0 <= self.high}
 
 
@@ -30,7 +27,7 @@ def are_shares(metric: str, scores: Sequence[float]) -> bool:
 
 
 def student(freedom: int) -> float:
-    """The 97.5% point of Student's t."""
+    """Return the 97.5% point of Student's t."""
     from scipy.special import stdtrit
 
     return float(stdtrit(freedom, 0.975))
@@ -52,7 +49,10 @@ def _mean_and_variance(
 
 
 def for_mean(scores: Sequence[float], weights: Sequence[float], groups: Sequence[Hashable]) -> Interval:
-    """On a log scale for scores that cannot be negative, such as losses, which are skewed. One unit gives none."""
+    """Return a weighted mean with its interval. One unit gives none.
+
+    It is taken on a log scale for scores that cannot be negative, such as losses, which are skewed.
+    """
     mean, variance, units = _mean_and_variance(scores, weights, groups)
     if units < 2:
         return Interval(mean, None, None)
@@ -64,7 +64,7 @@ def for_mean(scores: Sequence[float], weights: Sequence[float], groups: Sequence
 
 
 def for_share(scores: Sequence[float], groups: Sequence[Hashable]) -> Interval:
-    """Wilson's interval, for the number of independent rows that the groups are worth."""
+    """Return a share with Wilson's interval, for the number of independent rows that the groups are worth."""
     share, variance, units = _mean_and_variance(scores, [1] * len(scores), groups)
     rows = float(len(scores))
     if units < rows:
@@ -86,25 +86,3 @@ def for_difference(
     margin = student(units - 1) * math.sqrt(variance + shares / len(groups) ** 2)
     bound = 1.0 if shares else math.inf
     return Interval(gap, max(-bound, gap - margin), min(bound, gap + margin))
-
-
-def of_difference(first: Column, second: Column, groups: Sequence[Hashable], shares: bool) -> Interval:
-    """Of two weighted means on the same rows. A group is left out of both at once, so what the rows share cancels."""
-    sums: dict[Hashable, list[float]] = defaultdict(lambda: [0.0] * 4)
-    for a, weight_a, b, weight_b, group in zip(*first, *second, groups, strict=True):
-        sums[group] = [
-            s + x for s, x in zip(sums[group], (a * weight_a, weight_a, b * weight_b, weight_b), strict=True)
-        ]
-
-    def gap(parts: Sequence[float]) -> float:
-        return parts[0] / parts[1] - parts[2] / parts[3]
-
-    totals, units = [sum(column) for column in zip(*sums.values(), strict=True)], len(sums)
-    if units < 2:
-        return Interval(gap(totals), None, None)
-    without = [gap([total - part for total, part in zip(totals, own, strict=True)]) for own in sums.values()]
-    variance = sum((each - gap(totals)) ** 2 for each in without) * (units - 1) / units
-    # A few rows that all agree prove little, so shares get the doubt of one more row that could go either way.
-    margin = student(units - 1) * math.sqrt(variance + shares / len(groups) ** 2)
-    bound = 1.0 if shares else math.inf
-    return Interval(gap(totals), max(-bound, gap(totals) - margin), min(bound, gap(totals) + margin))

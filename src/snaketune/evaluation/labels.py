@@ -22,7 +22,7 @@ MOST_RECURRING = 1000
 def candidates(
     rows: Iterable[tuple[str, Row]], trained_on: Iterable[Path], spec: Eval, encoder: Encoder, may_skip: bool
 ) -> dict[str, list[int]]:
-    """Gives each label's tokens. `rows` are all of the eval's side, and `trained_on` are datasets."""
+    """Return each label's tokens. `rows` are all of the eval's side, and `trained_on` are datasets."""
     found: dict[str, list[int]] = {}
     for place, row in _labelled(rows, spec):
         try:
@@ -53,7 +53,7 @@ def _labelled(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[tuple[str
 
 
 def _examples(folder: Path, spec: Eval) -> list[Row]:
-    """Gives a training row for each label. The rows are read twice, so that only those are held."""
+    """Return a training row for each label. The rows are read twice, so that only those are held."""
 
     def spelt() -> Iterator[tuple[int, Row]]:
         for _, row in _labelled(placed_rows(folder, "train"), spec):

@@ -1,4 +1,4 @@
-"""The evaluation stages: a saved model, or the one that it started from, on a dataset's test rows or on benchmarks."""
+"""Runs an eval: scores a saved model, or the one that it started from, on a dataset's test rows or on benchmarks."""
 
 import gc
 import shutil
@@ -9,28 +9,30 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows, read_rows, refuse_playing
+from snaketune.data import splits
+from snaketune.data.records import Row
+from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows, refuse_playing
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import (
     agreement,
+    baseline,
     cases,
     endpoints,
     figures,
     labels,
+    leaked_rows,
     predict,
     results,
     scores,
     table,
     trivial,
     turns,
-    warnings,
 )
 from snaketune.evaluation.setup import Choosing, Evaluation
 from snaketune.inference import client_for
 from snaketune.inference.local import LocalClient
 from snaketune.inference.saved_model import cached_client, tokenizer_for, weights_for
-from snaketune.models.resolved import ResolvedModel
 from snaketune.rollouts import accounts
 from snaketune.rollouts.player import Player
 from snaketune.rollouts.trajectory import Trajectory
@@ -40,6 +42,7 @@ from snaketune.terminal import count, say
 
 
 def evaluate(given: Evaluation, out: Path) -> None:
+    """Score a model into the empty folder `out`, and on validation rows too if a release chooses by this eval."""
     found = _score(given, out)
     say(", ".join(f"{metric} {results.shown(entry['value'])}" for metric, entry in found.items()))
     if given.chooses and VALIDATION in held_out_sides(given.rows):
@@ -58,12 +61,12 @@ def evaluate(given: Evaluation, out: Path) -> None:
 
 
 def _on_drawn_rows(given: Evaluation, choosing: Choosing, out: Path) -> None:
-    """Scores the rows that the model held out to be chosen by. Nothing, if it or an ancestor trained on them."""
+    """Score the rows that the model held out to be chosen by. Nothing, if it or an ancestor trained on them."""
     draw = choosing.draw
     with tempfile.TemporaryDirectory(dir=out.parent.parent) as scratch:
         rows, before = draw.folder, None
         if draw.is_needed:
-            if _trained_on(given.model, inputs := draw.inputs()):
+            if leaked_rows.trained_on_any(given.model, inputs := draw.inputs()):
                 return
             (rows := Path(scratch, draw.folder.name)).mkdir()
             shutil.copyfile(draw.folder / "summary.json", rows / "summary.json")
@@ -77,71 +80,38 @@ def _on_drawn_rows(given: Evaluation, choosing: Choosing, out: Path) -> None:
         _score(replace(given, baseline=before, alone=True), out)
 
 
-def _trained_on(model: ResolvedModel, inputs: set[int]) -> bool:
-    for ancestor in model.ancestors:
-        if others := inputs - drawn_validation.held_out_by(ancestor.folder):
-            rows = (row for folder in ancestor.datasets.values() for row in read_rows(folder / "train.jsonl"))
-            if any(drawn_validation.input_of(row) in others for row in rows):
-                return True
-    return False
-
-
 def _score(given: Evaluation, out: Path) -> dict[str, Any]:
-    spec, baseline = given.spec, given.baseline
-    trained = bool(baseline and given.model.spec.data)
-    if baseline and not trained:
-        shutil.copyfile(baseline / "predictions.jsonl", out / "predictions.jsonl")
-        found, summary = (read_json(baseline / name) for name in ("metrics.json", "summary.json"))
+    """Write one result into `out`, and return its metrics."""
+    if given.baseline and not given.model.spec.data:  # it is its own start
+        shutil.copyfile(given.baseline / table.PREDICTIONS, out / table.PREDICTIONS)
+        start = table.ResultTable(given.baseline)
+        metrics, summary = start.metrics, start.summary
     else:
-        found, summary = (_on_benchmarks if spec.benchmarks else _on_rows)(given, out)
-    lower = {*summary["lower_is_better"], *spec.lower_is_better}
+        metrics, summary = (_on_benchmarks if given.spec.benchmarks else _on_rows)(given, out)
     if not given.is_of_start:
-        summary |= {"split": spec.split, "lower_is_better": sorted(lower)}
-    if baseline and not given.alone:
-        entries, earlier = (list(read_rows(folder / "predictions.jsonl")) for folder in (out, baseline))
-        before, doubts = read_json(baseline / "metrics.json"), warnings.find(given.model, entries, earlier, found)
-        if figures.per_own_token(earlier, entries):
-            before["loss"] = figures.summarize(given.name, earlier, "loss")
-        unseen = [entry for entry in entries if not entry.get("leaked")]  # the rows that a gate reads
-        floors = {metric: best for metric in found if (best := trivial.best(unseen, metric, metric in lower))}
-        for metric, entry in found.items():
-            entry["baseline"] = before[metric]["value"]
-            entry |= {"trivial": floors[metric]["value"]} if metric in floors else {}
-        summary |= {
-            "trained": trained,
-            "changes": {metric: figures.difference(entries, earlier, metric) for metric in found if trained},
-            "trivial": floors,
-            "warnings": [
-                *doubts,
-                *warnings.no_better(floors, lower),
-                *warnings.optimistic(given),
-                *accounts.cautions(summary.get("episodes", {})),
-                *(
-                    f"an endpoint has no {metric}"
-                    for metric in spec.metrics
-                    if not spec.benchmarks and metric not in found
-                ),
-            ],
-        }
+        lower = sorted({*summary["lower_is_better"], *given.spec.lower_is_better})
+        summary |= {"split": given.spec.split, "lower_is_better": lower}
+    if given.baseline and not given.alone:
+        baseline.compare(given, out, metrics, summary)
         for warning in summary["warnings"]:
             say(f"warning: {warning}")
-    write_json(out / "summary.json", summary)
-    write_json(out / "metrics.json", found)
-    return found
+    write_json(out / table.SUMMARY, summary)
+    write_json(out / table.METRICS, metrics)
+    return metrics
 
 
-def _on_benchmarks(given: Evaluation, out: Path) -> tuple[Any, Any]:
+def _on_benchmarks(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     from snaketune.evaluation import benchmarks
 
     weights = weights_for(given.model, bool(given.baseline))
     return benchmarks.run(given, weights, tokenizer_for(given.model, bool(given.baseline), []), out)
 
 
-def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
+def _on_rows(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     asked = turns.checked(given.name, given.spec, given.rows, given.seed)
     if not any(has_turns(turn.row) for turn in asked):
         refuse_playing(f"evals.{given.name}", given.spec.playing)
-    earlier = list(read_rows(given.baseline / "predictions.jsonl")) if given.baseline else []
+    earlier = baseline.start_rows(given.baseline, map(_identity, asked)) if given.baseline else []
     prepared, encode, parameters = _asked(given, asked) if given.model.spec.endpoint else _predicted(given, asked, out)
     if not given.alone and not any("trivial" in entry for entry in earlier if "transcript" in entry):
         trivial.play(f"evals.{given.name}", given.spec, prepared, encode)
@@ -153,10 +123,10 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
     for entry in entries if given.model.spec.endpoint else ():
         entry.get("trivial", {}).pop("length", None)  # it counts tokens
     if given.baseline and not given.alone:
-        for entry in compress(entries, warnings.trained_on(given, [turn.row for turn in asked])):
+        for entry in compress(entries, leaked_rows.trained_on(given, [turn.row for turn in asked])):
             entry["leaked"] = True
     if earlier:
-        figures.per_own_token(earlier, entries)
+        baseline.restate_loss(earlier, entries)
         for entry, start in zip(entries, earlier, strict=True):
             entry["start"] = start["scores"]
     table.write_rows(entries, out)
@@ -167,31 +137,38 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[Any, Any]:
         say(accounts.describe(episodes))
         summary["episodes"] = episodes
     found = {metric: figures.summarize(given.name, entries, metric) for metric in metrics}
-    labelled = [
-        (turn.place, turn.row, entry["group"]) for turn, entry in zip(asked, entries, strict=True) if turn.is_last
-    ]
-    rubrics = ((name, judge) for name, judge in given.judges.items() if judge.rubric and name in metrics)
-    for name, judge in () if given.alone else rubrics:
-        summary.setdefault("judges", {})[name] = agrees = agreement.measure(name, judge, labelled)
-        found[name] |= {"agreement": agrees["value"]} if agrees else {}
+    if not given.alone:
+        _add_agreement(given, asked, entries, found, summary)
     return found, summary
+
+
+def _identity(turn: turns.EvalTurn) -> Row:
+    return {"place": turn.place, "turn": turn.number, "prompt_digest": splits.prompt_digest(turn.row)}
+
+
+def _add_agreement(
+    given: Evaluation, asked: list[turns.EvalTurn], entries: list[Row], metrics: dict[str, Any], summary: dict[str, Any]
+) -> None:
+    """Add how often each judge agrees with the rows' own labels."""
+    rows = [(turn.place, turn.row, entry["group"]) for turn, entry in zip(asked, entries, strict=True) if turn.is_last]
+    for name, judge in given.judges.items():
+        if judge.rubric and name in metrics:
+            summary.setdefault("judges", {})[name] = agrees = agreement.measure(name, judge, rows)
+            metrics[name] |= {"agreement": agrees["value"]} if agrees else {}
 
 
 def _predicted(
     given: Evaluation, asked: list[turns.EvalTurn], out: Path
 ) -> tuple[list[cases.Case], trivial.Encode, int]:
-    """The cases, filled in; how the model would spell a reply; and its size."""
-    spec, judges, may_skip = (
-        given.spec,
-        given.model.is_reward_model,
-        bool(given.dataset and given.dataset.skip_bad_rows),
-    )
+    """Run a local model. Return the cases, filled in; how it would spell a reply; and its size."""
+    spec, is_reward_model = given.spec, given.model.is_reward_model
+    may_skip = bool(given.dataset and given.dataset.skip_bad_rows)
     features = read_json(given.rows / "summary.json")["features"][spec.split]
     client: LocalClient = (given.client or cached_client)(given.model, not given.is_of_start, features)
     encoder, parameters = client.encoder, 0
-    prepared = cases.of_turns(asked, encoder, may_skip, judges, out)
+    prepared = cases.of_turns(asked, encoder, may_skip, is_reward_model, out)
     # A reward model's start has no score layer yet, and so prefers neither reply.
-    if (sample := cases.sample(prepared)) and judges == client.model.is_reward_model:
+    if (sample := cases.sample(prepared)) and is_reward_model == client.model.is_reward_model:
         noun = "turn" if any(turn.number for turn in asked) else "row"
         say(f"scoring {count(len(asked), noun)} on {client.model.device}")
         client.model.load(sample)
@@ -211,7 +188,7 @@ def _predicted(
 
 
 def _asked(given: Evaluation, asked: list[turns.EvalTurn]) -> tuple[list[cases.Case], trivial.Encode, int]:
-    """The same for an endpoint."""
+    """Ask an endpoint, and return what `_predicted` does."""
     prepared = [cases.Case(Trajectory(turn.row, endpoints.reference(turn), turn.place), turn=turn) for turn in asked]
     waiting = [prepared[index] for index in endpoints.requests(given.spec, asked)]
     with Player(f"evals.{given.name}", given.spec) as player:

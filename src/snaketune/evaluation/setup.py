@@ -24,6 +24,8 @@ class Choosing:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """All that one run of an eval is given: one model, its rows, and what it is compared with."""
+
     name: str
     spec: Eval
     seed: int

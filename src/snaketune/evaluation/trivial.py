@@ -10,10 +10,12 @@ from typing import Any
 from snaketune.config.playing import Playing
 from snaketune.config.rewards import is_environments
 from snaketune.data.messages import Completion
+from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, reference_message
 from snaketune.errors import UserError
-from snaketune.evaluation import figures
 from snaketune.evaluation.cases import Case
+from snaketune.evaluation.compare import Comparison
+from snaketune.evaluation.table import Cell, Column, by_id
 from snaketune.inference.client import ChatSession
 from snaketune.inference.request import Request
 from snaketune.rollouts.player import Player
@@ -111,10 +113,10 @@ def _next_replies(fixed: Completion | None, encode: Encode, requests: list[Reque
     return [fixed or _saying(request.row["prompt"][-1]["content"][:MAX_COPIED], encode) for request in requests]
 
 
-def best(entries: figures.Entries, metric: str, lower_is_better: bool) -> dict[str, Any] | None:
+def best(entries: list[Row], metric: str, lower_is_better: bool) -> dict[str, Any] | None:
     """Return the way that scores best, its `value`, the model's paired `lead` over it, and `all` ways' values."""
     scored = [entry for entry in entries if metric in entry.get("trivial", ())]
-    ways: dict[str, figures.Entries] = {}
+    ways: dict[str, list[Row]] = {}
     for entry in scored:
         for way in entry["trivial"][metric]:
             ways.setdefault(way, []).append(entry)
@@ -122,5 +124,7 @@ def best(entries: figures.Entries, metric: str, lower_is_better: bool) -> dict[s
     if not values:
         return None
     way = (min if lower_is_better else max)(values, key=values.__getitem__)
-    theirs = [{"scores": {metric: entry["trivial"][metric][way]}, "group": entry["group"]} for entry in ways[way]]
-    return {"reply": way, "value": values[way], "lead": figures.difference(ways[way], theirs, metric), "all": values}
+    rows = by_id(ways[way])
+    theirs = {row: Cell(entry["trivial"][metric][way]) for row, entry in rows.items()}
+    lead = Comparison(Column.from_rows(rows, metric), Column(metric, theirs, values[way])).change()
+    return {"reply": way, "value": values[way], "lead": lead, "all": values}

@@ -1,4 +1,4 @@
-"""Which replies of the held-out rows are scored, and by which metrics. It needs no tokenizer."""
+"""Selects the held-out rows and turns that are scored, and the metrics of each. It needs no tokenizer."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +15,8 @@ from snaketune.scoring.metric import built_in_metrics, needs_of
 
 
 class EvalTurn(NamedTuple):
+    """A row, or one reply of a conversation, with the metrics that score it."""
+
     place: str
     row: Row
     """It ends with the reply that is scored, after the true history."""
@@ -27,16 +29,18 @@ class EvalTurn(NamedTuple):
 
 
 def picks_its_turns(metric: str) -> bool:
+    """Whether the metric is about certain turns, such as those with tool calls, and not about the last."""
     return metric in built_in_metrics() and built_in_metrics()[metric].about is not None
 
 
 def chosen(folder: Path, limit: int | None, seed: int, side: str = "test") -> list[tuple[str, Row]]:
+    """Return a side's rows with their places, or a seeded sample of `limit` of them."""
     rows = placed_rows(folder, side)
     return list(rows) if limit is None else splits.sample(rows, limit, seed)
 
 
 def scored_turns(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[EvalTurn]:
-    """The loss is taken once, over the whole row."""
+    """Yield each turn of these rows that a metric scores. The loss is taken once, over the whole row."""
     wanted = (each for each in spec.metrics if needs_of(each) in ("reply", "label") and spec.turns != "last")
     everywhere = [metric for metric in wanted if spec.turns == "all" or picks_its_turns(metric)]
     for conversation, (place, row) in enumerate(rows):
@@ -50,8 +54,8 @@ def scored_turns(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[EvalTu
                 yield EvalTurn(place, part, conversation, number, about, part is row)
 
 
-def require(at: str, spec: Eval, turns: Iterable[EvalTurn]) -> None:
-    """A metric with nothing to judge must not pass for a score."""
+def _require(at: str, spec: Eval, turns: Iterable[EvalTurn]) -> None:
+    """Refuse a metric that has no turn to judge, since that must not pass for a score."""
     met = {metric for turn in turns for metric in turn.metrics}
     if idle := next((metric for metric in spec.metrics if metric not in met), None):
         which = "has no call" if built_in_metrics()[idle].lower_is_better else "has a call"
@@ -64,19 +68,20 @@ def require(at: str, spec: Eval, turns: Iterable[EvalTurn]) -> None:
 
 
 def checked(name: str, spec: Eval, folder: Path, seed: int) -> list[EvalTurn]:
+    """Return the turns that an eval scores, once it is known that each metric has some."""
     require_test_rows(name, folder, spec.split)
     found = list(scored_turns(chosen(folder, spec.limit, seed, spec.split), spec))
-    require(f"evals.{name}", spec, found)
+    _require(f"evals.{name}", spec, found)
     return found
 
 
 def for_stopping(model: ResolvedModel, side: str) -> tuple[list[tuple[str, Row]], list[EvalTurn]]:
-    """The held-out rows of a model's datasets, and the turns of them that its early stopping measures."""
+    """Return the held-out rows of a model's datasets, and the turns of them that its early stopping measures."""
     assert model.spec.early_stopping
     spec, folders = model.spec.early_stopping.as_eval("its own"), [model.datasets[name] for name in model.spec.data]
     rows = [row for folder in folders if side in held_out_sides(folder) for row in placed_rows(folder, side)]
     found = list(scored_turns(splits.sample(rows, spec.limit, model.seed) if spec.limit else rows, spec))
-    require(f"models.{model.name}.early_stopping", spec, found)
+    _require(f"models.{model.name}.early_stopping", spec, found)
     return rows, found
 
 

@@ -1,22 +1,15 @@
-"""What a reader of an evaluation's scores must know."""
+"""The warnings that go with an eval's scores: what a reader of them must know."""
 
 import operator
 from collections.abc import Container, Iterator
-from itertools import compress
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from snaketune.build import provenance, store
-from snaketune.data import splits
 from snaketune.data.records import Row
-from snaketune.data.rows import read_rows
-from snaketune.data.splits import drawn_validation, leaks
+from snaketune.evaluation import leaked_rows
 from snaketune.evaluation.setup import Evaluation
-from snaketune.hub import pins
 from snaketune.inference.client import CUT_OFF, EMPTY, REFUSED
 from snaketune.models.resolved import ResolvedModel
+from snaketune.rollouts import accounts
 from snaketune.rollouts.trajectory import FAILED
 from snaketune.scoring import unscored
 from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE, built_in_metrics
@@ -26,8 +19,8 @@ from snaketune.system.user_code import user_function
 FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", "agreement", CUT_OFF, EMPTY, REFUSED, *FAILED)
 
 
-def find(model: ResolvedModel, entries: list[Row], earlier: list[Row], metrics: dict[str, Any]) -> list[str]:
-    """`earlier` are the entries of the model's start."""
+def about_rows(model: ResolvedModel, entries: list[Row], earlier: list[Row], metrics: dict[str, Any]) -> list[str]:
+    """Warn of rows that are unscored, faulty or leaked. `earlier` has the start's line for each of the entries."""
     found = []
     for metric, entry in metrics.items():
         plain = (*FIGURES, NOT_FINITE, *([] if user_function(metric) else [NOT_APPLICABLE]))
@@ -52,57 +45,11 @@ def find(model: ResolvedModel, entries: list[Row], earlier: list[Row], metrics: 
             "the model and its start read the rows differently, as when only one of them has thinking on. "
             "Set the model's `template_options`, which then hold for both"
         )
-    asked = np.array([entry["prompt_digest"] for entry in entries if "prompt_digest" in entry], dtype="<u8")
-    for who, rows, folder in _trained_on(model):
-        if seen := np.isin(asked, leaks.trained_prompts(folder)).sum():
-            found.append(f"leak: {who} trained on {seen:,} of the {len(asked):,} test prompts ({rows})")
-    return found
+    return [*found, *leaked_rows.warnings(model, entries)]
 
 
-def _trained_on(model: ResolvedModel) -> Iterator[tuple[str, str, Path]]:
-    """Lists the known training rows: who saw them, their name, and their folder. A base may have been made here."""
-    for ancestor in model.ancestors:
-        who = "the model" if ancestor is model else f"its ancestor {ancestor.name}"
-        yield from ((who, f"dataset {data}", folder) for data, folder in ancestor.datasets.items())
-    who = "its base" if model.spec.data or model.parent else "the model"
-    for folder in _behind_base(model):
-        earlier = "an earlier result of " * folder.is_relative_to(store.KEPT)
-        yield who, f"{earlier}dataset {store.owner(folder).partition('/')[2]}", folder
-
-
-def _behind_base(model: ResolvedModel) -> Iterator[Path]:
-    """Lists the datasets that the model's base was trained on, if it was made here."""
-    if model.spec.endpoint:
-        return
-    for weights in filter(None, (pins.adapter_folder(model.base, False), pins.base_folder(model.base, False))):
-        yield from (folder for folder in provenance.datasets_behind(weights) if (folder / "train.prompts").exists())
-
-
-def trained_on(given: Evaluation, rows: list[Row]) -> list[bool]:
-    """Says of each row whether the model, an ancestor or its base trained on its input, so that no gate may count it.
-
-    A dataset that says `drop_leaks: false` or `by: row` means its own rows to repeat.
-    """
-    meant = given.rows if given.dataset and given.dataset.split.shares_inputs else None
-    learnt = [
-        (set(each.datasets.values()), drawn_validation.held_out_by(each.folder)) for each in given.model.ancestors
-    ]
-    learnt += [] if meant else [(set(_behind_base(given.model)), set())]
-    seen: set[tuple[int, int]] = set()
-    prompts = np.array(list(map(splits.prompt_digest, rows)), dtype="<u8")
-    for folders, unseen in learnt:
-        for folder in folders - {meant}:
-            trained = leaks.trained_prompts(folder)
-            if (alike := np.isin(trained, np.setdiff1d(prompts, np.array(list(unseen), dtype="<u8")))).any():
-                inputs = map(splits.input_digest, compress(read_rows(folder / "train.jsonl"), alike))
-                seen.update(zip(trained[alike].tolist(), inputs, strict=True))
-    return [
-        bool(seen) and (int(each), splits.input_digest(row)) in seen for each, row in zip(prompts, rows, strict=True)
-    ]
-
-
-def no_better(floors: dict[str, Any], lower_is_better: Container[str]) -> Iterator[str]:
-    """`floors` has each metric's best trivial reply."""
+def no_better_than_trivial(floors: dict[str, Any], lower_is_better: Container[str]) -> Iterator[str]:
+    """Warn of each metric on which the model is not clearly ahead. `floors` has each metric's best trivial reply."""
     for metric, floor in floors.items():
         lead, lower, known = floor["lead"], metric in lower_is_better, built_in_metrics().get(metric)
         if known and known.trivially_met:
@@ -116,8 +63,15 @@ def no_better(floors: dict[str, Any], lower_is_better: Container[str]) -> Iterat
                 yield f"{metric} is clearly worse than trivial: {scores}"
 
 
-def optimistic(given: Evaluation) -> Iterator[str]:
-    """Where the rows that are scored also chose the weights."""
+def about_setup(given: Evaluation, metrics: Container[str], episodes: accounts.Tally) -> Iterator[str]:
+    """Warn of rows that also chose the weights, of an environment's seeds, and of metrics that an endpoint lacks."""
+    yield from _optimistic(given)
+    yield from accounts.cautions(episodes)
+    if not given.spec.benchmarks:
+        yield from (f"an endpoint has no {metric}" for metric in given.spec.metrics if metric not in metrics)
+
+
+def _optimistic(given: Evaluation) -> Iterator[str]:
     for model in given.model.ancestors:
         if not model.spec.is_steered or given.rows not in (model.datasets[name] for name in model.spec.data):
             continue
