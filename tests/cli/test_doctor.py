@@ -14,6 +14,8 @@ from workspaces import model
 from snaketune import cli
 from snaketune.cli import checkup
 from snaketune.compute.fused import gate
+from snaketune.errors import UserError
+from snaketune.models import hardware
 
 SMALL = (256, 600, 64)
 CHECK = Path(__file__).parents[2] / "benchmarks" / "gpu_check.py"
@@ -55,6 +57,15 @@ def test_doctor_names_a_path_whose_gradient_is_wrong(monkeypatch, capsys):
     assert [line for line in output.splitlines() if line.startswith("fused norms") and "agrees" in line]
 
 
+@pytest.mark.unit
+def test_a_process_that_was_given_a_gpu_does_not_take_the_cpu(idle_gpu, monkeypatch):
+    monkeypatch.setenv("PATH", idle_gpu)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with pytest.raises(UserError, match=r"NVIDIA driver \(470.82.01\).*resources: \{gpu: 0\}"):
+        hardware.detect()
+
+
+@pytest.mark.slow
 def test_a_job_that_was_given_a_gpu_does_not_train_on_the_cpu(workspace, idle_gpu):
     workspace.write(models={"m": model()})
     output = workspace.snakemake(fails=True, PATH=idle_gpu)

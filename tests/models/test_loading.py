@@ -105,6 +105,7 @@ def test_no_kernel_is_asked_of_the_hub_even_if_the_checkpoint_names_one(workspac
         ("unheard-of", "does not know its `model_type`"),
     ],
 )
+@pytest.mark.unit
 def test_a_checkpoint_that_cannot_continue_text_is_refused_for_that(tmp_path, kind, words):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
     with pytest.raises(UserError, match=words):

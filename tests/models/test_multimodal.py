@@ -22,7 +22,7 @@ from snaketune.training import start
 
 MODEL, RELEASE = Path("results/models/m"), Path("results/releases/r")
 STAGES = {"evals": {"e": {"data": "chat", "models": ["m"]}}, "releases": {"r": {"model": "m", "dtype": "float32"}}}
-QUICK = {("qwen35", "full"), ("qwen35", "lora"), ("gemma3", "qlora"), ("mistral3", "lora"), ("gemma4", "full")}
+QUICK = {("qwen35", "full"), ("gemma3", "qlora"), ("mistral3", "lora")}
 MODES = {"full": {}, "lora": {"lora": {"r": 4}}, "qlora": {"lora": {"r": 4}, "quantize": "nf4"}}
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 NOT_TEXT = ("vis", "audio", "projector", "mtp")
@@ -185,7 +185,7 @@ def as_once_saved(monkeypatch):
     monkeypatch.setattr(loading, "_PROBED", {})
 
 
-@pytest.mark.parametrize("mode", ["full", "lora"])
+@pytest.mark.parametrize("mode", ["full", pytest.param("lora", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", ["qwen35", pytest.param("gemma3", marks=pytest.mark.slow)])
 def test_what_was_saved_as_text_alone_or_with_its_vision_encoder_trained_resumes_and_releases(
     workspace, monkeypatch, at_step, family, mode

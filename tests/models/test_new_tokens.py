@@ -64,8 +64,10 @@ def moved_rows(released, rows):
     [
         ("full", True),
         ("lora", False),
-        ("qlora", True),
-        *(pytest.param(*each, marks=SLOW) for each in [("full", False), ("lora", True), ("qlora", False)]),
+        *(
+            pytest.param(*each, marks=SLOW)
+            for each in [("qlora", True), ("full", False), ("lora", True), ("qlora", False)]
+        ),
     ],
 )
 def test_new_rows_train_resume_and_load_with_plain_libraries(workspace, tagged_rows, at_step, mode, tied):
@@ -87,7 +89,7 @@ def test_new_rows_train_resume_and_load_with_plain_libraries(workspace, tagged_r
 @pytest.mark.parametrize(
     ("parent", "child"),
     [
-        ({"r": 4}, None),
+        pytest.param({"r": 4}, None, marks=SLOW),
         ({"r": 4}, {"r": 2}),
         pytest.param(None, {"r": 2}, marks=SLOW),
         pytest.param({"r": 4, "modules_to_save": ["embed_tokens", "lm_head"]}, None, marks=SLOW),
@@ -104,16 +106,14 @@ def test_a_child_keeps_its_parents_rows_and_adds_its_own(workspace, tagged_rows,
         assert_all_agree(workspace, "lora"),
         AutoModelForCausalLM.from_pretrained("results/releases/first"),
     )
-    for new, old in zip(
-        vocabulary.tables(LoadedModel(released)).values(), vocabulary.tables(earlier).values(), strict=True
-    ):
+    for new, old in zip(*(vocabulary.tables(LoadedModel(each)).values() for each in (released, earlier)), strict=True):
         assert (len(old.weight), len(new.weight)) == (FIRST + 1, FIRST + 3)
         assert torch.allclose(new.weight[: FIRST + 1], old.weight, atol=1e-5)
 
 
 @pytest.mark.parametrize("family", ["gemma4", pytest.param("qwen35", marks=SLOW)])
 @pytest.mark.parametrize("mode", ["lora", pytest.param("full", marks=SLOW)])
-def test_rows_grow_in_every_table_of_a_model_with_towers(workspace, tagged_rows, family, mode):
+def test_rows_grow_in_every_table_of_a_multimodal_model(workspace, tagged_rows, family, mode):
     families.save("base", family)
     fill_the_vocabulary()
     tokens = ["<ASK>", *(f"<unused{number}>" for number in range(families.ROWS - FIRST)), "<SAY>"]

@@ -43,7 +43,7 @@ QUICK = {
     "T5ForConditionalGeneration",
     "XLNetLMHeadModel",
 }
-QUICK_ADAPTERS = {"MambaForCausalLM", "MarianForCausalLM", "PhimoeForCausalLM", "RobertaForCausalLM"}
+QUICK_ADAPTERS = {"MambaForCausalLM", "RobertaForCausalLM"}
 ONE_PLAIN_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1, "warmup_steps": 0}
 """It takes each gradient from its weight, so the saved model shows the gradients."""
 TOLERANCE = 1e-3

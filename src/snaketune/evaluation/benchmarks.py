@@ -29,9 +29,9 @@ def run(
         sizes = {task: len(loaded.eval_docs) for task, loaded in tasks.items()}
         drawn = {task: random.Random(given.seed).sample(range(n), min(spec.limit or n, n)) for task, n in sizes.items()}
         say(f"running {', '.join(spec.benchmarks)} on {device}")
-        model = frozen_model.load(weights, device)
+        model = frozen_model.load(weights, device).inner
         results = lm_eval.simple_evaluate(
-            HFLM(loading.causal_model(model), tokenizer=tokenizer, batch_size=options.pop("batch_size", 8)),
+            HFLM(model, tokenizer=tokenizer, batch_size=options.pop("batch_size", 8)),
             tasks=list(spec.benchmarks),
             task_manager=manager,
             samples={task: sorted(rows) for task, rows in drawn.items()} if spec.limit else None,
@@ -61,7 +61,7 @@ def run(
                     entry["scores"].pop(metric, None)
             lower += [metric] * (results["higher_is_better"].get(task, {}).get(measure) is False)
     table.write_rows(entries, out)
-    return found, {"parameters": frozen_model.size(model), "lower_is_better": lower}
+    return found, {"parameters": model.num_parameters(), "lower_is_better": lower}
 
 
 def _entries(samples: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:

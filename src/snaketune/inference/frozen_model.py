@@ -13,8 +13,3 @@ def load(weights: loading.Weights, hardware: Hardware) -> ModelRunner:
         allocator.keep_freed_memory()
         cpu_matmul.install(runner.model)
     return runner
-
-
-def size(runner: ModelRunner) -> int:
-    """Count the parameters. transformers' own count allows for 4-bit ones."""
-    return runner.inner.num_parameters()

@@ -212,7 +212,3 @@ def stop_ids(folder: Path) -> list[int]:
 def stops_of(weights: Weights) -> list[int]:
     """Return the stop tokens of these weights. An adapter that names none has its base's."""
     return (stop_ids(weights.adapter) if weights.adapter else []) or stop_ids(weights.folder)
-
-
-def causal_model(runner: Any) -> LanguageModel:
-    return runner.inner
