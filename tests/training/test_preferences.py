@@ -34,7 +34,7 @@ def preferring(method, train=None, **settings):
     return model(train, method=method, data="pairs", **settings)
 
 
-@pytest.mark.parametrize("settings", [{}, QLORA], ids=["full", "qlora"])
+@pytest.mark.parametrize("settings", [{}, pytest.param(QLORA, marks=pytest.mark.slow)], ids=["full", "qlora"])
 def test_each_method_learns_a_planted_preference(workspace, settings):
     models = {
         method: preferring(method, {"max_steps": 24, "bf16": True}, **settings) for method in ("dpo", "kto", "reward")
@@ -74,7 +74,9 @@ def test_a_child_continues_its_parents_adapter_and_the_parent_is_its_reference(w
     assert not [path for path in Path("results/models").glob("*/*") if path.is_dir()]
 
 
-@pytest.mark.parametrize(("method", "settings"), [("dpo", {}), ("kto", QLORA), ("reward", SAVES_SCORE)])
+@pytest.mark.parametrize(
+    ("method", "settings"), [("dpo", {}), ("kto", QLORA), pytest.param("reward", SAVES_SCORE, marks=pytest.mark.slow)]
+)
 def test_after_a_resume_the_reference_is_still_the_start(workspace, at_step, monkeypatch, method, settings):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     train = {"max_steps": 6, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 3, "bf16": method == "reward"}

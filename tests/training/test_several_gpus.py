@@ -77,6 +77,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_fsdp_holds_one_copy_on_the_host_and_sends_bf16(workspace):
     Path("ranks.py").write_text(SHARDED)
     ranks = [workspace.start(sys.executable, "ranks.py", rank) for rank in "01"]

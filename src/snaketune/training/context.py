@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,14 @@ from transformers import PreTrainedTokenizerBase, TrainerState, TrainingArgument
 
 from snaketune.compute import no_grad
 from snaketune.compute.runner import ModelRunner
+from snaketune.config.models import Model
 from snaketune.models.hardware import Hardware, to_device
 from snaketune.models.types import LanguageModel
+from snaketune.tokens import added
+from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.order import Schedule
+from snaketune.tokens.prepare import context_length
+from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training.start import Trainee
 from snaketune.training.trainer import History
@@ -69,6 +75,20 @@ class RunContext:
     @property
     def model(self) -> LanguageModel:
         return self.runner.model
+
+    @property
+    def spec(self) -> Model:
+        return self.trainee.resolved.spec
+
+    @cached_property
+    def reader(self) -> Reader:
+        """The parser of the model's replies, whose encoder makes its prompts."""
+        reserved = added.reserved_by(self.trainee.start.folder)
+        return Reader(Encoder(self.tokenizer, self.max_length, reserved=reserved), self.trainee.stops)
+
+    @cached_property
+    def context_length(self) -> int:
+        return context_length(self.trainee.start.folder) or 2**31
 
     @property
     def is_main_process(self) -> bool:

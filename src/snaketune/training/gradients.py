@@ -93,7 +93,7 @@ class Gradients:
             return self._make_passes(plan)
         except (RuntimeError, MemoryError) as error:
             divisible = any(len(each.members) > 1 for each in plan.passes)
-            undecided = self.run.trainee.resolved.spec.setting("activation_checkpointing") is None
+            undecided = self.run.spec.setting("activation_checkpointing") is None
             may_checkpoint = undecided and not self.args.activation_checkpointing
             if not (is_out_of_memory(error) and self.can_repeat and (divisible or may_checkpoint)):
                 raise

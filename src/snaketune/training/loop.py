@@ -43,7 +43,7 @@ class TrainLoop:
         """The model must have been loaded from the checkpoint, if there is one."""
         self.method, self.run, self.checkpoint = method, method.run, checkpoint
         run, self.model, self.args = self.run, self.run.model, self.run.args
-        self.spec, self.work, self.accelerator = run.trainee.resolved.spec, run.trainee.work, run.accelerator
+        self.spec, self.work, self.accelerator = run.spec, run.trainee.work, run.accelerator
         self.start_sample = self._load_progress(checkpoint) if checkpoint else start.sample(self.model)
         self.state = state = run.state
         state.max_steps, state.train_batch_size = run.schedule.steps, self.spec.batch

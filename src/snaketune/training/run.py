@@ -165,7 +165,7 @@ def _make_ready(runner: ModelRunner, method: Method) -> None:
     run, device, model = method.run, method.run.hardware, runner.model
     if run.sharded:
         sharding.shard(model, device.device, device.dtype)
-    if run.trainee.resolved.spec.share_prefixes and method.may_share:
+    if run.spec.share_prefixes and method.may_share:
         self_check.enable_fast_paths(runner, run.schedule.sequences_of(0), device, bool(method.balance))
     if run.sharded:
         model.reshard()

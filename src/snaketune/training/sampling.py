@@ -10,10 +10,7 @@ from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.torch_model import TorchModel
 from snaketune.rollouts.player import Player
 from snaketune.rollouts.trajectory import Trajectory
-from snaketune.tokens import added
-from snaketune.tokens.encoding import Encoder, Sequence
-from snaketune.tokens.prepare import context_length
-from snaketune.tokens.replies import Reader
+from snaketune.tokens.encoding import Sequence
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training.context import RunContext
 from snaketune.training.vllm import VllmClient
@@ -23,15 +20,13 @@ class GroupSampler:
     """Each reply has a seed of its own, so it depends neither on its batch nor on the number of ranks."""
 
     def __init__(self, run: RunContext) -> None:
-        self.run, self.args, trainee = run, run.args, run.trainee
-        encoder = Encoder(run.tokenizer, run.max_length, reserved=added.reserved_by(trainee.start.folder))
-        reader, context = Reader(encoder, trainee.stops), context_length(trainee.start.folder) or 2**31
+        self.run, self.args = run, run.args
         self.client = (
-            VllmClient(run, reader, context)
+            VllmClient(run)
             if self.args.use_vllm
-            else LocalClient(TorchModel(run.runner), reader, context, quiet=True)
+            else LocalClient(TorchModel(run.runner), run.reader, run.context_length, quiet=True)
         )
-        self.player = run.held.enter_context(Player(f"models.{trainee.name}", trainee.resolved.spec, training=True))
+        self.player = run.held.enter_context(Player(f"models.{run.trainee.name}", run.spec, training=True))
 
     def own_part(self, replies: int) -> slice:
         """Say which of a step's replies this rank samples and scores: whole groups."""
@@ -55,6 +50,10 @@ class GroupSampler:
         with self.run.not_training(self.run.model), cpu_matmul.installed(self.run.model):
             if any(map(has_turns, details.values())):
                 self.player.play(self.client, own, limit, params)
+                # Rewards read a single reply without its stray control tokens, whatever else the step holds.
+                for each in (each for each in own if each.turns and not each.is_episode):
+                    ((prompt, reply),) = each.turns
+                    each.set_reply(self.run.reader.read(prompt, reply.ids, each.row, controls=False), prompt)
             else:  # the tokens stage has made the prompts
                 requests = [
                     Request(

@@ -16,10 +16,6 @@ from snaketune.inference.torch_model import TorchModel
 from snaketune.rollouts.player import Player
 from snaketune.scoring import unscored
 from snaketune.terminal import say
-from snaketune.tokens import added
-from snaketune.tokens.encoding import Encoder
-from snaketune.tokens.prepare import context_length
-from snaketune.tokens.replies import Reader
 from snaketune.training import settings
 from snaketune.training.context import RunContext
 from snaketune.training.method import Method
@@ -29,7 +25,7 @@ class Stopper:
     """Decides on early stopping. All that it knows is in the history's `checks`, which each checkpoint holds."""
 
     def __init__(self, method: Method) -> None:
-        self.run, spec = method.run, method.run.trainee.resolved.spec
+        self.run, spec = method.run, method.run.spec
         assert spec.early_stopping
         self.spec, self.checks = spec.early_stopping, self.run.history.checks
         self.every = settings.steps_between_checks(spec, self.run.schedule)
@@ -38,6 +34,7 @@ class Stopper:
 
     @property
     def best(self) -> dict[str, Any]:
+        """The best check so far."""
         best = self.checks[0]
         for check in self.checks:
             better = self.sign * (check["value"] - best["value"]) > self.spec.min_delta
@@ -49,6 +46,7 @@ class Stopper:
         return bool(self.checks) and len(self.checks) - 1 - self.checks.index(self.best) >= self.spec.patience
 
     def prepare(self, as_it_started: Callable[[], ModelRunner]) -> None:
+        """Get ready to measure the metric. The argument gives the model before any training."""
         if self.spec.metric != "loss":
             self.measure = partial(_Metric(self.run, as_it_started).check, self.sign)
 
@@ -79,9 +77,7 @@ class _Metric:
         spec = resolved.spec.early_stopping.as_eval(folders[0].name)
         self.given = Evaluation(self.name, spec, resolved.seed, resolved, resolved.judges, None, folders[0], None)
         rows, asked = turns.for_stopping(resolved, side)
-        start = run.trainee.start.folder
-        self.context = context_length(start) or 2**31
-        self.encoder = encoder = Encoder(run.tokenizer, run.max_length, reserved=added.reserved_by(start))
+        encoder = run.reader.encoder
         self.player = run.held.enter_context(Player(f"models.{resolved.name}", resolved.spec))
         # The tokens stage has refused or counted the bad rows.
         self.cases = cases.of_turns(asked, encoder, True, resolved.is_reward_model, run.trainee.work)
@@ -95,7 +91,7 @@ class _Metric:
     def _predict(self, runner: ModelRunner) -> None:
         run = self.run
         run.weights_changed()
-        client = LocalClient(TorchModel(runner), Reader(self.encoder, run.trainee.stops), self.context)
+        client = LocalClient(TorchModel(runner), run.reader, run.context_length)
         with run.not_training(runner.model):
             predict.measure(client.model, self.cases, self.choices)
             if asked := predict.to_answer(self.cases):

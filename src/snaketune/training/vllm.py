@@ -13,7 +13,6 @@ from snaketune.inference.torch_model import TorchModel
 from snaketune.models import classes, vocabulary
 from snaketune.models.types import LanguageModel
 from snaketune.terminal import say
-from snaketune.tokens.replies import Reader
 from snaketune.training.context import RunContext
 from snaketune.upstream import trl_parts
 
@@ -29,8 +28,8 @@ SAMPLING = "temperature top_p top_k min_p repetition_penalty max_completion_leng
 class VllmClient(LocalClient):
     """Every rank must ask at once, for whole groups of replies, which are sampled as `train:` says."""
 
-    def __init__(self, run: RunContext, reader: Reader, context: int) -> None:
-        super().__init__(TorchModel(run.runner), reader, context, quiet=True)
+    def __init__(self, run: RunContext) -> None:
+        super().__init__(TorchModel(run.runner), run.reader, run.context_length, quiet=True)
         args, start = run.args, run.trainee.start
         base = classes.config_of(start.folder, start.trust_remote_code)  # vLLM builds its model from these files
         if vocabulary.size(run.model) > base.get_text_config().vocab_size:
@@ -45,10 +44,10 @@ class VllmClient(LocalClient):
             model=run.model,
             accelerator=run.accelerator,
             processing_class=run.tokenizer,
-            max_num_seqs=run.trainee.resolved.spec.batch * args.vllm_tensor_parallel_size,
+            max_num_seqs=run.spec.batch * args.vllm_tensor_parallel_size,
             trust_remote_code=run.trainee.resolved.trusts_code,
             logprobs=0,
-            generation_kwargs={"stop_token_ids": reader.stops},
+            generation_kwargs={"stop_token_ids": run.reader.stops},
             **{name: getattr(args, f"vllm_{name}") for name in PASSED_ON.split()},
             **{name: getattr(args, name) for name in SAMPLING.split()},
         )

@@ -168,7 +168,7 @@ class GRPO(Method):
         from snaketune.training.rewarding import Rewards
         from snaketune.training.sampling import GroupSampler
 
-        self.spec, self.temperature = self.run.trainee.resolved.spec, self.args.temperature
+        self.temperature = self.args.temperature
         self.sampler = GroupSampler(self.run)
         self.rewards = Rewards(self.run.trainee.resolved, self.run.held)
         self.reference = ReferenceModel(self.run, as_it_started) if self.args.beta else None
@@ -183,20 +183,20 @@ class GRPO(Method):
         from snaketune.training.sampling import sequences_of
 
         run, args, size = self.run, self.args, self.args.num_generations
-        rollouts = self.sampler.sample(rows, chosen)
+        trajectories = self.sampler.sample(rows, chosen)
         by_vllm = self.sampler.vllm_log_probs()
-        table = self.rewards.table(rollouts, self.sampler.own_part(len(rollouts)), run.history, run.state)
+        table = self.rewards.table(trajectories, self.sampler.own_part(len(trajectories)), run.history, run.state)
         advantages, differ = self._advantages(table)
-        self._note_step(rollouts, table, advantages)
+        self._note_step(trajectories, table, advantages)
 
-        lengths = np.array([len(each.completion.ids) for each in rollouts])
+        lengths = np.array([len(each.completion.ids) for each in trajectories])
         if args.mask_truncated_completions:
-            lengths *= [each.completion.stopped for each in rollouts]
+            lengths *= [each.completion.stopped for each in trajectories]
         teaches = (advantages != 0) & (lengths > 0) & differ.repeat(size)
-        self.rewards.record(run.history, rollouts, table, ~teaches.reshape(-1, size).any(1), run.schedule.steps)
+        self.rewards.record(run.history, trajectories, table, ~teaches.reshape(-1, size).any(1), run.schedule.steps)
         # A reply with no advantage has a gradient only through the KL term.
         kept = np.flatnonzero(lengths > 0 if self.reference else teaches)
-        units = [sequences_of(rollouts[index]) for index in kept]
+        units = [sequences_of(trajectories[index]) for index in kept]
         if self.reference:
             scores = iter(self.reference.log_probs([each for unit in units for each in unit], self.temperature))
             by_reference = [np.concatenate([next(scores) for _ in unit]) for unit in units]
@@ -237,7 +237,8 @@ class GRPO(Method):
         else:
             counted, parts = groups, groups[..., :-1]
             parts = (parts - parts.mean(1, keepdims=True)) / (parts.std(1, ddof=1, keepdims=True) + STD_FLOOR)
-            totals = np.ma.array(parts.filled(0) @ [reward.weight for reward in self.spec.rewards], mask=totals.mask)
+            weights = [reward.weight for reward in self.run.spec.rewards]
+            totals = np.ma.array(parts.filled(0) @ weights, mask=totals.mask)
             deviation = totals.std(ddof=1, keepdims=True)
             advantages = (totals - totals.mean()) / (deviation + STD_FLOOR)
         self.run.train_means.add("frac_reward_zero_std", float(np.isclose(deviation.filled(1), 0).mean()), 1)
@@ -288,13 +289,11 @@ class GRPO(Method):
 
     # Logs, under TRL's names.
 
-    def _note_step(self, rollouts: list[Trajectory], table: np.ndarray, advantages: np.ndarray) -> None:
+    def _note_step(self, trajectories: list[Trajectory], table: np.ndarray, advantages: np.ndarray) -> None:
         import numpy as np
         from accelerate.utils import gather_object
 
-        from snaketune.data.rows import before_last_reply
-
-        run, replies = self.run, [each.completion for each in rollouts]
+        run, replies = self.run, [each.completion for each in trajectories]
         lengths = [len(reply.ids) for reply in replies]
         ended = [len(reply.ids) for reply in replies if reply.stopped]
         run.state.num_input_tokens_seen += sum(lengths) + sum(reply.prompt_tokens for reply in replies)
@@ -302,7 +301,7 @@ class GRPO(Method):
         for kind, some in (("length", lengths), ("terminated_length", ended or [0])):
             spread = {"mean": sum(some) / len(some), "min": min(some), "max": max(some)}
             figures |= {f"completions/{name}_{kind}": value for name, value in spread.items()}
-        columns = dict(zip([*(reward.name for reward in self.spec.rewards), "sum"], table.T, strict=True))
+        columns = dict(zip(self._columns, table.T, strict=True))
         names = {name: (f"rewards/{name}/mean", f"rewards/{name}/std") for name in columns}
         for name, (mean, deviation) in (*names.items(), ("sum", ("reward", "reward_std"))):
             known = columns[name][~np.isnan(columns[name])]
@@ -323,19 +322,24 @@ class GRPO(Method):
             for name, values in gather_object(list(extras.items())):
                 of_all_ranks.setdefault(name, []).extend(values)
             self.completions = {
-                "prompt": [before_last_reply(each.row) for each in rollouts],
-                "completion": [[reply.message] for reply in replies],
+                "prompt": [each.prompt for each in trajectories],
+                "completion": [each.response for each in trajectories],
                 **{name: column.tolist() for name, column in columns.items()},
                 # A reward that was not called for some replies leaves a column whose rows cannot be told.
                 **{name: values for name, values in of_all_ranks.items() if len(values) == len(replies)},
                 "advantage": advantages.tolist(),
             }
 
+    @property
+    def _columns(self) -> list[str]:
+        """The names of the columns in the table of rewards."""
+        return [*(reward.name for reward in self.run.spec.rewards), "sum"]
+
     def on_log(self) -> dict[str, float]:
         if self.completions and self.run.is_main_process:
             from snaketune.training import completions_log
 
-            completions_log.write(self.run, self.completions, [*(reward.name for reward in self.spec.rewards), "sum"])
+            completions_log.write(self.run, self.completions, self._columns)
         return {"num_tokens": self.run.state.num_input_tokens_seen}
 
 
