@@ -60,14 +60,14 @@ import sys
 from pathlib import Path
 import torch
 from snaketune.models import hardware, loading
-from snaketune.training import sharding
+from snaketune.training import fsdp
 
 rank, cpu = int(sys.argv[1]), torch.device("cpu")
 torch.distributed.init_process_group("gloo", f"file://{Path('meeting').resolve()}", rank=rank, world_size=2)
-place = hardware.Hardware(sharding.place_of_loading(), torch.float32, "", 0)
+place = hardware.Hardware(fsdp.place_of_loading(), torch.float32, "", 0)
 model = loading.load(loading.Weights(Path("base")), place, torch.float32).model
 held = sum(each.nbytes for each in model.parameters() if not each.is_meta)
-sharding.shard(model, cpu, torch.bfloat16)
+fsdp.shard(model, cpu, torch.bfloat16)
 layer, sent = model.model.layers[0].mlp.up_proj, []
 layer.register_forward_hook(lambda *_: sent.append(layer.weight.dtype))
 with torch.autocast("cpu"):

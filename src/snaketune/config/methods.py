@@ -57,7 +57,7 @@ class MethodSpec:
 
     @classmethod
     def encode(cls, encoder: Any, rows: Any) -> Iterator[Any]:
-        """Turn rows into sequences of tokens. `tokens/methods.py` has the types and the usual ways."""
+        """Turn rows into sequences of tokens. `tokens/row_encoding.py` has the types and the usual ways."""
         raise NotImplementedError
 
 

@@ -14,7 +14,7 @@ from snaketune.errors import BadRow
 from snaketune.evaluation.turns import EvalTurn
 from snaketune.rollouts.trajectory import Trajectory
 from snaketune.scoring.metric import needs_of
-from snaketune.tokens import methods
+from snaketune.tokens import row_encoding
 from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder
 from snaketune.tokens.store import Tokens
 
@@ -79,7 +79,11 @@ def prepare(
             if whole and "messages" in whole:
                 case.trajectory.reference, case.reference = reference_of(whole, encoder)
             if "chosen" in row and (for_reward_model or "margin" in needs):
-                pair = methods.scored_pair(encoder, row) if for_reward_model else next(methods.pairs(encoder, [row]))
+                pair = (
+                    row_encoding.scored_pair(encoder, row)
+                    if for_reward_model
+                    else next(row_encoding.pairs(encoder, [row]))
+                )
                 case.sides = list(zip(_tokens(pair), (1, -1), strict=True))
             elif "label" in row and "margin" in needs and not for_reward_model:
                 labelled = _tokens(next(encoder.encode([as_conversation(row)])))

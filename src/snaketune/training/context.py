@@ -23,8 +23,8 @@ from snaketune.tokens.order import Schedule
 from snaketune.tokens.prepare import context_length
 from snaketune.tokens.replies import Reader
 from snaketune.tokens.store import TokenRows, Tokens
+from snaketune.training.history import History
 from snaketune.training.start import Trainee
-from snaketune.training.trainer import History
 
 
 class RunningMeans:

@@ -12,7 +12,7 @@ from snaketune.models.hardware import is_out_of_memory
 from snaketune.terminal import say
 from snaketune.training import passes
 from snaketune.training.method import Batch, Method
-from snaketune.training.noise import Noise
+from snaketune.training.neftune import Noise
 
 
 class StepPlan(NamedTuple):

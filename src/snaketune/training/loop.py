@@ -24,11 +24,11 @@ from snaketune.errors import Interrupted, UserError, first_line
 from snaketune.system import signals
 from snaketune.system.files import discard
 from snaketune.terminal import Progress, say
-from snaketune.training import checkpoints, optimization, rng, rounding, sharding, start
+from snaketune.training import checkpoints, fsdp, optimization, rng, start, stochastic_rounding
+from snaketune.training.early_stopping import Stopper
 from snaketune.training.gradients import Gradients
+from snaketune.training.history import History
 from snaketune.training.method import Method
-from snaketune.training.stopping import Stopper
-from snaketune.training.trainer import History
 from snaketune.upstream import trainer_parts
 
 FP16_OVERFLOWS = 20
@@ -55,7 +55,7 @@ class TrainLoop:
         try:
             optimizer = optimization.make_optimizer(self.model, self.args)
             if self.spec.stochastic_rounding and not run.trainee.adapts:
-                rounding.install(optimizer, lambda: self.args.seed + state.global_step)
+                stochastic_rounding.install(optimizer, lambda: self.args.seed + state.global_step)
             self.optimizer = self.accelerator.prepare(optimizer)
             self.scheduler = optimization.make_scheduler(self.optimizer, self.args)
         except (ValueError, TypeError, ImportError) as error:
@@ -232,7 +232,7 @@ class TrainLoop:
     def state_dict(self) -> dict[str, Any]:
         """Collect what a checkpoint holds beside the model, by file name. Every rank calls this; the first gets it."""
         found = {
-            OPTIMIZER: sharding.whole(self.optimizer.state_dict()),
+            OPTIMIZER: fsdp.whole(self.optimizer.state_dict()),
             SCHEDULER: self.scheduler.state_dict(),
             start.START_SAMPLE: self.start_sample,
         }
@@ -280,7 +280,7 @@ class TrainLoop:
         # Several ranks on one machine could fill its memory with their copies.
         place = self.run.hardware.device if self.args.world_size > 1 else "cpu"
         self.optimizer.load_state_dict(torch.load(checkpoint / OPTIMIZER, place))
-        sharding.split_like_parameters(self.optimizer)
+        fsdp.split_like_parameters(self.optimizer)
         self.scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER))
         if self.accelerator.scaler and (checkpoint / SCALER).is_file():
             self.accelerator.scaler.load_state_dict(torch.load(checkpoint / SCALER))

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from snaketune.models.hardware import Hardware
     from snaketune.models.resolved import ResolvedModel
     from snaketune.tokens.encoding import Encoder
-    from snaketune.tokens.methods import EncodedRows, PlacedRows
     from snaketune.tokens.order import Schedule
+    from snaketune.tokens.row_encoding import EncodedRows, PlacedRows
     from snaketune.tokens.store import TokenRows, Tokens
     from snaketune.tokens.tree import Rules
     from snaketune.training.activations import Load
@@ -162,7 +162,7 @@ class PairMethod(Method):
 
     @classmethod
     def encode(cls, encoder: Encoder, rows: PlacedRows) -> EncodedRows:
-        from snaketune.tokens.methods import in_batches, pairs
+        from snaketune.tokens.row_encoding import in_batches, pairs
 
         return ((place, encoded) for place, _, encoded in in_batches(rows, partial(pairs, encoder)))
 

@@ -18,7 +18,7 @@ from snaketune.rollouts.trajectory import FAILED, Trajectory
 from snaketune.scoring import unscored
 from snaketune.scoring.metric import NOT_APPLICABLE
 from snaketune.scoring.scorer import Scorer
-from snaketune.training.trainer import History
+from snaketune.training.history import History
 
 SAMPLED_STEPS = 10
 SHOWN_CHARACTERS = 4000

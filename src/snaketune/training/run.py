@@ -29,7 +29,7 @@ from snaketune.terminal import count, say
 from snaketune.tokens import templates
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, held_out
-from snaketune.training import checkpoints, memory, settings, sharding, start, summaries
+from snaketune.training import checkpoints, fsdp, memory, settings, start, summaries
 from snaketune.training.context import RunContext
 from snaketune.training.loop import TrainLoop
 from snaketune.training.method import Method, method_class
@@ -143,7 +143,7 @@ def _loaded(
 
 
 def _place_of_loading(device: hardware.Hardware, sharded: bool) -> hardware.Hardware:
-    return replace(device, device=sharding.place_of_loading()) if sharded else device
+    return replace(device, device=fsdp.place_of_loading()) if sharded else device
 
 
 def _accelerator(args: transformers.TrainingArguments) -> Accelerator:
@@ -164,7 +164,7 @@ def _make_ready(runner: ModelRunner, method: Method) -> None:
     """Shard the model if that is asked for, and prove its fast paths."""
     run, device, model = method.run, method.run.hardware, runner.model
     if run.sharded:
-        sharding.shard(model, device.device, device.dtype)
+        fsdp.shard(model, device.device, device.dtype)
     if run.spec.share_prefixes and method.may_share:
         self_check.enable_fast_paths(runner, run.schedule.sequences_of(0), device, bool(method.balance))
     if run.sharded:

@@ -18,7 +18,7 @@ from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.models.types import LanguageModel, unwrapped
 from snaketune.system.files import discard, read_json
 from snaketune.terminal import say
-from snaketune.training import sharding
+from snaketune.training import fsdp
 
 SAMPLED = 1024
 """Values watched in each trainable tensor, to tell whether training moved it."""
@@ -103,7 +103,7 @@ class Trainee:
 
     def save(self, model: LanguageModel, folder: Path, writes: bool) -> None:
         """Save the model with its tokenizer. Every rank calls this, and the one that `writes` does so."""
-        state = sharding.whole(model.state_dict())
+        state = fsdp.whole(model.state_dict())
         if not writes:
             return
         if not self.adapts:

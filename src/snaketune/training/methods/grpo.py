@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from snaketune.models.resolved import ResolvedModel
     from snaketune.rollouts.trajectory import Trajectory
     from snaketune.tokens.encoding import Encoder
-    from snaketune.tokens.methods import EncodedRows, PlacedRows
     from snaketune.tokens.order import Schedule
+    from snaketune.tokens.row_encoding import EncodedRows, PlacedRows
     from snaketune.tokens.store import TokenRows, Tokens
     from snaketune.training.model_size import ModelSize
 
@@ -108,7 +108,7 @@ class GRPO(Method):
     def encode(cls, encoder: Encoder, rows: PlacedRows) -> EncodedRows:
         """Encode each row's prompt. The row is kept beside it, for rewards and environments."""
         from snaketune.tokens.encoding import Encoded, Sequence
-        from snaketune.tokens.methods import one_by_one
+        from snaketune.tokens.row_encoding import one_by_one
 
         def prompt(row: Row) -> Encoded:
             ids, cut = encoder.prompt(row, room=0)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from snaketune.config.models import Model
     from snaketune.data.records import Row
     from snaketune.tokens.encoding import Encoder
-    from snaketune.tokens.methods import EncodedRows, PlacedRows
     from snaketune.tokens.order import Schedule
+    from snaketune.tokens.row_encoding import EncodedRows, PlacedRows
     from snaketune.tokens.store import TokenRows, Tokens
 
 
@@ -35,7 +35,7 @@ class KTO(Method):
     def encode(cls, encoder: Encoder, rows: PlacedRows) -> EncodedRows:
         """Encode labelled replies. A pair gives two."""
         from snaketune.data.shapes import as_conversation
-        from snaketune.tokens.methods import SIDES, in_batches, one_sequence
+        from snaketune.tokens.row_encoding import SIDES, in_batches, one_sequence
 
         def unpaired(row: Row) -> list[Row]:
             if "chosen" not in row:

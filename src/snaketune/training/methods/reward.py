@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     from snaketune.data.records import Row
     from snaketune.tokens.encoding import Encoded, Encoder
-    from snaketune.tokens.methods import EncodedRows, PlacedRows
+    from snaketune.tokens.row_encoding import EncodedRows, PlacedRows
     from snaketune.tokens.store import TokenRows
     from snaketune.training.context import RunContext
 
@@ -24,7 +24,7 @@ class RewardModelling(PairMethod):
 
     @classmethod
     def encode(cls, encoder: Encoder, rows: PlacedRows) -> EncodedRows:
-        from snaketune.tokens.methods import one_by_one, scored_pair
+        from snaketune.tokens.row_encoding import one_by_one, scored_pair
 
         def with_margin(row: Row) -> Encoded:
             encoded = scored_pair(encoder, row)

@@ -9,7 +9,7 @@ from snaketune.training.method import Batch, Method
 
 if TYPE_CHECKING:
     from snaketune.tokens.encoding import Encoder
-    from snaketune.tokens.methods import EncodedRows, PlacedRows
+    from snaketune.tokens.row_encoding import EncodedRows, PlacedRows
     from snaketune.tokens.store import TokenRows
 
 
@@ -29,7 +29,7 @@ class SFT(Method):
     def encode(cls, encoder: Encoder, rows: PlacedRows) -> EncodedRows:
         """Encode conversations and plain text. Each window of a long text is a row of its own."""
         from snaketune.tokens.encoding import Encoded
-        from snaketune.tokens.methods import in_batches
+        from snaketune.tokens.row_encoding import in_batches
 
         for place, row, encoded in in_batches(rows, encoder.encode):
             if "text" in row and len(encoded.sequences) > 1:
