@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from snaketune.build.graph import Calls
 from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows
 from snaketune.data.splits import drawn_validation
-from snaketune.evaluation import agreement, endpoints, turns
+from snaketune.evaluation import endpoints, judge_agreement, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference import client_for
 from snaketune.models.resolved import ResolvedModel
@@ -33,7 +33,9 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
         for name, judge in remote.items():
             assert judge.rubric
             replies = sum(name in turn.metrics for turn in asked)
-            labelled = sum(len(agreement.labelled_replies(judge.rubric, turn.row)) for turn in asked if turn.is_last)
+            labelled = sum(
+                len(judge_agreement.labelled_replies(judge.rubric, turn.row)) for turn in asked if turn.is_last
+            )
             yield Calls(
                 judge.name, possible=replies + (0 if given.baseline else labelled + WAYS * min(replies, JUDGED_ROWS))
             )

@@ -15,11 +15,11 @@ from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_ro
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import (
-    agreement,
     baseline,
     cases,
     endpoints,
     figures,
+    judge_agreement,
     labels,
     leaked_rows,
     predict,
@@ -153,7 +153,7 @@ def _add_agreement(
     rows = [(turn.place, turn.row, entry["group"]) for turn, entry in zip(asked, entries, strict=True) if turn.is_last]
     for name, judge in given.judges.items():
         if judge.rubric and name in metrics:
-            summary.setdefault("judges", {})[name] = agrees = agreement.measure(name, judge, rows)
+            summary.setdefault("judges", {})[name] = agrees = judge_agreement.measure(name, judge, rows)
             metrics[name] |= {"agreement": agrees["value"]} if agrees else {}
 
 
