@@ -12,9 +12,10 @@ import workloads
 
 from snaketune import workflow
 from snaketune.config.document import Document
+from snaketune.installation import BUNDLED
 
 Json = dict[str, Any]
-RECIPES = workflow.bundled() / "config/recipes"
+RECIPES = BUNDLED / "config/recipes"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LORA = {"r": 16, "lora_alpha": 32}
 THINGS = [f"a {thing}" for thing in ("river", "lamp", "horse", "window", "violin", "bridge", "clock", "forest", "boat")]

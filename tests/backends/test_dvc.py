@@ -44,6 +44,7 @@ def test_a_cache_that_cannot_take_the_results_is_an_error_until_it_can(tracked):
     assert not workflow.plan().stale
 
 
+@pytest.mark.slow
 def test_settings_raw_files_and_a_withheld_release_through_experiments_and_a_pull(tracked, tmp_path):
     gate = {"eval": "e", "metric": "loss", "max": 0.1}
     tracked.build(models={"v1.5": model()}, evals={"e": {"data": "chat"}}, releases={"r": {"model": "v1.5"}})
@@ -86,6 +87,7 @@ def test_a_users_own_stage_is_kept_and_may_make_a_source(tracked):
         dvc_file.refresh(workflow.plan())
 
 
+@pytest.mark.slow
 def test_a_moved_file_asks_for_a_second_repro_and_repeats_nothing(tracked):
     tracked.build()
     dvc_file.refresh(workflow.plan())

@@ -13,13 +13,13 @@ from hub_server import READ_TOKEN
 from snaketune.backends.hf_jobs import machine, sender, tracking
 from snaketune.backends.hf_jobs.mirror import Mirror
 from snaketune.backends.hf_jobs.sender import Sender
-from snaketune.build import graph, stamps, store
+from snaketune.build import stamps, store
 from snaketune.build.graph import Stage
 from snaketune.build.keys import Identity
 from snaketune.system.files import STATE, discard, write_json
 from snaketune.training import checkpoints
 
-NAME, REPO, KEY, SIZE = "me/job", "datasets/me/job", "k" * 32, 10_000
+NAME, REPO, KEY, SIZE = "me/job", "datasets/me/job", Identity().key, 10_000
 STAGES = [Stage("models", f"m{number}") for number in range(3)]
 WORK = store.work_folder(STAGES[0], KEY)
 
@@ -30,7 +30,6 @@ def mirror(local_hub, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "SECONDS_BETWEEN_LOOKS", 0.01)
     monkeypatch.setattr(sender, "LONGEST_BACKOFF", 0)
     STATE.mkdir()
-    graph.kinds()
     made = Mirror(NAME, NAME)
     made.create()
     assert made.bucket.create()
@@ -47,7 +46,7 @@ def save(step):
 
 def finish(stage):
     write_json(stage.result / "training.json", {})
-    stamps.write(stage.result, stage.kind_name, Identity())
+    stamps.write(stage.result, 1, Identity())
     discard(store.WORK / stage.id)
 
 
@@ -63,7 +62,7 @@ def test_checkpoints_need_room_for_two_and_no_commit(mirror, local_hub):
     assert (steps(local_hub.buckets[NAME]["files"]), local_hub.messages) == ({"checkpoint-4"}, [])
     assert SIZE < local_hub.used() < 1.1 * SIZE
     discard(WORK)
-    mirror.get_checkpoints(STAGES[0], KEY)
+    mirror.get_checkpoints(STAGES[0], Identity())
     assert (checkpoints.newest(WORK) / "model.safetensors").read_bytes() == weights
 
 
@@ -79,7 +78,7 @@ def test_a_checkpoint_in_the_repo_still_resumes_and_goes_once_the_result_is_ther
     Mirror(NAME).put_checkpoint(STAGES[0], checkpoints.newest(WORK), None)
     discard(WORK)
     mirror.refresh()
-    mirror.get_checkpoints(STAGES[0], KEY)
+    mirror.get_checkpoints(STAGES[0], Identity())
     assert (checkpoints.newest(WORK) / "model.safetensors").read_bytes() == weights
     sending = Sender(mirror, STAGES)
     save(8)

@@ -132,6 +132,7 @@ def test_a_gpu_that_the_plugin_cannot_name_is_refused_before_any_job(workspace, 
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.unit
 def test_a_file_system_without_locks_is_named(tmp_path, monkeypatch, number):
     def flock(*_):
         raise OSError(number, os.strerror(number))

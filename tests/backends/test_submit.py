@@ -68,11 +68,17 @@ def test_a_job_that_dies_is_resumed_and_its_results_come_home(workspace, hub):
         assert "private-notes.txt" not in bundle.getnames()
 
 
-def test_nothing_is_sent_to_a_public_repo(workspace, hub):
-    hub.commit(REPO, {}, private=False)
-    assert "is public" in workspace.write().run("snaketune", "submit", fails=True, **hub.variables())
-    assert not hub.files(REPO)
-    assert not hub.jobs
+def test_a_job_trains_and_its_model_comes_home(workspace, hub):
+    said = workspace.write(models={"m": model({"max_steps": 1})}).run("snaketune", "submit", **hub.variables())
+    assert ("bringing home models/m" in said, workflow.plan().stale, len(hub.jobs)) == (True, [], 1)
+
+
+def test_nothing_is_sent_to_a_public_repo(workspace, unstarted, capsys):
+    unstarted.commit(REPO, {}, private=False)
+    workspace.write()
+    assert (main(["submit"]), "is public" in capsys.readouterr().err) == (1, True)
+    assert not unstarted.files(REPO)
+    assert not unstarted.jobs
 
 
 def test_a_public_bucket_and_a_token_that_only_reads_stop_it_before_anything_is_sent(
@@ -108,6 +114,7 @@ def test_secrets_and_packages_reach_a_job_though_the_last_one_is_forgotten(works
 @pytest.mark.parametrize(
     "given", ["hf_pasted_by_mistake", "NOT_EXPORTED_HERE", "SNAKETUNE_REPO=hf_pasted", "=hf_pasted"]
 )
+@pytest.mark.unit
 def test_a_wrong_secret_is_refused_without_showing_it(given):
     with pytest.raises(UserError, match="^--secret") as caught:
         extras.secrets([given])
@@ -115,6 +122,7 @@ def test_a_wrong_secret_is_refused_without_showing_it(given):
 
 
 @pytest.mark.parametrize("given", ["--index-url=x", "./mine", "mine.whl", "a b", ""])
+@pytest.mark.unit
 def test_what_is_no_package_is_refused(given):
     with pytest.raises(UserError, match="^--with"):
         extras.packages([given])

@@ -16,7 +16,6 @@ from snaketune import workflow
 from snaketune.build import runner
 from snaketune.cli import main
 from snaketune.errors import UserError
-from snaketune.workflow import work
 
 
 @pytest.fixture
@@ -56,7 +55,7 @@ def test_a_result_that_a_forced_run_replaced_never_returns(workspace):
     for text in ("first", "second", "third", "last"):
         Path("unnamed").write_text(text)
         plan = workspace.write() and workflow.plan()
-        runner.run(plan.config, plan.stages["datasets/chat"], work.do, force=True)
+        runner.run(plan.config, plan.stages["datasets/chat"], force=True)
     workspace.build(seed=1)
     workspace.build(seed=42)
     workspace.build(datasets={"talk": workspace.config["datasets"]["chat"]})

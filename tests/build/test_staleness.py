@@ -12,8 +12,9 @@ from workspaces import Workspace, model
 
 from snaketune import workflow
 from snaketune.backends.dvc import dvc_file
-from snaketune.build import graph, stamps
+from snaketune.build import graph
 from snaketune.build.keys import Keys
+from snaketune.build.migrations import format_1
 from snaketune.cli import main
 from snaketune.config import Config
 from snaketune.config.hub import hub_model
@@ -125,8 +126,9 @@ def test_the_matrix_of_changes_through_both_engines(tmp_path):
     assert [name for name in models if f"[models/{name}] training on" in ws.said] == ["other"]
 
 
+@pytest.mark.unit
 def test_keys_of_released_configs_never_change(tmp_path, monkeypatch):
-    """If this fails, an upgrade would retrain users' models."""
+    """If this fails, an upgrade would retrain users' models. Most keys are the same in both formats."""
     monkeypatch.chdir(tmp_path)
     Path("rows.jsonl").write_text("{}\n")
     Path("snaketune.lock").write_text(json.dumps({"hub": {"models/a/b@main": "c0ffee"}}))
@@ -144,10 +146,21 @@ def test_keys_of_released_configs_never_change(tmp_path, monkeypatch):
     keys = Keys(
         config, lambda stage: {"key": stage, "files": {"train.ids": "1", "test.jsonl": "2", "tokenizer/t": "3"}}
     )
-    found = {
-        stage.id: keys.of(stage).key[:8] for stage in graph.build(config).values() if stage.kind_name in stamps.VERSIONS
+    found = {stage.id: stage.identity(keys) for stage in graph.build(config).values() if stage.kind.version}
+    former = {stage: format_1.former_identity(identity).key[:8] for stage, identity in found.items()}
+    assert {stage: identity.key[:8] for stage, identity in found.items() if identity.key[:8] != former[stage]} == {
+        "datasets/chat": "4dc22512",
+        "datasets/old": "4dc22512",
+        "datasets/sums": "ab55154b",
+        "tokens/m": "b7c6aea9",
+        "tokens/n": "be999665",
+        "tokens/dpo": "2c43387e",
+        "tokens/kto": "829f75d7",
+        "tokens/reward": "39298d10",
+        "tokens/grpo": "29f2a7c4",
+        "models/grpo": "1a237775",
     }
-    assert found == {
+    assert former == {
         "datasets/chat": "3b1214cd",
         "datasets/old": "3b1214cd",
         "datasets/sums": "8a56cbe7",
@@ -173,7 +186,7 @@ def test_keys_of_released_configs_never_change(tmp_path, monkeypatch):
 
 def test_a_newer_stage_version_retrains_nothing_and_says_how_to(workspace, monkeypatch):
     workspace.build()
-    monkeypatch.setitem(stamps.VERSIONS, "datasets", stamps.VERSIONS["datasets"] + 1)
+    monkeypatch.setattr(kind := graph.kinds()["datasets"], "version", kind.version + 1)
     assert workspace.build() == []
     assert "snaketune run --force datasets/chat" in workflow.plan().notices[0]
 
@@ -217,10 +230,11 @@ def test_gc_frees_only_what_no_stage_will_use(workspace, capsys):
     assert "datasets/chat" not in workspace.build(seed=3)
 
 
+@pytest.mark.unit
 def test_similar_names_get_stages_of_their_own_in_dvc():
     names = ["a.b", "a-b", "a_b"]
     config = Config.model_validate({"datasets": dict.fromkeys(names, {"source": "x"})})
-    assert len({dvc_file.stage_name(stage) for stage in graph.build(config).values()}) == len(names) + 1
+    assert len({stage.dvc_name for stage in graph.build(config).values()}) == len(names) + 1
 
 
 def test_the_projects_own_dvc_file_is_current(monkeypatch):

@@ -3,25 +3,25 @@
 import json
 import random
 import shutil
-import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 import tiny
-from earlier_releases import source_of
+from earlier_releases import copy_of_stored
 from raw_data import of_rows
 from workspaces import Workspace, model
 
 from snaketune import workflow
 from snaketune.backends.hf_jobs import bundle
-from snaketune.build import runner, split_files
+from snaketune.build import runner
+from snaketune.build.migrations import split_records
 from snaketune.config import lockfile
 from snaketune.config.datasets import Dataset
 from snaketune.data import prepare, splits
 from snaketune.data.rows import held_out_sides, read_rows
 from snaketune.errors import UserError
-from snaketune.workflow import closing, work
+from snaketune.workflow import closing
 
 SHARES = {"test": 0.3, "validation": 0.2}
 TEAMS = ("billing", "cards", "loans")
@@ -113,17 +113,6 @@ def test_a_fault_that_every_row_has_takes_one_line(scratch):
     ]
 
 
-BUILD = """
-import sys
-from snaketune import workflow
-from snaketune.stages import runner
-from snaketune.workflow import work
-
-assert workflow.__file__.startswith(sys.argv[1])
-plan = workflow.plan()
-for stage in plan.stale:
-    stage.kind != "datasets" or runner.run(plan.config, stage, work.do)
-"""
 RIVALS = [{"id": 1000 + n, "prompt": f"ticket {n}", "completion": "disputed", "code": -1} for n in range(30)]
 """They repeat an input with another reply, so earlier releases put some inputs on both sides."""
 
@@ -140,14 +129,10 @@ def retries():
     return [row | {"id": n} for n, row in enumerate(rows)]
 
 
-@pytest.fixture(scope="module", params=["7debe3f", "23f886b"])
-def stored(request, tmp_path_factory):
-    """A workspace whose datasets that release has built."""
-    code, space = source_of(request.param, tmp_path_factory.mktemp("code")), Workspace(tmp_path_factory.mktemp("ws"))
-    (space.folder / "config").mkdir()
+def split_datasets(space, release):
     tiny.write_rows(space.folder / "a.jsonl", tickets(120) + RIVALS)
     first = {"source": "a.jsonl", "split": {"test": 0.3}}
-    if request.param != "7debe3f":
+    if release != "7debe3f":
         first |= {"split": SHARES | {"drop_leaks": False}, "system": "Route it."}
     flipped = {"source": "a.jsonl", "columns": {"prompt": "prompt", "completion": "code"}, "split": {"test": 0.3}}
     tiny.write_rows(space.folder / "agent.jsonl", conversations(40, "search"))
@@ -158,14 +143,12 @@ def stored(request, tmp_path_factory):
         for name in ("next_action", "verifier")
     }
     space.write(datasets={"a": first, "b": flipped, "agent": agent} | tried)
-    space.run(sys.executable, "-c", BUILD, str(code), PYTHONPATH=str(code))
-    return space
 
 
-@pytest.fixture
-def upgraded(stored, tmp_path, monkeypatch):
-    space = Workspace(shutil.copytree(stored.folder, tmp_path / "ws"))
-    space.config = json.loads(json.dumps(stored.config))
+@pytest.fixture(params=["7debe3f", "23f886b"])
+def upgraded(request, tmp_path_factory, tmp_path, monkeypatch):
+    """A workspace whose datasets that release has built."""
+    space = copy_of_stored(request.param, split_datasets, tmp_path_factory, tmp_path / "ws")
     monkeypatch.chdir(space.folder)
     return space
 
@@ -213,12 +196,12 @@ def test_forcing_an_agents_dataset_gives_the_same_rows(upgraded, name):
     upgraded.write()
     force(name)
     assert all(before) and [file.read_bytes() for file in files] == before
-    assert upgraded.read(f"datasets/{name}/stamp.json")["version"] >= split_files.BY_INPUT_SINCE
+    assert upgraded.read(f"datasets/{name}/stamp.json")["version"] >= split_records.BY_INPUT_SINCE
 
 
 def force(name):
     plan = workflow.plan()
-    runner.run(plan.config, plan.stages[f"datasets/{name}"], work.do, force=True)
+    runner.run(plan.config, plan.stages[f"datasets/{name}"], force=True)
 
 
 def as_clone(space, evidence):

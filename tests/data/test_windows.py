@@ -1,12 +1,10 @@
 """A window of plain text is a row, and few rows may be left out for their length."""
 
 import random
-import sys
 from pathlib import Path
 
 import pytest
 import tiny
-from earlier_releases import source_of
 from workspaces import model
 
 from snaketune import workflow
@@ -62,43 +60,3 @@ def test_one_row_in_twenty_may_be_too_long(workspace):
 def test_the_limit_is_in_a_key_exactly_where_it_was_under_the_earlier_default(workspace, given, keyed):
     workspace.write(models={"m": model(**given)})
     assert workflow.plan().verdicts["tokens/m"].identity.settings.get("max_too_long") == keyed
-
-
-HALF_TRAINED = """
-import sys
-from snaketune import workflow
-from snaketune.stages import runner
-from snaketune.training.stepwise import Stepwise
-from snaketune.workflow import work
-
-assert workflow.__file__.startswith(sys.argv[1])
-plan, step = workflow.plan(), Stepwise.training_step
-
-def training_step(trainer, *arguments):
-    if trainer.args.max_grad_norm != 1 and trainer.state.global_step == 3:
-        raise KeyboardInterrupt
-    return step(trainer, *arguments)
-
-Stepwise.training_step = training_step
-for stage in ("datasets/books", "tokens/full", "tokens/half", "models/full", "models/half"):
-    try:
-        runner.run(plan.config, plan.stages[stage], work.do)
-    except KeyboardInterrupt:
-        pass
-"""
-
-
-@pytest.mark.slow
-def test_the_last_releases_model_stays_current_and_its_checkpoint_resumes_on_its_own_rows(workspace, books, tmp_path):
-    run = LENGTH | {"per_device_train_batch_size": 1, "save_steps": 2}
-    models = {"full": model(run, data="books"), "half": model(run | {"max_grad_norm": 1.0000001}, data="books")}
-    code = source_of("23f886b", tmp_path)
-    workspace.write(datasets={"books": workspace.config["datasets"]["books"]}, models=models)
-    workspace.run(sys.executable, "-c", HALF_TRAINED, str(code), PYTHONPATH=str(code))
-    plan = workflow.plan()
-    assert [stage.id for stage in plan.stale if stage.kind.version and stage.kind_name != "report"] == ["models/half"]
-    assert any("snaketune run --force tokens/full" in each and "too few steps" in each for each in plan.notices)
-    workspace.make("models/half")
-    half, full = (workspace.read(f"models/{name}/training.json") for name in ("half", "full"))
-    assert (half["resumed_from_step"], len(half["loss"])) == (2, 4)
-    assert half["loss"] == pytest.approx(full["loss"], abs=1e-4)

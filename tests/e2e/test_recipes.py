@@ -9,11 +9,12 @@ from workspaces import Workspace
 
 from snaketune import config, tasks, workflow
 from snaketune.cli.init import SNAKEFILE
+from snaketune.installation import BUNDLED
 from snaketune.models.hardware import Hardware
 from snaketune.models.resolved import ResolvedModel
 from snaketune.training import memory
 
-FOLDER = workflow.bundled() / "config/recipes"
+FOLDER = BUNDLED / "config/recipes"
 NAMES = ["speculative-actions", "text-to-sql", "medication-grpo", "top-up", "oasst-qlora", "sql-agent"]
 
 
@@ -54,6 +55,7 @@ def load(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.unit
 def test_a_recipe_has_its_settings_and_gates_and_pushes_every_release(name):
     recipe = load(name)
     for model, (base, settings) in SETTINGS[name].items():
@@ -66,6 +68,7 @@ def test_a_recipe_has_its_settings_and_gates_and_pushes_every_release(name):
     assert not any(release.hub for release in small.releases.values())
 
 
+@pytest.mark.unit
 def test_the_rl_recipes_keep_their_rewards_and_adapters():
     recipe = load("medication-grpo")
     grpo, episodes = recipe.models["grpo"], recipe.datasets["episodes"].episodes
@@ -83,6 +86,13 @@ def test_the_rl_recipes_keep_their_rewards_and_adapters():
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_a_recipe_is_planned_offline(tmp_path, monkeypatch, local_hub, name):
+    monkeypatch.chdir(tmp_path)
+    rules = {stage.rule for stage in workflow.plan([FOLDER / f"{name}.yaml"]).stale}
+    assert ({f"train_{model}" for model in SETTINGS[name]} - rules, local_hub.requests) == (set(), [])
+
+
+@pytest.mark.parametrize("name", [NAMES[0], *(pytest.param(name, marks=pytest.mark.slow) for name in NAMES[1:])])
 def test_a_recipe_passes_a_dry_run_offline(tmp_path, hub, name):
     (tmp_path / "Snakefile").write_text(SNAKEFILE)
     said = Workspace(tmp_path).snakemake("-n", "--configfile", str(FOLDER / f"{name}.yaml"), **hub.variables())

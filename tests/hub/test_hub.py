@@ -41,7 +41,7 @@ def push():
     graph.kinds()
     Path("release").mkdir(exist_ok=True)
     Path("release/model.safetensors").write_bytes(b"weights" * 100)
-    stamps.write(Path("release"), "releases", Identity())
+    stamps.write(Path("release"), 1, Identity())
     pushing.push("r", Hub(repo="me/out"), Path("release"), Path("pushed"))
 
 

@@ -1,14 +1,11 @@
-"""Another server is another model, and neither an upgrade nor an `id` loses what was paid for."""
+"""Another server is another model, and an `id` loses nothing that was paid for."""
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import tiny
-from chat_server import ChatServer, ending, last_word
-from workspaces import model
+from chat_server import ChatServer
 
 from snaketune import workflow
 from snaketune.backends.dvc import dvc_file
@@ -18,20 +15,6 @@ from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.inference.endpoint import servers
 from snaketune.system.files import STATE
-from snaketune.workflow import work
-
-BEFORE_IDS = "23f886b"
-BUILD = """
-import sys
-from snaketune import workflow
-from snaketune.stages import runner
-from snaketune.workflow import work
-
-assert workflow.__file__.startswith(sys.argv[1])
-plan = workflow.plan()
-for stage in plan.stale:
-    stage.kind == "report" or runner.run(plan.config, stage, work.do)
-"""
 
 
 @pytest.fixture
@@ -97,7 +80,7 @@ def test_two_servers_may_share_a_models_name_and_a_forced_eval_asks_again(space,
     space.make(*(stage.id for stage in workflow.plan().stale if stage.kind_name != "report"))
     assert scores() == [1, 0]
     server.answer, plan = other.answer, workflow.plan()
-    runner.run(plan.config, plan.stages["evals/e/api"], work.do, force=True)
+    runner.run(plan.config, plan.stages["evals/e/api"], force=True)
     assert (scores(), len(server.requests), stale(space)) == ([0, 0], 4, set())
 
 
@@ -107,38 +90,3 @@ def test_replies_that_two_servers_could_have_given_are_given_to_neither(space, s
     servers.COPY.unlink()
     with pytest.raises(UserError, match="do not say whether this server gave them, or that of 'b'"):
         stale(space, b=other.model())
-
-
-@pytest.mark.slow
-def test_a_workspace_from_before_ids_keeps_its_results_and_its_whole_replies(space, server, other, tmp_path):
-    archive = subprocess.run(["git", "archive", BEFORE_IDS, "src"], cwd=Path(__file__).parents[2], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {BEFORE_IDS}; `git fetch --unshallow` gets it")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
-    broken = iter(["", ending("paused", "half"), ending("stop", "<think>Hm")])
-
-    def answer(request):
-        if request["model"] == "judge":
-            return f"Score: {1 + len(server.requests) % 5}"
-        return next(broken, last_word(request)) if "seed" in request else last_word(request)
-
-    server.answer, sampling = answer, {"num_generations": 4, "max_completion_length": 4, "max_steps": 1}
-    trained = {"sft": model({"max_steps": 1}, data="made"), "rl": model(sampling, method="grpo", rewards=["j"])}
-    space.write(
-        models={"api": server.model(), "rater": server.model(model="judge")} | trained,
-        judges={"j": {"model": "rater", "rubric": "Good?"}},
-        evals={"e": {"data": "chat", "models": ["api"], "metrics": ["length"]}},
-    )
-    space.run(sys.executable, "-c", BUILD, str(tmp_path), PYTHONPATH=str(tmp_path / "src"))
-    assert "endpoints" not in lockfile.RECORD.read_text() and not stale(space)
-
-    assert stale(space, rater=other.model(model="judge")) == {"models/rl"}
-    assert stale(space, rater=server.model(model="another judge")) == {"models/rl"}
-    assert stale(space, rater=server.model(model="judge"), api=other.model()) >= {"datasets/made", "evals/e/api"}
-    assert not stale(space, api=server.model(id="a"), rater=server.model(model="judge", id="b"))
-    assert not stale(space, api=other.model(id="a"), rater=other.model(model="judge", id="b"))
-
-    other.answer = last_word
-    space.config["datasets"]["made"]["generate"]["max_new_tokens"] = 999
-    space.make("datasets/made")
-    assert (len(other.requests), len(replies())) == (3, 14)

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from workspaces import model
 
 from snaketune import workflow
+from snaketune.build import preflight
 from snaketune.compute import divergence, self_check
 from snaketune.compute.head import Logits
 from snaketune.config import library_table
@@ -20,7 +21,6 @@ from snaketune.models import hardware
 from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory
-from snaketune.workflow import preflight
 
 slow = pytest.mark.slow
 TEACHER = {"teacher": {"base": "large"}}

@@ -105,6 +105,7 @@ def test_a_rule_makes_a_source_from_the_users_own_settings(workspace):
         ("data/b.jsonl", "data/c.jsonl", False),
     ],
 )
+@pytest.mark.unit
 def test_which_outputs_a_source_waits_for(named, output, reached):
     assert inputs.covers(named, Path(output)) == reached
 
@@ -141,7 +142,9 @@ def test_a_rule_that_is_killed_edited_or_wrong_behaves_as_in_any_workflow(worksp
     assert ("Error in rule mine" in said, "Datasets:" in said) == (True, False)
 
 
-@pytest.mark.parametrize("given", ["", "    config: config\n"], ids=["plain", "with its config"])
+@pytest.mark.parametrize(
+    "given", [pytest.param("", marks=pytest.mark.slow), "    config: config\n"], ids=["plain", "with its config"]
+)
 def test_the_workflow_is_a_module(workspace, given):
     workspace.write()
     Path("Snakefile").write_text(
@@ -160,6 +163,7 @@ def test_lint_passes_and_looking_builds_nothing(workspace):
     assert not Path("results").exists()
 
 
+@pytest.mark.slow
 def test_a_stale_stage_is_built_for_a_rule_whose_output_exists(workspace):
     workspace.write().add_rules(SOURCE.partition("\n\n")[2])
     workspace.snakemake("chat.count")

@@ -1,4 +1,4 @@
-"""Where SLURM, or Snakemake's plugin for it, would lose a job's work or wait for ever."""
+"""Keeps SLURM, and Snakemake's plugin for it, from losing a job's work or waiting for ever."""
 
 import logging
 import re
@@ -6,32 +6,30 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import psutil
-from snakemake.logging import logger
 
 from snaketune.build.graph import Stage
 from snaketune.errors import UserError
+from snaketune.upstream import snakemake
 
 
-class Relay(logging.Filter):
-    """In a cluster job. With cgroup tracking SLURM signals only a step's first process, which is Snakemake."""
+class SignalRelay:
+    """Passes SLURM's signals on to the stage. With cgroup tracking they reach only a job's first process, Snakemake."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.wind_down: Any = None
         signal.signal(signal.SIGUSR1, _pass_on)
-        logger.addFilter(self)
+        snakemake.listen(self._take_sigterm)
 
-    def filter(self, record: logging.LogRecord) -> bool:
-        """The scheduler sets its own handler after the Snakefile is read, and logs before it starts a job."""
+    def _take_sigterm(self, _: logging.LogRecord) -> None:
+        """Go before the scheduler's handler. It sets that after the Snakefile is read, and logs before any job."""
         now = signal.getsignal(signal.SIGTERM)
         if callable(now) and now != self._stop and threading.current_thread() is threading.main_thread():
             self.wind_down = signal.signal(signal.SIGTERM, self._stop)
-        return True
 
     def _stop(self, number: int, frame: Any) -> None:
         _pass_on(number)
@@ -45,8 +43,8 @@ def _pass_on(number: int, *_: Any) -> None:
                 child.send_signal(number)
 
 
-def faults(stages: Iterable[Stage]) -> list[str]:
-    """What the plugin would refuse only when the stage's turn has come."""
+def _faults(stages: Iterable[Stage]) -> list[str]:
+    """List what the plugin would refuse only when the stage's turn has come."""
     models = ((stage, getattr(stage.resources, "gpu_model", None) or "") for stage in stages if stage.gpus)
     return [
         f"{stage.id}: resources.gpu_model: Snakemake's SLURM plugin takes only letters, digits, '_' and '.', not "
@@ -57,31 +55,22 @@ def faults(stages: Iterable[Stage]) -> list[str]:
 
 
 def warn(stages: Iterable[Stage]) -> None:
-    """A dry run is not told which executor the real one would have."""
-    for fault in faults(stages):
+    """Warn of what SLURM would refuse. A dry run is not told which executor the real one would have."""
+    for fault in _faults(stages):
         print(f"warning: {fault}", file=sys.stderr)
 
 
-def prepare(workflow: Any, stages: list[Stage]) -> None:
-    """Before the first job is submitted."""
-    executors = {workflow.scheduler.get_executor(job) for job in workflow.dag.jobs}
-    for executor in (each for each in executors if type(each).__module__ == "snakemake_executor_plugin_slurm"):
-        if found := faults(stages):
+def prepare(workflow: snakemake.SnakemakeWorkflow, stages: list[Stage]) -> None:
+    """Check the stages and watch for pre-emption, if the run is on SLURM. Call it before the first job."""
+    for executor in workflow.slurm_executors():
+        if found := _faults(stages):
             raise UserError("\nerror: ".join(found))
-        _end_the_preempted(executor)
+        snakemake.fail_slurm_jobs(executor, _preempted)
 
 
-def _end_the_preempted(executor: Any) -> None:
-    """The plugin waits for SLURM to requeue them. A job that it requeues is PENDING; one that is PREEMPTED is over."""
-    still_active = executor.check_active_jobs
-
-    async def check(jobs: list[Any]) -> AsyncIterator[Any]:
-        command = ["squeue", "--noheader", "--states=PREEMPTED", "--format=%i", f"--name={executor.run_uuid}"]
-        # If squeue fails, the plugin's own query says so, and the next look tries again.
-        over = subprocess.run(command, capture_output=True, text=True).stdout.split() if jobs else []
-        for job in (job for job in jobs if job.external_jobid in over):
-            executor.report_job_error(job, msg=f"SLURM job {job.external_jobid} was pre-empted.")
-        async for job in still_active([job for job in jobs if job.external_jobid not in over]):
-            yield job
-
-    executor.check_active_jobs = check
+def _preempted(name: str) -> Iterator[tuple[str, str]]:
+    """Yield the jobs that the plugin would wait for in vain. One that SLURM requeues is PENDING, and not PREEMPTED."""
+    command = ["squeue", "--noheader", "--states=PREEMPTED", "--format=%i", f"--name={name}"]
+    # If squeue fails, the plugin's own query says so, and the next look tries again.
+    for job in subprocess.run(command, capture_output=True, text=True).stdout.split():
+        yield job, f"SLURM job {job} was pre-empted."

@@ -1,1 +1,1 @@
-"""The graph of stages, and the one judge of which of them are stale."""
+"""The graph of stages, their keys, the one judge of which are stale, and the runner that stores their results."""

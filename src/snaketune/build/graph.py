@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.document import Document
 from snaketune.config.hub import HubRef
@@ -16,18 +17,14 @@ from snaketune.inference.endpoint import servers
 from snaketune.system import hashes
 from snaketune.system.files import LOGS, RESULTS
 
-if TYPE_CHECKING:
-    from snaketune.build.keys import Identity, Keys
-
-VERSIONS: dict[str, int] = {}
-"""Each kind's `version`, where it has one."""
-
 Job = Callable[[Path], None]
 """Fills an empty folder. Checkpoints go beside that."""
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One unit of work, with one result."""
+
     kind_name: str
     """Its module in `snaketune.kinds`, and its folder under results/."""
     name: str
@@ -63,6 +60,12 @@ class Stage:
         return f"{self.kind.verb}_{self.name.replace('/', '+')}" if self.name else self.kind_name
 
     @property
+    def dvc_name(self) -> str:
+        """Its name in dvc.yaml, which allows no slash or dot. Where two names could become one, a hash parts them."""
+        name = self.id.replace("/", "_").replace(".", "-")
+        return f"{name}__{hashes.of_value(self.id)[:8]}" if {"_", "."} & set(self.id) else name
+
+    @property
     def evaluation(self) -> str:
         return self.name.partition("/")[0]
 
@@ -70,18 +73,36 @@ class Stage:
     def gpus(self) -> int:
         return getattr(self.resources, "gpu", 0)
 
+    def identity(self, keys: Keys) -> Identity:
+        """Collect what its result depends on."""
+        found = Identity()
+        self.kind.identify(keys, self, found)
+        return found
+
 
 @dataclass
 class Graph:
+    """The stages of a config, as its kinds add them."""
+
     config: Config
     stages: dict[str, Stage] = field(default_factory=dict)
 
     def add(self, kind: str, name: str, needs: Sequence[str], resources: Resources | None = None, **more: Any) -> str:
+        """Add a stage unless it is there, and return its id."""
         stage = Stage(kind, name, tuple(dict.fromkeys(needs)), resources or Resources(), **more)
         return self.stages.setdefault(stage.id, stage).id
 
+    def need(self, stage_id: str) -> str:
+        """Return a stage's id, after having its kind add it if it is not there yet."""
+        if stage_id not in self.stages:
+            kind, _, name = stage_id.partition("/")
+            kinds()[kind].add_needed(self, name)
+        return stage_id
+
 
 class Calls(NamedTuple):
+    """The calls that a stage will make to one endpoint."""
+
     model: str
     certain: Collection[Hashable] = ()
     """The requests that are known and not in the cache."""
@@ -107,8 +128,6 @@ class Kind:
     in_dvc = True
     any_name = True
     """A result of the same work under another name will do."""
-    early = False
-    """It needs no weights, so `snaketune check` builds it."""
     costly = False
     """It saves checkpoints, and snaketune.lock records its key, so that a lost result is not made again unasked."""
     gated = False
@@ -130,71 +149,75 @@ class Kind:
         return self.in_dvc and self.version is not None
 
     def add(self, graph: Graph) -> None:
-        """Adds the config's stages of this kind, each after those that it needs."""
+        """Add the config's stages of this kind, each after those that it needs."""
 
-    def identify(self, keys: "Keys", stage: Stage, found: "Identity") -> None:
-        """Puts into `found` whatever can change the result."""
-
-    def job(self, config: Config, stage: Stage, key: str) -> Job:
-        """The work function, given its own settings and its inputs' paths. It never gets the config."""
+    def add_needed(self, graph: Graph, name: str) -> None:
+        """Add one stage for `Graph.need`. Datasets and models are made from each other, so neither can go first."""
         raise NotImplementedError
 
-    def outdated(self, stage: Stage, identity: "Identity", wanted: bool) -> str:
-        """Why a stage that has no stamp must run. `wanted` says that a stage which needs it will run."""
+    def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
+        """Put into `found` whatever can change the result."""
+
+    def job(self, config: Config, stage: Stage, key: str) -> Job:
+        """Return the work function, given its own settings and its inputs' paths. It never gets the config."""
+        raise NotImplementedError
+
+    def outdated(self, stage: Stage, identity: Identity, wanted: bool) -> str:
+        """Say why a stage that has no stamp must run. `wanted` says that a stage which needs it will run."""
         raise NotImplementedError
 
     def failed_gates(self, config: Config, stage: Stage) -> tuple[str, ...]:
-        """Asked of a `gated` stage once all that it needs is current."""
+        """List the failed gates of a `gated` stage. It is asked once all that the stage needs is current."""
         return ()
 
     def refusal(self, config: Config, stage: Stage) -> str:
-        """What the user is told of its failed gates."""
+        """Word the error for its failed gates."""
         return ""
 
     def withheld_files(self, config: Config, stage: Stage) -> list[str]:
-        """Gives an error for each file that was asked of a current stage, and that a gate kept out of it."""
+        """Return an error for each file that was asked of a current stage, and that a gate kept out of it."""
         return []
 
     def notices(self, config: Config, document: Document) -> list[str]:
-        """For each plan. It may raise for a mistake that the config alone does not show."""
+        """List notices for the plan. It may raise for a mistake that the config alone does not show."""
         return []
 
     def packages(self, config: Config, stage: Stage) -> dict[str, str]:
-        """Optional packages that it imports, each with the key that asks for it."""
+        """Name the optional packages that it imports, each with the key that asks for it."""
         return {}
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
-        """Tries, before anything runs, what would otherwise fail after hours."""
+        """Try, before anything runs, what would otherwise fail after hours."""
 
     def is_early(self, stage: Stage) -> bool:
-        return self.early
+        """Return whether a stage needs no weights, so that `snaketune check` builds it."""
+        return False
 
     def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterable[Calls]:
-        """What it will ask of endpoints, as far as the current stages in `built` tell. It asks nothing."""
+        """Count what it will ask of endpoints, as far as the current stages in `built` tell. It asks nothing."""
         return ()
 
     def metrics(self, stage: Stage) -> list[str]:
-        """Files for `dvc metrics`."""
+        """List its files for `dvc metrics`."""
         return []
 
     def losses(self, stage: Stage) -> list[str]:
-        """Files with the columns `step` and `loss`, for `dvc plots`."""
+        """List its files with the columns `step` and `loss`, for `dvc plots`."""
         return []
 
     def summary(self, stages: list[Stage]) -> list[str]:
-        """Lines about its current stages, for the end of a run."""
+        """Return lines about its current stages, for the end of a run."""
         return []
 
 
 @cache
 def kinds() -> dict[str, Kind]:
-    found = {name: import_module(f"snaketune.kinds.{name}").KIND for name in import_module("snaketune.kinds").NAMES}
-    VERSIONS.update({name: kind.version for name, kind in found.items() if kind.version})
-    return found
+    """Return each kind by its name. They are plugins: a module for each name in `snaketune.kinds.NAMES`."""
+    return {name: import_module(f"snaketune.kinds.{name}").KIND for name in import_module("snaketune.kinds").NAMES}
 
 
 def build(config: Config) -> dict[str, Stage]:
-    """Every stage by its id, each after those that it needs."""
+    """Return every stage by its id, each after those that it needs."""
     servers.register(config)
     graph = Graph(config)
     for kind in kinds().values():
@@ -203,6 +226,6 @@ def build(config: Config) -> dict[str, Stage]:
 
 
 def folder_name(name: str, detail: Any) -> str:
-    """`detail` tells apart things that would otherwise share it."""
+    """Make a name fit for a folder. `detail` tells apart things that would otherwise share it."""
     readable = re.sub(r"[^A-Za-z0-9_.-]+", "--", name).strip(".-")[-80:].lstrip(".-") or "base"
     return readable if detail is None else f"{readable}-{hashes.of_value(detail)[:8]}"

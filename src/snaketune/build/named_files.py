@@ -10,13 +10,13 @@ from snaketune.system.files import RESULTS
 
 
 def same_file(path: Path, others: Iterable[str | Path]) -> bool:
-    """Whether it is one of the others, by any link or spelling."""
+    """Return whether a file is one of the others, by any link or spelling."""
     there = (os.path.expanduser(other) for other in others if os.path.isfile(os.path.expanduser(other)))  # noqa: PTH111, PTH113
     return path.is_file() and any(map(path.samefile, there))
 
 
 def reaches(text: str, path: Path) -> bool:
-    """Whether a file, folder or glob names the path, or would once that exists."""
+    """Return whether a file, folder or glob names the path, or would once that exists."""
     named = os.path.realpath(os.path.expanduser(text))  # noqa: PTH111 - Path raises for an unknown ~user
     if RESULTS.resolve().is_relative_to(named):  # the workspace as a whole is no input
         return False
@@ -24,7 +24,7 @@ def reaches(text: str, path: Path) -> bool:
 
 
 def use_of(plan: Plan, path: Path) -> str:
-    """Says what the workspace has at this path, or gives the empty text."""
+    """Say what the workspace has at this path, or return the empty text."""
     if same_file(path, plan.document.texts):
         return "is the config"
     for stage in plan.stages.values():

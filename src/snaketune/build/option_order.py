@@ -1,4 +1,4 @@
-"""The order of the mappings that a user's code or a template iterates over. A key hashes them sorted."""
+"""The order of the mappings that a user's code or a template iterates over. A key hashes all others sorted."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,12 +17,11 @@ def order_of(settings: dict[str, Any]) -> Order:
     return dict(_within(settings, (), "builder" in settings, False))
 
 
-def changed(stored: Order | None, settings: dict[str, Any]) -> list[str]:
-    """Name the mappings that have the keys that were stored, in another order."""
-    now = order_of(settings)
-    if stored is None or sorted(stored.values()) == sorted(now.values()):  # their places may hold a name that changed
+def changed(before: Order, now: Order) -> list[str]:
+    """Name the mappings that have the same keys as before, in another order."""
+    if sorted(before.values()) == sorted(now.values()):  # their places may hold a name that changed
         return []
-    return [place for place, keys in now.items() if keys != (old := stored.get(place, keys)) and {*keys} == {*old}]
+    return [place for place, keys in now.items() if keys != (old := before.get(place, keys)) and {*keys} == {*old}]
 
 
 def _within(value: Any, place: tuple[str, ...], to_builder: bool, is_seen: bool) -> Iterator[tuple[str, list[str]]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from snaketune.build import graph, reasons, stamps, store
 from snaketune.build.graph import Stage
 from snaketune.build.keys import Identity, Keys
+from snaketune.build.migrations import older_results
 from snaketune.config import Config
 from snaketune.config.document import Document
 from snaketune.errors import UserError
@@ -17,6 +18,8 @@ from snaketune.terminal import first_few
 
 @dataclass(frozen=True)
 class StageStatus:
+    """Whether a stage is current, and if not, why it will run."""
+
     identity: Identity
     reason: str = ""
     """Why the stage will run. Empty if it is current."""
@@ -35,6 +38,8 @@ class StageStatus:
 
 
 class Plan:
+    """Every stage of a config, each with its status."""
+
     def __init__(self, config: Config, document: Document, lenient: bool = False) -> None:
         """If `lenient`, a missing file is no error until `require_files`, since a user's own rule may make it."""
         self.config, self.document, self.stages = config, document, graph.build(config)
@@ -45,8 +50,9 @@ class Plan:
         self._shelf = store.Shelf()
         keys = Keys(config, self._stamps.get)
         for stage in self.stages.values():
-            self.verdicts[stage.id] = self._judge(stage, keys.of(stage))
+            self.verdicts[stage.id] = self._judge(stage, stage.identity(keys))
         self.notices = [notice for kind in graph.kinds().values() for notice in kind.notices(config, document)]
+        self.notices += older_results.notices(config)
         if not lenient:
             self.require_files()
         for need in {need for stage in self.stale if not self.verdicts[stage.id].kept for need in stage.needs}:
@@ -60,17 +66,22 @@ class Plan:
                 f"To rebuild one: snaketune run --force {older[0]}"
             )
 
+    def anew(self) -> "Plan":
+        """Judge the same config again, by the results as they now are."""
+        return Plan(self.config, self.document, lenient=True)
+
     @property
     def stale(self) -> list[Stage]:
         return [stage for stage in self.stages.values() if self.verdicts[stage.id].reason]
 
     @property
     def withheld(self) -> list[Stage]:
-        """Those whose own gates failed."""
+        """The stages whose own gates failed."""
         held = [stage for stage in self.stages.values() if self.verdicts[stage.id].withheld]
         return [stage for stage in held if not any(self.verdicts[need].withheld for need in stage.needs)]
 
     def require_files(self, to_be_made: Callable[[str], object] = lambda _: False) -> None:
+        """Raise for each file that the config names and that is missing, unless it is yet to be made."""
         missing = (entry for verdict in self.verdicts.values() for entry in verdict.identity.missing.items())
         if problems := [self.document.describe(error.problem) for path, error in missing if not to_be_made(path)]:
             raise UserError("\n".join(dict.fromkeys(problems)))
@@ -95,11 +106,11 @@ class Plan:
         # Gates go before the stamp: an export that passed an earlier snaketune's may fail today's.
         if all(need.current for need in needs) and (withheld := stage.kind.failed_gates(self.config, stage)):
             return StageStatus(identity, withheld=withheld)
-        if stamp := stamps.current(stage.result, identity):
+        if stamp := store.current(stage.result, identity):
             self._stamps[stage.id] = stamp
-            if stamp["version"] < stamps.VERSIONS[stage.kind_name]:
+            if stamp["version"] < stage.kind.version:
                 self._older.append(stage.id)
-            if mended := stamps.mended_graders(stamp, identity):
+            if mended := _mended_graders(stage, identity):
                 self._misgraded.append(
                     f"{stage.id} was made when {', '.join(mended)} could give wrong scores, and is still current. "
                     f"To make it with the mended ones: snaketune run --force {stage.id}"
@@ -115,20 +126,28 @@ class Plan:
         )
 
 
+def _mended_graders(stage: Stage, identity: Identity) -> list[str]:
+    """Name the graders that have been mended since they shaped a stage's result."""
+    stamp = store.stamp_for(stage.result, identity) if identity.graders else None
+    used = stamp["graders"] if stamp else {}
+    return [name for name, version in identity.graders.items() if used.get(name, version) < version]
+
+
 def why(stage: Stage, identity: Identity) -> str:
-    """What sets the stage apart from its result, as far as is known."""
-    stamp = stamps.read(stage.result)
+    """Say what sets a stage apart from its result, as far as is known."""
+    stamp = store.stamp_for(stage.result, identity)
     if stamp is None:
         return "its stamp is missing or damaged" if stage.result.exists() else "not built yet"
     found = reasons.differences(stamp, identity)
     if not found and not identity.unknown and stamp["key"] != identity.key:
         return "its inputs changed"
-    if not found and stamp["version"] < identity.least_version:
+    if not found and older_results.is_lacking(stage.result, stamp, identity):
         return "an older snaketune made it, without all that is now read of it"
     return ", ".join(found) or stamps.damage(stage.result, stamp) or ""
 
 
 def how_found(stage: Stage, identity: Identity, found: Path) -> str:
+    """Say why a stage needs no work, though it is not current."""
     if found == stage.result:
         return "a path that it names has moved, and is rewritten"
     if store.owner(found) == stage.id:

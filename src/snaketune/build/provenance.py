@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from snaketune.build import stamps, store
-from snaketune.build.keys import NOT_WEIGHTS
+from snaketune.build.keys import hash_of_weights
 from snaketune.system import hashes
 from snaketune.system.files import RESULTS
 
@@ -13,7 +13,7 @@ WEIGHTS = ".safetensors"
 
 
 def datasets_behind(folder: Path) -> list[Path]:
-    """Finds the datasets' results, in place or displaced, that these weights or their ancestors were trained on.
+    """Find the datasets' results, in place or displaced, that these weights or their ancestors were trained on.
 
     The weights are known by their bytes, so they may be a model or a release of this workspace, or a copy of one.
     """
@@ -41,11 +41,10 @@ class _Trace:
                 )
 
     def of_models(self, wanted: set[str]) -> Iterator[Path]:
-        """`wanted` are the hashes by which later stages know them."""
+        """Trace the models that later stages know by these hashes."""
         for folder, stamp in self.results("models").items():
-            for files in (stamp["files"], stamp["files"] | stamp.get("as_made", {})):
-                if hashes.of_value([stamp["key"], {f: files[f] for f in files if f not in NOT_WEIGHTS}]) in wanted:
-                    yield from self.of_model(folder, stamp)
+            if wanted & {hash_of_weights(stamp, labels) for labels in (True, False)}:
+                yield from self.of_model(folder, stamp)
 
     def of_model(self, folder: Path, model: stamps.Stamp) -> Iterator[Path]:
         if folder in self.visited:
@@ -68,6 +67,6 @@ def _results(kind: str) -> dict[Path, stamps.Stamp]:
 
 
 def _holds(stamp: stamps.Stamp, digests: set[str]) -> bool:
-    """Whether all of a result's own weights are among these. One shard may be the same in two models."""
+    """Return whether all of a result's own weights are among these. One shard may be the same in two models."""
     own = {digest for name, digest in stamp["files"].items() if name.endswith(WEIGHTS) and "/" not in name}
     return bool(own) and own <= digests

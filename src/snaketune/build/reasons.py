@@ -13,26 +13,29 @@ SHOWN = 3
 
 
 def differences(stamp: Stamp, now: Identity) -> list[str]:
+    """List each setting, file and earlier result in which a stage differs from a stamp of today's format."""
     before, after = flat(stamp["settings"]), flat(now.settings)
     found = [
         f"{name} {_value(name, before)} -> {_value(name, after)}"
         for name in sorted(before.keys() | after.keys())
         if before.get(name, ...) != after.get(name, ...)
     ]
-    found += [f"the order of {place} changed" for place in option_order.changed(stamp.get("order"), now.settings)]
-    before, after = stamp["inputs"] | stamp.get("watched", now.watched), now.inputs | now.watched
+    reordered = option_order.changed(option_order.order_of(stamp["settings"]), option_order.order_of(now.settings))
+    found += [f"the order of {place} changed" for place in reordered]
+    before, after = stamp["inputs"], now.inputs
     files = [
         f"{name} {'is new' if name not in before else 'changed' if name in after else 'is not used'}"
         for name in sorted(before.keys() | after.keys())
         if before.get(name) != after.get(name)
     ]
-    files += [f"{name} changed" for name in imports.changed(stamp.get("imported", {})) if name not in after]
+    files += [f"{name} changed" for name in imports.changed(stamp["imported"]) if name not in after]
     found += files[:SHOWN] + ([f"{len(files) - SHOWN:,} more files differ"] if len(files) > SHOWN else [])
     parts = [part for part, digest in now.earlier.items() if stamp["earlier"].get(part) != digest]
     return found + [f"{part} changed" for part in parts[:SHOWN]]
 
 
 def flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings under dotted names, such as `train.learning_rate`."""
     found: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, dict) and (value or name in ("train", "split")):

@@ -5,24 +5,27 @@ from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 
-from snaketune.backends.dvc import dvc_cache
-from snaketune.build import graph, option_order, plan, reasons, stamps, store
+from snaketune.build import dvc_cache, graph, plan, reasons, stamps, store
 from snaketune.build.graph import Stage
 from snaketune.build.keys import Identity, Keys
+from snaketune.build.migrations import format_1
 from snaketune.config import Config, lockfile
 from snaketune.errors import UserError
 from snaketune.inference.endpoint import forcing
 from snaketune.system import imports, locks
-from snaketune.system.files import RESULTS, discard, read_json, write_json
+from snaketune.system.files import RESULTS, discard
 from snaketune.terminal import say
 
 Work = Callable[[Config, Stage, Path, str], None]
-"""Given the config, the stage, an empty folder and the key, it has the stage's kind fill the folder."""
-WATCHED, ORDER = "watched.json", "order.json"
 
 
-def run(config: Config, stage: Stage, work: Work, force: bool = False) -> tuple[str, ...]:
-    """Returns the failed gates, if they withhold the stage."""
+def do_work(config: Config, stage: Stage, out: Path, key: str) -> None:
+    """Have the stage's kind fill the empty folder `out`."""
+    stage.kind.job(config, stage, key)(out)
+
+
+def run(config: Config, stage: Stage, work: Work = do_work, force: bool = False) -> tuple[str, ...]:
+    """Make a stage current. Return the failed gates, if they withhold it."""
     with locks.hold_stage(stage.id), forcing.forced() if force else nullcontext():
         if force and stage.baseline and config.is_endpoint(stage.model):  # it only copies its baseline's scores
             run(config, graph.build(config)[stage.baseline], work, force)
@@ -46,7 +49,8 @@ def run(config: Config, stage: Stage, work: Work, force: bool = False) -> tuple[
 
 
 def identify(config: Config, stage: Stage) -> Identity:
-    identity = Keys(config, cache(partial(_whole_stamp, stage))).of(stage)
+    """Return a stage's identity from the results that are in place. Raise if one that it needs is not."""
+    identity = stage.identity(Keys(config, cache(partial(_whole_stamp, stage))))
     for error in identity.missing.values():
         raise error
     if identity.unknown:
@@ -58,7 +62,7 @@ def _failed_gates(config: Config, stages: dict[str, Stage], stage: Stage) -> tup
     for need in (stages[need] for need in stage.needs if stages[need].kind.version):
         if need.kind.gated and (failed := _failed_gates(config, stages, need)):
             return failed
-        if not stamps.serving(need.result, identify(config, need)):
+        if not store.serving(need.result, identify(config, need)):
             raise UserError(f"it needs {need.id}, which is not current. Run the whole workflow.")
     return stage.kind.failed_gates(config, stage)
 
@@ -71,54 +75,58 @@ def _whole_stamp(stage: Stage, earlier: str) -> stamps.Stamp | None:
 
 
 def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
-    """Looks for a result of this work: in place, displaced, under another name, or in DVC's cache."""
-    now = lockfile.read(stage.kind_name)
-    if stamps.current(stage.result, identity):
+    """Look for a result of this work, and put it into place: displaced, under another name, or in DVC's cache."""
+    if store.current(stage.result, identity):
         say("current: nothing that it depends on has changed")
-    elif found := store.Shelf().find(stage, identity):
+        return True
+    if found := store.Shelf().find(stage, identity):
         say(plan.how_found(stage, identity, found))
         store.take(stage, identity, found, scratch)
-    elif not stage.kind.costly or stamps.holds(stage.result, identity.key):  # a file beside the key has changed
-        return False
-    elif any(
-        dvc_cache.restore(Stage(stage.kind_name, name), key, scratch) and stamps.serving(scratch, identity)
-        for name, key in now.items()
-        if key == identity.key
-    ):
-        say("restored from DVC's cache")
-        stamps.relabel(scratch, identity)
-        store.install(stage, identity.key, scratch)
-    elif names := [
-        name for name, key in lockfile.committed(stage.kind_name).items() if key == identity.key == now.get(name)
-    ]:
+        return True
+    return stage.kind.costly and _restored(stage, identity, scratch)
+
+
+def _restored(stage: Stage, identity: Identity, scratch: Path) -> bool:
+    """Take a lost result that snaketune.lock records out of DVC's cache. Raise if only `dvc pull` can bring it."""
+    keys = format_1.keys_for(identity)
+    if (stamp := stamps.whole(stage.result)) and format_1.keys_of(stamp).intersection(keys):
+        return False  # it is not lost, but stale
+    recorded = [name for name, key in lockfile.read(stage.kind_name).items() if key in keys]
+    for name in recorded:
+        if dvc_cache.restore(Stage(stage.kind_name, name), keys, scratch) and store.serving(scratch, identity):
+            say("restored from DVC's cache")
+            stamps.relabel(scratch, identity)
+            store.install(stage, identity.key, scratch)
+            return True
+    if names := [name for name, key in lockfile.committed(stage.kind_name).items() if key in keys and name in recorded]:
         pull = "`dvc pull`" if stage.name in names else f"`git checkout dvc.yaml` and `dvc pull`, as '{names[0]}'"
         raise UserError(
             f"git records this model as trained, but {stage.result} is missing or damaged. Fetch it with {pull}, "
             f"or train it anew with `snakemake -R {stage.rule}`."
         )
-    else:
-        return False
-    return True
+    return False
 
 
 def _take_up(config: Config, stage: Stage, identity: Identity, folder: Path) -> None:
-    """Unfinished work goes on, also from under a name that the config has dropped, unless what it read has changed."""
-    for other in store.WORK.glob(f"{store.pattern(stage)}/{identity.key}") if stage.kind.costly else ():
-        name = other.parent.relative_to(store.WORK).as_posix()
+    """Go on with unfinished work, also from under a name that the config has dropped, unless its code has changed."""
+    format_1.upgrade_work(folder.parent, identity)
+    keys = format_1.keys_for(identity) if stage.kind.costly else []
+    for other in (other.parent for key in keys for other in store.WORK.glob(f"{store.pattern(stage)}/{key}")):
+        name = other.relative_to(store.WORK).as_posix()
         if not folder.exists() and name not in graph.build(config):
             with locks.hold_stage(name):
-                folder.parent.mkdir(parents=True, exist_ok=True)
-                other.rename(folder)
-    watched = read_json(folder / WATCHED) if (folder / WATCHED).exists() else identity.watched
-    reordered = (folder / ORDER).exists() and option_order.changed(read_json(folder / ORDER), identity.settings)
-    if watched != identity.watched or reordered or imports.changed(imports.listed(folder)):
+                format_1.upgrade_work(other, identity)
+                if (other / identity.key).exists():
+                    folder.parent.mkdir(parents=True, exist_ok=True)
+                    (other / identity.key).rename(folder)
+    if imports.changed(imports.listed(folder)):
         discard(folder)
-    write_json(folder / WATCHED, identity.watched)
-    write_json(folder / ORDER, option_order.order_of(identity.settings))
+    format_1.mark_work(folder)
 
 
 def _make(config: Config, stage: Stage, identity: Identity, out: Path, work: Work) -> None:
-    if not stage.kind.cacheable or not stamps.serving(out, identity):
+    assert stage.kind.version
+    if not stage.kind.cacheable or not store.serving(out, identity):
         discard(out)
         out.mkdir()
         if not stage.kind.cacheable:  # it acts outside the workspace, where a failure halfway still changes things
@@ -129,12 +137,12 @@ def _make(config: Config, stage: Stage, identity: Identity, out: Path, work: Wor
         if changes := reasons.differences(vars(identity) | {"imported": imported}, identify(config, stage)):
             discard(out.parent)  # its checkpoints, too, may have seen both versions
             raise UserError(f"while it ran, {', '.join(changes)}. Run it again.")
-        stamps.write(out, stage.kind_name, identity, imported)
+        stamps.write(out, stage.kind.version, identity, imported)
     store.install(stage, identity.key, out)
 
 
 def _tidy(stage: Stage, folder: Path) -> None:
-    """Checkpoints that the config asked for outlive the run, apart from those that a later run could resume."""
+    """Delete the work folder, or move it aside if the config asked to keep its checkpoints."""
     if (folder / store.KEEP_CHECKPOINTS).exists():
         target = store.CHECKPOINTS / stage.name / folder.name
         target.parent.mkdir(parents=True, exist_ok=True)

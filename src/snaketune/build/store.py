@@ -15,7 +15,10 @@ from pathlib import Path
 from snaketune.build import stamps
 from snaketune.build.graph import Stage
 from snaketune.build.keys import Identity
+from snaketune.build.migrations import format_1, older_results
+from snaketune.build.stamps import Stamp
 from snaketune.errors import Interrupted, UserError
+from snaketune.system import imports
 from snaketune.system.files import RESULTS, STATE, discard, flush
 
 WORK = STATE / "work"
@@ -28,17 +31,39 @@ KEEP_CHECKPOINTS = "keep-checkpoints"
 
 
 def work_folder(stage: Stage, key: str) -> Path:
-    """Checkpoints live here, so a run resumes only those of its own key."""
+    """Return where a stage works and saves checkpoints. So a run resumes only those of its own key."""
     return WORK / stage.id / key
 
 
-def kept_folder(stage: Stage, key: str) -> Path:
-    return KEPT / stage.id / key
-
-
 def pattern(stage: Stage) -> str:
-    """A glob for the ids of all stages of its kind."""
+    """Return a glob for the ids of all stages of its kind."""
     return stage.kind_name + "/*" * stage.id.count("/")
+
+
+def stamp_for(folder: Path, identity: Identity) -> Stamp | None:
+    """Return a folder's stamp in today's format, to compare with a stage."""
+    stamp = stamps.read(folder)
+    return stamp and format_1.upgraded(stamp, identity)
+
+
+def is_same_work(folder: Path, stamp: Stamp, identity: Identity) -> bool:
+    """Return whether a folder's stamp stands for this very work, under whatever names that was done."""
+    stamp = format_1.upgraded(stamp, identity)
+    if stamp["key"] != identity.key or older_results.is_lacking(folder, stamp, identity):
+        return False
+    return not imports.changed(stamp["imported"])
+
+
+def serving(folder: Path, identity: Identity) -> Stamp | None:
+    """Return the folder's stamp, if it holds the whole result of this work."""
+    stamp = None if identity.unknown else stamps.read(folder)
+    return stamp if stamp and is_same_work(folder, stamp, identity) and not stamps.damage(folder, stamp) else None
+
+
+def current(folder: Path, identity: Identity) -> Stamp | None:
+    """Return the folder's stamp, if it is `serving` and its labels are right too, so that nothing is left to do."""
+    stamp = serving(folder, identity)
+    return stamp if stamp and not stamps.mislabelled(folder, identity) else None
 
 
 class Shelf:
@@ -48,22 +73,23 @@ class Shelf:
         self._kinds: dict[str, dict[str, list[Path]]] = {}
 
     def find(self, stage: Stage, identity: Identity) -> Path | None:
-        """A folder that holds this stage's work: its own before any other, and then the one that was made last."""
+        """Find a folder that holds this stage's work: its own before any other, and then the one that was made last."""
         if identity.unknown or not stage.kind.cacheable:
             return None
         if stage.kind_name not in self._kinds:
             self._kinds[stage.kind_name] = defaultdict(list)
-            for folder in sorted([*RESULTS.glob(pattern(stage)), *KEPT.glob(f"{pattern(stage)}/*")], key=_age):
-                stamp = {} if folder.name.startswith(".") else stamps.read(folder) or {}
-                for key in filter(None, (stamp.get("key"), stamp.get("nameless"))):
-                    self._kinds[stage.kind_name][key].append(folder)
-        found = [folder for key in (identity.content_key, identity.key) for folder in self._kinds[stage.kind_name][key]]
+            for folder in (*RESULTS.glob(pattern(stage)), *KEPT.glob(f"{pattern(stage)}/*")):
+                if not folder.name.startswith(".") and (stamp := stamps.read(folder)):
+                    for key in format_1.keys_of(stamp):
+                        self._kinds[stage.kind_name][key].append(folder)
+        by_key = self._kinds[stage.kind_name]
+        found = sorted((folder for key in format_1.keys_for(identity) for folder in by_key[key]), key=_age)
         own = [stage.result, *sorted((KEPT / stage.id).glob("*"), key=_age)] if found else []
-        return next((f for f in own + (found if stage.kind.any_name else []) if stamps.serving(f, identity)), None)
+        return next((f for f in own + (found if stage.kind.any_name else []) if serving(f, identity)), None)
 
 
 def _age(folder: Path) -> int:
-    """A forced run leaves two results of one work, and the user has rejected the older."""
+    """Sort the newest first. A forced run leaves two results of one work, and the user has rejected the older."""
     try:
         return -(folder / stamps.NAME).stat().st_mtime_ns
     except OSError:
@@ -71,14 +97,14 @@ def _age(folder: Path) -> int:
 
 
 def owner(folder: Path) -> str:
-    """The stage under whose name a result lies."""
+    """Return the stage under whose name a result lies."""
     return (folder.parent.relative_to(KEPT) if folder.is_relative_to(KEPT) else folder.relative_to(RESULTS)).as_posix()
 
 
 def take(stage: Stage, identity: Identity, found: Path, scratch: Path) -> None:
-    """Another stage's result stays where it is, since another config may want it. Its weights are linked."""
+    """Put a result that was found into place. Another stage's is copied, with links for its weights, and stays."""
     if found.parent == KEPT / stage.id and not stamps.mislabelled(found, identity):
-        bring_back(stage, found.name)
+        _bring_back(stage, found)
         return
     discard(scratch)
     for name in (*(stamps.read(found) or {})["files"], stamps.NAME):
@@ -88,7 +114,7 @@ def take(stage: Stage, identity: Identity, found: Path, scratch: Path) -> None:
                 os.link(found / name, scratch / name)
                 continue
         shutil.copyfile(found / name, scratch / name)
-    if not stamps.serving(scratch, identity):
+    if not serving(scratch, identity):
         raise Interrupted(f"{found} was replaced while it was being taken. Run the same command again.")
     stamps.relabel(scratch, identity)
     os.utime(scratch / stamps.NAME, ns=(-_age(found), -_age(found)))
@@ -97,25 +123,26 @@ def take(stage: Stage, identity: Identity, found: Path, scratch: Path) -> None:
 
 
 def install(stage: Stage, key: str, finished: Path) -> None:
-    kept = _free_place(stage, key)
-    finished.rename(kept)
-    bring_back(stage, kept.name)
+    """Put a finished result into place, and keep the one that it displaces."""
+    _bring_back(stage, keep(stage, key, finished))
 
 
-def _free_place(stage: Stage, key: str) -> Path:
+def keep(stage: Stage, key: str, result: Path) -> Path:
+    """Move a result among the stage's displaced ones, and return where it then lies."""
     (KEPT / stage.id).mkdir(parents=True, exist_ok=True)
-    return kept_folder(stage, f"{key}-{uuid.uuid4().hex[:8]}" if kept_folder(stage, key).exists() else key)
+    name = f"{key}-{uuid.uuid4().hex[:8]}" if (KEPT / stage.id / key).exists() else key
+    return result.rename(KEPT / stage.id / name)
 
 
-def bring_back(stage: Stage, key: str) -> None:
-    """The folder's time becomes that of its arrival, which users' rules go by."""
+def _bring_back(stage: Stage, kept: Path) -> None:
+    """Exchange a kept result for the one in place. Its time becomes that of its arrival, which users' rules go by."""
     stage.result.parent.mkdir(parents=True, exist_ok=True)
     UNCOMMITTED.touch()
     try:
         if stage.result.exists():
-            stage.result.rename(_free_place(stage, (stamps.read(stage.result) or {}).get("key", "unstamped")))
-        os.utime(kept_folder(stage, key))
-        kept_folder(stage, key).rename(stage.result)
+            keep(stage, (stamps.read(stage.result) or {}).get("key", "unstamped"), stage.result)
+        os.utime(kept)
+        kept.rename(stage.result)
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune import workflow
+from snaketune.build import preflight
 from snaketune.build.plan import Plan
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
@@ -21,7 +22,7 @@ from snaketune.kinds import choosing
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import count, table
-from snaketune.workflow import early, preflight
+from snaketune.workflow import early
 
 SAMPLED_STEPS = 40
 

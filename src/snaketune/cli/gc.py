@@ -6,6 +6,7 @@ from pathlib import Path
 
 from snaketune import workflow
 from snaketune.build import store
+from snaketune.build.migrations import format_1
 from snaketune.build.plan import Plan, StageStatus
 from snaketune.inference import cache
 from snaketune.system import locks
@@ -27,7 +28,7 @@ def main(options: argparse.Namespace) -> None:
     plan = workflow.plan(options.configfile)
     with locks.hold_workspace():
         found = unused(plan)
-        if getattr(options, "replies", False):
+        if options.replies:
             found |= dict.fromkeys(sorted(cache.FOLDER.glob("[0-9a-f]*")), "cached replies")
         elif held := sum(file.stat().st_size for file in cache.FOLDER.glob("*/*")):
             print(f"The cache of replies holds {size(held)}, and stays unless you add --replies.")
@@ -45,14 +46,17 @@ def main(options: argparse.Namespace) -> None:
 
 
 def _freed(file: Path) -> int:
-    """Nothing, if DVC's cache or another result has the same bytes."""
+    """Return the bytes that deleting a file frees: none, if DVC's cache or another result has the same bytes."""
     return status.st_size if (status := file.stat()).st_nlink == 1 else 0
 
 
 def unused(plan: Plan) -> dict[Path, str]:
-    """Never anything under results/, what the config names, or what a stale stage is about to take or may resume."""
+    """Return the folders that may be deleted, each with what it is.
+
+    Never anything under results/, what the config names, or what a stale stage is about to take or may resume.
+    """
     found = dict.fromkeys(sorted(store.CHECKPOINTS.glob("*/*")), "checkpoints of a finished run")
-    unfinished = {verdict.identity.key for verdict in plan.verdicts.values() if verdict.reason}
+    unfinished = {key for stage in plan.stale for key in format_1.keys_for(plan.verdicts[stage.id].identity)}
     for root, what in ((store.KEPT, "displaced result"), (store.WORK, "unfinished work")):
         for folder in sorted(path for path in root.rglob("*") if NAMED_BY_KEY.fullmatch(path.name)):
             stage = folder.parent.relative_to(root).as_posix()

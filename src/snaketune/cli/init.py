@@ -12,6 +12,7 @@ from snaketune import samples, workflow
 from snaketune.backends.dvc import dvc_file
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.errors import UserError, nearest
+from snaketune.installation import BUNDLED
 
 SNAKEFILE = """from snaketune.workflow import snakefile
 
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    folder, bundled = options.directory, workflow.bundled()
+    folder, bundled = options.directory, BUNDLED
     recipes = {"demo": bundled / DEFAULT_CONFIG} | {p.stem: p for p in (bundled / "config" / "recipes").glob("*.yaml")}
     if options.recipe not in recipes:
         raise UserError(f"there is no recipe '{options.recipe}'. {nearest(options.recipe, recipes)}")

@@ -7,13 +7,13 @@ from pathlib import Path
 import psutil
 
 from snaketune import config, tasks, terminal, workflow
-from snaketune.backends.dvc import dvc_cache, dvc_file
-from snaketune.build import graph
+from snaketune.backends.dvc import commit, dvc_file
+from snaketune.build import dvc_cache, graph, preflight, store
 from snaketune.config import inputs
 from snaketune.errors import UserError, nearest
 from snaketune.hub import pins
 from snaketune.system import locks, signals
-from snaketune.workflow import closing, job, preflight
+from snaketune.workflow import closing, job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,14 +70,14 @@ def _close_for_dvc() -> None:
     plan = workflow.plan()
     print(closing.summary(plan), file=terminal.current())
     if dvc_cache.lacking(done := [stage for stage in dvc_file.stored(plan) if plan.verdicts[stage.id].current]):
-        dvc_cache.UNCOMMITTED.touch()
+        store.UNCOMMITTED.touch()
         raise UserError("the results are whole, but DVC's cache lacks some. Free space there, and run `dvc commit`.")
     dvc_cache.share(done)
-    dvc_cache.UNCOMMITTED.unlink(missing_ok=True)
+    store.UNCOMMITTED.unlink(missing_ok=True)
     try:
         closing.require_released(plan)
     except UserError as error:
         if "DVC_EXP_BASELINE_REV" not in os.environ:
-            dvc_cache.remove_empty(plan.withheld)
+            commit.remove_empty(plan.withheld)
             raise
         print(f"warning: {error}", file=terminal.current())  # DVC keeps no experiment whose command failed

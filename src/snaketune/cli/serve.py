@@ -10,10 +10,10 @@ import sys
 from pathlib import Path
 
 from snaketune import installation, workflow
+from snaketune.build.migrations import older_results
 from snaketune.cli import model_argument
 from snaketune.errors import UserError
 from snaketune.inference.llama_cpp import programs, server
-from snaketune.kinds import releases
 from snaketune.serving import external
 from snaketune.terminal import say
 
@@ -84,7 +84,7 @@ def _serve_externally(kind: str, options: argparse.Namespace, extra: list[str]) 
             served = external.Served(file.stem, file.absolute())
         else:
             named = _find(options)
-            if named.release and (lack := releases.lacks_prompt(named.name)):
+            if named.release and (lack := older_results.lacks_prompt(named.name)):
                 raise UserError(f"{lack}, or leave out `--server`.")
             served = external.lay_out(named.name, named.model, named.release, scratch)
         command = external.COMMANDS[kind](served, scratch)

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from snaketune import workflow
 from snaketune.backends.hf_jobs import extras
+from snaketune.build import preflight
 from snaketune.errors import UserError
 from snaketune.hub import retries
 from snaketune.system import locks
 from snaketune.terminal import say
-from snaketune.workflow import closing, early, preflight
+from snaketune.workflow import closing, early
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +41,8 @@ def main(options: argparse.Namespace) -> None:
         raise UserError(f"--timeout: '{options.timeout}' is not a time. Write it as 90m, 4h or 2d.")
     if not get_token():
         raise UserError("you are not logged in to the Hub. Run `hf auth login` with a token that may write.")
-    secrets = extras.secrets(getattr(options, "secret", ()))
-    packages = extras.packages(getattr(options, "packages", ()))
+    secrets = extras.secrets(options.secret)
+    packages = extras.packages(options.packages)
     try:
         _submit(options, secrets, packages)
     except Exception as error:
@@ -73,7 +74,7 @@ def _submit(options: argparse.Namespace, secrets: dict[str, str], packages: list
         mirror = Mirror(options.repo or (job["repo"] if job else f"{user}/snaketune-{folder}"))
         mirror.create()
         with locks.hold_workspace():
-            plan = submission.bring_home(mirror)
+            closing.commit(plan := submission.bring_home(mirror, workflow.plan()))
             if not submission.has_work(plan):
                 say(f"Nothing to submit: every result is current.\n{closing.summary(plan)}")
                 closing.require_released(plan)
@@ -91,7 +92,7 @@ def _submit(options: argparse.Namespace, secrets: dict[str, str], packages: list
     mirror = Mirror(job["repo"])
     submission.follow(mirror, job)
     with locks.hold_workspace():
-        plan = submission.bring_home(mirror)
-    submission.verdict_on(mirror, job, plan)
+        closing.commit(plan := submission.bring_home(mirror, workflow.plan()))
+    submission.require_finished(mirror, job, plan)
     say(closing.summary(plan))
     closing.require_released(plan)

@@ -76,7 +76,7 @@ def option_files(text: str) -> list[Path]:
 
 
 def option_paths(options: Any) -> Iterator[str]:
-    """Yield the options whose files are in a key. The others that name data are watched beside it."""
+    """Yield the options that are plain paths of data. A key lists their files, and has one hash for those of a glob."""
     return (t for t in option_texts(options, but="keys") if len(t) < 256 and os.path.exists(t) and names_data(t))
 
 

@@ -34,7 +34,11 @@ def committed(section: str) -> dict[str, str]:
 
 
 def write(section: str, name: str, value: str) -> None:
-    """Set one entry of a section."""
+    update(section, {name: value})
+
+
+def update(section: str, changes: dict[str, str]) -> None:
+    """Set several entries of a section in one write."""
     with FileLock(STATE / "record.lock"):
-        if (entries := read(section)).get(name) != value:
-            write_json(RECORD, {"format": 1} | _sections() | {section: dict(sorted((entries | {name: value}).items()))})
+        if (entries := read(section)) | changes != entries:
+            write_json(RECORD, {"format": 1} | _sections() | {section: dict(sorted((entries | changes).items()))})

@@ -21,6 +21,7 @@ WEIGHT_ENDINGS = (".safetensors", ".bin")
 
 @contextmanager
 def explained(ref: HubRef) -> Iterator[None]:
+    """Turn a failure to get a model or dataset into an error that names the fix."""
     try:
         yield
     except UserError:
@@ -60,7 +61,7 @@ def _info(ref: HubRef, revision: str) -> Any:
 
 
 def _info_at(ref: HubRef, commit: str) -> Any:
-    """Some mirrors list a branch and no commit. That listing is the commit's for as long as the branch stands there."""
+    """Return a commit's listing. Some mirrors list only a branch, which will do while it stands at the commit."""
     from huggingface_hub.errors import HfHubHTTPError
 
     try:
@@ -72,6 +73,7 @@ def _info_at(ref: HubRef, commit: str) -> Any:
 
 
 def commit_of(ref: HubRef) -> str:
+    """Return the pinned commit. The first call pins it, and an adapter's base too."""
     if commit := lockfile.read("hub").get(ref.pin):
         return commit
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
@@ -101,6 +103,7 @@ def _listing(ref: HubRef, commit: str) -> Path:
 
 
 def downloaded(ref: HubRef, commit: str) -> Downloads | None:
+    """Return the local copies, if all are there. It uses no network."""
     if not (listing := _listing(ref, commit)).exists():
         return None
     groups = {group: {name: Path(p) for name, p in files.items()} for group, files in read_json(listing).items()}
@@ -127,7 +130,7 @@ def _has_tokenizer(names: Collection[str]) -> bool:
 
 
 def download(ref: HubRef, choose: Callable[[list[str], Get], dict[str, list[str]]]) -> Downloads:
-    """Local copies of the files that `choose` picks from the repo's listing, in its groups."""
+    """Return local copies of the files that `choose` picks from the repo's listing, in its groups."""
     commit = commit_of(ref)
     if found := downloaded(ref, commit):
         return found
@@ -154,7 +157,7 @@ def download(ref: HubRef, choose: Callable[[list[str], Get], dict[str, list[str]
 
 
 def below(base: str, recorded: dict[str, str] | None = None) -> str | None:
-    """If a `base:` is an adapter, the model that it adapts. For a Hub name that is known once it is pinned."""
+    """Return the model that a `base:` adapts, if it is an adapter. For a Hub name that is known once it is pinned."""
     if ref := hub_model(base):
         return (lockfile.read("adapters") if recorded is None else recorded).get(ref.pin) or None
     folder = Path(base).expanduser()
@@ -163,7 +166,7 @@ def below(base: str, recorded: dict[str, str] | None = None) -> str | None:
 
 
 def known_as_adapter(ref: HubRef) -> bool | None:
-    """By its pin or the Hub client's cache, without the network. None if it has never been fetched on this machine."""
+    """Return whether a Hub model is an adapter, without the network. None if this machine has never fetched it."""
     if ref.pin in lockfile.read("hub"):
         return bool(lockfile.read("adapters").get(ref.pin))
     from huggingface_hub import try_to_load_from_cache
@@ -186,7 +189,7 @@ def _adapted(file: Path) -> str:
 
 
 def base_folder(base: str, weights: bool = True) -> Path:
-    """Where a `base:` lies, or the model below it if it is an adapter.
+    """Return where a `base:` lies, or the model below it if it is an adapter.
 
     Without `weights`, only what the tokenizer and the memory estimate read is fetched.
     """
@@ -195,12 +198,13 @@ def base_folder(base: str, weights: bool = True) -> Path:
 
 
 def adapter_folder(base: str, weights: bool = True) -> Path | None:
+    """Return where a `base:` lies, if it is an adapter."""
     folder = _folder(base, weights)
     return folder if below(base) else None
 
 
 def tokenizer_folder(base: str) -> Path:
-    """An adapter that was saved without a tokenizer takes its base's."""
+    """Return where the tokenizer of a `base:` lies. An adapter that was saved without one takes its base's."""
     adapter = adapter_folder(base, weights=False)
     return adapter if adapter and (adapter / "tokenizer_config.json").is_file() else base_folder(base, weights=False)
 
@@ -211,6 +215,8 @@ def _folder(name: str, weights: bool) -> Path:
 
 
 def model_folder(ref: HubRef, weights: bool = True) -> Path:
+    """Download a Hub model unless it is here, and return its folder."""
+
     def choose(names: list[str], _: Get) -> dict[str, list[str]]:
         top = [name for name in names if "/" not in name]
         if not {"config.json", ADAPTER_CONFIG} & set(top):

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def _causes(error: BaseException | None) -> Iterator[Any]:
-    """The client wraps a refused download, upload or card in errors of its own, which blame the network."""
+    """Yield an error and its causes. The client wraps a refusal in errors of its own, which blame the network."""
     while error is not None:
         yield error
         error = error.__cause__
@@ -33,11 +33,13 @@ def _from_xet(error: BaseException) -> bool:
 
 
 def is_the_hubs(error: BaseException) -> bool:
+    """Return whether an error came from the Hub or the way to it."""
     modules = (type(each).__module__ for each in _causes(error))
     return _from_xet(error) or any(module.startswith(("huggingface_hub", "httpx", "httpcore")) for module in modules)
 
 
 def status(error: BaseException) -> int | None:
+    """Return the HTTP status, if the Hub answered."""
     if answered := _answered(error):
         return answered.response.status_code
     found = re.search(r"HTTP status \w+ error \((\d{3})", str(error))
@@ -45,7 +47,7 @@ def status(error: BaseException) -> int | None:
 
 
 def problem(error: BaseException) -> str:
-    """In the Hub's own words, where it gave any."""
+    """Say what went wrong, in the Hub's own words where it gave any."""
     answered = _answered(error)
     said = (getattr(answered, "server_message", None) or first_line(error)).strip().splitlines()[0]
     return said[:300].rstrip(".") + (f" ({status(error)})" if answered else "")
@@ -56,11 +58,12 @@ def is_full(error: BaseException) -> bool:
 
 
 def busy(error: BaseException) -> bool:
+    """Return whether the Hub answered with a timeout, a rate limit or a fault of its own."""
     return (code := status(error) or 0) in (408, 429) or code >= 500
 
 
 def passing(error: BaseException) -> bool:
-    """The Hub is busy, or the connection broke."""
+    """Return whether a later try may succeed: the Hub is busy, or the connection broke."""
     if status(error):
         return busy(error)
     kinds = [type(each) for each in _causes(error)]
@@ -68,7 +71,10 @@ def passing(error: BaseException) -> bool:
 
 
 def asked_pause(error: BaseException) -> int | None:
-    """In seconds. The limit on commits may come with requests to spare in `RateLimit`, and its time only in words."""
+    """Return the seconds that the Hub asks to wait.
+
+    The limit on commits may come with requests to spare in `RateLimit`, and its time only in words.
+    """
     if not (answered := _answered(error)):
         return None
     headers = answered.response.headers
@@ -81,6 +87,7 @@ def asked_pause(error: BaseException) -> int | None:
 
 
 def patiently(call: Callable[[], T], worth_it: Callable[[BaseException], bool] = passing) -> T:
+    """Make a call to the Hub, and again after a pause for as long as its error is `worth_it`."""
     from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
     again = retry_if_exception(lambda error: worth_it(error) and (asked_pause(error) or 0) <= LONGEST_PAUSE)

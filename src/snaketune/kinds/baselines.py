@@ -14,7 +14,7 @@ from snaketune.config.rewards import is_environments
 from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Choosing, Evaluation
 from snaketune.inference.endpoint import servers
-from snaketune.kinds import benchmarks, choosing, datasets, fetch, graders, models, tokens
+from snaketune.kinds import benchmarks, choosing, fetch, graders, key_parts, models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring.metric import needs_of
 from snaketune.system import hashes
@@ -47,12 +47,12 @@ class Scoring(Kind):
             keys.made(found, f"the {spec.split} rows", rows := f"datasets/{spec.data}", f"{spec.split}.*")
             if _chooses(config, stage.evaluation) and keys.has(rows, "validation.*"):
                 keys.made(found, "the validation rows", rows, "validation.*")
-            datasets.behind_rows(keys, found, spec.data)
+            key_parts.behind_rows(keys, found, spec.data)
             _identify_labels(keys, found, label_sources(config, stage.evaluation, stage.model))
             if mended := {name: n for name, n in graders.of_metrics(config, spec.metrics).items() if n > 1}:
                 found.settings["version of"] = mended
         for index, metric in enumerate(spec.metrics):
-            models.scorer(keys, found, (*at, "metrics", index), metric)
+            key_parts.scorer(keys, found, (*at, "metrics", index), metric)
         keys.options(found, (*at, "options"), spec.options, built_in=not any(map(user_function, spec.metrics)))
         found.settings |= reading_of(config, stage.model)
 
@@ -85,11 +85,11 @@ class Baselines(Scoring):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         super().identify(keys, stage, found)
         if keys.config.is_endpoint(stage.model):
-            models.asked(keys, found, "the endpoint", stage.model)
+            key_parts.asked(keys, found, "the endpoint", stage.model)
             return
         for name in keys.config.resolved(stage.model):
-            tokens.template(keys, found, name)
-        models.start(keys, found, stage.model)
+            key_parts.template(keys, found, name)
+        key_parts.start(keys, found, stage.model)
 
 
 KIND = Baselines()

@@ -19,7 +19,7 @@ class Benchmarks(Kind):
         spec = keys.config.evals[stage.name]
         keys.options(found, ("evals", stage.name, "options"), spec.options, built_in=True)
         harness = next((each.version for each in distributions(name="lm_eval")), None)
-        found.settings = spec.changed("benchmarks", "options") | {"harness": harness, "files": found.watched}
+        found.settings = spec.changed("benchmarks", "options") | {"harness": harness}
 
     def outdated(self, stage: Stage, identity: Identity, wanted: bool) -> str:
         names = identity.settings["benchmarks"]
@@ -32,7 +32,7 @@ class Benchmarks(Kind):
         return {"lm_eval": f"evals.{stage.name}.benchmarks"}
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
-        """DVC has no stage for this, and must know the keys of those that it has."""
+        """Pin the data. DVC has no stage for this, and must know the keys of those that it has."""
         for ref in benchmark_data.first_pins(config.evals[stage.name].benchmarks):
             pins.commit_of(ref)
 
@@ -41,11 +41,12 @@ KIND = Benchmarks()
 
 
 def add_stages(graph: Graph, evaluation: str) -> list[str]:
+    """Add the stage that downloads an eval's benchmarks, if it has any."""
     return [graph.add("benchmarks", evaluation, [])] if graph.config.evals[evaluation].benchmarks else []
 
 
 def moved_pins(keys: Keys, found: Identity, spec: Eval) -> None:
-    """A task's first commit stays out of the key, since stored keys lack it. Any later one is in it."""
+    """Add the commits of the tasks' data that have moved. The one that a task first read is no part of a key."""
     for ref, first in benchmark_data.first_pins(spec.benchmarks).items() if spec.benchmarks else ():
         if keys.commits.get(ref.pin) != first:
             keys.pin(found, ref)

@@ -9,7 +9,6 @@ from snaketune.config.evals import ROLES
 from snaketune.evaluation import results
 from snaketune.kinds import evals, models
 from snaketune.models.resolved import ResolvedModel
-from snaketune.system import hashes
 from snaketune.system.files import RESULTS
 
 
@@ -21,17 +20,18 @@ class Cascades(Kind):
             if cascade := spec.cascade:
                 answers = [f"evals/{name}/{model}" for model in (cascade.proposer, cascade.large)]
                 needs = [*evals.inputs_of(graph, name), *answers, *models.to_load(graph, cascade.verifier)]
-                graph.add("cascades", name, needs, evals.resources_of(graph.config, name, cascade.verifier))
+                resources, _ = models.to_ask(graph.config, [cascade.verifier], spec.resources)
+                graph.add("cascades", name, needs, resources)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         cascade = keys.config.evals[stage.name].cascade
         dataset = cascade and keys.config.verifier_data(cascade.verifier)
         assert cascade and dataset
         found.settings = cascade.model_dump(exclude_defaults=True) | dataset.changed("options")
-        models.weights(keys, found, "the verifier", cascade.verifier)
+        keys.weights(found, "the verifier", cascade.verifier)
         for name in (cascade.proposer, cascade.large):
             keys.made(found, f"the answers of {name}", f"evals/{stage.name}/{name}")
-        found.content_key = hashes.of_value([found.settings | dict.fromkeys(ROLES), list(found.earlier.values())])
+        found.content = [found.settings | dict.fromkeys(ROLES), list(found.earlier.values())]
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         from snaketune.evaluation.cascade import evaluate

@@ -3,18 +3,16 @@
 from collections.abc import Container, Iterable
 from contextlib import nullcontext
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from snaketune.build import earlier_datasets, split_files
 from snaketune.build.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
+from snaketune.build.migrations import prepared_datasets, split_records
 from snaketune.config import Config
 from snaketune.config.datasets import DEFAULT_TEST_SHARE, Dataset
 from snaketune.config.hub import hub_dataset
-from snaketune.kinds import fetch
-from snaketune.system import hashes
+from snaketune.kinds import fetch, generated, key_parts
 from snaketune.system.user_code import user_function
 from snaketune.terminal import say
 
@@ -22,15 +20,21 @@ KEYED = (
     "source format encoding sheet subset columns ignore builder options split deduplicate skip_bad_rows "
     "where system tools"
 )
-KEEPS_LEAKS = "split.drop_leaks"
 
 
 class Datasets(Kind):
-    verb, target, version, priority, early, listed = "prepare", "datasets", 4, 3, True, True
+    verb, target, version, priority, listed = "prepare", "datasets", 4, 3, True
 
     def add(self, graph: Graph) -> None:
         for name in sorted(graph.config.datasets, key=lambda name: bool(graph.config.datasets[name].generate)):
-            add_stage(graph, name)
+            graph.need(f"datasets/{name}")
+
+    def add_needed(self, graph: Graph, name: str) -> None:
+        dataset = graph.config.datasets[name]
+        if dataset.generate:
+            generated.add(graph, name)
+        else:
+            graph.add("datasets", name, [fetch.add_stage(graph, ref) for ref in dataset.hub_refs], dataset.resources)
 
     def is_early(self, stage: Stage) -> bool:
         return not stage.model
@@ -38,19 +42,16 @@ class Datasets(Kind):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         dataset, at = keys.config.datasets[stage.name], ("datasets", stage.name)
         if stage.model:
-            _generated().identify(keys, stage.name, found)
+            generated.identify(keys, stage.name, found)
             return
         found.settings = dataset.changed(*KEYED.split())
         found.settings |= _splitting(dataset, found.settings.get("split", {}), keys.config.seed)
-        if found.settings["split"].get("drop_leaks") is False:  # it was the default, which stored keys leave out
-            del found.settings["split"]["drop_leaks"]
-            found.watched[KEEPS_LEAKS], found.watched_since[KEEPS_LEAKS] = "false", split_files.BY_INPUT_SINCE
         keys.code(found, (*at, "builder"), dataset.builder)
-        behind_rows(keys, found, stage.name)
+        key_parts.behind_rows(keys, found, stage.name)
         others = dict(found.inputs)
 
         def content(key: str, source: str) -> Any:
-            """A file's ending says how it is read, and so may its place within a folder."""
+            """Add a source, and return it without its path. A file's ending, and its place in a folder, still count."""
             if key == "source" and (ref := hub_dataset(source, dataset.subset)):
                 keys.pin(found, ref)
                 return [source, keys.commits.get(ref.pin)]
@@ -64,46 +65,23 @@ class Datasets(Kind):
         contents = {key: content(key, file) for key, file in dataset.files.items()}
         sides = [side for name, side in dataset.source if side or name != "validation"]
         contents["source"] = [[content("source", each) for each in side] for side in sides]
-        found.content_key = hashes.of_value([found.settings | contents, others])
+        found.content = [found.settings | contents, others]
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         if stage.model:
-            return _generated().job(config, stage.name)
-        earlier_datasets.admit(config, stage.name)
+            return generated.job(config, stage.name)
+        prepared_datasets.admit(config, stage.name)
         return partial(_prepare, stage.name, config.datasets[stage.name], config.seed)
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
         if stage.model:
-            _generated().preflight(config, stage.name)
+            generated.preflight(config, stage.name)
 
     def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterable[Calls]:
-        return _generated().calls(config, stage.name, built) if stage.model else ()
+        return generated.calls(config, stage.name, built) if stage.model else ()
 
 
 KIND = Datasets()
-
-
-def add_stage(graph: Graph, name: str) -> str:
-    dataset = graph.config.datasets[name]
-    if f"datasets/{name}" in graph.stages:
-        return f"datasets/{name}"
-    if dataset.generate:
-        return _generated().add(graph, name)
-    return graph.add("datasets", name, [fetch.add_stage(graph, ref) for ref in dataset.hub_refs], dataset.resources)
-
-
-def _generated() -> Any:
-    """Models are made from datasets and these datasets from models, so one of the imports must wait."""
-    return import_module("snaketune.kinds.generated")
-
-
-def behind_rows(keys: Keys, found: Identity, name: str) -> None:
-    """Rows may name files that a metric or reward then opens: their database, or their environment."""
-    dataset = keys.config.datasets[name := keys.config.origin(name)]
-    keys.code(found, ("datasets", name, "environment"), dataset.environment)
-    for function in dataset.functions:
-        keys.code(found, ("datasets", name, "tools"), function)
-    keys.options(found, ("datasets", name, "options"), dataset.options)
 
 
 def _splitting(dataset: Dataset, split: dict[str, Any], seed: int) -> dict[str, Any]:
@@ -129,7 +107,7 @@ def _prepare(name: str, dataset: Dataset, seed: int, out: Path) -> None:
     function = user_function(dataset.builder or "")
     builder = builders.user_builder(*function) if function else tasks.builders().get(dataset.builder or "")
     split_seed = seed if dataset.split.seed is None else dataset.split.seed
-    recorded = recorded_splits.Recorded(split_files.files(), name, dataset.changed(*KEYED.split()), split_seed)
+    recorded = recorded_splits.Recorded(split_records.files(), name, dataset.changed(*KEYED.split()), split_seed)
     with EpisodeRows(dataset) if dataset.environment else nullcontext() as episodes:
         given = episodes.by_seed(seed) if episodes and not dataset.source.train else None
         if episodes and not given:

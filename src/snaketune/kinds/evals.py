@@ -1,24 +1,12 @@
 """Scores a model's saved files, and compares them with its baseline."""
 
-from contextlib import suppress
-from pathlib import Path
-
-from snaketune.build import stamps
 from snaketune.build.graph import Graph, Stage
 from snaketune.build.keys import Identity, Keys
-from snaketune.config import Config
-from snaketune.config.resources import GpuResources
 from snaketune.data.splits import drawn_validation
 from snaketune.evaluation import results
-from snaketune.kinds import baselines, benchmarks, choosing, datasets, models
+from snaketune.kinds import baselines, benchmarks, choosing, models
 from snaketune.scoring.metric import needs_of
-from snaketune.system.files import read_json
 from snaketune.terminal import table
-
-WITH_TRIVIAL = 3
-"""The first version whose results have trivial scores."""
-WITH_LEAKED_ROWS = 4
-"""The first whose results mark the rows that the model trained on."""
 
 
 class Evals(baselines.Scoring):
@@ -46,7 +34,7 @@ class Evals(baselines.Scoring):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         super().identify(keys, stage, found)
         if keys.config.models[stage.model].data:
-            models.weights(keys, found, "the model", stage.model)
+            keys.weights(found, "the model", stage.model)
         found.settings |= keys.config.evals[stage.evaluation].changed("lower_is_better")
         keys.made(found, "the baseline's scores", stage.baseline, "[mp]*.json*")
         spec, releases = keys.config.evals[stage.evaluation], keys.config.releases.values()
@@ -61,14 +49,13 @@ class Evals(baselines.Scoring):
         gates = (gate for each in releases if stage.model in each.model for gate in each.require)
         read = {needs_of(gate.metric) for gate in gates if gate.eval == stage.evaluation}
         if spec.data and read & {"reply", "label"}:
-            found.least_version = WITH_TRIVIAL
+            found.must_hold.add("trivial scores")
         if spec.data and keys.config.models[stage.model].data:
             if keys.config.datasets[keys.config.origin(spec.data)].split.shares_inputs:
-                found.watched[datasets.KEEPS_LEAKS] = "false"
-                found.watched_since[datasets.KEEPS_LEAKS] = WITH_LEAKED_ROWS
+                found.settings["drop_leaks"] = False
             chosen_by = (each.best.eval for each in releases if each.best and stage.model in each.model)
-            if (read or stage.evaluation in chosen_by) and _has_unmarked_leaks(stage.result):
-                found.least_version = WITH_LEAKED_ROWS
+            if read or stage.evaluation in chosen_by:
+                found.must_hold.add("leaked rows")
 
     def metrics(self, stage: Stage) -> list[str]:
         return [f"{stage.result}/metrics.json"]
@@ -81,21 +68,8 @@ class Evals(baselines.Scoring):
 KIND = Evals()
 
 
-def _has_unmarked_leaks(result: Path) -> bool:
-    """Whether a stored result warns of rows that the model trained on, and does not say which they are."""
-    if not (stamp := stamps.read(result)) or stamp["version"] >= WITH_LEAKED_ROWS:
-        return False
-    with suppress(OSError, ValueError):  # a damaged result is made again in any case
-        return any(warning.startswith("leak:") for warning in read_json(result / "summary.json").get("warnings", ()))
-    return False
-
-
 def inputs_of(graph: Graph, evaluation: str) -> list[str]:
+    """List the stages that an eval needs, whichever model it scores."""
     spec = graph.config.evals[evaluation]
-    judges = [need for judge in graph.config.graders(spec.metrics).values() for need in models.to_load(graph, judge)]
+    judges = models.to_load(graph, *graph.config.graders(spec.metrics).values())
     return [f"datasets/{spec.data}", *judges] if spec.data else benchmarks.add_stages(graph, evaluation)
-
-
-def resources_of(config: Config, evaluation: str, model: str) -> GpuResources:
-    own = config.models[model].resources
-    return config.evals[evaluation].resources or own.model_copy(update={"gpu": min(own.gpu, 1)})

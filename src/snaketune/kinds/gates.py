@@ -12,7 +12,7 @@ from snaketune.config import Config
 from snaketune.config.releases import Release
 from snaketune.kinds import releases
 from snaketune.release import verdict
-from snaketune.system.files import RESULTS, read_json, write_json
+from snaketune.system.files import read_json, write_json
 
 
 class Gates(Kind):
@@ -26,8 +26,7 @@ class Gates(Kind):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         for need in stage.needs:
             keys.made(found, need, need)
-        # A result that is about to return is not in its place yet.
-        if not found.unknown and all(stamps.read(RESULTS / need) == keys.stamps(need) for need in stage.needs):
+        if all(stamps.is_in_place(keys, need) for need in stage.needs):
             with suppress(OSError):
                 found.settings = _verdicts(keys.config.releases)
 

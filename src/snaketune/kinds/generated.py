@@ -10,7 +10,7 @@ from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config, inputs
 from snaketune.config.generation import Generate
 from snaketune.data.rows import has_turns
-from snaketune.kinds import datasets, graders, models
+from snaketune.kinds import graders, key_parts, models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS
 from snaketune.system.user_code import user_function
@@ -21,14 +21,11 @@ if TYPE_CHECKING:
 KEYED = ("limit", "samples", "temperature", "top_p", "max_new_tokens", "min_score", "keep", "max_turns", "step_timeout")
 
 
-def add(graph: Graph, name: str) -> str:
+def add(graph: Graph, name: str) -> None:
     spec, asked = _spec(graph.config, name), _asked(graph.config, name)
-    needs = [
-        datasets.add_stage(graph, spec.prompts),
-        *(need for model in asked for need in models.to_load(graph, model)),
-    ]
+    needs = [graph.need(f"datasets/{spec.prompts}"), *models.to_load(graph, *asked)]
     resources, remote = models.to_ask(graph.config, asked, spec.resources)
-    return graph.add(
+    graph.add(
         "datasets", name, needs, spec.resources or resources, model=spec.model, remote=remote and not spec.resources
     )
 
@@ -39,15 +36,15 @@ def identify(keys: Keys, name: str, found: Identity) -> None:
         spec.changed(*KEYED) | keys.config.datasets[name].changed("deduplicate") | {"seed": keys.config.seed}
     )
     keys.made(found, "the prompts", f"datasets/{spec.prompts}")
-    models.asked(keys, found, "the model", spec.model)
+    key_parts.asked(keys, found, "the model", spec.model)
     for index, score in enumerate(spec.scores):
         found.settings.setdefault("scores", {})[score.name] = {"weight": score.weight} | score.changed("options")
-        models.scorer(keys, found, (*at, index, "name"), score.name)
+        key_parts.scorer(keys, found, (*at, index, "name"), score.name)
         keys.options(found, (*at, index, "options"), score.options, built_in=not user_function(score.name))
     found.graders = graders.of_rewards(keys.config, [score.name for score in spec.scores], [name])
     prompts = keys.config.datasets[keys.config.origin(name)]
     if spec.scores or prompts.environment or prompts.functions:
-        datasets.behind_rows(keys, found, name)
+        key_parts.behind_rows(keys, found, name)
 
 
 def job(config: Config, name: str) -> Job:

@@ -14,7 +14,7 @@ from snaketune.hub import pins
 from snaketune.inference.llama_cpp import programs
 from snaketune.kinds import baselines, models, releases
 from snaketune.release.gguf import verdicts
-from snaketune.system.files import RESULTS, write_json
+from snaketune.system.files import write_json
 from snaketune.terminal import say
 
 
@@ -25,7 +25,7 @@ class Gguf(Kind):
     def add(self, graph: Graph) -> None:
         for name, release in graph.config.releases.items():
             if release.gguf:
-                needs = [need for model in release.model for need in models.to_load(graph, model)]
+                needs = models.to_load(graph, *release.model)
                 scored = releases.scores_for(graph.config, name)
                 earlier = [need for each in scored for need in graph.stages[each].needs]
                 for kind in release.gguf:
@@ -34,18 +34,16 @@ class Gguf(Kind):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         name, _, kind = stage.name.partition("/")
         release, scored = keys.config.releases[name], releases.scores_for(keys.config, name)
-        found.least_version = 2  # an older file lacks the prompt and decoding that were measured
+        found.must_hold.add("prompt and decoding")
         found.settings = {"type": kind, "release": name} | release.changed("dtype")
         # The gates decide whether it is made, and of which model. A result that is about to return cannot be read yet.
-        found.unknown += [
-            need for need in scored if not keys.stamps(need) or stamps.read(RESULTS / need) != keys.stamps(need)
-        ]
+        found.unknown += [need for need in scored if not stamps.is_in_place(keys, need)]
         if found.unknown:
             return
         if gates.failed(release):
             found.settings["withheld"] = True
             return
-        models.weights(keys, found, "the model", model := gates.chosen(release))
+        keys.weights(found, "the model", model := gates.chosen(release))
         for evaluation in _evaluations(keys.config, model):
             found.earlier[f"the eval {evaluation}"] = (keys.stamps(f"evals/{evaluation}/{model}") or {})["key"]
         for gate in (gate for gate in release.require if gate.against):
@@ -76,7 +74,7 @@ class Gguf(Kind):
             models.require_keys(config, config.graders(config.evals[each.evaluation].metrics).values())
 
     def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterator[Calls]:
-        """A judge reads a file's replies as it does the model's."""
+        """Count the calls of judges, which read a file's replies as they do the model's."""
         name = stage.name.partition("/")[0]
         for each in _scored(config, config.releases[name].model[:1]):
             yield from each.kind.calls(config, each, built)
@@ -86,7 +84,7 @@ KIND = Gguf()
 
 
 def _evaluations(config: Config, model: str) -> list[str]:
-    """The harness cannot drive llama.cpp, and no choice is left for validation rows."""
+    """Name the evals that score a file. The harness cannot drive llama.cpp, and validation rows choose nothing."""
     return [name for name in config.evals_of(model) if config.evals[name].data and config.evals[name].split == "test"]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from snaketune.build.graph import Calls, Graph, Job, Kind, Stage
-from snaketune.build.keys import NOT_WEIGHTS, Identity, Keys
+from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config, inputs, training
 from snaketune.config.document import Document, Key
 from snaketune.config.evals import Eval
@@ -19,8 +19,7 @@ from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
 from snaketune.hub import pins
-from snaketune.inference.endpoint import servers
-from snaketune.kinds import choosing, datasets, fetch, graders, tokens
+from snaketune.kinds import choosing, fetch, graders, key_parts
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.system.files import write_json
@@ -28,7 +27,6 @@ from snaketune.system.user_code import user_function
 from snaketune.terminal import count, say
 
 KEYED = ("method", "lora", "quantize", "share_prefixes", "stochastic_rounding", "reward_sum", "max_turns")
-JUDGE = "the model of the judge"
 TRACKERS = ("trackio", "wandb", "tensorboard", "mlflow", "dvclive", "comet_ml", "clearml", "swanlab")
 
 
@@ -38,7 +36,14 @@ class Models(Kind):
     def add(self, graph: Graph) -> None:
         for name in sorted(graph.config.models, key=lambda name: len(graph.config.resolved(name))):
             if graph.config.models[name].data:
-                to_load(graph, name)
+                graph.need(f"models/{name}")
+
+    def add_needed(self, graph: Graph, name: str) -> None:
+        config, model = graph.config, graph.config.models[name]
+        earlier = to_load(graph, *filter(None, [*config.graders(model.scorers).values(), model.parent, model.teacher]))
+        earlier += map(graph.need, choosing.hold_out(config, name).needs)
+        needs = [graph.need(config.tokens_of(name)), *earlier, *fetch.of_base(graph, name)]
+        graph.add("models", name, needs, model.resources)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         model = ResolvedModel.from_config(keys.config, stage.name)
@@ -56,31 +61,29 @@ class Models(Kind):
             at: Key = ("models", stage.name, "early_stopping")
             found.settings["early_stopping"] = stopping.model_dump(exclude_defaults=True, exclude={"timeout"})
             found.settings["early_stopping"] |= {"every": spec.checks_every}
-            scorer(keys, found, (*at, "metric"), stopping.metric)
+            key_parts.scorer(keys, found, (*at, "metric"), stopping.metric)
             keys.options(found, (*at, "options"), stopping.options, built_in=not user_function(stopping.metric))
             for number, name in enumerate(spec.data if stopping.metric != "loss" else (), 1):
                 keys.made(found, f"the {side} rows of dataset {number}", f"datasets/{name}", f"{side}.jsonl")
-                datasets.behind_rows(keys, found, name)
-        start(keys, found, stage.name)
+                key_parts.behind_rows(keys, found, name)
+        key_parts.start(keys, found, stage.name)
         if spec.teacher:
-            asked(keys, found, "the teacher", spec.teacher)
+            key_parts.asked(keys, found, "the teacher", spec.teacher)
         earlier, rewards = dict(found.earlier), []
         for index, reward in enumerate(spec.rewards):
             at, use = ("models", stage.name, "rewards", index), {"weight": reward.weight} | reward.changed("options")
             found.settings.setdefault("rewards", {})[reward.name] = use
-            scorer(keys, found, (*at, "name"), reward.name)
+            key_parts.scorer(keys, found, (*at, "name"), reward.name)
             keys.options(found, (*at, "options"), reward.options, built_in=not user_function(reward.name))
             rewards.append([found.earlier.get(f"the reward model {reward.name}", reward.name), use])
         for name in spec.datasets if spec.rewards else ():
-            datasets.behind_rows(keys, found, name)
+            key_parts.behind_rows(keys, found, name)
         found.graders = graders.of_rewards(keys.config, spec.scorers, spec.datasets)
-        if model.judges:
-            work = [found.settings | {"rewards": rewards}, found.inputs, earlier]
-            found.content_key = hashes.of_value(work)
-            if behind := [found.earlier.get(f"{JUDGE} {name}") for name, each in model.judges.items() if each.rubric]:
-                endpoints = filter(None, (each.spec.endpoint for each in model.judges.values()))
-                found.former_content_key = hashes.of_value([*work, *filter(None, map(servers.tag, endpoints))])
-                found.content_key = hashes.of_value([*work, behind])
+        if model.judges:  # a reward model counts by its weights, and the order of rewards does not count
+            settings = {"rewards": sorted(rewards, key=hashes.of_value)}
+            parts = (f"{key_parts.JUDGE} {name}" for name in model.judges)
+            judges = {part: found.earlier[part] for part in parts if part in found.earlier}
+            found.content = [found.settings | settings, found.inputs, earlier, judges]
         if (below := model.below_adapter(keys.adapters)) and not hub_model(below):
             found.labels = {ADAPTER_CONFIG: {"base_model_name_or_path": below}}
 
@@ -134,62 +137,13 @@ class Models(Kind):
 KIND = Models()
 
 
-def to_load(graph: Graph, name: str) -> list[str]:
-    """What a stage that loads this model waits for."""
-    model = graph.config.models[name]
-    if model.endpoint:
-        return []
-    if model.data and f"models/{name}" not in graph.stages:
-        others = filter(None, [*graph.config.graders(model.scorers).values(), model.parent, model.teacher])
-        earlier = [need for each in others for need in to_load(graph, each)]
-        drawn_from = [draw.folder.name for each in choosing.hold_out(graph.config, name).choices for draw in each]
-        earlier += [datasets.add_stage(graph, data) for data in drawn_from]
-        graph.add(
-            "models", name, [tokens.add_stage(graph, name), *earlier, *fetch.of_base(graph, name)], model.resources
-        )
-    return [*([f"models/{name}"] if model.data else []), *fetch.of_base(graph, name)]
-
-
-def weights(keys: Keys, found: Identity, part: str, name: str, labels: bool = False) -> None:
-    """An adapter's files say nothing of the weights below it, so the model's key counts too."""
-    if stamp := keys.stamps(f"models/{name}"):
-        files = stamp["files"] | ({} if labels else stamp.get("as_made", {}))
-        found.earlier[part] = hashes.of_value([stamp["key"], {f: files[f] for f in files if f not in NOT_WEIGHTS}])
-    else:
-        found.unknown.append(f"models/{name}")
-
-
-def asked(keys: Keys, found: Identity, part: str, name: str) -> None:
-    """A model that the stage only reads, whether it is trained here or not."""
-    if (spec := keys.config.models[name]).data:
-        weights(keys, found, part, name)
-        return
-    if spec.endpoint:
-        endpoint = servers.identity(spec.endpoint) | spec.endpoint.changed("finish_reasons")
-        found.earlier[part] = found.endpoints[part] = hashes.of_value(endpoint)
-        return
-    own = Identity(unknown=found.unknown, paths=found.paths, missing=found.missing)
-    tokens.template(keys, own, name)
-    tokens.base(keys, own, name, weights=True)
-    found.earlier[part] = hashes.of_value([own.inputs, spec.changed("template", "template_options")])
-
-
-def start(keys: Keys, found: Identity, name: str) -> None:
-    if parent := keys.config.models[name].parent:
-        weights(keys, found, "the parent", parent)
-    else:
-        tokens.base(keys, found, name, weights=True)
-
-
-def scorer(keys: Keys, found: Identity, at: Key, name: str) -> None:
-    keys.code(found, at, name)
-    if keys.config.is_reward_model(name):
-        weights(keys, found, f"the reward model {name}", name)
-    elif judge := keys.config.judges.get(name):
-        found.settings.setdefault("judges", {})[name] = judge.model_dump(
-            mode="json", exclude={"model"} if at[0] == "evals" else {"model", "labels"}, exclude_defaults=True
-        )
-        asked(keys, found, f"{JUDGE} {name}", judge.model)
+def to_load(graph: Graph, *names: str) -> list[str]:
+    """List the stages that one which loads these models waits for."""
+    needs = []
+    for name in (name for name in names if not graph.config.is_endpoint(name)):
+        needs += [graph.need(f"models/{name}")] if graph.config.models[name].data else []
+        needs += fetch.of_base(graph, name)
+    return needs
 
 
 def require_keys(config: Config, models: Iterable[str]) -> None:

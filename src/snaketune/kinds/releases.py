@@ -6,16 +6,11 @@ from snaketune.build import graph, stamps
 from snaketune.build.graph import Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
-from snaketune.config.document import Document
 from snaketune.evaluation import gates
 from snaketune.kinds import comparisons, models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release.gguf import verdicts
 from snaketune.release.resolved import ResolvedRelease
-from snaketune.system.files import RESULTS
-
-WITH_PROMPT = 3
-"""The first version whose exports carry the prompt and decoding that were measured."""
 
 
 class Releases(Kind):
@@ -25,14 +20,14 @@ class Releases(Kind):
 
     def add(self, graph: Graph) -> None:
         for name, release in graph.config.releases.items():
-            needs = [need for model in release.model for need in models.to_load(graph, model)]
+            needs = models.to_load(graph, *release.model)
             graph.add("releases", name, needs + results_for(graph.config, name), release.resources)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         release = keys.config.releases[stage.name]
         found.settings = release.changed("model", "best", "require", "adapter", "dtype")
         for model in release.model:
-            models.weights(keys, found, f"the model {model}", model, labels=release.adapter)
+            keys.weights(found, f"the model {model}", model, labels=release.adapter)
             for name in keys.config.evals_of(model):
                 keys.made(found, f"{model}'s scores on {name}", f"evals/{name}/{model}", "[ms]*.json")
                 if release.best and keys.has(f"evals/{name}/{model}", "validation/*"):
@@ -47,9 +42,6 @@ class Releases(Kind):
 
     def withheld_files(self, config: Config, stage: Stage) -> list[str]:
         return verdicts.refusals(stage.name, config.releases[stage.name])
-
-    def notices(self, config: Config, document: Document) -> list[str]:
-        return list(filter(None, map(lacks_prompt, config.releases)))
 
     def failed_gates(self, config: Config, stage: Stage) -> tuple[str, ...]:
         return gates.failed(config.releases[stage.name])
@@ -66,24 +58,15 @@ class Releases(Kind):
 KIND = Releases()
 
 
-def lacks_prompt(name: str) -> str:
-    """Says so if a stored release lacks its prompt. It is not exported again unasked, since that may push it."""
-    if (stamp := stamps.read(RESULTS / "releases" / name)) is None or stamp["version"] >= WITH_PROMPT:
-        return ""
-    return (
-        f"releases/{name} was exported without the system message and decoding that it was scored with. "
-        f"To export it again, with no training: snaketune run --force releases/{name}"
-    )
-
-
 def scores_for(config: Config, name: str) -> list[str]:
-    """The stages that its gates and its card read."""
+    """List the stages whose scores a release's gates and model card read."""
     evaluated = [f"evals/{each}/{model}" for model in config.releases[name].model for each in config.evals_of(model)]
     paired = comparisons.stage_ids(config, name)
     return evaluated + [need.replace("comparisons", "evals", 1) for need in paired] + paired
 
 
 def results_for(config: Config, name: str) -> list[str]:
+    """List the stages whose results a release reads: its scores and its GGUF files."""
     return scores_for(config, name) + _files(config, name)
 
 

@@ -6,20 +6,16 @@ from typing import Any
 
 from snaketune import config, tasks
 from snaketune.build.plan import Plan
-
-
-def bundled() -> Path:
-    """The folder with Snakefile, rules, scripts, config and profiles: in the wheel, or the checkout itself."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "bundled" if (package / "bundled").is_dir() else package.parents[1]
+from snaketune.installation import BUNDLED
 
 
 def snakefile() -> str:
-    return str(bundled() / "Snakefile")
+    """Return the path of the Snakefile that has snaketune's rules, for `include:` or a `module`."""
+    return str(BUNDLED / "Snakefile")
 
 
 def result(stage: str) -> Callable[[Any], str]:
-    """An input for a rule: the stage's folder, once it is current. It may hold wildcards, as in `models/{name}`."""
+    """Return a rule's input: the stage's folder, once it is current. It may hold wildcards, as in `models/{name}`."""
 
     def folder(wildcards: Any) -> str:
         from snaketune.workflow.driver import Driver
@@ -30,4 +26,5 @@ def result(stage: str) -> Callable[[Any], str]:
 
 
 def plan(paths: Sequence[Path] = (), overrides: dict[str, Any] | None = None, lenient: bool = False) -> Plan:
+    """Load the config, and judge each of its stages."""
     return Plan(*config.load(paths or [config.DEFAULT_CONFIG], tasks.catalog(), overrides), lenient)

@@ -2,23 +2,26 @@
 
 from collections.abc import Container
 
-from snaketune.backends.dvc import dvc_cache, dvc_file
-from snaketune.build import earlier_datasets, graph, split_files
+from snaketune.backends.dvc import dvc_file
+from snaketune.backends.dvc.commit import commit_results
+from snaketune.build import dvc_cache, dvc_lock, graph, store
+from snaketune.build.migrations import prepared_datasets, split_records
 from snaketune.build.plan import Plan
 from snaketune.errors import UserError
 from snaketune.terminal import first_few
 
 
 def commit(plan: Plan) -> None:
-    split_files.save()
-    earlier_datasets.note(plan.config)
+    """Bring the files that git tracks up to date, and hand the results to DVC if any is new."""
+    split_records.save()
+    prepared_datasets.note(plan.config)
     dvc_cache.drop_altered()
-    if dvc_file.in_use() and (dvc_file.refresh(plan) or dvc_cache.UNCOMMITTED.exists()):
-        dvc_cache.UNCOMMITTED.touch()
-        dvc_cache.commit(plan)
+    if dvc_lock.in_use() and (dvc_file.refresh(plan) or store.UNCOMMITTED.exists()):
+        commit_results(plan)
 
 
 def summary(plan: Plan) -> str:
+    """Return what the user is shown after a run: scores, gates, notices, and where the results lie."""
     findings, paths = [], []
     for name, kind in graph.kinds().items():
         if stages := [s for s in plan.stages.values() if s.kind_name == name and plan.verdicts[s.id].current]:

@@ -8,53 +8,48 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from snakemake.common.configfile import load_configfile
-
 from snaketune import workflow as workflows
 from snaketune.backends import slurm
 from snaketune.build import graph, runner, store
-from snaketune.build.graph import Kind, Stage
+from snaketune.build.graph import Stage
 from snaketune.config import DEFAULT_CONFIG, Config
 from snaketune.errors import UserError, nearest
+from snaketune.installation import BUNDLED
 from snaketune.system import hashes, locks
+from snaketune.upstream.snakemake import SnakemakeWorkflow
 from snaketune.workflow import frozen, markers
+from snaketune.workflow.earlier_rules import EarlierRules, RuleStage
 from snaketune.workflow.events import WorkflowRun, plainly
 
 WARNING_SECONDS = 300
 
 
-class RuleStage(Stage):
-    """A stage as rules see it. A workspace may hold its own copy of an earlier release's rules, which say `does`."""
+class Driver(EarlierRules):
+    """The plan of one Snakemake workflow, as the inputs, resources and messages of its rules."""
 
-    @property
-    def does(self) -> Kind:
-        return self.kind
-
-
-class Driver:
     made: ClassVar[list["Driver"]] = []
 
     def __init__(self, workflow: Any) -> None:
         gc.freeze()  # or each collection, and the exit, would walk through all of Snakemake's imports
-        self.workflow = workflow
+        self.workflow = SnakemakeWorkflow(workflow)
         self.run: WorkflowRun | None = None
         self.checkpoint: Any = None
-        if workflow.is_main_process:
+        if self.workflow.is_main_process:
             with plainly():
                 self.run = self._plan()
             self.config, self.twins, stages = self.run.plan.config, self.run.plan.twins, self.run.plan.stages
         else:  # a cluster job or a user's `run:`, which reads the Snakefile again
             self.config, self.twins = Config.model_validate(frozen.Frozen.load().config), {}
             stages = graph.build(self.config)
-            slurm.Relay()
-        self.stages: dict[str, Stage] = {name: RuleStage(**vars(stage)) for name, stage in stages.items()}
-        workflow.config.setdefault("user", self.config.user)
+            slurm.SignalRelay()
+        self.stages = {name: RuleStage(**vars(stage)) for name, stage in stages.items()}
+        self.workflow.config.setdefault("user", self.config.user)
         self.made.append(self)
 
     @classmethod
     def of_workflow(cls, workflow: Any) -> "Driver":
-        """A `module` is read again for each `use rule`."""
-        return next((driver for driver in cls.made if driver.workflow is workflow), None) or cls(workflow)
+        """Return the workflow's one driver. A `module` is read again for each `use rule`."""
+        return next((driver for driver in cls.made if driver.workflow.workflow is workflow), None) or cls(workflow)
 
     @classmethod
     def latest(cls) -> "Driver":
@@ -63,23 +58,19 @@ class Driver:
         return cls.made[-1]
 
     def _plan(self) -> WorkflowRun:
-        settings, dry = self.workflow.config_settings, self.workflow.output_settings.dryrun
-        paths, overrides = list(map(Path, settings.configfiles)), dict(settings.config)
-        if self.workflow.modifier.skip_configfile:  # a `module` with a `config:`
-            filed = {key: value for path in paths or [DEFAULT_CONFIG] for key, value in load_configfile(path).items()}
-            overrides |= {key: value for key, value in self.workflow.config.items() if filed.get(key) != value}
+        paths, overrides = self.workflow.config_sources(DEFAULT_CONFIG)
         # Whether this run will only look, as for --dag, is not known yet. One that looks needs no lock.
         lock, busy = None, None
         try:
-            lock = None if dry else locks.hold_workspace()
+            lock = None if self.workflow.is_dry_run else locks.hold_workspace()
         except UserError as error:
             busy = error
         plan = workflows.plan(paths, overrides, lenient=True)
         if lock:
-            markers.match(markers.DONE, plan)
+            markers.match(plan)
         else:
             with suppress(UserError), locks.hold_workspace():
-                markers.match(markers.DONE, plan)
+                markers.match(plan)
         usual = [path.resolve() for path in paths] in ([], [DEFAULT_CONFIG.resolve()]) and overrides.keys() <= {"user"}
         return WorkflowRun(self.workflow, plan, lock, busy, in_dvc=usual)
 
@@ -87,22 +78,17 @@ class Driver:
     def targets(self) -> list[str]:
         return list(dict.fromkeys(kind.target for kind in graph.kinds().values() if kind.target))
 
-    def of(self, kind: str) -> list[Stage]:
-        return [stage for stage in self.stages.values() if stage.kind_name == kind]
-
     def done(self, stage: Stage) -> str:
-        return str(markers.marker_path(markers.DONE, stage.id))
-
-    def all_done(self, *kinds: str) -> list[str]:
-        return [self.done(stage) for kind in kinds for stage in self.of(kind)]
+        """Return the output of a stage's rule."""
+        return str(markers.marker(stage.id))
 
     def target(self, name: str = "") -> list[str]:
-        """With no name, everything but what is only fetched for others."""
-        kinds = graph.kinds().items()
-        return self.all_done(*(n for n, kind in kinds if (kind.target == name if name else kind.wanted)))
+        """Return the inputs of a target. With no name, that is everything but what is only fetched for others."""
+        stages = self.stages.values()
+        return [self.done(stage) for stage in stages if (stage.kind.target == name if name else stage.kind.wanted)]
 
     def inputs(self, stage: Stage) -> list[Any]:
-        """A download that another stage needs must not make a current one look stale."""
+        """Return a rule's inputs. A download that another stage needs must not make a current one look stale."""
         stale = {need for need in (stage.id, *stage.needs) if not self.run or not self.run.plan.verdicts[need].current}
         needs = [
             need for need in stage.needs if stage.id in stale or need not in stale or self.stages[need].kind.version
@@ -114,6 +100,7 @@ class Driver:
         return [str(markers.START), *earlier]
 
     def known(self, stage_id: str) -> Stage:
+        """Return the stage that a user's rule names, or exit."""
         if (stage := self.stages.get(stage_id.removeprefix("results/").rstrip("/"))) is None:
             if self.run:
                 self.run.broken = not self.run.started
@@ -121,12 +108,13 @@ class Driver:
         return stage
 
     def folder(self, stage_id: str) -> str:
-        """Until the stage is current, Snakemake is sent to the checkpoint that waits for it."""
+        """Return a stage's folder. Until it is current, Snakemake is sent to the checkpoint that waits for it."""
         stage = self.known(stage_id)
         self.checkpoint.get(stage=stage.id)
         return str(stage.result)
 
     def reason(self, stage: Stage) -> str:
+        """Say why a stage runs, as its rule's `message`."""
         verdict = self.run and self.run.plan.verdicts[stage.id]
         reason = verdict and (verdict.reason or "; ".join(verdict.withheld))
         return f"{stage.id}: {reason or 'forced, or an input may change'}".replace("{", "{{").replace("}", "}}")
@@ -135,12 +123,12 @@ class Driver:
         return stage.kind.local or stage.remote or bool(self.run and self.run.plan.verdicts[stage.id].withheld)
 
     def resources(self, stage: Stage) -> dict[str, Any]:
-        """Under the names of Snakemake's SLURM plugin. What the config leaves out, the profile's defaults give."""
+        """Return a rule's resources, as the SLURM plugin names them. The profile gives what the config leaves out."""
         asked = stage.resources
         found: dict[str, Any] = {"gpu": stage.gpus, "slurm_partition": asked.partition}
         if stage.gpus:
             found["gpu_model"] = getattr(asked, "gpu_model", None)
-            lazy = not self.workflow.output_settings.dryrun
+            lazy = not self.workflow.is_dry_run
             found = {n: partial(self._if_it_works, stage, each) if lazy and each else each for n, each in found.items()}
         found |= {"cpus_per_task": asked.cpus, "mem_mb": asked.mem_mb, "runtime": asked.runtime}
         found |= {"slurm_account": asked.account, "nodes": int(stage.gpus > 1)}  # or its GPUs may be on several
@@ -150,7 +138,7 @@ class Driver:
         return {name: value for name, value in found.items() if value}
 
     def _if_it_works(self, stage: Stage, value: Any, wildcards: Any) -> Any:
-        """Snakemake asks again once a job's inputs are there, and in the job. A result at hand needs no GPU."""
+        """Return the value, or None if the result is at hand and needs no GPU. Snakemake asks again before the job."""
         if stage.id in (self.run.forced if self.run else frozen.Frozen.load().forced):
             return value
         if self.run and not self.run.started:
@@ -161,14 +149,9 @@ class Driver:
         return value
 
     def environment(self, wildcards: Any) -> str | None:
-        """Stages run in the driver's own, whatever environments the user's rules have."""
+        """Return the conda environment of stages: the driver's own, whatever environments the user's rules have."""
         return sys.prefix if Path(sys.prefix, "conda-meta").is_dir() else None
 
     @cached_property
     def run_stage(self) -> str:
-        return shlex.join([sys.executable, str(workflows.bundled() / "scripts" / "run_stage.py")])
-
-    def start(self) -> None:
-        """For a Snakefile that calls it from a hook. Nothing rests on that."""
-
-    finish = start
+        return shlex.join([sys.executable, str(BUNDLED / "scripts" / "run_stage.py")])

@@ -12,15 +12,18 @@ from snaketune.errors import UserError
 from snaketune.hub import pins
 from snaketune.system import locks
 from snaketune.terminal import say
-from snaketune.workflow import work
 
 
 def stages(plan: Plan) -> list[str]:
+    """List the stages that need no weights."""
     return [stage.id for stage in plan.stages.values() if stage.kind.is_early(stage)]
 
 
 def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[Plan, dict[str, str]]:
-    """The plan afterwards, and the error of each stage that failed. Those that need a failed or late one are left."""
+    """Build the wanted stages. Return the plan afterwards, and the error of each stage that failed.
+
+    Those that need a failed stage, or one that loads weights, are left.
+    """
     needed = set(wanted)
     for stage in reversed(plan.stages.values()):
         if stage.id in needed:
@@ -39,7 +42,7 @@ def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[P
                 continue
             say(f"building {stage.id}")
             with locks.hold_workspace(), redirect_stderr(StringIO()):
-                runner.run(plan.config, stage, work.do)
+                runner.run(plan.config, stage)
         except UserError as error:
             errors[stage.id] = str(error)
             blocked.add(stage.id)
@@ -47,5 +50,6 @@ def build(paths: Sequence[Path], plan: Plan, wanted: Collection[str]) -> tuple[P
 
 
 def raise_all(errors: dict[str, str]) -> None:
+    """Raise one error with those of all the stages, if there are any."""
     if errors:
         raise UserError("\nerror: ".join(f"{stage}: {message}" for stage, message in errors.items()))

@@ -7,17 +7,19 @@ from typing import Any
 
 from snaketune.build import store
 from snaketune.build.graph import Stage
-from snaketune.system.files import read_json
+from snaketune.system.files import STATE, read_json
 from snaketune.training import checkpoints
+from snaketune.upstream import snakemake
 from snaketune.workflow.frozen import FAILURES
 
 ATTEMPTS_WITHOUT_PROGRESS = 3
 
 
-class JobFailures(logging.Filter):
-    def __init__(self, workflow: Any, stages: dict[str, Stage]) -> None:
+class JobFailures:
+    """The jobs of a run that have failed, each with its message."""
+
+    def __init__(self, workflow: snakemake.SnakemakeWorkflow, stages: dict[str, Stage]) -> None:
         """`stages` are by the names of their rules."""
-        super().__init__()
         self.workflow, self.by_rule = workflow, stages
         self.messages: dict[str, str] = {}
         self.attempts: Counter[tuple[str, Any]] = Counter()
@@ -26,50 +28,51 @@ class JobFailures(logging.Filter):
         self.real = False
         """Whether something has failed that is not a gate."""
 
-    def filter(self, record: logging.LogRecord) -> bool:
+    def follow(self, record: logging.LogRecord) -> None:
+        """Note a failure that Snakemake logs, and decide whether its job is tried again and the others go on."""
         self.any_error |= record.levelno >= logging.ERROR
-        if getattr(record, "event", None) != "job_error":
-            return True
-        if (stage := self.by_rule.get(rule := vars(record)["rule_name"])) is None:
+        if (event := snakemake.event_in(record)).name != "job_error":
+            return
+        if (stage := self.by_rule.get(event.rule)) is None:
             self.real = self.users_failed = True
         else:
-            job = next(job for job in self.workflow.dag.jobs if job.rule.name == rule)
-            if (stage.id, job.attempt) not in self.handled and stage.id not in self.messages:
-                self.handled.add((stage.id, job.attempt))
-                self._judge(stage, job, getattr(record, "rule_msg", None) or "")
+            attempt, _ = self.workflow.attempts(event.rule)
+            if (stage.id, attempt) not in self.handled and stage.id not in self.messages:
+                self.handled.add((stage.id, attempt))
+                self._judge(stage, event)
         # A failed gate stops only what needs it: other releases and the report go on.
-        self.workflow.scheduler.keepgoing = self.workflow.execution_settings.keep_going or not self.real
-        return True
+        self.workflow.keep_going(not self.real)
 
     def worth_showing(self, record: logging.LogRecord) -> bool:
-        """Our jobs speak for themselves. Snakemake's account stays in its log file, and `--verbose` shows it."""
-        if rule := getattr(record, "rule_name", None):
-            return rule not in self.by_rule and (record.levelno >= logging.ERROR or _is_users(self.workflow, rule))
-        if record.levelno >= logging.ERROR:
+        """Return whether the terminal gets a record. Our jobs speak for themselves, unless with `--verbose`."""
+        event, is_error = snakemake.event_in(record), record.levelno >= logging.ERROR
+        if event.rule:
+            return event.rule not in self.by_rule and (is_error or self._is_users_work(event.rule))
+        if is_error:
             return self.users_failed or not (self.messages or any(FAILURES.rglob("*.json")))
-        from_executor = "snakemake_executor_plugin" in record.pathname
-        return record.levelno >= logging.WARNING or from_executor or getattr(record, "event", None) == "shellcmd"
+        return record.levelno >= logging.WARNING or event.is_from_executor or event.name == "shellcmd"
 
     def collect_the_rest(self) -> None:
-        """After Ctrl-C, Snakemake reports no job."""
+        """Read the failures that no event told of. After Ctrl-C, Snakemake reports no job."""
         for stage in self.by_rule.values():
             if (file := FAILURES / f"{stage.id}.json").exists():
                 self.messages.setdefault(stage.id, read_json(file)["message"])
         self.real |= self.any_error and not self.messages
 
-    def _judge(self, stage: Stage, job: Any, scheduler_said: str) -> None:
+    def _judge(self, stage: Stage, event: snakemake.LogEvent) -> None:
         file = FAILURES / f"{stage.id}.json"
         unexplained = (
-            f"{stage.id}: {scheduler_said.strip() or 'the job was killed.'} If it ran out of memory or time, raise its "
-            f"`resources`; `snaketune check` shows what it needs.\nIts log: {stage.log}"
+            f"{stage.id}: {event.executor_said.strip() or 'the job was killed.'} If it ran out of memory or time, "
+            f"raise its `resources`; `snaketune check` shows what it needs.\nIts log: {stage.log}"
         )
         failure: dict[str, Any] = read_json(file) if file.exists() else {"message": unexplained, "lasting": False}
         file.unlink(missing_ok=True)
         progress = tuple(checkpoints.newest(folder) for folder in sorted((store.WORK / stage.id).glob("*")))
         self.attempts[stage.id, progress] += 1
         stuck = self.attempts[stage.id, progress] >= ATTEMPTS_WITHOUT_PROGRESS
-        if failure["lasting"] or stuck or job.attempt > job.restart_times:
-            job.attempt = job.restart_times + 1
+        attempt, allowed = self.workflow.attempts(event.rule)
+        if failure["lasting"] or stuck or attempt >= allowed:
+            self.workflow.end_retries(event.rule)
             self.messages[stage.id] = failure["message"]
             if not failure.get("withheld"):
                 self.real = True
@@ -77,7 +80,6 @@ class JobFailures(logging.Filter):
         else:
             print(f"[{stage.id}] was interrupted, and is submitted again", file=sys.stderr)
 
-
-def _is_users(workflow: Any, name: str) -> bool:
-    rule = workflow.get_rule(name)
-    return not rule.norun and not any(file.startswith(str(FAILURES.parent)) for file in rule.output)
+    def _is_users_work(self, rule: str) -> bool:
+        """Return whether a rule is neither a mere target nor the checkpoint behind `result()`."""
+        return self.workflow.runs_something(rule) and not self.workflow.writes_into(rule, STATE)

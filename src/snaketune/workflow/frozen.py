@@ -19,8 +19,9 @@ THREAD_VARIABLES = (
 
 @dataclass
 class Frozen:
+    """What every job of a run reads at its start."""
+
     config: dict[str, Any]
-    stale: list[str]
     forced: list[str]
     driver: int | None
     """The process that local jobs die with. None on a cluster."""

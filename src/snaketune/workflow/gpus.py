@@ -15,6 +15,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def present() -> list[str]:
+    """List the GPUs that this process may use."""
     if VISIBLE in os.environ:
         return [gpu.strip() for gpu in os.environ[VISIBLE].split(",") if gpu.strip() not in ("", "-1")]
     try:
@@ -25,6 +26,7 @@ def present() -> list[str]:
 
 
 def require(stage: Stage, gpus: list[str]) -> None:
+    """Raise if a stage asks for more GPUs than these. With none at all it runs on the CPU."""
     if gpus and stage.gpus > len(gpus):
         raise UserError(
             f"{stage.id} asks for {stage.gpus} GPUs, but this machine shows {count(len(gpus), 'GPU')}. "
@@ -33,7 +35,7 @@ def require(stage: Stage, gpus: list[str]) -> None:
 
 
 def take(stage: Stage) -> list[ExitStack]:
-    """Hides every other GPU from this process. The GPUs are its own until the returned locks are closed."""
+    """Wait for free GPUs, and hide the others from this process. They are its own until the locks are closed."""
     gpus = present() if stage.gpus else []
     if stage.gpus and "SLURM_JOB_ID" in os.environ and len(gpus) == stage.gpus:
         return []  # the cluster chose them, and numbers every job's GPUs from 0

@@ -15,7 +15,7 @@ from snaketune.errors import Interrupted, UserError, first_line
 from snaketune.inference.endpoint import forcing
 from snaketune.system import signals
 from snaketune.system.files import write_json
-from snaketune.workflow import frozen, gpus, work
+from snaketune.workflow import frozen, gpus
 
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "true"}
 
@@ -23,7 +23,7 @@ _held: list[ExitStack] = []
 
 
 def run(config: Config, stage: Stage, force: bool) -> tuple[str, ...]:
-    """Returns the failed gates, if they withhold the stage."""
+    """Run a stage as this process's one job. Return the failed gates, if they withhold it."""
     terminal.divert_to_log(stage.log, stage.id)
     signals.listen()
     for name, value in QUIET.items():
@@ -42,12 +42,13 @@ def run(config: Config, stage: Stage, force: bool) -> tuple[str, ...]:
 
 
 def _on_its_gpus(config: Config, stage: Stage, out: Path, key: str) -> None:
-    """They stay its own until the process ends, which is when their memory is free."""
+    """Do the work on GPUs of its own. It keeps them until the process ends, which is when their memory is free."""
     _held.extend(gpus.take(stage))
-    work.do(config, stage, out, key)
+    runner.do_work(config, stage, out, key)
 
 
 def cause(error: Exception) -> str:
+    """Word an error for the user, without its traceback."""
     if isinstance(error, UserError):
         return str(error)
     # Rust and C++ writers report a full disk in their own words.
@@ -58,7 +59,7 @@ def cause(error: Exception) -> str:
 
 
 def for_snakemake(stage_id: str) -> None:
-    """The driver reads the failure, shows it, and decides whether another attempt could help."""
+    """Run a stage of the frozen plan. A failure is written for the driver, which shows it and may try again."""
     plan = frozen.Frozen.load()
     if plan.driver:
         signals.die_with(plan.driver)

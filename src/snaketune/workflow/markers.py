@@ -20,12 +20,13 @@ START = DONE / "start"
 STALE, STARTED, CURRENT = (day * 86_400 * 10**9 for day in (10_000, 10_001, 10_002))
 
 
-def marker_path(folder: Path, stage_id: str) -> Path:
-    return folder / f"{stage_id}.done"
+def marker(stage_id: str) -> Path:
+    return DONE / f"{stage_id}.done"
 
 
-def match(folder: Path, plan: Plan) -> None:
-    _write(folder / START.name, uuid.uuid4().hex, STARTED)  # Snakemake ignores the time of a file that is the same
+def match(plan: Plan) -> None:
+    """Write every stage's marker, so that Snakemake runs exactly those that the plan calls stale."""
+    _write(START, uuid.uuid4().hex, STARTED)  # Snakemake ignores the time of a file that is the same
     times: dict[str, int] = {}
     now = time.time_ns()
     for stage in plan.stages.values():
@@ -34,8 +35,8 @@ def match(folder: Path, plan: Plan) -> None:
         read = (file.stat().st_mtime_ns for files in plan.verdicts[stage.id].identity.paths.values() for file in files)
         times[stage.id] = min(now, max(CURRENT, own, *read, *map(times.__getitem__, needs)))
         content = hashes.of_value((stamps.read(stage.result) or {}).get("files", own))
-        _write(marker_path(folder, stage.id), content, times[stage.id] if plan.verdicts[stage.id].current else STALE)
-        _write(marker_path(folder, stage.id).with_suffix(".ready"), "", times[stage.id])
+        _write(marker(stage.id), content, times[stage.id] if plan.verdicts[stage.id].current else STALE)
+        _write(marker(stage.id).with_suffix(".ready"), "", times[stage.id])
 
 
 def _write(file: Path, content: str, when: int) -> None:

@@ -1,1 +1,1 @@
-"""dvc.yaml, and the hand-over of results to DVC's cache."""
+"""dvc.yaml, and the commit of results to DVC."""

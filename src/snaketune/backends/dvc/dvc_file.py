@@ -13,12 +13,12 @@ from typing import Any
 
 import yaml
 
-from snaketune.build import option_order, stamps
+from snaketune.build import dvc_lock, option_order, store
 from snaketune.build.graph import Stage
 from snaketune.build.plan import Plan
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.config.document import LOADER
-from snaketune.errors import UserError, first_line
+from snaketune.errors import UserError
 from snaketune.system import hashes, imports
 from snaketune.system.files import RESULTS, STATE, write_text
 
@@ -29,46 +29,32 @@ HEADER = "# snaketune rewrites the stages that call `snaketune run`, from config
 CURVES = "training loss"
 
 
-def in_use() -> bool:
-    return any((folder / ".dvc").is_dir() for folder in (Path.cwd(), *Path.cwd().parents))
-
-
-def stage_name(stage: Stage) -> str:
-    """DVC allows no slash or dot in a name. Where that could make two names one, a hash keeps them apart."""
-    name = stage.id.replace("/", "_").replace(".", "-")
-    return f"{name}__{hashes.of_value(stage.id)[:8]}" if {"_", "."} & set(stage.id) else name
-
-
 def stored(plan: Plan) -> list[Stage]:
+    """List the stages whose results DVC keeps."""
     return [stage for stage in plan.stages.values() if stage.kind.in_dvc]
 
 
-def read(file: Path = FILE) -> dict[str, Any]:
-    try:
-        found = yaml.load(file.read_bytes() if file.exists() else "", LOADER)
-    except yaml.YAMLError as error:
-        raise UserError(f"{file}: not valid YAML: {first_line(error)}. Mend it, or `git checkout {file}`.") from None
-    if not isinstance(found, dict | None):
-        raise UserError(f"{file}: has no `stages:`. Mend it, or `git checkout {file}`.")
-    return found or {}
+def read() -> dict[str, Any]:
+    return dvc_lock.parse(FILE)
 
 
-def own_stages(document: dict[str, Any]) -> list[str]:
+def _own_stages(document: dict[str, Any]) -> list[str]:
     stages = (document.get("stages") or {}).items()
     return [name for name, entry in stages if re.fullmatch(r"snaketune run \S+", str((entry or {}).get("cmd")))]
 
 
 def users_outputs() -> list[str]:
+    """List the outputs of the user's own stages."""
     document = read()
-    own, stages = set(own_stages(document)), document.get("stages") or {}
+    own, stages = set(_own_stages(document)), document.get("stages") or {}
     outs = (out for name in stages if name not in own for out in stages[name].get("outs", []))
     return [path for out in outs for path in ([out] if isinstance(out, str) else out)]
 
 
 def order() -> dict[str, list[str]]:
-    """Which of our stages waits for which result, or for a file that is gone. DVC goes by what it read at its start."""
+    """Return the results and missing files that each of our stages waits for. DVC goes by what it read at its start."""
     document, made = read(), (f"{RESULTS}/", *users_outputs())
-    deps = {name: document["stages"][name].get("deps", []) for name in own_stages(document) if name != LAST}
+    deps = {name: document["stages"][name].get("deps", []) for name in _own_stages(document) if name != LAST}
     return {
         name: sorted(dep for dep in each if dep.startswith(made) or not Path(dep).exists())
         for name, each in deps.items()
@@ -76,8 +62,8 @@ def order() -> dict[str, list[str]]:
 
 
 def notices() -> list[str]:
-    """DVC reads the config for `params diff` and `exp show`, and fails on what YAML 1.1 takes for a date."""
-    events = yaml.parse(DEFAULT_CONFIG.read_bytes(), LOADER) if in_use() and DEFAULT_CONFIG.exists() else ()
+    """Warn of a date without quotes in the config, on which `dvc params diff` and `dvc exp show` fail."""
+    events = yaml.parse(DEFAULT_CONFIG.read_bytes(), LOADER) if dvc_lock.in_use() and DEFAULT_CONFIG.exists() else ()
     with suppress(yaml.YAMLError):  # the run had another config
         for event in (each for each in events if isinstance(each, yaml.ScalarEvent) and not each.style):
             if event.start_mark and re.fullmatch(r"\d{4}-\d\d-\d\d([ T]\d+:\d\d:\d\d.*)?", event.value):
@@ -91,7 +77,7 @@ def _fingerprint(stage: Stage) -> Path:
 
 
 def _raw_files(plan: Plan, stage: Stage) -> list[str]:
-    """A folder stands for its files. A home folder is another on each machine, so it is left to the fingerprint."""
+    """List the user's files and folders that a stage reads. `~` differs by machine, so is left to the fingerprint."""
     identity, found = plan.verdicts[stage.id].identity, []
     for named, files in identity.paths.items():
         whole = named in identity.missing or (files and Path(named).is_dir() and not RESULTS.is_relative_to(named))
@@ -100,12 +86,12 @@ def _raw_files(plan: Plan, stage: Stage) -> list[str]:
 
 
 def _merged(document: dict[str, Any], plan: Plan) -> dict[str, Any]:
-    """Puts our part into the document, in place."""
+    """Put our part into the document, in place."""
     fingerprints = [{str(FINGERPRINTS): {"cache": False}}]
     ours: dict[str, Any] = {GUARD: {"cmd": "snaketune run --dvc-plan", "always_changed": True, "outs": fingerprints}}
     for stage in stored(plan):
         earlier = [str(plan.stages[need].result) for need in stage.needs if plan.stages[need].kind.in_dvc]
-        ours[stage_name(stage)] = {
+        ours[stage.dvc_name] = {
             "cmd": f"snaketune run {stage.id}",
             "deps": list(dict.fromkeys([str(_fingerprint(stage)), *earlier, *_raw_files(plan, stage)])),
             "outs": [{str(stage.result): {"persist": True}}],
@@ -113,7 +99,7 @@ def _merged(document: dict[str, Any], plan: Plan) -> dict[str, Any]:
     needed = {need for stage in stored(plan) for need in stage.needs}
     last = [str(stage.result) for stage in stored(plan) if stage.id not in needed]
     ours[LAST] = {"cmd": "snaketune run --dvc-close", "always_changed": True, "deps": last}
-    own, stages = set(own_stages(document)), document.get("stages") or {}
+    own, stages = set(_own_stages(document)), document.get("stages") or {}
     if taken := next((name for name in ours if name in stages and name not in own), None):
         raise UserError(f"{FILE}: your stage '{taken}' has the name of one of snaketune's. Rename yours.")
     for name in own - ours.keys():
@@ -142,7 +128,7 @@ def _is_ours(entry: Any) -> bool:
 
 
 def text(plan: Plan) -> str:
-    """With the user's comments and spelling."""
+    """Return dvc.yaml as it should be, with the user's comments and spelling."""
     from ruamel.yaml import YAML
 
     before, written, editor = FILE.read_text() if FILE.exists() else "", io.StringIO(), YAML()
@@ -152,22 +138,23 @@ def text(plan: Plan) -> str:
 
 
 def refresh(plan: Plan) -> bool:
-    """Whether the file had to be written."""
+    """Bring dvc.yaml up to date, and return whether it had to be written."""
     if changes := _merged(read(), plan) != read():
         write_text(FILE, text(plan))
     return changes
 
 
 def write_fingerprints(plan: Plan) -> None:
+    """Write a hash of all that can make each stage stale and that is no earlier result, which DVC watches itself."""
     for stage in stored(plan):
-        identity, stamp = plan.verdicts[stage.id].identity, stamps.read(stage.result) or {}
-        beside = [
-            identity.watched,
+        identity = plan.verdicts[stage.id].identity
+        stamp = store.stamp_for(stage.result, identity)
+        others = [
             identity.labels,
-            imports.changed(stamp.get("imported", {})),
-            identity.least_version,
+            stamp and imports.changed(stamp["imported"]),
+            sorted(identity.must_hold),
             identity.endpoints,
-            option_order.changed(stamp.get("order"), identity.settings) and option_order.order_of(identity.settings),
+            option_order.order_of(identity.settings),
         ]
-        parts = [identity.settings, identity.inputs, *filter(None, beside)]
+        parts = [identity.settings, identity.inputs, *filter(None, others)]
         write_text(_fingerprint(stage), hashes.of_value(parts) + "\n")

@@ -12,11 +12,13 @@ from snaketune.terminal import say
 
 
 class Bucket:
+    """A Storage Bucket on the Hub, as a tree of files."""
+
     def __init__(self, name: str) -> None:
         self.api, self.name = HfApi(), name
 
     def create(self) -> bool:
-        """Returns whether this token can have it."""
+        """Create it as private, and return whether this token can have it."""
         try:
             retries.patiently(lambda: self.api.create_bucket(self.name, private=True, exist_ok=True))
             if not retries.patiently(lambda: self.api.bucket_info(self.name)).private:
@@ -39,11 +41,12 @@ class Bucket:
         return True
 
     def under(self, prefix: str) -> list[str]:
+        """List the files in one of its folders."""
         listed = self.api.list_bucket_tree(self.name, recursive=True)
         return sorted(each.path for each in listed if each.type == "file" and each.path.startswith(f"{prefix}/"))
 
     def put(self, files: dict[str, Path], replacing: str) -> None:
-        """A batch may land in part, so nothing is deleted until all that is new is there."""
+        """Upload files, then delete what else lies under `replacing`. In two batches, since one may land in part."""
         self.api.batch_bucket_files(self.name, add=[(path, name) for name, path in files.items()])
         self.api.batch_bucket_files(self.name, delete=[name for name in self.under(replacing) if name not in files])
 

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from snaketune import workflow
 from snaketune.backends.hf_jobs import extras
 from snaketune.backends.hf_jobs.mirror import BUNDLE
-from snaketune.build import split_files
+from snaketune.build import preflight
+from snaketune.build.migrations import split_records
 from snaketune.build.plan import Plan
 from snaketune.config import DEFAULT_CONFIG, lockfile
 from snaketune.errors import UserError
+from snaketune.installation import BUNDLED, PACKAGE
 from snaketune.system.files import files_under
-from snaketune.workflow import preflight
 
 RUNTIME = ".runtime"
 UNPACK = f"""
@@ -32,7 +32,7 @@ os.execv(sys.executable, [sys.executable, "-m", "snaketune.backends.hf_jobs.mach
 
 
 def command(plan: Plan, packages: Sequence[str] = ()) -> list[str]:
-    """Installs the library versions that are installed here. No value of the user's is part of the shell's text."""
+    """Return the job's command, which installs the versions that are here. No value of the user's is in its script."""
     names = [re.split(r"[^\w.-]", line)[0] for line in metadata.requires("snaketune") or [] if "extra ==" not in line]
     names += preflight.extra_packages(plan.config, plan.stages.values())
     pinned = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in names]
@@ -41,10 +41,10 @@ def command(plan: Plan, packages: Sequence[str] = ()) -> list[str]:
 
 
 def user_files(plan: Plan) -> list[Path]:
-    """Only what some stage reads leaves the machine."""
+    """List the user's files that a job gets. Only what some stage reads leaves the machine."""
     found = {
         DEFAULT_CONFIG,
-        *split_files.FOLDER.glob("*.json"),
+        *split_records.FOLDER.glob("*.json"),
         *([lockfile.RECORD] if lockfile.RECORD.exists() else []),
     }
     found |= {file for verdict in plan.verdicts.values() for files in verdict.identity.paths.values() for file in files}
@@ -56,12 +56,12 @@ def user_files(plan: Plan) -> list[Path]:
 
 
 def write(plan: Plan, archive: Path) -> None:
-    split_files.files()  # a job that prepares a dataset anew has no earlier result to read its split from
-    package, bundled = Path(workflow.__file__).parents[1], workflow.bundled()
+    """Pack the user's files and this package into one archive."""
+    split_records.files()  # a job that prepares a dataset anew has no earlier result to read its split from
     files = {str(path): path for path in user_files(plan)}
-    files |= {f"{RUNTIME}/snaketune/{path.relative_to(package)}": path for path in files_under(package)}
-    for path in (bundled / "Snakefile", *files_under(bundled / "rules"), *files_under(bundled / "scripts")):
-        files[f"{RUNTIME}/snaketune/bundled/{path.relative_to(bundled)}"] = path
+    files |= {f"{RUNTIME}/snaketune/{path.relative_to(PACKAGE)}": path for path in files_under(PACKAGE)}
+    for path in (BUNDLED / "Snakefile", *files_under(BUNDLED / "rules"), *files_under(BUNDLED / "scripts")):
+        files[f"{RUNTIME}/snaketune/bundled/{path.relative_to(BUNDLED)}"] = path
     version = metadata.version("snaketune")
     details = f"Metadata-Version: 2.1\nName: snaketune\nVersion: {version}\n".encode()
     with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:

@@ -12,7 +12,7 @@ PACKAGE = re.compile(r"([A-Za-z0-9][\w.-]*)(\[[\w,. -]*\])?\s*([<>=!~]=?.+|@\s*(
 
 
 def secrets(given: Sequence[str]) -> dict[str, str]:
-    """Each is NAME, for this shell's variable, or NAME=VALUE. No message holds a value."""
+    """Read each --secret: NAME, for this shell's variable, or NAME=VALUE. No message holds a value."""
     found = {}
     for name, has_value, value in (each.partition("=") for each in given):
         if not re.fullmatch(r"[A-Z_][A-Za-z0-9_]*", name):
@@ -26,7 +26,7 @@ def secrets(given: Sequence[str]) -> dict[str, str]:
 
 
 def packages(given: Sequence[str]) -> list[str]:
-    """One that is named with no version gets the version that is installed here, if any is."""
+    """Read each --with. One that is named with no version gets the version that is installed here, if any is."""
     found = []
     for each in given:
         if not (match := PACKAGE.fullmatch(each.strip())) or match[1].endswith((".whl", ".txt", ".tar.gz")):
@@ -39,4 +39,5 @@ def packages(given: Sequence[str]) -> list[str]:
 
 
 def name_of(requirement: str) -> str:
+    """Return a requirement's package, in pip's normal spelling."""
     return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()

@@ -7,12 +7,14 @@ import sys
 import time
 from functools import partial
 
-from snaketune import workflow
+from snaketune import config, tasks
 from snaketune.backends.hf_jobs import tracking
 from snaketune.backends.hf_jobs.mirror import Mirror
 from snaketune.backends.hf_jobs.sender import Sender
 from snaketune.build.graph import Stage
+from snaketune.build.plan import Plan
 from snaketune.hub import retries
+from snaketune.installation import BUNDLED
 from snaketune.system.files import LOGS
 
 SECONDS_BETWEEN_LOOKS = 1
@@ -21,18 +23,23 @@ FAILURES_IN_A_ROW = 8
 
 
 def take_up(mirror: Mirror) -> list[Stage]:
+    """Download the results and checkpoints of earlier jobs, and return the stages whose results are to be sent."""
     retries.patiently(mirror.refresh)
-    stages = [stage for stage in workflow.plan().stages.values() if stage.kind.cacheable]
+    plan = Plan(*config.load([config.DEFAULT_CONFIG], tasks.catalog()))
+    stages = [stage for stage in plan.stages.values() if stage.kind.cacheable]
     for folder in (LOGS, *(stage.result for stage in stages)):
         retries.patiently(partial(mirror.get, str(folder), folder))
-    plan = workflow.plan()
+    plan = plan.anew()
     for stage in (stage for stage in plan.stale if stage.kind.costly):
-        retries.patiently(partial(mirror.get_checkpoints, stage, plan.verdicts[stage.id].identity.key))
+        retries.patiently(partial(mirror.get_checkpoints, stage, plan.verdicts[stage.id].identity))
     return stages
 
 
 def watch(run: subprocess.Popen[bytes], sender: Sender) -> int:
-    """A Hub that is slow, busy or away never stops the run. After the run, only the job's timeout ends the wait."""
+    """Send what the run writes until it has ended and all is sent, and return its exit status.
+
+    A Hub that is slow, busy or away never stops the run. After the run, only the job's timeout ends the wait.
+    """
     while True:
         ended = run.poll() is not None
         if sender.send(last=ended) and ended:
@@ -56,7 +63,7 @@ def main() -> int:
     sender = Sender(mirror, stages)
     os.environ.setdefault("TRACKIO_DIR", str(tracking.TRACKIO.absolute()))
     gpus = max([1, *(stage.gpus for stage in stages)])
-    options = ["--snakefile", workflow.snakefile(), "--keep-going", "--cores", "1", "--resources", f"gpu={gpus}"]
+    options = ["--snakefile", str(BUNDLED / "Snakefile"), "--keep-going", "--cores", "1", "--resources", f"gpu={gpus}"]
     run = subprocess.Popen([sys.executable, "-m", "snakemake", *options])
     signal.signal(signal.SIGTERM, lambda *_: run.terminate())
     return watch(run, sender)

@@ -31,7 +31,7 @@ class Lane:
         self.sent = self.blocked_until = -math.inf
 
     def run(self, send: Callable[[], bool], hurry: bool) -> bool:
-        """`send` says whether it had anything to send. Returns whether nothing is left."""
+        """Call `send` if it is due, and return whether nothing is left. `send` says whether it had anything to send."""
         if time.monotonic() < max(self.blocked_until, -math.inf if hurry else self.sent + self.spacing):
             return False
         try:
@@ -51,6 +51,8 @@ class Lane:
 
 
 class Sender:
+    """The uploads of one job: results, logs and checkpoints that are newer than what the repo has."""
+
     def __init__(self, mirror: Mirror, stages: list[Stage]) -> None:
         self.mirror, self.stages = mirror, stages
         self.results = {stage.id: stamps.read(stage.result) for stage in stages}
@@ -63,14 +65,14 @@ class Sender:
         self.for_history = Lane(f"a squash of {mirror.repo}", SECONDS_BETWEEN_COMMITS)
 
     def send(self, last: bool = False) -> bool:
-        """Returns whether all is sent."""
+        """Send what is due, and return whether all is sent."""
         done = self.for_results.run(lambda: self._send_results(last), last)
         done &= self.for_checkpoints.run(self._send_checkpoints, last)
         self.for_history.run(self.mirror.free_space, last and done)  # not worth keeping a machine for
         return done
 
     def _send_results(self, last: bool) -> bool:
-        """All that are new, and the logs, in one commit."""
+        """Send all results that are new, and the logs, in one commit."""
         now = {stage: stamp for stage in self.stages if (stamp := stamps.read(stage.result))}
         new, logs = [stage for stage in now if now[stage] != self.results[stage.id]], _logs()
         if not new and not (logs != self.logs and (last or time.monotonic() > self.logs_sent + SECONDS_BETWEEN_LOGS)):

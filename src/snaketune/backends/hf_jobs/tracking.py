@@ -26,6 +26,7 @@ SERVERS = {
 
 
 def notices(plan: Plan, secrets: Collection[str], user: str) -> Iterator[str]:
+    """Say which trackers' records a job would lose or make public, and where to find the others."""
     for stage in (stage for stage in plan.stale if stage.kind_name == "models"):
         train, at = plan.config.models[stage.name].train, f"models.{stage.name}.train"
         space = train.get("trackio_space_id")
@@ -48,13 +49,14 @@ def _is_public(space: str) -> bool:
 
 
 def state_of(path: Path) -> os.stat_result | None:
+    """Return a file's status, or None if it has just been deleted."""
     with suppress(FileNotFoundError):
         return path.stat()
     return None
 
 
 def still_copies(folder: Path) -> dict[str, Path]:
-    """Of the logs, by name. A file that grows while it is sent would not match its hash."""
+    """Copy the logs, and return the copies by name. A file that grows while it is sent would not match its hash."""
     copies: dict[str, Path] = {}
     for path in (path for path in files_under(LOGS) if not path.name.endswith((".db-wal", ".db-journal", ".lock"))):
         copy = folder / str(len(copies))
@@ -65,6 +67,6 @@ def still_copies(folder: Path) -> dict[str, Path]:
 
 
 def _copy_database(path: Path, copy: Path) -> None:
-    """Its newest rows lie in a journal beside it."""
+    """Copy a database with its newest rows, which lie in a journal beside it."""
     with closing(sqlite3.connect(path, timeout=60)) as source, closing(sqlite3.connect(copy)) as target:
         source.backup(target)

@@ -41,8 +41,8 @@ def register(config: Config) -> None:
             _require_one_owner(name, endpoints)
         entries = _known(endpoint) | {_name(endpoint): tag(endpoint) or FIRST}
         with suppress(OSError):  # nothing can be asked or built in a workspace that cannot be written
-            for each in entries.keys() - lockfile.read(SECTION).keys():
-                lockfile.write(SECTION, each, entries[each])
+            if entries.keys() - lockfile.read(SECTION).keys():
+                lockfile.update(SECTION, entries)  # at once: without its first server, the lock would overrule the copy
             others = {each: value for each, value in _copy().items() if not each.startswith(f"{_family(endpoint)} ")}
             if others | entries != _copy():
                 write_json(COPY, others | entries)

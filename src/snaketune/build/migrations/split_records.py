@@ -18,7 +18,7 @@ BY_INPUT_SINCE = 4
 
 
 def save() -> None:
-    """Records each earlier release's result that is in place and has no record yet."""
+    """Record each earlier release's result that is in place and has no record yet."""
     STATE.mkdir(exist_ok=True)
     with FileLock(STATE / "splits.lock"):  # so no result is replaced while another job reads it
         for folder in sorted(RESULTS.glob("datasets/[!.]*")):
@@ -40,7 +40,7 @@ def save() -> None:
 
 
 def files() -> list[Path]:
-    """Lists the records, after making those that are lacking."""
+    """List the records, after making those that are lacking."""
     save()
     listed = [FOLDER / name for name in lockfile.read(SECTION).values()]
     if lost := next((file for file in listed if not file.exists()), None):

@@ -1,4 +1,4 @@
-"""What would fail only after hours of training is tried before any starts."""
+"""Tries, before any stage starts, what would otherwise fail only after hours of training."""
 
 import importlib.util
 from collections.abc import Iterable
@@ -9,11 +9,12 @@ from snaketune.errors import UserError
 
 
 def extra_packages(config: Config, stages: Iterable[Stage]) -> dict[str, str]:
+    """Name the optional packages that these stages import, each with the config's key that asks for it."""
     return {package: key for stage in stages for package, key in stage.kind.packages(config, stage).items()}
 
 
 def require(config: Config, stages: list[Stage], write_access: bool = True) -> None:
-    """Trying `write_access` creates the repos that are to be pushed to."""
+    """Raise for a package, key or right that a stage will lack. Trying `write_access` creates the repos."""
     for package, key in extra_packages(config, stages).items():
         if importlib.util.find_spec(package) is None:
             raise UserError(f"{key}: needs {package}, which is not installed. Run `pip install {package}`.")

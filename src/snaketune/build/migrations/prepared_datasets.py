@@ -5,9 +5,9 @@ Today's rules give such a dataset other sides and other training rows, so every 
 
 from filelock import FileLock
 
-from snaketune.build import stamps
-from snaketune.build.graph import VERSIONS, Stage
-from snaketune.build.split_files import BY_INPUT_SINCE
+from snaketune.build import dvc_lock, stamps
+from snaketune.build.graph import Stage, kinds
+from snaketune.build.migrations.split_records import BY_INPUT_SINCE
 from snaketune.config import Config, lockfile
 from snaketune.errors import UserError
 from snaketune.inference.endpoint import forcing
@@ -19,25 +19,24 @@ UNKNOWN = "0"
 
 
 def note(config: Config) -> None:
-    """Records the version of each dataset's result."""
+    """Record the version of each dataset's result."""
     with FileLock(STATE / "prepared.lock"):
         _write(_versions(config))
 
 
 def admit(config: Config, name: str) -> None:
-    """Lets a dataset be prepared, unless the earlier release's result that it would replace is yet to be fetched."""
+    """Let a dataset be prepared, unless the earlier release's result that it would replace is yet to be fetched."""
     folder = RESULTS / "datasets" / name
     with FileLock(STATE / "prepared.lock"):
         versions = _versions(config)
-        if int(versions.get(name, BY_INPUT_SINCE)) < BY_INPUT_SINCE and not forcing.since():
-            stamp = stamps.read(folder)
-            if (not stamp or stamps.damage(folder, stamp)) and name in _stored_elsewhere(config):
-                raise UserError(
-                    f"an earlier snaketune prepared this dataset, but {folder} is missing or damaged. Preparing it "
-                    "anew could move its rows and retrain its models. Fetch it with `dvc pull`, or accept that with "
-                    f"`snaketune run --force datasets/{name}`."
-                )
-        _write(versions | {name: str(VERSIONS["datasets"])})
+        is_earlier = int(versions.get(name, BY_INPUT_SINCE)) < BY_INPUT_SINCE
+        if is_earlier and not forcing.since() and not stamps.whole(folder) and name in _stored_elsewhere(config):
+            raise UserError(
+                f"an earlier snaketune prepared this dataset, but {folder} is missing or damaged. Preparing it "
+                "anew could move its rows and retrain its models. Fetch it with `dvc pull`, or accept that with "
+                f"`snaketune run --force datasets/{name}`."
+            )
+        _write(versions | {name: str(kinds()["datasets"].version)})
 
 
 def _versions(config: Config) -> dict[str, str]:
@@ -47,16 +46,14 @@ def _versions(config: Config) -> dict[str, str]:
 
 
 def _write(versions: dict[str, str]) -> None:
-    for name, version in versions.items():
-        lockfile.write(SECTION, name, version)
+    """Record all at once: a section that a kill left half written would pass the other datasets for new ones."""
+    lockfile.update(SECTION, versions)
 
 
 def _stored_elsewhere(config: Config) -> set[str]:
-    """Names the datasets that dvc.lock lists, and those of each model that git records and the workspace lacks."""
-    from snaketune.backends.dvc import dvc_file
-
-    listed = dvc_file.read(dvc_file.FILE.with_suffix(".lock")).get("stages") or {}
-    names = {name for name in config.datasets if dvc_file.stage_name(Stage("datasets", name)) in listed}
+    """Name the datasets that dvc.lock lists, and those of each model that git records and the workspace lacks."""
+    listed = dvc_lock.stages()
+    names = {name for name in config.datasets if Stage("datasets", name).dvc_name in listed}
     for model in lockfile.committed("models").keys() & config.models.keys():
         if not stamps.read(RESULTS / "models" / model):
             tested_on = [config.evals[name].data for name in config.evals_of(model)]
