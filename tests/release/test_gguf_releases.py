@@ -45,7 +45,7 @@ def test_a_type_that_is_too_coarse_is_withheld_and_the_others_go_out(workspace, 
     assert {file.name for file in Path("results/releases/r").glob("*.gguf")} == {"r-Q8_0.gguf", "r-Q4_0.gguf"}
 
     between = own["loss"]["value"] + gaps[1] - (gaps[1] - gaps[0]) / 10
-    release["require"] = [{"eval": "e", "metric": "loss", "max" if gaps[1] > 0 else "min": between}]
+    release["require"] = [{"eval": "e", "metric": "loss", "max" if gaps[1] > 0 else "min": between, "min_rows": 5}]
     assert workspace.build() == ["gates", "releases/r", "report", "pushes/r"]
     verdict = workspace.read("gates.json")["r"]
     assert (verdict["passed"], {kind: each["passed"] for kind, each in verdict["gguf"].items()}) == (
@@ -70,6 +70,10 @@ def test_a_type_that_is_too_coarse_is_withheld_and_the_others_go_out(workspace, 
     with serving(workspace, f"results/releases/r/r-{kept}.gguf") as (client, _):
         answer = client.chat.completions.create(model=f"r-{kept}", messages=scored["prompt"], max_tokens=6)
     assert answer.choices[0].message.content == scored["reply"]
+    tiny.write_rows(Path("new.jsonl"), [{"prompt": scored["prompt"]}])
+    command = ["predict", f"results/releases/r/r-{kept}.gguf", "new.jsonl", "--out", "out.jsonl"]
+    assert main([*command, "--max-new-tokens", "6"]) == 0
+    assert next(read_rows(Path("out.jsonl")))["reply"] == scored["reply"]
 
     release["require"] = [{"eval": "e", "metric": "loss", "max": 0}]
     workspace.build()
