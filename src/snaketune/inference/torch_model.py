@@ -43,7 +43,7 @@ class TorchModel:
 
     @property
     def parameters(self) -> int:
-        return frozen_model.size(self.runner)
+        return self.runner.inner.num_parameters()  # transformers' own count allows for 4-bit ones
 
     def load(self, sample: Sequence[Tokens] = ()) -> None:
         runner = self.runner
