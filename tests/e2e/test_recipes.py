@@ -74,7 +74,7 @@ def test_the_rl_recipes_keep_their_rewards_and_adapters():
     grpo, episodes = recipe.models["grpo"], recipe.datasets["episodes"].episodes
     weights = {"format_schema": 0.2, "clinical_safety": 0.45, "process_grounding": 0.2, "anti_hack": 0.15}
     assert {each.name.partition(".")[2]: each.weight for each in grpo.rewards} == weights
-    assert [grpo.reward_sum.of(total) for total in (0, 0.12345, 1)] == [0.001, 0.123, 0.999]
+    assert [grpo.reward_sum.apply(total) for total in (0, 0.12345, 1)] == [0.001, 0.123, 0.999]
     assert ({each.timeout for each in grpo.rewards}, episodes.train, episodes.seed) == ({30}, 256, 42)
     assert (recipe.adapter_owner("grpo"), grpo.train["report_to"], grpo.resources.runtime) == ("sft", "trackio", 240)
 

@@ -47,7 +47,8 @@ class RewardSum(Section):
             reject([(("min",), "is not below `max`, so every reply would score the same. Lower it.")])
         return self
 
-    def of(self, total: float) -> float:
+    def apply(self, total: float) -> float:
+        """Round and clamp a weighted sum of rewards."""
         total = total if self.round is None else round(total, self.round)
         total = total if self.min is None else max(total, self.min)
         return total if self.max is None else min(total, self.max)

@@ -54,7 +54,7 @@ class Rewards:
             columns.append(column.as_rewards(self.spec.setting("num_generations")))
         table = np.array(columns).T
         totals = np.nansum(table * [reward.weight for reward in self.spec.rewards], axis=1).tolist()
-        totals = list(map(self.spec.reward_sum.of, totals)) if self.spec.reward_sum else totals
+        totals = list(map(self.spec.reward_sum.apply, totals)) if self.spec.reward_sum else totals
         return np.column_stack((table, np.where(np.isnan(table).all(axis=1), np.nan, totals)))
 
     def record(
