@@ -10,7 +10,7 @@ from snaketune.inference.cache import ReplyCache
 from snaketune.inference.local import LocalClient
 from snaketune.inference.request import GREEDY, Request, SamplingParams
 from snaketune.tokens.encoding import Encoder
-from snaketune.tokens.replies import Reader
+from snaketune.tokens.replies import ReplyParser
 
 pytestmark = pytest.mark.unit
 ROW, HOT = {"prompt": [{"role": "user", "content": "red"}]}, SamplingParams(0.7, 0.9, 3)
@@ -36,7 +36,7 @@ class Reciting:
 
 @pytest.fixture(scope="module")
 def reader():
-    return Reader(Encoder(tiny.tokenizer(), 64))
+    return ReplyParser(Encoder(tiny.tokenizer(), 64))
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from snaketune.kinds import baselines
 from snaketune.rollouts.environments import built_in_environments
 from snaketune.scoring.metric import built_in_metrics
 from snaketune.tokens.encoding import Encoder
-from snaketune.tokens.replies import Reader
+from snaketune.tokens.replies import ReplyParser
 from snaketune.workflow import plan
 
 NONE = None
@@ -112,7 +112,7 @@ def gold(data, metric):
     encoder = Encoder(run.tokenizer_for(given.model, False, ["tools"]), 4096)
     made = cases.of_turns(turns.checked(data, given.spec, given.rows, 0), encoder, False, False, Path())
     for case in made:
-        case.trajectory.set_reply(Reader(encoder).read(case.prompt, case.reference, case.trajectory.row))
+        case.trajectory.set_reply(ReplyParser(encoder).read(case.prompt, case.reference, case.trajectory.row))
         case.trajectory.likelihoods.label = case.trajectory.reference
     alone = replace(given, spec=given.spec.model_copy(update={"metrics": [metric]}))
     found = [entry["scores"].get(metric, "") for entry in scores.entries(alone, made)]

@@ -11,7 +11,7 @@ from snaketune.errors import UserError
 from snaketune.hub.pins import base_folder
 from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import Encoder
-from snaketune.tokens.replies import Reader
+from snaketune.tokens.replies import ReplyParser
 from snaketune.tokens.store import TokenRows
 from snaketune.workflow import early
 
@@ -39,7 +39,7 @@ def test_tokens_added_to_the_base_train_as_single_tokens(workspace, special):
     add_to_base("<A>", "<unused>", "</A>", special=special)
     ids, summary = tokenized(workspace, "<A>red</A>")
     assert (ids[0], ids[-2], summary["added_token_ids"]) == (FIRST, FIRST + 2, [FIRST, FIRST + 2])
-    reader = Reader(Encoder(templates.load_tokenizer(Path("results/tokens/m/tokenizer"), False), 99))
+    reader = ReplyParser(Encoder(templates.load_tokenizer(Path("results/tokens/m/tokenizer"), False), 99))
     assert reader.read([], [1, *ids], controls=False).content == "<A>red</A>"
 
 

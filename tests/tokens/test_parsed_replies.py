@@ -17,7 +17,7 @@ from snaketune.rollouts.trajectory import Trajectory
 from snaketune.scoring.metric import built_in_metrics
 from snaketune.scoring.scorer import Scorer
 from snaketune.scoring.user_rewards import UserReward
-from snaketune.tokens.replies import Reader
+from snaketune.tokens.replies import ReplyParser
 
 PARTS = """
 def parts(completions, completion_texts, **_):
@@ -79,7 +79,7 @@ def parsed(*answers):
         row = {"messages": [user("In?"), answer], "tools": TOOLS}
         made.append(Trajectory(row, answer["content"]))
         ids = encoder.reply(row["messages"], TOOLS)
-        made[-1].set_reply(Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
+        made[-1].set_reply(ReplyParser(encoder).read(encoder.prompt(row, 0)[0], ids, row))
     return made
 
 
@@ -148,7 +148,7 @@ def test_calls_are_compared_in_any_templates_form(name, expected, made, exact, c
     ids = [encoder.stop_id] if made == reply("") else encoder.reply([user("In?"), made], TOOLS)
     for reference in (cases.reference_of(row, encoder)[0], expected["content"]):  # in an eval, and in GRPO
         trajectory = Trajectory(row, reference)
-        trajectory.set_reply(Reader(encoder).read(encoder.prompt(row, 0)[0], ids, row))
+        trajectory.set_reply(ReplyParser(encoder).read(encoder.prompt(row, 0)[0], ids, row))
         assert [built_in_metrics()[metric].score(trajectory) for metric in ("exact_match", "tool_call_match")] == [
             exact,
             calls,

@@ -6,7 +6,7 @@ from templates import CASES, NAMES, STOCK, TOOLS, encoder_for, reply, result, te
 
 from snaketune.errors import BadRow
 from snaketune.tokens.encoding import Encoder
-from snaketune.tokens.replies import Reader
+from snaketune.tokens.replies import ReplyParser
 
 # A template comes without its tokenizer. These spellings in it are taken for that tokenizer's control tokens.
 
@@ -55,7 +55,7 @@ def check(name, case):
     tools = TOOLS if any("tool_calls" in message for message in messages) else None
     features = ("tools",) * bool(tools) + ("reasoning",) * any("reasoning_content" in message for message in messages)
     encoder = encoder_for(name, features)
-    tokenizer, reader, row = encoder.tokenizer, Reader(encoder), {"messages": messages, "tools": tools}
+    tokenizer, reader, row = encoder.tokenizer, ReplyParser(encoder), {"messages": messages, "tools": tools}
     places = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
     runs = trained(encoder, row)
     assert len(runs) == len(places)
@@ -156,7 +156,7 @@ def test_parameters_listed_by_name_reach_the_prompt_and_type_the_calls(name):
     row["tools"], encoder = [{"type": "function", "function": listed}], encoder_for(name, ("tools",))
     ((prompt, ids),) = trained(encoder, row)
     assert encoder.tokenizer.decode(prompt).count("Its number") == 1
-    assert Reader(encoder).read(prompt, ids, row).message == row["messages"][1]
+    assert ReplyParser(encoder).read(prompt, ids, row).message == row["messages"][1]
 
 
 @pytest.mark.unit
@@ -170,14 +170,14 @@ def test_parameters_listed_by_name_reach_the_prompt_and_type_the_calls(name):
 )
 def test_a_reply_that_is_cut_off_or_malformed_has_no_call(text, content, reasoning):
     encoder, row = encoder_for("qwen3_thinking_2507", ("tools",)), {"prompt": [user("In?")], "tools": TOOLS}
-    parsed = Reader(encoder).read(encoder.prompt(row, 0)[0], encoder.pieces.reply(text), row)
+    parsed = ReplyParser(encoder).read(encoder.prompt(row, 0)[0], encoder.pieces.reply(text), row)
     assert (parsed.content, parsed.reasoning, parsed.tool_calls) == (content, reasoning, [])
 
 
 @pytest.mark.unit
 def test_tags_stay_text_under_a_template_that_knows_no_reasoning():
     encoder, text = encoder_for("qwen2_5"), "<think>So.</think> Four"
-    assert Reader(encoder).read([], encoder.pieces.reply(text)).content == text
+    assert ReplyParser(encoder).read([], encoder.pieces.reply(text)).content == text
 
 
 @pytest.mark.unit
@@ -195,7 +195,7 @@ def test_arguments_that_look_like_the_calls_own_syntax_parse_back(name):
     row = {"messages": [user("In?"), reply("", None, ("stock", arguments), ("price", {}))], "tools": TOOLS}
     encoder = encoder_for(name, ("tools",))
     ((prompt, ids),) = trained(encoder, row)
-    assert Reader(encoder).read(prompt, ids, row).message == row["messages"][1]
+    assert ReplyParser(encoder).read(prompt, ids, row).message == row["messages"][1]
 
 
 @pytest.mark.unit
@@ -212,4 +212,4 @@ def test_a_tool_needs_no_description_and_no_parameters_and_may_have_pythons_type
     row = {"messages": [user("In?"), reply("", None, ("price", {"item": 2.5}))], "tools": tools}
     encoder = encoder_for(name, ("tools",))
     ((prompt, ids),) = trained(encoder, row)
-    assert Reader(encoder).read(prompt, ids, row).message == row["messages"][1]
+    assert ReplyParser(encoder).read(prompt, ids, row).message == row["messages"][1]

@@ -17,7 +17,7 @@ from snaketune.inference.engine.sampling import sampler_for
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import TokenModel
 from snaketune.inference.torch_model import TorchModel
-from snaketune.tokens.replies import Reader
+from snaketune.tokens.replies import ReplyParser
 
 PIECES = 4096
 """Tokenized turns that are remembered."""
@@ -29,7 +29,7 @@ class LocalClient(ModelClient):
     """A `TokenModel` behind its chat template."""
 
     def __init__(
-        self, model: TokenModel, reader: Reader, context: int, cache: ReplyCache | None = None, quiet: bool = False
+        self, model: TokenModel, reader: ReplyParser, context: int, cache: ReplyCache | None = None, quiet: bool = False
     ) -> None:
         """`context` bounds a prompt and its reply together. Without a `cache` nothing is written to disk."""
         self.model, self.reader, self.context = model, reader, context

@@ -13,7 +13,7 @@ from snaketune.system import hashes
 from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.prepare import context_length
-from snaketune.tokens.replies import Reader
+from snaketune.tokens.replies import ReplyParser
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -54,11 +54,11 @@ def context_for(weights: loading.Weights) -> int:
 
 def reader_for(
     model: ResolvedModel, trained: bool, features: list[str], weights: loading.Weights, max_length: int | None = None
-) -> Reader:
+) -> ReplyParser:
     """Make the parser of the model's replies, with the encoder of its prompts."""
     tokenizer, reserved = tokenizer_for(model, trained, features), added.reserved_by(weights.folder)
     encoder = Encoder(tokenizer, max_length or context_for(weights), model.spec.train_on, reserved)
-    return Reader(encoder, loading.stops_of(weights))
+    return ReplyParser(encoder, loading.stops_of(weights))
 
 
 def tokenizer_for(model: ResolvedModel, trained: bool, features: list[str]) -> "PreTrainedTokenizerBase":

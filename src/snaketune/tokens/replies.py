@@ -16,7 +16,7 @@ PROMPT_END = 32
 """Tokens of the prompt that are enough to see whether it has begun the reasoning."""
 
 
-class Reader:
+class ReplyParser:
     """The parser of one model's replies."""
 
     def __init__(self, encoder: Encoder, stops: Collection[int] = ()) -> None:

@@ -21,7 +21,7 @@ from snaketune.tokens import added
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.prepare import context_length
-from snaketune.tokens.replies import Reader
+from snaketune.tokens.replies import ReplyParser
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training.history import History
 from snaketune.training.start import Trainee
@@ -81,10 +81,10 @@ class RunContext:
         return self.trainee.resolved.spec
 
     @cached_property
-    def reader(self) -> Reader:
+    def reader(self) -> ReplyParser:
         """The parser of the model's replies, whose encoder makes its prompts."""
         reserved = added.reserved_by(self.trainee.start.folder)
-        return Reader(Encoder(self.tokenizer, self.max_length, reserved=reserved), self.trainee.stops)
+        return ReplyParser(Encoder(self.tokenizer, self.max_length, reserved=reserved), self.trainee.stops)
 
     @cached_property
     def context_length(self) -> int:
