@@ -11,7 +11,7 @@ DEFAULT_TIMEOUT = 30.0
 
 
 def is_environments(name: str) -> bool:
-    """`environment` is the score that the row's environment gives, and `environment.PART` one part of it."""
+    """Tell whether a reward is `environment`, the score that a row's environment gives, or `environment.PART`."""
     return name.partition(".")[0] == ENVIRONMENT and ":" not in name
 
 
