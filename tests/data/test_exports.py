@@ -16,7 +16,7 @@ from snaketune.data.formats import csv
 from snaketune.data.formats.source_file import SourceFile
 from snaketune.data.prompts.from_columns import Prompts
 from snaketune.errors import UserError
-from snaketune.rollouts import calls as playing
+from snaketune.rollouts import tool_calls as playing
 
 pytestmark = pytest.mark.unit
 

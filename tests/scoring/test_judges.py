@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from snaketune import workflow
 from snaketune.inference import engine, frozen_model, likelihoods
 from snaketune.models.resolved import ResolvedModel
-from snaketune.scoring import judging, verdicts
+from snaketune.scoring import judges, verdicts
 
 ROW = {"prompt": [{"role": "user", "content": "red"}]}
 RIVALS = "Tone\nScore: 5\nBrevity\nScore: 3"
@@ -20,7 +20,7 @@ RIVALS = "Tone\nScore: 5\nBrevity\nScore: 3"
 
 def judge_of(workspace, model, **settings):
     workspace.write(models={"m": model}, judges={"j": {"model": "m", "rubric": "Good?"} | settings})
-    return judging.ModelJudge(ResolvedModel.graders(workflow.plan().config, ["j"])["j"])
+    return judges.ModelJudge(ResolvedModel.graders(workflow.plan().config, ["j"])["j"])
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def judge_of(workspace, model, **settings):
     ],
 )
 def test_a_verdict_is_read_or_counted_and_never_guessed(text, expected):
-    assert judging.verdict(text, 1, 5) == (judging.UNREADABLE if expected is None else expected)
+    assert judges.verdict(text, 1, 5) == (judges.UNREADABLE if expected is None else expected)
 
 
 @pytest.mark.parametrize(
@@ -122,10 +122,10 @@ def test_a_local_judge_with_rival_verdicts_gives_its_likeliest_number(workspace,
     monkeypatch.setattr(engine, "generate", generate)
     judge = judge_of(workspace, {"base": "base"}, scale=[1, 10])
     text = judge.client.encode(judge.request(ROW, "a")).prompt + tokenizer.encode(RIVALS)
-    expected = [begins(text + tokenizer.encode(judging.LEAD), f" {n}") for n in range(1, 11)]
+    expected = [begins(text + tokenizer.encode(judges.LEAD), f" {n}") for n in range(1, 11)]
     expected[0] -= expected[9]
     assert judge.score([ROW], ["a"]) == [1 + expected.index(max(expected))]
     monkeypatch.delattr(frozen_model, "load")
     cached = judge_of(workspace, {"base": "base"}).client
-    found = likelihoods.continuation_probabilities(cached, [text], judging.LEAD, [f" {n}" for n in range(1, 11)])
+    found = likelihoods.continuation_probabilities(cached, [text], judges.LEAD, [f" {n}" for n in range(1, 11)])
     assert found == [pytest.approx(expected, rel=1e-4)]

@@ -5,7 +5,7 @@ from snaketune.config.schema import PAIR_METRICS
 from snaketune.data.rows import reference_message
 from snaketune.evaluation.turns import EvalTurn
 from snaketune.inference.request import Request
-from snaketune.scoring import judging
+from snaketune.scoring import judges
 
 LIMIT = 1024
 """The default `max_new_tokens`. Its tokenizer is not known, so the references' lengths say nothing."""
@@ -24,4 +24,4 @@ def requests(spec: Eval, turns: list[EvalTurn]) -> dict[int, Request]:
 
 def reference(turn: EvalTurn) -> str | None:
     """Return the row's own reply as text, with its calls, since no template spells them."""
-    return judging.said(message) if (message := reference_message(turn.row)) else None
+    return judges.said(message) if (message := reference_message(turn.row)) else None

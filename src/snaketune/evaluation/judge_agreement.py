@@ -9,16 +9,16 @@ from snaketune.data.rows import reference_message
 from snaketune.errors import UserError, nearest
 from snaketune.evaluation import intervals
 from snaketune.models.resolved import ResolvedModel
-from snaketune.scoring import judging
+from snaketune.scoring import judges
 
 
 def labelled_replies(spec: Judge, row: Row) -> list[str]:
     """Return the row's own replies whose quality it states, for the judge to score."""
     if spec.labels:
         message = row["completion"][0] if "completion" in row else reference_message(row)
-        return [judging.said(message)] if message and str(cell(row, spec.labels)).strip() not in ("", "None") else []
+        return [judges.said(message)] if message and str(cell(row, spec.labels)).strip() not in ("", "None") else []
     sides = ("chosen", "rejected") if "chosen" in row else ("completion",) if "label" in row else ()
-    return [judging.said(row[side][0]) for side in sides]
+    return [judges.said(row[side][0]) for side in sides]
 
 
 def measure(name: str, model: ResolvedModel, rows: list[tuple[str, Row, Any]]) -> dict[str, Any] | None:
@@ -34,7 +34,7 @@ def measure(name: str, model: ResolvedModel, rows: list[tuple[str, Row, Any]]) -
         return None
     ratings = [_rating(spec, place, row) for place, row, *_ in labelled]
     # A judge that is shown the row's own reply as the reference would only be asked to recognise it.
-    judge = judging.ModelJudge(model)
+    judge = judges.ModelJudge(model)
     judge.spec = spec.model_copy(update={"reference": False})
     pairs = [(row, reply) for _, row, _, replies in labelled for reply in replies]
     verdicts: Iterator[Any] = iter(judge.score([row for row, _ in pairs], [reply for _, reply in pairs]))
@@ -45,7 +45,7 @@ def measure(name: str, model: ResolvedModel, rows: list[tuple[str, Row, Any]]) -
             scores.append(_agrees(spec, row, rating, given))
             groups.append(group)
     found = intervals.for_share(scores, groups)._asdict() if scores else {"value": None, "low": None, "high": None}
-    return found | {"n": len(scores), judging.UNREADABLE: len(labelled) - len(scores)}
+    return found | {"n": len(scores), judges.UNREADABLE: len(labelled) - len(scores)}
 
 
 def _rating(spec: Judge, place: str, row: Row) -> float | None:

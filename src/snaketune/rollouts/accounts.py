@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from snaketune.data.messages import Message
-from snaketune.rollouts import seeds
+from snaketune.rollouts import seed_check
 from snaketune.rollouts.trajectory import FAILED, KILLED, Trajectory
 from snaketune.terminal import count
 
@@ -31,7 +31,7 @@ def mean_turns(found: Tally) -> float:
 def listed(counts: dict[str, int]) -> str:
     """List one part of a tally in words, commonest first."""
     words = {"max_turns": "reached `max_turns`", "too_long": "grew too long"}
-    words |= {seeds.UNSEEDED: "not fixed by their seed", seeds.ALIKE: "that look alike"}
+    words |= {seed_check.UNSEEDED: "not fixed by their seed", seed_check.ALIKE: "that look alike"}
     named = ((words.get(kind, kind.replace("_", " ")), number) for kind, number in Counter(counts).most_common())
     return ", ".join(
         count(number, name[:-1]) if name.endswith(("calls", "errors")) else f"{number:,} {name}"
@@ -49,7 +49,7 @@ def describe(found: Tally) -> str:
 
 def cautions(found: Tally) -> list[str]:
     """Say what the environment's use of its seed means for these episodes' scores."""
-    return [words for kind, words in seeds.CAUTIONS.items() if kind in found.get("noted", ())]
+    return [words for kind, words in seed_check.CAUTIONS.items() if kind in found.get("noted", ())]
 
 
 def entry(played: Trajectory) -> dict[str, Any]:

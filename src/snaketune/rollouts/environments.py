@@ -15,7 +15,7 @@ from typing import Any
 from snaketune.data.rows import FUNCTIONS
 from snaketune.data.tools import functions
 from snaketune.errors import UserError, first_line
-from snaketune.rollouts import end_states
+from snaketune.rollouts import trl_instances
 from snaketune.rollouts.plain_values import plain_parts
 from snaketune.system import hashes, plugins
 from snaketune.system.user_code import load_function, user_function
@@ -77,7 +77,7 @@ class TrlEnvironment(Stateful):
         if self.has_reward:
             reward = self.instance.get_reward
             episode["reward"] = _call(reward, {}) if callable(reward) else reward
-        episode |= end_states.capture(self.instance)
+        episode |= trl_instances.capture(self.instance)
 
     def reveal(self, episode: Episode) -> dict[str, Any]:
         return attributes(self.instance)

@@ -13,7 +13,7 @@ from snaketune.data.builders import Builder
 from snaketune.data.columns import NAMES, OTHER_PROMPTS
 from snaketune.data.records import Record, Row, each, fold
 from snaketune.errors import BadRow, UserError
-from snaketune.rollouts import seeds
+from snaketune.rollouts import seed_check
 from snaketune.rollouts.row_service import RowService
 from snaketune.system.workers import Status, WorkerPool
 from snaketune.terminal import say
@@ -46,7 +46,7 @@ class EpisodeRows(ExitStack):
         first = seed if self.counts.seed is None else self.counts.seed
         sizes = {"train": self.counts.train, "test": self.counts.held_out}
         sizes |= {"validation": self.counts.validation} if self.counts.validation else {}
-        self._check_seeds([(first + number, {}) for number in range(min(sum(sizes.values()), seeds.OTHERS))])
+        self._check_seeds([(first + number, {}) for number in range(min(sum(sizes.values()), seed_check.OTHERS))])
         sides: dict[str, Iterable[Record]] = {}
         for side, size in sizes.items():
             sides[side] = map(self._record, range(first, first + size))
@@ -64,10 +64,10 @@ class EpisodeRows(ExitStack):
             return Record(f"{self.name}:seed {seed}", {}, fault)
 
     def _build(self, records: Iterable[Record], /, **_: Any) -> Iterator[Record]:
-        ahead, seen, cases = list[Record](), Counter[int](), list[seeds.SeedCase]()
+        ahead, seen, cases = list[Record](), Counter[int](), list[seed_check.SeedCase]()
         for record in (records := iter(records)):
             ahead.append(record)
-            if not record.fault and len(cases) < seeds.OTHERS:
+            if not record.fault and len(cases) < seed_check.OTHERS:
                 cases.append((_seed_of(record.row, seen[splits.digest(record.row)]), record.row))
             seen[splits.digest(record.row)] += 1
             if len(seen) > FEW_PROMPTS:
@@ -94,9 +94,9 @@ class EpisodeRows(ExitStack):
             row = self._call("row", _seed_of(source, 0), source)
         return [columns | row]
 
-    def _check_seeds(self, cases: list[seeds.SeedCase]) -> None:
+    def _check_seeds(self, cases: list[seed_check.SeedCase]) -> None:
         if (found := self._call("check_seeds", cases)).kind:
-            say(f"warning: {self.name}: {found.evidence}: {seeds.CAUTIONS[found.kind]}. {seeds.FIX}")
+            say(f"warning: {self.name}: {found.evidence}: {seed_check.CAUTIONS[found.kind]}. {seed_check.FIX}")
 
     def _call(self, method: str, *arguments: Any) -> Any:
         status, value = self.worker.call(method, *arguments, seconds=None)

@@ -15,7 +15,7 @@ from snaketune.data.splits.writer import as_line
 from snaketune.data.tools import functions
 from snaketune.data.tools.schemas import read_tools
 from snaketune.errors import BadRow, UserError, first_line
-from snaketune.rollouts import environments, seeds
+from snaketune.rollouts import environments, seed_check
 from snaketune.rollouts.plain_values import is_plain
 from snaketune.rollouts.session import MAX_CHARACTERS, OVERGROWN, Session, opening_of
 from snaketune.system.user_code import where
@@ -39,17 +39,17 @@ class RowService:
         """Return whether the environment is `Stateful`, and what the user should be told of it."""
         return isinstance(self.environment, environments.Stateful), self.warnings
 
-    def check_seeds(self, cases: list[seeds.SeedCase]) -> seeds.SeedCheck:
+    def check_seeds(self, cases: list[seed_check.SeedCase]) -> seed_check.SeedCheck:
         """Label the rows to come if the environment ignores its seed. Any other fault is left for a row to show."""
         if not cases or not (self.has_step or self.tools):
-            return seeds.SeedCheck()
+            return seed_check.SeedCheck()
         make = partial(environments.make, self.name, self.origin["options"])
         try:
-            found = seeds.check(self.name, self.environment, make, cases)
+            found = seed_check.check(self.name, self.environment, make, cases)
         except Exception as error:
             if isinstance(error, UserError) and not isinstance(error, environments.Busy):
                 raise
-            return seeds.SeedCheck()
+            return seed_check.SeedCheck()
         self.origin |= {"seeding": found.kind} if found.kind else {}
         return found
 

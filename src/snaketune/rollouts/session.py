@@ -10,7 +10,7 @@ from snaketune.data.messages import Message
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import BadRow, Unscorable, UserError, first_line
-from snaketune.rollouts import calls, environments, seeds
+from snaketune.rollouts import environments, seed_check, tool_calls
 from snaketune.rollouts.environments import Episode
 from snaketune.rollouts.plain_values import plain_parts
 from snaketune.system.user_code import where
@@ -62,7 +62,7 @@ class Session:
             fresh = environments.reset(environment, row["seed"], deepcopy(origin["reset"]))
             if isinstance(environment, environments.Stateful) or environments.functions_in(fresh.get("tools")):
                 episode, live = dict(fresh), opening_of(fresh)
-                seeding = seeding if live == opening_of(row["episode"]) else seeds.UNSEEDED
+                seeding = seeding if live == opening_of(row["episode"]) else seed_check.UNSEEDED
                 opening = [each for each in opening[:1] if each["role"] == "system" != live[0]["role"]] + live
         environments.reseed(seed)
         session = cls(environment, episode, opening, row.get("tools"))
@@ -116,21 +116,23 @@ class Session:
         made = message.get("tool_calls", [])
         if unreadable:
             self.noted.append((MALFORMED_CALLS, message["content"]))
-            return [calls.UNREADABLE]
-        faults = [calls.fault_of(call, self.tools) if self.tools else "" for call in made]
+            return [tool_calls.UNREADABLE]
+        faults = [tool_calls.fault_of(call, self.tools) if self.tools else "" for call in made]
         self.noted += [(MALFORMED_CALLS, fault) for fault in faults if fault]
         if made and all(
             fault or c["function"]["name"] in self.functions for c, fault in zip(made, faults, strict=True)
         ):
-            return [calls.result(call, fault or self._run(call)) for call, fault in zip(made, faults, strict=True)]
+            return [tool_calls.result(call, fault or self._run(call)) for call, fault in zip(made, faults, strict=True)]
         if any(faults):
-            return [calls.result(call, fault or calls.NOT_RUN) for call, fault in zip(made, faults, strict=True)]
+            return [
+                tool_calls.result(call, fault or tool_calls.NOT_RUN) for call, fault in zip(made, faults, strict=True)
+            ]
         return _messages(environments.awaited(self.own_step(self.episode, message))) if self.own_step else None
 
     def _run(self, call: dict[str, Any]) -> str:
         function = self.functions[call["function"]["name"]]
         try:
-            return calls.run(function, call["function"]["arguments"], self.episode)
+            return tool_calls.run(function, call["function"]["arguments"], self.episode)
         except Exception as error:  # as in TRL, a tool refuses by raising
             words = f"the tool {function.__name__} {describe_error(error, function.__module__)}. The model is told so"
             self.noted.append((TOOL_ERRORS, words))

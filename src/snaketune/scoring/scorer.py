@@ -8,9 +8,9 @@ from snaketune.config.rewards import Reward
 from snaketune.errors import Unscorable
 from snaketune.models.resolved import ResolvedModel
 from snaketune.rollouts.trajectory import Trajectory
-from snaketune.scoring import judging
 from snaketune.scoring.function_service import FunctionService
 from snaketune.scoring.functions import TimedFunction
+from snaketune.scoring.judges import Grader, grader
 from snaketune.scoring.metric import NOT_FINITE, Score, ScoreSpec, built_in_metrics, needs_of, score_or_cause
 from snaketune.scoring.unscored import ScoreColumn
 from snaketune.scoring.user_rewards import Logged
@@ -30,7 +30,7 @@ class Scorer:
         """What users' functions gave to `log_metric` and `log_extra`. Whoever reads it clears it."""
         self._pool = WorkerPool(", ".join(self.specs), FunctionService, preload=built_in_metrics)
         self._functions: dict[str, TimedFunction] = {}
-        self._graders: dict[str, judging.Grader] = {}
+        self._graders: dict[str, Grader] = {}
 
     @classmethod
     def for_rewards(cls, rewards: Iterable[Reward], judges: Mapping[str, ResolvedModel]) -> Self:
@@ -49,7 +49,7 @@ class Scorer:
         """Load these, or with none given all, so that a fault in one shows before any reply is paid for."""
         for name in names or self.specs:
             if name in self.judges and name not in self._graders:
-                self._graders[name] = judging.grader(self.judges[name])
+                self._graders[name] = grader(self.judges[name])
             elif name not in self.judges and name not in self._functions and needs_of(name) == "reply":
                 self._functions[name] = TimedFunction(self.specs[name], self._pool, self.logged)
 
@@ -86,8 +86,8 @@ class Scorer:
         self, name: str, trajectories: list[Trajectory], extras: dict[str, Any]
     ) -> Iterable[Score | Unscorable]:
         self.load(name)
-        if grader := self._graders.get(name):
-            return grader.score([t.row_for_judge for t in trajectories], [t.reply_with_calls for t in trajectories])
+        if model := self._graders.get(name):
+            return model.score([t.row_for_judge for t in trajectories], [t.reply_with_calls for t in trajectories])
         if function := self._functions.get(name):
             return function.score(trajectories, extras)
         # A metric of log-probabilities reads no text that could make it hang, and so needs no process.

@@ -9,8 +9,8 @@ from typing import Any
 from snaketune.data.messages import Message
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError, nearest
-from snaketune.rollouts.end_states import Ended
 from snaketune.rollouts.trajectory import Trajectory
+from snaketune.rollouts.trl_instances import Ended
 
 Logged = list[tuple[str, str, Any]]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from snaketune.data.messages import Message
 from snaketune.errors import UserError, first_line
-from snaketune.rollouts import calls
+from snaketune.rollouts import tool_calls
 from snaketune.rollouts.environments import ONE_TURN, Busy, Episode, Stateful
 
 ACT = "act"
@@ -63,7 +63,7 @@ class OpenEnv(Stateful):
             if found.get("done"):
                 return None
             text = _text(found) or "(nothing)"
-            answers.append(calls.result(call, text) if call else {"role": "user", "content": text})
+            answers.append(tool_calls.result(call, text) if call else {"role": "user", "content": text})
         return answers or None
 
     def score(self, episode: Episode, reply: str) -> float:

@@ -165,7 +165,7 @@ class GRPO(Method):
         from accelerate.utils import set_seed
 
         from snaketune.training.reference import ReferenceModel
-        from snaketune.training.rewarding import Rewards
+        from snaketune.training.rewards import Rewards
         from snaketune.training.sampling import GroupSampler
 
         self.temperature = self.args.temperature
