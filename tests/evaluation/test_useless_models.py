@@ -19,7 +19,8 @@ from snaketune.workflow import closing
 LABELS = {"red": "apple", "green": "stone", "blue": "river", "lamp": "cloud"}
 FILLER = " horse bread" * 4
 USELESS = ["constant", "random", "cut-off", "short", "two-labels"]
-METRICS = {"exact_match": (0, 1), "label_accuracy": (0, 1), "fair": (1, 5), "failing": (1, 5), "mine.py:right": (0, 1)}
+REPLY_METRICS = {"exact_match": (0, 1), "fair": (1, 5), "failing": (1, 5), "mine.py:right": (0, 1)}
+METRICS = REPLY_METRICS | {"label_accuracy": (0, 1)}
 MINE = """
 def right(completions, reference):
     return [float(each[0]["content"] == own) for each, own in zip(completions, reference)]
@@ -45,6 +46,10 @@ def verdict(request):
     return "I would rather not say." if fails else "Score: 0"
 
 
+def on_its_eval(**settings):
+    return {"eval": "labels" if settings["metric"] == "label_accuracy" else "e"} | settings
+
+
 @pytest.fixture(scope="module")
 def scored(tmp_path_factory):
     folder, draw = tmp_path_factory.mktemp("useless"), random.Random(0)
@@ -68,22 +73,20 @@ def scored(tmp_path_factory):
         models = {name: model(steps | {"max_steps": 40 if name == "good" else 20}, data=name) for name in sources}
         models["short"] = model(steps | {"max_length": 24}, data="good", max_too_long=1)
         judges = {name: {"model": "api", "rubric": name, "reference": True} for name in ("fair", "failing")}
-        evals = {"e": {"data": "test", "metrics": [*METRICS], "max_new_tokens": 4, "models": [*models]}}
-        evals["rare"] = {"data": "test", "metrics": ["mine.py:rare"], "max_new_tokens": 4, "models": ["good"]}
+        # Models of other labels share no baseline, so the eval of labels, which is cheap, stands apart.
+        evals = {"e": {"data": "test", "metrics": [*REPLY_METRICS], "max_new_tokens": 2, "models": [*models]}}
+        evals["labels"] = {"data": "test", "metrics": ["label_accuracy"], "models": [*models]}
+        evals["rare"] = {"data": "test", "metrics": ["mine.py:rare"], "max_new_tokens": 2, "models": ["good"]}
         evals["slice"] = {"data": "slice", "metrics": ["label_accuracy"], "models": ["good", "two-labels"]}
-        rivals = ["good", "cut-off"]
+        never = [{"metric": metric, "max_regression": -9} for metric in ("exact_match", "label_accuracy")]
         releases = {
-            f"{each}-against-{rival}": {
-                "model": each,
-                "require": {"eval": "e", "metric": "exact_match", "max_regression": -9, "against": rival},
-            }
-            for rival in rivals
-            for each in models
-            if each != rival
+            f"{each}-against-{rival}": {"model": each, "require": [on_its_eval(against=rival, **own) for own in never]}
+            for each, rival in [*((name, "good") for name in USELESS), ("good", "cut-off")]
         }
-        space.build(
+        space.write(
             datasets=datasets, models=models | {"api": server.model()}, judges=judges, evals=evals, releases=releases
         )
+        space.make(*(stage.id for stage in workflow.plan().stale if stage.kind_name not in ("releases", "report")))
     return space
 
 
@@ -93,7 +96,7 @@ def inside(scored, monkeypatch):
 
 
 def failed(name, *require):
-    return gates.failed(Release(model=[name], require=[{"eval": "e"} | gate for gate in require]))
+    return gates.failed(Release(model=[name], require=[on_its_eval(**each) for each in require]))
 
 
 def sensible(draw, name):
