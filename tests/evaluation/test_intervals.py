@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from snaketune.evaluation import figures, intervals
+from snaketune.evaluation import aggregate, intervals
 from snaketune.evaluation.compare import Comparison
 from snaketune.evaluation.table import Column, by_id
 from snaketune.scoring.metric import Metric, built_in_metrics
@@ -60,7 +60,9 @@ def test_pairing_finds_a_small_steady_gain_and_calls_a_shuffle_noise():
 
 
 def scored(metric, scores):
-    return figures.summarize("e", [{"scores": {metric: each}, "group": row} for row, each in enumerate(scores)], metric)
+    return aggregate.summarize(
+        "e", [{"scores": {metric: each}, "group": row} for row, each in enumerate(scores)], metric
+    )
 
 
 @pytest.mark.unit

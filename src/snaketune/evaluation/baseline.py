@@ -6,7 +6,7 @@ from typing import Any
 
 from snaketune.data.records import Row
 from snaketune.errors import UserError
-from snaketune.evaluation import figures, trivial, warnings
+from snaketune.evaluation import aggregate, trivial, warnings
 from snaketune.evaluation.compare import Comparison
 from snaketune.evaluation.setup import Evaluation
 from snaketune.evaluation.table import Column, ResultTable, by_id, is_scored, row_ids
@@ -46,7 +46,7 @@ def compare(given: Evaluation, out: Path, metrics: dict[str, Any], summary: dict
     earlier, before = start_rows(given.baseline, entries), ResultTable(given.baseline).metrics
     doubts = warnings.about_rows(given.model, entries, earlier, metrics)  # it counts the tokens as they were
     if restate_loss(earlier, entries):
-        before["loss"] = figures.summarize(given.name, earlier, "loss")
+        before["loss"] = aggregate.summarize(given.name, earlier, "loss")
     lower, unseen = summary["lower_is_better"], [entry for entry in entries if not entry.get("leaked")]
     floors = {metric: best for metric in metrics if (best := trivial.best(unseen, metric, metric in lower))}
     for metric, entry in metrics.items():

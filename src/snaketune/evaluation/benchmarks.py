@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from snaketune.errors import UserError
-from snaketune.evaluation import benchmark_data, figures, intervals, table
+from snaketune.evaluation import aggregate, benchmark_data, intervals, table
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference import frozen_model
 from snaketune.models import hardware, loading
@@ -51,7 +51,7 @@ def run(
                 raise UserError(f"evals.{name}: {metric} is not finite. Check the model's weights.")
             rows = [entry["scores"][metric] for entry in entries if metric in entry["scores"]]
             if rows and math.isclose(fmean(rows), value, abs_tol=1e-6):
-                found[metric] = figures.summarize(name, entries, metric)
+                found[metric] = aggregate.summarize(name, entries, metric)
             else:  # no mean of rows, such as a perplexity or a group's score: it has the harness's error, and no pairs
                 low, high = (
                     value + side * intervals.Z * spread if isinstance(spread, float) else None for side in (-1, 1)

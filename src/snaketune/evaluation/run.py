@@ -15,10 +15,10 @@ from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_ro
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import (
+    aggregate,
     baseline,
     cases,
     endpoints,
-    figures,
     judge_agreement,
     labels,
     leaked_rows,
@@ -131,12 +131,12 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[str, An
             entry["start"] = start["scores"]
     table.write_rows(entries, out)
     lower = [name for name, metric in built_in_metrics().items() if metric.lower_is_better and name in metrics]
-    summary: dict[str, Any] = {"parameters": parameters, "lower_is_better": lower} | figures.confusion(entries)
+    summary: dict[str, Any] = {"parameters": parameters, "lower_is_better": lower} | aggregate.confusion(entries)
     summary["scales"] = {metric: ends for metric in metrics if (ends := scores.range_of(given, metric, prepared))}
     if episodes := accounts.tally(case.trajectory for case in prepared):
         say(accounts.describe(episodes))
         summary["episodes"] = episodes
-    found = {metric: figures.summarize(given.name, entries, metric) for metric in metrics}
+    found = {metric: aggregate.summarize(given.name, entries, metric) for metric in metrics}
     if not given.alone:
         _add_agreement(given, asked, entries, found, summary)
     return found, summary

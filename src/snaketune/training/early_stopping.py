@@ -9,7 +9,7 @@ from accelerate.utils import gather_object
 from snaketune.compute.cpu import cpu_matmul
 from snaketune.compute.runner import ModelRunner
 from snaketune.errors import UserError
-from snaketune.evaluation import cases, figures, labels, predict, scores, turns
+from snaketune.evaluation import aggregate, cases, labels, predict, scores, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference.local import LocalClient
 from snaketune.inference.torch_model import TorchModel
@@ -103,7 +103,7 @@ class _Metric:
         self._predict(self.run.runner)
         predict.compare_with_start(self.cases, self.margins, self.given.model.is_reward_model)
         entries = scores.entries(self.given, self.cases)
-        found = figures.summarize(self.name, entries, self.metric, "models")
+        found = aggregate.summarize(self.name, entries, self.metric, "models")
         if found["value"] is None:
             raise UserError(f"models.{self.name}: {self.metric} returned NaN or an infinity. Return finite numbers.")
         if not (ends := scores.range_of(self.given, self.metric, self.cases)):
