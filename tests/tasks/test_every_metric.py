@@ -12,7 +12,7 @@ from conversations import conversation
 from workspaces import Workspace
 
 from snaketune.data.rows import read_rows
-from snaketune.evaluation import cases, run, scores, shared_prompts, trivial, turns
+from snaketune.evaluation import encoded_rows, run, scores, shared_prompts, trivial, turns
 from snaketune.kinds import baselines
 from snaketune.rollouts.environments import built_in_environments
 from snaketune.scoring.metric import built_in_metrics
@@ -110,7 +110,7 @@ def gold(data, metric):
         return sum(agent.score(agent.reset(0, **row), row["query"])[metric.partition(".")[2]] for row in asked) / ROWS
     given = baselines.setup(plan().config, data, "random")
     encoder = Encoder(run.tokenizer_for(given.model, False, ["tools"]), 4096)
-    made = cases.of_turns(turns.checked(data, given.spec, given.rows, 0), encoder, False, False, Path())
+    made = encoded_rows.encode_turns(turns.checked(data, given.spec, given.rows, 0), encoder, False, False, Path())
     for case in made:
         case.trajectory.set_reply(ReplyParser(encoder).read(case.prompt, case.reference, case.trajectory.row))
         case.trajectory.likelihoods.label = case.trajectory.reference

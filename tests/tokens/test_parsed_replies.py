@@ -12,7 +12,7 @@ from workspaces import model
 from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.evaluation import cases
+from snaketune.evaluation import encoded_rows
 from snaketune.rollouts.trajectory import Trajectory
 from snaketune.scoring.metric import built_in_metrics
 from snaketune.scoring.scorer import Scorer
@@ -146,7 +146,7 @@ def test_a_reward_that_is_blind_with_its_form_of_content_is_stopped(function, me
 def test_calls_are_compared_in_any_templates_form(name, expected, made, exact, calls):
     encoder, row = encoder_for(name, ("tools",)), {"messages": [user("In?"), expected], "tools": TOOLS}
     ids = [encoder.stop_id] if made == reply("") else encoder.reply([user("In?"), made], TOOLS)
-    for reference in (cases.reference_of(row, encoder)[0], expected["content"]):  # in an eval, and in GRPO
+    for reference in (encoded_rows.reference_of(row, encoder)[0], expected["content"]):  # in an eval, and in GRPO
         trajectory = Trajectory(row, reference)
         trajectory.set_reply(ReplyParser(encoder).read(encoder.prompt(row, 0)[0], ids, row))
         assert [built_in_metrics()[metric].score(trajectory) for metric in ("exact_match", "tool_call_match")] == [

@@ -5,7 +5,7 @@ import json
 import pytest
 from templates import encoder_for, reply, trained, user
 
-from snaketune.evaluation import cases
+from snaketune.evaluation import encoded_rows
 from snaketune.inference.endpoint import openai_format
 from snaketune.tokens import row_encoding
 
@@ -31,7 +31,7 @@ def test_training_evals_and_generation_get_the_prompt_that_serving_builds(thinki
     assert right != served(encoder, not thinking)
     ((prompt, ids),) = trained(encoder, row)
     assert prompt == right == encoder.prompt({"prompt": ASKED} | kwargs, 1)[0]
-    assert cases.reference_of(row, encoder)[1] == ids
+    assert encoded_rows.reference_of(row, encoder)[1] == ids
     assert next(row_encoding.pairs(encoder, [pair])).sequences[0].ids == right + ids
     assert encoder.prompt({"prompt": ASKED}, 1)[0] == served(encoder, bool(default))
     assert openai_format.prompt(row)["chat_template_kwargs"] == {"enable_thinking": thinking}

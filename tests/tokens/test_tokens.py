@@ -8,7 +8,7 @@ from workspaces import model
 
 from snaketune.config import methods
 from snaketune.errors import UserError
-from snaketune.evaluation import cases
+from snaketune.evaluation import encoded_rows
 from snaketune.hub.pins import base_folder
 from snaketune.tokens import templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
@@ -130,7 +130,7 @@ def test_a_huge_row_is_left_out_after_tokenizing_little_of_it(use, place, tmp_pa
     asked, reply = chat(*texts)["messages"]
     pair = {"prompt": [asked], "chosen": [reply], "rejected": [reply | {"content": "no"}]}
     if use == "eval":
-        (case,) = cases.prepare([("a:1", chat(*texts))], encoder, {"loss", "reply"}, False, False, tmp_path)
+        (case,) = encoded_rows.prepare([("a:1", chat(*texts))], encoder, {"loss", "reply"}, False, False, tmp_path)
         assert case.left_out == "too_long"
     else:
         _, encoded = next(methods.find(use).encode(encoder, [("a:1", chat(*texts) if use == "sft" else pair)]))

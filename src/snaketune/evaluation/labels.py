@@ -10,7 +10,7 @@ from snaketune.config.evals import Eval
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows, reference_message
 from snaketune.errors import BadRow, UserError
-from snaketune.evaluation import cases, turns
+from snaketune.evaluation import encoded_rows, turns
 from snaketune.scoring.metric import needs_of
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 
@@ -26,7 +26,7 @@ def candidates(
     found: dict[str, list[int]] = {}
     for place, row in _labelled(rows, spec):
         try:
-            found.setdefault(*cases.reference_of(row, encoder))
+            found.setdefault(*encoded_rows.reference_of(row, encoder))
         except BadRow as fault:
             if not may_skip and fault.cause != TOO_LONG:
                 raise UserError(f"{place}: {fault}") from None
@@ -37,7 +37,7 @@ def candidates(
             )
     for row in (row for folder in trained_on for row in _examples(folder, spec)):
         with suppress(BadRow):  # training has refused or counted it
-            found.setdefault(*cases.reference_of(row, encoder))
+            found.setdefault(*encoded_rows.reference_of(row, encoder))
     if len(found) < 2:
         raise UserError(
             f"label_accuracy chooses among the distinct replies of the training and test rows, and needs 2 to "
@@ -48,7 +48,7 @@ def candidates(
 
 def _labelled(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[tuple[str, Row]]:
     for turn in turns.scored_turns(rows, spec):
-        if "label" in map(needs_of, turn.metrics) and "messages" in (row := cases.answered(turn.row) or {}):
+        if "label" in map(needs_of, turn.metrics) and "messages" in (row := encoded_rows.answered(turn.row) or {}):
             yield turn.place, row
 
 

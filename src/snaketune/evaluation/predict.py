@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from snaketune.data.rows import has_turns
-from snaketune.evaluation.cases import Case
+from snaketune.evaluation.encoded_rows import Case
 from snaketune.inference import likelihoods
 from snaketune.inference.client import UNASKED, ModelClient
 from snaketune.inference.request import Request

@@ -17,7 +17,7 @@ from snaketune.errors import UserError
 from snaketune.evaluation import (
     aggregate,
     baseline,
-    cases,
+    encoded_rows,
     endpoints,
     judge_agreement,
     labels,
@@ -159,16 +159,16 @@ def _add_agreement(
 
 def _predicted(
     given: Evaluation, asked: list[turns.EvalTurn], out: Path
-) -> tuple[list[cases.Case], trivial.Encode, int]:
+) -> tuple[list[encoded_rows.Case], trivial.Encode, int]:
     """Run a local model. Return the cases, filled in; how it would spell a reply; and its size."""
     spec, is_reward_model = given.spec, given.model.is_reward_model
     may_skip = bool(given.dataset and given.dataset.skip_bad_rows)
     features = read_json(given.rows / "summary.json")["features"][spec.split]
     client: LocalClient = (given.client or cached_client)(given.model, not given.is_of_start, features)
     encoder, parameters = client.encoder, 0
-    prepared = cases.of_turns(asked, encoder, may_skip, is_reward_model, out)
+    prepared = encoded_rows.encode_turns(asked, encoder, may_skip, is_reward_model, out)
     # A reward model's start has no score layer yet, and so prefers neither reply.
-    if (sample := cases.sample(prepared)) and is_reward_model == client.model.is_reward_model:
+    if (sample := encoded_rows.sample(prepared)) and is_reward_model == client.model.is_reward_model:
         noun = "turn" if any(turn.number for turn in asked) else "row"
         say(f"scoring {count(len(asked), noun)} on {client.model.device}")
         client.model.load(sample)
@@ -187,9 +187,11 @@ def _predicted(
     )
 
 
-def _asked(given: Evaluation, asked: list[turns.EvalTurn]) -> tuple[list[cases.Case], trivial.Encode, int]:
+def _asked(given: Evaluation, asked: list[turns.EvalTurn]) -> tuple[list[encoded_rows.Case], trivial.Encode, int]:
     """Ask an endpoint, and return what `_predicted` does."""
-    prepared = [cases.Case(Trajectory(turn.row, endpoints.reference(turn), turn.place), turn=turn) for turn in asked]
+    prepared = [
+        encoded_rows.Case(Trajectory(turn.row, endpoints.reference(turn), turn.place), turn=turn) for turn in asked
+    ]
     waiting = [prepared[index] for index in endpoints.requests(given.spec, asked)]
     with Player(f"evals.{given.name}", given.spec) as player:
         predict.replies(client_for(given.model), player, waiting, given.spec.max_new_tokens or endpoints.LIMIT)

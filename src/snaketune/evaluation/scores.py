@@ -8,7 +8,7 @@ from snaketune.config.evals import Eval
 from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.evaluation import forecast, trivial
-from snaketune.evaluation.cases import Case
+from snaketune.evaluation.encoded_rows import Case
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference.client import EMPTY, REFUSED
 from snaketune.rollouts import accounts

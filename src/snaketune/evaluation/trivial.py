@@ -13,8 +13,8 @@ from snaketune.data.messages import Completion
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, reference_message
 from snaketune.errors import UserError
-from snaketune.evaluation.cases import Case
 from snaketune.evaluation.compare import Comparison
+from snaketune.evaluation.encoded_rows import Case
 from snaketune.evaluation.table import Cell, Column, by_id
 from snaketune.inference.client import ChatSession
 from snaketune.inference.request import Request

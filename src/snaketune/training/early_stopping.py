@@ -9,7 +9,7 @@ from accelerate.utils import gather_object
 from snaketune.compute.cpu import cpu_matmul
 from snaketune.compute.runner import ModelRunner
 from snaketune.errors import UserError
-from snaketune.evaluation import aggregate, cases, labels, predict, scores, turns
+from snaketune.evaluation import aggregate, encoded_rows, labels, predict, scores, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference.local import LocalClient
 from snaketune.inference.torch_model import TorchModel
@@ -80,7 +80,7 @@ class _Metric:
         encoder = run.reader.encoder
         self.player = run.held.enter_context(Player(f"models.{resolved.name}", resolved.spec))
         # The tokens stage has refused or counted the bad rows.
-        self.cases = cases.of_turns(asked, encoder, True, resolved.is_reward_model, run.trainee.work)
+        self.cases = encoded_rows.encode_turns(asked, encoder, True, resolved.is_reward_model, run.trainee.work)
         trained_on = {folder: None for each in resolved.ancestors for folder in each.datasets.values()}
         self.choices = cache(lambda: labels.candidates(rows, trained_on, spec, encoder, True))
         self.margins: list[float | None] = []

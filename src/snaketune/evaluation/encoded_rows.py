@@ -99,7 +99,9 @@ def prepare(
     return cases
 
 
-def of_turns(turns: list[EvalTurn], encoder: Encoder, may_skip: bool, for_reward_model: bool, out: Path) -> list[Case]:
+def encode_turns(
+    turns: list[EvalTurn], encoder: Encoder, may_skip: bool, for_reward_model: bool, out: Path
+) -> list[Case]:
     """Encode each turn for its own metrics."""
     needs = {needs_of(metric) for turn in turns for metric in turn.metrics}
     cases = prepare([(turn.place, turn.row) for turn in turns], encoder, needs, may_skip, for_reward_model, out)
