@@ -22,7 +22,7 @@ from workspaces import environment, model
 from snaketune.errors import UserError
 from snaketune.models import saving
 from snaketune.release import model_card, older_transformers
-from snaketune.release.prompt import Defaults
+from snaketune.release.request_defaults import RequestDefaults
 from snaketune.tokens import response_templates
 
 RELEASE = Path("results/releases/r")
@@ -173,4 +173,4 @@ def test_an_architecture_that_4_57_reads_otherwise_names_todays_version(tmp_path
     AutoConfig.for_model("apertus", architectures=["ApertusForCausalLM"]).save_pretrained(tmp_path)
     older_transformers.config(tmp_path, False)
     assert AutoConfig.from_pretrained(tmp_path).min_transformers_version == transformers.__version__
-    assert f"transformers {transformers.__version__} or later" in model_card.usage(tmp_path, Defaults(), [])
+    assert f"transformers {transformers.__version__} or later" in model_card.usage(tmp_path, RequestDefaults(), [])

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 from workspaces import wait_for
 
 from snaketune.inference.llama_cpp import install, programs
-from snaketune.release import chat_template, prompt
+from snaketune.release import chat_template, request_defaults
 from snaketune.release.gguf import files
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,7 +62,7 @@ def tiny_gguf(llama_cpp, tmp_path_factory):
 def shipped_tokenizer(name, system, features=()):
     """One of TRL's templates, as a release has it."""
     tokenizer = copy.copy(encoder_for(name, features).tokenizer)
-    tokenizer.chat_template = chat_template.build(tokenizer, prompt.Defaults(system))
+    tokenizer.chat_template = chat_template.build(tokenizer, request_defaults.RequestDefaults(system))
     return tokenizer
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from snaketune.data.defaults import load_tools
 from snaketune.models.resolved import ResolvedModel
-from snaketune.release.prompt import Defaults, defaults_of, training_rows
+from snaketune.release.request_defaults import RequestDefaults, defaults_of, training_rows
 
 
 def add_arguments(parser: argparse.ArgumentParser, default: str) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser, default: str) -> None:
 
 def resolve(model: ResolvedModel | None, options: argparse.Namespace) -> tuple[str, Any, dict[str, Any]]:
     """Return the system message, tools and template variables: as the options give them, or all training rows do."""
-    trained = defaults_of(training_rows(model)) if model else Defaults()
+    trained = defaults_of(training_rows(model)) if model else RequestDefaults()
     system = trained.system if options.system is None else options.system
     if system and options.system is None:
         print("(with the system message of its training rows; --system '' leaves it out)", file=sys.stderr)

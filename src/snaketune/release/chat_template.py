@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from snaketune.models.saving import PROCESSORS_TEMPLATE
-from snaketune.release.prompt import Defaults
+from snaketune.release.request_defaults import RequestDefaults
 from snaketune.system.files import read_json, write_json, write_text
 from snaketune.tokens import templates
 
@@ -17,7 +17,7 @@ ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t
 """All that both Jinja2 and llama.cpp's Jinja read."""
 
 
-def write(folder: Path, tokenizer: PreTrainedTokenizerBase, defaults: Defaults) -> None:
+def write(folder: Path, tokenizer: PreTrainedTokenizerBase, defaults: RequestDefaults) -> None:
     """Put the template into the folder, and into its tokenizer. A processor's own gets the same preamble."""
     tokenizer.chat_template = build(tokenizer, defaults)
     write_text(folder / FILE, tokenizer.chat_template)
@@ -26,12 +26,12 @@ def write(folder: Path, tokenizer: PreTrainedTokenizerBase, defaults: Defaults) 
         write_json(file, {"chat_template": _preamble(defaults) + own})
 
 
-def build(tokenizer: PreTrainedTokenizerBase, defaults: Defaults) -> str:
+def build(tokenizer: PreTrainedTokenizerBase, defaults: RequestDefaults) -> str:
     """Build the template. One that knows no tools shows them as text, as in evals, so no server drops them."""
     return _preamble(defaults) + templates.covering(tokenizer, tokenizer.chat_template, ["tools"], [])
 
 
-def _preamble(defaults: Defaults) -> str:
+def _preamble(defaults: RequestDefaults) -> str:
     variables = {name: value for name, value in defaults.variables.items() if name.isidentifier()}
     lines = [f"{{%- set {name} = {name} | default({_literal(value)}) -%}}\n" for name, value in variables.items()]
     lines.append(f"{{%- set trained_system = {_literal(defaults.system)} -%}}\n")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from snaketune.data.rows import read_rows
-from snaketune.release import model_card, prompt, screening, weights
+from snaketune.release import model_card, request_defaults, screening, weights
 from snaketune.release.gguf import verdicts
 from snaketune.release.ollama import known_tools, modelfile
 from snaketune.release.resolved import ResolvedRelease
@@ -16,7 +16,7 @@ from snaketune.tokens import templates
 def export(release: ResolvedRelease, out: Path) -> None:
     """Fill the empty folder `out` with the release, which has passed its gates."""
     dtype, notes = weights.write_release(release, out)
-    defaults = prompt.defaults_of(prompt.training_rows(release.model))
+    defaults = request_defaults.defaults_of(request_defaults.training_rows(release.model))
     if passed := [each for each in verdicts.judge_files(release.name, release.spec) if not each.failed]:
         for each in passed:
             links.copy(each.result / verdicts.FILE, out / each.name)

@@ -17,7 +17,7 @@ from snaketune.evaluation.table import ResultTable
 from snaketune.hub import pins
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release import older_transformers, verdict
-from snaketune.release.prompt import Defaults
+from snaketune.release.request_defaults import RequestDefaults
 from snaketune.release.resolved import ResolvedRelease
 from snaketune.release.weights import GENERATION
 from snaketune.system.files import read_json
@@ -43,7 +43,7 @@ def text(release: ResolvedRelease) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def usage(out: Path, defaults: Defaults, notes: list[str]) -> str:
+def usage(out: Path, defaults: RequestDefaults, notes: list[str]) -> str:
     """Return the section on use, for the export in `out`. `notes` are what else its users must know."""
     config = read_json(out / "config.json") if (out / "config.json").is_file() else {}
     lowest = config.get(older_transformers.LOWEST, older_transformers.installed())

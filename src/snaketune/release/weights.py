@@ -16,7 +16,7 @@ from snaketune.inference.saved_model import weights_for
 from snaketune.models import adapters, hardware, loading, quantization, saving
 from snaketune.models.loaded import LoadedModel
 from snaketune.models.resolved import MERGED_START, ResolvedModel
-from snaketune.release import chat_template, older_transformers, prompt, verify
+from snaketune.release import chat_template, older_transformers, request_defaults, verify
 from snaketune.release.resolved import ResolvedRelease
 from snaketune.system import links
 from snaketune.system.files import discard, read_json, write_json
@@ -98,12 +98,12 @@ def _finish(folder: Path, model: ResolvedModel, weights: loading.Weights, evalua
     if weights.reward_model:
         older_transformers.tokenizer(folder, trusts, None)
         return
-    chat_template.write(folder, tokenizer, prompt.defaults_of(prompt.training_rows(model)))
+    chat_template.write(folder, tokenizer, request_defaults.defaults_of(request_defaults.training_rows(model)))
     older_transformers.tokenizer(folder, trusts, response_templates.reply_format(tokenizer, loading.stop_ids(folder)))
     ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": templates.padding_id(tokenizer)}
     own = {name: each for name, each in ids.items() if each is not None}
     stops = response_templates.stops(tokenizer, loading.stop_ids(folder))
-    context = prompt.context_for(model, evaluated, context_length(weights.folder))
+    context = request_defaults.context_for(model, evaluated, context_length(weights.folder))
     write_json(folder / GENERATION, {"do_sample": False, "max_length": context} | own | {"eos_token_id": stops})
 
 

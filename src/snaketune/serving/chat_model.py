@@ -13,7 +13,7 @@ from snaketune.inference.request import Request
 from snaketune.inference.torch_model import TorchModel
 from snaketune.models import loading
 from snaketune.models.resolved import ResolvedModel
-from snaketune.release import prompt as prompts
+from snaketune.release import request_defaults as prompts
 from snaketune.serving.request import ChatRequest, Refusal
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 

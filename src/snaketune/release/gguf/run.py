@@ -18,7 +18,7 @@ from snaketune.inference.endpoint import openai_format
 from snaketune.inference.llama_cpp import server
 from snaketune.inference.llama_cpp.client import gguf_client
 from snaketune.inference.saved_model import cached_client
-from snaketune.release import prompt, weights
+from snaketune.release import request_defaults, weights
 from snaketune.release.gguf import files, verdicts
 from snaketune.release.resolved import ResolvedRelease
 from snaketune.system.files import write_json
@@ -72,7 +72,7 @@ def _rows(given: GgufSetup) -> Iterator[Iterator[Row]]:
 
 def _other_tokens(given: GgufSetup, encoder: Encoder, llama: server.LlamaServer) -> str:
     """Say where llama.cpp's template or tokenizer first reads a chat request otherwise than evaluation does."""
-    defaults = prompt.defaults_of(prompt.training_rows(given.release.model))
+    defaults = request_defaults.defaults_of(request_defaults.training_rows(given.release.model))
     for row in (row for rows in _rows(given) for row in islice(filter(before_last_reply, rows), COMPARED_PROMPTS)):
         try:
             ours, cut = encoder.prompt(defaults.added_to(row), 1)

@@ -19,7 +19,7 @@ BYTES_PER_TOKEN = 3
 
 
 @dataclass(frozen=True)
-class Defaults:
+class RequestDefaults:
     """The system message and template variables that a request gets unless it has its own."""
 
     system: str = ""
@@ -45,7 +45,7 @@ def training_rows(model: ResolvedModel) -> Iterator[Row]:
         yield from read_rows(model.datasets[name] / "train.jsonl")
 
 
-def defaults_of(rows: Iterable[Row]) -> Defaults:
+def defaults_of(rows: Iterable[Row]) -> RequestDefaults:
     """Find the system message and the template's variables that all conversations among the rows share."""
     systems: set[str] = set()
     variables: dict[str, Any] | None = None
@@ -57,7 +57,7 @@ def defaults_of(rows: Iterable[Row]) -> Defaults:
             systems.add(system)
         variables = own if variables is None else {key: each for key, each in variables.items() if own.get(key) == each}
     shared = next(iter(systems)) if len(systems) == 1 else ""
-    return Defaults(shared, variables or {}, len(systems) > 1 and "" not in systems)
+    return RequestDefaults(shared, variables or {}, len(systems) > 1 and "" not in systems)
 
 
 def context_for(model: ResolvedModel, evaluated: Iterable[Path], limit: int | None) -> int:
