@@ -38,12 +38,11 @@ STAGES = """
 import resource
 from snaketune import workflow
 from snaketune.build import runner
-from snaketune.workflow import work
 
 plan = workflow.plan()
 for stage in plan.stale:
     if stage.kind_name in ("datasets", "baselines", "evals"):
-        runner.run(plan.config, stage, work.do)
+        runner.run(plan.config, stage)
     if stage.kind_name == "datasets":
         import openai, snaketune.evaluation.run
         before = resource.getrusage(resource.RUSAGE_SELF)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import chdir
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snaketune import workflow
 from snaketune.build.plan import Plan
@@ -15,9 +15,15 @@ from snaketune.errors import UserError, nearest
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import read_json
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 
 class Workspace:
-    """Each call reads the config anew. While one lasts, the workspace is the process's working directory."""
+    """A workspace's folder, to plan, run and read from Python.
+
+    Each call reads the config anew. While one lasts, the workspace is the process's working directory.
+    """
 
     def __init__(self, folder: str | os.PathLike[str] = ".") -> None:
         self.folder = Path(folder).expanduser().resolve()
@@ -25,13 +31,13 @@ class Workspace:
             raise UserError(f"{self.folder}: has no {DEFAULT_CONFIG}. Make a workspace with `snaketune init DIR`.")
 
     def plan(self) -> dict[str, str]:
-        """Each stale stage, and why it would run."""
+        """Return each stale stage, and why it would run."""
         with chdir(self.folder):
             plan = workflow.plan()
         return {stage.id: plan.verdicts[stage.id].reason for stage in plan.stale}
 
     def run(self, *targets: str, options: Sequence[str] = ()) -> None:
-        """Builds targets, or stages such as `models/sql`; with none, everything. `options` are Snakemake's."""
+        """Build targets, or stages such as `models/sql`; with none, everything. `options` are Snakemake's."""
         with chdir(self.folder):
             stages = workflow.plan(lenient=True).stages
         command = [sys.executable, "-m", "snakemake", *(stages[t].rule if t in stages else t for t in targets)]
@@ -53,12 +59,12 @@ class Workspace:
             raise UserError("".join(said[first:]).removeprefix("error: ").strip())
 
     def metrics(self, eval: str, model: str) -> dict[str, Any]:
-        """metrics.json, if it is current."""
+        """Return the metrics.json of a model on an eval. Raise if it is not current."""
         with chdir(self.folder):
             return read_json(current(workflow.plan(lenient=True), f"evals/{eval}/{model}") / "metrics.json")
 
-    def load(self, model: str) -> tuple[Any, Any]:
-        """A current model of the config and its tokenizer, as evaluation loads them: on a GPU if there is one."""
+    def load(self, model: str) -> "tuple[PreTrainedModel, PreTrainedTokenizerBase]":
+        """Load a current model of the config and its tokenizer, as evaluation loads them: on a GPU if there is one."""
         with chdir(self.folder):
             resolved = current_model(workflow.plan(lenient=True), model)
             from snaketune.inference.saved_model import tokenizer_for, weights_for
@@ -70,6 +76,7 @@ class Workspace:
 
 
 def current(plan: Plan, stage: str) -> Path:
+    """Return the folder of a stage's result. Raise if it is not current."""
     if stage not in plan.stages:
         raise UserError(f"there is no stage '{stage}'. {nearest(stage, plan.stages)}")
     if reason := plan.verdicts[stage].reason:
@@ -78,6 +85,7 @@ def current(plan: Plan, stage: str) -> Path:
 
 
 def current_model(plan: Plan, name: str) -> ResolvedModel:
+    """Return a model that can be loaded. Raise if it or an ancestor is not current."""
     if name not in plan.config.models:
         raise UserError(f"there is no model '{name}'. {nearest(name, plan.config.models)}")
     model = ResolvedModel.from_config(plan.config, name)

@@ -354,6 +354,7 @@ def test_a_migration_can_be_killed_at_each_write_or_run_twice_at_once(upgraded, 
         start_over()
         if (status := exit_status(migrating(killed_at=write))) == 0:
             break
+        assert len(lockfile.read("prepared")) in (0, len(upgraded.config["datasets"]))  # a clone goes by it
         migrate()
         assert (write, status, stored_bytes(*written) == unbroken) == (write, 9, True)
     assert write > 8

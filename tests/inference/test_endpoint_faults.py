@@ -22,7 +22,6 @@ from snaketune.inference.endpoint.client import EndpointClient
 from snaketune.inference.request import Request
 from snaketune.models import hardware
 from snaketune.models.resolved import ResolvedModel
-from snaketune.workflow import work
 
 LONG = "word " * 400
 THINKING = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
@@ -278,7 +277,7 @@ def test_stages_end_against_random_faults_and_one_forced_run_gives_the_clean_res
 
     def outcome(stages, force):
         for stage in stages:
-            runner.run(plan.config, plan.stages[stage], work.do, force)
+            runner.run(plan.config, plan.stages[stage], force=force)
         made = [row["messages"] for row in read_rows(Path("results/datasets/made/train.jsonl"))]
         assert all(asked["content"] == LONG + reply["content"] for asked, reply in made)
         assert len(made) + sum(workspace.read("datasets/made/summary.json")["unused"].values()) == 40

@@ -69,6 +69,20 @@ def test_the_lock_and_its_copy_each_tell_the_servers_apart(space, server, other,
     assert not stale(space, api=server.model())
 
 
+def test_a_kill_while_the_lock_is_restored_from_its_copy_confuses_no_server(space, server, other, monkeypatch):
+    def write_and_die(*arguments, write=lockfile.write_json):
+        write(*arguments)
+        raise KeyboardInterrupt
+
+    space.make("datasets/chat", "datasets/made")
+    stale(space, b=other.model())
+    lockfile.RECORD.unlink()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(lockfile, "write_json", write_and_die)
+        stale(space)
+    assert (len(lockfile.read("endpoints")), stale(space)) == (2, set())
+
+
 def test_two_servers_may_share_a_models_name_and_a_forced_eval_asks_again(space, server, other):
     def scores():
         return [space.read(f"evals/e/{name}/metrics.json")["exact_match"]["value"] for name in ("api", "b")]

@@ -17,7 +17,6 @@ from snaketune.backends.dvc import dvc_file
 from snaketune.build import runner
 from snaketune.errors import UserError
 from snaketune.models.loaded import LoadedModel
-from snaketune.workflow import work
 
 EVALS = {"e": {"data": "chat"}}
 REPO = "models/me/out"
@@ -84,9 +83,9 @@ def test_a_release_run_by_itself_is_never_judged_on_an_earlier_models_scores(wor
     workspace.build(models={"m": model()}, evals=EVALS)
     workspace.write(models={"m": model({"max_steps": 1})}, releases={"r": {"model": "m", "require": [gate(max=99)]}})
     plan = workflow.plan()
-    runner.run(plan.config, plan.stages["models/m"], work.do)
+    runner.run(plan.config, plan.stages["models/m"])
     with pytest.raises(UserError, match="evals/e/m, which is not current"):
-        runner.run(plan.config, plan.stages["releases/r"], work.do)
+        runner.run(plan.config, plan.stages["releases/r"])
 
 
 def test_losses_over_different_tokens_choose_no_best_model(workspace):

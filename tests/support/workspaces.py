@@ -14,7 +14,6 @@ import yaml
 from snaketune import workflow
 from snaketune.build import graph, runner, store
 from snaketune.cli.init import SNAKEFILE
-from snaketune.workflow import work
 
 TRAIN = {"learning_rate": 0.003, "max_steps": 4, "per_device_train_batch_size": 8, "bf16": False}
 
@@ -75,7 +74,7 @@ class Workspace:
 
         def recorded(config, stage, out, key):
             done.append(stage.id)
-            work.do(config, stage, out, key)
+            runner.do_work(config, stage, out, key)
 
         for stage in plan.stale:
             found = stage.kind.costly and store.Shelf().find(stage, runner.identify(plan.config, stage))
@@ -87,7 +86,7 @@ class Workspace:
         """Only these stages, in this process."""
         config = self.write(**sections) and workflow.plan().config
         for stage in stages:
-            runner.run(config, graph.build(config)[stage], work.do)
+            runner.run(config, graph.build(config)[stage])
 
     def start(self, *command, **variables):
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

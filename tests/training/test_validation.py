@@ -19,7 +19,7 @@ from snaketune.evaluation import gates, scores
 from snaketune.rollouts.trajectory import STEP_RAISED
 from snaketune.scoring.metric import ScoreSpec
 from snaketune.scoring.unscored import ScoreColumn
-from snaketune.workflow import closing, work
+from snaketune.workflow import closing
 
 SIDES = ("train", "validation", "test")
 LOSS = {"e": {"data": "chat"}}
@@ -212,7 +212,7 @@ def test_models_that_were_trained_before_a_choice_stay_current_and_it_is_called_
     assert "optimistic: the same rows chose b among 2 models" in closing.summary(workflow.plan())
     plan = workflow.plan()
     for name in "ab":
-        runner.run(plan.config, plan.stages[f"models/{name}"], work.do, force=True)
+        runner.run(plan.config, plan.stages[f"models/{name}"], force=True)
         workspace.build()
         assert ("optimistic" in closing.summary(workflow.plan())) == (name == "a")
 

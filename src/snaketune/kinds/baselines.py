@@ -14,7 +14,7 @@ from snaketune.config.rewards import is_environments
 from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Choosing, Evaluation
 from snaketune.inference.endpoint import servers
-from snaketune.kinds import benchmarks, choosing, fetch, graders, key_parts, models
+from snaketune.kinds import benchmarks, choosing, fetch, graders, key_parts, used_models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring.metric import needs_of
 from snaketune.system import hashes
@@ -54,7 +54,7 @@ class Scoring(Kind):
         for index, metric in enumerate(spec.metrics):
             key_parts.scorer(keys, found, (*at, "metrics", index), metric)
         keys.options(found, (*at, "options"), spec.options, built_in=not any(map(user_function, spec.metrics)))
-        found.settings |= reading_of(config, stage.model)
+        found.settings |= _reading(config, stage.model)
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         from snaketune.evaluation import run
@@ -67,11 +67,11 @@ class Scoring(Kind):
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
         inputs.require_functions(metrics := config.evals[stage.evaluation].metrics)
         if _scores_itself(config, stage):
-            models.require_keys(config, [stage.model, *config.graders(metrics).values()])
+            used_models.require_keys(config, [stage.model, *config.graders(metrics).values()])
 
     def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterator[Calls]:
         given = setup(config, stage.evaluation, stage.model, stage.baseline)
-        judges = models.remote_judges(config, given.spec.metrics)
+        judges = used_models.remote_judges(config, given.spec.metrics)
         if _scores_itself(config, stage) and (judges or given.model.spec.endpoint):
             from snaketune.evaluation import forecast
 
@@ -95,23 +95,21 @@ class Baselines(Scoring):
 KIND = Baselines()
 
 
-def add_stage(
-    graph: Graph, evaluation: str, name: str, needs: list[str], resources: Resources, remote: bool = False
-) -> str:
-    """The stage that scores a model's start. Models that read rows alike share it."""
+def add_stage(graph: Graph, evaluation: str, name: str, needs: list[str], resources: Resources, remote: bool) -> str:
+    """Add the stage that scores a model's start, and return its id. Models that read rows alike share it."""
     config = graph.config
     if endpoint := config.models[name].endpoint:
         label = folder_name(endpoint.model, servers.identity(endpoint))
         return graph.add("baselines", f"{evaluation}/{label}", needs, resources, model=name, remote=remote)
-    parent, reading = config.models[name].parent, reading_of(config, name)
+    parent, reading = config.models[name].parent, _reading(config, name)
     labels = label_sources(config, evaluation, name)
     # A parent's own preference accuracy is measured from its start, not from itself.
     reusable = parent and "preference_accuracy" not in config.evals[evaluation].metrics
     reusable = reusable and parent and label_sources(config, evaluation, parent) == labels
-    if parent and reusable and evaluation in config.evals_of(parent) and reading_of(config, parent) == reading:
+    if parent and reusable and evaluation in config.evals_of(parent) and _reading(config, parent) == reading:
         return f"evals/{evaluation}/{parent}"
     start = parent or config.base_of(name)
-    needs = [*needs, *(models.to_load(graph, parent) if parent else fetch.of_base(graph, name))]
+    needs = [*needs, *(used_models.to_load(graph, parent) if parent else fetch.of_base(graph, name))]
     needs += [f"datasets/{data}" for data in labels]
     reading |= {"labels": labels} if len(labels) > 1 else {}
     plain = not reading and (parent or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", start))
@@ -120,7 +118,7 @@ def add_stage(
 
 
 def label_sources(config: Config, evaluation: str, name: str) -> list[str]:
-    """Names the datasets whose training labels a model chooses among, in an eval that has a metric of labels.
+    """Name the datasets whose training labels a model chooses among, in an eval that has a metric of labels.
 
     What a model that is not trained here has learnt is not known, so it gets the labels of all that are.
     """
@@ -142,8 +140,8 @@ def _identify_labels(keys: Keys, found: Identity, sources: list[str]) -> None:
         found.earlier["the labels of training"] = hashes.of_value(sorted(own.earlier.values()))
 
 
-def reading_of(config: Config, name: str) -> dict[str, Any]:
-    """The settings that decide how a model reads a test row. Its baseline must read the row in the same way."""
+def _reading(config: Config, name: str) -> dict[str, Any]:
+    """Return the settings that decide how a model reads a test row. Its baseline must read it in the same way."""
     model, reading = config.models[name], ("template", "template_options", "new_tokens")
     templates = [config.models[each].changed(*reading) for each in config.resolved(name)]
     found = {"templates": [template for template in reversed(templates) if template], **model.changed("train_on")}
@@ -152,6 +150,7 @@ def reading_of(config: Config, name: str) -> dict[str, Any]:
 
 
 def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluation:
+    """Collect all that scoring a model needs; without a `baseline`, scoring its start."""
     spec = config.evals[name]
     judges = ResolvedModel.graders(config, spec.metrics)
     dataset, rows = config.datasets.get(config.origin(spec.data or "")), RESULTS / "datasets" / (spec.data or "")
@@ -165,10 +164,14 @@ def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluati
 
 
 def _scores_itself(config: Config, stage: Stage) -> bool:
-    """A model that is not trained here only copies its baseline's scores."""
+    """Return whether a stage asks its model. One that is not trained here only copies its baseline's scores."""
     return not stage.baseline or bool(config.models[stage.model].data)
 
 
 def _chooses(config: Config, name: str) -> bool:
-    chooses = any(release.best and release.best.eval == name for release in config.releases.values())
-    return chooses and config.evals[name].split == "test" and not config.evals[name].benchmarks
+    """Return whether a release chooses its best model by this eval, which then scores validation rows too."""
+    return (
+        bool(choosing.metrics_of(config, name))
+        and config.evals[name].split == "test"
+        and not config.evals[name].benchmarks
+    )

@@ -7,7 +7,7 @@ from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.evals import ROLES
 from snaketune.evaluation import results
-from snaketune.kinds import evals, models
+from snaketune.kinds import evals, used_models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS
 
@@ -19,8 +19,8 @@ class Cascades(Kind):
         for name, spec in graph.config.evals.items():
             if cascade := spec.cascade:
                 answers = [f"evals/{name}/{model}" for model in (cascade.proposer, cascade.large)]
-                needs = [*evals.inputs_of(graph, name), *answers, *models.to_load(graph, cascade.verifier)]
-                resources, _ = models.to_ask(graph.config, [cascade.verifier], spec.resources)
+                needs = [*evals.inputs_of(graph, name), *answers, *used_models.to_load(graph, cascade.verifier)]
+                resources, _ = used_models.to_ask(graph.config, [cascade.verifier], spec.resources)
                 graph.add("cascades", name, needs, resources)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:

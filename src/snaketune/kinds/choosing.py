@@ -20,6 +20,8 @@ from snaketune.system.files import RESULTS, discard
 
 @dataclass(frozen=True)
 class HoldOut:
+    """The training rows that a model sets aside as validation rows."""
+
     choices: tuple[tuple[Draw, ...], ...]
     """For each choice, the datasets whose validation rows would make it. They are drawn only if none has any."""
     origins: tuple[tuple[str, Path, bool], ...]
@@ -31,6 +33,7 @@ class HoldOut:
         return [f"datasets/{draw.folder.name}" for choice in self.choices for draw in choice]
 
     def inputs(self) -> set[int]:
+        """Return the digests of the inputs to hold out."""
         lacking = (choice for choice in self.choices if all(draw.is_needed for draw in choice))
         return {each for choice in lacking for draw in choice for each in draw.inputs()}
 
@@ -38,7 +41,7 @@ class HoldOut:
     def applied(
         self, model: ResolvedModel, inputs: set[int], scratch: Path | None = None
     ) -> Iterator[tuple[ResolvedModel, int]]:
-        """Gives the model with datasets and tokens that hold these inputs out, and the number of rows that it loses."""
+        """Give the model with datasets and tokens that hold these inputs out, and the number of rows that it loses."""
         if not inputs:
             yield model, 0
             return
@@ -58,7 +61,7 @@ class HoldOut:
 
 
 def hold_out(config: Config, name: str) -> HoldOut:
-    """A model's ancestors hold out what it does, or it would have learnt those rows from them."""
+    """Collect what a model holds out, also for its descendants, which would otherwise learn those rows from it."""
     heirs = [each for each in config.models if name in config.resolved(each)]
     choices = [
         tuple(dict.fromkeys(_draw(config, data) for data in config.models[heir].data))
@@ -74,8 +77,10 @@ def hold_out(config: Config, name: str) -> HoldOut:
 
 
 def for_best(config: Config, evaluation: str, model: str) -> Draw | None:
-    """Where the rows come from by which this eval chooses among the model and others: the eval's own dataset or, if
-    that has test rows only, the one that the first of those models trains on."""
+    """Return where the rows come from by which an eval chooses between this model and others.
+
+    That is the eval's own dataset or, if it has only test rows, the one that the first of those models trains on.
+    """
     spec = config.evals[evaluation]
     choosing = (each for each in config.releases.values() if each.best and each.best.eval == evaluation)
     among = [each.model for each in choosing if len(each.model) > 1]
@@ -87,7 +92,7 @@ def for_best(config: Config, evaluation: str, model: str) -> Draw | None:
 
 
 def metrics_of(config: Config, evaluation: str) -> list[str]:
-    """Names the metrics of an eval by which a release chooses."""
+    """Name the metrics of an eval by which a release chooses."""
     choices = filter(None, (release.best for release in config.releases.values()))
     return sorted({best.metric for best in choices if best.eval == evaluation})
 

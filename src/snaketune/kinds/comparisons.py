@@ -39,10 +39,11 @@ KIND = Comparisons()
 
 
 def stage_ids(config: Config, release: str) -> list[str]:
+    """List the comparisons that a release's gates read."""
     return [f"comparisons/{gate.eval}/{gate.against}" for gate in config.releases[release].require if gate.against]
 
 
 def _compare(folders: list[Path], out: Path) -> None:
-    """The first is the rival's."""
+    """Pair each result with the first, which is the rival's."""
     results = [ResultTable(folder) for folder in folders]
     write_json(out / "differences.json", {each.folder.name: changes_for_gates(each, results[0]) for each in results})

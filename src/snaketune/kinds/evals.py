@@ -4,7 +4,7 @@ from snaketune.build.graph import Graph, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.data.splits import drawn_validation
 from snaketune.evaluation import results
-from snaketune.kinds import baselines, benchmarks, choosing, models
+from snaketune.kinds import baselines, benchmarks, choosing, used_models
 from snaketune.scoring.metric import needs_of
 from snaketune.terminal import table
 
@@ -18,13 +18,13 @@ class Evals(baselines.Scoring):
             inputs = inputs_of(graph, evaluation)
             for name in sorted(config.models_of(evaluation), key=lambda name: len(config.resolved(name))):
                 spec = config.evals[evaluation]
-                resources, remote = models.to_ask(
+                resources, remote = used_models.to_ask(
                     config, [name, *config.graders(spec.metrics).values()], spec.resources
                 )
                 baseline = baselines.add_stage(graph, evaluation, name, inputs, resources, remote)
                 # A model that is not trained here is its own baseline, whose scores only need copying.
                 asked = resources if config.models[name].data else None
-                needs = [*inputs, baseline, *models.to_load(graph, name)]
+                needs = [*inputs, baseline, *used_models.to_load(graph, name)]
                 needs += [f"datasets/{data}" for data in baselines.label_sources(config, evaluation, name)]
                 if draw := choosing.for_best(config, evaluation, name):
                     needs.append(f"datasets/{draw.folder.name}")
@@ -71,5 +71,5 @@ KIND = Evals()
 def inputs_of(graph: Graph, evaluation: str) -> list[str]:
     """List the stages that an eval needs, whichever model it scores."""
     spec = graph.config.evals[evaluation]
-    judges = models.to_load(graph, *graph.config.graders(spec.metrics).values())
+    judges = used_models.to_load(graph, *graph.config.graders(spec.metrics).values())
     return [f"datasets/{spec.data}", *judges] if spec.data else benchmarks.add_stages(graph, evaluation)

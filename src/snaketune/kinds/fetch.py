@@ -30,11 +30,13 @@ KIND = Fetch()
 
 
 def add_stage(graph: Graph, ref: HubRef) -> str:
+    """Add the stage that downloads a Hub model or dataset, and return its id."""
     plain = (ref.kind, ref.revision, ref.part, ref.subset) == ("model", "main", "", "")
     return graph.add("fetch", folder_name(ref.repo, None if plain else repr(ref)), [], ref=ref)
 
 
 def of_base(graph: Graph, model: str) -> list[str]:
+    """Add the stage that downloads a model's base, if that is on the Hub."""
     given = graph.config.base_of(model)
     ref = hub_model(given) or hub_model(pins.below(given) or "")
     return [add_stage(graph, ref)] if ref else []

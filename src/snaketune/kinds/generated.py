@@ -1,4 +1,4 @@
-"""The stages of the `datasets` kind that have `generate`: a model writes their rows."""
+"""The stages of the `datasets` kind that have `generate`: a model writes their rows. See `Kind` for each hook."""
 
 from collections import Counter
 from collections.abc import Container, Iterator
@@ -10,10 +10,9 @@ from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config, inputs
 from snaketune.config.generation import Generate
 from snaketune.data.rows import has_turns
-from snaketune.kinds import graders, key_parts, models
+from snaketune.kinds import graders, key_parts, used_models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS
-from snaketune.system.user_code import user_function
 
 if TYPE_CHECKING:
     from snaketune.generate.sampling import GenerateSetup
@@ -23,8 +22,8 @@ KEYED = ("limit", "samples", "temperature", "top_p", "max_new_tokens", "min_scor
 
 def add(graph: Graph, name: str) -> None:
     spec, asked = _spec(graph.config, name), _asked(graph.config, name)
-    needs = [graph.need(f"datasets/{spec.prompts}"), *models.to_load(graph, *asked)]
-    resources, remote = models.to_ask(graph.config, asked, spec.resources)
+    needs = [graph.need(f"datasets/{spec.prompts}"), *used_models.to_load(graph, *asked)]
+    resources, remote = used_models.to_ask(graph.config, asked, spec.resources)
     graph.add(
         "datasets", name, needs, spec.resources or resources, model=spec.model, remote=remote and not spec.resources
     )
@@ -37,10 +36,8 @@ def identify(keys: Keys, name: str, found: Identity) -> None:
     )
     keys.made(found, "the prompts", f"datasets/{spec.prompts}")
     key_parts.asked(keys, found, "the model", spec.model)
-    for index, score in enumerate(spec.scores):
-        found.settings.setdefault("scores", {})[score.name] = {"weight": score.weight} | score.changed("options")
-        key_parts.scorer(keys, found, (*at, index, "name"), score.name)
-        keys.options(found, (*at, index, "options"), score.options, built_in=not user_function(score.name))
+    if spec.scores:
+        found.settings["scores"] = key_parts.rewards(keys, found, at, spec.scores)
     found.graders = graders.of_rewards(keys.config, [score.name for score in spec.scores], [name])
     prompts = keys.config.datasets[keys.config.origin(name)]
     if spec.scores or prompts.environment or prompts.functions:
@@ -55,7 +52,7 @@ def job(config: Config, name: str) -> Job:
 
 def preflight(config: Config, name: str) -> None:
     inputs.require_functions(score.name for score in _spec(config, name).scores)
-    models.require_keys(config, _asked(config, name))
+    used_models.require_keys(config, _asked(config, name))
 
 
 def calls(config: Config, name: str, built: Container[str]) -> Iterator[Calls]:
@@ -63,7 +60,7 @@ def calls(config: Config, name: str, built: Container[str]) -> Iterator[Calls]:
     from snaketune.inference import client_for
 
     given, known = _setup(config, name), f"datasets/{_spec(config, name).prompts}" in built
-    judges = models.remote_judges(config, given.graders).values()
+    judges = used_models.remote_judges(config, given.graders).values()
     if not judges and not given.model.spec.endpoint:
         return
     requests = sampling.requests(given.spec, sampling.prompts_of(given, Counter()) if known else [])

@@ -12,7 +12,7 @@ from snaketune.errors import UserError
 from snaketune.evaluation import gates
 from snaketune.hub import pins
 from snaketune.inference.llama_cpp import programs
-from snaketune.kinds import baselines, models, releases
+from snaketune.kinds import baselines, releases, used_models
 from snaketune.release.gguf import verdicts
 from snaketune.system.files import write_json
 from snaketune.terminal import say
@@ -25,7 +25,7 @@ class Gguf(Kind):
     def add(self, graph: Graph) -> None:
         for name, release in graph.config.releases.items():
             if release.gguf:
-                needs = models.to_load(graph, *release.model)
+                needs = used_models.to_load(graph, *release.model)
                 scored = releases.scores_for(graph.config, name)
                 earlier = [need for each in scored for need in graph.stages[each].needs]
                 for kind in release.gguf:
@@ -71,7 +71,7 @@ class Gguf(Kind):
         except UserError as error:
             raise UserError(f"releases.{name}.gguf: {error}") from None
         for each in _scored(config, config.releases[name].model):
-            models.require_keys(config, config.graders(config.evals[each.evaluation].metrics).values())
+            used_models.require_keys(config, config.graders(config.evals[each.evaluation].metrics).values())
 
     def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterator[Calls]:
         """Count the calls of judges, which read a file's replies as they do the model's."""

@@ -12,7 +12,7 @@ JUDGE_VERSION = 2
 
 
 def of_metrics(config: Config, names: Iterable[str]) -> dict[str, int]:
-    """Gives the version of each judge and built-in metric among these names."""
+    """Return the version of each judge and built-in metric among these names."""
     known = built_in_metrics()
     return {
         name: known[name].version if name in known else JUDGE_VERSION
@@ -22,12 +22,13 @@ def of_metrics(config: Config, names: Iterable[str]) -> dict[str, int]:
 
 
 def of_environment(config: Config, data: str) -> int | None:
+    """Return the version of the scores of a dataset's built-in environment, if it has one."""
     environment = config.datasets[config.origin(data)].environment
     return getattr(built_in_environments().get(environment or ""), "scoring_version", None)
 
 
 def of_rewards(config: Config, names: list[str], data: Iterable[str]) -> dict[str, int]:
-    """The same for what trains a model or selects rows, with the built-in environments of these datasets."""
+    """Return the version of each grader that trains a model or selects rows of these datasets."""
     found, known = of_metrics(config, names), built_in_metrics()
     found |= {name: found[name] + known[name].reward_version - 1 for name in names if name in known}
     version = max((of_environment(config, each) or 1 for each in data), default=1)

@@ -1,14 +1,17 @@
 """What several kinds put into their keys: the files behind rows, a model's start, asked models, and scorers."""
 
 from pathlib import Path
+from typing import Any
 
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import inputs
 from snaketune.config.document import Key
 from snaketune.config.hub import hub_model
+from snaketune.config.rewards import Reward
 from snaketune.hub import pins
 from snaketune.inference.endpoint import servers
 from snaketune.system import hashes
+from snaketune.system.user_code import user_function
 
 JUDGE = "the model of the judge"
 
@@ -72,3 +75,11 @@ def scorer(keys: Keys, found: Identity, at: Key, name: str) -> None:
             mode="json", exclude={"model"} if at[0] == "evals" else {"model", "labels"}, exclude_defaults=True
         )
         asked(keys, found, f"{JUDGE} {name}", judge.model)
+
+
+def rewards(keys: Keys, found: Identity, at: Key, given: list[Reward]) -> dict[str, dict[str, Any]]:
+    """Add what stands behind each of these rewards, and return their settings by name."""
+    for index, reward in enumerate(given):
+        scorer(keys, found, (*at, index, "name"), reward.name)
+        keys.options(found, (*at, index, "options"), reward.options, built_in=not user_function(reward.name))
+    return {reward.name: {"weight": reward.weight} | reward.changed("options") for reward in given}

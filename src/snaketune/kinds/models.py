@@ -1,6 +1,6 @@
 """Training: a GPU job with the model's own resources."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -12,14 +12,13 @@ from snaketune.config.evals import Eval
 from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.config.models import default_group_size
 from snaketune.config.references import NEEDS_ADAPTER
-from snaketune.config.resources import GpuResources, Resources
 from snaketune.config.section import listed
 from snaketune.data import rows
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
 from snaketune.hub import pins
-from snaketune.kinds import choosing, fetch, graders, key_parts
+from snaketune.kinds import choosing, fetch, graders, key_parts, used_models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.system.files import write_json
@@ -40,7 +39,9 @@ class Models(Kind):
 
     def add_needed(self, graph: Graph, name: str) -> None:
         config, model = graph.config, graph.config.models[name]
-        earlier = to_load(graph, *filter(None, [*config.graders(model.scorers).values(), model.parent, model.teacher]))
+        earlier = used_models.to_load(
+            graph, *filter(None, [*config.graders(model.scorers).values(), model.parent, model.teacher])
+        )
         earlier += map(graph.need, choosing.hold_out(config, name).needs)
         needs = [graph.need(config.tokens_of(name)), *earlier, *fetch.of_base(graph, name)]
         graph.add("models", name, needs, model.resources)
@@ -69,18 +70,15 @@ class Models(Kind):
         key_parts.start(keys, found, stage.name)
         if spec.teacher:
             key_parts.asked(keys, found, "the teacher", spec.teacher)
-        earlier, rewards = dict(found.earlier), []
-        for index, reward in enumerate(spec.rewards):
-            at, use = ("models", stage.name, "rewards", index), {"weight": reward.weight} | reward.changed("options")
-            found.settings.setdefault("rewards", {})[reward.name] = use
-            key_parts.scorer(keys, found, (*at, "name"), reward.name)
-            keys.options(found, (*at, "options"), reward.options, built_in=not user_function(reward.name))
-            rewards.append([found.earlier.get(f"the reward model {reward.name}", reward.name), use])
+        earlier = dict(found.earlier)
+        if rewards := key_parts.rewards(keys, found, ("models", stage.name, "rewards"), spec.rewards):
+            found.settings["rewards"] = rewards
         for name in spec.datasets if spec.rewards else ():
             key_parts.behind_rows(keys, found, name)
         found.graders = graders.of_rewards(keys.config, spec.scorers, spec.datasets)
         if model.judges:  # a reward model counts by its weights, and the order of rewards does not count
-            settings = {"rewards": sorted(rewards, key=hashes.of_value)}
+            uses = ([found.earlier.get(f"the reward model {name}", name), use] for name, use in rewards.items())
+            settings = {"rewards": sorted(uses, key=hashes.of_value)}
             parts = (f"{key_parts.JUDGE} {name}" for name in model.judges)
             judges = {part: found.earlier[part] for part in parts if part in found.earlier}
             found.content = [found.settings | settings, found.inputs, earlier, judges]
@@ -94,7 +92,7 @@ class Models(Kind):
         return partial(_train, model, tested, choosing.hold_out(config, stage.name))
 
     def notices(self, config: Config, document: Document) -> list[str]:
-        """`quantize` without `lora` needs a base that is an adapter, which a Hub name alone does not tell."""
+        """Warn of `quantize` without `lora`. That needs a base that is an adapter, which a Hub name does not tell."""
         found = []
         for name, model in config.models.items():
             if model.quantize and not config.adapter_owner(name) and (ref := hub_model(config.base_of(name))):
@@ -113,17 +111,17 @@ class Models(Kind):
         return found | ({"vllm": f"{at}.use_vllm"} if train.get("use_vllm") else {})
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
-        require_adapter(model := ResolvedModel.from_config(config, stage.name))
+        _require_adapter(model := ResolvedModel.from_config(config, stage.name))
         if model.teacher:
             from snaketune.training import teachers
 
             teachers.require_same_vocabulary(model, model.teacher)
         inputs.require_functions(config.models[stage.name].scorers)
-        require_keys(config, config.graders(config.models[stage.name].scorers).values())
+        used_models.require_keys(config, config.graders(config.models[stage.name].scorers).values())
 
     def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterator[Calls]:
         model = ResolvedModel.from_config(config, stage.name)
-        judges, hold_out = remote_judges(config, model.spec.scorers), choosing.hold_out(config, stage.name)
+        judges, hold_out = used_models.remote_judges(config, model.spec.scorers), choosing.hold_out(config, stage.name)
         if not all(need in built for need in (config.tokens_of(stage.name), *hold_out.needs)):
             yield from (Calls(judge, possible=None) for judge in judges.values())
         elif judges:
@@ -137,43 +135,14 @@ class Models(Kind):
 KIND = Models()
 
 
-def to_load(graph: Graph, *names: str) -> list[str]:
-    """List the stages that one which loads these models waits for."""
-    needs = []
-    for name in (name for name in names if not graph.config.is_endpoint(name)):
-        needs += [graph.need(f"models/{name}")] if graph.config.models[name].data else []
-        needs += fetch.of_base(graph, name)
-    return needs
-
-
-def require_keys(config: Config, models: Iterable[str]) -> None:
-    for name in models:
-        if endpoint := config.models[name].endpoint:
-            from snaketune.inference.endpoint.connection import key_of
-
-            key_of(name, endpoint)
-
-
-def remote_judges(config: Config, scorers: Iterable[str]) -> dict[str, str]:
-    return {name: model for name, model in config.graders(scorers).items() if config.is_endpoint(model)}
-
-
-def to_ask(config: Config, names: list[str], given: GpuResources | None) -> tuple[Resources, bool]:
-    """What a stage that asks these models needs of a machine, and whether they are all endpoints."""
-    local = [config.models[name].resources for name in names if not config.is_endpoint(name)]
-    if not local:
-        return Resources(), True
-    return given or local[0].model_copy(update={"gpu": min(local[0].gpu, 1)}), False
-
-
-def require_adapter(model: ResolvedModel) -> None:
-    """Whether a Hub base is an adapter, which could be continued in 4 bits, cannot be told from the config."""
+def _require_adapter(model: ResolvedModel) -> None:
+    """Refuse `quantize` without `lora` unless the base is an adapter, which the config does not tell."""
     if model.quantized and not model.owner and not pins.adapter_folder(model.base, weights=False):
         raise UserError(f"models.{model.name}.quantize: {NEEDS_ADAPTER}")
 
 
 def _judged(model: ResolvedModel, judge: str) -> int:
-    """The most replies that training can show to one of its judges."""
+    """Return the most replies that training can show to one of its judges."""
     from snaketune.tokens.order import Schedule
     from snaketune.tokens.store import TokenRows, held_out
     from snaketune.training.settings import steps_between_checks
@@ -203,7 +172,7 @@ def _train(model: ResolvedModel, tested: dict[str, Eval], hold_out: choosing.Hol
 
     for name, spec in tested.items():
         turns.checked(name, spec, model.datasets[str(spec.data)], hold_out.seed)
-    require_adapter(model)
+    _require_adapter(model)
     _require_playable(model)
     # A run goes on with the rows that it began with, whatever the config has come to choose by since.
     begun = (newest := checkpoints.newest(out.parent)) and checkpoints.listing(newest)

@@ -7,7 +7,7 @@ from snaketune.build.graph import Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.evaluation import gates
-from snaketune.kinds import comparisons, models
+from snaketune.kinds import comparisons, used_models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release.gguf import verdicts
 from snaketune.release.resolved import ResolvedRelease
@@ -20,7 +20,7 @@ class Releases(Kind):
 
     def add(self, graph: Graph) -> None:
         for name, release in graph.config.releases.items():
-            needs = models.to_load(graph, *release.model)
+            needs = used_models.to_load(graph, *release.model)
             graph.add("releases", name, needs + results_for(graph.config, name), release.resources)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
@@ -75,6 +75,7 @@ def _files(config: Config, name: str) -> list[str]:
 
 
 def subject(config: Config, name: str, chosen: str) -> ResolvedRelease:
+    """Collect all that exporting the chosen model of a release needs."""
     model, stages = ResolvedModel.from_config(config, chosen), graph.build(config)
     datasets = {data: config.datasets[data] for each in reversed(model.ancestors) for data in each.datasets}
     evaluated = [stages[f"evals/{evaluation}/{chosen}"] for evaluation in config.evals_of(chosen)]

@@ -36,22 +36,22 @@ class Report(Kind):
     def outdated(self, stage: Stage, identity: Identity, wanted: bool) -> str:
         if not stage.result.exists():
             return "not built yet"
-        return "results changed" if identity.unknown or key_in(stage) != identity.key else ""
+        return "results changed" if identity.unknown or _key_in(stage) != identity.key else ""
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
-        return partial(_write, contents(config), key)
+        return partial(_write, _contents(config), key)
 
 
 KIND = Report()
 
 
-def key_in(stage: Stage) -> str | None:
+def _key_in(stage: Stage) -> str | None:
     page = stage.result.read_bytes() if stage.result.is_file() else b""
     found = re.search(rb'name="snaketune-key" content="(\w+)"', page[:1000])
     return found[1].decode() if found and page.rstrip().endswith(b"</html>") else None
 
 
-def contents(config: Config) -> "Contents":
+def _contents(config: Config) -> "Contents":
     from snaketune.report.page import Contents
 
     stages = graph.build(config)
