@@ -9,7 +9,7 @@ from typing import Any
 
 from snaketune import workflow
 from snaketune.build.plan import Plan
-from snaketune.workflow import early
+from snaketune.workflow import early_stages
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAIN = {"learning_rate": 2e-4, "per_device_train_batch_size": 16}
@@ -43,7 +43,9 @@ def enter(folder: Path, config: dict[str, Any]) -> Plan:
     os.chdir(folder)
     Path("config/config.yaml").write_text(json.dumps(config))
     plan = workflow.plan()
-    plan, errors = early.build([], plan, [stage for stage in plan.stages if stage.startswith(("tokens/", "datasets/"))])
+    plan, errors = early_stages.build(
+        [], plan, [stage for stage in plan.stages if stage.startswith(("tokens/", "datasets/"))]
+    )
     if errors:
         sys.exit(str(errors))
     return plan

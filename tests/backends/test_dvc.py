@@ -12,7 +12,7 @@ from workspaces import model
 from snaketune import workflow
 from snaketune.backends.dvc import dvc_file
 from snaketune.errors import UserError
-from snaketune.workflow import closing
+from snaketune.workflow import end_of_run
 
 OWN = """
   # my comment
@@ -26,7 +26,7 @@ OWN = """
 def test_a_cache_that_cannot_take_the_results_is_an_error_until_it_can(tracked):
     tracked.build()
     blocked = [Path(f".dvc/cache/files/md5/{number:02x}") for number in range(256)]
-    closing.commit(workflow.plan())
+    end_of_run.commit(workflow.plan())
     listing = yaml.safe_load(Path("dvc.lock").read_text())["stages"]["datasets_chat"]["outs"][0]["md5"]
     shutil.rmtree(".dvc/cache")
     blocked[0].parent.mkdir(parents=True)
@@ -100,13 +100,13 @@ def test_a_moved_file_asks_for_a_second_repro_and_repeats_nothing(tracked):
 def test_a_result_made_outside_a_run_is_committed_by_the_next(tracked):
     for seed in (1, 2):
         tracked.build(seed=seed)
-        closing.commit(workflow.plan())
+        end_of_run.commit(workflow.plan())
     assert "datasets_chat" not in tracked.run("dvc", "status")
 
 
 def test_a_listing_that_is_cut_off_is_named(tracked):
     tracked.build(models={"m": model()})
-    closing.commit(workflow.plan())
+    end_of_run.commit(workflow.plan())
     digest = yaml.safe_load(Path("dvc.lock").read_text())["stages"]["models_m"]["outs"][0]["md5"]
     listing = Path(".dvc/cache/files/md5", digest[:2], digest[2:])
     listing.chmod(0o644)

@@ -13,7 +13,7 @@ from workspaces import model
 from snaketune import workflow
 from snaketune.backends.dvc import dvc_file
 from snaketune.system import links
-from snaketune.workflow import closing
+from snaketune.workflow import end_of_run
 
 MODEL, RELEASE = (Path("results", each, "model.safetensors") for each in ("models/m", "releases/r"))
 
@@ -49,7 +49,7 @@ def edited_in_cache():
 
 def test_model_release_and_cache_are_one_file_and_an_edit_leaves_the_cache(space, capsys):
     space.build()
-    closing.commit(workflow.plan())
+    end_of_run.commit(workflow.plan())
     status, weights = RELEASE.stat(), RELEASE.read_bytes()
     assert (MODEL.samefile(RELEASE), status.st_nlink, status.st_mode & 0o222) == (True, 3, 0)
     assert not workflow.plan().stale
@@ -89,7 +89,7 @@ def test_either_engine_shares_and_mends_and_pushes_no_edit(space, tmp_path, engi
 def test_cache_type_copy_keeps_the_cache_apart_and_no_links_need_none(space, monkeypatch):
     space.run("dvc", "config", "cache.type", "copy")
     space.build()
-    closing.commit(workflow.plan())
+    end_of_run.commit(workflow.plan())
     edit_in_place(RELEASE)
     assert not edited_in_cache()
 
@@ -99,7 +99,7 @@ def test_cache_type_copy_keeps_the_cache_apart_and_no_links_need_none(space, mon
     space.run("dvc", "config", "--unset", "cache.type")
     monkeypatch.setattr(os, "link", refuse)
     space.build()
-    closing.commit(workflow.plan())
+    end_of_run.commit(workflow.plan())
     assert (RELEASE.stat().st_nlink, workflow.plan().stale) == (1, [])
 
 

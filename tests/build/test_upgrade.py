@@ -29,7 +29,7 @@ from snaketune.config import lockfile
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.training import checkpoints
-from snaketune.workflow import closing
+from snaketune.workflow import end_of_run
 
 FIRST, SECOND, LAST_OF_FORMAT_1 = "7debe3f", "23f886b", "19ae27f"
 slow = pytest.mark.slow
@@ -273,7 +273,7 @@ def test_a_clone_pulls_its_results_and_a_lost_model_comes_out_of_the_cache(upgra
     Path(".gitignore").write_text("/results/\n/logs/\n/.snaketune/\n/.snakemake/\n")
     upgraded.run("sh", "-c", f"git init -q && dvc init -q && dvc remote add -q -d store {tmp_path}/store")
     lock, weights = lockfile.RECORD.read_text(), without_halves(upgraded).build() and upgraded.weights("grpo")
-    closing.commit(workflow.plan())
+    end_of_run.commit(workflow.plan())
     lockfile.RECORD.write_text(lock)
     commit(upgraded)
     upgraded.run("sh", "-c", "dvc push && git clone -q . ../clone && cd ../clone && dvc pull")
@@ -309,7 +309,7 @@ def migrate():
     def stop(*_):
         raise InterruptedError
 
-    closing.commit(plan := workflow.plan())
+    end_of_run.commit(plan := workflow.plan())
     runner.run(plan.config, plan.stages["models/grpo"])
     with suppress(InterruptedError, UserError):  # two processes may want the stage at once
         runner.run(plan.config, plan.stages["models/grpo-half"], stop)

@@ -21,7 +21,7 @@ from snaketune.config.datasets import Dataset
 from snaketune.data import prepare, splits
 from snaketune.data.rows import held_out_sides, read_rows
 from snaketune.errors import UserError
-from snaketune.workflow import closing
+from snaketune.workflow import end_of_run
 
 SHARES = {"test": 0.3, "validation": 0.2}
 TEAMS = ("billing", "cards", "loans")
@@ -221,7 +221,7 @@ def as_clone(space, evidence):
 def test_a_clone_does_not_prepare_an_earlier_releases_dataset_unasked(upgraded, evidence, has_run):
     before = sides("results/datasets/b")
     if has_run:
-        closing.commit(workflow.plan())
+        end_of_run.commit(workflow.plan())
     as_clone(upgraded, evidence)
     with pytest.raises(UserError, match="`dvc pull`.*`snaketune run --force datasets/a`"):
         upgraded.make("datasets/a")

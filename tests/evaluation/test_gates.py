@@ -20,7 +20,7 @@ from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.evaluation import best_model, compare, gates
 from snaketune.inference import engine
-from snaketune.workflow import closing
+from snaketune.workflow import end_of_run
 
 CALLS = {"data": "chat", "metrics": ["tool_call_match"], "max_new_tokens": 4}
 
@@ -193,7 +193,7 @@ def test_gates_against_other_models_and_the_rows_behind_them(rivals, capsys):
     }
     plan = workflow.plan()
     assert ([stage.id for stage in plan.withheld], plan.stale) == (["releases/unfair", "releases/down"], [])
-    for text in (closing.summary(plan), Path("results/report.html").read_text()):
+    for text in (end_of_run.summary(plan), Path("results/report.html").read_text()):
         assert "whose reply was cut off on" in text
         assert "evals/e/weak: exact_match is clearly worse than trivial" in text
         assert "evals/e/good: exact_match is not" not in text

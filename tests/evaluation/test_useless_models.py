@@ -14,7 +14,7 @@ from workspaces import Workspace, model
 from snaketune import workflow
 from snaketune.config.releases import Release
 from snaketune.evaluation import best_model, gates
-from snaketune.workflow import closing
+from snaketune.workflow import end_of_run
 
 LABELS = {"red": "apple", "green": "stone", "blue": "river", "lamp": "cloud"}
 FILLER = " horse bread" * 4
@@ -163,5 +163,5 @@ def test_a_row_has_one_label_whatever_other_rows_are_in_the_eval(scored):
 
 
 def test_the_summary_shows_each_rival_and_difference():
-    said = closing.summary(workflow.plan())
+    said = end_of_run.summary(workflow.plan())
     assert re.search(r"constant-against-good +e: exact_match +0.25 \(a difference of -0.75, 95%.*good has 1", said)

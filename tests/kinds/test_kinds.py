@@ -13,7 +13,7 @@ from snaketune import kinds, workflow
 from snaketune.backends.dvc import dvc_file
 from snaketune.build import graph
 from snaketune.config import Config
-from snaketune.workflow import closing
+from snaketune.workflow import end_of_run
 
 PACKAGE = Path(snaketune.__file__).parent
 PROJECT = Path(__file__).parents[2]
@@ -53,7 +53,7 @@ def test_a_new_kind_is_planned_run_stored_and_summed_up(workspace, documented_ki
     plan = workflow.plan()
     assert (plan.stale, plan.stages["sizes/m"].rule) == ([], "measure_m")
     assert "snaketune run sizes/m" in dvc_file.text(plan)
-    assert "results/sizes/m" in closing.summary(plan)
+    assert "results/sizes/m" in end_of_run.summary(plan)
     assert "sizes/m" in workspace.build(models={"m": model({"max_steps": 1})})
 
 

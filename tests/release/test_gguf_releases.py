@@ -16,7 +16,7 @@ from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.inference.llama_cpp import programs
 from snaketune.release.gguf import run
-from snaketune.workflow import closing
+from snaketune.workflow import end_of_run
 
 EVALS = {"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_tokens": 6}}
 
@@ -59,13 +59,13 @@ def test_a_type_that_is_too_coarse_is_withheld_and_the_others_go_out(workspace, 
     }
     assert Path("results/releases/r/Modelfile").read_text().startswith(f"FROM ./r-{kept}.gguf\n")
     assert f"| {lost} | withheld |" in Path("results/releases/r/README.md").read_text()
-    for text in (closing.summary(workflow.plan()), Path("results/report.html").read_text()):
+    for text in (end_of_run.summary(workflow.plan()), Path("results/report.html").read_text()):
         assert f"r-{lost}.gguf is withheld: e: loss is" in text
     said = workspace.snakemake(fails=True)
     assert f"error: releases/r went out without r-{lost}.gguf, which fails a gate:\n  e: loss is" in said
     assert "went out without" not in workspace.snakemake("models")
     with pytest.raises(UserError, match=f"Take {lost} out of releases.r.gguf"):
-        closing.require_released(workflow.plan())
+        end_of_run.require_released(workflow.plan())
     scored = next(read_rows(Path(f"results/gguf/r/{kept}/evals/e/predictions.jsonl")))
     with serving(workspace, f"results/releases/r/r-{kept}.gguf") as (client, _):
         answer = client.chat.completions.create(model=f"r-{kept}", messages=scored["prompt"], max_tokens=6)

@@ -13,7 +13,7 @@ from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.replies import ReplyParser
 from snaketune.tokens.store import TokenRows
-from snaketune.workflow import early
+from snaketune.workflow import early_stages
 
 FIRST = len(tiny.tokenizer())
 
@@ -22,7 +22,7 @@ def tokenized(workspace, reply, **settings):
     """The trained ids of the one row, and the stage's summary."""
     tiny.write_rows(Path("chat.jsonl"), [{"prompt": "red", "completion": reply}])
     workspace.write(datasets={"chat": {"source": "chat.jsonl", "split": {"test": 0}}}, models={"m": model(**settings)})
-    early.raise_all(early.build([], workflow.plan(), ["tokens/m"])[1])
+    early_stages.raise_all(early_stages.build([], workflow.plan(), ["tokens/m"])[1])
     ((ids, trained),) = TokenRows(Path("results/tokens/m"), "train")[0]
     return ids[trained > 0].tolist(), workspace.read("tokens/m/summary.json")
 

@@ -19,7 +19,7 @@ from snaketune.evaluation import gates, scores
 from snaketune.rollouts.trajectory import STEP_RAISED
 from snaketune.scoring.metric import ScoreSpec
 from snaketune.scoring.unscored import ScoreColumn
-from snaketune.workflow import closing
+from snaketune.workflow import end_of_run
 
 SIDES = ("train", "validation", "test")
 LOSS = {"e": {"data": "chat"}}
@@ -166,7 +166,7 @@ def test_a_sweeps_winner_is_chosen_on_validation_rows_and_gated_on_test_rows(wor
     run, verdict = workspace.read("models/b/training.json"), workspace.read("gates.json")["r"]
     on_drawn = workspace.read("evals/e/b/validation/metrics.json")["loss"]["value"]
     assert run["test_loss"][-1]["loss"] == pytest.approx(on_drawn, abs=1e-4) == verdict["best"]["values"]["b"]
-    for text in (closing.summary(workflow.plan()), Path("results/report.html").read_text()):
+    for text in (end_of_run.summary(workflow.plan()), Path("results/report.html").read_text()):
         assert "optimistic" not in text and "b is the best of 2 by e: loss on the validation rows (a " in text
 
     workspace.config["datasets"]["chat"]["split"]["validation"] = 0.25
@@ -209,12 +209,12 @@ def test_models_that_were_trained_before_a_choice_stay_current_and_it_is_called_
     workspace.build(models={"a": model({"max_steps": 1}), "b": model()}, evals=LOSS)
     done = workspace.build(releases={"r": {"model": ["a", "b"], "best": {"eval": "e", "metric": "loss"}}})
     assert done == ["gates", "releases/r", "report"]
-    assert "optimistic: the same rows chose b among 2 models" in closing.summary(workflow.plan())
+    assert "optimistic: the same rows chose b among 2 models" in end_of_run.summary(workflow.plan())
     plan = workflow.plan()
     for name in "ab":
         runner.run(plan.config, plan.stages[f"models/{name}"], force=True)
         workspace.build()
-        assert ("optimistic" in closing.summary(workflow.plan())) == (name == "a")
+        assert ("optimistic" in end_of_run.summary(workflow.plan())) == (name == "a")
 
 
 def test_an_eval_of_test_rows_alone_chooses_on_rows_of_the_models_own_data(workspace):

@@ -18,11 +18,11 @@ from snaketune.build.plan import Plan
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
-from snaketune.kinds import choosing
+from snaketune.kinds import validation_rows
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import count, table
-from snaketune.workflow import early
+from snaketune.workflow import early_stages
 
 SAMPLED_STEPS = 40
 
@@ -40,10 +40,10 @@ def main(options: argparse.Namespace) -> None:
         if options.json:
             print(json.dumps({"errors": {"config": str(error)}}, indent=2))
         raise
-    plan, errors = early.build(options.configfile, plan, early.stages(plan))
+    plan, errors = early_stages.build(options.configfile, plan, early_stages.stages(plan))
     found = _findings(plan, options.gpu_gb, errors)
     print(json.dumps(found, indent=2) if options.json else "\n".join(_in_words(found)))
-    early.raise_all(errors)
+    early_stages.raise_all(errors)
 
 
 def _findings(plan: Plan, gpu_gb: float | None, errors: dict[str, str]) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def _in_words(found: dict[str, Any]) -> Iterator[str]:
 
 def _held_out_and_trained(plan: Plan, name: str, gpu_gb: float | None) -> tuple[dict[str, Any], list[str]]:
     """Describe a model's run, without the rows that it will hold out to be chosen by, or that it did."""
-    model, hold_out = ResolvedModel.from_config(plan.config, name), choosing.hold_out(plan.config, name)
+    model, hold_out = ResolvedModel.from_config(plan.config, name), validation_rows.hold_out(plan.config, name)
     if plan.verdicts[f"models/{name}"].current:
         inputs = drawn_validation.held_out_by(model.folder)
     else:

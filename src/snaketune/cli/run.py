@@ -13,7 +13,7 @@ from snaketune.config import inputs
 from snaketune.errors import UserError, nearest
 from snaketune.hub import pins
 from snaketune.system import locks, signals
-from snaketune.workflow import closing, job
+from snaketune.workflow import end_of_run, job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def main(options: argparse.Namespace) -> None:
         stage = stages[options.stage]
         withheld = job.run(settings, stage, options.force)
         if stage.kind.gated and "DVC_STAGE" not in os.environ:
-            closing.require_released(workflow.plan(lenient=True), {stage.id, *stage.needs})
+            end_of_run.require_released(workflow.plan(lenient=True), {stage.id, *stage.needs})
         if withheld:  # DVC would stop for want of its folder. The last stage removes it again.
             stage.result.mkdir(parents=True, exist_ok=True)
 
@@ -68,14 +68,14 @@ def _close_for_dvc() -> None:
         if stage.kind.wanted and not stage.kind.in_dvc:
             job.run(plan.config, stage, force=False)
     plan = workflow.plan()
-    print(closing.summary(plan), file=terminal.current())
+    print(end_of_run.summary(plan), file=terminal.current())
     if dvc_cache.lacking(done := [stage for stage in dvc_file.stored(plan) if plan.verdicts[stage.id].current]):
         store.UNCOMMITTED.touch()
         raise UserError("the results are whole, but DVC's cache lacks some. Free space there, and run `dvc commit`.")
     dvc_cache.share(done)
     store.UNCOMMITTED.unlink(missing_ok=True)
     try:
-        closing.require_released(plan)
+        end_of_run.require_released(plan)
     except UserError as error:
         if "DVC_EXP_BASELINE_REV" not in os.environ:
             commit.remove_empty(plan.withheld)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from snaketune import workflow
 from snaketune.errors import UserError, nearest
 from snaketune.training.method import method_class
-from snaketune.workflow import early
+from snaketune.workflow import early_stages
 from snaketune.workspace import current
 
 if TYPE_CHECKING:
@@ -40,8 +40,8 @@ def main(options: argparse.Namespace) -> None:
         raise UserError(f"there is no model '{options.model}'. {nearest(options.model, plan.config.models)}")
     if not plan.config.models[options.model].data:
         raise UserError(f"'{options.model}' has no `data`, so there are no rows to show. Name a model that trains.")
-    plan, errors = early.build(options.configfile, plan, [plan.config.tokens_of(options.model)])
-    early.raise_all(errors)
+    plan, errors = early_stages.build(options.configfile, plan, [plan.config.tokens_of(options.model)])
+    early_stages.raise_all(errors)
     folder = current(plan, plan.config.tokens_of(options.model))
     if not (folder / f"{options.split}.ids").exists():
         raise UserError(f"there are no {options.split} rows. Give the dataset a `split.{options.split}`.")

@@ -14,7 +14,7 @@ from snaketune.errors import UserError
 from snaketune.hub import retries
 from snaketune.system import locks
 from snaketune.terminal import say
-from snaketune.workflow import closing, early
+from snaketune.workflow import early_stages, end_of_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,18 +66,18 @@ def _submit(options: argparse.Namespace, secrets: dict[str, str], packages: list
     if not running and not options.fetch:
         bundle.user_files(plan)
         # A fault in the data is found here, before a GPU is paid for.
-        plan, errors = early.build([], plan, early.stages(plan))
-        early.raise_all(errors)
+        plan, errors = early_stages.build([], plan, early_stages.stages(plan))
+        early_stages.raise_all(errors)
         preflight.require(plan.config, plan.stale)
         user = retries.patiently(HfApi().whoami)["name"]
         folder = re.sub(r"[^A-Za-z0-9]+", "-", Path.cwd().name).strip("-")[:80] or "workspace"
         mirror = Mirror(options.repo or (job["repo"] if job else f"{user}/snaketune-{folder}"))
         mirror.create()
         with locks.hold_workspace():
-            closing.commit(plan := submission.bring_home(mirror, workflow.plan()))
+            end_of_run.commit(plan := submission.bring_home(mirror, workflow.plan()))
             if not submission.has_work(plan):
-                say(f"Nothing to submit: every result is current.\n{closing.summary(plan)}")
-                closing.require_released(plan)
+                say(f"Nothing to submit: every result is current.\n{end_of_run.summary(plan)}")
+                end_of_run.require_released(plan)
                 return
             for notice in dict.fromkeys(tracking.notices(plan, secrets, user)):
                 say(notice)
@@ -92,7 +92,7 @@ def _submit(options: argparse.Namespace, secrets: dict[str, str], packages: list
     mirror = Mirror(job["repo"])
     submission.follow(mirror, job)
     with locks.hold_workspace():
-        closing.commit(plan := submission.bring_home(mirror, workflow.plan()))
+        end_of_run.commit(plan := submission.bring_home(mirror, workflow.plan()))
     submission.require_finished(mirror, job, plan)
-    say(closing.summary(plan))
-    closing.require_released(plan)
+    say(end_of_run.summary(plan))
+    end_of_run.require_released(plan)

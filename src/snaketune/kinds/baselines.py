@@ -14,7 +14,7 @@ from snaketune.config.rewards import is_environments
 from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Choosing, Evaluation
 from snaketune.inference.endpoint import servers
-from snaketune.kinds import benchmarks, choosing, fetch, graders, key_parts, used_models
+from snaketune.kinds import benchmarks, fetch, grader_versions, key_parts, used_models, validation_rows
 from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring.metric import needs_of
 from snaketune.system import hashes
@@ -42,14 +42,16 @@ class Scoring(Kind):
         if spec.data:
             dataset = config.datasets[config.origin(spec.data)]
             found.settings |= dataset.split.changed("group_by") | dataset.changed("skip_bad_rows")
-            if (version := graders.of_environment(config, spec.data)) and any(map(is_environments, spec.metrics)):
+            if (version := grader_versions.of_environment(config, spec.data)) and any(
+                map(is_environments, spec.metrics)
+            ):
                 found.settings["scoring_version"] = version
             keys.made(found, f"the {spec.split} rows", rows := f"datasets/{spec.data}", f"{spec.split}.*")
             if _chooses(config, stage.evaluation) and keys.has(rows, "validation.*"):
                 keys.made(found, "the validation rows", rows, "validation.*")
             key_parts.behind_rows(keys, found, spec.data)
             _identify_labels(keys, found, label_sources(config, stage.evaluation, stage.model))
-            if mended := {name: n for name, n in graders.of_metrics(config, spec.metrics).items() if n > 1}:
+            if mended := {name: n for name, n in grader_versions.of_metrics(config, spec.metrics).items() if n > 1}:
                 found.settings["version of"] = mended
         for index, metric in enumerate(spec.metrics):
             key_parts.scorer(keys, found, (*at, "metrics", index), metric)
@@ -157,8 +159,8 @@ def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluati
     before = RESULTS / baseline if baseline else None
     given = Evaluation(name, spec, config.seed, ResolvedModel.from_config(config, model), judges, dataset, rows, before)
     labels = [RESULTS / "datasets" / data for data in label_sources(config, name, model)]
-    if baseline and (draw := choosing.for_best(config, name, model)):
-        how = Choosing(draw, config.datasets[draw.folder.name], choosing.metrics_of(config, name))
+    if baseline and (draw := validation_rows.for_best(config, name, model)):
+        how = Choosing(draw, config.datasets[draw.folder.name], validation_rows.metrics_of(config, name))
         given = replace(given, choosing=how)
     return replace(given, chooses=_chooses(config, name), labels=labels)
 
@@ -171,7 +173,7 @@ def _scores_itself(config: Config, stage: Stage) -> bool:
 def _chooses(config: Config, name: str) -> bool:
     """Return whether a release chooses its best model by this eval, which then scores validation rows too."""
     return (
-        bool(choosing.metrics_of(config, name))
+        bool(validation_rows.metrics_of(config, name))
         and config.evals[name].split == "test"
         and not config.evals[name].benchmarks
     )

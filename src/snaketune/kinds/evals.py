@@ -4,7 +4,7 @@ from snaketune.build.graph import Graph, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.data.splits import drawn_validation
 from snaketune.evaluation import results
-from snaketune.kinds import baselines, benchmarks, choosing, used_models
+from snaketune.kinds import baselines, benchmarks, used_models, validation_rows
 from snaketune.scoring.metric import needs_of
 from snaketune.terminal import table
 
@@ -26,7 +26,7 @@ class Evals(baselines.Scoring):
                 asked = resources if config.models[name].data else None
                 needs = [*inputs, baseline, *used_models.to_load(graph, name)]
                 needs += [f"datasets/{data}" for data in baselines.label_sources(config, evaluation, name)]
-                if draw := choosing.for_best(config, evaluation, name):
+                if draw := validation_rows.for_best(config, evaluation, name):
                     needs.append(f"datasets/{draw.folder.name}")
                 # Forced, an endpoint's eval asks again, so it runs where its baseline does.
                 graph.add("evals", f"{evaluation}/{name}", needs, asked, model=name, baseline=baseline, remote=remote)
@@ -40,10 +40,10 @@ class Evals(baselines.Scoring):
         spec, releases = keys.config.evals[stage.evaluation], keys.config.releases.values()
         if keys.config.models[stage.model].new_tokens and "loss" in spec.metrics and spec.data:
             found.settings["the start's loss"] = "per token of the model"
-        draw = choosing.for_best(keys.config, stage.evaluation, stage.model)
+        draw = validation_rows.for_best(keys.config, stage.evaluation, stage.model)
         has_own = keys.has(f"datasets/{spec.data}", "validation.*")
         if draw and not has_own and keys.has(f"models/{stage.model}", drawn_validation.RECORD):
-            metrics = choosing.metrics_of(keys.config, stage.evaluation)
+            metrics = validation_rows.metrics_of(keys.config, stage.evaluation)
             found.settings["drawn"] = {"group_by": draw.group_by, "seed": draw.seed, "metrics": metrics}
             keys.made(found, "the rows to choose by", f"datasets/{draw.folder.name}", "*.jsonl")
         gates = (gate for each in releases if stage.model in each.model for gate in each.require)

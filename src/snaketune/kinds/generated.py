@@ -10,7 +10,7 @@ from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config, inputs
 from snaketune.config.generation import Generate
 from snaketune.data.rows import has_turns
-from snaketune.kinds import graders, key_parts, used_models
+from snaketune.kinds import grader_versions, key_parts, used_models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS
 
@@ -38,7 +38,7 @@ def identify(keys: Keys, name: str, found: Identity) -> None:
     key_parts.asked(keys, found, "the model", spec.model)
     if spec.scores:
         found.settings["scores"] = key_parts.rewards(keys, found, at, spec.scores)
-    found.graders = graders.of_rewards(keys.config, [score.name for score in spec.scores], [name])
+    found.graders = grader_versions.of_rewards(keys.config, [score.name for score in spec.scores], [name])
     prompts = keys.config.datasets[keys.config.origin(name)]
     if spec.scores or prompts.environment or prompts.functions:
         key_parts.behind_rows(keys, found, name)

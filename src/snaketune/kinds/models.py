@@ -18,7 +18,7 @@ from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import turns
 from snaketune.hub import pins
-from snaketune.kinds import choosing, fetch, graders, key_parts, used_models
+from snaketune.kinds import fetch, grader_versions, key_parts, used_models, validation_rows
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.system.files import write_json
@@ -42,7 +42,7 @@ class Models(Kind):
         earlier = used_models.to_load(
             graph, *filter(None, [*config.graders(model.scorers).values(), model.parent, model.teacher])
         )
-        earlier += map(graph.need, choosing.hold_out(config, name).needs)
+        earlier += map(graph.need, validation_rows.hold_out(config, name).needs)
         needs = [graph.need(config.tokens_of(name)), *earlier, *fetch.of_base(graph, name)]
         graph.add("models", name, needs, model.resources)
 
@@ -75,7 +75,7 @@ class Models(Kind):
             found.settings["rewards"] = rewards
         for name in spec.datasets if spec.rewards else ():
             key_parts.behind_rows(keys, found, name)
-        found.graders = graders.of_rewards(keys.config, spec.scorers, spec.datasets)
+        found.graders = grader_versions.of_rewards(keys.config, spec.scorers, spec.datasets)
         if model.judges:  # a reward model counts by its weights, and the order of rewards does not count
             uses = ([found.earlier.get(f"the reward model {name}", name), use] for name, use in rewards.items())
             settings = {"rewards": sorted(uses, key=hashes.of_value)}
@@ -89,7 +89,7 @@ class Models(Kind):
         model = ResolvedModel.from_config(config, stage.name)
         evals = {name: config.evals[name] for name in config.evals_of(stage.name)}
         tested = {name: spec for name, spec in evals.items() if spec.data in model.spec.data}
-        return partial(_train, model, tested, choosing.hold_out(config, stage.name))
+        return partial(_train, model, tested, validation_rows.hold_out(config, stage.name))
 
     def notices(self, config: Config, document: Document) -> list[str]:
         """Warn of `quantize` without `lora`. That needs a base that is an adapter, which a Hub name does not tell."""
@@ -121,7 +121,10 @@ class Models(Kind):
 
     def calls(self, config: Config, stage: Stage, built: Container[str]) -> Iterator[Calls]:
         model = ResolvedModel.from_config(config, stage.name)
-        judges, hold_out = used_models.remote_judges(config, model.spec.scorers), choosing.hold_out(config, stage.name)
+        judges, hold_out = (
+            used_models.remote_judges(config, model.spec.scorers),
+            validation_rows.hold_out(config, stage.name),
+        )
         if not all(need in built for need in (config.tokens_of(stage.name), *hold_out.needs)):
             yield from (Calls(judge, possible=None) for judge in judges.values())
         elif judges:
@@ -167,7 +170,7 @@ def _require_playable(model: ResolvedModel) -> None:
         )
 
 
-def _train(model: ResolvedModel, tested: dict[str, Eval], hold_out: choosing.HoldOut, out: Path) -> None:
+def _train(model: ResolvedModel, tested: dict[str, Eval], hold_out: validation_rows.HoldOut, out: Path) -> None:
     from snaketune.training import checkpoints, launch
 
     for name, spec in tested.items():

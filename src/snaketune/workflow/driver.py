@@ -17,7 +17,7 @@ from snaketune.errors import UserError, nearest
 from snaketune.installation import BUNDLED
 from snaketune.system import hashes, locks
 from snaketune.upstream.snakemake import SnakemakeWorkflow
-from snaketune.workflow import frozen, markers
+from snaketune.workflow import frozen_config, markers
 from snaketune.workflow.earlier_rules import EarlierRules, RuleStage
 from snaketune.workflow.events import WorkflowRun, plainly
 
@@ -39,7 +39,7 @@ class Driver(EarlierRules):
                 self.run = self._plan()
             self.config, self.twins, stages = self.run.plan.config, self.run.plan.twins, self.run.plan.stages
         else:  # a cluster job or a user's `run:`, which reads the Snakefile again
-            self.config, self.twins = Config.model_validate(frozen.Frozen.load().config), {}
+            self.config, self.twins = Config.model_validate(frozen_config.Frozen.load().config), {}
             stages = graph.build(self.config)
             slurm.SignalRelay()
         self.stages = {name: RuleStage(**vars(stage)) for name, stage in stages.items()}
@@ -139,7 +139,7 @@ class Driver(EarlierRules):
 
     def _if_it_works(self, stage: Stage, value: Any, wildcards: Any) -> Any:
         """Return the value, or None if the result is at hand and needs no GPU. Snakemake asks again before the job."""
-        if stage.id in (self.run.forced if self.run else frozen.Frozen.load().forced):
+        if stage.id in (self.run.forced if self.run else frozen_config.Frozen.load().forced):
             return value
         if self.run and not self.run.started:
             return None if self.run.plan.verdicts[stage.id].kept else value

@@ -21,7 +21,7 @@ from snaketune.system import hashes, locks, signals
 from snaketune.system.files import discard
 from snaketune.upstream import snakemake
 from snaketune.upstream.snakemake import SnakemakeWorkflow
-from snaketune.workflow import closing, failures, frozen, gpus, job, markers
+from snaketune.workflow import end_of_run, failures, frozen_config, gpus, job, markers
 
 
 @contextmanager
@@ -93,8 +93,8 @@ class WorkflowRun:
             return
         if self.busy:
             raise self.busy
-        frozen.FILE.unlink(missing_ok=True)
-        discard(frozen.FAILURES)
+        frozen_config.FILE.unlink(missing_ok=True)
+        discard(frozen_config.FAILURES)
         self.failures = failures.JobFailures(self.workflow, self.by_rule)
         snakemake.listen(self.failures.follow)
         if not self.workflow.is_verbose:
@@ -121,11 +121,11 @@ class WorkflowRun:
         if running:
             store.UNCOMMITTED.touch()
         self.forced = {stage.id for stage in self._stages(self.workflow.rules_forced())}
-        frozen.Frozen(
+        frozen_config.Frozen(
             config=self.plan.config.model_dump(mode="json", exclude_unset=True),
             forced=sorted(self.forced),
             driver=os.getpid() if local else None,
-            threads={name: os.environ[name] for name in frozen.THREAD_VARIABLES if name in os.environ},
+            threads={name: os.environ[name] for name in frozen_config.THREAD_VARIABLES if name in os.environ},
         ).save()
         wind_down = signal.getsignal(signal.SIGTERM)
 
@@ -142,7 +142,7 @@ class WorkflowRun:
         hashes.read_again()
         plan = self.plan.anew() if self.started else self.plan
         if self.in_dvc:
-            closing.commit(plan)
+            end_of_run.commit(plan)
         return plan
 
     def _end(self, workspace: Path) -> None:
@@ -157,9 +157,9 @@ class WorkflowRun:
                     print("Nothing to be done: all that was asked for is current.", file=sys.stderr)
                 plan = self.committed or self._commit()
                 if not self.failures.real:
-                    print(closing.summary(plan), file=sys.stderr)
+                    print(end_of_run.summary(plan), file=sys.stderr)
                     asked = {stage.id for stage in self._stages(self.workflow.rules_asked_for())}
-                    errors += closing.withheld_files(plan, asked)
+                    errors += end_of_run.withheld_files(plan, asked)
             except (UserError, OSError) as error:
                 errors.append(job.cause(error))
         for message in (*errors, *self.failures.messages.values()):

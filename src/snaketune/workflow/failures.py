@@ -10,7 +10,7 @@ from snaketune.build.graph import Stage
 from snaketune.system.files import STATE, read_json
 from snaketune.training import checkpoints
 from snaketune.upstream import snakemake
-from snaketune.workflow.frozen import FAILURES
+from snaketune.workflow.frozen_config import FAILURES
 
 ATTEMPTS_WITHOUT_PROGRESS = 3
 

@@ -15,7 +15,7 @@ from snaketune.errors import Interrupted, UserError, first_line
 from snaketune.inference.endpoint import forcing
 from snaketune.system import signals
 from snaketune.system.files import write_json
-from snaketune.workflow import frozen, gpus
+from snaketune.workflow import frozen_config, gpus
 
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "true"}
 
@@ -60,17 +60,17 @@ def cause(error: Exception) -> str:
 
 def for_snakemake(stage_id: str) -> None:
     """Run a stage of the frozen plan. A failure is written for the driver, which shows it and may try again."""
-    plan = frozen.Frozen.load()
+    plan = frozen_config.Frozen.load()
     if plan.driver:
         signals.die_with(plan.driver)
-    for name in frozen.THREAD_VARIABLES:
+    for name in frozen_config.THREAD_VARIABLES:
         os.environ.pop(name, None)
     os.environ |= plan.threads
     config = Config.model_validate(plan.config)
     stage = graph.build(config)[stage_id]
     try:
         force = stage_id in plan.forced
-        with forcing.forced(frozen.FILE.stat().st_mtime_ns) if force else nullcontext():
+        with forcing.forced(frozen_config.FILE.stat().st_mtime_ns) if force else nullcontext():
             if not run(config, stage, force):
                 return
         failure = {"message": stage.kind.refusal(config, stage), "lasting": True, "withheld": True}
@@ -78,7 +78,7 @@ def for_snakemake(stage_id: str) -> None:
         lasting = not isinstance(error, Interrupted) and isinstance(error.__cause__, UserError)
         failure = {"message": str(error), "lasting": lasting}
     try:
-        write_json(frozen.FAILURES / f"{stage_id}.json", failure)
+        write_json(frozen_config.FAILURES / f"{stage_id}.json", failure)
     except OSError:
         terminal.say(f"error: {failure['message']}")
     sys.exit(1)
