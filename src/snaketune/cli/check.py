@@ -69,7 +69,7 @@ def _findings(plan: Plan, gpu_gb: float | None, errors: dict[str, str]) -> dict[
         elif not plan.verdicts[config.tokens_of(name)].current:
             if any(
                 config.datasets[data].generate
-                for each in config.resolved(name)
+                for each in config.ancestry(name)
                 for data in config.models[each].datasets
             ):
                 models[name] = {"lines": ["its rows wait for a dataset that is still to be generated"]}

@@ -263,7 +263,7 @@ class _Check:
 
 def _reaches_a_base(config: Config, name: str) -> bool:
     """Tell whether the model's line of parents is valid up to a base."""
-    return name in config.models and config.models[config.resolved(name)[-1]].parent is None
+    return name in config.models and config.models[config.ancestry(name)[-1]].parent is None
 
 
 def _needs(config: Config, name: str, other: str) -> bool:
@@ -294,7 +294,7 @@ def _may_be_adapter(base: str) -> bool:
 
 
 def _lineage_problems(config: Config, name: str) -> Iterator[Problem]:
-    model, chain = config.models[name], config.resolved(name)
+    model, chain = config.models[name], config.ancestry(name)
     if config.models[chain[-1]].parent == name == min(chain):
         cycle = " -> ".join([*chain, name])
         yield ("models", name, "parent"), f"the parents form a cycle: {cycle}. Give one of them a `base`."

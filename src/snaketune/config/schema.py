@@ -32,7 +32,7 @@ class Config(Section):
     user: dict[str, Free] = {}
     """Anything, for your own Snakemake rules. It is in no key."""
 
-    def resolved(self, name: str) -> list[str]:
+    def ancestry(self, name: str) -> list[str]:
         """List the model, its parent, and so on up to the one with a base. A cycle or an unknown name ends the list."""
         names = [name]
         while (parent := self.models[names[-1]].parent) in self.models and parent not in names:
@@ -40,10 +40,10 @@ class Config(Section):
         return names
 
     def base_of(self, name: str) -> str:
-        return str(self.models[self.resolved(name)[-1]].base)
+        return str(self.models[self.ancestry(name)[-1]].base)
 
     def trusts_code(self, name: str) -> bool:
-        return any(self.models[ancestor].trust_remote_code for ancestor in self.resolved(name))
+        return any(self.models[ancestor].trust_remote_code for ancestor in self.ancestry(name))
 
     def seed_of(self, name: str) -> int:
         return self.models[name].train.get("seed", self.seed)
@@ -54,14 +54,14 @@ class Config(Section):
         A child continues its parent's adapter unless it has a different `lora:` of its own.
         """
         owner = None
-        for ancestor in reversed(self.resolved(name)):
+        for ancestor in reversed(self.ancestry(name)):
             lora = self.models[ancestor].lora
             if lora is not None and (owner is None or lora != self.models[owner].lora):
                 owner = ancestor
         return owner
 
     def quantized(self, name: str) -> bool:
-        return any(self.models[ancestor].quantize for ancestor in self.resolved(name))
+        return any(self.models[ancestor].quantize for ancestor in self.ancestry(name))
 
     def models_of(self, evaluation: str) -> list[str]:
         """List the models that an eval scores."""

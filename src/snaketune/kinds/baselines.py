@@ -89,7 +89,7 @@ class Baselines(Scoring):
         if keys.config.is_endpoint(stage.model):
             key_parts.asked(keys, found, "the endpoint", stage.model)
             return
-        for name in keys.config.resolved(stage.model):
+        for name in keys.config.ancestry(stage.model):
             key_parts.template(keys, found, name)
         key_parts.start(keys, found, stage.model)
 
@@ -128,7 +128,7 @@ def label_sources(config: Config, evaluation: str, name: str) -> list[str]:
     if not spec.data or "label" not in map(needs_of, spec.metrics) or config.is_endpoint(name):
         return []
     trained = [name] if config.models[name].data else config.models_of(evaluation)
-    ancestors = (config.models[each] for model in trained for each in config.resolved(model))
+    ancestors = (config.models[each] for model in trained for each in config.ancestry(model))
     return sorted({spec.data, *(data for model in ancestors for data in model.datasets)})
 
 
@@ -145,7 +145,7 @@ def _identify_labels(keys: Keys, found: Identity, sources: list[str]) -> None:
 def _reading(config: Config, name: str) -> dict[str, Any]:
     """Return the settings that decide how a model reads a test row. Its baseline must read it in the same way."""
     model, reading = config.models[name], ("template", "template_options", "new_tokens")
-    templates = [config.models[each].changed(*reading) for each in config.resolved(name)]
+    templates = [config.models[each].changed(*reading) for each in config.ancestry(name)]
     found = {"templates": [template for template in reversed(templates) if template], **model.changed("train_on")}
     found |= {"max_length": model.setting("max_length"), "reward_model": model.method_spec.has_score_head}
     return {key: value for key, value in found.items() if value}

@@ -16,7 +16,7 @@ class Evals(baselines.Scoring):
         config = graph.config
         for evaluation in config.evals:
             inputs = inputs_of(graph, evaluation)
-            for name in sorted(config.models_of(evaluation), key=lambda name: len(config.resolved(name))):
+            for name in sorted(config.models_of(evaluation), key=lambda name: len(config.ancestry(name))):
                 spec = config.evals[evaluation]
                 resources, remote = used_models.to_ask(
                     config, [name, *config.graders(spec.metrics).values()], spec.resources

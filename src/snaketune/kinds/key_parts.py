@@ -33,7 +33,7 @@ def template(keys: Keys, found: Identity, name: str) -> None:
 
 def base(keys: Keys, found: Identity, name: str, weights: bool) -> None:
     """Add the commit or the files of a model's base; without `weights`, only those that its tokenizer reads."""
-    named, at = keys.config.base_of(name), ("models", keys.config.resolved(name)[-1], "base")
+    named, at = keys.config.base_of(name), ("models", keys.config.ancestry(name)[-1], "base")
     for whose, given in (("the base's", named), ("the adapter's base's", pins.below(named, keys.adapters))):
         if given and (ref := hub_model(given)):
             keys.pin(found, ref)

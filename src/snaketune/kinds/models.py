@@ -33,7 +33,7 @@ class Models(Kind):
     verb, target, costly, listed = "train", "models", True, True
 
     def add(self, graph: Graph) -> None:
-        for name in sorted(graph.config.models, key=lambda name: len(graph.config.resolved(name))):
+        for name in sorted(graph.config.models, key=lambda name: len(graph.config.ancestry(name))):
             if graph.config.models[name].data:
                 graph.need(f"models/{name}")
 

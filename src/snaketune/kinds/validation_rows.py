@@ -62,7 +62,7 @@ class HoldOut:
 
 def hold_out(config: Config, name: str) -> HoldOut:
     """Collect what a model holds out, also for its descendants, which would otherwise learn those rows from it."""
-    heirs = [each for each in config.models if name in config.resolved(each)]
+    heirs = [each for each in config.models if name in config.ancestry(each)]
     choices = [
         tuple(dict.fromkeys(_draw(config, data) for data in config.models[heir].data))
         for heir in heirs
