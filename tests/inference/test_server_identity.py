@@ -13,7 +13,7 @@ from snaketune.build import runner
 from snaketune.config import lockfile
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.inference.endpoint import servers
+from snaketune.inference.endpoint import server_identity
 from snaketune.system.files import STATE
 
 
@@ -101,6 +101,6 @@ def test_two_servers_may_share_a_models_name_and_a_forced_eval_asks_again(space,
 def test_replies_that_two_servers_could_have_given_are_given_to_neither(space, server, other):
     space.make("datasets/chat", "datasets/made")
     lockfile.RECORD.unlink()
-    servers.COPY.unlink()
+    server_identity.COPY.unlink()
     with pytest.raises(UserError, match="do not say whether this server gave them, or that of 'b'"):
         stale(space, b=other.model())

@@ -13,7 +13,7 @@ from snaketune.config import Config
 from snaketune.config.document import Document
 from snaketune.config.hub import HubRef
 from snaketune.config.resources import Resources
-from snaketune.inference.endpoint import servers
+from snaketune.inference.endpoint import server_identity
 from snaketune.system import hashes
 from snaketune.system.files import LOGS, RESULTS
 
@@ -218,7 +218,7 @@ def kinds() -> dict[str, Kind]:
 
 def build(config: Config) -> dict[str, Stage]:
     """Return every stage by its id, each after those that it needs."""
-    servers.register(config)
+    server_identity.register(config)
     graph = Graph(config)
     for kind in kinds().values():
         kind.add(graph)

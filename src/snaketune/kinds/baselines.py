@@ -13,7 +13,7 @@ from snaketune.config.resources import Resources
 from snaketune.config.rewards import is_environments
 from snaketune.evaluation import turns
 from snaketune.evaluation.setup import Choosing, Evaluation
-from snaketune.inference.endpoint import servers
+from snaketune.inference.endpoint import server_identity
 from snaketune.kinds import benchmarks, fetch, grader_versions, key_parts, used_models, validation_rows
 from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring.metric import needs_of
@@ -101,7 +101,7 @@ def add_stage(graph: Graph, evaluation: str, name: str, needs: list[str], resour
     """Add the stage that scores a model's start, and return its id. Models that read rows alike share it."""
     config = graph.config
     if endpoint := config.models[name].endpoint:
-        label = folder_name(endpoint.model, servers.identity(endpoint))
+        label = folder_name(endpoint.model, server_identity.identity(endpoint))
         return graph.add("baselines", f"{evaluation}/{label}", needs, resources, model=name, remote=remote)
     parent, reading = config.models[name].parent, _reading(config, name)
     labels = label_sources(config, evaluation, name)

@@ -9,7 +9,7 @@ from snaketune.config.document import Key
 from snaketune.config.hub import hub_model
 from snaketune.config.rewards import Reward
 from snaketune.hub import pins
-from snaketune.inference.endpoint import servers
+from snaketune.inference.endpoint import server_identity
 from snaketune.system import hashes
 from snaketune.system.user_code import user_function
 
@@ -56,7 +56,7 @@ def asked(keys: Keys, found: Identity, part: str, name: str) -> None:
         keys.weights(found, part, name)
         return
     if spec.endpoint:
-        found.endpoints[part] = servers.identity(spec.endpoint) | spec.endpoint.changed("finish_reasons")
+        found.endpoints[part] = server_identity.identity(spec.endpoint) | spec.endpoint.changed("finish_reasons")
         found.earlier[part] = hashes.of_value(found.endpoints[part])
         return
     own = Identity(unknown=found.unknown, paths=found.paths, missing=found.missing)

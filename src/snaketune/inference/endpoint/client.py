@@ -13,7 +13,7 @@ from snaketune.data.messages import Completion, Message
 from snaketune.data.unread_keys import UnreadKeys
 from snaketune.inference.cache import Entry, ReplyCache
 from snaketune.inference.client import REJECTED, ChatSession, ModelClient, Store
-from snaketune.inference.endpoint import forcing, openai_format, responses, servers
+from snaketune.inference.endpoint import forcing, openai_format, responses, server_identity
 from snaketune.inference.endpoint.connection import KnownServer
 from snaketune.inference.endpoint.faults import Fault, printable
 from snaketune.inference.endpoint.retries import RequestBatch
@@ -23,7 +23,10 @@ from snaketune.terminal import count, say
 
 class EndpointClient(ModelClient):
     def __init__(self, name: str, endpoint: Endpoint) -> None:
-        self.server, self.cache = KnownServer(name, endpoint), ReplyCache(servers.identity(endpoint), forcing.since())
+        self.server, self.cache = (
+            KnownServer(name, endpoint),
+            ReplyCache(server_identity.identity(endpoint), forcing.since()),
+        )
         self.unread, self.named = UnreadKeys(), 0
 
     def generate(self, requests: Sequence[Request], params: SamplingParams = GREEDY) -> list[Completion]:
