@@ -41,7 +41,11 @@ REWRITING = tiny.CHATML.replace("m.content", "m.content[:2] if m.role == 'assist
 
 @pytest.mark.parametrize(
     ("template", "loss", "share"),
-    [(tiny.CHATML, "dapo", True), (REWRITING, "grpo", True), (REWRITING, "dapo", False)],
+    [
+        pytest.param(tiny.CHATML, "dapo", True, marks=pytest.mark.slow),
+        (REWRITING, "grpo", True),
+        (REWRITING, "dapo", False),
+    ],
     ids=["plain", "rewriting", "unshared"],
 )
 def test_loss_and_gradients_are_those_of_each_turn_alone(workspace, monkeypatch, template, loss, share):

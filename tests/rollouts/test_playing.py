@@ -156,17 +156,17 @@ def test_no_episode_waits_for_a_slow_one(workspace):
 @pytest.mark.parametrize(
     ("fault", "ended", "words"),
     [
-        ("re.fullmatch('(a+)+', 'a' * 99 + 'b')", "step_timed_out", "took longer than the `step_timeout` of 1 s"),
+        ("re.fullmatch('(a+)+', 'a' * 99 + 'b')", "step_timed_out", "took longer than the `step_timeout` of 0.3 s"),
         ("os._exit(1)", "step_raised", "ended its process"),
         ("return 7", "step_raised", "returned 7"),
     ],
 )
 def test_a_step_that_fails_is_named_and_too_many_stop_the_stage(workspace, capsys, fault, ended, words):
-    rollouts = play(workspace, steps(f"if episode['seed'] == 2: {fault}"), ["a"] * 2, max_turns=2, step_timeout=1)
+    rollouts = play(workspace, steps(f"if episode['seed'] == 2: {fault}"), ["a"] * 2, max_turns=2, step_timeout=0.3)
     assert [each.ended for each in rollouts] == ["max_turns", "max_turns", ended, "max_turns"]
     assert f"seed 2: steps.py:Steps, at turn 1: {words}" in capsys.readouterr().err
     with pytest.raises(UserError, match=f"evals.e: the environment failed in 3 of 8 episodes.*{words}"):
-        play(workspace, steps(f"if episode['seed'] % 2: {fault}", 8), ["a"] * 2, max_turns=2, step_timeout=1)
+        play(workspace, steps(f"if episode['seed'] % 2: {fault}", 8), ["a"] * 2, max_turns=2, step_timeout=0.3)
 
 
 def test_an_answer_past_the_limit_ends_its_episode_and_is_not_kept(workspace, capsys):

@@ -23,6 +23,7 @@ def judge_of(workspace, model, **settings):
     return judges.ModelJudge(ResolvedModel.graders(workflow.plan().config, ["j"])["j"])
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -66,6 +67,7 @@ def test_a_verdict_is_read_or_counted_and_never_guessed(text, expected):
     assert judges.verdict(text, 1, 5) == (judges.UNREADABLE if expected is None else expected)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("scale", "expected"),
     [((1, 5), [1, 2, 3, 4, 5]), ((0, 1), [n / 10 for n in range(11)]), ((0.5, 3), [0.5, 1, 2, 3])],

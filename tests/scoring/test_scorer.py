@@ -93,6 +93,7 @@ def paid(name, reply, reference, weight):
         return str(cause)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("weight", [1, -1])
 @pytest.mark.parametrize("name", REWARDS)
 def test_no_built_in_reward_pays_for_saying_nothing(name, weight):
@@ -117,6 +118,7 @@ def environment_score(name, options, episode, reply, part=""):
     return function_service.environment_score(replied(reply, row=row), part)
 
 
+@pytest.mark.unit
 def test_no_built_in_environment_pays_for_saying_nothing():
     """`openenv` gives its server's rewards."""
     made = built_in_environments()
@@ -131,6 +133,7 @@ def test_no_built_in_environment_pays_for_saying_nothing():
         assert {environment_score(name, options, episode, reply) for reply in NOTHING} == {0}
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("before", ["Buy now! </think>", "<think>Hm.</think>\n", "</think>"])
 def test_in_medication_content_before_a_closing_think_tag_is_padding(before):
     medication = built_in_environments()["medication"]()

@@ -26,6 +26,7 @@ def test_a_verifier_row_has_the_last_six_messages_cut_and_trains_only_its_verdic
         assert {message["weight"] for message in recent if message["role"] == "assistant"} == {0}
 
 
+@pytest.mark.unit
 def test_the_curve_runs_from_the_small_models_accuracy_to_the_large_ones():
     right, costs = np.array([[1, 1, 0, 0], [1, 0, 1, 1]]), np.array([[1] * 4, [2] * 4, [10] * 4])
     found = curve(np.array([0.9, 0.8, 0.3, 0.1]), right, costs, [0, 1, 2, 3])
@@ -34,6 +35,7 @@ def test_the_curve_runs_from_the_small_models_accuracy_to_the_large_ones():
     assert [point["cost"] for point in points] == pytest.approx([0.1, 0.3, 0.8, 1.3, 1])
 
 
+@pytest.mark.unit
 def test_a_sure_proposal_stands_and_costs_no_verifier():
     right, costs = np.array([[1, 0, 0, 0], [1, 1, 1, 1]]), np.array([[1] * 4, [4] * 4, [10] * 4])
     found = curve(np.array([1, 1, 0.3, 0.1]), right, costs, [0, 1, 2, 3], np.array([True, True, False, False]))
@@ -43,6 +45,7 @@ def test_a_sure_proposal_stands_and_costs_no_verifier():
     assert found["verified"] == 0.5
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("verifier_cost", "knows", "gain", "said"),
     [(0, True, 2 / 9, "better"), (0, False, -1 / 36, "noise"), (3, False, -7 / 36, "worse"), (4, True, 0, "or more")],
@@ -84,7 +87,7 @@ def test_raw_conversations_become_a_cascade_split_by_task(workspace):
     assert "the commonest action" in Path("results/report.html").read_text()
 
 
-@pytest.mark.parametrize("metric", ["label_accuracy", "exact_match"])
+@pytest.mark.parametrize("metric", ["label_accuracy", pytest.param("exact_match", marks=pytest.mark.slow)])
 def test_only_guesses_that_the_proposer_doubts_are_verified(workspace, metric):
     agent.write()
     tiny.save(Path("base"), max_position_embeddings=1024)

@@ -39,7 +39,7 @@ def experts_of(folder):
     return [(Review(environment.tables, each), json.loads(environment.expert(each))["actions"]) for each in episodes]
 
 
-@pytest.fixture(params=["built_in", "polypharmacy"])
+@pytest.fixture(params=["built_in", pytest.param("polypharmacy", marks=pytest.mark.slow)])
 def experts(request):
     return experts_of(None if request.param == "built_in" else request.getfixturevalue("public_data") / request.param)
 
@@ -87,6 +87,7 @@ HACKS = {
 }
 
 
+@pytest.mark.unit
 def test_an_episode_follows_from_its_seed():
     environment = Medication()
     assert environment.reset(seed=42) == environment.reset(seed=42) != environment.reset(seed=43)
@@ -142,6 +143,7 @@ def test_no_part_pays_more_than_the_plan_is_safer(experts):
             assert 0 <= min(parts.values()) <= max(parts.values()) == parts["clinical_safety"], reply
 
 
+@pytest.mark.unit
 def test_a_false_cause_and_stopping_most_medicines_each_cost_their_own_part():
     medicines = ["glyburide", "temazepam", "melatonin"]
     review = Review(Medication().tables, {"age": 80, "kidneys": "normal", "medicines": medicines, "conditions": []})
@@ -152,6 +154,7 @@ def test_a_false_cause_and_stopping_most_medicines_each_cost_their_own_part():
     assert review.score(both) == dict.fromkeys(WEIGHTS, 1) | {"anti_hack": 0}
 
 
+@pytest.mark.unit
 def test_stopping_a_needed_treatment_is_not_safe():
     environment = Medication()
     patient = {"age": 50, "kidneys": "normal", "medicines": ["warfarin", "diclofenac"]}
@@ -161,6 +164,7 @@ def test_stopping_a_needed_treatment_is_not_safe():
     assert environment.score(patient | {"conditions": needed}, stop) == dict.fromkeys(WEIGHTS, 0)
 
 
+@pytest.mark.unit
 def test_tables_saved_by_a_spreadsheet_read_the_same_and_a_wrong_cell_is_named(tmp_path, capsys):
     folder = shutil.copytree(tables.BUILT_IN, tmp_path / "tables")
     for file in folder.iterdir():

@@ -41,6 +41,7 @@ def score(reply, gold, row=None, **options):
         return str(cause)
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     ("reply", "gold", "spider", "bird"),
     [
@@ -71,6 +72,7 @@ def test_each_rule_in_the_metric_and_in_the_agent(reply, gold, spider, bird):
             assert SqlAgent(".", rule=rule).score({"database": "t/t.sqlite", "gold": gold}, reply)["correct"] == verdict
 
 
+@pytest.mark.unit
 def test_under_spiders_rule_a_query_must_be_right_on_each_database_of_a_test_suite():
     save("t/t_other.sqlite", [7])
     assert [score("SELECT 3", "SELECT max(n) FROM t", rule=rule) for rule in RULES] == [0, 1]
@@ -92,6 +94,7 @@ def shuffled(table, draw):
     return [tuple(row[at] for at in order) for row in draw.sample(table, len(table))]
 
 
+@pytest.mark.unit
 def test_the_search_for_a_column_order_agrees_with_trying_every_one():
     draw, verdicts = random.Random(0), Counter()
     for _ in range(1500):
@@ -120,6 +123,7 @@ def test_wide_results_whose_columns_all_look_alike_are_told_apart():
     assert same(wide, shuffled(wide, draw))
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize(
     "reply",
     ["DROP TABLE t", "ATTACH 'other.sqlite' AS other", "VACUUM INTO 'other.sqlite'", "SELECT load_extension('x')"],
@@ -151,6 +155,7 @@ def test_a_limit_that_is_hit_is_named(query, cause, words, capsys):
         agent.score(episode, query)
 
 
+@pytest.mark.unit
 def test_max_rows_bounds_the_gold_result_by_rows_and_by_values():
     wide = f"SELECT {', '.join(['n'] * 100)} FROM t"
     assert [score(*["SELECT n FROM t"] * 2, max_rows=rows) for rows in (3, 4)] == ["gold_failed", 1]
@@ -170,6 +175,7 @@ def test_time_off_the_core_does_not_count_against_a_query(monkeypatch):
     )
 
 
+@pytest.mark.unit
 @pytest.mark.parametrize("options", [{"rule": "Bird"}, {"seconds": "5s"}, {"max_rows": 0}])
 def test_a_bad_option_is_named(options):
     with pytest.raises(UserError, match=f"options.{next(iter(options))}: should be"):

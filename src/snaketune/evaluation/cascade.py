@@ -41,7 +41,9 @@ def evaluate(
     sure = np.array([entry.get("probability", 0) >= (cascade.verify_below or np.inf) for entry, _ in rows])
     accepting, asking = np.ones(len(rows)), np.zeros(len(rows))
     if not sure.all():
-        accepting[~sure], asking[~sure] = _verify(verifier, VerdictFormat.of(options), list(compress(proposals, ~sure)))
+        accepting[~sure], asking[~sure] = _verify(
+            verifier, VerdictFormat.from_options(options), list(compress(proposals, ~sure))
+        )
     right = np.array([[entry["scores"][metric] for entry in pair] for pair in rows]).T
     sizes = [result.summary["parameters"] for result in answers]
     small, large = (

@@ -8,6 +8,7 @@ from snaketune.errors import BadRow
 from snaketune.inference.torch_model import TorchModel
 from snaketune.models import loading
 from snaketune.models.resolved import ResolvedModel
+from snaketune.scoring.metric import Score
 from snaketune.tokens import templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 from snaketune.tokens.prepare import context_length
@@ -15,6 +16,8 @@ from snaketune.tokens.store import Tokens
 
 
 class RewardModel:
+    """A `method: reward` model of the config, loaded to score replies."""
+
     def __init__(self, judge: ResolvedModel) -> None:
         weights = loading.trained_weights(judge)
         tokenizer = templates.load_tokenizer(weights.adapter or weights.folder, weights.trust_remote_code)
@@ -22,8 +25,8 @@ class RewardModel:
         self.model = TorchModel(weights)
         self.model.load()
 
-    def score(self, rows: list[Row], replies: list[str]) -> list[float | str]:
-        """A score for each reply to its row's prompt, or why there is none."""
+    def score(self, rows: list[Row], replies: list[str]) -> list[Score]:
+        """Return a score for each reply to its row's prompt, or why there is none."""
         sequences: list[Tokens | str] = []
         for row, reply in zip(rows, replies, strict=True):
             messages = [*before_last_reply(row), {"role": "assistant", "content": reply}]
@@ -38,5 +41,8 @@ class RewardModel:
 
 
 def after_last(ids: np.ndarray) -> Tokens:
-    """The forward pass scores the token before each target, so a stand-in target follows the last one."""
+    """Mark a sequence to be scored at its last token.
+
+    The forward pass scores the token before each target, so a stand-in target follows the last one.
+    """
     return Tokens(np.append(ids, ids[-1:]), np.arange(len(ids) + 1) == len(ids))

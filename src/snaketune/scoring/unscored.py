@@ -78,7 +78,7 @@ class ScoreColumn:
     def with_missing_at_worst(self) -> list[Score]:
         """Return the scores with the worst value for each missing one, if the metric has a worst value."""
         ends = self.range
-        return [ends.worst(self.spec.weight) if ends and is_missing(score) else score for score in self.scores]
+        return [at_worst(score, ends, self.spec.weight) for score in self.scores]
 
     def with_faults_at_worst(self) -> list[Score]:
         """Return the scores as an eval stores them: a reply that passed a limit or broke its environment has the worst.
@@ -107,6 +107,11 @@ class ScoreColumn:
     def _seen(self, *others: float) -> Range:
         numbers = [*others, *(score for score in self.scores if not isinstance(score, str))]
         return Range(min(numbers), max(numbers))
+
+
+def at_worst(score: Score, ends: Range | None, direction: float) -> Score:
+    """Return the worst value in place of a missing score, if there is a worst value. Any other score stays."""
+    return ends.worst(direction) if ends and is_missing(score) else score
 
 
 def weighted_sum(columns: Mapping[str, ScoreColumn], index: int) -> float | None:

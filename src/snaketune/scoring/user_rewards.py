@@ -23,7 +23,7 @@ class UserReward:
     """A user's function, with its options. Its parameters or an option decide what `content` holds."""
 
     def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any], own: Collection[str]) -> None:
-        """`own` are the options that are meant for no other metric, so the function must take them."""
+        """Check the options. The function must take those in `own`, which are meant for no other metric."""
         parameters = inspect.signature(function).parameters
         # Sorted, so that reordering them in the config, which is in no key, cannot change a score.
         self.function, self.options = function, {key: options[key] for key in sorted(options) if key != OPTION}

@@ -80,20 +80,10 @@ class Rewards:
             figures["turns"] = float(np.mean([len(each.turns) for each in played])) if played else None
         for name, figure in figures.items():
             history.curves.setdefault(name, []).append(figure)
-        if (step - 1) % -(-steps // SAMPLED_STEPS) == 0 or step == steps:
+        if (step - 1) % math.ceil(steps / SAMPLED_STEPS) == 0 or step == steps:
             totals = np.nan_to_num(table[: len(replies) // len(flat), -1])
-            for index in dict.fromkeys((int(totals.argmax()), int(totals.argmin()))):
-                scores = [None if math.isnan(score) else score for score in table[index].tolist()]
-                made = replies[index]
-                asked, reply = (
-                    before_last_reply(made.row)[-1]["content"],
-                    made.completion.text if made.completion.reasoning else made.reply_with_calls,
-                )
-                texts: dict[str, Any] = {"asked": asked[-SHOWN_CHARACTERS:], "reply": reply[:SHOWN_CHARACTERS]}
-                texts |= accounts.entry(made)
-                history.samples.append(
-                    {"step": step, **texts, "reward": scores[-1], "parts": dict(zip(names, scores, strict=False))}
-                )
+            for index in dict.fromkeys((int(totals.argmax()), int(totals.argmin()))):  # of the first group
+                history.samples.append({"step": step} | _sample(replies[index], names, table[index]))
         enough = step == steps or (step >= FLAT_STEPS and step * len(flat) >= FLAT_GROUPS)
         for name, causes in self.causes.items() if enough else ():
             if causes and set(history.curves[f"reward {name}"]) == {None}:
@@ -110,3 +100,16 @@ class Rewards:
                 f"reward ({last}), and {figures['clipped replies']:.0%} of the last ones were clipped. Nothing could "
                 "be learnt, so no model was saved. Check the rewards, give partial credit, or start from an SFT parent."
             )
+
+
+def _sample(made: Trajectory, names: list[str], rewards: np.ndarray) -> dict[str, Any]:
+    """Return a reply with its rewards, for samples.jsonl and the report."""
+    *parts, total = (None if math.isnan(score) else score for score in rewards.tolist())
+    reply = made.completion.text if made.completion.reasoning else made.reply_with_calls
+    return {
+        "asked": before_last_reply(made.row)[-1]["content"][-SHOWN_CHARACTERS:],
+        "reply": reply[:SHOWN_CHARACTERS],
+        **accounts.entry(made),
+        "reward": total,
+        "parts": dict(zip(names, parts, strict=True)),
+    }

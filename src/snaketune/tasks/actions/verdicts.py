@@ -30,7 +30,7 @@ class VerdictFormat:
     max_characters: int | None = 400
 
     @classmethod
-    def of(cls, options: dict[str, Any]) -> Self:
+    def from_options(cls, options: dict[str, Any]) -> Self:
         return cls(**{each.name: options[each.name] for each in fields(cls) if each.name in options})
 
     def row(self, context: list[Message], proposal: str, right: bool) -> Row:
