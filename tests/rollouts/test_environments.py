@@ -36,7 +36,7 @@ def test_a_users_environment_gives_rows_a_reward_and_a_metric(workspace):
 
 
 AWKWARD = """
-import enum, os
+import enum, os, subprocess
 
 from snaketune.terminal import say
 
@@ -46,6 +46,8 @@ class Level(str, enum.Enum):
 class Game:
     def __init__(self):
         say("warning: its tables are old")
+        (server := subprocess.Popen(["sleep", "600"])).terminate()
+        server.wait(30)
 
     def reset(self, seed):
         if seed == 3: os._exit(1)

@@ -90,6 +90,7 @@ def scored(tmp_path_factory):
         evals = {name: {"data": name, "metrics": [], "max_new_tokens": 12} for name in datasets}
         for metric, (data, *_) in EXPECTED.items():
             evals[data]["metrics"].append(metric)
+        evals["questions"]["metrics"].append("tool_name")
         space.build(datasets=datasets, models={"random": {"base": "base"}}, evals=evals)
     return space
 
@@ -132,6 +133,10 @@ def test_each_metric_against_replies_that_need_no_skill(scored, metric, monkeypa
     found = [entry["value"], *map(ways.get, (trivial.EMPTY, trivial.COMMONEST, trivial.COPY))]
     assert [*found, gold(data, metric) if ways else None] == expected
     assert entry.get("trivial") == (min if metric.startswith("false") else max)(ways.values(), default=None)
+
+
+def test_an_environments_score_keeps_its_worst_value_beside_a_metric_of_calls(scored):
+    assert scored.read("evals/questions/random/summary.json")["scales"]["environment.correct"] == [0, 1]
 
 
 def test_replies_that_reach_the_limit_are_counted_beside_each_score_of_replies(scored):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from scripted import scores
 from templates import STOCK, TOOLS, encoder_for, reply, result, user
 from workspaces import model
 
@@ -15,7 +16,6 @@ from snaketune.errors import UserError
 from snaketune.evaluation import encoded_rows
 from snaketune.rollouts.trajectory import Trajectory
 from snaketune.scoring.metric import built_in_metrics
-from snaketune.scoring.scorer import Scorer
 from snaketune.scoring.user_rewards import UserReward
 from snaketune.tokens.replies import ReplyParser
 
@@ -112,8 +112,7 @@ def test_a_format_reward_finds_its_tags_whatever_the_comments_say(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     code = "def f(completions, **_):\n    return ['Two.\\n</' + 'think>' in c[0]['content'] for c in completions]"
     Path("mine.py").write_text(f"{comment}\n{code}\n")
-    with Scorer("mine.py:f", {}, 30) as scorer:
-        assert scorer.score(parsed(THINKS, reply("Four"))) == [1, 0]
+    assert scores(parsed(THINKS, reply("Four")), "mine.py:f") == [1, 0]
 
 
 @pytest.mark.parametrize(

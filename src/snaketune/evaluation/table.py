@@ -170,7 +170,7 @@ class Column:
         """Return `value` with each missing row at the worst score, if the metric has one."""
         if self.value is None or not self.missing or not self.range:
             return self.value
-        return mean(cell if cell.is_scored else Cell(self.range.worst(direction)) for cell in self.counted)
+        return mean(cell._replace(score=unscored.at_worst(cell.score, self.range, direction)) for cell in self.counted)
 
     def units(self, cells: Iterable[Cell]) -> int:
         """Count the independent units among these of its cells: the groups that have a score."""

@@ -1,6 +1,7 @@
 """What a worker process does for the dataset stage: it resets an environment, and turns each episode into a row."""
 
 import json
+import signal
 from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
@@ -27,6 +28,8 @@ class RowService:
     """Makes rows that keep their whole episode, and name the environment that can play and score it."""
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
+        # Workers ignore it, and so would the programs that `reset` starts and ends. This stage has nothing to save.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self.name, self.origin = name, {"name": name, "options": json.dumps(options, sort_keys=True)}
         with terminal.collected() as self.warnings:
             self.environment = environments.make(name, self.origin["options"])

@@ -1,6 +1,7 @@
 """Early stopping: measures a metric on held-out rows now and then, and says when it has ceased to improve."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from snaketune.compute.runner import ModelRunner
 from snaketune.errors import UserError
 from snaketune.evaluation import aggregate, encoded_rows, labels, predict, scores, turns
 from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.table import Column, by_id
 from snaketune.inference.local import LocalClient
 from snaketune.inference.torch_model import TorchModel
 from snaketune.rollouts.player import Player
@@ -106,8 +108,6 @@ class _Metric:
         found = aggregate.summarize(self.name, entries, self.metric, "models")
         if found["value"] is None:
             raise UserError(f"models.{self.name}: {self.metric} returned NaN or an infinity. Return finite numbers.")
-        if not (ends := scores.range_of(self.given, self.metric, self.cases)):
-            return {"value": found["value"], "rows": found["n"]}
-        missing = sum(unscored.is_missing(entry["scores"].get(self.metric, 0)) for entry in entries)
-        rows = found["n"] + missing
-        return {"value": (found["value"] * found["n"] + ends.worst(direction) * missing) / rows, "rows": rows}
+        ends = scores.range_of(self.given, self.metric, self.cases)
+        column = replace(Column.from_rows(by_id(entries), self.metric), range=ends)
+        return {"value": column.at_worst(direction) or 0.0, "rows": len(column.counted) if ends else found["n"]}
