@@ -15,7 +15,7 @@ from speed import figures
 
 from snaketune.data.rows import read_rows
 from snaketune.models import hardware
-from snaketune.rollouts import accounts
+from snaketune.rollouts import episode_stats
 from snaketune.tasks.sql import agent, database
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
@@ -66,7 +66,7 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
     own, trl = json.loads(result.read_text()), json.loads(Path("stock_trl.json").read_text())
     print(f"  median {statistics.median(ratios):.2f}x; {own['tokens']:,} tokens / {own['tokens_computed']:,} computed")
     written = statistics.mean(own["curves"]["reply tokens"])
-    print(f"  snaketune: {accounts.describe(own['episodes'])}; {written:.0f} tokens each")
+    print(f"  snaketune: {episode_stats.describe(own['episodes'])}; {written:.0f} tokens each")
     print(f"  TRL: {trl['calls']:.1f} tool calls an episode; {trl['reply_tokens']:.0f} tokens each")
 
 

@@ -8,7 +8,7 @@ from scripted import call, play, scores
 
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
-from snaketune.rollouts import accounts
+from snaketune.rollouts import episode_stats
 
 PATTERNS = """
 import random, threading
@@ -125,10 +125,10 @@ def seeded_by(body):
     ],
 )
 def test_an_environment_that_ignores_its_seed_is_labelled(workspace, capsys, body, labels, words):
-    tally = accounts.tally(play(workspace, seeded_by(body), ["a"]))
+    tally = episode_stats.tally(play(workspace, seeded_by(body), ["a"]))
     said = capsys.readouterr().err
     assert tally["noted"] == dict.fromkeys(labels, 3)
-    assert words in said and ("warning: game.py" in said) == bool(labels) == bool(accounts.cautions(tally))
+    assert words in said and ("warning: game.py" in said) == bool(labels) == bool(episode_stats.cautions(tally))
 
 
 def test_an_environment_whose_instances_all_begin_alike_is_refused(workspace):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from snaketune.data.records import Row
 from snaketune.evaluation.table import ABSENT_ROW, ResultTable, is_scored, join
-from snaketune.rollouts import accounts
+from snaketune.rollouts import episode_stats
 
 
 class RowDiff(NamedTuple):
@@ -46,6 +46,6 @@ def default_metrics(metrics: Collection[str]) -> list[str]:
 
 def _reply(entry: Row) -> str:
     if "transcript" in entry:
-        return accounts.as_text(entry["transcript"])
+        return episode_stats.as_text(entry["transcript"])
     whole = entry.get("text") if entry.keys() & {"reasoning", "tool_calls"} else None
     return whole or entry.get("reply", entry.get("label")) or ""

@@ -33,7 +33,7 @@ from snaketune.evaluation.setup import Choosing, Evaluation
 from snaketune.inference import client_for
 from snaketune.inference.local import LocalClient
 from snaketune.inference.saved_model import cached_client, tokenizer_for, weights_for
-from snaketune.rollouts import accounts
+from snaketune.rollouts import episode_stats
 from snaketune.rollouts.player import Player
 from snaketune.rollouts.trajectory import Trajectory
 from snaketune.scoring.metric import built_in_metrics
@@ -133,8 +133,8 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[str, An
     lower = [name for name, metric in built_in_metrics().items() if metric.lower_is_better and name in metrics]
     summary: dict[str, Any] = {"parameters": parameters, "lower_is_better": lower} | aggregate.confusion(entries)
     summary["scales"] = {metric: ends for metric in metrics if (ends := scores.range_of(given, metric, prepared))}
-    if episodes := accounts.tally(case.trajectory for case in prepared):
-        say(accounts.describe(episodes))
+    if episodes := episode_stats.tally(case.trajectory for case in prepared):
+        say(episode_stats.describe(episodes))
         summary["episodes"] = episodes
     found = {metric: aggregate.summarize(given.name, entries, metric) for metric in metrics}
     if not given.alone:

@@ -11,7 +11,7 @@ from snaketune.evaluation import forecast, trivial
 from snaketune.evaluation.encoded_rows import Case
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference.client import EMPTY, REFUSED
-from snaketune.rollouts import accounts
+from snaketune.rollouts import episode_stats
 from snaketune.scoring import unscored
 from snaketune.scoring.metric import ScoreSpec, built_in_metrics, needs_of
 from snaketune.scoring.scorer import Scorer
@@ -105,7 +105,7 @@ def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pai
         **{field: part for field in ("reasoning", "tool_calls") if (part := getattr(reply, field))},
         **({} if measured.probability is None else {"probability": measured.probability}),
         **({"text": reply.text} if reply.text not in ("", reply.content) else {}),
-        **accounts.entry(made),
+        **episode_stats.entry(made),
         **({"fault": made.ended} if made.failed else {}),
         "scores": {},
     }

@@ -9,7 +9,7 @@ from snaketune.evaluation import leaked_rows
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference.client import CUT_OFF, EMPTY, REFUSED
 from snaketune.models.resolved import ResolvedModel
-from snaketune.rollouts import accounts
+from snaketune.rollouts import episode_stats
 from snaketune.rollouts.trajectory import FAILED
 from snaketune.scoring import unscored
 from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE, built_in_metrics
@@ -63,10 +63,10 @@ def no_better_than_trivial(floors: dict[str, Any], lower_is_better: Container[st
                 yield f"{metric} is clearly worse than trivial: {scores}"
 
 
-def about_setup(given: Evaluation, metrics: Container[str], episodes: accounts.Tally) -> Iterator[str]:
+def about_setup(given: Evaluation, metrics: Container[str], episodes: episode_stats.Tally) -> Iterator[str]:
     """Warn of rows that also chose the weights, of an environment's seeds, and of metrics that an endpoint lacks."""
     yield from _optimistic(given)
-    yield from accounts.cautions(episodes)
+    yield from episode_stats.cautions(episodes)
     if not given.spec.benchmarks:
         yield from (f"an endpoint has no {metric}" for metric in given.spec.metrics if metric not in metrics)
 

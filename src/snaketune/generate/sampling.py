@@ -17,7 +17,7 @@ from snaketune.errors import UserError
 from snaketune.inference.client import ModelClient
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.models.resolved import ResolvedModel
-from snaketune.rollouts import accounts
+from snaketune.rollouts import episode_stats
 from snaketune.rollouts.player import Player
 from snaketune.rollouts.session import MALFORMED_CALLS
 from snaketune.rollouts.trajectory import FINISHED, MAX_TURNS, Trajectory
@@ -63,7 +63,7 @@ class Sample(NamedTuple):
         """Its line of samples.jsonl."""
         made = self.trajectory
         entry = {"place": made.place, "sample": made.sample, "reply": made.completion.message}
-        entry |= {"score": self.total, "scores": self.scores, **accounts.entry(made)}
+        entry |= {"score": self.total, "scores": self.scores, **episode_stats.entry(made)}
         return json.dumps(entry | ({"fault": self.fault} if self.fault else {})) + "\n"
 
 
@@ -96,7 +96,7 @@ def sample(
     given: GenerateSetup, client: ModelClient, rows: Iterable[tuple[str, Row]]
 ) -> Generator[list[Sample], None, None]:
     """Yield the samples of each row, whole or not."""
-    spec, rows, episodes = given.spec, iter(rows), accounts.Tally()
+    spec, rows, episodes = given.spec, iter(rows), episode_stats.Tally()
     at = f"datasets.{given.name}.generate"
     with Scorer.for_rewards(spec.scores, given.graders) as scorer, Player(at, spec) as player:
         scorer.load()
@@ -108,10 +108,10 @@ def sample(
                 refuse_playing(at, spec.playing)
                 for each, completion in zip(made, client.generate(requests(spec, part), given.params), strict=True):
                     each.set_reply(completion)
-            episodes, samples = accounts.tally(made, episodes), _scored(scorer, made)
+            episodes, samples = episode_stats.tally(made, episodes), _scored(scorer, made)
             yield from (samples[first : first + spec.samples] for first in range(0, len(samples), spec.samples))
     if episodes:
-        say(accounts.describe(episodes))
+        say(episode_stats.describe(episodes))
 
 
 def _scored(scorer: Scorer, trajectories: list[Trajectory]) -> list[Sample]:

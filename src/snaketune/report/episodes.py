@@ -6,22 +6,22 @@ from typing import Any
 from snaketune.data.records import Row
 from snaketune.evaluation import results
 from snaketune.evaluation.table import is_scored
-from snaketune.rollouts import accounts
+from snaketune.rollouts import episode_stats
 
 TRANSCRIPTS = 60
 """For an eval, among all its models."""
 MOST_OF_A_MODEL, SHOWN_CHARACTERS = 12, 2000
 
 
-def line(name: str, tally: accounts.Tally) -> dict[str, Any]:
+def line(name: str, tally: episode_stats.Tally) -> dict[str, Any]:
     """Return one model's line in the table of episodes."""
     turns = sorted(tally["turns"].items(), key=lambda item: int(item[0]))
     return {
         "name": name,
-        "mean": f"{accounts.mean_turns(tally):.1f}",
+        "mean": f"{episode_stats.mean_turns(tally):.1f}",
         "turns": ", ".join(f"{number:,} with {turns}" for turns, number in turns),
-        "ended": accounts.listed(tally["ended"]).replace("`", ""),
-        "noted": accounts.listed(tally["noted"]) or "none",
+        "ended": episode_stats.listed(tally["ended"]).replace("`", ""),
+        "noted": episode_stats.listed(tally["noted"]) or "none",
     }
 
 
@@ -38,7 +38,7 @@ def examples(entries: Iterable[Row], models: int) -> list[dict[str, Any]]:
 
 def shown(entry: Row, opening: list[dict[str, Any]]) -> dict[str, Any]:
     """Return an episode as the page shows it, with long messages cut."""
-    texts = [(message["role"], accounts.said(message)) for message in (*opening, *entry["transcript"])]
+    texts = [(message["role"], episode_stats.said(message)) for message in (*opening, *entry["transcript"])]
     cut = [(role, results.shortened(text, SHOWN_CHARACTERS)) for role, text in texts]
     scores = {name: f"{score:.3f}" for name, score in entry.get("scores", {}).items() if not isinstance(score, str)}
     return {

@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
 from snaketune.models.resolved import ResolvedModel
-from snaketune.rollouts import accounts
+from snaketune.rollouts import episode_stats
 from snaketune.rollouts.trajectory import FAILED, Trajectory
 from snaketune.scoring import unscored
 from snaketune.scoring.metric import NOT_APPLICABLE
@@ -74,7 +74,7 @@ class Rewards:
             "clipped replies": float(np.mean([not reply.completion.stopped for reply in replies])),
         }
         if played := [reply for reply in replies if reply.is_episode]:
-            history.episodes = accounts.tally(played, history.episodes)
+            history.episodes = episode_stats.tally(played, history.episodes)
             history.curves.setdefault("turns", [None] * (step - 1))
         if "turns" in history.curves:
             figures["turns"] = float(np.mean([len(each.turns) for each in played])) if played else None
@@ -109,7 +109,7 @@ def _sample(made: Trajectory, names: list[str], rewards: np.ndarray) -> dict[str
     return {
         "asked": before_last_reply(made.row)[-1]["content"][-SHOWN_CHARACTERS:],
         "reply": reply[:SHOWN_CHARACTERS],
-        **accounts.entry(made),
+        **episode_stats.entry(made),
         "reward": total,
         "parts": dict(zip(names, parts, strict=True)),
     }

@@ -3,7 +3,7 @@
 from statistics import mean
 from typing import Any
 
-from snaketune.rollouts import accounts
+from snaketune.rollouts import episode_stats
 
 
 def describe(training: dict[str, Any]) -> list[str]:
@@ -28,5 +28,5 @@ def describe(training: dict[str, Any]) -> list[str]:
             f"{'warning: ' if max(flat, clipped) > 0.5 else ''}{flat:.0%} of groups were flat; "
             f"{clipped:.0%} of replies were clipped at `max_completion_length`"
         )
-    lines += [accounts.describe(training["episodes"])] if training.get("episodes") else []
+    lines += [episode_stats.describe(training["episodes"])] if training.get("episodes") else []
     return lines + [f"warning: {cause}, for {n:,} of the replies" for cause, n in training["unscored"].items()]
