@@ -106,8 +106,8 @@ class _Metric:
         predict.compare_with_start(self.cases, self.margins, self.given.model.is_reward_model)
         entries = scores.entries(self.given, self.cases)
         found = aggregate.summarize(self.name, entries, self.metric, "models")
-        if found["value"] is None:
-            raise UserError(f"models.{self.name}: {self.metric} returned NaN or an infinity. Return finite numbers.")
         ends = scores.range_of(self.given, self.metric, self.cases)
         column = replace(Column.from_rows(by_id(entries), self.metric), range=ends)
-        return {"value": column.at_worst(direction) or 0.0, "rows": len(column.counted) if ends else found["n"]}
+        if (value := column.at_worst(direction)) is None:
+            raise UserError(f"models.{self.name}: {self.metric} returned NaN or an infinity. Return finite numbers.")
+        return {"value": value, "rows": len(column.counted) if ends else found["n"]}
