@@ -19,7 +19,7 @@ from snaketune.build.migrations import split_records
 from snaketune.config import lockfile
 from snaketune.config.datasets import Dataset
 from snaketune.data import prepare, splits
-from snaketune.data.rows import held_out_sides, read_rows
+from snaketune.data.rows import held_out_splits, read_rows
 from snaketune.errors import UserError
 from snaketune.workflow import end_of_run
 
@@ -33,7 +33,7 @@ def tickets(count, teams=TEAMS):
 
 def sides(folder):
     """The side of each row, by its id."""
-    names = ("train", *held_out_sides(Path(folder)))
+    names = ("train", *held_out_splits(Path(folder)))
     return {row["id"]: side for side in names for row in read_rows(Path(folder, f"{side}.jsonl"))}
 
 

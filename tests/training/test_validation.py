@@ -13,7 +13,7 @@ from snaketune import workflow
 from snaketune.build import runner
 from snaketune.config.evals import EarlyStopping
 from snaketune.data.rows import read_rows
-from snaketune.data.splits import drawn_validation
+from snaketune.data.splits import drawn_validation, prompt_digest
 from snaketune.errors import UserError
 from snaketune.evaluation import gates, scores
 from snaketune.rollouts.trajectory import STEP_RAISED
@@ -194,11 +194,7 @@ def test_drawn_rows_are_learnt_neither_by_a_model_nor_by_its_parent_also_after_a
     workspace.make("models/a", releases={})
     assert workspace.read("models/a/training.json")["resumed_from_step"] == 2
     held, weights = drawn_validation.held_out_by(Path("results/models/a")), workspace.weights("a")
-    rest = [
-        row
-        for row in read_rows(Path("results/datasets/chat/train.jsonl"))
-        if drawn_validation.input_of(row) not in held
-    ]
+    rest = [row for row in read_rows(Path("results/datasets/chat/train.jsonl")) if prompt_digest(row) not in held]
     assert 0 < len(rest) < len(lines("train"))
     tiny.write_rows(Path("rest.jsonl"), rest)
     workspace.build(datasets={"chat": {"source": "rest.jsonl", "split": {"test": 0}}}, evals={})
@@ -242,7 +238,7 @@ def test_a_draw_takes_whole_groups_and_a_bounded_share(workspace, seed):
     inputs = drawn_validation.Draw(Path("results/datasets/chat"), "shop", seed).inputs()
     sides = [set(), set()]
     for row in read_rows(Path("results/datasets/chat/train.jsonl")):
-        sides[drawn_validation.input_of(row) in inputs].add(row["shop"])
+        sides[prompt_digest(row) in inputs].add(row["shop"])
     assert not sides[0] & sides[1] and 0 <= len(inputs) - (7.5, 30, 100, 500)[seed] < 10
 
 

@@ -25,7 +25,7 @@ def placed_rows(folder: Path, split: str) -> Iterator[tuple[str, Row]]:
         yield from zip(map(str.rstrip, places), read_rows(folder / f"{split}.jsonl"), strict=True)
 
 
-def held_out_sides(folder: Path) -> list[str]:
+def held_out_splits(folder: Path) -> list[str]:
     """List the held-out splits that a prepared dataset has."""
     return [side for side in ("test", VALIDATION) if (folder / f"{side}.jsonl").exists()]
 

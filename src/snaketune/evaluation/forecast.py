@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from snaketune.build.graph import Calls
-from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows
-from snaketune.data.splits import drawn_validation
+from snaketune.data.rows import VALIDATION, has_turns, held_out_splits, placed_rows
+from snaketune.data.splits import drawn_validation, prompt_digest
 from snaketune.evaluation import endpoints, judge_agreement, turns
 from snaketune.evaluation.setup import Evaluation
 from snaketune.inference import client_for
@@ -21,9 +21,9 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
         yield from (Calls(each.name, possible=None) for each in (given.model, *remote.values()) if each.spec.endpoint)
         return
     choosing = {name: judge for name, judge in remote.items() if given.choosing and name in given.choosing.metrics}
-    if given.choosing and choosing and VALIDATION not in held_out_sides(given.rows):
+    if given.choosing and choosing and VALIDATION not in held_out_splits(given.rows):
         yield from _on_drawn_rows(given, given.choosing.draw, choosing)
-    for side in held_out_sides(given.rows) if given.chooses else [given.spec.split]:
+    for side in held_out_splits(given.rows) if given.chooses else [given.spec.split]:
         spec = given.spec.model_copy(update={"split": side})
         asked = turns.checked(given.name, spec, given.rows, given.seed)
         if given.model.spec.endpoint:
@@ -45,9 +45,7 @@ def _on_drawn_rows(given: Evaluation, draw: drawn_validation.Draw, judges: dict[
     inputs = draw.inputs() if draw.is_needed else None
     rows = placed_rows(draw.folder, VALIDATION if inputs is None else "train")
     asked = list(
-        turns.scored_turns(
-            (each for each in rows if inputs is None or drawn_validation.input_of(each[1]) in inputs), given.spec
-        )
+        turns.scored_turns((each for each in rows if inputs is None or prompt_digest(each[1]) in inputs), given.spec)
     )
     for name, judge in judges.items():
         yield Calls(judge.name, possible=sum(name in turn.metrics for turn in asked))

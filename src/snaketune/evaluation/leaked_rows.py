@@ -10,7 +10,7 @@ from snaketune.build import provenance, store
 from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
-from snaketune.data.splits import drawn_validation, leaks
+from snaketune.data.splits import drawn_validation, leaks, prompt_digest
 from snaketune.evaluation.setup import Evaluation
 from snaketune.hub import pins
 from snaketune.models.resolved import ResolvedModel
@@ -52,7 +52,7 @@ def trained_on_any(model: ResolvedModel, inputs: set[int]) -> bool:
     for ancestor in model.ancestors:
         if others := inputs - drawn_validation.held_out_by(ancestor.folder):
             rows = (row for folder in ancestor.datasets.values() for row in read_rows(folder / "train.jsonl"))
-            if any(drawn_validation.input_of(row) in others for row in rows):
+            if any(prompt_digest(row) in others for row in rows):
                 return True
     return False
 

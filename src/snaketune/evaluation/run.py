@@ -11,7 +11,7 @@ from typing import Any
 
 from snaketune.data import splits
 from snaketune.data.records import Row
-from snaketune.data.rows import VALIDATION, has_turns, held_out_sides, placed_rows, refuse_playing
+from snaketune.data.rows import VALIDATION, has_turns, held_out_splits, placed_rows, refuse_playing
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import (
@@ -45,7 +45,7 @@ def evaluate(given: Evaluation, out: Path) -> None:
     """Score a model into the empty folder `out`, and on validation rows too if a release chooses by this eval."""
     found = _score(given, out)
     say(", ".join(f"{metric} {results.shown(entry['value'])}" for metric, entry in found.items()))
-    if given.chooses and VALIDATION in held_out_sides(given.rows):
+    if given.chooses and VALIDATION in held_out_splits(given.rows):
         (out / VALIDATION).mkdir()
         spec, before = given.spec.model_copy(update={"split": VALIDATION}), given.baseline
         _score(replace(given, spec=spec, baseline=before and before / VALIDATION), out / VALIDATION)

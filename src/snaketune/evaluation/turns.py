@@ -8,7 +8,7 @@ from snaketune.config.evals import Eval
 from snaketune.data import splits
 from snaketune.data.messages import is_trained
 from snaketune.data.records import Row
-from snaketune.data.rows import has_turns, held_out_sides, placed_rows, require_test_rows
+from snaketune.data.rows import has_turns, held_out_splits, placed_rows, require_test_rows
 from snaketune.errors import UserError
 from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring.metric import built_in_metrics, needs_of
@@ -79,7 +79,7 @@ def for_stopping(model: ResolvedModel, side: str) -> tuple[list[tuple[str, Row]]
     """Return the held-out rows of a model's datasets, and the turns of them that its early stopping measures."""
     assert model.spec.early_stopping
     spec, folders = model.spec.early_stopping.as_eval("its own"), [model.datasets[name] for name in model.spec.data]
-    rows = [row for folder in folders if side in held_out_sides(folder) for row in placed_rows(folder, side)]
+    rows = [row for folder in folders if side in held_out_splits(folder) for row in placed_rows(folder, side)]
     found = list(scored_turns(splits.sample(rows, spec.limit, model.seed) if spec.limit else rows, spec))
     _require(f"models.{model.name}.early_stopping", spec, found)
     return rows, found

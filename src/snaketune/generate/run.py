@@ -9,7 +9,7 @@ from pathlib import Path
 
 from snaketune.data import prepare, splits
 from snaketune.data.records import Row
-from snaketune.data.rows import held_out_sides
+from snaketune.data.rows import held_out_splits
 from snaketune.data.splits import leaks
 from snaketune.data.splits.writer import SplitWriter
 from snaketune.errors import UserError
@@ -23,7 +23,7 @@ from snaketune.terminal import say
 
 def make(given: GenerateSetup, out: Path) -> None:
     """Write the dataset. Its held-out rows are those of the dataset that gave the prompts."""
-    before, sides = read_json(given.prompts / "summary.json"), held_out_sides(given.prompts)
+    before, sides = read_json(given.prompts / "summary.json"), held_out_splits(given.prompts)
     for file in (file for side in sides for file in given.prompts.glob(f"{side}.*")):
         shutil.copyfile(file, out / file.name)
     tally, unused, seen = Counter[str](), Counter[str](), set[int]()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from snaketune.config.generation import Generate
 from snaketune.data import splits
 from snaketune.data.records import Row
-from snaketune.data.rows import has_turns, held_out_sides, placed_rows, reference_reply, refuse_playing
+from snaketune.data.rows import has_turns, held_out_splits, placed_rows, reference_reply, refuse_playing
 from snaketune.data.splits import leaks
 from snaketune.errors import UserError
 from snaketune.inference.client import ModelClient
@@ -71,7 +71,7 @@ def prompts_of(given: GenerateSetup, tally: Counter[str]) -> Iterable[tuple[str,
     """Return the rows to be asked, with their places. A prompt that is also held out is counted and left out."""
     if "text" in read_json(given.prompts / "summary.json")["shapes"]:
         raise UserError(f"datasets.{given.name}.generate.prompts: plain text has no prompt. Name another dataset.")
-    held_out = leaks.held_out_prompts(given.prompts, held_out_sides(given.prompts))
+    held_out = leaks.held_out_prompts(given.prompts, held_out_splits(given.prompts))
 
     def usable() -> Iterator[tuple[str, Row]]:
         for place, row in placed_rows(given.prompts, "train"):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from snaketune.data import splits
 from snaketune.data.records import Row
-from snaketune.data.rows import VALIDATION, held_out_sides, placed_rows, read_rows
+from snaketune.data.rows import VALIDATION, held_out_splits, placed_rows, read_rows
 from snaketune.data.splits import prompt_digest
 from snaketune.data.splits.writer import SplitWriter
 from snaketune.errors import UserError
@@ -31,7 +31,7 @@ class Draw:
 
     @property
     def is_needed(self) -> bool:
-        return VALIDATION not in held_out_sides(self.folder)
+        return VALIDATION not in held_out_splits(self.folder)
 
     def inputs(self) -> set[int]:
         """Return the digests of the drawn prompts. Whole groups go by their hash, so every model gets the same ones."""
@@ -53,9 +53,6 @@ class Draw:
         return set(taken)
 
 
-input_of = prompt_digest
-
-
 def held_out_by(model: Path) -> set[int]:
     """Return the digests of the prompts that a trained model left out to be chosen by."""
     return set(read_json(model / RECORD)["inputs"]) if (model / RECORD).exists() else set()
@@ -67,12 +64,12 @@ def copy_without(folder: Path, origin: Path, inputs: Collection[int], out: Path)
     Unless it has validation rows, it gets those of `origin`, the dataset whose prompts it has, that have these inputs.
     """
     out.mkdir(parents=True)
-    for file in (file for split in held_out_sides(folder) for file in folder.glob(f"{split}.*")):
+    for file in (file for split in held_out_splits(folder) for file in folder.glob(f"{split}.*")):
         shutil.copyfile(file, out / file.name)
     summary = read_json(folder / "summary.json")
     kept = _write((each for each in placed_rows(folder, "train") if prompt_digest(each[1]) not in inputs), out, "train")
     write_json(out / "summary.json", summary | {"train": kept})
-    if VALIDATION not in held_out_sides(folder):
+    if VALIDATION not in held_out_splits(folder):
         add_validation(origin, inputs, out)
     return summary["train"] - kept
 
