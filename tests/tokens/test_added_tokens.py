@@ -9,8 +9,9 @@ from workspaces import model
 from snaketune import workflow
 from snaketune.errors import UserError
 from snaketune.hub.pins import base_folder
-from snaketune.tokens import added, templates
+from snaketune.tokens import added
 from snaketune.tokens.encoding import Encoder
+from snaketune.tokens.loading import load_tokenizer
 from snaketune.tokens.replies import ReplyParser
 from snaketune.tokens.store import TokenRows
 from snaketune.workflow import early_stages
@@ -39,7 +40,7 @@ def test_tokens_added_to_the_base_train_as_single_tokens(workspace, special):
     add_to_base("<A>", "<unused>", "</A>", special=special)
     ids, summary = tokenized(workspace, "<A>red</A>")
     assert (ids[0], ids[-2], summary["added_token_ids"]) == (FIRST, FIRST + 2, [FIRST, FIRST + 2])
-    reader = ReplyParser(Encoder(templates.load_tokenizer(Path("results/tokens/m/tokenizer"), False), 99))
+    reader = ReplyParser(Encoder(load_tokenizer(Path("results/tokens/m/tokenizer"), False), 99))
     assert reader.read([], [1, *ids], controls=False).content == "<A>red</A>"
 
 
@@ -55,7 +56,7 @@ def test_new_tokens_are_added_saved_and_in_the_key(workspace):
     ids, summary = tokenized(workspace, "<A>red</A>", new_tokens=["<A>", "</A>", "<B>"])
     assert (ids[0], ids[-2], summary["added_token_ids"]) == (FIRST, FIRST + 1, [FIRST, FIRST + 1, FIRST + 2])
     assert "no training row has <B>" in str(summary["notes"])
-    saved = templates.load_tokenizer(Path("results/tokens/m/tokenizer"), False)
+    saved = load_tokenizer(Path("results/tokens/m/tokenizer"), False)
     assert saved.decode(ids, skip_special_tokens=True) == "<A>red</A>"
 
 
@@ -69,11 +70,11 @@ def test_a_new_token_that_cannot_be_one_is_refused(workspace, tokens, words):
 
 def test_a_spare_control_token_of_the_base_can_be_taken_over(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tokenizer = templates.load_tokenizer(base_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False), False)
+    tokenizer = load_tokenizer(base_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False), False)
     tokenizer.add_special_tokens({"extra_special_tokens": ["<repo_name>"]})
     number = tokenizer.convert_tokens_to_ids("<repo_name>")
     assert added.add(tokenizer, "m", ["<repo_name>"], ()) == [number]
     tokenizer.save_pretrained("saved")
     row = {"messages": [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "<repo_name>"}]}
-    encoded = next(Encoder(templates.load_tokenizer(Path("saved"), False), 99).encode([row]))
+    encoded = next(Encoder(load_tokenizer(Path("saved"), False), 99).encode([row]))
     assert (encoded.fault, encoded.sequences[0].ids[-2]) == (None, number)

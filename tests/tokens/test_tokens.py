@@ -12,6 +12,7 @@ from snaketune.evaluation import encoded_rows
 from snaketune.hub.pins import base_folder
 from snaketune.tokens import templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
+from snaketune.tokens.loading import load_tokenizer
 from snaketune.tokens.store import TokenRows
 
 PIECES = [*tiny.WORDS, "é", "漢字", "🙂", "007", "\n", "\n\n", "    return x", ":", '"', "{a}"]
@@ -50,7 +51,7 @@ def served(tokenizer, messages, tools=None):
 def test_trained_tokens_are_the_replies_and_their_context_is_the_served_prompt(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if name == "SmolLM2":
-        tokenizer = templates.load_tokenizer(base_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False), False)
+        tokenizer = load_tokenizer(base_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False), False)
     else:
         tokenizer = with_template(name)
     draw, stop = random.Random(0), tokenizer.eos_token

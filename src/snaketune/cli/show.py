@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from snaketune import workflow
 from snaketune.errors import UserError, nearest
+from snaketune.tokens.loading import load_tokenizer
 from snaketune.training.method import method_class
 from snaketune.workflow import early_stages
 from snaketune.workspace import current
@@ -32,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    from snaketune.tokens import templates
     from snaketune.tokens.store import TokenRows
 
     plan = workflow.plan(options.configfile)
@@ -48,7 +48,7 @@ def main(options: argparse.Namespace) -> None:
     rows = TokenRows(folder, options.split)
     if not 1 <= options.first <= len(rows) or options.rows < 1:
         raise UserError(f"there are {len(rows):,} {options.split} rows. Give --first and --rows from 1 to that.")
-    tokenizer = templates.load_tokenizer(folder / "tokenizer", plan.config.trusts_code(options.model))
+    tokenizer = load_tokenizer(folder / "tokenizer", plan.config.trusts_code(options.model))
     colour = sys.stdout.isatty() and "NO_COLOR" not in os.environ
     method = method_class(plan.config.models[options.model])
     print(method.legend)

@@ -12,7 +12,7 @@ from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import Encoder
-from snaketune.tokens.prepare import context_length
+from snaketune.tokens.loading import context_length, load_tokenizer
 from snaketune.tokens.replies import ReplyParser
 
 if TYPE_CHECKING:
@@ -67,9 +67,7 @@ def tokenizer_for(model: ResolvedModel, trained: bool, features: list[str]) -> "
     The model's start is given the template that the model chose, so both read the same prompts.
     """
     spec, saved = model.spec, model if trained else model.parent
-    tokenizer = templates.load_tokenizer(
-        saved.folder if saved else pins.tokenizer_folder(model.base), model.trusts_code
-    )
+    tokenizer = load_tokenizer(saved.folder if saved else pins.tokenizer_folder(model.base), model.trusts_code)
     if not trained:  # it has no embedding for a token that is really new, and reads that as its letters
         known = {token.content for token in tokenizer.added_tokens_decoder.values()}
         added.add(tokenizer, model.name, [token for token in spec.new_tokens if token in known], ())

@@ -11,6 +11,7 @@ from snaketune.hub import pins
 from snaketune.kinds import fetch, key_parts
 from snaketune.models.resolved import ResolvedModel
 from snaketune.terminal import say
+from snaketune.tokens.loading import context_length, load_tokenizer
 
 
 class TokensKind(Kind):
@@ -58,10 +59,10 @@ def _tokenize(model: ResolvedModel, folders: dict[Path, bool], seed: int, out: P
 
 def tokenize(model: ResolvedModel, folders: dict[Path, bool], seed: int, out: Path) -> dict[str, Any]:
     """Write the rows of these datasets as the model's tokens, and return their summary."""
-    from snaketune.tokens import added, prepare, templates
+    from snaketune.tokens import added, prepare
 
     folder = pins.base_folder(model.base, weights=False)
     source = model.parent.tokens / "tokenizer" if model.parent else pins.tokenizer_folder(model.base)
-    tokenizer = templates.load_tokenizer(source, model.trusts_code)
-    limit, reserved = prepare.context_length(folder), added.reserved_by(folder)
+    tokenizer = load_tokenizer(source, model.trusts_code)
+    limit, reserved = context_length(folder), added.reserved_by(folder)
     return prepare.tokenize(model.name, model.spec, tokenizer, limit, folders, seed, out, reserved)

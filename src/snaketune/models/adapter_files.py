@@ -12,7 +12,7 @@ from snaketune.errors import UserError
 from snaketune.models import vocabulary
 from snaketune.models.loaded import LoadedModel
 from snaketune.models.types import LanguageModel
-from snaketune.tokens.templates import cannot_load
+from snaketune.tokens.loading import cannot_load
 
 PREFIX = "base_model.model."
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from snaketune.errors import UserError
 from snaketune.models import output_layers
 from snaketune.models.types import LanguageModel
-from snaketune.tokens.templates import cannot_load
+from snaketune.tokens.loading import cannot_load
 from snaketune.upstream import transformers_models
 
 # These are read while other libraries are imported, so they cannot wait for the first load. bitsandbytes asks for one

@@ -23,7 +23,7 @@ from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.models.types import LanguageModel
 from snaketune.system.files import read_json
 from snaketune.terminal import say
-from snaketune.tokens.templates import cannot_load, load_tokenizer
+from snaketune.tokens.loading import cannot_load, load_tokenizer
 from snaketune.upstream import bitsandbytes_layers
 
 _PROBED: dict[tuple[type, str], probe.ProbeResult] = {}

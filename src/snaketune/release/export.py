@@ -10,7 +10,7 @@ from snaketune.release.resolved import ResolvedRelease
 from snaketune.system import links
 from snaketune.system.files import read_json, write_text
 from snaketune.terminal import say
-from snaketune.tokens import templates
+from snaketune.tokens.loading import load_tokenizer
 
 
 def export(release: ResolvedRelease, out: Path) -> None:
@@ -30,7 +30,7 @@ def export(release: ResolvedRelease, out: Path) -> None:
 
 def _write_modelfile(release: ResolvedRelease, gguf_file: str, system: str, out: Path) -> list[str]:
     """Return what Ollama cannot do for this model. Its tools are those of all training rows, replayed ones too."""
-    tokenizer = templates.load_tokenizer(out, release.model.trusts_code)
+    tokenizer = load_tokenizer(out, release.model.trusts_code)
     rows = (row for data in release.model.datasets.values() for row in read_rows(data / "train.jsonl"))
     made = modelfile.build(gguf_file, tokenizer, read_json(out / weights.GENERATION), known_tools.in_rows(rows), system)
     write_text(out / "Modelfile", made.text)

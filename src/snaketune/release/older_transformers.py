@@ -8,7 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from snaketune.errors import UserError
 from snaketune.system.files import read_json, write_json
-from snaketune.tokens import templates
+from snaketune.tokens.loading import load_tokenizer
 
 LOWEST, OLDEST = "min_transformers_version", "4.57.6"
 """The key of config.json that names the lowest version known to read it right, and the lowest that is tried."""
@@ -78,7 +78,7 @@ def _rope(saved: dict[str, Any], family: str) -> dict[str, Any]:
 
 def tokenizer(folder: Path, trust_remote_code: bool, response_template: dict[str, Any] | None) -> None:
     """Give tokenizer_config.json the older spellings, and check that the tokens stay the same."""
-    file, before = folder / "tokenizer_config.json", templates.load_tokenizer(folder, trust_remote_code)
+    file, before = folder / "tokenizer_config.json", load_tokenizer(folder, trust_remote_code)
     saved = {name: value for name, value in read_json(file).items() if name not in ("is_local", "local_files_only")}
     if isinstance(saved.get("extra_special_tokens"), list):
         saved["additional_special_tokens"] = saved.pop("extra_special_tokens")
@@ -96,7 +96,7 @@ def tokenizer(folder: Path, trust_remote_code: bool, response_template: dict[str
     if response_template:
         saved["response_template"] = response_template
     write_json(file, saved)
-    if _habits(templates.load_tokenizer(folder, trust_remote_code)) != _habits(before):
+    if _habits(load_tokenizer(folder, trust_remote_code)) != _habits(before):
         raise UserError(
             f"{type(before).__name__} gives other tokens once its settings are spelt for transformers 4.57 too. "
             "Use the model's own folder in results/models."

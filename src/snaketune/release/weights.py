@@ -20,8 +20,8 @@ from snaketune.release import chat_template, older_transformers, request_default
 from snaketune.release.resolved import ResolvedRelease
 from snaketune.system import links
 from snaketune.system.files import discard, read_json, write_json
-from snaketune.tokens import response_templates, templates
-from snaketune.tokens.prepare import context_length
+from snaketune.tokens import response_templates
+from snaketune.tokens.loading import context_length, load_tokenizer, padding_id
 
 GENERATION = "generation_config.json"
 TENSORS = re.compile(r"model.*\.safetensors(\.index\.json)?|config\.json")
@@ -92,7 +92,7 @@ def _finish(folder: Path, model: ResolvedModel, weights: loading.Weights, evalua
     That is the template, the settings for other versions of transformers, and the evals' greedy decoding.
     """
     saving.copy_side_files(weights.folder, folder)
-    tokenizer, trusts = templates.load_tokenizer(folder, weights.trust_remote_code), weights.trust_remote_code
+    tokenizer, trusts = load_tokenizer(folder, weights.trust_remote_code), weights.trust_remote_code
     if (folder / "config.json").is_file():
         older_transformers.config(folder, trusts)
     if weights.reward_model:
@@ -100,7 +100,7 @@ def _finish(folder: Path, model: ResolvedModel, weights: loading.Weights, evalua
         return
     chat_template.write(folder, tokenizer, request_defaults.defaults_of(request_defaults.training_rows(model)))
     older_transformers.tokenizer(folder, trusts, response_templates.reply_format(tokenizer, loading.stop_ids(folder)))
-    ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": templates.padding_id(tokenizer)}
+    ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": padding_id(tokenizer)}
     own = {name: each for name, each in ids.items() if each is not None}
     stops = response_templates.stops(tokenizer, loading.stop_ids(folder))
     context = request_defaults.context_for(model, evaluated, context_length(weights.folder))

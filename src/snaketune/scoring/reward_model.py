@@ -9,9 +9,8 @@ from snaketune.inference.torch_model import TorchModel
 from snaketune.models import loading
 from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring.metric import Score
-from snaketune.tokens import templates
 from snaketune.tokens.encoding import TOO_LONG, Encoder
-from snaketune.tokens.prepare import context_length
+from snaketune.tokens.loading import context_length, load_tokenizer
 from snaketune.tokens.store import Tokens
 
 
@@ -20,7 +19,7 @@ class RewardModel:
 
     def __init__(self, judge: ResolvedModel) -> None:
         weights = loading.trained_weights(judge)
-        tokenizer = templates.load_tokenizer(weights.adapter or weights.folder, weights.trust_remote_code)
+        tokenizer = load_tokenizer(weights.adapter or weights.folder, weights.trust_remote_code)
         self.encoder = Encoder(tokenizer, context_length(weights.folder) or 2**31)
         self.model = TorchModel(weights)
         self.model.load()

@@ -113,7 +113,7 @@ def _vllm(served: Served, _: Path) -> list[str]:
 def _llama_cpp(served: Served, scratch: Path) -> list[str]:
     if served.path.is_dir():
         from snaketune.release.gguf import files
-        from snaketune.tokens.templates import load_tokenizer
+        from snaketune.tokens.loading import load_tokenizer
 
         say("converting it to GGUF, with no weight rounded")
         converted, file = scratch / ".converted.gguf", scratch / ".served.gguf"

@@ -21,8 +21,9 @@ from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, last_reply
 from snaketune.data.template_kwargs import COLUMN, template_kwargs
 from snaketune.errors import BadRow
-from snaketune.tokens import added, marks, templates
+from snaketune.tokens import added, marks
 from snaketune.tokens.added import REPLY_TAGS
+from snaketune.tokens.loading import padding_id
 from snaketune.tokens.pieces import LONG, Pieces
 from snaketune.tokens.turns import Turns
 
@@ -165,7 +166,7 @@ class Encoder:
         ids = self.pieces.prompt(text)
         if cut := len(ids) > self.max_length:
             ids = self._shortened(messages, tools, 0, ask=False)
-        while len(ids) > 1 and ids[-1] == templates.padding_id(self.tokenizer):
+        while len(ids) > 1 and ids[-1] == padding_id(self.tokenizer):
             ids.pop()
         return ids, cut
 

@@ -20,6 +20,7 @@ from snaketune.system.files import read_json, write_json
 from snaketune.terminal import Progress, count
 from snaketune.tokens import added, mixing, templates
 from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder
+from snaketune.tokens.loading import padding_id
 from snaketune.tokens.store import RowWriter, TokenRows
 
 if TYPE_CHECKING:
@@ -33,13 +34,6 @@ SHAPES = {
     "preference": "preference pairs",
     "labelled": "labelled replies",
 }
-
-
-def context_length(base: Path) -> int | None:
-    """Return the most tokens that a base takes, if its config says."""
-    config = read_json(base / "config.json")
-    config = config.get("text_config") or config
-    return next((config[key] for key in ("max_position_embeddings", "n_positions") if config.get(key)), None)
 
 
 def tokenize(
@@ -75,7 +69,7 @@ def tokenize(
     template = templates.choose(tokenizer, model.template, model.template_options, "reasoning" in features, notes)
     tokenizer.chat_template = templates.covering(tokenizer, template, features, notes)
     if model.method_spec.has_score_head:
-        tokenizer.pad_token_id = templates.padding_id(tokenizer)
+        tokenizer.pad_token_id = padding_id(tokenizer)
     tokenizer.save_pretrained(out / "tokenizer")
     summary: dict[str, Any] = {
         "max_length": max_length,

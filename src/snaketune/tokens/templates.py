@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snaketune.config.models import PLAIN_TEMPLATE, TEMPLATES
-from snaketune.errors import UserError, first_line
+from snaketune.errors import UserError
 from snaketune.tokens.marks import after_reply, read_marks, stop_token
 from snaketune.tokens.probes import ASKED, CALL, QUESTION, REPLY, RESULT, TOOLS, calling, tried
 from snaketune.tokens.rendering import renderer
@@ -25,32 +25,6 @@ if TYPE_CHECKING:
 
 FIXED_DATE = datetime.datetime(2024, 7, 26)
 """What Llama 3's templates print when they cannot read a clock."""
-
-
-def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    """Load a folder's fast tokenizer, or stop with a message."""
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise cannot_load(f"the tokenizer in {folder}", error) from error
-    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise UserError(f"{folder}: has no usable tokenizer. Save one there with tokenizer.save_pretrained.")
-    tokenizer.init_kwargs["local_files_only"] = False  # it is saved, and would follow HF_HUB_OFFLINE
-    return tokenizer
-
-
-def padding_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """Return the padding token's id, or that of the end of text if there is none."""
-    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-
-
-def cannot_load(what: str, error: Exception) -> UserError:
-    """Word a library's failure to load a tokenizer or model as an error for the user."""
-    if "trust_remote_code" in str(error):
-        return UserError(f"{what} needs its own code. Read that code, then set `trust_remote_code: true` on the model.")
-    return UserError(f"cannot load {what}: {first_line(error)[:300].rstrip('.')}. Check that the files are whole.")
 
 
 def choose(

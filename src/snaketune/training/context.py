@@ -19,8 +19,8 @@ from snaketune.models.hardware import Hardware, to_device
 from snaketune.models.types import LanguageModel
 from snaketune.tokens import added
 from snaketune.tokens.encoding import Encoder
+from snaketune.tokens.loading import context_length
 from snaketune.tokens.order import Schedule
-from snaketune.tokens.prepare import context_length
 from snaketune.tokens.replies import ReplyParser
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training.history import History

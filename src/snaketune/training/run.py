@@ -26,7 +26,7 @@ from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.system import signals
 from snaketune.system.files import LOGS, read_json, write_json, write_text
 from snaketune.terminal import count, say
-from snaketune.tokens import templates
+from snaketune.tokens.loading import load_tokenizer, padding_id
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, held_out
 from snaketune.training import checkpoints, fsdp, memory, settings, start, summaries
@@ -118,10 +118,10 @@ def _loaded(
     if args.n_gpu > 1:
         raise UserError("one process sees several GPUs. Set `resources.gpu`, or CUDA_VISIBLE_DEVICES to one GPU.")
     transformers.logging.set_verbosity(args.get_process_log_level())
-    tokenizer = templates.load_tokenizer(resolved.tokens / "tokenizer", resolved.trusts_code)
+    tokenizer = load_tokenizer(resolved.tokens / "tokenizer", resolved.trusts_code)
     summary = read_json(resolved.tokens / "summary.json")
     stop_id = tokenizer.convert_tokens_to_ids(summary["stop_token"])
-    trainee = start.Trainee(resolved, stop_id, templates.padding_id(tokenizer), work)
+    trainee = start.Trainee(resolved, stop_id, padding_id(tokenizer), work)
     with args.main_process_first():
         trainee.merge_parent(replace(device, device=torch.device("cpu")))
     sharded = spec.resources.strategy == "fsdp" and args.world_size > 1

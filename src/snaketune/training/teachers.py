@@ -3,8 +3,8 @@
 from snaketune.errors import UserError
 from snaketune.hub import pins
 from snaketune.models.resolved import ResolvedModel
-from snaketune.tokens import added, templates
-from snaketune.tokens.prepare import context_length
+from snaketune.tokens import added
+from snaketune.tokens.loading import context_length, load_tokenizer
 from snaketune.tokens.store import TokenRows
 
 
@@ -34,7 +34,7 @@ def require_room(student: ResolvedModel, teacher: ResolvedModel) -> None:
 
 
 def _vocabulary(model: ResolvedModel) -> dict[str, int]:
-    tokenizer = templates.load_tokenizer(pins.tokenizer_folder(model.base), model.trusts_code)
+    tokenizer = load_tokenizer(pins.tokenizer_folder(model.base), model.trusts_code)
     for each in reversed(model.ancestors):
         added.add(tokenizer, each.name, each.spec.new_tokens, ())
     return tokenizer.get_vocab()
