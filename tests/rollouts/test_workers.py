@@ -150,6 +150,7 @@ def test_a_process_that_cannot_be_started_is_tried_again(workspace, monkeypatch)
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         return pipe()
 
+    workspace.make("datasets/chat", datasets={"chat": game("pass", 3)})
     monkeypatch.setattr(workers, "Pipe", scarce)
     monkeypatch.setattr("snaketune.rollouts.player.PATIENCE", 0.01)
     assert ends(play(workspace, game("pass", 3), ["a"], max_turns=1)) == ["max_turns"] * 3
