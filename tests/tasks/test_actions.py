@@ -11,7 +11,7 @@ from workspaces import model
 
 from snaketune.data.rows import read_rows
 from snaketune.evaluation.cascade import curve
-from snaketune.evaluation.results import cascade_verdict
+from snaketune.evaluation.formatting import cascade_verdict
 from snaketune.samples import agent
 
 

@@ -9,7 +9,7 @@ from snaketune import workflow
 from snaketune.build.plan import Plan
 from snaketune.cli.show import harmless
 from snaketune.errors import UserError, nearest
-from snaketune.evaluation import diff, results
+from snaketune.evaluation import diff, formatting
 from snaketune.evaluation.compare import Comparison
 from snaketune.evaluation.table import ResultTable
 from snaketune.terminal import count
@@ -55,7 +55,7 @@ def main(options: argparse.Namespace) -> None:
     for metric in metrics:
         change = Comparison(second.column(metric), first.column(metric)).change_if_comparable()
         lower = first.lower_is_better(metric) or second.lower_is_better(metric)
-        gap = change and f"{results.in_words(change, lower)} (95% interval: {results.interval(change)})"
+        gap = change and f"{formatting.in_words(change, lower)} (95% interval: {formatting.interval(change)})"
         print(f"{metric}: {names[1]} against {names[0]} {gap or 'cannot be compared'}")
     ahead = sum(row.ahead > 0 for row in rows)
     print(f"{names[0]} is better on {count(ahead, 'row')}, and {names[1]} on {len(rows) - ahead:,}.")
@@ -87,5 +87,5 @@ def _show(row: diff.RowDiff, names: list[str]) -> None:
     labels = ["asked", "expected", *(f"{name} ({score:.3g})" for name, score in zip(names, row.scores, strict=True))]
     width = max(map(len, labels)) + 2
     for label, text in zip(labels, (row.asked[-SHOWN_CHARACTERS:], row.expected, *row.replies), strict=True):
-        cut = results.shortened(text, SHOWN_CHARACTERS)
+        cut = formatting.shortened(text, SHOWN_CHARACTERS)
         print(f"{label:{width}}{textwrap.indent(harmless(cut), ' ' * width).strip()}".rstrip())

@@ -19,11 +19,11 @@ from snaketune.evaluation import (
     baseline,
     encoded_rows,
     endpoints,
+    formatting,
     judge_agreement,
     labels,
     leaked_rows,
     predict,
-    results,
     scores,
     table,
     trivial,
@@ -44,7 +44,7 @@ from snaketune.terminal import count, say
 def evaluate(given: Evaluation, out: Path) -> None:
     """Score a model into the empty folder `out`, and on validation rows too if a release chooses by this eval."""
     found = _score(given, out)
-    say(", ".join(f"{metric} {results.shown(entry['value'])}" for metric, entry in found.items()))
+    say(", ".join(f"{metric} {formatting.shown(entry['value'])}" for metric, entry in found.items()))
     if given.chooses and VALIDATION in held_out_splits(given.rows):
         (out / VALIDATION).mkdir()
         spec, before = given.spec.model_copy(update={"split": VALIDATION}), given.baseline

@@ -6,7 +6,7 @@ from snaketune.build.graph import Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.config.evals import ROLES
-from snaketune.evaluation import results
+from snaketune.evaluation import formatting
 from snaketune.kinds import evals, used_models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS
@@ -50,7 +50,7 @@ class Cascades(Kind):
         )
 
     def summary(self, stages: list[Stage]) -> list[str]:
-        return [line for stage in stages for line in results.cascade_lines(stage)]
+        return [line for stage in stages for line in formatting.cascade_lines(stage)]
 
 
 KIND = Cascades()

@@ -3,7 +3,7 @@
 from snaketune.build.graph import Graph, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.data.splits import drawn_validation
-from snaketune.evaluation import results
+from snaketune.evaluation import formatting
 from snaketune.kinds import baselines, benchmarks, used_models, validation_rows
 from snaketune.scoring.metric import needs_of
 from snaketune.terminal import table
@@ -61,8 +61,13 @@ class Evals(baselines.Scoring):
         return [f"{stage.result}/metrics.json"]
 
     def summary(self, stages: list[Stage]) -> list[str]:
-        warnings = [f"warning: {warning}" for warning in results.warnings(stages)]
-        return [table([results.HEADINGS, *results.score_rows(stages)]), "", *results.judge_lines(stages), *warnings]
+        warnings = [f"warning: {warning}" for warning in formatting.warnings(stages)]
+        return [
+            table([formatting.HEADINGS, *formatting.score_rows(stages)]),
+            "",
+            *formatting.judge_lines(stages),
+            *warnings,
+        ]
 
 
 KIND = Evals()

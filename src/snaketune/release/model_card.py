@@ -12,7 +12,7 @@ from snaketune.build.graph import Stage
 from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_model
 from snaketune.config.spelling import spell
-from snaketune.evaluation import gates, results
+from snaketune.evaluation import formatting, gates
 from snaketune.evaluation.table import ResultTable
 from snaketune.hub import pins
 from snaketune.models.resolved import ResolvedModel
@@ -72,10 +72,10 @@ def _results(evaluated: list[Stage]) -> list[str]:
     if not evaluated:
         return ["This model was not evaluated."]
     return [
-        _table(results.HEADINGS, (list(map(_without_folders, row)) for row in results.score_rows(evaluated))),
+        _table(formatting.HEADINGS, (list(map(_without_folders, row)) for row in formatting.score_rows(evaluated))),
         "Before is the model that this one started from. The change is paired, row by row.",
-        *map(_escaped, results.judge_lines(evaluated)),
-        *(f"Warning: {_escaped(FOLDERS.sub('', warning))}." for warning in results.warnings(evaluated)),
+        *map(_escaped, formatting.judge_lines(evaluated)),
+        *(f"Warning: {_escaped(FOLDERS.sub('', warning))}." for warning in formatting.warnings(evaluated)),
     ]
 
 

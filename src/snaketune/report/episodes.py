@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from snaketune.data.records import Row
-from snaketune.evaluation import results
+from snaketune.evaluation import formatting
 from snaketune.evaluation.table import is_scored
 from snaketune.rollouts import episode_stats
 
@@ -39,7 +39,7 @@ def examples(entries: Iterable[Row], models: int) -> list[dict[str, Any]]:
 def shown(entry: Row, opening: list[dict[str, Any]]) -> dict[str, Any]:
     """Return an episode as the page shows it, with long messages cut."""
     texts = [(message["role"], episode_stats.said(message)) for message in (*opening, *entry["transcript"])]
-    cut = [(role, results.shortened(text, SHOWN_CHARACTERS)) for role, text in texts]
+    cut = [(role, formatting.shortened(text, SHOWN_CHARACTERS)) for role, text in texts]
     scores = {name: f"{score:.3f}" for name, score in entry.get("scores", {}).items() if not isinstance(score, str)}
     return {
         "place": entry.get("place", ""),

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from snaketune.build.graph import Stage
-from snaketune.evaluation import diff, results
+from snaketune.evaluation import diff, formatting
 from snaketune.evaluation.compare import Comparison
 from snaketune.evaluation.table import ResultTable
 from snaketune.report import charts, episodes
@@ -22,8 +22,8 @@ DRAWN = ("value", "low", "high", "baseline")
 def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple[str, str]]) -> dict[str, Any]:
     """Gather what the page shows of one eval. `rivals` are models, each with one that a gate compares it with."""
     scored = {stage.model: ResultTable(stage.result) for stage in stages}
-    rows: dict[str, list[results.ScoreRow]] = {}
-    for row in results.score_rows(stages):
+    rows: dict[str, list[formatting.ScoreRow]] = {}
+    for row in formatting.score_rows(stages):
         rows.setdefault(row.metric, []).append(row)
     tables = {metric: _side_by_side(metric, own, scored) for metric, own in rows.items()}
     metrics = diff.default_metrics(tables)
@@ -35,8 +35,8 @@ def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple
     most = max(1, DIFFERENCES // (2 * len(compared) or 1))
     return {
         "tables": tables,
-        "warnings": results.warnings(stages),
-        "judges": results.judge_lines(stages),
+        "warnings": formatting.warnings(stages),
+        "judges": formatting.judge_lines(stages),
         "commonest": scored[stages[0].model].summary.get("commonest"),
         "confusions": {model: _confusion(each) for model, each in scored.items() if "confusion" in each.summary},
         "differences": {
@@ -48,7 +48,7 @@ def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple
     }
 
 
-def _side_by_side(metric: str, rows: list[results.ScoreRow], scored: dict[str, ResultTable]) -> dict[str, Any]:
+def _side_by_side(metric: str, rows: list[formatting.ScoreRow], scored: dict[str, ResultTable]) -> dict[str, Any]:
     """One metric's rows, each with its change from the best model and the places of its marks on a bar."""
     figures = {row.model: scored[row.model].metrics[metric] for row in rows}
     lower = any(each.lower_is_better(metric) for each in scored.values())
@@ -62,7 +62,7 @@ def _side_by_side(metric: str, rows: list[results.ScoreRow], scored: dict[str, R
         if best in (model, ""):
             return "the best" if best else ""
         compared = Comparison(scored[model].column(metric), scored[best].column(metric))
-        return results.in_words(compared.change_if_comparable(), lower)
+        return formatting.in_words(compared.change_if_comparable(), lower)
 
     shown = [
         row._asdict()
@@ -100,7 +100,7 @@ def _differences(rows: Iterable[diff.RowDiff], most: int) -> dict[str, Any]:
         counts[kind] += 1
         if len(kinds[kind]) < (most if row.ahead else min(most, EXAMPLES)):
             texts = [
-                results.shortened(text, SHOWN_CHARACTERS) for text in (row.asked, row.expected, *row.replies[::-1])
+                formatting.shortened(text, SHOWN_CHARACTERS) for text in (row.asked, row.expected, *row.replies[::-1])
             ]
             kinds[kind].append({"kind": kind, "metric": row.metric, "place": row.place, "texts": texts})
     cut = any(counts[kind] > len(kinds[kind]) for kind in ("worse", "better"))
@@ -115,4 +115,4 @@ def _cascade(found: dict[str, Any]) -> dict[str, Any]:
         "Accuracy", "cost, where the large model alone is 1", {"cascade": curve, "the commonest action": floor}, marks
     )
     points = {"small alone": found["small"], "cascade, threshold 0.5": found["at_half"], "large alone": found["large"]}
-    return {"chart": chart, "points": points, "n": found["n"], "verdict": results.cascade_verdict(found)}
+    return {"chart": chart, "points": points, "n": found["n"], "verdict": formatting.cascade_verdict(found)}

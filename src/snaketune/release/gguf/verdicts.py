@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from snaketune.config.releases import Release
-from snaketune.evaluation import results
+from snaketune.evaluation import formatting
 from snaketune.evaluation.gates import Check, check_gate
 from snaketune.evaluation.table import ResultTable
 from snaketune.system.files import RESULTS, read_json
@@ -82,7 +82,7 @@ def table(verdicts: list[FileVerdict]) -> list[list[str]]:
     rows, scores = [], {}
     for each in (each for each in verdicts if each.facts):
         scores = {
-            f"{folder.name}: {metric}": f"{results.shown(entry['value'])} ({results.interval(entry)})"
+            f"{folder.name}: {metric}": f"{formatting.shown(entry['value'])} ({formatting.interval(entry)})"
             for folder in sorted(each.result.glob("evals/*"))
             for metric, entry in ResultTable(folder).metrics.items()
         }
