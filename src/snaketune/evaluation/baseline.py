@@ -8,7 +8,7 @@ from snaketune.data.records import Row
 from snaketune.errors import UserError
 from snaketune.evaluation import aggregate, trivial, warnings
 from snaketune.evaluation.compare import Comparison
-from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.inputs import Evaluation
 from snaketune.evaluation.table import Column, ResultTable, by_id, is_scored, row_ids
 
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from snaketune.errors import UserError
 from snaketune.evaluation import aggregate, benchmark_data, intervals, table
-from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.inputs import Evaluation
 from snaketune.inference import frozen_model
 from snaketune.models import hardware, loading
 from snaketune.terminal import say

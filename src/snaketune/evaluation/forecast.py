@@ -6,7 +6,7 @@ from snaketune.build.graph import Calls
 from snaketune.data.rows import VALIDATION, has_turns, held_out_splits, placed_rows
 from snaketune.data.splits import drawn_validation, prompt_digest
 from snaketune.evaluation import endpoints, judge_agreement, turns
-from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.inputs import Evaluation
 from snaketune.inference import client_for
 from snaketune.models.resolved import ResolvedModel
 

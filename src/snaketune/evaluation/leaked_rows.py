@@ -11,7 +11,7 @@ from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
 from snaketune.data.splits import drawn_validation, leaks, prompt_digest
-from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.inputs import Evaluation
 from snaketune.hub import pins
 from snaketune.models.resolved import ResolvedModel
 

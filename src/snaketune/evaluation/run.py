@@ -29,7 +29,7 @@ from snaketune.evaluation import (
     trivial,
     turns,
 )
-from snaketune.evaluation.setup import Choosing, Evaluation
+from snaketune.evaluation.inputs import Choosing, Evaluation
 from snaketune.inference import client_for
 from snaketune.inference.local import LocalClient
 from snaketune.inference.saved_model import cached_client, tokenizer_for, weights_for

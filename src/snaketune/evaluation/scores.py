@@ -9,7 +9,7 @@ from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.evaluation import forecast, trivial
 from snaketune.evaluation.encoded_rows import Case
-from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.inputs import Evaluation
 from snaketune.inference.client import EMPTY, REFUSED
 from snaketune.rollouts import episode_stats
 from snaketune.scoring import unscored

@@ -6,7 +6,7 @@ from typing import Any
 
 from snaketune.data.records import Row
 from snaketune.evaluation import leaked_rows
-from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.inputs import Evaluation
 from snaketune.inference.client import CUT_OFF, EMPTY, REFUSED
 from snaketune.models.resolved import ResolvedModel
 from snaketune.rollouts import episode_stats

@@ -12,7 +12,7 @@ from snaketune.config import Config, inputs
 from snaketune.config.resources import Resources
 from snaketune.config.rewards import is_environments
 from snaketune.evaluation import turns
-from snaketune.evaluation.setup import Choosing, Evaluation
+from snaketune.evaluation.inputs import Choosing, Evaluation
 from snaketune.inference.endpoint import server_identity
 from snaketune.kinds import benchmarks, fetch, grader_versions, key_parts, used_models, validation_rows
 from snaketune.models.resolved import ResolvedModel

@@ -11,7 +11,7 @@ from snaketune.compute.cpu import cpu_matmul
 from snaketune.compute.runner import ModelRunner
 from snaketune.errors import UserError
 from snaketune.evaluation import aggregate, encoded_rows, labels, predict, scores, turns
-from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.inputs import Evaluation
 from snaketune.evaluation.table import Column, by_id
 from snaketune.inference.local import LocalClient
 from snaketune.inference.torch_model import TorchModel

@@ -12,7 +12,7 @@ from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.errors import BadRow, UserError
 from snaketune.evaluation import run, turns
 from snaketune.evaluation.compare import changes_for_gates
-from snaketune.evaluation.setup import Evaluation
+from snaketune.evaluation.inputs import Evaluation
 from snaketune.evaluation.table import ResultTable
 from snaketune.inference.endpoint import openai_format
 from snaketune.inference.llama_cpp import server
