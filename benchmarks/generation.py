@@ -16,11 +16,11 @@ def generate(side: str, folder: str, batch: int) -> None:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from snaketune.evaluation import turns
+    from snaketune.evaluation import row_selection
     from snaketune.models import hardware, loading
 
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    rows = [row["messages"][:-1] for _, row in turns.chosen(Path("results/datasets/spider"), ROWS, 42)]
+    rows = [row["messages"][:-1] for _, row in row_selection.sampled_rows(Path("results/datasets/spider"), ROWS, 42)]
     prompts = tokenizer.apply_chat_template(rows, add_generation_prompt=True)["input_ids"]
     device, stop = hardware.detect(bf16=False), tokenizer.eos_token_id
     if side == "snaketune":

@@ -12,7 +12,7 @@ from conversations import conversation
 from workspaces import Workspace
 
 from snaketune.data.rows import read_rows
-from snaketune.evaluation import encoded_rows, run, scores, shared_prompts, trivial, turns
+from snaketune.evaluation import encoded_rows, row_selection, run, scores, shared_prompts, trivial
 from snaketune.kinds import baselines
 from snaketune.rollouts.environments import built_in_environments
 from snaketune.scoring.metric import built_in_metrics
@@ -111,7 +111,9 @@ def gold(data, metric):
         return sum(agent.score(agent.reset(0, **row), row["query"])[metric.partition(".")[2]] for row in asked) / ROWS
     given = baselines.setup(plan().config, data, "random")
     encoder = Encoder(run.tokenizer_for(given.model, False, ["tools"]), 4096)
-    made = encoded_rows.encode_turns(turns.checked(data, given.spec, given.rows, 0), encoder, False, False, Path())
+    made = encoded_rows.encode_turns(
+        row_selection.for_eval(data, given.spec, given.rows, 0), encoder, False, False, Path()
+    )
     for case in made:
         case.trajectory.set_reply(ReplyParser(encoder).read(case.prompt, case.reference, case.trajectory.row))
         case.trajectory.likelihoods.label = case.trajectory.reference

@@ -11,7 +11,7 @@ from snaketune.data.records import Row
 from snaketune.data.rows import last_reply
 from snaketune.data.shapes import as_conversation
 from snaketune.errors import BadRow
-from snaketune.evaluation.turns import EvalTurn
+from snaketune.evaluation.row_selection import EvalTurn
 from snaketune.rollouts.trajectory import Trajectory
 from snaketune.scoring.metric import needs_of
 from snaketune.tokens import row_encoding

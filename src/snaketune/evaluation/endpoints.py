@@ -3,7 +3,7 @@
 from snaketune.config.evals import Eval
 from snaketune.config.schema import PAIR_METRICS
 from snaketune.data.rows import reference_message
-from snaketune.evaluation.turns import EvalTurn
+from snaketune.evaluation.row_selection import EvalTurn
 from snaketune.inference.request import Request
 from snaketune.scoring import judges
 

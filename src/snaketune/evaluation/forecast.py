@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from snaketune.build.graph import Calls
 from snaketune.data.rows import VALIDATION, has_turns, held_out_splits, placed_rows
 from snaketune.data.splits import drawn_validation, prompt_digest
-from snaketune.evaluation import endpoints, judge_agreement, turns
+from snaketune.evaluation import endpoints, judge_agreement, row_selection
 from snaketune.evaluation.inputs import Evaluation
 from snaketune.inference import client_for
 from snaketune.models.resolved import ResolvedModel
@@ -25,7 +25,7 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
         yield from _on_drawn_rows(given, given.choosing.draw, choosing)
     for side in held_out_splits(given.rows) if given.chooses else [given.spec.split]:
         spec = given.spec.model_copy(update={"split": side})
-        asked = turns.checked(given.name, spec, given.rows, given.seed)
+        asked = row_selection.for_eval(given.name, spec, given.rows, given.seed)
         if given.model.spec.endpoint:
             requests = list(endpoints.requests(spec, asked).values())
             later = (spec.max_turns - 1) * sum(has_turns(request.row) for request in requests)
@@ -45,7 +45,9 @@ def _on_drawn_rows(given: Evaluation, draw: drawn_validation.Draw, judges: dict[
     inputs = draw.inputs() if draw.is_needed else None
     rows = placed_rows(draw.folder, VALIDATION if inputs is None else "train")
     asked = list(
-        turns.scored_turns((each for each in rows if inputs is None or prompt_digest(each[1]) in inputs), given.spec)
+        row_selection.scored_turns(
+            (each for each in rows if inputs is None or prompt_digest(each[1]) in inputs), given.spec
+        )
     )
     for name, judge in judges.items():
         yield Calls(judge.name, possible=sum(name in turn.metrics for turn in asked))

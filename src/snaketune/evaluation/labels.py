@@ -10,7 +10,7 @@ from snaketune.config.evals import Eval
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows, reference_message
 from snaketune.errors import BadRow, UserError
-from snaketune.evaluation import encoded_rows, turns
+from snaketune.evaluation import encoded_rows, row_selection
 from snaketune.scoring.metric import needs_of
 from snaketune.tokens.encoding import TOO_LONG, Encoder
 
@@ -47,7 +47,7 @@ def candidates(
 
 
 def _labelled(rows: Iterable[tuple[str, Row]], spec: Eval) -> Iterator[tuple[str, Row]]:
-    for turn in turns.scored_turns(rows, spec):
+    for turn in row_selection.scored_turns(rows, spec):
         if "label" in map(needs_of, turn.metrics) and "messages" in (row := encoded_rows.answered(turn.row) or {}):
             yield turn.place, row
 

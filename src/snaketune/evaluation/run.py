@@ -24,10 +24,10 @@ from snaketune.evaluation import (
     labels,
     leaked_rows,
     predict,
+    row_selection,
     scores,
     table,
     trivial,
-    turns,
 )
 from snaketune.evaluation.inputs import Choosing, Evaluation
 from snaketune.inference import client_for
@@ -108,7 +108,7 @@ def _on_benchmarks(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[s
 
 
 def _on_rows(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    asked = turns.checked(given.name, given.spec, given.rows, given.seed)
+    asked = row_selection.for_eval(given.name, given.spec, given.rows, given.seed)
     if not any(has_turns(turn.row) for turn in asked):
         refuse_playing(f"evals.{given.name}", given.spec.playing)
     earlier = baseline.start_rows(given.baseline, map(_identity, asked)) if given.baseline else []
@@ -142,12 +142,16 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[str, An
     return found, summary
 
 
-def _identity(turn: turns.EvalTurn) -> Row:
+def _identity(turn: row_selection.EvalTurn) -> Row:
     return {"place": turn.place, "turn": turn.number, "prompt_digest": splits.prompt_digest(turn.row)}
 
 
 def _add_agreement(
-    given: Evaluation, asked: list[turns.EvalTurn], entries: list[Row], metrics: dict[str, Any], summary: dict[str, Any]
+    given: Evaluation,
+    asked: list[row_selection.EvalTurn],
+    entries: list[Row],
+    metrics: dict[str, Any],
+    summary: dict[str, Any],
 ) -> None:
     """Add how often each judge agrees with the rows' own labels."""
     rows = [(turn.place, turn.row, entry["group"]) for turn, entry in zip(asked, entries, strict=True) if turn.is_last]
@@ -158,7 +162,7 @@ def _add_agreement(
 
 
 def _predicted(
-    given: Evaluation, asked: list[turns.EvalTurn], out: Path
+    given: Evaluation, asked: list[row_selection.EvalTurn], out: Path
 ) -> tuple[list[encoded_rows.Case], trivial.Encode, int]:
     """Run a local model. Return the cases, filled in; how it would spell a reply; and its size."""
     spec, is_reward_model = given.spec, given.model.is_reward_model
@@ -187,7 +191,9 @@ def _predicted(
     )
 
 
-def _asked(given: Evaluation, asked: list[turns.EvalTurn]) -> tuple[list[encoded_rows.Case], trivial.Encode, int]:
+def _asked(
+    given: Evaluation, asked: list[row_selection.EvalTurn]
+) -> tuple[list[encoded_rows.Case], trivial.Encode, int]:
     """Ask an endpoint, and return what `_predicted` does."""
     prepared = [
         encoded_rows.Case(Trajectory(turn.row, endpoints.reference(turn), turn.place), turn=turn) for turn in asked

@@ -11,7 +11,7 @@ from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config, inputs
 from snaketune.config.resources import Resources
 from snaketune.config.rewards import is_environments
-from snaketune.evaluation import turns
+from snaketune.evaluation import row_selection
 from snaketune.evaluation.inputs import Choosing, Evaluation
 from snaketune.inference.endpoint import server_identity
 from snaketune.kinds import benchmarks, fetch, grader_versions, key_parts, used_models, validation_rows
@@ -32,7 +32,7 @@ class Scoring(Kind):
         spec = config.evals[stage.evaluation]
         found.settings = spec.changed("benchmarks", "metrics", "limit", "max_new_tokens", "options", "timeout")
         found.settings |= spec.changed("split", "turns", "max_turns", "step_timeout")
-        if spec.turns is None and any(map(turns.picks_its_turns, spec.metrics)):
+        if spec.turns is None and any(map(row_selection.picks_its_turns, spec.metrics)):
             found.settings["turns"] = "those with calls"
         if spec.records_probabilities:
             found.settings["probabilities"] = spec.cascade_metric

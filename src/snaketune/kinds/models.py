@@ -16,7 +16,7 @@ from snaketune.config.section import listed
 from snaketune.data import rows
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
-from snaketune.evaluation import turns
+from snaketune.evaluation import row_selection
 from snaketune.hub import pins
 from snaketune.kinds import fetch, grader_versions, key_parts, used_models, validation_rows
 from snaketune.models.resolved import ResolvedModel
@@ -154,7 +154,7 @@ def _judged(model: ResolvedModel, judge: str) -> int:
     schedule = Schedule(TokenRows(model.tokens, "train"), spec, model.seed)
     total = schedule.steps * spec.batch * any(reward.name == judge for reward in spec.rewards)
     if spec.early_stopping and spec.early_stopping.metric == judge:
-        asked = turns.for_stopping(model, side)[1]
+        asked = row_selection.for_stopping(model, side)[1]
         total += len(asked) * -(-schedule.steps // steps_between_checks(spec, schedule))
     return total
 
@@ -174,7 +174,7 @@ def _train(model: ResolvedModel, tested: dict[str, Eval], hold_out: validation_r
     from snaketune.training import checkpoints, launch
 
     for name, spec in tested.items():
-        turns.checked(name, spec, model.datasets[str(spec.data)], hold_out.seed)
+        row_selection.for_eval(name, spec, model.datasets[str(spec.data)], hold_out.seed)
     _require_adapter(model)
     _require_playable(model)
     # A run goes on with the rows that it began with, whatever the config has come to choose by since.

@@ -10,7 +10,7 @@ from accelerate.utils import gather_object
 from snaketune.compute.cpu import cpu_matmul
 from snaketune.compute.runner import ModelRunner
 from snaketune.errors import UserError
-from snaketune.evaluation import aggregate, encoded_rows, labels, predict, scores, turns
+from snaketune.evaluation import aggregate, encoded_rows, labels, predict, row_selection, scores
 from snaketune.evaluation.inputs import Evaluation
 from snaketune.evaluation.table import Column, by_id
 from snaketune.inference.local import LocalClient
@@ -78,7 +78,7 @@ class _Metric:
         folders = [resolved.datasets[name] for name in resolved.spec.data]
         spec = resolved.spec.early_stopping.as_eval(folders[0].name)
         self.given = Evaluation(self.name, spec, resolved.seed, resolved, resolved.judges, None, folders[0], None)
-        rows, asked = turns.for_stopping(resolved, side)
+        rows, asked = row_selection.for_stopping(resolved, side)
         encoder = run.reader.encoder
         self.player = run.held.enter_context(Player(f"models.{resolved.name}", resolved.spec))
         # The tokens stage has refused or counted the bad rows.

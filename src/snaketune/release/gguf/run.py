@@ -10,7 +10,7 @@ from pathlib import Path
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.errors import BadRow, UserError
-from snaketune.evaluation import run, turns
+from snaketune.evaluation import row_selection, run
 from snaketune.evaluation.compare import changes_for_gates
 from snaketune.evaluation.inputs import Evaluation
 from snaketune.evaluation.table import ResultTable
@@ -67,7 +67,7 @@ def _rows(given: GgufSetup) -> Iterator[Iterator[Row]]:
     for folder in given.release.model.datasets.values():
         yield islice(read_rows(folder / "train.jsonl"), COMPARED_PROMPTS)
     for each in given.evaluations:
-        yield (turn.row for turn in turns.checked(each.name, each.spec, each.rows, each.seed))
+        yield (turn.row for turn in row_selection.for_eval(each.name, each.spec, each.rows, each.seed))
 
 
 def _other_tokens(given: GgufSetup, encoder: Encoder, llama: server.LlamaServer) -> str:

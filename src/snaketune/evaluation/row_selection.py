@@ -33,7 +33,7 @@ def picks_its_turns(metric: str) -> bool:
     return metric in built_in_metrics() and built_in_metrics()[metric].about is not None
 
 
-def chosen(folder: Path, limit: int | None, seed: int, side: str = "test") -> list[tuple[str, Row]]:
+def sampled_rows(folder: Path, limit: int | None, seed: int, side: str = "test") -> list[tuple[str, Row]]:
     """Return a side's rows with their places, or a seeded sample of `limit` of them."""
     rows = placed_rows(folder, side)
     return list(rows) if limit is None else splits.sample(rows, limit, seed)
@@ -67,10 +67,10 @@ def _require(at: str, spec: Eval, turns: Iterable[EvalTurn]) -> None:
         )
 
 
-def checked(name: str, spec: Eval, folder: Path, seed: int) -> list[EvalTurn]:
+def for_eval(name: str, spec: Eval, folder: Path, seed: int) -> list[EvalTurn]:
     """Return the turns that an eval scores, once it is known that each metric has some."""
     require_test_rows(name, folder, spec.split)
-    found = list(scored_turns(chosen(folder, spec.limit, seed, spec.split), spec))
+    found = list(scored_turns(sampled_rows(folder, spec.limit, seed, spec.split), spec))
     _require(f"evals.{name}", spec, found)
     return found
 
