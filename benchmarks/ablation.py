@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 import made_up
 import torch
+import transformers
 import workloads
 
 from snaketune.compute import attention, batching, delta_rule, forward, head, patching
@@ -77,6 +78,8 @@ class Work(NamedTuple):
     trains: bool
     dtype: torch.dtype
     pieces: tuple[str, ...]
+    rows: int = 8
+    """Two groups that each share a schema. Slow work takes one."""
     layout: str | None = None
     """Random weights of this layout take the base's place."""
 
@@ -86,8 +89,8 @@ WORKS = {
     "train-bf16": Work(
         True, torch.bfloat16, (ALLOCATOR, "in_place", "cpu_blocks", "cpu_matmul.fp32_product", "head's small slices")
     ),
-    "train-fp32": Work(True, torch.float32, (ALLOCATOR, "in_place", "head's small slices")),
-    "train-hybrid": Work(True, torch.float32, ("delta_rule.CPU_CHUNK",), "hybrid"),
+    "train-fp32": Work(True, torch.float32, (ALLOCATOR, "in_place"), rows=4),
+    "train-hybrid": Work(True, hardware.detect().dtype, ("delta_rule.CPU_CHUNK",), rows=4, layout="hybrid"),
     "generate-fp32": Work(False, torch.float32, (ALLOCATOR, *DECODING)),  # as evals do
     "generate-bf16": Work(False, torch.bfloat16, DECODING[:1]),  # as GRPO does
 }
@@ -181,10 +184,10 @@ def main() -> None:
     parser.add_argument("data", type=lambda path: Path(path).resolve(), help="holds spider")
     parser.add_argument("--work", nargs="+", default=list(WORKS), choices=WORKS)
     parser.add_argument("--base", default=workloads.BASE, help="a Hub name, or a folder's absolute path")
-    parser.add_argument("--rows", type=int, default=8, help="in a step, and in a batch of prompts")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    train = {"per_device_train_batch_size": options.rows}
+    transformers.logging.disable_progress_bar()
+    train = {"per_device_train_batch_size": 8}
     config = {
         "datasets": {"spider": workloads.datasets(options.data)["spider"]},
         "models": {"spider": {"base": options.base, "data": "spider", "train": train}},
@@ -207,7 +210,7 @@ def main() -> None:
                 base = Path(folder, work.layout)
                 with multiprocessing.get_context("fork").Pool(1) as pool:
                     pool.apply(made_up.save_layout, (base, work.layout, options.base))
-            report(name, ablate(work, base, rows, options.rounds))
+            report(name, ablate(work, base, rows[: work.rows], options.rounds))
 
 
 if __name__ == "__main__":

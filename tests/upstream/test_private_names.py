@@ -55,6 +55,8 @@ def private_names(tree, ours):
     names = {part for full in imports.values() for part in full.split(".")}
     for node in ast.walk(tree):
         match node:
+            case ast.Attribute(attr=name) if not is_private(name):
+                pass
             case ast.Attribute(owner, name) if ast.unparse(owner).partition(".")[0] in imports:
                 names.add(name)
             case ast.Attribute(owner, name) if name not in own and not (is_own_object(owner) and name in ours):

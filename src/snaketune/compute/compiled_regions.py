@@ -53,6 +53,7 @@ class Region:
         return self.plain(*arguments)
 
     def fused(self, *arguments: Any) -> tuple[Any, ...]:
+        """Run the compiled function, unchecked."""
         self._compiled = self._compiled or compiled(self.plain, dynamic=False)
         for each in arguments:
             if isinstance(each, torch.Tensor) and each.ndim > 1:
@@ -64,6 +65,7 @@ class Region:
 
     @torch.no_grad()
     def prove(self, *arguments: Any) -> None:
+        """Raise unless the compiled function gives the plain one's results on these arguments."""
         ours, plain = (
             [each for each in results if each is not None]
             for results in (self.fused(*arguments), self.plain(*arguments))

@@ -39,6 +39,7 @@ def report() -> dict[str, Any]:
 
 
 def drop(name: str, reason: str) -> None:
+    """Record that a path is not used, and say so once."""
     if name not in dropped:
         say(f"not using {name}, since {reason}")
     dropped[name] = reason
@@ -92,6 +93,7 @@ def difference(ours: Sequence[torch.Tensor], plain: Sequence[torch.Tensor]) -> f
 
 
 def require_within(distance: float, allowed: float, what: str) -> None:
+    """Raise `Unsuited` if results lie further from the plain path's than is allowed."""
     if not distance <= allowed:  # so written that NaN fails
         raise Unsuited(f"{what} differ from the plain path's by {distance:.2g}, where rounding explains {allowed:.2g}")
 

@@ -29,9 +29,11 @@ class Paths(NamedTuple):
     runs: delta_rule.Spans
 
     def spread(self, states: torch.Tensor) -> torch.Tensor:
+        """Turn a row for each node into the padded batch."""
         return states.flatten(0, 1).index_select(0, self.nodes.flatten()).unflatten(0, self.nodes.shape)
 
     def collect(self, states: torch.Tensor) -> torch.Tensor:
+        """Turn the padded batch into a row for each node."""
         return states.flatten(0, 1).index_select(0, self.own)[None]
 
 

@@ -22,6 +22,7 @@ class Hardware:
     memory: int
 
     def autocast(self, enabled: bool = True, cache: bool = True) -> torch.autocast:
+        """Return the context for products in this precision. `cache` keeps each weight's cast copy until it ends."""
         half = None if self.dtype == torch.float32 else self.dtype
         return torch.autocast(self.device.type, half, enabled=enabled and half is not None, cache_enabled=cache)
 

@@ -9,7 +9,7 @@ from snaketune.models.types import LanguageModel, unwrapped
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """What `loading.load` returns. Without a `probe`, text is taken to reach every layer."""
+    """A model and its probe result. Without a `probe`, text is taken to reach every layer."""
 
     model: LanguageModel
     probe: ProbeResult = ProbeResult()

@@ -22,6 +22,7 @@ FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def is_tied(model: LanguageModel) -> bool:
+    """Return whether the output layer and the embeddings are one weight."""
     return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
 
 

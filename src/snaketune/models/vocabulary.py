@@ -14,6 +14,7 @@ SPREAD = 0.1
 
 
 def size(model: LanguageModel) -> int:
+    """Return the number of tokens that the model has rows for."""
     return len(model.get_input_embeddings().weight)
 
 

@@ -11,6 +11,7 @@ from snaketune.compute import fast_paths
 from snaketune.models.hardware import product_dtype
 
 NAME = "experts in half precision"
+"""As training.json has always spelt it."""
 
 
 def replacement(module: Any) -> Callable[..., torch.Tensor] | None:

@@ -43,6 +43,7 @@ def _norm(module: Any, epsilon: float, offset: float, hidden_states: torch.Tenso
 def normalize(
     hidden: torch.Tensor, weight: torch.Tensor | None, epsilon: float, offset: float, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the normalized rows, and each one's scale."""
     length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
     scale = (length.square() / hidden.shape[-1] + epsilon).rsqrt()
     unit = hidden * scale

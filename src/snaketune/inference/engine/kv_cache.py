@@ -48,6 +48,7 @@ class KVCache:
         return like.new_zeros(self.slots, self.width, *like.shape[1:])
 
     def move(self, source: int, target: int) -> None:
+        """Copy one slot's keys and values to another."""
         for kept in (kept for pair in self.layers.values() for kept in pair):
             kept[target, : self.reach] = kept[source, : self.reach]
 

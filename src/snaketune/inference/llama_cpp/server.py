@@ -17,11 +17,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snaketune.data.messages import Message
 from snaketune.errors import UserError
 from snaketune.inference.llama_cpp import programs
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 HOST = "127.0.0.1"
 PLAIN = ("--jinja", "--no-webui", "--offline")
@@ -94,7 +97,12 @@ class LlamaServer:
 
 
 def require_same_tokens(
-    server: LlamaServer, tokenizer: Any, messages: list[Message], tools: Any, ours: list[int], **fields: Any
+    server: LlamaServer,
+    tokenizer: "PreTrainedTokenizerBase",
+    messages: list[Message],
+    tools: Any,
+    ours: list[int],
+    **fields: Any,
 ) -> None:
     """Fail unless the server reads a request as the tokens `ours`, which training made. `fields` are its others."""
     if (theirs := server.prompt(messages, tools, **fields)) != ours:
