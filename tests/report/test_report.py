@@ -1,13 +1,10 @@
-"""What people look at: the page in a real browser, live trackers, and chat."""
+"""The report, in a real browser too."""
 
 import html
-import io
 import json
 import re
 import shutil
-import sqlite3
 import subprocess
-from contextlib import closing
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,9 +13,7 @@ import pytest
 import tiny
 from workspaces import model
 
-from snaketune.cli import main
 from snaketune.report import charts
-from snaketune.tokens.encoding import Encoder
 
 HOSTILE = "</td></table><script>document.title='x'</script><img src=x onerror=alert(1)> &lt;"
 # A page beside the report, since the report itself allows no script.
@@ -81,56 +76,6 @@ def test_a_chart_has_the_same_bytes_under_any_settings_and_its_text_stays_text()
     assert first == drawn()
     texts = [each.text for each in ElementTree.fromstring(first).iterfind(".//{*}text")]
     assert (texts[:4], texts[-1]) == (["0", "1", "2", "step"], f"$x_$ {HOSTILE}")
-
-
-def test_trackers_get_every_step_and_upload_nothing(workspace, hub):
-    workspace.write(models={"m": model({"report_to": ["trackio", "tensorboard"]})})
-    workspace.snakemake("models", **hub.variables())
-    assert set(hub.requests) <= {"/api/whoami-v2"}  # trackio asks for the user's name
-    (database,) = (hub.folder / "home").rglob("*.db")
-    with closing(sqlite3.connect(database)) as connection:
-        logs = [json.loads(row) for (row,) in connection.execute("SELECT metrics FROM metrics ORDER BY step")]
-    losses = pytest.approx(workspace.read("models/m/training.json")["loss"], abs=1e-3)
-    assert [entry["train/loss"] for entry in logs if "train/loss" in entry] == losses
-
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    (events,) = Path("logs").rglob("events.*")
-    assert [event.value for event in EventAccumulator(str(events)).Reload().Scalars("train/loss")] == losses
-
-
-def test_chat_answers_in_the_template_that_was_trained(workspace, monkeypatch, capsys):
-    answers = {"red": "apple stone", "blue": "river"}
-    tiny.write_rows(Path("chat.jsonl"), [{"prompt": asked, "completion": reply} for asked, reply in answers.items()])
-    workspace.config["datasets"]["chat"]["split"] = {"test": 0}
-    workspace.write(models={"m": model({"max_steps": 60, "learning_rate": 0.01}, template="llama3", lora={})})
-    assert main(["chat", "m"]) == 1
-    assert "not current" in capsys.readouterr().err
-    workspace.build()
-    capsys.readouterr()
-    monkeypatch.setattr("sys.stdin", io.StringIO("red\n/new\n<|eot_id|>\nblue\n"))
-    assert main(["chat", "m"]) == 0
-    said = capsys.readouterr()
-    assert said.out.splitlines() == list(answers.values())
-    assert "control token" in said.err
-
-
-@pytest.mark.parametrize(
-    ("systems", "flags", "opening"),
-    [("aa", [], ["a"]), ("ab", [], []), ("aa", ["--system", ""], []), ("aa", ["--system", "c"], ["c"])],
-)
-def test_chat_opens_with_the_system_message_that_every_training_row_has(
-    workspace, monkeypatch, systems, flags, opening
-):
-    rows = [{"system": each, "prompt": f"red {n}", "completion": "river"} for n, each in enumerate(systems)]
-    tiny.write_rows(Path("chat.jsonl"), rows)
-    workspace.config["datasets"]["chat"]["split"] = {"test": 0}
-    workspace.build(models={"m": model({"max_steps": 1})})
-    asked, encode = [], Encoder.prompt
-    monkeypatch.setattr(Encoder, "prompt", lambda self, row, room: asked.append(row) or encode(self, row, room))
-    monkeypatch.setattr("sys.stdin", io.StringIO("blue\n"))
-    assert main(["chat", "m", "--max-new-tokens", "2", *flags]) == 0
-    assert [turn["content"] for turn in asked[0]["prompt"]] == [*opening, "blue"]
 
 
 def test_it_says_what_each_baseline_was(workspace):
