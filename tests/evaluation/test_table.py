@@ -140,6 +140,16 @@ def test_a_result_of_the_first_release_pairs_with_one_of_today():
 
 
 @pytest.mark.unit
+@pytest.mark.parametrize("other", [{}, {"tool_call_match": "not_applicable"}])
+def test_turns_that_a_metric_is_not_about_are_no_rows_of_the_start(other):
+    """Most of a conversation's turns may have no call."""
+    scores = [{"tool_call_match": 1.0}] * 10 + [other] * 16
+    entries = [entry | {"scores": own} for entry, own in zip(lines([0] * len(ROWS)), scores, strict=True)]
+    gate = Gate(eval="e", metric="tool_call_match", max_regression=0)
+    assert [check.passed for check in gates.check_gate(gate, write("a", entries, baseline=0.5), {})] == [True]
+
+
+@pytest.mark.unit
 def test_each_row_gets_its_own_line_of_the_baseline_which_must_have_them_all():
     ours, theirs, order = drawn(0)
     found = baseline.start_rows(write("start", lines(theirs, order)).folder, lines(ours))

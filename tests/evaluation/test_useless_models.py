@@ -14,6 +14,7 @@ from workspaces import Workspace, model
 from snaketune import workflow
 from snaketune.config.releases import Release
 from snaketune.evaluation import best_model, gates
+from snaketune.evaluation.table import ResultTable
 from snaketune.workflow import end_of_run
 
 LABELS = {"red": "apple", "green": "stone", "blue": "river", "lamp": "cloud"}
@@ -155,6 +156,8 @@ def test_a_rival_whose_replies_were_cut_off_has_had_no_fair_try():
     (why,) = failed("good", {"metric": "exact_match", "max_regression": -0.2, "against": "cut-off"})
     assert "cut off on 36 of 36 rows" in why and "evals.e.max_new_tokens" in why
     assert not failed("good", {"metric": "label_accuracy", "max_regression": 0.5, "against": "cut-off"})
+    # By this a label is known to be the likeliest, however a reply beside it ended.
+    assert all("probability" in row for row in ResultTable.for_model("labels", "cut-off").rows().values())
 
 
 def test_a_row_has_one_label_whatever_other_rows_are_in_the_eval(scored):

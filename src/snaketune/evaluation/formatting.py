@@ -54,10 +54,12 @@ def _counted(entry: dict[str, Any]) -> str:
 
 
 def shown(figure: float | None) -> str:
+    """Spell a score. metrics.json has null for NaN."""
     return "NaN" if figure is None else f"{figure:.3f}"
 
 
 def interval(entry: dict[str, Any]) -> str:
+    """Spell the `low` and `high` of a metric or of a change."""
     return "none" if entry["low"] is None else f"{entry['low']:.3f} to {entry['high']:.3f}"
 
 

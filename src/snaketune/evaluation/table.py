@@ -22,8 +22,8 @@ from snaketune.scoring.unscored import Range
 from snaketune.system.files import RESULTS, read_json
 
 PREDICTIONS, METRICS, SUMMARY = "predictions.jsonl", "metrics.json", "summary.json"
-UNASKED = ("too_long", "skipped")
-"""Causes that a model shares with its start, which reads the rows as it does."""
+SHARED_WITH_START = ("too_long", "skipped", *unscored.NO_MODEL_COULD)
+"""Causes that hold for a model's start too, which reads the same rows as it does."""
 CELL_FIELDS = (
     "place",
     "turn",
@@ -67,6 +67,7 @@ def row_ids(entries: Iterable[Row]) -> list[RowId]:
 
 
 def by_id(entries: Iterable[Row]) -> dict[RowId, Row]:
+    """Index the lines for `join`, in their order."""
     entries = list(entries)
     return dict(zip(row_ids(entries), entries, strict=True))
 
@@ -241,7 +242,7 @@ class ResultTable:
         own, before = self.column(metric), _finite(self.metrics.get(metric, {}).get("baseline"))
 
         def of_start(cell: Cell) -> Cell:
-            assumed = cell.score if cell.score in UNASKED or before is None else before
+            assumed = cell.score if cell.score in SHARED_WITH_START or before is None else before
             return cell._replace(score=assumed if cell.start is None else cell.start, cut_off=False)
 
         return replace(own, cells={row: of_start(cell) for row, cell in own.cells.items()}, reported=before)
