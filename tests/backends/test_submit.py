@@ -139,7 +139,7 @@ def test_tracking_is_private_and_what_would_be_lost_or_seen_is_named(workspace, 
     plan = workflow.plan()
     public, lost = tracking.notices(plan, ["COMET_API_KEY"], "me")
     assert ("open exists and is public" in public, "--secret WANDB_API_KEY" in lost) == (True, True)
-    given = settings.for_trl(ResolvedModel.from_config(plan.config, "new"), Path("work"), 1, use_cpu=True)
+    given = settings.training_args(ResolvedModel.from_config(plan.config, "new"), Path("work"), 1, use_cpu=True)
     assert (given.hub_private_repo, given.trackio_static_space_id) == (True, False)
 
 

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 from comparing import alone, assert_same, load, random_rows, shared, takes_trees
-from workspaces import model
+from workspaces import crash, model
 
 from snaketune.compute import compiled_regions, head, self_check
 from snaketune.compute.attention import efficient, flash
@@ -91,6 +91,22 @@ def test_cudnn_is_never_asked_to_plan_for_a_shape():
     torch.backends.cuda.enable_cudnn_sdp(True)
     hardware.detect()
     assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_resumed_run_has_the_loss_scale_and_the_dropout_of_an_unbroken_one(workspace, at_step):
+    spec = model(HALF | {"save_steps": 1}, lora={"r": 4, "lora_dropout": 0.2})
+    workspace.build(models={"whole": spec})
+    at_step(3, crash)
+    with pytest.raises(KeyboardInterrupt):
+        workspace.build(models={"whole": spec, "broken": spec})
+    loops = []
+    at_step(3, loops.append)
+    workspace.build()
+    whole, broken = (workspace.read(f"models/{name}/training.json") for name in ("whole", "broken"))
+    assert (broken["resumed_from_step"], broken["loss"]) == (2, pytest.approx(whole["loss"], rel=1e-5))
+    (saved,) = Path(".snaketune/checkpoints/whole").glob("*/checkpoint-3")
+    scaler = loops[0].accelerator.scaler
+    assert has_flash() or scaler.state_dict() == torch.load(saved / "scaler.pt")
 
 
 def test_stochastic_rounding_is_refused_without_bf16(workspace):
