@@ -16,25 +16,26 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-import made_up
 import torch
 import transformers
 import workloads
 
-from snaketune.compute import attention, batching, delta_rule, forward, head, patching
+from snaketune.compute import attention, batching, forward, patching
 from snaketune.compute.attention import cpu_blocks
 from snaketune.compute.cpu import allocator, cpu_matmul, in_place
 from snaketune.compute.runner import ModelRunner
 from snaketune.hub import pins
 from snaketune.inference import engine
 from snaketune.inference.engine.kv_cache import KVCache
-from snaketune.inference.engine.slots import Slots
+from snaketune.inference.engine.slots import SlotRequest, Slots
 from snaketune.models import hardware, loading
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, Tokens
 
 WORTH_KEEPING = 1.05
 TOKENS_PER_PASS = 768
+UNUSED_TOKENS = 192
+"""Of a slot. An eval's default limit is eight times a reference, so a reply fills little of its room."""
 ALL_ON, ALLOCATOR = "all on", "allocator"
 
 
@@ -64,10 +65,7 @@ OFF: dict[str, Callable[[ModelRunner], AbstractContextManager[object]]] = {
     "cpu_blocks": lambda _: patch.object(
         attention, "BEST_FIRST", [kernel for kernel in attention.BEST_FIRST if kernel is not cpu_blocks]
     ),
-    "cpu_matmul.fp32_product": lambda _: patch.object(cpu_matmul, "fp32_product", torch.matmul),
     "cpu_matmul's linear layers": lambda _: patch.object(cpu_matmul, "installed", nullcontext),
-    "head's small slices": lambda _: patch.dict(head.LOGITS_AT_ONCE, cpu=head.LOGITS_AT_ONCE["cuda"]),
-    "delta_rule.CPU_CHUNK": lambda _: patch.object(delta_rule, "CPU_CHUNK", 64),
     "Slots._compact": lambda _: patch.object(Slots, "_compact", lambda _: None),
     "KVCache.reach": lambda _: patch.object(KVCache, "begin", whole_slots),
     "KVCache._allocate": lambda _: patch.object(KVCache, "_allocate", token_by_token),
@@ -80,17 +78,12 @@ class Work(NamedTuple):
     pieces: tuple[str, ...]
     rows: int = 8
     """Two groups that each share a schema. Slow work takes one."""
-    layout: str | None = None
-    """Random weights of this layout take the base's place."""
 
 
 DECODING = ("cpu_matmul's linear layers", "Slots._compact", "KVCache.reach", "KVCache._allocate")
 WORKS = {
-    "train-bf16": Work(
-        True, torch.bfloat16, (ALLOCATOR, "in_place", "cpu_blocks", "cpu_matmul.fp32_product", "head's small slices")
-    ),
+    "train-bf16": Work(True, torch.bfloat16, (ALLOCATOR, "in_place", "cpu_blocks")),
     "train-fp32": Work(True, torch.float32, (ALLOCATOR, "in_place"), rows=4),
-    "train-hybrid": Work(True, hardware.detect().dtype, ("delta_rule.CPU_CHUNK",), rows=4, layout="hybrid"),
     "generate-fp32": Work(False, torch.float32, (ALLOCATOR, *DECODING)),  # as evals do
     "generate-bf16": Work(False, torch.bfloat16, DECODING[:1]),  # as GRPO does
 }
@@ -115,7 +108,9 @@ def generate(runner: ModelRunner, rows: list[Tokens], device: hardware.Hardware)
     """Each reply is as long as the row's own, whatever the model writes."""
     prompts = [row.ids[: row.trained.argmax()].tolist() for row in rows]
     limits = [len(row.ids) - len(prompt) for row, prompt in zip(rows, prompts, strict=True)]
-    with torch.no_grad(), device.autocast(), cpu_matmul.installed(runner.model):
+    own = SlotRequest.width
+    wider = patch.object(SlotRequest, "width", lambda *given: own(*given) + UNUSED_TOKENS)
+    with wider, torch.no_grad(), device.autocast(), cpu_matmul.installed(runner.model):
         engine.generate(runner, prompts, limits, [-1])
 
 
@@ -175,7 +170,7 @@ def report(name: str, times: dict[str, list[float]]) -> None:
 
 def applies(piece: str, work: Work) -> bool:
     """Return whether the product uses the piece on this CPU. `cpu_matmul` changes fp32 products only on AMD's."""
-    for_amd = piece == "cpu_matmul.fp32_product" or (piece.startswith("cpu_matmul") and work.dtype == torch.float32)
+    for_amd = piece.startswith("cpu_matmul") and work.dtype == torch.float32
     return not for_amd or "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
@@ -183,6 +178,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=lambda path: Path(path).resolve(), help="holds spider")
     parser.add_argument("--work", nargs="+", default=list(WORKS), choices=WORKS)
+    parser.add_argument("--piece", nargs="+", default=list(OFF), choices=OFF)
     parser.add_argument("--base", default=workloads.BASE, help="a Hub name, or a folder's absolute path")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -200,16 +196,13 @@ def main() -> None:
         print(f"{len(rows)} rows of {sum(len(row.ids) for row in rows):,} tokens in all, on {hardware.detect()}")
         for name in options.work:
             work, base = WORKS[name], pins.base_folder(options.base)
+            work = work._replace(pieces=tuple(piece for piece in work.pieces if piece in options.piece))
             if work.dtype not in (torch.float32, hardware.detect().dtype):
                 print(f"{name}: left out, since this CPU has no bf16")
                 continue
             if idle := [piece for piece in work.pieces if not applies(piece, work)]:
                 print(f"{name}: {', '.join(idle)} left out, since this CPU is not AMD's")
                 work = work._replace(pieces=tuple(piece for piece in work.pieces if piece not in idle))
-            if work.layout:  # in a worker, since a fork after torch has started its threads would hang
-                base = Path(folder, work.layout)
-                with multiprocessing.get_context("fork").Pool(1) as pool:
-                    pool.apply(made_up.save_layout, (base, work.layout, options.base))
             report(name, ablate(work, base, rows[: work.rows], options.rounds))
 
 

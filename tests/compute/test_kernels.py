@@ -150,7 +150,7 @@ def test_fused_operators_run_both_ways_after_a_change_of_mode(tmp_path, monkeypa
 @pytest.mark.unit
 def test_the_loss_head_sums_its_slices_in_fp32(monkeypatch, way):
     """Every row of the output layer has one large part, which cancels only in the sum over the whole vocabulary."""
-    monkeypatch.setitem(head.LOGITS_AT_ONCE, DEVICE.device.type, 1)
+    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 1)
     like = torch.empty(0, dtype=HALF, device=DEVICE.device)
     hidden, weight = fast_paths.noise(8, 16, like=like) / 4, fast_paths.noise(20000, 16, like=like, seed=1)
     hidden[:, 0], weight[:, 0], targets = 0, 200, torch.arange(8, device=like.device) * 2400

@@ -13,7 +13,7 @@ from workspaces import model
 
 from snaketune import workflow
 from snaketune.build import preflight
-from snaketune.compute import divergence, self_check
+from snaketune.compute import divergence, head, self_check
 from snaketune.compute.head import Logits
 from snaketune.config import library_table
 from snaketune.errors import UserError
@@ -86,7 +86,7 @@ def test_where_one_model_takes_no_tree_the_steps_are_padded(workspace, capsys, m
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
 @pytest.mark.parametrize(("words", "teachers_words"), [(700, 700), (720, 700), (700, 800)])
 def test_slices_give_the_divergence_of_whole_logits(monkeypatch, gkd, beta, words, teachers_words):
-    monkeypatch.setitem(divergence.AT_ONCE, "cpu", 1)
+    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 1)
     torch.manual_seed(0)
     leaves = [torch.randn(shape, requires_grad=True) for shape in ((9, 8), (words, 8), (words,))]
     teacher, upstream = Logits(torch.randn(9, 5), torch.randn(teachers_words, 5)), torch.randn(9)
@@ -112,7 +112,7 @@ def test_both_models_read_the_tree_and_no_tensor_spans_tokens_and_vocabulary(wor
             each.get_input_embeddings().register_forward_hook(lambda _, ids, __, n=name: read.update({n: ids[0].shape}))
         trainer.run.held.enter_context(Watch())
 
-    monkeypatch.setitem(divergence.AT_ONCE, "cpu", 1 << 13)
+    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 1 << 13)
     tiny.save(Path("base"), vocab_size=words)
     tiny.save(Path("large"), vocab_size=words, **LARGE)
     at_step(1, begin)
@@ -171,7 +171,7 @@ def test_two_processes_give_one_processs_weights(workspace, strategy, settings):
 @slow
 @pytest.mark.parametrize("gpu", ["H100", "T4"])
 def test_it_and_orpo_train_on_a_simulated_gpu(workspace, simulator, gpu):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulation", "-m", "slow", TESTS / "gpu/test_methods.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulation", "-m", "slow", TESTS / "gpu/test_every_method.py"]
     output = workspace.run(*command, f"--basetemp={workspace.folder / 'inner'}", **simulated(simulator, gpu))
     assert "skipped" not in output
 

@@ -6,6 +6,7 @@ from snaketune.build import option_order
 from snaketune.build.keys import Identity
 from snaketune.build.stamps import Stamp
 from snaketune.config import training
+from snaketune.config.methods import DEFAULT_METHOD
 from snaketune.config.spelling import spell
 from snaketune.system import imports
 
@@ -48,5 +49,6 @@ def flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _value(name: str, settings: dict[str, Any]) -> str:
     if name in settings:
         return spell(settings[name])
-    default = training.default(name[6:], settings.get("method", "sft")) if name.startswith("train.") else None
+    method = settings.get("method", DEFAULT_METHOD)
+    default = training.default(name[6:], method) if name.startswith("train.") else None
     return "default" if default is None else spell(default)

@@ -19,8 +19,8 @@ from snaketune.models.hardware import to_device
 
 NAME = "delta rule on the tree"
 CONVOLUTION, RECURRENCE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
-CPU_CHUNK = 32
-"""Runs are short, and a CPU pays for every token that pads one to a whole chunk."""
+CHUNK = 64
+"""transformers pads a run to a multiple of so many tokens."""
 
 
 class Span(NamedTuple):
@@ -60,8 +60,8 @@ class Spans:
                 first, parent = last + 1, last
 
         def kind(run: Span) -> tuple[int, int]:
-            chunks = (run.stop - run.first - 1) // CPU_CHUNK
-            return run.level, chunks if self.device.type == "cpu" else (chunks // 8).bit_length()
+            chunks = (run.stop - run.first - 1) // CHUNK
+            return run.level, chunks if self.device.type == "cpu" else (chunks // 4).bit_length()
 
         return [list(alike) for _, alike in groupby(sorted(runs.values(), key=kind), kind)]
 
@@ -120,7 +120,7 @@ def _recurred(own: Callable[..., Any], runs: Spans, *states: torch.Tensor, g: An
     laid = [each[0].index_select(0, nodes) for each in (*states, g, beta)]
     laid[-2:] = (each * real[:, None] for each in laid[-2:])  # padding neither decays the state nor writes to it
     pieces = zip(*(each.split([rows * width for rows, width in shapes]) for each in laid), strict=True)
-    options |= {"output_final_state": True} | ({"chunk_size": CPU_CHUNK} if g.is_cpu else {})
+    options |= {"output_final_state": True}
     outputs = []
     after: dict[int, torch.Tensor] = {}
     for batch, shape, piece in zip(runs.batches, shapes, pieces, strict=True):

@@ -12,8 +12,6 @@ from snaketune.compute import head
 from snaketune.compute.head import Logits
 from snaketune.models.hardware import product_dtype
 
-AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 24}
-"""Logits in a slice."""
 SLICES_HELD = 6
 
 
@@ -34,7 +32,7 @@ def between(student: Logits, teacher: Logits, beta: float) -> torch.Tensor:
 
 
 def _slices(student: Logits, teacher: Logits) -> list[slice]:
-    return head.slices(student.hidden, min(student.vocabulary, teacher.vocabulary), AT_ONCE[student.hidden.device.type])
+    return head.slices(student.hidden, min(student.vocabulary, teacher.vocabulary))
 
 
 def _normalizer(logits: Logits, parts: list[slice]) -> torch.Tensor:

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from snaketune.compute import fast_paths
-from snaketune.compute.cpu import cpu_matmul
 from snaketune.models.hardware import product_dtype
 
 NAME = "fused loss head"
 FUSED_SLICE = 8192
 """Of the vocabulary. TRL's kernels take 4,096 tokens at a time."""
-LOGITS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
-"""4 MB in fp32 stays in a CPU's cache; 268 MB keeps a GPU busy."""
+LOGITS_AT_ONCE = 1 << 24
+"""67 MB in fp32."""
 
 
 class Logits(NamedTuple):
@@ -86,9 +85,9 @@ def prove(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None,
     fast_paths.require_same(ours, exact, fast_paths.ROUNDING[hidden.dtype])
 
 
-def slices(hidden: torch.Tensor, vocabulary: int, at_once: int = 0) -> list[slice]:
-    """Cut the vocabulary into slices of about `at_once` logits for these tokens."""
-    width = max(256, (at_once or LOGITS_AT_ONCE[hidden.device.type]) // len(hidden) // 256 * 256)
+def slices(hidden: torch.Tensor, vocabulary: int) -> list[slice]:
+    """Cut the vocabulary into slices of about `LOGITS_AT_ONCE` logits for these tokens."""
+    width = max(256, LOGITS_AT_ONCE // len(hidden) // 256 * 256)
     return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
 
 
@@ -160,9 +159,12 @@ def gradients(
             continue
         if to_bias is not None:
             to_bias[part] = to_logits.sum(0)
-        # In fp32: the slices' products cancel, so rounding each of them would swamp their sum.
-        to_hidden += cpu_matmul.fp32_product(to_logits, weight[part].float())
-        to_logits = to_logits.to(hidden.dtype)
+        exact, to_logits = to_logits, to_logits.to(hidden.dtype)
+        # The sum is in fp32: the slices' products cancel, so rounding each of them would swamp it.
+        if hidden.is_cuda and hidden.dtype != torch.float32:  # only a GPU has such a product, on its tensor cores
+            torch.addmm(to_hidden, to_logits, weight[part].to(hidden.dtype), out_dtype=torch.float32, out=to_hidden)
+        else:
+            to_hidden.addmm_(exact, weight[part].float())
         if to_weight is not None:
             to_weight[part] = to_logits.T @ hidden
         elif buffer is not None:

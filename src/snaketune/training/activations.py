@@ -67,8 +67,8 @@ class PassShape:
         if batching.rules_for(self.config).padded:
             layers = 1 if self.checkpointing else len(shapes.layers(self.config))
             kept += min(step.tokens, tree.PADDED_REACH * limit) * layers * 4 * MIXER_WIDTHS * self._widest.hidden
-        if not self.on_gpu:
-            return kept
+        if not self.on_gpu:  # and two slices of the loss head
+            return kept + 8 * min(step.targets * self.config.vocab_size, head.LOGITS_AT_ONCE)
         # Keys and values along the paths and their gradients, of one layer. Flash attention gathers each key once,
         # and makes its gradient for every head.
         width = 4 * self._widest.keys + 2 * self._widest.queries if self.flash else 5 * self._widest.queries

@@ -18,7 +18,7 @@ def write(run: RunContext, table: dict[str, list[Any]], rewards: list[str]) -> N
     trl_parts.print_completions(table, rewards, step, args.num_completions_to_print)
     frame = pandas.DataFrame({"step": step} | table)
     (folder := run.trainee.work / "completions").mkdir(exist_ok=True)
-    nested = frame.select_dtypes("object").columns  # Parquet would give all messages the same keys and types
+    nested = frame.select_dtypes(["object", "string"]).columns  # Parquet would give all messages the same keys
     as_json = {name: frame[name].map(lambda cell: json.dumps(cell, default=str)) for name in nested}
     frame.assign(**as_json).to_parquet(folder / f"completions_{step:05d}.parquet")
     if args.log_unique_prompts:

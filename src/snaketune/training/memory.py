@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from snaketune.compute import batching, divergence, self_check
+from snaketune.compute import batching, divergence, head, self_check
 from snaketune.config.hub import ADAPTER_CONFIG
 from snaketune.errors import UserError
 from snaketune.hub import pins
@@ -151,7 +151,7 @@ class Estimate:
         layer = max(4 * each.hidden + 2 * each.queries + 2 * each.keys + 3 * each.inner for each in layers)
         passing = half * tokens * (layer + words * bool(self.padded_rows))
         left = targets * (4 * words if self.padded_rows else half * layers[-1].hidden)
-        compared = 4 * divergence.SLICES_HELD * min(targets * words, divergence.AT_ONCE[self.hardware.device.type])
+        compared = 4 * divergence.SLICES_HELD * min(targets * words, head.LOGITS_AT_ONCE)
         weights = shape.frozen_bytes(half, self.teacher_quantized)
         return weights + left + compared + max(0, passing - self._activations())
 

@@ -31,13 +31,6 @@ def _is_wide() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Multiply two fp32 matrices, on any device."""
-    if left.is_cpu and _is_amd() and _is_wide():
-        return torch_cpu.onednn_linear(left, right.T, None)
-    return left @ right
-
-
 def install(model: torch.nn.Module) -> None:
     """Speed up the fp32 linear layers of a model that never trains."""
     patching.replace(_in_fp32(model))
