@@ -146,7 +146,9 @@ class _Stage:
         """Remove the training rows that leak, and return the summary."""
         self.seen.clear()  # the search for leaks needs the memory
         pipeline, rows = self.pipeline, {split: writer.rows for split, writer in self.writers.items()}
-        leaked = self.splitter.remove_leaks(self.out, [split for split in rows if split != "train"])
+        splitter, held_out = self.splitter, [split for split in rows if split != "train"]
+        inputs = splitter.trained, splitter.held_out
+        leaked = leaks.drop_from_training(splitter.at, splitter.dataset.split, self.out, held_out, *inputs)
         rows["train"] -= leaked
         return {
             "read": pipeline.rows_read + pipeline.where.left_out,

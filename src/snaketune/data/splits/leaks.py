@@ -1,4 +1,4 @@
-"""Finds test prompts that also occur in training, exactly or nearly.
+"""Removes training rows that have a held-out row's input, and finds the test prompts that still occur in training.
 
 Exactly: the same turns before the last reply, whatever their case and spacing.
 Nearly: the users' turns share 80% of their word pairs, and half of those that are rare among the test rows.
@@ -7,7 +7,7 @@ The second condition keeps a shared instruction or schema from making all rows l
 
 import string
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,13 @@ from zlib import crc32
 
 import numpy as np
 
+from snaketune.config.datasets import Split
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, has_turns, read_rows
 from snaketune.data.splits import prompt_digest
+from snaketune.errors import UserError
 
+NEARLY_ALL = 0.9
 COMMON = 5
 """A word pair in more test rows than this is boilerplate."""
 PROBES = 6
@@ -41,6 +44,30 @@ def held_out_prompts(folder: Path, splits: Iterable[str]) -> set[int]:
 def repeats(folder: Path, splits: Iterable[str]) -> np.ndarray:
     """Mark each training row whose prompt is exactly one of these splits'."""
     return np.isin(trained_prompts(folder), np.array(list(held_out_prompts(folder, splits)), dtype="<u8"))
+
+
+def drop_from_training(
+    at: str, settings: Split, folder: Path, splits: list[str], trained: Sequence[int], held_out: Sequence[int]
+) -> int:
+    """Remove the training rows that have a held-out row's input, and return their number.
+
+    `splits` names the held-out splits. `trained` and `held_out` have the digest of each row's input.
+    """
+    if settings.shares_inputs:
+        return 0
+    leaked = np.isin(np.asarray(trained), np.asarray(held_out))
+    if settings.drop_leaks:
+        leaked |= repeats(folder, splits)
+    removed = int(leaked.sum())
+    if not settings.drop_leaks and removed and removed >= NEARLY_ALL * len(leaked):
+        raise UserError(
+            f"{at}: {removed:,} of {len(leaked):,} training rows have a held-out row's input, so hardly any "
+            "would be left. Hold out other rows. If the splits are meant to share inputs, set "
+            "`split: {drop_leaks: false}`."
+        )
+    if removed:
+        remove(folder, leaked)
+    return removed
 
 
 def remove(folder: Path, marked: np.ndarray) -> None:

@@ -1,20 +1,18 @@
-"""Assigns one dataset's rows to their splits, and keeps held-out inputs out of training."""
+"""Assigns one dataset's rows to their splits, and notes their inputs for `leaks`."""
 
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 
 from snaketune.config.datasets import Dataset
 from snaketune.data import splits
 from snaketune.data.records import Record, Row
-from snaketune.data.splits import leaks
+from snaketune.data.splits.leaks import NEARLY_ALL
 from snaketune.data.splits.recorded_splits import Recorded
 from snaketune.errors import UserError
 
-NEARLY_ALL = 0.9
 ENOUGH_TO_TELL = 10
 """Rows. Fewer may share an input by chance."""
 
@@ -94,22 +92,3 @@ class Splitter:
                     "one split. If the input lies in another column, name it in `columns:`. If one prompt is meant to "
                     "have many replies, set `split: {by: row}`."
                 )
-
-    def remove_leaks(self, folder: Path, held_out: list[str]) -> int:
-        """Remove the training rows that have a held-out row's input, and return their number."""
-        settings = self.dataset.split
-        if settings.shares_inputs:
-            return 0
-        leaked = np.isin(np.asarray(self.trained), np.asarray(self.held_out))
-        if settings.drop_leaks:
-            leaked |= leaks.repeats(folder, held_out)
-        removed = int(leaked.sum())
-        if not settings.drop_leaks and removed and removed >= NEARLY_ALL * len(leaked):
-            raise UserError(
-                f"{self.at}: {removed:,} of {len(leaked):,} training rows have a held-out row's input, so hardly any "
-                "would be left. Hold out other rows. If the splits are meant to share inputs, set "
-                "`split: {drop_leaks: false}`."
-            )
-        if removed:
-            leaks.remove(folder, leaked)
-        return removed
