@@ -10,9 +10,10 @@ from comparing import DEVICE, alone, assert_same, load, random_rows, shared, tak
 from torch.nn.attention import flex_attention
 
 from snaketune.compute import attention, compiled_regions, fast_paths, forward, fused, head, self_check
-from snaketune.compute.attention import blocks, flex, segments
+from snaketune.compute.attention import blocks, flash, flex, segments
 from snaketune.compute.attention.terms import AttentionKind, Branches
 from snaketune.compute.fused import gate, lora, norm, rotary
+from snaketune.inference.engine import kv_cache
 from snaketune.models import hardware
 from snaketune.tokens import tree
 
@@ -109,7 +110,8 @@ def test_a_kernel_that_raises_or_differs_is_dropped_by_name(monkeypatch, capsys,
 
 def test_a_kernel_that_ignores_the_window_is_dropped_though_no_row_reaches_it_yet(tmp_path, monkeypatch):
     runner = load(tmp_path, "mistral", device=DEVICE, sliding_window=400)
-    best = attention.choose(AttentionKind(DEVICE.device, torch.float32, 4, 2, 16, 16))
+    kind = AttentionKind(DEVICE.device, torch.float32, 4, 2, 16, 16, windowed=True)
+    best = next(kernel for kernel in attention.BEST_FIRST if kernel.takes(kind))
     monkeypatch.setattr(best, "attend", lambda *given, own=best.attend: own(*given[:4], given[4]._replace(window=None)))
     assert takes_trees(runner, random_rows(0))
     assert best.NAME in fast_paths.dropped
@@ -180,3 +182,22 @@ def test_a_region_that_is_compiled_wrongly_runs_as_it_is_written(monkeypatch, sp
     monkeypatch.setattr(compiled_regions, "compiled", lambda own, **_: lambda values: (SPOILERS[spoil](*own(values)),))
     assert compiled_regions.Region(lambda values: (2 * values,))(torch.ones(2, 3))[0].sum() == 12
     assert compiled_regions.NAME in fast_paths.dropped
+
+
+@pytest.mark.unit
+def test_a_trial_runs_without_tf32_and_the_run_keeps_it():
+    matmul, seen = torch.backends.cuda.matmul, []
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert fast_paths.proved("any", 1, lambda: seen.append(matmul.fp32_precision))
+        assert [*seen, matmul.fp32_precision] == ["ieee", "tf32"]
+    finally:
+        matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize("extras", [{}, {"sinks": True}, {"sinks": True, "windowed": True}], ids=str)
+def test_flash_attention_decodes_on_the_cache(extras):
+    kind = AttentionKind(DEVICE.device, HALF, 4, 2, 16, 16)._replace(**extras)
+    if not flash.takes(kind):
+        pytest.skip("flash attention runs from an A100 on")
+    assert fast_paths.failure(partial(kv_cache.prove, "by_flash", kind)) is None

@@ -1,7 +1,7 @@
 """What the simulated GPU lacks and snaketune uses. Import it, or name it to pytest with `-p`, before torch.
 
-These are reference versions, written from the operators' documentation. They show that snaketune calls a kernel as it
-is documented, and not that a GPU's kernel does what is documented.
+These are reference versions, written from the operators' documentation and, where that differs, from torch's source.
+They show that snaketune calls a kernel rightly, and not that a GPU's kernel does the same.
 """
 
 import contextlib
@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 aten = torch.ops.aten
 BYTES_A_SECOND, OPERATIONS_A_SECOND = 2.6e12, 650e12
 """The simulated GPU's roofline."""
+POOLS = set()
+"""The memory pools of graphs. torch's allocator keeps each one reserved after its graphs have gone."""
 
 
 def _segments(queries, keys, mask_type, window):
@@ -36,14 +38,20 @@ def _efficient(q, k, v, bias, queries, keys, longest, _, dropout, mask_type, __,
 
 
 def _efficient_backward(up, q, k, v, bias, out, queries, keys, *others, scale=None, window_size=None):
-    totals, (spans, window) = others[2], _segments(queries, keys, others[6], window_size)
+    totals, (spans, _) = others[2], _segments(queries, keys, others[6], window_size)
+
+    def window(a, b):
+        """As in kernel_backward.h, which leaves out the shift to the bottom right."""
+        distance = torch.arange(a.stop - a.start)[:, None] - torch.arange(b.stop - b.start)
+        return torch.where(distance >= window_size, -torch.inf, 0) if window_size else None
+
     parts = [
         attention.bwd(
             *map(attention.T, (up[0, a], q[0, a], k[0, b], v[0, b], out[0, a])),
             total[:, : a.stop - a.start],
             True,
             scale,
-            **window,
+            mask=window(a, b),
         )
         for (a, b), total in zip(spans, totals, strict=True)
     ]
@@ -97,7 +105,12 @@ class Graph(TorchDispatchMode):
             self.operators.append((op, *tree_map(_alias, (arguments, keywords, result))))
         return result
 
-    def capture_begin(self, **_):
+    def pool(self):
+        return self.memory
+
+    def capture_begin(self, pool=None, **_):
+        self.memory = pool or object()
+        POOLS.add(self.memory)
         self.waits = sum(device.SYNCS.values())
         self.__enter__()
 
@@ -144,6 +157,8 @@ vars(torch.cuda).update(
     get_sync_debug_mode=lambda: "default",
     set_sync_debug_mode=_forbid_waits,
     reset_peak_memory_stats=lambda *_: device.MEMORY.update(peak=device.MEMORY["live"]),
+    memory_allocated=lambda *_: device.MEMORY["live"],
+    memory_reserved=lambda *_: device.MEMORY["live"],
     max_memory_allocated=lambda *_: device.MEMORY["peak"],
 )
 vars(torch.cuda.get_device_properties()).update(memory_clock_rate=2_619_000, memory_bus_width=5120)

@@ -171,7 +171,17 @@ def test_two_processes_give_one_processs_weights(workspace, strategy, settings):
 @slow
 @pytest.mark.parametrize("gpu", ["H100", "T4"])
 def test_it_and_orpo_train_on_a_simulated_gpu(workspace, simulator, gpu):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulation", "-m", "slow", TESTS / "gpu/test_every_method.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "simulation",
+        "-m",
+        "slow",
+        TESTS / "gpu/test_every_method.py",
+    ]
     output = workspace.run(*command, f"--basetemp={workspace.folder / 'inner'}", **simulated(simulator, gpu))
     assert "skipped" not in output
 

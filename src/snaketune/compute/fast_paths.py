@@ -48,10 +48,25 @@ def drop(name: str, reason: str) -> None:
 def failure(trial: Callable[[], Any]) -> str | None:
     """Run the trial, and return why it fails, if it does."""
     try:
-        trial()
+        with _ieee_fp32():
+            trial()
     except Exception as error:
         return reason_for(error)
     return None
+
+
+@contextmanager
+def _ieee_fp32() -> Iterator[None]:
+    """Turn `tf32` off for a while. It rounds a product's fp32 inputs as fp16 does, which would look like a fault."""
+    backends: Any = torch.backends
+    rounding = [each for each in (backends.cuda.matmul, backends.cudnn.conv) if each.fp32_precision == "tf32"]
+    for each in rounding:
+        each.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for each in rounding:
+            each.fp32_precision = "tf32"
 
 
 def reason_for(error: Exception) -> str:

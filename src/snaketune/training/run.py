@@ -33,13 +33,17 @@ from snaketune.training import checkpoints, fsdp, memory, settings, start, summa
 from snaketune.training.context import RunContext
 from snaketune.training.loop import TrainLoop
 from snaketune.training.method import Method, method_class
-from snaketune.upstream import trainer_parts
+from snaketune.upstream import torch_modules, trainer_parts
 
 
 def train(resolved: ResolvedModel, out: Path) -> None:
     """Train a model and write it to `out`. Its checkpoints go beside that folder."""
     spec = resolved.spec
     device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))
+    # Trees of ever new sizes would fragment the GPU's memory. vLLM's own pool cannot work with this.
+    users_own = os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+    if device.device.type == "cuda" and not (users_own or spec.setting("use_vllm")):
+        torch_modules.use_expandable_segments()
     schedule = Schedule(TokenRows(resolved.tokens, "train"), spec, resolved.seed)
     estimates = [memory.estimate_run(resolved, schedule.rows, device)]
     say(f"training on {device}: {count(schedule.steps, 'step')} of {method_class(spec).step_in_words(spec)}")

@@ -1,7 +1,7 @@
 """PyTorch's private operators for variable-length attention on a GPU. States are (tokens, heads, width).
 
 `torch.nn.attention.varlen` calls the flash ones, but takes grouped keys only from torch 2.13 on, and keeps the keys for
-its backward pass. PyTorch's own gradient formula for the memory-efficient one leaves the window out.
+its backward pass.
 """
 
 from collections.abc import Sequence
@@ -52,19 +52,18 @@ def flash_backward(
 
 def flash_decode(
     states: Sequence[torch.Tensor], bounds: Bounds, lengths: torch.Tensor, scale: float, window: int | None
-) -> torch.Tensor:
-    """Let each sequence's one query attend to the first `lengths` of its keys."""
-    options = _flash_options(scale, window)
-    return torch.ops.aten._flash_attention_forward(*states, *bounds, 0.0, False, False, seqused_k=lengths, **options)[0]
-
-
-def efficient_forward(
-    states: Sequence[torch.Tensor], bounds: Bounds, scale: float, window: int | None
 ) -> Sequence[torch.Tensor]:
+    """Let each sequence's one query attend to the first `lengths` of its keys. Return the output and the logsumexp."""
+    options = _flash_options(scale, window)
+    found = torch.ops.aten._flash_attention_forward(*states, *bounds, 0.0, False, False, seqused_k=lengths, **options)
+    return found[:2]
+
+
+def efficient_forward(states: Sequence[torch.Tensor], bounds: Bounds, scale: float) -> Sequence[torch.Tensor]:
     """Attend causally, with a key for every head. Return the output, and three tensors for the backward pass."""
     batch = [each[None] for each in states]
     output, logsumexp, seed, offset, *_ = torch.ops.aten._efficient_attention_forward(
-        *batch, None, *bounds, 0.0, CAUSAL_FROM_BOTTOM_RIGHT, True, scale=scale, window_size=window
+        *batch, None, *bounds, 0.0, CAUSAL_FROM_BOTTOM_RIGHT, True, scale=scale
     )
     return output[0], logsumexp, seed, offset
 
@@ -75,7 +74,6 @@ def efficient_backward(
     results: Sequence[torch.Tensor],
     bounds: Bounds,
     scale: float,
-    window: int | None,
 ) -> Sequence[torch.Tensor]:
     """Return the gradients of the queries, keys and values, given the `results` of `efficient_forward`."""
     output, logsumexp, seed, offset = results
@@ -92,6 +90,5 @@ def efficient_backward(
         CAUSAL_FROM_BOTTOM_RIGHT,
         False,
         scale=scale,
-        window_size=window,
     )
     return [each[0] for each in gradients[:3]]

@@ -1,4 +1,4 @@
-"""PyTorch's private names for copying a module, for views, and for its compiler."""
+"""PyTorch's private names for copying a module, for views, and for its compiler and allocator."""
 
 import copy
 from typing import Any
@@ -20,6 +20,11 @@ def stand_in(module: torch.nn.Module, **parts: Any) -> Any:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
+
+
+def use_expandable_segments() -> None:
+    """Let the GPU's allocator grow its blocks, as PYTORCH_ALLOC_CONF does if it is set before the import."""
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def allow_recompiles(count: int) -> None:

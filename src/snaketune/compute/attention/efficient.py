@@ -1,4 +1,8 @@
-"""One call of the memory-efficient kernel, for fp32 and for GPUs before Ampere. It wants a key for every head."""
+"""One call of the memory-efficient kernel, for fp32 and for GPUs before Ampere. It wants a key for every head.
+
+It takes no window. Its backward pass counts a window from the first key and not from the last (`kernel_backward.h`), so
+the gradients of a segment that has fewer queries than keys would be wrong.
+"""
 
 from typing import Any
 
@@ -12,7 +16,7 @@ NAME = "memory-efficient attention"
 
 def takes(kind: AttentionKind) -> bool:
     aligned = kind.width % 8 == kind.value_width % 8 == 0
-    return kind.device.type == "cuda" and aligned and not (kind.capped or kind.sinks or kind.dropout)
+    return kind.device.type == "cuda" and aligned and not (kind.windowed or kind.capped or kind.sinks or kind.dropout)
 
 
 def attend(
@@ -32,7 +36,7 @@ class _Efficient(torch.autograd.Function):
         ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, branches: Branches, call: AttentionCall
     ) -> torch.Tensor:
         states = _states(query, key, value, branches)
-        results = torch_attention.efficient_forward(states, branches.bounds, call.scale, call.window)
+        results = torch_attention.efficient_forward(states, branches.bounds, call.scale)
         ctx.save_for_backward(query, key, value, *results)
         ctx.branches, ctx.call = branches, call
         return results[0]
@@ -47,7 +51,6 @@ class _Efficient(torch.autograd.Function):
             results,
             branches.bounds,
             call.scale,
-            call.window,
         )
         folded = (each.unflatten(1, (key.shape[1], -1)).sum(2) for each in to_paths)
         return to_query, *(branches.scatter(each, len(key)) for each in folded), None, None

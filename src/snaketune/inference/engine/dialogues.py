@@ -48,9 +48,9 @@ class Dialogues(Slots):
     ) -> None:
         sizes = SlotRequest([each.prompt for each in first], [each.limit for each in first])
         count = room_for(runner, max(len(each.prompt) + turns * each.limit for each in first), most)
-        self.replayed = decode_options.choose(runner, sizes.prompts).replayed
+        replayed = decode_options.choose(runner, sizes.prompts).replayed
         request = SlotRequest([], [], set(stops), sampler)
-        super().__init__(runner, request, count, sizes.width(range(len(first))), max(sizes.limits), self.replayed)
+        super().__init__(runner, request, count, sizes.width(range(len(first))), max(sizes.limits), replayed)
         self.speakers: list[Hashable] = []
         """For each turn that was asked, its dialogue."""
         self.owners: list[Hashable | None] = [None] * count
@@ -109,7 +109,7 @@ class Dialogues(Slots):
     def _widen(self, width: int) -> None:
         if width > self.cache.width:
             self.cache = self.cache.widened(max(width, int(GROWTH * self.cache.width) // 8 * 8))
-            self.step = cuda_graphs.Replayed(self._step) if self.replayed else self._step
+            self.graph = self.graph and cuda_graphs.Replayed()
 
     def _resume(self, rows: list[int]) -> None:
         fast_paths.taken[NAME] += 1

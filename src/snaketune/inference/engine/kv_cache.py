@@ -72,8 +72,9 @@ class KVCache:
         query, key, value = (states[:, :, 0] for states in (query, key, value))
         self.write(layer, self.numbers[: len(query)], self.positions, key, value)
         kind, way = AttentionKind.from_call(query, value, call), self.by_formula
-        for name, takes, fast in ((FLASH, flash.takes(kind), self.by_flash), (MASKED, not kind.capped, self.by_mask)):
-            if takes and not kind.sinks and fast_paths.proved(name, kind, partial(prove, fast.__name__, kind)):
+        plain = not (kind.capped or kind.sinks)
+        for name, takes, fast in ((FLASH, flash.takes(kind), self.by_flash), (MASKED, plain, self.by_mask)):
+            if takes and fast_paths.proved(name, kind, partial(prove, fast.__name__, kind)):
                 fast_paths.taken[name] += 1
                 way = fast
                 break
@@ -85,7 +86,10 @@ class KVCache:
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: AttentionCall
     ) -> torch.Tensor:
         states = query.contiguous(), keys.flatten(0, 1), values.flatten(0, 1)
-        return torch_attention.flash_decode(states, self.bounds, self._used, call.scale, call.window)
+        output, total = torch_attention.flash_decode(states, self.bounds, self._used, call.scale, call.window)
+        if call.sinks is not None:  # a sink only adds to softmax's denominator
+            output.mul_((total.T - call.sinks).sigmoid()[..., None])
+        return output
 
     def by_mask(
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: AttentionCall
@@ -115,10 +119,10 @@ class KVCache:
 def prove(way: str, kind: AttentionKind) -> None:
     """Raise unless the cache's method of this name gives what the formula does in fp32."""
     slots, width = 4, 300
-    cache, call = KVCache(slots, width, kind.device), attention.trial_call(kind)
+    queries, keys, values, *sinks = attention.trial_inputs(kind, slots * width)
+    cache, call = KVCache(slots, width, kind.device), attention.trial_call(kind, *sinks)
     cache.begin(torch.linspace(0, width - 1, slots, device=kind.device).long(), width)
-    queries, *states = attention.trial_inputs(kind, slots * width)
-    inputs = [queries[:slots], *(each.unflatten(0, (slots, width)) for each in states)]
+    inputs = [queries[:slots], *(each.unflatten(0, (slots, width)) for each in (keys, values))]
     exact = cache.by_formula(inputs[0].float(), inputs[1].float(), inputs[2].float(), call)
     found = getattr(cache, way)(*inputs, call).reshape(exact.shape)
     fast_paths.require_same([found], [exact], fast_paths.ROUNDING[kind.dtype], "its results")

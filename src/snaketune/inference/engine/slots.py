@@ -74,7 +74,7 @@ class Slots:
         self.made = self.counts.new_zeros(count, self.longest + 1)
         self.draws = torch.zeros_like(self.made, dtype=torch.float64)
         self.seen: torch.Tensor | None = None
-        self.step: Callable[[], None] = cuda_graphs.Replayed(self._step) if replayed else self._step
+        self.graph = cuda_graphs.Replayed() if replayed else None
 
     def run(self, rows: Sequence[int]) -> None:
         """Generate the request's replies to these rows."""
@@ -104,7 +104,10 @@ class Slots:
         for step in range(min(between, max(request.limits[row] - made for row, made in unread.items()))):
             if self.device.type == "cpu":
                 self.cache.reach = step + max(len(request.prompts[row]) + made for row, made in unread.items())
-            self.step()
+            if self.graph:
+                self.graph(self._step)
+            else:
+                self._step()
         self._collect()
 
     def _prefill(self, slots: list[int]) -> None:

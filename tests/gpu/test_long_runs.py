@@ -1,0 +1,56 @@
+"""A long run holds no more at its end than early on, even if Python's collector never runs."""
+
+import gc
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from talks import talking
+from workspaces import model
+
+HALF = {"bf16": True}
+SAMPLING = HALF | {"num_generations": 4, "max_completion_length": 5, "per_device_train_batch_size": 4}
+REWARD = "def high(completion_ids, **_):\n    return [sum(ids) / len(ids) / 100 for ids in completion_ids]\n"
+RUNS = {
+    "grpo": model(SAMPLING | {"beta": 0.1}, method="grpo", lora={"r": 4}, rewards=["mine.py:high"]),
+    "sft": model(HALF),
+    "distill": model(HALF, method="distill", teacher="teacher"),
+    **{method: model(HALF, method=method, data="pairs") for method in ("dpo", "kto", "orpo", "reward")},
+}
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "last"),
+    [
+        ("grpo", 3, 6),
+        pytest.param("episodes", 3, 8, marks=pytest.mark.slow),
+        *(pytest.param(name, 10, 200, marks=pytest.mark.slow) for name in RUNS),
+    ],
+)
+def test_memory_is_flat(workspace, at_step, no_collector, name, first, last):
+    Path("mine.py").write_text(REWARD)
+    tiny.write_rows(Path("pairs.jsonl"), tiny.pairs(24))
+    workspace.config["datasets"]["pairs"] = {"source": "pairs.jsonl", "split": {"test": 0}}
+    spec, held = RUNS.get(name) or talking(workspace, HALF), []
+    for step in (first, last):
+        at_step(step, lambda _: held.append(torch.cuda.memory_allocated()))
+    spec = spec | {"train": spec["train"] | {"max_steps": last, "logging_steps": 1}}
+    workspace.build(models={"m": spec, "teacher": {"base": "base"}})
+    print(f"{name}: {held[0]:,} bytes at step {first}, {held[1]:,} at step {last}")
+    assert 0 < held[1] == pytest.approx(held[0], rel=0.01)
+
+
+def test_every_graph_is_captured_in_one_pool(workspace, simulated):
+    from simulation import POOLS
+
+    Path("mine.py").write_text(REWARD)
+    workspace.build(models={"m": model(SAMPLING | {"max_steps": 2}, method="grpo", rewards=["mine.py:high"])})
+    assert len(POOLS) == 1
