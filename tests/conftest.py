@@ -1,6 +1,9 @@
 import gc
 import os
+import shutil
 import signal
+import subprocess
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +21,7 @@ from snaketune.training.loop import TrainLoop
 torch.set_num_threads(1)
 gc.freeze()  # each run of training collects garbage, which need not look through the libraries again
 
-LONG = ("test_slurm", "test_simulated_gpus", "test_interruptions", "test_submit")
+LONG = ("test_slurm", "test_several_nodes", "test_simulated_gpus", "test_interruptions", "test_submit")
 
 
 def pytest_collection_modifyitems(items):
@@ -78,6 +81,23 @@ def simulator():
     if not (folder / "simulated_card").is_dir():
         pytest.skip("the simulated GPU is absent; set SIMULATED_CARD to the folder that holds `simulated_card`")
     return folder.resolve()
+
+
+@pytest.fixture
+def cluster(monkeypatch, request):
+    """The words that run a command inside the cluster. Its parameter is the number of nodes."""
+    sandbox = Path(os.environ.get("SLURM_SANDBOX") or Path(__file__).parents[2] / "shared" / "slurm-sandbox")
+    if not (sandbox.exists() and shutil.which("slurmctld") and os.geteuid() == 0):
+        pytest.skip("needs root, slurm-wlm, munge, iproute2, and SLURM_SANDBOX set to the script that starts them")
+    folder = tempfile.mkdtemp()
+    monkeypatch.setenv("SLURM_DIR", folder)
+    monkeypatch.setenv("NODES", str(getattr(request, "param", 1)))
+    try:
+        subprocess.run(["bash", sandbox, "start"], check=True)
+        yield "bash", str(sandbox), "exec"
+    finally:
+        subprocess.run(["bash", sandbox, "stop"], check=True)
+        shutil.rmtree(folder)
 
 
 @pytest.fixture

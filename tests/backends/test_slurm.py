@@ -1,12 +1,10 @@
-"""Against a real one-node SLURM, with the shipped profile unedited."""
+"""Against a real SLURM of one node, with the shipped profile unedited."""
 
 import errno
 import fcntl
 import os
 import re
 import shutil
-import subprocess
-import tempfile
 import threading
 from pathlib import Path
 
@@ -18,22 +16,6 @@ from snaketune.errors import UserError
 from snaketune.system import locks
 
 PROJECT = Path(__file__).parents[2]
-SANDBOX = Path(os.environ.get("SLURM_SANDBOX") or PROJECT.parent / "shared" / "slurm-sandbox")
-
-
-@pytest.fixture
-def cluster(monkeypatch):
-    """The words that run a command inside the cluster."""
-    if not (SANDBOX.exists() and shutil.which("slurmctld") and os.geteuid() == 0):
-        pytest.skip("needs root, slurm-wlm, munge, iproute2, and SLURM_SANDBOX set to the script that starts them")
-    folder = tempfile.mkdtemp()
-    monkeypatch.setenv("SLURM_DIR", folder)
-    try:
-        subprocess.run(["bash", SANDBOX, "start"], check=True)
-        yield "bash", str(SANDBOX), "exec"
-    finally:
-        subprocess.run(["bash", SANDBOX, "stop"], check=True)
-        shutil.rmtree(folder)
 
 
 def test_models_are_jobs_with_their_own_resources_and_an_interrupted_one_resumes(workspace, cluster):

@@ -11,6 +11,8 @@ from snaketune.build.graph import Stage
 from snaketune.config.resources import GpuResources
 from snaketune.workflow import gpus
 
+GRPO_IN_4_BITS = {"method": "grpo", "rewards": ["word_count"], "lora": {}, "quantize": "nf4"}
+
 
 @pytest.mark.parametrize(
     ("strategy", "settings"),
@@ -20,6 +22,9 @@ from snaketune.workflow import gpus
         pytest.param("ddp", {"lora": {}, "quantize": "nf4"}, marks=pytest.mark.slow),
         pytest.param("fsdp", {"lora": {}}, marks=pytest.mark.slow),
         pytest.param("ddp", {"method": "grpo", "rewards": ["word_count"], "lora": {}}, marks=pytest.mark.slow),
+        pytest.param("fsdp", {"lora": {}, "quantize": "nf4"}, marks=pytest.mark.slow),
+        pytest.param("fsdp", {"method": "grpo", "rewards": ["word_count"]}, marks=pytest.mark.slow),
+        pytest.param("fsdp", GRPO_IN_4_BITS, marks=pytest.mark.slow),
         pytest.param("ddp", {"method": "dpo"}, marks=pytest.mark.slow),
         pytest.param("fsdp", {"method": "dpo", "lora": {}}, marks=pytest.mark.slow),
         pytest.param("ddp", {"method": "kto", "lora": {}}, marks=pytest.mark.slow),
@@ -67,7 +72,7 @@ torch.distributed.init_process_group("gloo", f"file://{Path('meeting').resolve()
 place = hardware.Hardware(fsdp.place_of_loading(), torch.float32, "", 0)
 model = loading.load(loading.Weights(Path("base")), place, torch.float32).model
 held = sum(each.nbytes for each in model.parameters() if not each.is_meta)
-fsdp.shard(model, cpu, torch.bfloat16)
+fsdp.shard(model, cpu, torch.bfloat16, 2)
 layer, sent = model.model.layers[0].mlp.up_proj, []
 layer.register_forward_hook(lambda *_: sent.append(layer.weight.dtype))
 with torch.autocast("cpu"):

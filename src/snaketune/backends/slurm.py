@@ -43,6 +43,16 @@ def _pass_on(number: int, *_: Any) -> None:
                 child.send_signal(number)
 
 
+def layout(stage: Stage) -> dict[str, Any]:
+    """Return the resources that put a stage's GPUs on its nodes, as the plugin names them."""
+    if stage.nodes == 1:
+        return {"nodes": int(stage.gpus > 1)}  # or its GPUs may be on several
+    # The plugin's `gpu` is a job's total, and `gres` a node's. With `mpi` it leaves srun to the stage.
+    gres = ":".join(filter(None, ("gpu", getattr(stage.resources, "gpu_model", None), str(stage.gpus))))
+    tasks = {"mpi": "srun", "tasks": stage.nodes, "tasks_per_gpu": 0}
+    return {"gpu": None, "gpu_model": None, "gres": gres, "nodes": stage.nodes} | tasks
+
+
 def _faults(stages: Iterable[Stage]) -> list[str]:
     """List what the plugin would refuse only when the stage's turn has come."""
     models = ((stage, getattr(stage.resources, "gpu_model", None) or "") for stage in stages if stage.gpus)

@@ -71,7 +71,12 @@ class Stage:
 
     @property
     def gpus(self) -> int:
+        """On each of its nodes."""
         return getattr(self.resources, "gpu", 0)
+
+    @property
+    def nodes(self) -> int:
+        return getattr(self.resources, "nodes", 1)
 
     def identity(self, keys: Keys) -> Identity:
         """Collect what its result depends on."""
@@ -125,6 +130,8 @@ class Kind:
     priority = 1
     local = False
     """It runs beside the driver, which has the network."""
+    imports: tuple[str, ...] = ()
+    """The modules of its work that take seconds to import. A local run imports them once, and forks its stages."""
     in_dvc = True
     any_name = True
     """A result of the same work under another name will do."""

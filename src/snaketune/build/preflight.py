@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Iterable
 
 from snaketune.build.graph import Stage
+from snaketune.build.plan import Plan
 from snaketune.config import Config
 from snaketune.errors import UserError
 
@@ -11,6 +12,13 @@ from snaketune.errors import UserError
 def extra_packages(config: Config, stages: Iterable[Stage]) -> dict[str, str]:
     """Name the optional packages that these stages import, each with the config's key that asks for it."""
     return {package: key for stage in stages for package, key in stage.kind.packages(config, stage).items()}
+
+
+def require_nodes(plan: Plan, stages: Iterable[Stage]) -> None:
+    """Raise if one of the stages, which are to run on this machine, has work to do on several."""
+    for stage in stages:
+        if stage.nodes > 1 and not plan.verdicts[stage.id].kept:
+            plan.config.models[stage.name].resources.require_cluster(f"models.{stage.name}")
 
 
 def require(config: Config, stages: list[Stage], write_access: bool = True) -> None:

@@ -6,16 +6,21 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from snaketune import terminal
 from snaketune.errors import UserError
-from snaketune.workflow.job import cause
+from snaketune.system import forking
 
 COMMANDS = ("init", "check", "show", "chat", "predict", "serve", "diff", "run", "submit", "gc", "doctor", "install")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None and sys.argv[1:2] == ["run"] and "DVC_STAGE" in os.environ:
+        forking.attach(forking.dvc_process(), ["dvc", *sys.argv[1:]])
+    from importlib.metadata import version
+
+    from snaketune.workflow.job import cause
+
     parser = argparse.ArgumentParser(prog="snaketune", description="The build system for fine-tuned language models.")
     parser.add_argument("--version", action="version", version=version("snaketune"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -24,6 +24,7 @@ from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import count, table
 from snaketune.workflow import early_stages
 
+BUSY_ENOUGH = 0.75
 SAMPLED_STEPS = 40
 
 
@@ -153,7 +154,7 @@ def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any
     from snaketune.models import hardware
     from snaketune.tokens.order import Schedule
     from snaketune.tokens.store import TokenRows, held_out
-    from snaketune.training import memory, settings
+    from snaketune.training import memory, passes, settings
     from snaketune.training.method import method_class
 
     spec, folder, method = model.spec, model.tokens, method_class(model.spec)
@@ -173,7 +174,7 @@ def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any
     computed = sum(n for step in steps for _, n in batching.passes_of_units(step, *cutting))
     ratio = sum(len(sequence.ids) for step in steps for unit in step for sequence in unit) / computed
     epochs = schedule.steps / schedule.steps_per_epoch
-    figures = {
+    figures: dict[str, Any] = {
         "steps": schedule.steps,
         "epochs": epochs,
         "memory_bytes": int(estimate.total),
@@ -184,6 +185,15 @@ def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any
         f"tokens / tokens_computed about {ratio:.2f}x{', or more with shorter replies' * method.has_rewards}",
         f"memory on {device}: {estimate}{', with activation checkpointing' if estimate.checkpointing else ''}",
     ]
+    if (ranks := spec.resources.processes) > 1:
+        cutters = [passes.Cutter(step, not estimate.padded_rows, cutting[2]) for step in steps]
+        figures["busy"] = busy = float(np.mean([cutter.busy(ranks, size) for cutter in cutters]))
+        lines.append(f"{estimate.layout(spec.resources)}; each is busy for about {busy:.0%} of a step")
+        if busy < BUSY_ENOUGH:
+            lines.append(
+                f"warning: a step of {method.step_in_words(spec)} has too few rows for {ranks} processes. Raise "
+                "`train.per_device_train_batch_size`, which is the whole step's, or use fewer GPUs."
+            )
     if not estimate.fits:
         lines.append(f"warning: that does not fit. {estimate.remedies()}")
     if spec.resources.gpu and (problem := hardware.unusable_gpu()):

@@ -4,16 +4,14 @@ import argparse
 import os
 from pathlib import Path
 
-import psutil
-
 from snaketune import config, tasks, terminal, workflow
 from snaketune.backends.dvc import commit, dvc_file
 from snaketune.build import dvc_cache, graph, preflight, store
 from snaketune.config import inputs
 from snaketune.errors import UserError, nearest
 from snaketune.hub import pins
-from snaketune.system import locks, signals
-from snaketune.workflow import end_of_run, job
+from snaketune.system import forking, locks, signals
+from snaketune.workflow import end_of_run, fork_server, job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +28,7 @@ def main(options: argparse.Namespace) -> None:
     with locks.hold_workspace():
         signals.STOP_ALL.unlink(missing_ok=True)
         if "DVC_STAGE" in os.environ:
-            # DVC starts a stage through the user's shell, which may or may not stay in between.
-            parents = psutil.Process().parents()
-            signals.die_with(next(parent.pid for parent in parents if not parent.name().endswith("sh")))
+            signals.die_with(forking.dvc_process())
         if options.dvc_plan:
             _plan_for_dvc(stages)
             return
@@ -60,7 +56,10 @@ def _plan_for_dvc(stages: dict[str, graph.Stage]) -> None:
     before = dvc_file.order()
     if dvc_file.refresh(plan) and dvc_file.order() != before:
         raise UserError("the config's stages or files changed, so dvc.yaml was written anew. Run `dvc repro` again.")
+    preflight.require_nodes(plan, plan.stale)
     preflight.require(plan.config, plan.stale)
+    if "DVC_STAGE" in os.environ:
+        fork_server.start(forking.dvc_process(), plan, plan.stale)
 
 
 def _close_for_dvc() -> None:

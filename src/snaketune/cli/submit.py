@@ -68,6 +68,7 @@ def _submit(options: argparse.Namespace, secrets: dict[str, str], packages: list
         # A fault in the data is found here, before a GPU is paid for.
         plan, errors = early_stages.build([], plan, early_stages.stages(plan))
         early_stages.raise_all(errors)
+        preflight.require_nodes(plan, plan.stale)
         preflight.require(plan.config, plan.stale)
         user = retries.patiently(HfApi().whoami)["name"]
         folder = re.sub(r"[^A-Za-z0-9]+", "-", Path.cwd().name).strip("-")[:80] or "workspace"

@@ -30,14 +30,18 @@ def passes(
     return [(batch, len(batch) * max(len(sequences[index].ids) for index in batch)) for batch in batches]
 
 
+def path_of(unit: Sequence[Tokens], rules: trees.Rules) -> np.ndarray:
+    """Lay a unit's own tree end to end. That is as long as the unit, and starts with what it may share with others."""
+    return trees.inputs_of(unit[0], rules) if len(unit) == 1 else trees.build(unit, rules).ids
+
+
 def passes_of_units(
     units: Sequence[Sequence[Tokens]], share: bool, size: int, rules: trees.Rules = trees.USUAL
 ) -> list[tuple[list[int], int]]:
     """Cut as `passes` does, where the sequences of a unit, such as a pair, must meet in one pass."""
     if all(len(unit) == 1 for unit in units):
         return passes([unit[0] for unit in units], share, size, rules)
-    # A unit's own tree, laid end to end, is as long as the unit and starts with what it may share with others.
-    laid = [np.append(trees.build(unit, rules).ids, 0) for unit in units]
+    laid = [np.append(path_of(unit, rules).astype(np.int64), 0) for unit in units]
     stand_ins = [Tokens(ids, np.arange(len(ids)) == len(ids) - 1) for ids in laid]
     found = []
     for members, _ in passes(stand_ins, share, size, trees.Rules(padded=rules.padded)):

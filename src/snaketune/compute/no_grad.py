@@ -29,22 +29,26 @@ def token_log_probs(
     sequences: Sequence[Tokens],
     advance: Callable[[int], None] = lambda _: None,
     temperature: float = 1.0,
-    part: slice = slice(None),
+    rank: int = 0,
+    ranks: int = 1,
 ) -> dict[int, np.ndarray]:
     """Return the trained tokens' log-probabilities, by the sequence's number. A pass that runs out of memory is halved.
 
-    `part` takes some of the passes, for one of several processes.
+    One of several `ranks` takes its share of the passes.
     """
     found: dict[int, np.ndarray] = {}
-    waiting = _passes(runner, sequences)[part][::-1] if sequences else []
+    passes, is_sharded = _passes(runner, sequences, ranks) if sequences else [], hasattr(runner.model, "reshard")
+    if is_sharded:  # ranks that hold shards must make as many passes, so the last one is repeated, and none is halved
+        passes += passes[-1:] * (-len(passes) % ranks)
+    waiting = passes[rank::ranks][::-1]
     while waiting:
         members = waiting.pop()
         batch = [sequences[index] for index in members]
         try:
             scores = forward.log_probs(runner, batch, temperature=temperature).log_probs.cpu().numpy()
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or len(members) == 1 or hasattr(runner.model, "reshard"):
-                raise  # ranks that hold shards must make the same passes
+            if not is_out_of_memory(error) or len(members) == 1 or is_sharded:
+                raise
             waiting += members[: len(members) // 2], members[len(members) // 2 :]
             continue
         counts = [np.count_nonzero(sequence.trained) for sequence in batch]
@@ -53,8 +57,10 @@ def token_log_probs(
     return found
 
 
-def _passes(runner: ModelRunner, sequences: Sequence[Tokens]) -> list[list[int]]:
+def _passes(runner: ModelRunner, sequences: Sequence[Tokens], ranks: int) -> list[list[int]]:
     size = TOKENS_PER_PASS[runner.device.type]
+    if ranks > 1:
+        size = min(size, sum(len(sequence.ids) for sequence in sequences) // ranks + 1)
     if runner.shares_prefixes:
         rules = batching.rules_for(runner.inner.config)
         return [members for members, _ in batching.passes(sequences, True, size, rules)]

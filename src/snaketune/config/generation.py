@@ -46,6 +46,7 @@ class Generate(Playing):
             reject([(("samples",), "`keep: pairs` needs 2 or more. Raise it.")])
         if not self.temperature and (self.samples > 1 or self.top_p < 1):
             reject([(("temperature",), "at 0 every sample is the same. Raise it, or remove `samples` and `top_p`.")])
-        if self.resources and self.resources.gpu > 1:
-            reject([(("resources", "gpu"), "generating uses one GPU. Set 1 or 0.")])
+        if self.resources and self.resources.processes > 1:
+            key = "gpu" if self.resources.gpu > 1 else "nodes"
+            reject([(("resources", key), "generating uses one GPU. Set 1, or remove this.")])
         return self

@@ -162,6 +162,9 @@ class Model(Playing):
             self.resources.strategy == "fsdp" or self.setting("fp16") or not self.setting("bf16")
         ):
             reject([(("stochastic_rounding",), "needs bf16, and does not go with FSDP. Remove it, or those settings.")])
+        if self.resources.is_sharded and (optimizer := self.setting("optim")) not in training.SHARDED_OPTIMIZERS:
+            fix = f"Choose from {', '.join(training.SHARDED_OPTIMIZERS)}, or use ddp."
+            reject([(("train", "optim"), f"{optimizer} cannot step FSDP's shards. {fix}")])
         self._suits_its_method()
         self._can_stop_early()
         for name in ("group_size", "tokens_per_pass"):

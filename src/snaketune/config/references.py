@@ -174,8 +174,9 @@ class _Check:
         for option in () if any(map(user_function, spec.metrics)) else spec.options:
             known = BENCHMARK_OPTIONS if spec.benchmarks else options
             yield from _refer((*at, "options", option), option, "option of these metrics called", known)
-        if spec.resources and spec.resources.gpu > 1:
-            yield (*at, "resources", "gpu"), "an evaluation uses one GPU. Set 1 or 0."
+        if spec.resources and spec.resources.processes > 1:
+            key = "gpu" if spec.resources.gpu > 1 else "nodes"
+            yield (*at, "resources", key), "an evaluation uses one GPU. Set 1, or remove this."
         if spec.cascade:
             for role in ROLES:
                 yield from _refer((*at, "cascade", role), getattr(spec.cascade, role), "model", self.names["models"])
@@ -310,7 +311,5 @@ def _lineage_problems(config: Config, name: str) -> Iterator[Problem]:
             ("models", name, "lora"),
             "the parent's adapter would be rounded away in 4-bit weights. Remove `lora:` to continue that adapter.",
         )
-    if model.resources.strategy == "fsdp" and config.quantized(name):
-        yield ("models", name, "resources", "strategy"), "FSDP cannot shard these 4-bit weights. Use ddp."
     if model.stochastic_rounding and owner:
         yield ("models", name, "stochastic_rounding"), "is for full fine-tuning; an adapter is small. Remove it."

@@ -1,11 +1,13 @@
 """What a stage asks of the machine or the cluster. None of it is part of a stage's key."""
 
+import os
 import re
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from snaketune.config.section import Count, Positive, Section
+from snaketune.config.section import Count, Positive, Section, reject
+from snaketune.errors import UserError
 
 MINUTES = {"m": 1, "h": 60, "d": 1440}
 CLUSTER_NAME = r"^[A-Za-z0-9_.,-]+$"
@@ -37,3 +39,27 @@ class GpuResources(Resources):
     """The GPU type that SLURM should give, such as `a100`."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """How several GPUs share a training job: a copy of the model each, or a shard each."""
+    nodes: Positive = 1
+    """Machines of a SLURM cluster that train together. `gpu`, `cpus` and `mem_mb` are then those of each."""
+
+    @model_validator(mode="after")
+    def _a_gpu_on_each_node(self) -> Self:
+        if self.nodes > 1 and not self.gpu:
+            reject([(("nodes",), "each node runs a process for each of its GPUs. Set `gpu` to 1 or more.")])
+        return self
+
+    @property
+    def processes(self) -> int:
+        return max(1, self.gpu) * self.nodes
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.strategy == "fsdp" and self.processes > 1
+
+    def require_cluster(self, at: str) -> None:
+        """Raise if it has several nodes, and this process is in no SLURM job that could give them."""
+        if self.nodes > 1 and "SLURM_JOB_ID" not in os.environ:
+            raise UserError(
+                f"{at}.resources.nodes: {self.nodes} nodes need SLURM. Run `snakemake --profile profiles/slurm`, or "
+                "remove this to train on this machine. A checkpoint resumes either way."
+            )

@@ -16,6 +16,9 @@ from snaketune.config.section import Number, listed, not_a_switch, reject
 from snaketune.config.spelling import as_text, plain
 from snaketune.errors import nearest
 
+SHARDED_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+"""torch's own. Others hand a shard to kernels that want a whole tensor, or mix it with whole ones."""
+
 # Where snaketune's default is not TRL's. None means "decided from the model and the hardware".
 DEFAULTS = {"bf16": True, "max_length": None, "activation_checkpointing": None, "seed": None}
 

@@ -26,6 +26,7 @@ class Scoring(Kind):
     """What a baseline and an evaluation have in common."""
 
     version, priority = 4, 2
+    imports = ("snaketune.evaluation.run", "snaketune.inference.saved_model")
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         config, at = keys.config, ("evals", stage.evaluation)

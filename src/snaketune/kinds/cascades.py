@@ -14,6 +14,7 @@ from snaketune.system.files import RESULTS
 
 class Cascades(Kind):
     verb, target, priority = "cascade", "evals", 2
+    imports = ("snaketune.evaluation.cascade", "snaketune.inference.saved_model")
 
     def add(self, graph: Graph) -> None:
         for name, spec in graph.config.evals.items():

@@ -20,7 +20,7 @@ from snaketune.terminal import say
 
 class Gguf(Kind):
     verb, target, any_name = "quantize", "releases", False  # the file holds the release's name
-    version = 2
+    version, imports = 2, ("snaketune.release.gguf.run",)
 
     def add(self, graph: Graph) -> None:
         for name, release in graph.config.releases.items():

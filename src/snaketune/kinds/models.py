@@ -31,6 +31,7 @@ TRACKERS = ("trackio", "wandb", "tensorboard", "mlflow", "dvclive", "comet_ml", 
 
 class Models(Kind):
     verb, target, costly, listed = "train", "models", True, True
+    imports = ("snaketune.training.run",)
 
     def add(self, graph: Graph) -> None:
         for name in sorted(graph.config.models, key=lambda name: len(graph.config.ancestry(name))):

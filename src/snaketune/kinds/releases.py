@@ -15,7 +15,7 @@ from snaketune.release.resolved import ResolvedRelease
 
 class Releases(Kind):
     verb, target, gated, listed, reported = "release", "releases", True, True, False
-    version = 3
+    version, imports = 3, ("snaketune.release.export",)
     any_name = False  # its card holds the name
 
     def add(self, graph: Graph) -> None:

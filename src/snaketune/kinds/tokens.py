@@ -16,6 +16,7 @@ from snaketune.tokens.loading import context_length, load_tokenizer
 
 class TokensKind(Kind):
     verb, version, priority, drawn = "tokenize", 3, 3, False
+    imports = ("snaketune.tokens.prepare", "transformers.models.auto.tokenization_auto")
 
     def add_needed(self, graph: Graph, name: str) -> None:
         config, model = graph.config, graph.config.models[name]

@@ -22,7 +22,7 @@ def to_ask(config: Config, names: list[str], given: GpuResources | None) -> tupl
     local = [config.models[name].resources for name in names if not config.is_endpoint(name)]
     if not local:
         return Resources(), True
-    return given or local[0].model_copy(update={"gpu": min(local[0].gpu, 1)}), False
+    return given or local[0].model_copy(update={"gpu": min(local[0].gpu, 1), "nodes": 1}), False
 
 
 def remote_judges(config: Config, scorers: Iterable[str]) -> dict[str, str]:

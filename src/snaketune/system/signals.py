@@ -16,6 +16,9 @@ from snaketune.system.files import STATE
 STOP_ALL = STATE / "stop"
 """The driver's way to pass SIGTERM on to its local jobs."""
 
+ECHO_SECONDS = 0.5
+"""A forked stage gets Ctrl-C twice: from the terminal, and from the command that it stands in for."""
+
 _asked: set[str] = set()
 _relay: Callable[[str], None] | None = None
 
@@ -23,8 +26,14 @@ _relay: Callable[[str], None] | None = None
 def listen() -> None:
     """Install the handlers: SIGTERM and Ctrl-C ask to stop; SIGUSR1, SLURM's time warning, to save and go on."""
 
+    latest = -ECHO_SECONDS
+
     def stop(*_: object) -> None:
+        nonlocal latest
         if _relay is None:
+            if (now := time.monotonic()) - latest < ECHO_SECONDS:
+                return
+            latest = now
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the driver passes on what the whole group may have had
             # Not an Exception, which a library or a user's builder could catch and take for a fault in the data.
             raise KeyboardInterrupt

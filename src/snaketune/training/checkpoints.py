@@ -28,6 +28,11 @@ def listing(checkpoint: Path) -> dict[str, Any] | None:
         return None
 
 
+def has_model(checkpoint: Path) -> bool:
+    """Say whether a checkpoint holds the model's own files. If not, its weights are among its shards."""
+    return bool(read_json(checkpoint / LISTING)[MODEL_FILES])
+
+
 def newest(folder: Path) -> Path | None:
     """Find the newest whole checkpoint."""
     return next((checkpoint for checkpoint in reversed(under(folder)) if listing(checkpoint)), None)

@@ -62,7 +62,8 @@ class RunContext:
     """The held-out rows."""
     max_length: int
     hardware: Hardware
-    sharded: bool
+    shards: int
+    """The ranks that hold one copy of the model between them."""
     pass_size: int = 1
     """In tokens for trees, and in rows for padded batches."""
     state: TrainerState = field(default_factory=TrainerState)
@@ -95,6 +96,10 @@ class RunContext:
         return self.accelerator.is_main_process
 
     @property
+    def sharded(self) -> bool:
+        return self.shards > 1
+
+    @property
     def copies(self) -> int:
         """The number of whole models, which can divide work without gradients. Ranks that hold shards are one."""
         return 1 if self.sharded else self.args.world_size
@@ -117,10 +122,12 @@ class RunContext:
         advance: Callable[[int], Any] = lambda _: None,
     ) -> list[np.ndarray]:
         """Score each sequence's trained tokens, without gradients. Every rank calls this, and gets them all."""
-        part = slice(self.args.process_index % self.copies, None, self.copies)
+        # Ranks that hold shards must make as many forward passes, and a model that cannot pad makes one for each row.
+        ranks = self.args.world_size if runner.shares_prefixes or runner.pads else self.copies
+        rank = self.args.process_index % ranks
         with self.not_training(runner.model):
-            found = no_grad.token_log_probs(runner, sequences, advance, temperature, part)
-        for others in gather_object([found]) if self.copies > 1 else ():
+            found = no_grad.token_log_probs(runner, sequences, advance, temperature, rank, ranks)
+        for others in gather_object([found]) if ranks > 1 else ():
             found |= others
         return [found[index] for index in range(len(sequences))]
 

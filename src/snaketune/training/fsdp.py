@@ -1,14 +1,16 @@
-"""FSDP. Weights and optimizer state are saved whole, so a checkpoint resumes on any number of GPUs."""
+"""FSDP: shards a model's weights over the ranks, and gathers them again."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from snaketune.models.types import LanguageModel, unwrapped
-from snaketune.upstream import transformers_models
+from snaketune.upstream import bitsandbytes_layers, torch_modules, transformers_models
 
 
 def place_of_loading() -> torch.device:
@@ -16,11 +18,18 @@ def place_of_loading() -> torch.device:
     return torch.device("meta" if torch.distributed.get_rank() else "cpu")
 
 
-def shard(model: LanguageModel, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-    """Shard a model a layer at a time. Ranks send each other weights in `dtype`, and sum gradients in fp32."""
-    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+def shard(model: LanguageModel, device: torch.device, dtype: torch.dtype, shards: int) -> None:
+    """Shard a model a layer at a time. Ranks send each other weights in `dtype`, and sum gradients in fp32.
+
+    Each `shards` ranks in a row, such as a node's, hold one copy of the model.
+    """
+    copies = torch.distributed.get_world_size() // shards
+    shape, names = ((copies, shards), ("copies", "shards")) if copies > 1 else ((shards,), ("shards",))
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     layers = transformers_models.layer_classes(unwrapped(model))
+    for layer in bitsandbytes_layers.four_bit_layers(model):
+        _receive_scales(layer, device)
     for module in [*(each for each in reversed([*model.modules()]) if type(each).__name__ in layers), model]:
         for tensor in (*module.parameters(), *module.buffers()):
             if not isinstance(tensor, DTensor):
@@ -39,6 +48,32 @@ def _receive(tensor: torch.Tensor, device: torch.device) -> None:
     torch.utils.swap_tensors(tensor, values)
 
 
+def _receive_scales(layer: Any, device: torch.device) -> None:
+    """Give every rank a 4-bit layer's scales, which stay whole. Its packed bytes become a weight like any other."""
+    sent: list[Any] = [None if layer.weight.is_meta else (layer.weight.shape, bitsandbytes_layers.scales_of(layer))]
+    torch.distributed.broadcast_object_list(sent, 0)
+    shape, scales = sent[0]
+    packed = torch.empty(shape, dtype=torch.uint8, device="meta") if layer.weight.is_meta else layer.weight.data
+    bitsandbytes_layers.set_packed(layer, packed, scales, device)
+
+
+@contextmanager
+def gathered(model: LanguageModel) -> Iterator[None]:
+    """Hold all weights whole, in the type that they are sent in, for passes without gradients.
+
+    Every rank must enter this. Inside, the model is a plain one, so ranks need not make the same passes.
+    """
+    modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    for module in modules:
+        module.unshard()
+    try:
+        with torch_modules.without_fsdp_hooks(modules):
+            yield
+    finally:
+        for module in modules:
+            module.reshard()
+
+
 def whole(state: Any) -> Any:
     """Gather a state dict's shards. Every rank must call this; the first gets the tensors, on the CPU."""
     if isinstance(state, dict):
@@ -49,9 +84,8 @@ def whole(state: Any) -> Any:
     return state
 
 
-def split_like_parameters(optimizer: torch.optim.Optimizer) -> None:
-    """Shard an optimizer's state, after it was loaded whole."""
-    for parameter, state in optimizer.state.items():
-        for name, value in state.items():
-            if isinstance(parameter, DTensor) and torch.is_tensor(value) and value.shape == parameter.shape:
-                state[name] = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+def like(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Put whole values on a parameter's device. If that is sharded, only this rank's share of them stays there."""
+    if isinstance(parameter, DTensor):
+        return distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return values.to(parameter.device, copy=True)

@@ -24,7 +24,7 @@ from snaketune.errors import Interrupted, UserError, first_line
 from snaketune.system import signals
 from snaketune.system.files import discard
 from snaketune.terminal import Progress, say
-from snaketune.training import checkpoints, fsdp, optimization, rng, start, stochastic_rounding
+from snaketune.training import checkpoints, optimization, rng, shards, start, stochastic_rounding
 from snaketune.training.early_stopping import Stopper
 from snaketune.training.gradients import Gradients
 from snaketune.training.history import History
@@ -40,7 +40,7 @@ class TrainLoop:
     """Trains one model by one method, on this rank."""
 
     def __init__(self, method: Method, checkpoint: Path | None) -> None:
-        """The model must have been loaded from the checkpoint, if there is one."""
+        """The model must have the weights of the checkpoint, if there is one."""
         self.method, self.run, self.checkpoint = method, method.run, checkpoint
         run, self.model, self.args = self.run, self.run.model, self.run.args
         self.spec, self.work, self.accelerator = run.spec, run.trainee.work, run.accelerator
@@ -193,7 +193,7 @@ class TrainLoop:
         goes_on = step < state.max_steps
         may_be_kept = self.keeps_best and state.best_global_step == step
         if asked or (goes_on and (may_be_kept or self.wants_save or self.wants_stop)):
-            self.save(asked)
+            self.save(asked, may_be_kept)
             if self.wants_stop and goes_on:
                 raise Interrupted(f"stopped on request, after saving step {step}. The same command resumes from there.")
             if self.wants_save:
@@ -230,24 +230,30 @@ class TrainLoop:
         self.control = getattr(self.callbacks, event)(self.args, self.state, self.control, **details)
 
     def state_dict(self) -> dict[str, Any]:
-        """Collect what a checkpoint holds beside the model, by file name. Every rank calls this; the first gets it."""
+        """Collect what a checkpoint holds beside the model, by file name."""
         found = {
-            OPTIMIZER: fsdp.whole(self.optimizer.state_dict()),
+            OPTIMIZER: self.optimizer.state_dict(),
             SCHEDULER: self.scheduler.state_dict(),
             start.START_SAMPLE: self.start_sample,
         }
         return found | ({SCALER: self.accelerator.scaler.state_dict()} if self.accelerator.scaler else {})
 
-    def save(self, asked: bool) -> None:
-        """Write a checkpoint, which gets its name only once it is whole. One that the config `asked` for is kept."""
+    def save(self, asked: bool, is_best: bool) -> None:
+        """Write a checkpoint, which gets its name only once it is whole. One that the config `asked` for is kept.
+
+        Under FSDP the weights are gathered only for a checkpoint that is kept, or that may become the result.
+        """
         draft, writes = checkpoints.draft(self.work), self.run.is_main_process
         if writes:
             discard(draft)
             draft.mkdir()
-        self.run.trainee.save(self.model, draft, writes)
+        if with_model := asked or is_best or not self.run.sharded:
+            self.run.trainee.save(self.model, draft, writes)
         model_files = sorted(path.name for path in draft.iterdir()) if writes else []
         states = self.state_dict()
         self.accelerator.wait_for_everyone()
+        if self.run.sharded:
+            states[OPTIMIZER] = shards.save(draft, self.optimizer, {} if with_model else start.trainable(self.model))
         rng.save(draft, self.args)
         self.accelerator.wait_for_everyone()
         if writes:
@@ -277,10 +283,7 @@ class TrainLoop:
 
     def load(self, checkpoint: Path) -> None:
         """Restore what the next step needs. It comes late, so as not to share memory with a reference model."""
-        # Several ranks on one machine could fill its memory with their copies.
-        place = self.run.hardware.device if self.args.world_size > 1 else "cpu"
-        self.optimizer.load_state_dict(torch.load(checkpoint / OPTIMIZER, place))
-        fsdp.split_like_parameters(self.optimizer)
+        shards.load_optimizer(checkpoint, self.optimizer, checkpoint / OPTIMIZER)
         self.scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER))
         if self.accelerator.scaler and (checkpoint / SCALER).is_file():
             self.accelerator.scaler.load_state_dict(torch.load(checkpoint / SCALER))

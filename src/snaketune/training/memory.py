@@ -5,6 +5,7 @@ docs/performance.md states the method and how close it comes.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from snaketune.compute import batching, divergence, head, self_check
 from snaketune.config.hub import ADAPTER_CONFIG
+from snaketune.config.resources import GpuResources
 from snaketune.errors import UserError
 from snaketune.hub import pins
 from snaketune.models import loading, shapes
@@ -25,7 +27,7 @@ from snaketune.tokens.store import TokenRows
 from snaketune.training import model_size, teachers
 from snaketune.training.activations import Load, PassShape
 from snaketune.training.method import method_class
-from snaketune.training.model_size import ModelSize
+from snaketune.training.model_size import NF4_BYTES, ModelSize
 
 RUNTIME = 0.8e9
 """Python and the libraries; on a GPU, its context and the kernels' workspaces."""
@@ -56,7 +58,7 @@ class Estimate:
     others: float = 0
     """Bytes of a reference model, reward models and the cache for generating."""
     replicas: int = 1
-    """Processes under DDP, which keeps a second set of gradients to send."""
+    """Copies of the model. DDP keeps a second set of gradients to send."""
     dropout: bool = False
     known_load: Load | None = None
     """Where the run's own steps were read."""
@@ -79,12 +81,13 @@ class Estimate:
         if self.shards > 1:  # the embeddings and two layers are gathered at a time
             gathered = shape.parameters - shape.in_linear_layers
             copies = half * (gathered + 2 * shape.in_linear_layers / len(shapes.layers(shape.config)))
+            copies += (NF4_BYTES - 0.5) * shape.in_linear_layers * self.quantized  # the scales are not sharded
         # An embedding's optimizer state stays in fp32, and a rounded update needs the largest tensor twice.
         optimizer = (
             6 * shape.largest * ("8bit" in self.optimizer and not self.adapter) + 8 * shape.largest * self.half_weights
         )
         activations, gradients = self._activations(), trained * shape.trainable / self.shards
-        sent = gradients * (self.replicas > 1)
+        sent = gradients * (self.replicas > 1 and self.shards == 1)
         if on_gpu and self._is_one_pass:
             gradients = max(0, gradients - 0.9 * activations)  # they take the place of the activations, as those go
         return {
@@ -159,16 +162,24 @@ class Estimate:
         parts = ", ".join(f"{name} {size(amount)}" for name, amount in self.parts.items())
         return f"about {size(self.total)} of {size(self.hardware.memory)} ({parts})"
 
+    def layout(self, resources: GpuResources) -> str:
+        """Say how the run's processes hold the model."""
+        ranks = f"{resources.processes} processes" + (f" on {resources.nodes} nodes" if resources.nodes > 1 else "")
+        if self.shards == 1:
+            return f"{ranks}, each with a copy of the model"
+        return f"{ranks}, with the model in {self.shards} shards" + " on each node" * (self.replicas > 1)
+
     def remedies(self) -> str:
         """Name the least drastic settings that would fit, each added to those before it."""
         adapted = replace(self.shape, trainable=self.shape.in_linear_layers // 100, has_adapter=True)
         shorter = max(256, 1 << (self.longest - 1).bit_length() - 1)
         roundable = not (self.adapter or self.half_weights or self.shards > 1) and self.hardware.dtype == torch.bfloat16
+        takes_8_bits = not (self.adapter or "8bit" in self.optimizer or self.shards > 1)
         options: list[tuple[str, bool, dict[str, Any]]] = [
             ("train.activation_checkpointing: true", not self.checkpointing, {"checkpointing": True}),
             ("tokens_per_pass: 512", self.tokens_per_pass > 512 and not self.padded_rows, {"tokens_per_pass": 512}),
             ("train.per_device_train_batch_size: 1", self.padded_rows > 1, {"padded_rows": 1}),
-            ("train.optim: adamw_8bit", not self.adapter and "8bit" not in self.optimizer, {"optimizer": "8bit"}),
+            ("train.optim: adamw_8bit", takes_8_bits, {"optimizer": "8bit"}),
             ("stochastic_rounding: true", roundable, {"half_weights": True}),
             ("lora: {r: 16}", not self.adapter, {"shape": adapted, "half_weights": False}),
             ("quantize: nf4", not self.quantized, {"quantized": True}),
@@ -194,8 +205,10 @@ def _optimizer_bytes(name: str) -> float:
     return states * (1.02 if "8bit" in name else 4)
 
 
-def estimate_run(resolved: ResolvedModel, rows: TokenRows, hardware: Hardware, share: bool = True) -> Estimate:
-    """Estimate a run on its own rows."""
+def estimate_run(
+    resolved: ResolvedModel, rows: TokenRows, hardware: Hardware, share: bool = True, shards: int | None = None
+) -> Estimate:
+    """Estimate a run on its own rows. Unless `shards` is given, FSDP shards within a node if that fits well."""
     model, base = resolved.spec, loading.base_weights(resolved, download=False).folder
     if model.stochastic_rounding and hardware.dtype == torch.float16:
         raise UserError(
@@ -206,7 +219,14 @@ def estimate_run(resolved: ResolvedModel, rows: TokenRows, hardware: Hardware, s
     method = method_class(model)
     # On a CPU every pass is full.
     load = method.heaviest_step(Schedule(rows, model, resolved.seed)) if hardware.device.type == "cuda" else None
-    return estimate(resolved, base, method.longest_unit(model, rows), hardware, method.units_per_row(rows), share, load)
+    longest, per_row, asked = method.longest_unit(model, rows), method.units_per_row(rows), model.resources
+    with_shards = partial(estimate, resolved, base, longest, hardware, per_row, share, load)
+    if shards or not asked.is_sharded:
+        return with_shards(shards or 1)
+    # Only gradients then cross the network, but that is not worth computing activations twice.
+    if asked.nodes > 1 and asked.gpu > 1 and (within := with_shards(asked.gpu)).fits:
+        return within if within.checkpointing <= (across := with_shards(asked.processes)).checkpointing else across
+    return with_shards(asked.processes)
 
 
 def estimate(
@@ -217,6 +237,7 @@ def estimate(
     per_row: int = 1,
     share: bool = True,
     load: Load | None = None,
+    shards: int = 1,
 ) -> Estimate:
     """Estimate a run with the largest passes that fit, and activation checkpointing only if none does.
 
@@ -234,14 +255,13 @@ def estimate(
     teaching = model_size.measure_frozen(teacher) if teacher else None
     obstacles = (self_check.obstacle(each.config) for each in (shape, teaching) if each)
     padded = not (share and model.share_prefixes) or any(obstacles)
-    gpus, sharded = max(1, model.resources.gpu), model.resources.strategy == "fsdp"
     start = Estimate(
         shape,
         hardware,
         quantized=resolved.quantized,
         optimizer=model.setting("optim"),
-        shards=gpus if sharded else 1,
-        replicas=1 if sharded else gpus,
+        shards=shards,
+        replicas=model.resources.processes // shards,
         dropout=bool(lora and lora.get("lora_dropout")),
         # Rows with other rotary frequencies share nothing with the rest.
         known_load=None if batching.rules_for(shape.config).long_above else load,
@@ -249,7 +269,7 @@ def estimate(
         padded_rows=model.setting("per_device_train_batch_size") if padded else 0,
         step_tokens=longest * model.batch * per_row,
         half_weights=model.stochastic_rounding and lora is None,
-        others=method_class(model).extra_bytes(resolved, shape, longest, hardware),
+        others=method_class(model).extra_bytes(resolved, shape, longest, hardware, shards),
         teacher=teaching,
         teacher_quantized=bool(teacher and teacher.quantized),
     )

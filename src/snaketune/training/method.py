@@ -79,8 +79,10 @@ class Method(MethodSpec):
         return heaviest(schedule)
 
     @classmethod
-    def extra_bytes(cls, resolved: ResolvedModel, size: ModelSize, longest: int, hardware: Hardware) -> float:
-        """Estimate what it holds beside the model in training and a teacher."""
+    def extra_bytes(
+        cls, resolved: ResolvedModel, size: ModelSize, longest: int, hardware: Hardware, shards: int
+    ) -> float:
+        """Estimate what a rank holds beside a teacher and its share of the model, which is in so many `shards`."""
         return 0
 
     # During training.

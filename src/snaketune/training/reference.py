@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from hashlib import blake2b
 from itertools import islice
 
@@ -13,6 +14,7 @@ from snaketune.compute.runner import ModelRunner
 from snaketune.models import loading
 from snaketune.terminal import Progress
 from snaketune.tokens.store import TokenRows, Tokens
+from snaketune.training import fsdp
 from snaketune.training.context import RunContext
 from snaketune.training.start import trainable
 
@@ -82,17 +84,23 @@ class ReferenceModel:
         self.run, self.runner = run, run.runner
         self.other_adapter = self._first_adapter(as_it_started) if run.trainee.adapts else []
         if not run.trainee.adapts:
-            self.runner = ModelRunner(loading.load(run.trainee.start, run.hardware, run.hardware.dtype))
+            place = replace(run.hardware, device=fsdp.place_of_loading()) if run.sharded else run.hardware
+            self.runner = ModelRunner(loading.load(run.trainee.start, place, run.hardware.dtype))
+            if run.sharded:
+                fsdp.shard(self.runner.model.requires_grad_(False), run.hardware.device, run.hardware.dtype, run.shards)
             forward.copy_fast_paths(run.runner, self.runner)
 
     def _first_adapter(self, as_it_started: Callable[[], ModelRunner]) -> list[torch.Tensor]:
         """It is kept beside the checkpoints, or a resumed run would need room for a second base."""
         file = self.run.trainee.work / FIRST_ADAPTER
-        if file.exists():
-            return torch.load(file, map_location=self.run.hardware.device)
+        is_saved = file.exists()
+        self.run.accelerator.wait_for_everyone()
+        if is_saved:
+            return list(map(fsdp.like, trainable(self.run.model).values(), torch.load(file, "cpu")))
         weights = [weight.detach().clone() for weight in trainable(as_it_started().model).values()]
+        whole = list(map(fsdp.whole, weights))
         if self.run.is_main_process:
-            torch.save(weights, draft := file.with_suffix(".draft"))
+            torch.save(whole, draft := file.with_suffix(".draft"))
             draft.replace(file)
         return weights
 
@@ -103,8 +111,12 @@ class ReferenceModel:
         self._exchange_adapters()
         return scores
 
+    @torch.no_grad()
     def _exchange_adapters(self) -> None:
+        """Exchange the values in place, since FSDP keeps its own pointer to each shard."""
         if self.other_adapter:
             for weight, other in zip(trainable(self.runner.model).values(), self.other_adapter, strict=True):
-                weight.data, other.data = other.data, weight.data
+                own = weight.clone()
+                weight.copy_(other)
+                other.copy_(own)
             self.run.weights_changed()

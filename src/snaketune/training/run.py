@@ -29,7 +29,7 @@ from snaketune.terminal import count, say
 from snaketune.tokens.loading import load_tokenizer, padding_id
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, held_out
-from snaketune.training import checkpoints, fsdp, memory, settings, start, summaries
+from snaketune.training import checkpoints, fsdp, memory, settings, shards, start, summaries
 from snaketune.training.context import RunContext
 from snaketune.training.loop import TrainLoop
 from snaketune.training.method import Method, method_class
@@ -47,6 +47,8 @@ def train(resolved: ResolvedModel, out: Path) -> None:
     schedule = Schedule(TokenRows(resolved.tokens, "train"), spec, resolved.seed)
     estimates = [memory.estimate_run(resolved, schedule.rows, device)]
     say(f"training on {device}: {count(schedule.steps, 'step')} of {method_class(spec).step_in_words(spec)}")
+    if spec.resources.processes > 1:
+        say(estimates[0].layout(spec.resources))
     _tell(estimates[0], spec.setting("activation_checkpointing"))
     with _memory_explained(estimates):
         checkpoint = checkpoints.newest(out.parent)
@@ -77,8 +79,10 @@ def prepared(
     run = _loaded(resolved, schedule, estimate, work, checkpoint)
     method = method_class(spec)(run)
     _make_ready(runner := run.runner, method)
+    if checkpoint and not checkpoints.has_model(checkpoint):
+        shards.load_weights(checkpoint, start.trainable(run.model))
     if not runner.shares_prefixes and not estimate.padded_rows:
-        estimates.append(memory.estimate_run(resolved, schedule.rows, device, share=False))
+        estimates.append(memory.estimate_run(resolved, schedule.rows, device, share=False, shards=run.shards))
         run.args.activation_checkpointing = estimates[-1].checkpointing
         _tell(estimates[-1], spec.setting("activation_checkpointing"))
     alone_on_cpu = device.device.type == "cpu" and run.args.world_size == 1
@@ -128,8 +132,8 @@ def _loaded(
     trainee = start.Trainee(resolved, stop_id, padding_id(tokenizer), work)
     with args.main_process_first():
         trainee.merge_parent(replace(device, device=torch.device("cpu")))
-    sharded = spec.resources.strategy == "fsdp" and args.world_size > 1
-    runner = ModelRunner(trainee.load(_place_of_loading(device, sharded), checkpoint))
+    with_model = checkpoint if checkpoint and checkpoints.has_model(checkpoint) else None
+    runner = ModelRunner(trainee.load(_place_of_loading(device, estimate.shards > 1), with_model))
     model = runner.model
     if (largest := int(schedule.rows.ids.max())) >= len(model.get_input_embeddings().weight):
         raise UserError(f"{at}: the tokenizer gives token {largest}, which the model lacks. Use its tokenizer.")
@@ -142,7 +146,7 @@ def _loaded(
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
     accelerator = _accelerator(args)
     return RunContext(
-        trainee, runner, tokenizer, args, accelerator, schedule, test, summary["max_length"], device, sharded
+        trainee, runner, tokenizer, args, accelerator, schedule, test, summary["max_length"], device, estimate.shards
     )
 
 
@@ -168,7 +172,7 @@ def _make_ready(runner: ModelRunner, method: Method) -> None:
     """Shard the model if that is asked for, and prove its fast paths."""
     run, device, model = method.run, method.run.hardware, runner.model
     if run.sharded:
-        fsdp.shard(model, device.device, device.dtype)
+        fsdp.shard(model, device.device, device.dtype, run.shards)
     if run.spec.share_prefixes and method.may_share:
         self_check.enable_fast_paths(runner, run.schedule.sequences_of(0), device, bool(method.balance))
     if run.sharded:

@@ -12,6 +12,7 @@ from snaketune.rollouts.player import Player
 from snaketune.rollouts.trajectory import Trajectory
 from snaketune.tokens.encoding import Sequence
 from snaketune.tokens.store import TokenRows, Tokens
+from snaketune.training import fsdp
 from snaketune.training.context import RunContext
 from snaketune.training.vllm import VllmClient
 
@@ -47,7 +48,8 @@ class GroupSampler:
         params = SamplingParams(
             args.temperature, args.top_p, seed, args.top_k, args.min_p or 0, args.repetition_penalty
         )
-        with self.run.not_training(self.run.model), cpu_matmul.installed(self.run.model):
+        model = self.run.model
+        with self.run.not_training(model), fsdp.gathered(model), cpu_matmul.installed(model):
             if any(map(has_turns, details.values())):
                 self.player.play(self.client, own, limit, params)
                 # Rewards read a single reply without its stray control tokens, whatever else the step holds.

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 from transformers import GenerationConfig, set_seed
 
 from snaketune.config.hub import hub_model
@@ -103,7 +104,11 @@ class Trainee:
 
     def save(self, model: LanguageModel, folder: Path, writes: bool) -> None:
         """Save the model with its tokenizer. Every rank calls this, and the one that `writes` does so."""
-        state = fsdp.whole(model.state_dict())
+        state = model.state_dict()
+        for name, layer in model.named_modules() if self.adapts else ():  # these need not be gathered
+            if isinstance(layer, LoraLayer) and not any(each.requires_grad for each in layer.base_layer.parameters()):
+                state.pop(f"{name}.base_layer.weight", None)
+        state = fsdp.whole(state)
         if not writes:
             return
         if not self.adapts:

@@ -1,6 +1,8 @@
-"""PyTorch's private names for copying a module, for views, and for its compiler and allocator."""
+"""PyTorch's private names for copying a module, for views and hooks, and for its compiler and allocator."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +22,23 @@ def stand_in(module: torch.nn.Module, **parts: Any) -> Any:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
+
+
+@contextmanager
+def without_fsdp_hooks(modules: list[Any]) -> Iterator[None]:
+    """Keep FSDP from seeing forward passes. It would plan the next backward pass's traffic by them."""
+    removed = []
+    for module in modules:
+        state = module._get_fsdp_state()
+        before, after = state._pre_forward_hook_handle.id, state._post_forward_hook_handle.id
+        for hooks, key in ((module._forward_pre_hooks, before), (module._forward_hooks, after)):
+            removed.append((hooks, key, hooks[key]))
+            hooks[key] = lambda *_: None
+    try:
+        yield
+    finally:
+        for hooks, key, hook in removed:
+            hooks[key] = hook
 
 
 def use_expandable_segments() -> None:

@@ -127,15 +127,15 @@ class Driver(EarlierRules):
         asked = stage.resources
         found: dict[str, Any] = {"gpu": stage.gpus, "slurm_partition": asked.partition}
         if stage.gpus:
-            found["gpu_model"] = getattr(asked, "gpu_model", None)
+            found |= {"gpu_model": getattr(asked, "gpu_model", None)} | slurm.layout(stage)
             lazy = not self.workflow.is_dry_run
             found = {n: partial(self._if_it_works, stage, each) if lazy and each else each for n, each in found.items()}
         found |= {"cpus_per_task": asked.cpus, "mem_mb": asked.mem_mb, "runtime": asked.runtime}
-        found |= {"slurm_account": asked.account, "nodes": int(stage.gpus > 1)}  # or its GPUs may be on several
+        found["slurm_account"] = asked.account
         # SLURM may send its warning a minute early, which a very short job would get before it can listen.
         if stage.kind.costly and (asked.runtime or 60) > 2:
             found["slurm_extra"] = f"--signal=USR1@{min(WARNING_SECONDS, (asked.runtime or 60) * 15)}"
-        return {name: value for name, value in found.items() if value}
+        return {name: value for name, value in found.items() if value or name == "tasks_per_gpu"}
 
     def _if_it_works(self, stage: Stage, value: Any, wildcards: Any) -> Any:
         """Return the value, or None if the result is at hand and needs no GPU. Snakemake asks again before the job."""

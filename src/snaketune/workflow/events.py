@@ -17,11 +17,11 @@ from snaketune.build.graph import Stage
 from snaketune.build.plan import Plan
 from snaketune.config import inputs
 from snaketune.errors import UserError
-from snaketune.system import hashes, locks, signals
+from snaketune.system import forking, hashes, locks, signals
 from snaketune.system.files import discard
 from snaketune.upstream import snakemake
 from snaketune.upstream.snakemake import SnakemakeWorkflow
-from snaketune.workflow import end_of_run, failures, frozen_config, gpus, job, markers
+from snaketune.workflow import end_of_run, failures, fork_server, frozen_config, gpus, job, markers
 
 
 @contextmanager
@@ -115,6 +115,7 @@ class WorkflowRun:
                 )
             gpus.require(stage, present)
             locks.hold_stage(stage.id).close()
+        preflight.require_nodes(self.plan, running if local else ())
         slurm.prepare(self.workflow, running)
         preflight.require(self.plan.config, running)
         signals.STOP_ALL.unlink(missing_ok=True)
@@ -127,6 +128,9 @@ class WorkflowRun:
             driver=os.getpid() if local else None,
             threads={name: os.environ[name] for name in frozen_config.THREAD_VARIABLES if name in os.environ},
         ).save()
+        if local:
+            os.environ[forking.ENGINE] = str(os.getpid())
+            fork_server.start(os.getpid(), self.plan, running)
         wind_down = signal.getsignal(signal.SIGTERM)
 
         def stop(*arguments: Any) -> None:

@@ -30,6 +30,8 @@ def run(config: Config, stage: Stage, force: bool) -> tuple[str, ...]:
         os.environ.setdefault(name, value)
     if cpus := stage.resources.cpus or os.environ.get("SLURM_CPUS_PER_TASK"):
         os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(cpus))
+        if torch := sys.modules.get("torch"):  # in a fork, where it has read those already
+            torch.set_num_threads(int(cpus))
     try:
         return runner.run(config, stage, _on_its_gpus, force)
     except KeyboardInterrupt:

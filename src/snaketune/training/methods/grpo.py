@@ -95,10 +95,10 @@ class GRPO(Method):
         if (group := spec.setting("num_generations")) < 2 or spec.batch % group:
             fix = f"should be 2 or more, and divide the {spec.batch} replies of a step (batch size x accumulation)."
             yield ("train", "num_generations"), fix
-        elif spec.setting("use_vllm") and spec.rows_per_step % max(1, spec.resources.gpu):
+        elif spec.setting("use_vllm") and spec.rows_per_step % spec.resources.processes:
             yield ("resources", "gpu"), f"with vLLM it must divide the {spec.rows_per_step} prompts of a step."
-        if spec.resources.strategy == "fsdp":
-            yield ("resources", "strategy"), "GRPO generates from whole weights. Use ddp, with `lora` if need be."
+        if spec.resources.is_sharded and spec.setting("use_vllm"):
+            yield ("train", "use_vllm"), "vLLM cannot take its weights from FSDP's shards. Remove this, or use ddp."
         if spec.early_stopping and spec.early_stopping.metric == "loss":
             yield ("early_stopping", "metric"), "GRPO has no loss on held-out rows. Name one of its rewards."
 
@@ -144,8 +144,10 @@ class GRPO(Method):
         return None
 
     @classmethod
-    def extra_bytes(cls, resolved: ResolvedModel, size: ModelSize, longest: int, hardware: Hardware) -> float:
-        """Estimate the KV cache, the reference, and the reward models and judges that run here."""
+    def extra_bytes(
+        cls, resolved: ResolvedModel, size: ModelSize, longest: int, hardware: Hardware, shards: int
+    ) -> float:
+        """Estimate the KV cache, the whole weights that generate, the reference, and the judges that run here."""
         from snaketune.models import shapes
         from snaketune.training.model_size import measure_frozen
 
@@ -154,7 +156,9 @@ class GRPO(Method):
         cache = shapes.cached_values(size.config) * itemsize * longest * spec.batch
         total: float = min(cache, shapes.CPU_CACHE_BYTES) if on_cpu else 0
         if spec.setting("beta"):
-            total += 4 * size.trainable if size.has_adapter else itemsize * size.parameters
+            total += (4 * size.trainable if size.has_adapter else itemsize * size.parameters) / shards
+        if shards > 1:
+            total += size.frozen_bytes(itemsize, resolved.quantized)
         for judge in resolved.local_judges:
             total += measure_frozen(judge).frozen_bytes(4 if on_cpu else 2, judge.quantized)
         return total
