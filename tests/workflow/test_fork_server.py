@@ -15,7 +15,10 @@ from snaketune import workflow
 from snaketune.backends.dvc import dvc_file
 
 PROBE = """
-import json, os, sys, time
+import atexit, json, os, sys, time
+
+never_closed = open(f"notes-{os.getpid()}.txt", "a")
+atexit.register(never_closed.write, "at exit")
 
 def rows(row):
     torch = sys.modules.get("torch")
@@ -64,6 +67,7 @@ def left_behind():
 def test_a_fork_has_the_libraries_and_its_own_settings_and_log_and_nothing_outlives_the_run(probed, engine):
     said = probed.run(*command(probed, engine), MINE="yes")
     assert seen() | {"pid": 0} == {"pid": 0, "threads": 3, "mine": "yes", "kernels": "NO"}
+    assert "at exit" in Path(f"notes-{seen()['pid']}.txt").read_text()
     assert "from the builder" in Path("logs/datasets/chat.log").read_text()
     assert ("from the builder" in said, "[models/m] training on" in said) == (False, True)
     wait_for(lambda: not left_behind(), seconds=3)

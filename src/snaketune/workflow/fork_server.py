@@ -1,8 +1,10 @@
 """The process that a local run's stages are forked from. It imports the libraries once, and ends with its engine."""
 
+import atexit
 import ctypes
 import gc
 import importlib
+import io
 import os
 import signal
 import socket
@@ -70,10 +72,19 @@ def _end_with(engine: psutil.Process) -> None:
     signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
 
 
+def _exit_at_once(status: list[int]) -> None:
+    """Flush every open file, and spare a fork the half second in which Python would take the libraries apart."""
+    for file in (*(each for each in gc.get_objects() if issubclass(type(each), io.IOBase)), sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            file.flush()
+    os._exit(status[0])
+
+
 def _main(engine: str, descriptor: str, *modules: str) -> None:
     for number in forking.PASSED_ON:
         signal.signal(number, signal.SIG_IGN)
     _end_with(psutil.Process(int(engine)))
+    atexit.register(_exit_at_once, status := [1])  # first, so that it runs last
     before = dict(os.environ)
     for module in ("snaketune.cli.run", *modules):
         importlib.import_module(module)
@@ -86,10 +97,14 @@ def _main(engine: str, descriptor: str, *modules: str) -> None:
     os.environ |= set_by_imports
     tempfile.tempdir = None
     importlib.import_module("numpy.random").seed()
-    if kind == "snakemake":
+    try:
+        if kind == "dvc":
+            sys.exit(importlib.import_module("snaketune.cli").main(arguments))
         job.for_snakemake(*arguments)
-    else:
-        sys.exit(importlib.import_module("snaketune.cli").main(arguments))
+        status[0] = 0
+    except SystemExit as end:
+        status[0] = end.code if isinstance(end.code, int) else int(end.code is not None)
+        raise
 
 
 if __name__ == "__main__":
