@@ -1,7 +1,8 @@
 """Everything that needs a GPU, offline and within 8 minutes: `doctor`, the GPU tests, and speeds beside other tools'.
 
-It writes one JSON file, and exits with 1 if a test fails, a fast path is dropped or one of snaketune's parts is cut
-short. A missed target is only reported. This file imports nothing that the wheels bring.
+It rewrites one JSON file as results come, and exits with 1 if a test fails, a fast path is dropped or one of
+snaketune's parts is cut short. A missed target is only reported.
+This file imports nothing that the wheels bring.
 """
 
 import argparse
@@ -14,10 +15,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 HERE = Path(__file__).resolve().parent
 TESTS = [
@@ -31,15 +32,20 @@ TARGETS = {"unshared": 1.2, "spider": 2.5, "agent": 4.0, "generation": 5.0}
 """Times as fast as TRL's best setting, or as `generate`, on an H100."""
 WARM_UP = 2
 """Steps that are not counted, on any side."""
-SHARES = {"doctor": 0.2, "tests": 0.35}
-"""Of the time, at most, so that the speeds are reached."""
+PARTS = ["doctor", "tests", "long", "speeds"]
+SHARES = {"doctor": 0.15, "tests": 0.3, "long": 0.15}
+"""Of the time, at most, where the speeds are still to be reached."""
+LONG = "gpu/test_long_runs.py::test_memory_is_flat[grpo-10-200]"
+SIDES = [("steps", "snaketune"), ("replies", "snaketune"), ("replies", "generate"), ("steps", "trl")]
+SIDES += [("steps", "unsloth"), ("replies", "vllm")]
 
 
 class Parts:
     """Runs each part as a process, and stops the one that reaches the deadline."""
 
-    def __init__(self, folder: Path, seconds: float) -> None:
+    def __init__(self, folder: Path, seconds: float, shares: dict[str, float]) -> None:
         self.folder, self.seconds, self.deadline = folder, seconds, time.monotonic() + seconds
+        self.shares, self.on_progress = shares, lambda: None
         self.records: dict[str, dict[str, Any]] = {}
         paths = [HERE.parent / "src", HERE, folder / "packages", *filter(None, [os.environ.get("PYTHONPATH")])]
         offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
@@ -47,16 +53,19 @@ class Parts:
 
     def run(self, name: str, *arguments: Any) -> bool:
         began, log = time.monotonic(), self.folder / f"{name}.log"
-        seconds = min(self.deadline - began, SHARES.get(name, 1) * self.seconds)
+        seconds = min(self.deadline - began, self.shares.get(name, 1) * self.seconds)
         with log.open("w") as errors, (self.folder / f"{name}.out").open("w") as output:
             streams: dict[str, Any] = {"stdout": output, "stderr": errors, "start_new_session": True}
             process = subprocess.Popen(
                 [sys.executable, *map(str, arguments)], cwd=self.folder, env=self.variables, **streams
             )
+        self.records[name] = {"status": "not ended"}
         try:
-            status = "failed" if process.wait(max(0, seconds)) else "done"
-        except subprocess.TimeoutExpired:
-            status = "out of time"
+            while process.poll() is None and time.monotonic() < began + seconds:
+                self.on_progress()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+            status = {None: "out of time", 0: "done"}.get(process.returncode, "failed")
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -66,6 +75,10 @@ class Parts:
         print(f"{name}: {status}, {self.records[name]['seconds']:.0f} s", flush=True)
         return status == "done"
 
+    def findings(self) -> list[dict[str, Any]]:
+        file = self.folder / "findings.jsonl"
+        return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
+
     def read(self, file: str) -> dict[str, Any]:
         try:
             return json.loads((self.folder / file).read_text())
@@ -73,19 +86,23 @@ class Parts:
             return {}
 
 
-def tested(parts: Parts, files: list[str]) -> dict[str, Any]:
-    workers = ["-n", min(8, (os.cpu_count() or 1) // 2)] if (os.cpu_count() or 1) > 3 else []
-    chosen, report = [HERE.parent / "tests" / file for file in files], parts.folder / "tests.xml"
-    parts.run("tests", "-m", "pytest", "-q", *workers, f"--junitxml={report}", "-p", "no:cacheprovider", *chosen)
-    found: dict[str, Any] = {"passed": 0, "failed": {}, "skipped": {}}
-    for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
-        if (bad := next((each for each in case if each.tag in ("failure", "error")), None)) is not None:
-            found["failed"][case.get("name")] = (bad.text or "")[-2000:]
-        elif (skip := case.find("skipped")) is not None:
-            found["skipped"][case.get("name")] = skip.get("message")
-        else:
-            found["passed"] += 1
-    return found
+def doctored(parts: Parts) -> dict[str, Any]:
+    found = [each for each in parts.findings() if "test" not in each]
+    return {"machine": found[0]["machine"], "paths": [each["path"] for each in found[1:]]} if found else {}
+
+
+def run_tests(parts: Parts, name: str, *chosen: Any) -> None:
+    workers = ["-n", min(8, (os.cpu_count() or 1) // 2)] if (os.cpu_count() or 1) > 3 and name == "tests" else []
+    parts.run(name, "-m", "pytest", "-q", *workers, "-p", "gpu_findings", "-p", "no:cacheprovider", *chosen)
+
+
+def tested(parts: Parts) -> dict[str, Any]:
+    reports = [each for each in parts.findings() if "test" in each]
+    found = {
+        outcome: {each["test"]: each["detail"] for each in reports if each["outcome"] == outcome}
+        for outcome in ("failed", "skipped")
+    }
+    return {"passed": sum(each["outcome"] == "passed" for each in reports)} | found
 
 
 def mean(found: dict[str, Any], key: str) -> float:
@@ -115,16 +132,30 @@ def compared(sides: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def measured(parts: Parts, shape: str, steps: int, prompts: int) -> dict[str, dict[str, Any]]:
+def run_speeds(parts: Parts, shape: str, steps: int, prompts: int) -> None:
     making = f"import gpu_steps, pathlib; gpu_steps.enter(pathlib.Path.cwd(), {shape!r}, {steps})"
+    if parts.run("workspace", "-c", making):
+        for kind, side in (each for each in SIDES if each[1] not in ("unsloth", "vllm") or find_spec(each[1])):
+            parts.run(f"{kind} of {side}", HERE / f"gpu_{kind}.py", side, *[prompts] * (kind == "replies"))
+
+
+def measured(parts: Parts) -> dict[str, dict[str, Any]]:
     sides: dict[str, dict[str, Any]] = {"snaketune": {}}
-    if not parts.run("workspace", "-c", making):
-        return sides
-    order = [("steps", "snaketune"), ("replies", "snaketune"), ("replies", "generate"), ("steps", "trl")]
-    for kind, side in order + [each for each in (("steps", "unsloth"), ("replies", "vllm")) if find_spec(each[1])]:
-        parts.run(f"{kind} of {side}", HERE / f"gpu_{kind}.py", side, *[prompts] * (kind == "replies"))
-        sides[side] = sides.get(side, {}) | parts.read(f"{kind}-{side}.json")
+    for kind, side in SIDES:
+        if found := parts.read(f"{kind}-{side}.json"):
+            sides[side] = sides.get(side, {}) | found
     return sides
+
+
+def write(parts: Parts, shape: str, out: Path) -> dict[str, Any]:
+    """Write all that is known so far."""
+    sides = measured(parts)
+    result = {"doctor": doctored(parts), "tests": tested(parts), "shape": shape, "speeds": compared(sides)}
+    result |= {"sides": sides, "parts": parts.records}
+    result = {"faults": faults(result)} | result
+    (draft := out.with_name(f".{out.name}")).write_text(json.dumps(result, indent=1) + "\n")
+    draft.replace(out)
+    return result
 
 
 def faults(result: dict[str, Any]) -> list[str]:
@@ -146,20 +177,27 @@ def main() -> int:
     parser.add_argument("--shape", default="1.7B", choices=["1.7B", "tiny"])
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--prompts", type=int, default=512)
-    parser.add_argument("--tests", nargs="*", default=TESTS, help="in tests/")
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS, help="fewer share all of the time")
+    parser.add_argument("--tests", nargs="+", default=TESTS, help="in tests/")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        parts = Parts(Path(folder), options.seconds)
+        parts = Parts(Path(folder), options.seconds, SHARES if "speeds" in options.parts else {})
         if wheels := sorted(options.wheels.resolve().glob("*.whl")):
             flags = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--target", "packages"]
             parts.run("wheels", "-m", "pip", "install", *flags, *wheels)
         if not parts.run("gpu", "-c", "import torch, sys; sys.exit(not torch.cuda.is_available())"):
             sys.exit(f"error: {sys.executable} has no torch that can use a GPU. `snaketune doctor` may say why.")
-        parts.run("doctor", "-m", "snaketune", "doctor", "--json")
-        result = {"doctor": parts.read("doctor.out"), "tests": tested(parts, options.tests) if options.tests else {}}
-        sides = measured(parts, options.shape, options.steps, options.prompts)
-    result |= {"shape": options.shape, "speeds": compared(sides), "sides": sides, "parts": parts.records}
-    options.out.write_text(json.dumps({"faults": (found := faults(result))} | result, indent=1) + "\n")
+        parts.on_progress = partial(write, parts, options.shape, options.out)
+        if "doctor" in options.parts:
+            parts.run("doctor", HERE / "gpu_findings.py")
+        if "tests" in options.parts:
+            run_tests(parts, "tests", *(HERE.parent / "tests" / file for file in options.tests))
+        if "long" in options.parts:
+            run_tests(parts, "long", "-m", "slow", HERE.parent / "tests" / LONG)
+        if "speeds" in options.parts:
+            run_speeds(parts, options.shape, options.steps, options.prompts)
+        result = write(parts, options.shape, options.out)
+    found = result["faults"]
     for work, speed in result["speeds"].items():
         ratios = ", ".join(
             f"{each['speed_up']:.2f}x {side} ({each['setting']})" for side, each in speed["beside"].items()

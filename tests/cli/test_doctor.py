@@ -96,12 +96,32 @@ def test_gpu_check_compares_the_same_tokens_though_packing_takes_fewer_steps():
 
 
 @pytest.mark.slow
+def test_gpu_check_keeps_what_a_part_found_before_its_time_ran_out(workspace, simulator):
+    Path("test_two.py").write_text("import time\n\ndef test_quick(): pass\n\ndef test_endless(): time.sleep(999)\n")
+    options = ["--wheels=none", "--seconds=40", "--parts=tests", f"--tests={Path('test_two.py').resolve()}"]
+    Path("sitecustomize.py").write_text("import simulation")
+    variables = simulated(simulator, "H100")
+    variables["PYTHONPATH"] += os.pathsep + str(workspace.folder)
+    workspace.run(sys.executable, str(CHECK), *options, fails=True, **variables)
+    found = json.loads(Path("gpu-check.json").read_text())
+    assert (found["faults"], found["tests"]["passed"]) == (["tests: out of time"], 1)
+
+
+@pytest.mark.slow
 def test_gpu_check_writes_every_part_on_the_simulated_gpu(workspace, simulator):
     shrink = f"import simulation\nfrom snaketune.cli import checkup\ncheckup.SIZES['cuda'] = {SMALL}\n"
     Path("sitecustomize.py").write_text(shrink)
     variables = simulated(simulator, "H100")
     variables["PYTHONPATH"] += os.pathsep + str(workspace.folder)
-    options = ["--wheels=none", "--shape=tiny", "--steps=1", "--prompts=8", "--seconds=850", "--tests=test_passes.py"]
+    options = [
+        "--wheels=none",
+        "--shape=tiny",
+        "--steps=1",
+        "--prompts=8",
+        "--seconds=850",
+        "--tests=training/test_passes.py",
+    ]
+    options += ["--parts", "doctor", "tests", "speeds"]
     workspace.run(sys.executable, str(CHECK), *options, **variables)
     found = json.loads(Path("gpu-check.json").read_text())
     assert found["faults"] == [] and found["tests"]["passed"] > 0

@@ -16,6 +16,7 @@ from snaketune.compute.fused import gate, lora, norm, rotary
 from snaketune.inference.engine import kv_cache
 from snaketune.models import hardware
 from snaketune.tokens import tree
+from snaketune.upstream import torch_compiler
 
 HALF = hardware.detect().dtype if DEVICE.device.type == "cuda" else torch.bfloat16
 EXTRAS = [{}, {"windowed": True}, {"capped": True}, {"sinks": True, "windowed": True}, {"value_width": 32}]
@@ -169,8 +170,8 @@ def test_compiled_regions_give_the_plain_gradients_for_any_number_of_tokens(tmp_
     runner, rows = load(tmp_path, "llama"), random_rows(0)
     plain = alone(runner, rows)
     assert takes_trees(runner, rows, DEVICE)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert_same(shared(runner, rows), plain)
+    monkeypatch.setattr(torch_compiler, "Kernel", fail)
+    assert_same(shared(runner, rows), plain)
     assert fast_paths.taken[compiled_regions.NAME] > 50
     assert not fast_paths.dropped
 
@@ -179,7 +180,7 @@ def test_compiled_regions_give_the_plain_gradients_for_any_number_of_tokens(tmp_
 @pytest.mark.unit
 def test_a_region_that_is_compiled_wrongly_runs_as_it_is_written(monkeypatch, spoil):
     monkeypatch.setattr(compiled_regions, "compiles", lambda _: True)
-    monkeypatch.setattr(compiled_regions, "compiled", lambda own, **_: lambda values: (SPOILERS[spoil](*own(values)),))
+    monkeypatch.setattr(torch_compiler, "Kernel", lambda own, _: lambda _, given: (SPOILERS[spoil](*own(*given)),))
     assert compiled_regions.Region(lambda values: (2 * values,))(torch.ones(2, 3))[0].sum() == 12
     assert compiled_regions.NAME in fast_paths.dropped
 

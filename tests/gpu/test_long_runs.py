@@ -47,11 +47,13 @@ def test_memory_is_flat(workspace, at_step, no_collector, name, first, last):
     workspace.config["datasets"]["pairs"] = {"source": "pairs.jsonl", "split": {"test": 0}}
     spec, held = RUNS.get(name) or talking(workspace, HALF), []
     for step in (first, last):
-        at_step(step, lambda _: held.append(bytes_held()))
+        at_step(step, lambda _: held.append((bytes_held(), torch.cuda.memory_reserved())))
     spec = spec | {"train": spec["train"] | {"max_steps": last, "logging_steps": 1}}
     workspace.build(models={"m": spec, "teacher": {"base": "base"}})
-    print(f"{name}: {held[0]:,} bytes at step {first}, {held[1]:,} at step {last}")
-    assert 0 < held[1] < 1.05 * held[0]  # steps differ a little by their rows' lengths
+    (early, reserved_early), (late, reserved_late) = held
+    print(f"{name}: {early:,} bytes at step {first}, {late:,} at step {last}")
+    assert 0 < late < 1.05 * early  # steps differ a little by their rows' lengths
+    assert reserved_late - reserved_early < 2**26
 
 
 def test_every_graph_is_captured_in_one_pool(workspace, simulated):

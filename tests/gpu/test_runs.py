@@ -154,3 +154,17 @@ def test_a_generated_token_meets_no_new_shape_and_no_wait(tmp_path, simulated):
     assert more_waits - waits == 2
     assert (more_counts - counts).pop("graph") == 16
     assert (more_counts - counts).total() < 2 * 16
+
+
+def test_idle_slots_are_left_out_and_no_reply_changes(tmp_path, monkeypatch):
+    gpu, sizes, own = hardware.detect(), [], slots.Slots._step
+    runner, rows = load(tmp_path, "qwen3", device=gpu), random_rows(0, count=7)
+    runner.model.to(gpu.dtype).eval()
+    assert takes_trees(runner, rows)
+    prompts, limits = [row.ids.tolist() for row in rows[:7]], [3, 3, 12, 3, 3, 20, 12]
+    all_slots = engine.generate(runner, prompts, limits, [-1])
+    monkeypatch.setattr(slots, "FEWEST_ON_A_GPU", 1)
+    monkeypatch.setattr(slots.Slots, "_step", lambda self: sizes.append(self.live) or own(self))
+    fewer = engine.generate(runner, prompts, limits, [-1])
+    assert list(dict.fromkeys(sizes)) == [7, 4, 1]
+    assert sum(one == other for one, other in zip(fewer, all_slots, strict=True)) >= 6  # a GPU rounds by the shape

@@ -6,9 +6,10 @@ on a real or a simulated GPU.
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from snaketune.upstream import torch_attention, torch_cpu, torch_dispatch, torch_modules
+from snaketune.upstream import torch_attention, torch_compiler, torch_cpu, torch_dispatch, torch_modules
 
 
 class Noted(torch_dispatch.OperatorMode):
@@ -54,16 +55,38 @@ def test_a_view_is_told_from_a_copy():
     assert not torch_modules.is_view(torch.ones(4).view(2, 2).clone())
 
 
-def test_a_function_is_compiled_once_for_each_width_and_for_any_number_of_rows():
+def test_a_function_may_be_compiled_more_often_than_torch_allows():
     graphs = []
     double = torch.compile(
         lambda matrix: 2 * matrix, dynamic=False, fullgraph=True, backend=lambda graph, _: graphs.append(1) or graph
     )
-    torch_modules.allow_recompiles(9)
-    for shape in ((rows, width) for width in range(2, 11) for rows in (20, 30)):
-        torch_modules.mark_rows_dynamic(matrix := torch.ones(shape))
-        double(matrix)
+    torch_compiler.allow_recompiles(9)
+    for width in range(2, 11):
+        double(torch.ones(width))
     assert len(graphs) == 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_kernel_takes_other_rows_and_is_kept_on_the_disk(rows, tmp_path, monkeypatch):
+    def scaled(matrix, factor, weight):
+        return None, (matrix * weight).mul_(factor), matrix.sum(0)
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    weight = torch.arange(8.0)
+    kernel = torch_compiler.Kernel(scaled, (torch.ones(rows, 8), 3, weight))
+    assert [count for count in (1, 2, 8, 77) if kernel.takes(count)] == ([1] if rows == 1 else [2, 8, 77])
+    given = torch.rand(1 if rows == 1 else 77, 8), 3, weight
+    torch.testing.assert_close(kernel(len(given[0]), given), scaled(*given))
+    hits = counters["inductor"]["fxgraph_cache_hit"]
+    again = torch_compiler.Kernel(scaled, (torch.ones(rows, 8), 3, weight))
+    assert (counters["inductor"]["fxgraph_cache_hit"], again.takes(1)) == (hits + 1, rows == 1)
+
+
+@pytest.mark.unit
+def test_the_allocator_takes_expandable_segments():
+    torch_modules.use_expandable_segments()
+    assert torch._C._accelerator_getAllocatorSettings() == "expandable_segments:True"
 
 
 @pytest.mark.unit

@@ -1,13 +1,18 @@
 """What TRL's own code would send to vLLM, which is not run here."""
 
 import inspect
+import json
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import tiny
 import torch
+from packaging.version import Version
 from trl.generation import vllm_generation
 from trl.generation.vllm_client import VLLMClient
 from trl.generation.vllm_generation import VLLMGeneration
@@ -67,3 +72,12 @@ def test_a_server_says_how_it_gives_log_probabilities():
     client = mock.create_autospec(VLLMClient, instance=True)
     client.get_server_info.return_value = {"model_config": {"logprobs_mode": "raw_logprobs"}}
     assert trl_parts.server_logprobs_mode(SimpleNamespace(vllm_client=client)) == "raw_logprobs"
+
+
+@pytest.mark.slow
+def test_the_extra_resolves():
+    command = [sys.executable, "-m", "pip", "install", "--dry-run", "--quiet", "--ignore-installed", "--report", "-"]
+    report = json.loads(subprocess.check_output([*command, f"{Path(__file__).parents[2]}[vllm]"]))
+    versions = {each["metadata"]["name"]: each["metadata"]["version"] for each in report["install"]}
+    print({name: versions[name] for name in ("vllm", "torch", "transformers")})
+    assert Version(versions["vllm"]) >= Version("0.28")

@@ -7,6 +7,7 @@ from snaketune.build.graph import Stage
 from snaketune.build.plan import Plan
 from snaketune.config import Config
 from snaketune.errors import UserError
+from snaketune.installation import pip_command
 
 
 def extra_packages(config: Config, stages: Iterable[Stage]) -> dict[str, str]:
@@ -25,7 +26,8 @@ def require(config: Config, stages: list[Stage], write_access: bool = True) -> N
     """Raise for a package, key or right that a stage will lack. Trying `write_access` creates the repos."""
     for package, key in extra_packages(config, stages).items():
         if importlib.util.find_spec(package) is None:
-            raise UserError(f"{key}: needs {package}, which is not installed. Run `pip install {package}`.")
+            command = pip_command(package) if package == "vllm" else f"pip install {package}"  # few versions of it fit
+            raise UserError(f"{key}: needs {package}, which is not installed. Run `{command}`.")
     may_write = write_access and any(stage.kind.costly for stage in stages)
     for stage in stages:
         stage.kind.preflight(config, stage, may_write)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from snaketune.compute import fast_paths
-from snaketune.upstream import torch_modules
+from snaketune.upstream import torch_compiler
 
 NAME = "compiled kernels"
 VARIANTS = 256
 """Of one function, by width and precision. PyTorch's own limit is 8."""
+MOST_KERNELS = 4
+"""For one case, each for another range of rows."""
 
 
 def compiles(device: torch.device) -> bool:
@@ -24,9 +26,10 @@ def compiles(device: torch.device) -> bool:
     return device.type == "cuda" and not switched_off
 
 
-def compiled(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
-    torch_modules.allow_recompiles(VARIANTS)
-    return torch.compile(function, dynamic=dynamic, fullgraph=True)
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a larger function, which has gradients, for any shapes."""
+    torch_compiler.allow_recompiles(VARIANTS)
+    return torch.compile(function, dynamic=True, fullgraph=True)
 
 
 class Region:
@@ -34,43 +37,36 @@ class Region:
 
     def __init__(self, function: Callable[..., tuple[Any, ...]]) -> None:
         self.plain = function
-        self._compiled: Callable[..., Any] | None = None
+        self.kernels: dict[tuple[Any, ...], list[torch_compiler.Kernel]] = {}
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         if NAME in fast_paths.dropped or not compiles(arguments[0].device):
             return self.plain(*arguments)
-        # Each new layout, and each new state of autocast, would be compiled anew.
-        arguments = tuple(each.detach().contiguous() if torch.is_tensor(each) else each for each in arguments)
-        case = (
-            self,
-            *((each.dtype, each.shape[each.ndim > 1 :]) if torch.is_tensor(each) else each for each in arguments),
-        )
-        if fast_paths.proved(NAME, case, lambda: self.prove(*arguments)):
-            try:
-                return self.fused(*arguments)
-            except Exception as error:  # a single row, for one, is compiled anew
-                fast_paths.drop(NAME, fast_paths.reason_for(error))
+        given, parts, rows = list(arguments), [], arguments[0].shape[0]
+        for place, each in enumerate(arguments):
+            if isinstance(each, torch.Tensor):
+                given[place], each = each.contiguous(), (each.dtype, each.shape[each.ndim > 1 :])
+            parts.append(each)
+        kernels = self.kernels.setdefault(tuple(parts), [])
+        for kernel in kernels:
+            if kernel.takes(rows):
+                fast_paths.taken[NAME] += 1
+                return kernel(rows, given)
+        case, is_wanted = (self, *parts, len(kernels)), rows and len(kernels) < MOST_KERNELS
+        if is_wanted and fast_paths.proved(NAME, case, lambda: kernels.append(self._proved(given))):
+            return self(*arguments)
         return self.plain(*arguments)
 
-    def fused(self, *arguments: Any) -> tuple[Any, ...]:
-        """Run the compiled function, unchecked."""
-        self._compiled = self._compiled or compiled(self.plain, dynamic=False)
-        for each in arguments:
-            if isinstance(each, torch.Tensor) and each.ndim > 1:
-                torch_modules.mark_rows_dynamic(each)
-        with torch.no_grad(), torch.autocast(arguments[0].device.type, enabled=False, cache_enabled=False):
-            results = self._compiled(*arguments)
-        fast_paths.taken[NAME] += 1
-        return results
-
     @torch.no_grad()
-    def prove(self, *arguments: Any) -> None:
-        """Raise unless the compiled function gives the plain one's results on these arguments."""
+    def _proved(self, arguments: list[Any]) -> torch_compiler.Kernel:
+        """Compile a kernel, and raise unless it gives the plain function's results on these arguments."""
+        kernel = torch_compiler.Kernel(self.plain, arguments)
         ours, plain = (
             [each for each in results if each is not None]
-            for results in (self.fused(*arguments), self.plain(*arguments))
+            for results in (kernel(len(arguments[0]), arguments), self.plain(*arguments))
         )
         tensors = [each for each in (*arguments, *plain) if isinstance(each, torch.Tensor)]
         if all(each.isfinite().all() for each in plain):  # in fp16 the loss scaler overflows on purpose
             allowed = max(fast_paths.ROUNDING[each.dtype] for each in tensors)
             fast_paths.require_same(ours, plain, allowed, "their results")
+        return kernel

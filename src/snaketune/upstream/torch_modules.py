@@ -1,4 +1,4 @@
-"""PyTorch's private names for copying a module, for views and hooks, and for its compiler and allocator."""
+"""PyTorch's private names for copying a module, for views and hooks, and for its allocator."""
 
 import copy
 from collections.abc import Iterator
@@ -44,17 +44,3 @@ def without_fsdp_hooks(modules: list[Any]) -> Iterator[None]:
 def use_expandable_segments() -> None:
     """Let the GPU's allocator grow its blocks, as PYTORCH_ALLOC_CONF does if it is set before the import."""
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-
-
-def allow_recompiles(count: int) -> None:
-    """Let `torch.compile` make at least so many variants of one function."""
-    import torch._dynamo
-
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
-
-
-def mark_rows_dynamic(matrix: torch.Tensor) -> None:
-    """Ask `torch.compile` for a kernel that takes any number of this argument's rows."""
-    import torch._dynamo
-
-    torch._dynamo.maybe_mark_dynamic(matrix, 0)

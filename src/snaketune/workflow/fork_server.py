@@ -43,7 +43,7 @@ def start(engine: int, plan: Plan, stages: Iterable[Stage]) -> None:
         LOGS.mkdir(exist_ok=True)
         command = [sys.executable, "-P", "-m", __name__, str(engine), str(listener.fileno()), *modules]
         # torch then counts GPUs without starting CUDA, which a fork could not use.
-        variables = job.QUIET | os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        variables = job.with_defaults() | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         with LOG.open("w") as log:
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             subprocess.Popen(command, env=variables, pass_fds=[listener.fileno()], **streams)

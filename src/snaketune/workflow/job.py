@@ -14,20 +14,26 @@ from snaketune.config import Config
 from snaketune.errors import Interrupted, UserError, first_line
 from snaketune.inference.endpoint import forcing
 from snaketune.system import signals
-from snaketune.system.files import write_json
+from snaketune.system.files import STATE, write_json
 from snaketune.workflow import frozen_config, gpus
 
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "true"}
 
+KERNELS = STATE / "kernels"
 _held: list[ExitStack] = []
+
+
+def with_defaults() -> dict[str, str]:
+    """Return the environment in which a stage imports its libraries."""
+    # torch would keep compiled kernels in the temporary folder, which a cluster empties after each job.
+    return QUIET | {"TORCHINDUCTOR_CACHE_DIR": str(KERNELS.absolute())} | os.environ
 
 
 def run(config: Config, stage: Stage, force: bool) -> tuple[str, ...]:
     """Run a stage as this process's one job. Return the failed gates, if they withhold it."""
     terminal.divert_to_log(stage.log, stage.id)
     signals.listen()
-    for name, value in QUIET.items():
-        os.environ.setdefault(name, value)
+    os.environ |= with_defaults()
     if cpus := stage.resources.cpus or os.environ.get("SLURM_CPUS_PER_TASK"):
         os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(cpus))
         if torch := sys.modules.get("torch"):  # in a fork, where it has read those already

@@ -26,7 +26,7 @@ def takes(kind: AttentionKind) -> bool:
 
 @cache
 def _compiled() -> Any:
-    return compiled_regions.compiled(flex_attention, dynamic=True)
+    return compiled_regions.compiled(flex_attention)
 
 
 def _depths_and_ends(segments: list[tuple[int, int]], size: int) -> tuple[np.ndarray, np.ndarray]:

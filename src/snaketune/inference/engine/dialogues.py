@@ -14,7 +14,7 @@ from snaketune.compute import fast_paths, forward, rope_scaling, self_check
 from snaketune.compute.attention.terms import Branches
 from snaketune.compute.no_grad import TOKENS_PER_PASS
 from snaketune.compute.runner import ModelRunner
-from snaketune.inference.engine import cuda_graphs, decode_options, room_for
+from snaketune.inference.engine import decode_options, room_for
 from snaketune.inference.engine.kv_cache import ContinuedPrefill
 from snaketune.inference.engine.sampling import Sampler
 from snaketune.inference.engine.slots import SlotRequest, Slots
@@ -109,7 +109,8 @@ class Dialogues(Slots):
     def _widen(self, width: int) -> None:
         if width > self.cache.width:
             self.cache = self.cache.widened(max(width, int(GROWTH * self.cache.width) // 8 * 8))
-            self.graph = self.graph and cuda_graphs.Replayed()
+            if self.graphs:
+                self.graphs.clear()
 
     def _resume(self, rows: list[int]) -> None:
         fast_paths.taken[NAME] += 1

@@ -86,7 +86,9 @@ class KVCache:
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, call: AttentionCall
     ) -> torch.Tensor:
         states = query.contiguous(), keys.flatten(0, 1), values.flatten(0, 1)
-        output, total = torch_attention.flash_decode(states, self.bounds, self._used, call.scale, call.window)
+        edges = slice(len(query) + 1)
+        bounds = self.bounds._replace(queries=self.bounds.queries[edges], keys=self.bounds.keys[edges])
+        output, total = torch_attention.flash_decode(states, bounds, self._used, call.scale, call.window)
         if call.sinks is not None:  # a sink only adds to softmax's denominator
             output.mul_((total.T - call.sinks).sigmoid()[..., None])
         return output

@@ -4,7 +4,7 @@ All that a step reads and writes stays on the device. The host fetches the new t
 of finished replies to waiting prompts, whose shared prefixes are computed once.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -25,6 +25,8 @@ from snaketune.tokens.store import Tokens
 
 NAME = "generation in slots"
 TOKENS_BETWEEN_FETCHES = {"cpu": 1, "cuda": 8}
+FEWEST_ON_A_GPU = 16
+"""Slots in a step. For fewer it takes as long, since it reads every weight."""
 REFILL = 0.25
 """The share of slots that must be free before a prefill: a pass for one prompt would waste the device."""
 
@@ -68,13 +70,14 @@ class Slots:
         self.cache = KVCache(count, width, self.device)
         self.rows: list[int | None] = [None] * count
         self.live = count
-        """The slots that a step computes. Only a CPU gains by leaving idle ones out."""
+        """The first so many slots are those that a step computes."""
         # For each slot: where its newest token stands, how many it has made, and how many it may make.
         self.positions, self.counts, self.limits = torch.zeros(3, count, dtype=torch.int64, device=self.device)
         self.made = self.counts.new_zeros(count, self.longest + 1)
         self.draws = torch.zeros_like(self.made, dtype=torch.float64)
         self.seen: torch.Tensor | None = None
-        self.graph = cuda_graphs.Replayed() if replayed else None
+        self.graphs = defaultdict[int, cuda_graphs.Replayed](cuda_graphs.Replayed) if replayed else None
+        """One for each number of live slots."""
 
     def run(self, rows: Sequence[int]) -> None:
         """Generate the request's replies to these rows."""
@@ -98,16 +101,15 @@ class Slots:
 
     def _decode(self, busy: list[int]) -> None:
         request, between = self.request, TOKENS_BETWEEN_FETCHES[self.device.type]
-        if self.device.type == "cpu":
-            self._compact()
+        self._compact()
         unread = {row: max(1, len(request.replies[row])) for row in busy}
         for step in range(min(between, max(request.limits[row] - made for row, made in unread.items()))):
             if self.device.type == "cpu":
                 self.cache.reach = step + max(len(request.prompts[row]) + made for row, made in unread.items())
-            if self.graph:
-                self.graph(self._step)
-            else:
+            if self.graphs is None:
                 self._step()
+            else:
+                self.graphs[self.live](self._step)
         self._collect()
 
     def _prefill(self, slots: list[int]) -> None:
@@ -205,11 +207,17 @@ class Slots:
             state.index_fill_(0, slots, 0)
 
     def _compact(self) -> None:
-        """Move the last replies into the idle slots before them."""
+        """Move the last replies into the idle slots before them, and leave the others out of the next steps.
+
+        A GPU needs a graph for each number of slots, so there that is a power of two, or all of them.
+        """
         busy = [slot for slot, row in enumerate(self.rows) if row is not None]
-        idle = [slot for slot in range(len(busy)) if self.rows[slot] is None]
-        self.live, self.cache.reach = len(busy), int(self.positions.max()) + 1
-        for source, target in zip(reversed(busy), idle, strict=False):
+        if self.device.type == "cpu":
+            self.live, self.cache.reach = len(busy), int(self.positions.max()) + 1
+        else:
+            self.live = min(len(self.rows), max(FEWEST_ON_A_GPU, 1 << (len(busy) - 1).bit_length()))
+        idle = [slot for slot in range(self.live) if self.rows[slot] is None]
+        for source, target in zip((slot for slot in reversed(busy) if slot >= self.live), idle, strict=False):
             self._move(source, target)
 
     def _move(self, source: int, target: int) -> None:
