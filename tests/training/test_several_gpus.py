@@ -90,6 +90,49 @@ def test_fsdp_holds_one_copy_on_the_host_and_sends_bf16(workspace):
         assert f"holds weights: {holds} sent: torch.bfloat16 sums: torch.float32" in process.communicate(timeout=300)[0]
 
 
+RESUMING = """
+import sys
+from itertools import accumulate
+from pathlib import Path
+import torch
+from snaketune.models import hardware, loading
+from snaketune.training import fsdp, shards
+
+rank, cpu = int(sys.argv[1]), torch.device("cpu")
+torch.distributed.init_process_group("gloo", f"file://{Path('meeting').resolve()}", rank=rank, world_size=2)
+place = hardware.Hardware(fsdp.place_of_loading(), torch.float32, "", 0)
+model = loading.load(loading.Weights(Path("deep")), place, torch.float32).model
+fsdp.shard(model, cpu, torch.float32, 2)
+model(torch.arange(8)[None]).logits.sum().backward()
+(first := torch.optim.AdamW(model.parameters())).step()
+saved = {"sharded": shards.save(Path("sharded"), first, {}), "whole": fsdp.whole(first.state_dict())}
+for form, state in saved.items():
+    if not rank:
+        torch.save(state, f"{form}.pt")
+    torch.distributed.barrier()
+    second = torch.optim.AdamW(model.parameters())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        shards.load_optimizer(Path(form), second, Path(f"{form}.pt"))
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    share, layer = (sum(8 * each.numel() for each in part.parameters()) for part in (model, model.model.layers[0]))
+    assert share / 2 <= peak <= share / 2 + layer, (form, peak, share, layer)
+    for each in model.parameters():
+        assert torch.equal(*(one.state[each]["exp_avg"].to_local() for one in (first, second)))
+    print(f"{form}: {peak / share:.3f} of the state")
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_resumes_holds_its_share_and_at_most_a_layer_more(workspace):
+    tiny.save(Path("deep"), num_hidden_layers=8)
+    Path("ranks.py").write_text(RESUMING)
+    for process in [workspace.start(sys.executable, "ranks.py", rank) for rank in "01"]:
+        print(said := process.communicate(timeout=300)[0])
+        assert (process.returncode, said.count("of the state")) == (0, 2)
+
+
 def test_jobs_side_by_side_get_different_gpus(workspace, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     seen, held = [], []

@@ -9,15 +9,15 @@ from snaketune.tokens import tree as trees
 
 CLOSE = 1.015
 """The search ends once the largest part is within this factor of the mean."""
-MOST_PIECES = 16
-"""For each part. Finer pieces would cost more to search than they could gain."""
+PIECES = (1, 2, 3, 4, 5, 6, 8, 16)
+"""For each part, tried in turn. Finer ones would cost more to search than they could gain."""
 
 
 def divide(paths: Sequence[np.ndarray], parts: int) -> list[list[int]]:
     """Return the numbers of each part's paths, so that the largest part's tree is small. Empty parts are left out.
 
     Sorted, the paths are cut into pieces where they share least, and the pieces are dealt out. More pieces even the
-    parts out better, and repeat more prefixes. Their number is doubled until that no longer pays.
+    parts out better, and repeat more prefixes. The number that gives the smallest largest part is taken.
     """
     order, common = trees.sort(paths)
     shared = np.array(common)
@@ -34,7 +34,7 @@ def divide(paths: Sequence[np.ndarray], parts: int) -> list[list[int]]:
 
     divisible, single = [(0, 0, len(order))], list[tuple[int, int]]()
     best: tuple[float, list[list[tuple[int, int]]]] = (np.inf, [])
-    for wanted in (parts << doubling for doubling in range(MOST_PIECES.bit_length())):
+    for wanted in (parts * each for each in PIECES):
         while divisible and len(divisible) + len(single) < wanted:
             _, first, end = heapq.heappop(divisible)
             if end - first == 1:
@@ -55,21 +55,22 @@ def divide(paths: Sequence[np.ndarray], parts: int) -> list[list[int]]:
 
 
 def _deal(sizes: np.ndarray, parts: int) -> np.ndarray:
-    """Give each piece a part: the largest first to the lightest part, and then by exchanges with the heaviest."""
-    owners, loads = np.zeros(len(sizes), np.int64), np.zeros(parts, np.int64)
-    for piece in np.argsort(-sizes, kind="stable"):
+    """Give each piece a part: the largest first to the lightest part, and then by exchanges that even two parts out."""
+    count, sizes = len(sizes), np.pad(sizes, (0, parts))  # an exchange for a part's empty piece is a move
+    owners, loads = np.arange(-count, parts), np.zeros(parts, np.int64)
+    for piece in np.argsort(-sizes[:count], kind="stable"):
         owners[piece] = loads.argmin()
         loads[owners[piece]] += sizes[piece]
     for _ in range(4 * parts):
-        own = np.flatnonzero(owners == (heaviest := loads.argmax()))
-        if not len(own):
+        if loads.max() <= CLOSE * loads.mean():
             break
+        own = np.flatnonzero((owners == loads.argmax()) | (owners == loads.argmin()))
         moved = sizes[own, None] - sizes
-        gains = np.minimum(moved, loads[heaviest] - loads[owners] - moved)
+        gains = moved * (loads[owners[own], None] - loads[owners] - moved)  # half the fall in the sum of squares
         row, other = np.unravel_index(gains.argmax(), gains.shape)
         if gains[row, other] <= 0:
             break
-        loads[heaviest] -= moved[row, other]
+        loads[owners[own[row]]] -= moved[row, other]
         loads[owners[other]] += moved[row, other]
-        owners[own[row]], owners[other] = owners[other], heaviest
-    return owners
+        owners[[own[row], other]] = owners[[other, own[row]]]
+    return owners[:count]
