@@ -115,6 +115,7 @@ for form, state in saved.items():
         shards.load_optimizer(Path(form), second, Path(f"{form}.pt"))
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    peak -= Path(f"{form}.pt").stat().st_size  # which is mapped, on the host
     share, layer = (sum(8 * each.numel() for each in part.parameters()) for part in (model, model.model.layers[0]))
     assert share / 2 <= peak <= share / 2 + layer, (form, peak, share, layer)
     for each in model.parameters():
