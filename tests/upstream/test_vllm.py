@@ -1,7 +1,7 @@
 """What TRL's own code would send to vLLM, which is not run here."""
 
 import inspect
-import json
+import re
 import subprocess
 import sys
 from functools import partial
@@ -75,9 +75,11 @@ def test_a_server_says_how_it_gives_log_probabilities():
 
 
 @pytest.mark.slow
-def test_the_extra_resolves():
-    command = [sys.executable, "-m", "pip", "install", "--dry-run", "--quiet", "--ignore-installed", "--report", "-"]
-    report = json.loads(subprocess.check_output([*command, f"{Path(__file__).parents[2]}[vllm]"]))
-    versions = {each["metadata"]["name"]: each["metadata"]["version"] for each in report["install"]}
+def test_the_extra_resolves_in_python_3_13(tmp_path):
+    """By uv, since pip resolves only for the Python that runs it."""
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", tmp_path, "uv"], check=True)
+    command = [tmp_path / "bin/uv", "pip", "compile", "--quiet", "--python-version=3.13", "--extra=vllm"]
+    pins = subprocess.check_output([*command, Path(__file__).parents[2] / "pyproject.toml"], text=True)
+    versions = dict(line.split("==") for line in pins.splitlines() if re.match(r"\w\S*==", line))
     print({name: versions[name] for name in ("vllm", "torch", "transformers")})
     assert Version(versions["vllm"]) >= Version("0.28")

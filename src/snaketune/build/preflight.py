@@ -26,8 +26,9 @@ def require(config: Config, stages: list[Stage], write_access: bool = True) -> N
     """Raise for a package, key or right that a stage will lack. Trying `write_access` creates the repos."""
     for package, key in extra_packages(config, stages).items():
         if importlib.util.find_spec(package) is None:
-            command = pip_command(package) if package == "vllm" else f"pip install {package}"  # few versions of it fit
-            raise UserError(f"{key}: needs {package}, which is not installed. Run `{command}`.")
+            extra = f"`{pip_command(package)}` in Python 3.13 or later"
+            fix = extra if package == "vllm" else f"`pip install {package}`"
+            raise UserError(f"{key}: needs {package}, which is not installed. Run {fix}.")
     may_write = write_access and any(stage.kind.costly for stage in stages)
     for stage in stages:
         stage.kind.preflight(config, stage, may_write)
