@@ -12,6 +12,7 @@ import yaml
 from workspaces import model, wait_for
 
 from snaketune.errors import UserError
+from snaketune.training import run
 
 PROJECT = Path(__file__).parents[2]
 two_nodes = pytest.mark.parametrize("cluster", [2], indirect=True)
@@ -129,6 +130,30 @@ def test_a_layout_that_cannot_work_is_refused(workspace, monkeypatch, resources,
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     with pytest.raises(UserError, match=words):
         workspace.build(models={"m": model(train, resources=resources)})
+
+
+def test_ranks_that_would_cut_a_step_differently_stop(workspace, monkeypatch):
+    def with_a_smaller_gpu(own):
+        ((dtype, shards, tokens, checkpointing), _) = own[0]
+        return [*own, ((dtype, shards, tokens // 2, checkpointing), "a small GPU")]
+
+    monkeypatch.setattr(run, "gather_object", with_a_smaller_gpu)
+    with pytest.raises(UserError, match="differ too much to train together: .*; a small GPU"):
+        workspace.build(models={"m": model()})
+
+
+@two_nodes
+@pytest.mark.slow
+def test_one_rank_of_all_nodes_merges_the_parents_adapter(workspace, cluster):
+    models = {"first": model(lora={"r": 4}), "m": model(parent="first", lora={"r": 2})}
+    workspace.build(models=models)
+    alone = losses(workspace, "m")
+    workspace.write(models=models | {"m": on_nodes(models["m"], "fsdp")})
+    driver = submit(workspace, cluster, "train_m", "-R", "train_m", retries=0)
+    said = driver.communicate(timeout=400)[0]
+    assert not driver.returncode, said
+    assert workspace.read("models/m/training.json")["processes"] == 2
+    assert losses(workspace, "m") == pytest.approx(alone, rel=1e-4)
 
 
 def test_check_names_the_layout_and_a_step_that_is_too_small_for_it(workspace, capsys):

@@ -40,7 +40,7 @@ def test_a_run_killed_at_random_ends_with_the_bytes_of_an_unbroken_one(workspace
             wait_for(lambda reached=reached: newest(workspace) > reached)
             time.sleep(draw.uniform(0, 0.1))
         if number % 2 == 0:
-            wait_for(lambda: list(saving.glob("*/saving")))
+            wait_for(lambda: list(saving.glob("*/saving-*")))
         jobs = psutil.Process(driver.pid).children(recursive=True)
         if number % 2 == 0:
             os.killpg(driver.pid, signal.SIGKILL)

@@ -111,10 +111,10 @@ def _become(command: socket.socket) -> list[str]:
     signal.set_wakeup_fd(-1)
     for number in (*PASSED_ON, signal.SIGCHLD, signal.SIGALRM):
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-    for number, (name, stream) in enumerate(zip(("stdin", "stdout", "stderr"), streams, strict=True)):
-        os.dup2(stream, number)
+    for descriptor, (name, stream) in enumerate(zip(("stdin", "stdout", "stderr"), streams, strict=True)):
+        os.dup2(stream, descriptor)
         old = getattr(sys, name)  # which remembers what kind of file it was opened on
-        setattr(sys, name, open(number, old.mode, 1, old.encoding, old.errors, closefd=False))  # noqa: SIM115
+        setattr(sys, name, open(descriptor, old.mode, 1, old.encoding, old.errors, closefd=False))  # noqa: SIM115
     for descriptor in (*streams, ended, alive, command.detach()):
         os.close(descriptor)
     os.chdir(folder)
@@ -130,7 +130,7 @@ def _keep(command: socket.socket, stage: int, ended: int) -> NoReturn:
     try:
         command.send(STARTED)
         while not (done := os.waitpid(stage, os.WNOHANG))[0]:
-            ready = select.select([command, ended], [], [])[0]
+            ready = select.select([command.fileno(), ended], [], [])[0]
             if ended in ready:
                 os.read(ended, 64)
             elif numbers := command.recv(1):

@@ -38,18 +38,26 @@ def newest(folder: Path) -> Path | None:
     return next((checkpoint for checkpoint in reversed(under(folder)) if listing(checkpoint)), None)
 
 
-def draft(folder: Path) -> Path:
-    """Give the folder in which a checkpoint is written."""
-    return folder / "saving"
+def draft(folder: Path, step: int) -> Path:
+    """Give the folder in which a checkpoint is written. On NFS a used name could lead a node to the last one."""
+    return folder / f"saving-{step}"
+
+
+def begin(folder: Path, step: int) -> None:
+    """Make the draft, and delete those that a kill has left."""
+    for leftover in list(folder.glob("saving*")):
+        discard(leftover)
+    draft(folder, step).mkdir()
 
 
 def finish(folder: Path, step: int, details: dict[str, Any]) -> None:
     """List the draft's files, flush them to the disk, and give the draft its name."""
-    sizes = {path.relative_to(draft(folder)).as_posix(): path.stat().st_size for path in files_under(draft(folder))}
-    write_json(draft(folder) / LISTING, {"format": 1, **details, "sizes": sizes})
-    flush(draft(folder))
+    written = draft(folder, step)
+    sizes = {path.relative_to(written).as_posix(): path.stat().st_size for path in files_under(written)}
+    write_json(written / LISTING, {"format": 1, **details, "sizes": sizes})
+    flush(written)
     discard(folder / f"checkpoint-{step}")
-    draft(folder).rename(folder / f"checkpoint-{step}")
+    written.rename(folder / f"checkpoint-{step}")
 
 
 def rotate(folder: Path, limit: int | None, best: int | None) -> None:

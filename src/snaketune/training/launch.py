@@ -38,7 +38,8 @@ def train(model: ResolvedModel, out: Path) -> None:
         return
     resources.require_cluster(f"models.{model.name}")
     write_json(work / MODEL, TypeAdapter(ResolvedModel).dump_python(model, mode="json", exclude_unset=True))
-    status = _on_nodes(resources.nodes, out) if resources.nodes > 1 else _on_this_node(model, out, ["--standalone"])
+    alone = ["--standalone", "--local-addr=127.0.0.1"]  # a container's own name may not resolve
+    status = _on_nodes(resources.nodes, out) if resources.nodes > 1 else _on_this_node(model, out, alone)
     if (work / FAILURE).exists():
         failure = read_json(work / FAILURE)
         raise (Interrupted if failure["interrupted"] else UserError)(failure["message"])

@@ -22,7 +22,6 @@ from snaketune.compute.runner import ModelRunner
 from snaketune.config.training import SCHEDULED_BY_LOSS
 from snaketune.errors import Interrupted, UserError, first_line
 from snaketune.system import signals
-from snaketune.system.files import discard
 from snaketune.terminal import Progress, say
 from snaketune.training import checkpoints, optimization, rng, shards, start, stochastic_rounding
 from snaketune.training.early_stopping import Stopper
@@ -243,10 +242,9 @@ class TrainLoop:
 
         Under FSDP the weights are gathered only for a checkpoint that is kept, or that may become the result.
         """
-        draft, writes = checkpoints.draft(self.work), self.run.is_main_process
+        draft, writes = checkpoints.draft(self.work, self.state.global_step), self.run.is_main_process
         if writes:
-            discard(draft)
-            draft.mkdir()
+            checkpoints.begin(self.work, self.state.global_step)
         if with_model := asked or is_best or not self.run.sharded:
             self.run.trainee.save(self.model, draft, writes)
         model_files = sorted(path.name for path in draft.iterdir()) if writes else []

@@ -11,7 +11,7 @@ import torch
 
 from snaketune.compute import forward
 from snaketune.compute.runner import ModelRunner
-from snaketune.models import loading
+from snaketune.models import loading, quantization
 from snaketune.terminal import Progress
 from snaketune.tokens.store import TokenRows, Tokens
 from snaketune.training import fsdp
@@ -85,7 +85,10 @@ class ReferenceModel:
         self.other_adapter = self._first_adapter(as_it_started) if run.trainee.adapts else []
         if not run.trainee.adapts:
             place = replace(run.hardware, device=fsdp.place_of_loading()) if run.sharded else run.hardware
-            self.runner = ModelRunner(loading.load(run.trainee.start, place, run.hardware.dtype))
+            loaded = loading.load(run.trainee.start, place, run.hardware.dtype)
+            if run.sharded and quantization.are_in(loaded.model):  # as on the other ranks
+                quantization.expand(loaded, run.hardware.dtype)
+            self.runner = ModelRunner(loaded)
             if run.sharded:
                 fsdp.shard(self.runner.model.requires_grad_(False), run.hardware.device, run.hardware.dtype, run.shards)
             forward.copy_fast_paths(run.runner, self.runner)

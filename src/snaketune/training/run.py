@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import Accelerator
-from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin
+from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin, gather_object
 from trl.trainer import disable_dropout_in_model
 
 from snaketune.build import store
@@ -25,7 +25,7 @@ from snaketune.models import adapters, hardware
 from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.system import signals
 from snaketune.system.files import LOGS, read_json, write_json, write_text
-from snaketune.terminal import count, say
+from snaketune.terminal import count, say, size
 from snaketune.tokens.loading import load_tokenizer, padding_id
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, held_out
@@ -125,15 +125,15 @@ def _loaded(
     )
     if args.n_gpu > 1:
         raise UserError("one process sees several GPUs. Set `resources.gpu`, or CUDA_VISIBLE_DEVICES to one GPU.")
+    _require_one_plan(at, estimate)
     transformers.logging.set_verbosity(args.get_process_log_level())
     tokenizer = load_tokenizer(resolved.tokens / "tokenizer", resolved.trusts_code)
     summary = read_json(resolved.tokens / "summary.json")
     stop_id = tokenizer.convert_tokens_to_ids(summary["stop_token"])
     trainee = start.Trainee(resolved, stop_id, padding_id(tokenizer), work)
-    with args.main_process_first():
+    with args.main_process_first(local=False):
         trainee.merge_parent(replace(device, device=torch.device("cpu")))
-    with_model = checkpoint if checkpoint and checkpoints.has_model(checkpoint) else None
-    runner = ModelRunner(trainee.load(_place_of_loading(device, estimate.shards > 1), with_model))
+    runner = ModelRunner(trainee.load(_place_of_loading(device, estimate.shards > 1), checkpoint))
     model = runner.model
     if (largest := int(schedule.rows.ids.max())) >= len(model.get_input_embeddings().weight):
         raise UserError(f"{at}: the tokenizer gives token {largest}, which the model lacks. Use its tokenizer.")
@@ -148,6 +148,17 @@ def _loaded(
     return RunContext(
         trainee, runner, tokenizer, args, accelerator, schedule, test, summary["max_length"], device, estimate.shards
     )
+
+
+def _require_one_plan(at: str, estimate: memory.Estimate) -> None:
+    """Stop if ranks would cut a step differently, since some rows would then train twice and others never."""
+    plan = estimate.hardware.dtype, estimate.shards, estimate.tokens_per_pass, estimate.checkpointing
+    plans = dict(gather_object([(plan, f"{estimate.hardware} with {size(estimate.hardware.memory)}")]))
+    if len(plans) > 1:
+        raise UserError(
+            f"{at}.resources: its GPUs differ too much to train together: {'; '.join(plans.values())}. "
+            "Ask for one kind, by `gpu_model` or `partition`."
+        )
 
 
 def _place_of_loading(device: hardware.Hardware, sharded: bool) -> hardware.Hardware:

@@ -5,6 +5,7 @@ Any number of ranks can read it, sharded or not, and each reads only what it is 
 """
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from snaketune.training import fsdp
 
 FOLDER, INDEX, HIDDEN_INDEX = "shards", "index", ".metadata"
 """torch hides its index, and a checkpoint's listing and uploads leave hidden files out. So it is renamed."""
-Tensors = dict[str, torch.Tensor]
+Tensors = Mapping[str, torch.Tensor]
 
 
 class _Reader(dcp.FileSystemReader):
@@ -39,6 +40,8 @@ def save(checkpoint: Path, optimizer: torch.optim.Optimizer, weights: Tensors) -
     dcp.save(tensors, checkpoint_id=checkpoint / FOLDER)
     if torch.distributed.get_rank() == 0:
         (checkpoint / FOLDER / HIDDEN_INDEX).rename(checkpoint / FOLDER / INDEX)
+        for part in _Reader(checkpoint).read_metadata().storage_data.values():
+            (checkpoint / FOLDER / part.relative_path).stat()  # another node's file must have arrived
     return state | {"state": fsdp.whole(rest)}
 
 
@@ -63,7 +66,7 @@ def load_optimizer(checkpoint: Path, optimizer: torch.optim.Optimizer, file: Pat
                 fits = value.shape == parameters[number].shape
                 values[name] = fsdp.like(parameters[number], value) if fits else value.clone()
     if (checkpoint / FOLDER).is_dir():
-        tensors: Tensors = {}
+        tensors = {}
         for key in _Reader(checkpoint).read_metadata().state_dict_metadata:
             if key.startswith("optimizer/"):
                 _, number, name = key.split("/")
@@ -80,4 +83,4 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 def _read(checkpoint: Path, tensors: Tensors) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is")  # one process may read what many wrote
-        dcp.load(tensors, storage_reader=_Reader(checkpoint))
+        dcp.load(dict(tensors), storage_reader=_Reader(checkpoint))

@@ -19,7 +19,7 @@ from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.models.types import LanguageModel, unwrapped
 from snaketune.system.files import discard, read_json
 from snaketune.terminal import say
-from snaketune.training import fsdp
+from snaketune.training import checkpoints, fsdp
 
 SAMPLED = 1024
 """Values watched in each trainable tensor, to tell whether training moved it."""
@@ -43,6 +43,17 @@ class Trainee:
             raise UserError(
                 f"models.{self.name}.lora: the base's adapter would be rounded away in 4 bits. Remove `lora:`."
             )
+        packing = read_json(self.start.folder / "config.json").get("quantization_config") or {}
+        if (
+            self.adapts
+            and resolved.spec.resources.is_sharded
+            and packing.get("load_in_4bit")
+            and not self.merges_parent
+        ):
+            raise UserError(
+                f"models.{self.name}.resources.strategy: FSDP cannot shard a base that was published in 4 bits. "
+                "Name its original with `quantize: nf4`, or use ddp."
+            )
 
     def merge_parent(self, hardware: Hardware) -> None:
         """Merge the parent's adapter into its weights, if a new adapter goes on top. They become part of the result."""
@@ -54,11 +65,12 @@ class Trainee:
             draft.rename(self.work / MERGED_START)
 
     def load(self, hardware: Hardware, checkpoint: Path | None) -> LoadedModel:
-        """Load the model to train, from a checkpoint or from its start.
+        """Load the model to train: from a checkpoint if that has the model's files, and else from its start.
 
         Weights that train are fp32, where small updates are not rounded away. Frozen ones need only bf16 or fp16.
         """
-        scores = self.resolved.is_reward_model
+        scores, resumed = self.resolved.is_reward_model, checkpoint
+        checkpoint = checkpoint if checkpoint and checkpoints.has_model(checkpoint) else None
         start = replace(self.start, reward_model=scores) if checkpoint else self.start
         head: dict[str, Any] = {"pad_token_id": self.pad_id} if scores and not start.reward_model else {}
         rounds = self.resolved.spec.stochastic_rounding and not self.adapts
@@ -84,8 +96,8 @@ class Trainee:
                 loaded = adapters.add(loaded, lora, None if known else self.stop_id, start.new_ids)
             self._name_base(loaded.model.peft_config["default"])
         model = loaded.model
-        if checkpoint and (checkpoint / START_SAMPLE).is_file():
-            _train_as_before(model, checkpoint)
+        if resumed and (resumed / START_SAMPLE).is_file():
+            _train_as_before(model, resumed)
         for parameter in trainable(model).values():
             parameter.data = parameter.data.to(dtype, copy=parameter.is_cpu)
         if scores:  # the layers below it may be frozen in bf16 or fp16
