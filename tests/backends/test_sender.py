@@ -37,8 +37,8 @@ def mirror(local_hub, tmp_path, monkeypatch):
 
 
 def save(step):
-    write_json(checkpoints.draft(WORK) / "trainer_state.json", {})
-    (checkpoints.draft(WORK) / "model.safetensors").write_bytes(weights := os.urandom(SIZE))
+    write_json(checkpoints.draft(WORK, step) / "trainer_state.json", {})
+    (checkpoints.draft(WORK, step) / "model.safetensors").write_bytes(weights := os.urandom(SIZE))
     checkpoints.finish(WORK, step, {})
     checkpoints.rotate(WORK, None, None)
     return weights
