@@ -27,9 +27,8 @@ def summary(plan: Plan) -> str:
         if stages := [s for s in plan.stages.values() if s.kind_name == name and plan.verdicts[s.id].current]:
             findings += kind.summary(stages)
             paths += [f"{name.capitalize() + ':':10}{first_few([str(s.result) for s in stages])}"] * kind.listed
-    return "\n".join(
-        ["", *findings, *(f"notice: {notice}" for notice in plan.notices + dvc_file.notices()), *paths, ""]
-    )
+    notices = (f"notice: {notice}" for notice in plan.notices + dvc_file.notices())
+    return "\n".join(["", *findings, *notices, *paths, ""]).replace("\n\n\n", "\n\n")
 
 
 def require_released(plan: Plan, among: Container[str] | None = None) -> None:
