@@ -37,8 +37,8 @@ def token_log_probs(
     One of several `ranks` takes its share of the passes.
     """
     found: dict[int, np.ndarray] = {}
-    passes, is_sharded = _passes(runner, sequences, ranks) if sequences else [], hasattr(runner.model, "reshard")
-    if is_sharded:  # ranks that hold shards must make as many passes, so the last one is repeated, and none is halved
+    passes = _passes(runner, sequences, ranks) if sequences else []
+    if runner.is_sharded:  # its ranks must make as many passes, so the last one is repeated, and none is halved
         passes += passes[-1:] * (-len(passes) % ranks)
     waiting = passes[rank::ranks][::-1]
     while waiting:
@@ -47,7 +47,7 @@ def token_log_probs(
         try:
             scores = forward.log_probs(runner, batch, temperature=temperature).log_probs.cpu().numpy()
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or len(members) == 1 or is_sharded:
+            if not is_out_of_memory(error) or len(members) == 1 or runner.is_sharded:
                 raise
             waiting += members[: len(members) // 2], members[len(members) // 2 :]
             continue

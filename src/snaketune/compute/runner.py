@@ -63,6 +63,11 @@ class ModelRunner:
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP holds the model's weights."""
+        return hasattr(self.model, "reshard")
+
     def on_device(self, values: np.ndarray) -> torch.Tensor:
         """Copy an array to the model's device, without waiting for work that is queued there."""
         return to_device(values, self.device)

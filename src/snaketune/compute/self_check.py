@@ -137,7 +137,7 @@ def _enable_trees(runner: ModelRunner, sample: list[Tokens], also_in_fp32: bool)
     scores = model(input_ids=None, tree=tree, layout=layout)
     if windowed and layout.windows_seen <= {None}:
         raise Unsuited("it applies its sliding window through a mask")
-    if also_in_fp32 and not hasattr(model, "reshard"):  # shards are gathered in bf16 or fp16
+    if also_in_fp32 and not runner.is_sharded:  # shards are gathered in bf16 or fp16
         _compare(runner, [scores], [forward.plain_log_probs(runner, sample)], torch.float32)
 
 

@@ -12,6 +12,13 @@ import psutil
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
+def is_alive(process: psutil.Process) -> bool:
+    """Return whether a process still runs. One that has ended and is not reaped yet does not."""
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def kill_descendants(pid: int) -> None:
     """Kill everything below a process. Each is stopped first, so that none can start another and escape."""
     stopped: set[psutil.Process] = set()

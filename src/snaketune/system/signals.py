@@ -73,7 +73,7 @@ def die_with(pid: int) -> None:
         passed_on = False
         with suppress(psutil.NoSuchProcess):
             leader = psutil.Process(pid)
-            while leader.is_running() and leader.status() != psutil.STATUS_ZOMBIE:
+            while process_tree.is_alive(leader):
                 if not passed_on and (passed_on := STOP_ALL.exists()):
                     os.kill(os.getpid(), signal.SIGTERM)
                 time.sleep(0.1)

@@ -19,7 +19,7 @@ import psutil
 
 from snaketune.build.graph import Stage
 from snaketune.build.plan import Plan
-from snaketune.system import forking
+from snaketune.system import forking, process_tree
 from snaketune.system.files import LOGS
 from snaketune.workflow import job
 
@@ -63,10 +63,8 @@ def _end_with(engine: psutil.Process) -> None:
     """Look for the engine ten times a second. A thread would hold its locks through a fork, and a timer does not."""
 
     def look(*_: object) -> None:
-        with suppress(psutil.NoSuchProcess):
-            if engine.is_running() and engine.status() != psutil.STATUS_ZOMBIE:
-                return
-        os._exit(0)
+        if not process_tree.is_alive(engine):
+            os._exit(0)
 
     signal.signal(signal.SIGALRM, look)
     signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
