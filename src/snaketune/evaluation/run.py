@@ -4,41 +4,35 @@ import gc
 import shutil
 import tempfile
 from dataclasses import replace
-from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from snaketune.data import splits
 from snaketune.data.records import Row
-from snaketune.data.rows import VALIDATION, has_turns, held_out_splits, placed_rows, refuse_playing
+from snaketune.data.rows import VALIDATION, has_turns, held_out_splits, refuse_playing
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import (
     aggregate,
     baseline,
-    encoded_rows,
     endpoints,
     formatting,
     judge_agreement,
-    labels,
     leaked_rows,
     predict,
     row_selection,
+    run_model,
     scores,
     table,
     trivial,
 )
 from snaketune.evaluation.inputs import Choosing, Evaluation
-from snaketune.inference import client_for
-from snaketune.inference.local import LocalClient
-from snaketune.inference.saved_model import cached_client, tokenizer_for, weights_for
+from snaketune.inference.saved_model import tokenizer_for, weights_for
 from snaketune.rollouts import episode_stats
-from snaketune.rollouts.player import Player
-from snaketune.rollouts.trajectory import Trajectory
 from snaketune.scoring.metric import built_in_metrics
-from snaketune.system.files import read_json, write_json
-from snaketune.terminal import count, say
+from snaketune.system.files import write_json
+from snaketune.terminal import say
 
 
 def evaluate(given: Evaluation, out: Path) -> None:
@@ -112,7 +106,8 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[str, An
     if not any(has_turns(turn.row) for turn in asked):
         refuse_playing(f"evals.{given.name}", given.spec.playing)
     earlier = baseline.start_rows(given.baseline, map(_identity, asked)) if given.baseline else []
-    prepared, encode, parameters = _asked(given, asked) if given.model.spec.endpoint else _predicted(given, asked, out)
+    is_remote = given.model.spec.endpoint
+    prepared, encode, parameters = run_model.endpoint(given, asked) if is_remote else run_model.local(given, asked, out)
     if not given.alone and not any("trivial" in entry for entry in earlier if "transcript" in entry):
         trivial.play(f"evals.{given.name}", given.spec, prepared, encode)
     gc.collect()  # a reward model or a judge may need the model's place
@@ -159,50 +154,3 @@ def _add_agreement(
         if judge.rubric and name in metrics:
             summary.setdefault("judges", {})[name] = agrees = judge_agreement.measure(name, judge, rows)
             metrics[name] |= {"agreement": agrees["value"]} if agrees else {}
-
-
-def _predicted(
-    given: Evaluation, asked: list[row_selection.EvalTurn], out: Path
-) -> tuple[list[encoded_rows.Case], trivial.Encode, int]:
-    """Run a local model. Return the cases, filled in; how it would spell a reply; and its size."""
-    spec, is_reward_model = given.spec, given.model.is_reward_model
-    may_skip = bool(given.dataset and given.dataset.skip_bad_rows)
-    features = read_json(given.rows / "summary.json")["features"][spec.split]
-    client: LocalClient = (given.client or cached_client)(given.model, not given.is_of_start, features)
-    encoder, parameters = client.encoder, 0
-    prepared = encoded_rows.encode_turns(asked, encoder, may_skip, is_reward_model, out)
-    # A reward model's start has no score layer yet, and so prefers neither reply.
-    if (sample := encoded_rows.sample(prepared)) and is_reward_model == client.model.is_reward_model:
-        noun = "turn" if any(turn.number for turn in asked) else "row"
-        say(f"scoring {count(len(asked), noun)} on {client.model.device}")
-        client.model.load(sample)
-        parameters, every = client.model.parameters, placed_rows(given.rows, spec.split)
-        choices = partial(labels.candidates, every, given.labels, spec, encoder, may_skip)
-        predict.measure(client.model, prepared, choices)
-        if waiting := predict.to_answer(prepared):
-            with Player(f"evals.{given.name}", spec) as player:
-                predict.replies(client, player, waiting, spec.max_new_tokens)
-        if spec.records_probabilities and spec.cascade_metric == "exact_match":
-            predict.probabilities(client.model, prepared)
-    return (
-        prepared,
-        lambda text: [*encoder.tokenizer.encode(text, add_special_tokens=False), encoder.stop_id],
-        parameters,
-    )
-
-
-def _asked(
-    given: Evaluation, asked: list[row_selection.EvalTurn]
-) -> tuple[list[encoded_rows.Case], trivial.Encode, int]:
-    """Ask an endpoint, and return what `_predicted` does."""
-    prepared = [
-        encoded_rows.Case(Trajectory(turn.row, endpoints.reference(turn), turn.place), turn=turn) for turn in asked
-    ]
-    waiting = [prepared[index] for index in endpoints.requests(given.spec, asked)]
-    with Player(f"evals.{given.name}", given.spec) as player:
-        predict.replies(client_for(given.model), player, waiting, given.spec.max_new_tokens or endpoints.LIMIT)
-    for made in (case.trajectory for case in waiting if not has_turns(case.trajectory.row)):
-        made.likelihoods.label = made.answer
-    for made in [case.trajectory for case in waiting if case.left_out][:1]:
-        say(f"warning: {made.place}: the server rejects it: {made.completion.detail}")
-    return prepared, lambda _: [], 0
