@@ -144,7 +144,7 @@ def test_an_unknown_shape_shows_the_line_to_write():
 
 
 def test_bad_rows_stop_the_stage_or_are_counted_and_kept():
-    lines = [json.dumps({"instruction": "q", "output": output}) for output in ("Blue", {"a": 1}, "")]
+    lines = [json.dumps({"instruction": "q", "output": output}) for output in ("Blue", {"role": "assistant"}, "")]
     Path("bad.jsonl").write_text("\n".join([*lines, '{"instruction":"Cut off', "[" * 5000]))
     with pytest.raises(UserError) as error:
         build("bad.jsonl")

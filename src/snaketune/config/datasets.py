@@ -11,6 +11,7 @@ from pydantic import Field, field_validator, model_validator
 from snaketune.config.formats import FormatName
 from snaketune.config.generation import Generate
 from snaketune.config.hub import HubRef, hub_dataset
+from snaketune.config.output import OutputSetting
 from snaketune.config.resources import Resources
 from snaketune.config.section import Count, Free, Names, Number, Positive, Section, listed, reject
 from snaketune.config.spelling import PADDED, plain
@@ -100,6 +101,8 @@ class Dataset(Section):
     """The configuration to read from a Hub dataset that has several."""
     columns: dict[str, str] = {}
     """Which of your columns holds each part of a row, as in `{prompt: Question, completion: Answer}`."""
+    output: OutputSetting = None
+    """What a reply may be: `labels` or `json`, both read off the training rows, or the keys below."""
     ignore: Names = []
     """Columns and keys that are not read and do not matter, so that they are neither named nor refused."""
     where: dict[str, list[Any]] = {}
@@ -196,8 +199,10 @@ class Dataset(Section):
 
     @property
     def files(self) -> dict[str, str]:
-        """Which of `tools` and `system` name a file. A `system` spelt like a path must, or a typo would be trained."""
+        """The settings that name a file. A `system` spelt like a path must, or a typo would be trained."""
         found = {"tools": self.tools} if isinstance(self.tools, str) and not self.functions else {}
+        if self.output and self.output.file:
+            found["output"] = self.output.file
         if system := self.system:
             exists = os.path.isfile(os.path.expanduser(system))  # noqa: PTH111, PTH113 - Path raises on a long text
             if exists or (LIKE_A_PATH.fullmatch(system) and len(system.split()) <= 2):
@@ -210,6 +215,9 @@ class Dataset(Section):
             others = self.changed(*self.model_fields_set - {"generate", "deduplicate", "skip_bad_rows", "resources"})
             reject([((key,), "does not go with `generate`. Set it on the dataset of `prompts`.") for key in others])
             return self
+        if self.output and (self.environment or self.functions):
+            cause = "an `environment`" if self.environment else "`tools` that are run"
+            reject([(("output",), f"does not go with {cause}, since an episode's replies are its actions. Remove it.")])
         if self.environment and self.source.train:
             if self.split.by == "row":
                 reject(

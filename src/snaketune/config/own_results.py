@@ -66,7 +66,7 @@ def _other_paths(config: Config) -> Iterator[tuple[Key, str]]:
 def _texts(key: Key, value: Any, names_files: bool) -> Iterator[tuple[Key, str]]:
     if isinstance(value, dict | list):
         for part, item in value.items() if isinstance(value, dict) else enumerate(value):
-            named = part in ("source", "options", "system", "tools", "template")
+            named = part in ("source", "options", "system", "tools", "template", "schema")
             yield from _texts(key if key[-1] == "source" else (*key, part), item, names_files or named)
     elif names_files and isinstance(value, str):
         yield key, value

@@ -7,6 +7,7 @@ from snaketune.config.datasets import Dataset
 from snaketune.config.evals import Eval
 from snaketune.config.judges import Judge
 from snaketune.config.models import Model
+from snaketune.config.output import Output
 from snaketune.config.releases import Release
 from snaketune.config.section import Count, Free, Name, Section
 
@@ -94,6 +95,11 @@ class Config(Section):
             seen.append(data)
             data = generate.prompts
         return data
+
+    def output_of(self, data: str) -> Output | None:
+        """Return a dataset's `output`. A generated one has that of the dataset whose prompts it answers."""
+        dataset = self.datasets.get(self.origin(data))
+        return dataset.output if dataset else None
 
     def suits_reward_models(self, evaluation: str) -> bool:
         """Tell whether all of an eval's metrics can score a reward model."""

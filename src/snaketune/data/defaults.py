@@ -21,7 +21,7 @@ class DatasetDefaults:
     def __init__(self, name: str, dataset: Dataset) -> None:
         self.tally, self.first_unread = Counter[str](), ""
         at, files = f"datasets.{name}", dataset.files
-        self.system = _text(f"{at}.system", files["system"]).strip() if "system" in files else dataset.system
+        self.system = read_text(f"{at}.system", files["system"]).strip() if "system" in files else dataset.system
         self.functions = dataset.functions
         if self.functions:
             self.tools = functions.schemas(functions.load(self.functions))
@@ -72,7 +72,7 @@ class DatasetDefaults:
 def load_tools(key: str, given: Any) -> list[dict[str, Any]]:
     """Read a setting's tool schemas: a list, or a JSON file with a list, one schema, or a request's `tools`."""
     try:
-        value = parse(_text(key, given)) if isinstance(given, str) else given
+        value = parse(read_text(key, given)) if isinstance(given, str) else given
         tools = read_tools(value["tools"] if isinstance(value, dict) and "tools" in value else value, "")
     except BadRow as fault:
         place = given if isinstance(given, str) else key
@@ -82,7 +82,8 @@ def load_tools(key: str, given: Any) -> list[dict[str, Any]]:
     return tools
 
 
-def _text(key: str, file: str) -> str:
+def read_text(key: str, file: str) -> str:
+    """Read the file that the setting `key` names."""
     try:
         text = Path(file).expanduser().read_text("utf-8-sig")
     except UnicodeError:

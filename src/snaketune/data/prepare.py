@@ -12,8 +12,11 @@ from snaketune.data.builders import Builder
 from snaketune.data.checks.bad_rows import BadRows, by_cause
 from snaketune.data.checks.extra_columns import ExtraColumns
 from snaketune.data.checks.invalid_calls import InvalidCalls
+from snaketune.data.checks.output import OutputCheck
 from snaketune.data.columns import UNKNOWN_SHAPE
 from snaketune.data.defaults import DatasetDefaults
+from snaketune.data.json_replies import JsonText
+from snaketune.data.messages import messages_of
 from snaketune.data.pipeline import Pipeline
 from snaketune.data.records import Record, Row
 from snaketune.data.shapes import shape_of
@@ -85,7 +88,8 @@ class _Stage:
         self.extra_columns, self.invalid_calls = ExtraColumns(self.dataset, are_built), InvalidCalls()
         self.shapes, self.left_out = Counter[str](), Counter[str]()
         self.seen: dict[str, set[int]] = {split: set() for split in writers}
-        self.duplicates = 0
+        self.output = OutputCheck(f"{self.at}.output", self.dataset.output) if self.dataset.output else None
+        self.duplicates = self.json_replies = 0
 
     def add_all(self, records: Iterable[Record], source_split: str) -> None:
         """Take the records that the source has under one split. Only those of `train` may be held out."""
@@ -110,6 +114,8 @@ class _Stage:
                 row = self.defaults.complete(row, place)
             line, content = as_line(row), splits.content_digest(row)
             split, input_digest = self.splitter.assign(as_given, row, content, source_split)
+            if self.output:
+                content = splits.content_digest(self.output.checked(row))
         except BadRow as fault:
             self.bad_rows.add(place, fault, row)
             return
@@ -123,6 +129,7 @@ class _Stage:
         self.writers[split].add(place, row, line)
         self.splitter.keep(split, input_digest, source_split)
         self.shapes[shape_of(row)] += 1
+        self.json_replies += any(isinstance(message["content"], JsonText) for message in messages_of(as_given))
         self.extra_columns.add(row)
         self.invalid_calls.add(row, place)
 
@@ -143,13 +150,14 @@ class _Stage:
             raise UserError(f"{self.at}: no row is a validation row. Raise `split.validation`, or remove it.")
 
     def finish(self, source_notes: list[str]) -> dict[str, Any]:
-        """Remove the training rows that leak, and return the summary."""
+        """Remove the training rows that leak, write the replies in the form of `output`, and return the summary."""
         self.seen.clear()  # the search for leaks needs the memory
         pipeline, rows = self.pipeline, {split: writer.rows for split, writer in self.writers.items()}
         splitter, held_out = self.splitter, [split for split in rows if split != "train"]
         inputs = splitter.trained, splitter.held_out
         leaked = leaks.drop_from_training(splitter.at, splitter.dataset.split, self.out, held_out, *inputs)
         rows["train"] -= leaked
+        output = {"output": self.output.finish(self.out, list(rows))} if self.output else {}
         return {
             "read": pipeline.rows_read + pipeline.where.left_out,
             **rows,
@@ -160,6 +168,7 @@ class _Stage:
             "skipped": self.bad_rows.causes.total(),
             "skipped_by_cause": dict(self.bad_rows.causes),
             "shapes": dict(self.shapes),
+            **output,
             "features": {split: sorted(writer.features) for split, writer in self.writers.items()},
             "leaks": leaks.find(self.out),
             **({"validation_leaks": leaks.find(self.out, "validation")} if "validation" in rows else {}),
@@ -167,7 +176,13 @@ class _Stage:
         }
 
     def _notes(self, source_notes: list[str]) -> list[str]:
-        notes = self.defaults.notes() + self.extra_columns.notes()
+        notes = self.output.notes() if self.output else []
+        if self.json_replies and not self.output:
+            notes.append(
+                f"{count(self.json_replies, 'row')} had a JSON object or list for a reply, which is trained as its "
+                "text. `output: json` holds replies to one schema"
+            )
+        notes += self.defaults.notes() + self.extra_columns.notes()
         if warning := self.unread.warning():
             notes.append(f"{warning}. Move what the model should see into `content`, and list the rest in `ignore:`")
         notes += self.invalid_calls.notes() + source_notes

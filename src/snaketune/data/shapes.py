@@ -7,6 +7,7 @@ from snaketune.data.conversations import transcripts
 from snaketune.data.conversations.parts import text_in
 from snaketune.data.conversations.providers import with_usual_columns
 from snaketune.data.conversations.reader import is_conversation, read_conversation
+from snaketune.data.json_replies import JsonText, with_json_replies
 from snaketune.data.json_values import structured, text_of
 from snaketune.data.messages import Message, is_trained, messages_of
 from snaketune.data.records import Row, fold
@@ -47,7 +48,8 @@ def reshape(row: Row, layout: ColumnLayout) -> Row:
     """
     row = with_usual_columns(row, layout.columns.values())
     parts = layout.parts(tuple(row))
-    shaped = _shaped({part: row[column] for part, column in parts.items()}, parts)
+    values = {part: row[column] for part, column in parts.items()}
+    shaped = _shaped(with_json_replies(values, parts, layout.columns), parts)
     used = parts.values()
     return shaped | {f"source_{k}" if k in CONTENT else k: value for k, value in row.items() if k not in used}
 
@@ -155,7 +157,7 @@ def _unweighted(messages: list[Message]) -> list[Message]:
 
 
 def _turns(value: Any, role: str, field: str) -> list[Message]:
-    if is_conversation(value):
+    if is_conversation(value) and not isinstance(value, JsonText):
         return read_conversation(value, field)
     if not (text := text_of(value, field)).strip():
         raise BadRow(f"the {'reply' if role == 'assistant' else 'prompt'} is empty", field)

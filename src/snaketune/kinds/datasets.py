@@ -1,5 +1,6 @@
 """Raw data into train and test rows. It goes first, so that a fault in any dataset shows before anything trains."""
 
+import json
 from collections.abc import Container, Iterable
 from contextlib import nullcontext
 from functools import partial
@@ -18,7 +19,7 @@ from snaketune.terminal import say
 
 KEYED = (
     "source format encoding sheet subset columns ignore builder options split deduplicate skip_bad_rows "
-    "where system tools"
+    "where system tools output"
 )
 
 
@@ -46,6 +47,8 @@ class Datasets(Kind):
             return
         found.settings = dataset.changed(*KEYED.split())
         found.settings |= _splitting(dataset, found.settings.get("split", {}), keys.config.seed)
+        if dataset.output and isinstance(dataset.output.schema, dict):  # as text, since the order of its keys counts
+            found.settings["output"] = {"schema": json.dumps(dataset.output.schema)}
         keys.code(found, (*at, "builder"), dataset.builder)
         key_parts.behind_rows(keys, found, stage.name)
         others = dict(found.inputs)

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Container, Iterator
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from snaketune.build.graph import Calls, Graph, Job
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config, inputs
 from snaketune.config.generation import Generate
+from snaketune.data.output.spec import copy_spec
 from snaketune.data.rows import has_turns
 from snaketune.kinds import grader_versions, key_parts, used_models
 from snaketune.models.resolved import ResolvedModel
@@ -45,9 +47,7 @@ def identify(keys: Keys, name: str, found: Identity) -> None:
 
 
 def job(config: Config, name: str) -> Job:
-    from snaketune.generate import run
-
-    return partial(run.make, _setup(config, name))
+    return partial(_make, _setup(config, name))
 
 
 def preflight(config: Config, name: str) -> None:
@@ -70,6 +70,13 @@ def calls(config: Config, name: str, built: Container[str]) -> Iterator[Calls]:
             given.model.name, client_for(given.model).uncached(requests, given.params), later if known else None
         )
     yield from (Calls(judge, possible=len(requests) if known else None) for judge in judges)
+
+
+def _make(given: "GenerateSetup", out: Path) -> None:
+    from snaketune.generate import run
+
+    copy_spec(given.prompts, out)
+    run.make(given, out)
 
 
 def _spec(config: Config, name: str) -> Generate:

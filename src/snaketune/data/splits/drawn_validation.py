@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snaketune.data import splits
+from snaketune.data.output.spec import copy_spec
 from snaketune.data.records import Row
 from snaketune.data.rows import VALIDATION, held_out_splits, placed_rows, read_rows
 from snaketune.data.splits import prompt_digest
@@ -64,6 +65,7 @@ def copy_without(folder: Path, origin: Path, inputs: Collection[int], out: Path)
     Unless it has validation rows, it gets those of `origin`, the dataset whose prompts it has, that have these inputs.
     """
     out.mkdir(parents=True)
+    copy_spec(folder, out)
     for file in (file for split in held_out_splits(folder) for file in folder.glob(f"{split}.*")):
         shutil.copyfile(file, out / file.name)
     summary = read_json(folder / "summary.json")
