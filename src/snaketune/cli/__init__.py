@@ -11,7 +11,10 @@ from snaketune import terminal
 from snaketune.errors import UserError
 from snaketune.system import forking
 
-COMMANDS = ("init", "check", "show", "chat", "predict", "serve", "diff", "run", "submit", "gc", "doctor", "install")
+COMMANDS = (
+    *("init", "check", "show", "audit", "chat", "predict", "serve", "diff"),
+    *("run", "submit", "gc", "doctor", "install"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
