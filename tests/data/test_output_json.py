@@ -111,6 +111,11 @@ def test_a_held_out_row_with_a_new_field_is_kept_and_named():
     assert "1 test row" in notes[1] and "b.jsonl:2: the reply breaks the schema" in notes[1] and "'new'" in notes[1]
 
 
+def test_a_field_that_is_text_in_one_row_and_a_number_in_another_is_named():
+    replies = [{"a": [{"n": each}], "b": other} for each, other in ((1, "x"), ("n/a", ["y"]))]
+    assert "false in others: a[].n. " in of_rows(rows_of(replies), output="json")[2]["notes"][1]
+
+
 def test_keys_that_are_data_give_no_schema(monkeypatch):
     monkeypatch.setattr(inferred_schema, "MAX_FIELDS", 2)
     with pytest.raises(UserError, match="by rows.jsonl:3 the training rows have more than 2 different keys"):
@@ -137,6 +142,8 @@ ORDERED = {
     "a pattern": ({"type": "object", "patternProperties": {"^k": ZA}}, {"k": AZ}, '{"k": {"z": 2, "a": 1}}'),
     "a tuple": ({"prefixItems": [ZA], "items": {"type": "object"}}, [AZ, AZ], '[{"z": 2, "a": 1}, {"a": 1, "z": 2}]'),
     "const": ({"enum": [1, {"z": 2, "a": 1}]}, AZ, '{"z": 2, "a": 1}'),
+    "a number in an enum": ({"enum": [1.0, 2.5]}, 1, "1"),
+    "bounds": ({"items": {"minimum": -1}}, [-1e-5, 1e20, '"1e-05'], '[-0.00001, 100000000000000000000, "\\"1e-05"]'),
     "an integer": (closed(z=WHOLE, a={"type": "number"}), {"a": 1.0, "z": 2.0}, '{"z": 2, "a": 1.0}'),
 }
 
@@ -195,10 +202,12 @@ def test_a_reply_that_breaks_the_schema_is_a_bad_row(schema, reply, message):
         (closed(a=TEXT | {"format": "colour"}), "llguidance cannot .*colour"),
         ({"$ref": "#/$defs/absent"}, "llguidance cannot .*absent"),
         ({"$ref": "other.json"}, "llguidance cannot .*other.json"),
-        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "'x-guidance' is no keyword"),
-        (closed(a={"type": "object", "requried": ["b"]}), "'requried' is no keyword.*Did you mean 'required'"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "'x-guidance' is no known keyword"),
+        (closed(a={"type": "object", "requried": ["b"]}), "'requried' is no known keyword.*Did you mean 'required'"),
         (closed(a={"type": "text"}), "is no valid JSON Schema: properties.a.type"),
         (closed(a={"type": ["string", None]}), 'Put quotes round the type "null"'),
+        ({"pattern": "^(?=a)"}, "llguidance cannot .*look-around"),
+        ({"$ref": "#"}, "a `.ref` leads only to itself"),
         ([ZA], "is no JSON Schema"),
     ],
 )

@@ -156,6 +156,8 @@ def test_a_bad_example_is_written_in_the_one_form_only_if_it_fits():
         *('["a"]', "Sorry, no"),
         *('["c"]', '["a", "b"]', "d"),
     ]
+    pairs = [{"prompt": "q", "chosen": "a", "rejected": "A"}, {"prompt": "r", "chosen": "b", "rejected": "a"}]
+    assert of_rows(pairs, output="labels")[0][0]["rejected"][0]["content"] == "A"
     with pytest.raises(UserError, match="the same, but for their spelling"):
         of_rows([{"prompt": "q", "chosen": "a, b", "rejected": "b,a"}], output=SEVERAL)
 

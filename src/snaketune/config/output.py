@@ -78,7 +78,9 @@ def _written_out(output: Any) -> Any:
     if not isinstance(output, str):
         return output
     if output not in WORDS:
-        hint = f"For a schema's file, write {{schema: {output}}}." if "." in output else nearest(output, WORDS)
+        hint = (
+            f"For a schema's file, write {{schema: {output}}}." if output.endswith(".json") else nearest(output, WORDS)
+        )
         raise ValueError(f"'{output}' is not a choice. {hint}")
     return WORDS[output]
 

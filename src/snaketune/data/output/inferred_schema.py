@@ -4,7 +4,7 @@ No text becomes an `enum`, since rows cannot show that a list of values is compl
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import combinations
 from typing import Any
 
@@ -24,6 +24,16 @@ def infer(replies: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     if not root.types:
         raise ValueError("no training row has a reply to read a schema off")
     return root.schema()
+
+
+def mixed_fields(schema: dict[str, Any], path: str = "") -> Iterator[str]:
+    """Yield the paths at which an inferred schema has both text and another plain value, as after an `n/a`."""
+    if isinstance(types := schema["type"], list) and "string" in types and {"integer", "number", "boolean"} & {*types}:
+        yield path or "the whole reply"
+    for key, inner in schema.get("properties", {}).items():
+        yield from mixed_fields(inner, f"{path}.{key}" if path else key)
+    if "items" in schema:
+        yield from mixed_fields(schema["items"], f"{path}[]")
 
 
 class _Field:

@@ -6,7 +6,7 @@ from typing import Any
 from snaketune.config.output import AUTO, Output
 from snaketune.data.json_values import parse
 from snaketune.data.output.form import Reply, ReplyForm
-from snaketune.data.output.inferred_schema import infer
+from snaketune.data.output.inferred_schema import infer, mixed_fields
 from snaketune.data.output.schema import ReplySchema, load
 from snaketune.data.output.spec import OutputSpec
 from snaketune.errors import BadRow, UserError
@@ -43,4 +43,8 @@ class JsonForm(ReplyForm):
         fields, required = list(self.schema.contents.get("properties", ())), self.schema.contents.get("required", ())
         origin = (self.file or "the config's schema") if self.is_given else "a schema read off the training rows"
         names = first_few([name if name in required else f"{name} (optional)" for name in fields], 12)
-        return {"fields": fields}, [f"output: JSON by {origin}{names and ', with '}{names}"]
+        lines = [f"output: JSON by {origin}{names and ', with '}{names}"]
+        if not self.is_given and (mixed := list(mixed_fields(self.schema.contents))):
+            cause = "are text in some training rows, and a number, true or false in others"
+            lines.append(f"warning: these fields {cause}: {first_few(mixed)}. A model may then write either")
+        return {"fields": fields}, lines

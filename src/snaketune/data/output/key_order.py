@@ -27,7 +27,7 @@ class KeyOrder:
         for keyword, rule, *_ in rules:
             for fixed in [rule] if keyword == "const" else rule if keyword == "enum" else ():
                 if self.validator.evolve(schema={"const": fixed}).is_valid(value):
-                    return fixed
+                    return int(fixed) if isinstance(fixed, float) and fixed.is_integer() else fixed
         if isinstance(value, list):
             return [self._arranged(item, list(_of_item(index, rules))) for index, item in enumerate(value)]
         if isinstance(value, dict):

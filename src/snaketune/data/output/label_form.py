@@ -30,10 +30,12 @@ class LabelForm(ReplyForm):
         self.at, self.several, self.is_given = at, setting.several, setting.labels != AUTO
         self.order: dict[str, int] = {}
         self.spellings: dict[str, list[str]] = defaultdict(list)
+        for index, label in enumerate(setting.labels if self.is_given else ()):
+            self.order[label] = index
+            self.spellings[fold_label(label)].append(label)
         self.trained = Counter[str]()
         self.respelt: dict[str, str] = {}
         """What rows have for a label of the config's list, where that is spelt otherwise."""
-        self._take(setting.labels if self.is_given else [])
 
     def read(self, text: str) -> list[str]:
         return sorted({self._meant(label) for label in self._as_written(text)})
@@ -69,7 +71,7 @@ class LabelForm(ReplyForm):
             self.respelt = {x: self._meant(x) for alike in spelt.values() for x in alike if x not in self.order}
         else:
             self._require_clear(spelt.values(), separators)
-            self._take(sorted(self.trained))
+            self.order = {label: index for index, label in enumerate(sorted(self.trained))}
         return OutputSpec(tuple(self.order), self.several)
 
     def findings(self) -> tuple[dict[str, Any], list[str]]:
@@ -91,13 +93,8 @@ class LabelForm(ReplyForm):
             lines.append("warning: most labels have one training row. If the replies are free text, remove `output`")
         return {"labels": rows, "several": self.several}, lines
 
-    def _take(self, labels: list[str]) -> None:
-        self.order = {label: index for index, label in enumerate(labels)}
-        for label in labels:
-            self.spellings[fold_label(label)].append(label)
-
     def _meant(self, label: str) -> str:
-        """Return the known label that is spelt so, or the only one that differs in no more than case and spaces."""
+        """Return the label of the config's list that differs in no more than case and spaces, if just one does."""
         alike = self.spellings.get(fold_label(label), [])
         return alike[0] if len(alike) == 1 else label.strip()
 
