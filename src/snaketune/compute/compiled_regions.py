@@ -1,11 +1,13 @@
-"""Small functions of tensors that a GPU runs as one kernel each, made by PyTorch's compiler.
+"""Small functions of tensors that run as one kernel each, made by PyTorch's compiler.
 
 They hold no autograd: a fused operator has one region for its forward pass and one for its backward pass. So what is
 kept between the two is the same compiled or not, and a region is proved by running it both ways on its first inputs.
 """
 
 import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,18 +20,40 @@ VARIANTS = 256
 """Of one function, by width and precision. PyTorch's own limit is 8."""
 MOST_KERNELS = 4
 """For one case, each for another range of rows."""
+LONG_RUN = 1e14
+"""Operations. A CPU wins the time for compiling back only in a run of so many, which takes it some ten minutes."""
+_devices = {"cuda"}
+
+
+@contextmanager
+def for_run(operations: float) -> Iterator[None]:
+    """Compile on a CPU too, if the run is long and there is a C++ compiler."""
+    _devices.update(["cpu"] * bool(operations >= LONG_RUN and shutil.which("g++")))
+    try:
+        yield
+    finally:
+        _devices.discard("cpu")
 
 
 def compiles(device: torch.device) -> bool:
-    """Return whether `torch.compile` is used here. On a CPU it takes longer than it saves."""
+    """Return whether PyTorch's compiler is used here."""
     switched_off = "1" in (os.environ.get("TORCHDYNAMO_DISABLE"), os.environ.get("TORCH_COMPILE_DISABLE"))
-    return device.type == "cuda" and not switched_off
+    return device.type in _devices and not switched_off
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a larger function, which has gradients, for any shapes."""
     torch_compiler.allow_recompiles(VARIANTS)
     return torch.compile(function, dynamic=True, fullgraph=True)
+
+
+def as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def shaped(rows: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Undo `as_rows` inside an autograd function, where it costs no node. A view could not be changed in place."""
+    return rows.view_as(like).detach()
 
 
 class Region:

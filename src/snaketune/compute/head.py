@@ -163,6 +163,8 @@ def gradients(
         # The sum is in fp32: the slices' products cancel, so rounding each of them would swamp it.
         if hidden.is_cuda and hidden.dtype != torch.float32:  # only a GPU has such a product, on its tensor cores
             torch.addmm(to_hidden, to_logits, weight[part].to(hidden.dtype), out_dtype=torch.float32, out=to_hidden)
+        elif len(parts) == 1:
+            to_hidden += to_logits @ weight[part].to(hidden.dtype)
         else:
             to_hidden.addmm_(exact, weight[part].float())
         if to_weight is not None:

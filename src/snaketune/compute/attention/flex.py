@@ -21,7 +21,8 @@ BLOCK = 128
 
 def takes(kind: AttentionKind) -> bool:
     """Take soft caps and sinks, but only compiled: otherwise it would hold the square of the tree."""
-    return compiled_regions.compiles(kind.device) and (kind.capped or kind.sinks) and not kind.dropout
+    compiles = kind.device.type == "cuda" and compiled_regions.compiles(kind.device)  # a CPU's has no backward pass
+    return compiles and (kind.capped or kind.sinks) and not kind.dropout
 
 
 @cache

@@ -45,7 +45,7 @@ class TreeLayout(Branches):
 
 def tokens_first(states: torch.Tensor) -> torch.Tensor:
     """View a batch's one row as (tokens, heads, width). Gathering and splitting then move whole rows of memory."""
-    return states[0].transpose(0, 1)
+    return states.squeeze(0).transpose(0, 1)  # an index would copy the gradient
 
 
 def _attention(
@@ -62,7 +62,8 @@ def _attention(
     tensors = [name for name, option in options.items() if torch.is_tensor(option) and name not in HARMLESS]
     if tensors or (attention_mask is not None and attention_mask.numel()):
         raise Unsuited(f"its attention takes {f'`{tensors[0]}`' if tensors else 'a mask of its own making'}")
-    query, key, value = (states.to(product_dtype(value)) for states in (query, key, value))
+    dtype = product_dtype(value)
+    query, key, value = (each if each.dtype == dtype else each.to(dtype) for each in (query, key, value))
     call = AttentionCall(
         scale=options.get("scaling") or query.shape[-1] ** -0.5,
         window=options.get("sliding_window") or None,

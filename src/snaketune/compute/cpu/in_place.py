@@ -17,6 +17,8 @@ class Buffers:
 
     def __init__(self, model: LanguageModel) -> None:
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}
+        """Of the embedding and the output layer."""
+        self.of_linear_layers: dict[torch.Tensor, torch.Tensor] = {}
         self.bf16_copies: dict[torch.Tensor, torch.Tensor] = {}
         embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
         plain = type(embedding) is torch.nn.Embedding and (output is None or type(output) is torch.nn.Linear)
@@ -26,11 +28,13 @@ class Buffers:
             self.gradients |= {weight: torch.zeros_like(weight) for weight in ends}
         for layer in model.modules():
             if type(layer) is torch.nn.Linear and layer is not output and layer.weight.requires_grad:
-                self.gradients[layer.weight] = torch.zeros_like(layer.weight)
+                self.of_linear_layers[layer.weight] = torch.empty_like(layer.weight)
                 layer.forward = partial(self._linear, layer)  # type: ignore[method-assign]
 
     def begin_step(self) -> None:
-        """Zero the gradients, and make them the weights' own."""
+        """Zero the gradients. A linear layer has none until the step's first pass writes it."""
+        for weight in self.of_linear_layers:
+            weight.grad = None
         for weight, gradient in self.gradients.items():
             weight.grad = gradient.zero_()
         self.refresh()
@@ -46,24 +50,24 @@ class Buffers:
             if weight not in self.bf16_copies:
                 self.bf16_copies[weight] = working.to(torch.get_autocast_dtype("cpu"))
             working = self.bf16_copies[weight]
-        return _Linear.apply(
-            inputs.to(working.dtype), weight, working, None if bias is None else bias.to(working.dtype)
-        )
+        bias = None if bias is None else bias.to(working.dtype)
+        return _Linear.apply(inputs.to(working.dtype), weight, working, bias, self.of_linear_layers[weight])
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, working: torch.Tensor, bias: torch.Tensor | None
+        ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, working: torch.Tensor, bias: Any, buffer: torch.Tensor
     ) -> torch.Tensor:
         ctx.save_for_backward(inputs)
-        ctx.weight, ctx.working = weight, working
+        ctx.weight, ctx.working, ctx.buffer = weight, working, buffer
         return torch.nn.functional.linear(inputs, working, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (inputs,) = ctx.saved_tensors
         rows = upstream.flatten(0, -2)
-        ctx.weight.grad.add_(rows.T @ inputs.flatten(0, -2))
+        to_weight = rows.T @ inputs.flatten(0, -2)
+        ctx.weight.grad = ctx.buffer.copy_(to_weight) if ctx.weight.grad is None else ctx.weight.grad.add_(to_weight)
         to_inputs = upstream @ ctx.working if ctx.needs_input_grad[0] else None
-        return to_inputs, None, None, rows.sum(0) if ctx.needs_input_grad[3] else None
+        return to_inputs, None, None, rows.sum(0) if ctx.needs_input_grad[3] else None, None

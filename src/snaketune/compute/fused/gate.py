@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import gelu, silu
 
 from snaketune.compute import fast_paths
-from snaketune.compute.compiled_regions import Region
+from snaketune.compute.compiled_regions import Region, as_rows
 from snaketune.compute.fused import trial
 from snaketune.upstream import torch_modules
 
@@ -34,8 +34,9 @@ def _mirror(hidden: torch.Tensor) -> torch.Tensor:
 def _mlp(module: Any, activation: str, *arguments: torch.Tensor, **keywords: torch.Tensor) -> torch.Tensor:
     fast_paths.taken[NAME] += 1
     (hidden,) = *arguments, *keywords.values()
-    gate, up = module.gate_proj(hidden), module.up_proj(hidden)
-    return module.down_proj(_Gate.apply(gate.flatten(0, -2), up.flatten(0, -2), activation).view(up.shape))
+    rows = as_rows(hidden)  # or each of the three layers would flatten its input, and view its result
+    gated = _Gate.apply(module.gate_proj(rows), module.up_proj(rows), activation)
+    return module.down_proj(gated).view(*hidden.shape[:-1], -1)
 
 
 def _activate(gate: torch.Tensor, activation: str) -> torch.Tensor:

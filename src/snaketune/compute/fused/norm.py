@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from snaketune.compute import fast_paths
-from snaketune.compute.compiled_regions import Region
+from snaketune.compute.compiled_regions import Region, as_rows, shaped
 from snaketune.compute.fused import trial
 from snaketune.models.hardware import product_dtype
 from snaketune.upstream import torch_modules
@@ -34,9 +34,9 @@ def replacement(module: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
 
 def _norm(module: Any, epsilon: float, offset: float, hidden_states: torch.Tensor) -> torch.Tensor:
     fast_paths.taken[NAME] += 1
-    rows, weight = hidden_states.reshape(-1, hidden_states.shape[-1]), getattr(module, "weight", None)
+    weight = getattr(module, "weight", None)
     # Matrix products follow, and under autocast each of them would make and keep its own copy in bf16 or fp16.
-    return _Norm.apply(rows, weight, epsilon, offset, product_dtype(rows)).view(hidden_states.shape)
+    return _Norm.apply(hidden_states, weight, epsilon, offset, product_dtype(hidden_states))
 
 
 @Region
@@ -72,11 +72,13 @@ class _Norm(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: torch.Tensor, weight: torch.Tensor | None, epsilon: float, offset: float, dtype: torch.dtype
     ) -> torch.Tensor:
-        output, scale = normalize(hidden, weight, epsilon, offset, dtype)
+        output, scale = normalize(as_rows(hidden), weight, epsilon, offset, dtype)
         ctx.save_for_backward(hidden, weight, scale)
         ctx.offset = offset
-        return output
+        return shaped(output, hidden)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *_backward(upstream, *ctx.saved_tensors, ctx.offset, ctx.needs_input_grad[1]), None, None, None
+        hidden, *others = ctx.saved_tensors
+        found = _backward(as_rows(upstream), as_rows(hidden), *others, ctx.offset, ctx.needs_input_grad[1])
+        return found[0].view_as(hidden), found[1], None, None, None

@@ -33,8 +33,7 @@ def replacement(module: Any) -> Callable[..., Any] | None:
 
 def _same(own: Callable[..., Any], turned: int) -> bool:
     query, key, (cos, sin) = trial.loud(1, 2, 3, 8), trial.loud(1, 1, 3, 8), trial.loud(2, 1, 3, turned)
-    states = torch.cat((query, key), 1)[0].transpose(0, 1)
-    (expected,) = _turn.plain(states, cos[0], sin[0], False)
+    expected = _turn(torch.cat((query, key), 1)[0].transpose(0, 1), cos[0], sin[0], False)
     return trial.agree(lambda: torch.cat(own(query, key, cos, sin), 1), lambda: expected.transpose(0, 1)[None])
 
 
@@ -53,15 +52,10 @@ def _apply(own: Callable[..., Any], takes_parts: bool, *arguments: Any, **keywor
     if not fits or not (takes_parts or cos.shape[-1] == query.shape[-1]):
         return own(*arguments)
     fast_paths.taken[NAME] += 1
-    turned = (
-        _Rotate.apply(states.transpose(1, 2).flatten(0, 1), cos.flatten(0, 1), sin.flatten(0, 1))
-        for states in (query, key)
-    )
-    return tuple(states.unflatten(0, cos.shape[:2]).transpose(1, 2) for states in turned)
+    return _Rotate.apply(query, key, cos, sin)
 
 
-@Region
-def _turn(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, backward: bool) -> tuple[torch.Tensor]:
+def _turn(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, backward: bool) -> torch.Tensor:
     """Rotate `states`, which is (tokens, heads, width). The gradient is the transposed turn."""
     half = cos.shape[-1] // 2
     first, second = states[..., : 2 * half].float().chunk(2, -1)
@@ -69,15 +63,28 @@ def _turn(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, backward: 
     onto_first, onto_second = (sin_2, -sin_1) if backward else (-sin_1, sin_2)
     halves = (first * cos_1).addcmul_(second, onto_first), (second * cos_2).addcmul_(first, onto_second)
     rest = [states[..., 2 * half :]] if states.shape[-1] > 2 * half else []
-    return (torch.cat([*(each.to(states.dtype) for each in halves), *rest], -1),)
+    return torch.cat([*(each.to(states.dtype) for each in halves), *rest], -1)
+
+
+@Region
+def _turn_both(query: torch.Tensor, key: torch.Tensor, *angles: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return _turn(query, *angles), _turn(key, *angles)
+
+
+def _turned(states: tuple[torch.Tensor, ...], cos: torch.Tensor, sin: torch.Tensor, backward: bool) -> Any:
+    """Rotate the queries and the keys, which are (batch, heads, tokens, width)."""
+    rows = (each.transpose(1, 2).flatten(0, 1) for each in states)
+    found = _turn_both(*rows, cos.flatten(0, 1), sin.flatten(0, 1), backward)
+    return tuple(each.unflatten(0, cos.shape[:2]).transpose(1, 2).detach() for each in found)
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Any:
         ctx.save_for_backward(cos, sin)
-        return _turn(states, cos, sin, False)[0]
+        return _turned((query, key), cos, sin, False)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _turn(upstream, *ctx.saved_tensors, True)[0], None, None
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return *_turned(upstream, cos, sin, True), None, None
