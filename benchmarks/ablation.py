@@ -26,8 +26,10 @@ from snaketune.compute.cpu import allocator, cpu_matmul, in_place
 from snaketune.compute.runner import ModelRunner
 from snaketune.hub import pins
 from snaketune.inference import engine
-from snaketune.inference.engine.kv_cache import KVCache
-from snaketune.inference.engine.slots import SlotRequest, Slots
+from snaketune.inference.engine.decode_attention import DecodeLayout
+from snaketune.inference.engine.kv_cache import Store
+from snaketune.inference.engine.slot_request import SlotRequest
+from snaketune.inference.engine.slots import Slots
 from snaketune.models import hardware, loading
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, Tokens
@@ -50,12 +52,13 @@ def without_buffers(runner: ModelRunner) -> Iterator[None]:
         yield
 
 
-def token_by_token(cache: KVCache, like: torch.Tensor) -> torch.Tensor:
+def token_by_token(cache: Store, like: torch.Tensor) -> torch.Tensor:
     return like.new_zeros(cache.slots, cache.width, *like.shape[1:])
 
 
-def whole_slots(cache: KVCache, positions: torch.Tensor, _: int, own: Callable[..., None] = KVCache.begin) -> None:
-    own(cache, positions, cache.width)
+def whole_slots(layout: DecodeLayout, *given: object, own: Callable[..., None] = DecodeLayout.__init__) -> None:
+    own(layout, *given)
+    layout.reach = layout.cache.own.width
 
 
 OFF: dict[str, Callable[[ModelRunner], AbstractContextManager[object]]] = {
@@ -67,8 +70,8 @@ OFF: dict[str, Callable[[ModelRunner], AbstractContextManager[object]]] = {
     ),
     "cpu_matmul's linear layers": lambda _: patch.object(cpu_matmul, "installed", nullcontext),
     "Slots._compact": lambda _: patch.object(Slots, "_compact", lambda _: None),
-    "KVCache.reach": lambda _: patch.object(KVCache, "begin", whole_slots),
-    "KVCache._allocate": lambda _: patch.object(KVCache, "_allocate", token_by_token),
+    "DecodeLayout.reach": lambda _: patch.object(DecodeLayout, "__init__", whole_slots),
+    "Store._allocate": lambda _: patch.object(Store, "_allocate", token_by_token),
 }
 
 
@@ -80,7 +83,7 @@ class Work(NamedTuple):
     """Two groups that each share a schema. Slow work takes one."""
 
 
-DECODING = ("cpu_matmul's linear layers", "Slots._compact", "KVCache.reach", "KVCache._allocate")
+DECODING = ("cpu_matmul's linear layers", "Slots._compact", "DecodeLayout.reach", "Store._allocate")
 WORKS = {
     "train-bf16": Work(True, torch.bfloat16, (ALLOCATOR, "in_place", "cpu_blocks")),
     "train-fp32": Work(True, torch.float32, (ALLOCATOR, "in_place"), rows=4),

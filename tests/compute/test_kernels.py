@@ -13,7 +13,7 @@ from snaketune.compute import attention, compiled_regions, fast_paths, forward, 
 from snaketune.compute.attention import blocks, flash, flex, segments
 from snaketune.compute.attention.terms import AttentionKind, Branches
 from snaketune.compute.fused import gate, lora, norm, rotary
-from snaketune.inference.engine import kv_cache
+from snaketune.inference.engine import decode_attention
 from snaketune.models import hardware
 from snaketune.tokens import tree
 from snaketune.upstream import torch_compiler
@@ -201,4 +201,4 @@ def test_flash_attention_decodes_on_the_cache(extras):
     kind = AttentionKind(DEVICE.device, HALF, 4, 2, 16, 16)._replace(**extras)
     if not flash.takes(kind):
         pytest.skip("flash attention runs from an A100 on")
-    assert fast_paths.failure(partial(kv_cache.prove, "by_flash", kind)) is None
+    assert fast_paths.failure(partial(decode_attention.prove, decode_attention.FLASH, kind)) is None

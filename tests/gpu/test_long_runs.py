@@ -1,6 +1,7 @@
 """A long run holds no more at its end than early on, even if Python's collector never runs."""
 
 import gc
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import tiny
 import torch
 from talks import talking
 from workspaces import model
+
+from snaketune.inference.engine import buffers, cuda_graphs
 
 HALF = {"bf16": True}
 SAMPLING = HALF | {"num_generations": 4, "max_completion_length": 5, "per_device_train_batch_size": 4}
@@ -54,6 +57,25 @@ def test_memory_is_flat(workspace, at_step, no_collector, name, first, last):
     print(f"{name}: {early:,} bytes at step {first}, {late:,} at step {last}")
     assert 0 < late < 1.05 * early  # steps differ a little by their rows' lengths
     assert reserved_late - reserved_early < 2**26
+
+
+@pytest.mark.parametrize("adapter", [{}, {"lora": {"r": 4}}], ids=["full", "lora"])
+def test_graphs_are_kept_between_steps_and_read_the_new_weights(workspace, simulated, monkeypatch, adapter):
+    Path("mine.py").write_text(REWARD)
+    captures, own = [], cuda_graphs.Replayed._capture
+    monkeypatch.setattr(cuda_graphs.Replayed, "_capture", lambda *given: captures.append(1) or own(*given))
+    spec = model(SAMPLING | {"max_steps": 4, "learning_rate": 0.02}, method="grpo", rewards=["mine.py:high"], **adapter)
+
+    def run(room):
+        captures.clear()
+        shutil.rmtree("results/models", ignore_errors=True)
+        monkeypatch.setattr(buffers.Kept, "has_room", lambda *_: room)
+        workspace.build(models={"m": spec})
+        return len(captures), Path("results/models/m/loss.csv").read_text()
+
+    (anew, expected), (kept, found) = run(False), run(True)
+    assert found == expected
+    assert 0 < kept <= anew - 2
 
 
 def test_every_graph_is_captured_in_one_pool(workspace, simulated):

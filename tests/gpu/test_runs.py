@@ -15,7 +15,7 @@ from snaketune.compute.attention import efficient, flash
 from snaketune.compute.fused import gate, lora, norm, rotary
 from snaketune.errors import UserError
 from snaketune.inference import engine
-from snaketune.inference.engine import cuda_graphs, decode_options, kv_cache, slots
+from snaketune.inference.engine import cuda_graphs, decode_attention, decode_options, slots
 from snaketune.models import hardware
 
 HALF = {"bf16": True, "max_steps": 3}
@@ -60,7 +60,7 @@ def test_it_trains_on_every_fast_path_and_says_so(workspace, offline, name):
             slots.NAME,
             cuda_graphs.NAME,
             decode_options.MERGED,
-            kv_cache.FLASH if has_flash() else kv_cache.MASKED,
+            decode_attention.FLASH if has_flash() else decode_attention.MASKED,
         }
     assert training["fast_paths"] == {"ran": sorted(names), "dropped": {}}
     assert training["hardware"].endswith("in bf16" if has_flash() else "in fp16")

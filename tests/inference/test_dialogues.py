@@ -18,10 +18,12 @@ SAMPLING = SamplingParams(0.9, repetition_penalty=1.3)
 
 @pytest.mark.parametrize("between", [1, 8], ids=["as on a CPU", "looking as seldom as on a GPU"])
 @pytest.mark.parametrize("shape", [{}, {"family": "mistral", "sliding_window": 12}], ids=["full", "window"])
+@pytest.mark.parametrize("cost", [0, 999], ids=["one copy of the opening", "a copy each"])
 @torch.no_grad()
-def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypatch):
+def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, cost, monkeypatch):
     """Dialogues outnumber the slots, return in any order, outgrow the cache, and have their history rewritten."""
     monkeypatch.setitem(engine.slots.TOKENS_BETWEEN_FETCHES, "cpu", between)
+    monkeypatch.setattr(engine.prefixes, "COST", cost)
     if between > 1:
         monkeypatch.setattr(engine.slots.Slots, "_compact", lambda _: None)
     runner, draw = on_trees(tiny.model(**shape)), random.Random(0)
@@ -49,6 +51,7 @@ def test_each_turn_is_what_its_prompt_alone_would_give(shape, between, monkeypat
         draw.shuffle(parked)
         slots.ask([parked.pop() for _ in range(draw.randint(0, len(parked)))])
     assert len(made) > 36
+    assert bool(slots.cache.pool.layers) == (cost == 0)
     assert 0 < slots.computed <= new
     runner.shares_prefixes = False
     for turn, reply in made:

@@ -8,7 +8,7 @@ from comparing import DEVICE, load, random_rows, takes_trees
 
 from snaketune.compute import fast_paths
 from snaketune.inference import engine
-from snaketune.inference.engine import cuda_graphs, decode_options, kv_cache, sampling, slots
+from snaketune.inference.engine import cuda_graphs, decode_attention, decode_options, prefixes, sampling, slots
 from snaketune.inference.request import SamplingParams
 
 STOPS = list(range(0, tiny.VOCABULARY, 19))
@@ -61,6 +61,34 @@ def test_generation_gives_transformers_greedy_text(tmp_path, monkeypatch, family
     assert family != "llama" or (cuda_graphs.NAME in fast_paths.taken) == ON_GPU
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+def test_a_shared_prefix_is_held_once_and_no_reply_changes(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(prefixes, "COST", 4)
+    monkeypatch.setattr(engine, "MAX_ROWS", 4)
+    runner, draw, caches = for_generation(tmp_path, family, **FAMILIES[family]), np.random.default_rng(0), []
+    starts = [draw.integers(1, tiny.VOCABULARY, size).tolist() for size in (40, 30, 5)]
+    shapes = [(0, 0), (0, 0), (1, 3), (0, 5), (1, 1), (2, 2), (1, 4)]
+    prompts, limits = [starts[n] + draw.integers(1, 99, own).tolist() for n, own in shapes], [9, 3, 5, 11, 2, 7, 8]
+    expected, run = by_transformers(runner, prompts, limits), slots.Slots.run
+    assert takes_trees(runner, random_rows(0))
+    monkeypatch.setattr(slots.Slots, "run", lambda self, rows: caches.append(self.cache) or run(self, rows))
+    assert engine.generate(runner, prompts, limits, STOPS) == expected
+    assert (caches[-1].pool.width, caches[-1].own.width) == (72, 16)
+    assert not fast_paths.dropped
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize("seed", range(20))
+def test_a_planned_prefix_is_one_that_its_prompts_have(seed, monkeypatch):
+    monkeypatch.setattr(prefixes, "COST", 3)
+    draw = np.random.default_rng(seed)
+    prompts = [[7] * 4 + draw.choice(2, draw.integers(9), p=[0.8, 0.2]).tolist() for _ in range(9)]
+    planned = prefixes.plan(prompts, range(len(prompts)))
+    assert all(prompts[row][:length] == prompts[name][:length] for row, (name, length) in planned.items())
+    held = sum(length + 3 for length in dict(planned.values()).values())
+    assert sum(each.length for each in planned.values()) - held >= 8 * 4 - 3
+
+
 @pytest.mark.parametrize("mode", ["lora", "4-bit"])
 def test_an_adapter_is_merged_on_a_gpu_except_into_4_bits_and_comes_out_again(tmp_path, mode):
     runner, (rows, prompts, limits) = for_generation(tmp_path, "llama", mode), asked(count=3)
@@ -103,9 +131,8 @@ def test_a_cache_that_gives_other_numbers_is_dropped_for_transformers_own(tmp_pa
     runner, (rows, prompts, limits) = for_generation(tmp_path, "llama"), asked(count=3)
     expected = by_transformers(runner, prompts, limits)
     assert takes_trees(runner, rows)
-    monkeypatch.setattr(
-        kv_cache.KVCache, "attend", lambda *given, own=kv_cache.KVCache.attend, **more: 0 * own(*given, **more)
-    )
+    own = decode_attention.DecodeLayout.attend
+    monkeypatch.setattr(decode_attention.DecodeLayout, "attend", lambda *given: 0 * own(*given))
     assert engine.generate(runner, prompts, limits, STOPS) == expected
     assert f"not using {slots.NAME}, since the log-probabilities" in capsys.readouterr().err
 

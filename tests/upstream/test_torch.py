@@ -117,5 +117,5 @@ def test_the_flash_operators_take_our_arguments():
     bounds = torch_attention.Bounds(edges, edges, 4, 4)
     results = torch_attention.flash_forward(states, bounds, 1.0, 2, 0.0)
     assert (results[0].shape, results[1].shape) == ((6, 2, 8), (2, 6))
-    output, logsumexp = torch_attention.flash_decode(states, bounds, edges[1:], 1.0, None)
+    output, logsumexp = torch_attention.flash_decode(states, bounds, edges[1:], 1.0)
     assert (output.shape, logsumexp.shape) == ((6, 2, 8), (2, 6))

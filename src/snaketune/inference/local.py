@@ -154,9 +154,13 @@ class LocalSession(ChatSession):
             return
         model.load_for(list(first.values()))
         if dialogues.supported(runner := model.runner, prompts):
-            self.enter_context(decode_options.merged_adapters(runner, decode_options.choose(runner, prompts)))
+            kept = self.enter_context(
+                decode_options.weights(runner, decode_options.choose(runner, prompts), model.kept)
+            )
             sampler, stops = sampler_for(self.params, []), self.client.reader.stops
-            self.slots = dialogues.Dialogues(runner, _slot_turns(first), stops, sampler, self.turns, self.episodes)
+            self.slots = dialogues.Dialogues(
+                runner, _slot_turns(first), stops, sampler, self.turns, self.episodes, kept
+            )
 
     @property
     def busy(self) -> int:

@@ -9,6 +9,7 @@ from snaketune.compute import no_grad, self_check
 from snaketune.compute.runner import ModelRunner
 from snaketune.data.messages import Completion
 from snaketune.inference import engine, frozen_model, unbatched
+from snaketune.inference.engine.buffers import Kept
 from snaketune.inference.engine.sampling import sampler_for
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import Advance, OnTokens
@@ -21,11 +22,13 @@ from snaketune.tokens.store import Tokens
 class TorchModel:
     """A `TokenModel` that runs in this process, on the engine."""
 
-    def __init__(self, source: loading.Weights | ModelRunner, batched: bool = True) -> None:
+    def __init__(self, source: loading.Weights | ModelRunner, batched: bool = True, room_to_keep: float = 0) -> None:
         """Weights are loaded and checked at their first use. A runner stays on the paths that it has.
 
         Unless it is `batched`, each reply is generated alone, by the model's own forward pass.
+        A model in training keeps its CUDA graphs from call to call, if they need at most `room_to_keep` bytes.
         """
+        self.kept = Kept(room_to_keep) if room_to_keep > 0 else None
         self.source, self.batched, self.is_checked = source, batched, isinstance(source, ModelRunner)
         self.is_reward_model = (
             source.reward_model if isinstance(source, loading.Weights) else is_reward_model(source.model)
@@ -78,7 +81,7 @@ class TorchModel:
 
         sampler = sampler_for(params, [each.seed for each in requests])
         advance, groups = progress.advance if progress else lambda _: None, [each.prefix_group for each in requests]
-        made = engine.generate(self.runner, prompts, limits, stops, advance, sampler, extend, groups)
+        made = engine.generate(self.runner, prompts, limits, stops, advance, sampler, extend, groups, kept=self.kept)
         return [Completion(ids=ids, stopped=ids[-1] in stops) for ids in made]
 
     def log_probs(self, sequences: Sequence[Tokens], advance: Advance = lambda _: None) -> np.ndarray:

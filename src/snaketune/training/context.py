@@ -66,6 +66,8 @@ class RunContext:
     """The ranks that hold one copy of the model between them."""
     pass_size: int = 1
     """In tokens for trees, and in rows for padded batches."""
+    spare_bytes: float = 0
+    """Of the device's memory, beyond what the estimate gives the run."""
     state: TrainerState = field(default_factory=TrainerState)
     history: History = field(default_factory=History)
     train_means: RunningMeans = field(default_factory=RunningMeans)

@@ -16,7 +16,7 @@ from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulation
 from trl.trainer import disable_dropout_in_model
 
 from snaketune.build import store
-from snaketune.compute import experts, fast_paths, self_check
+from snaketune.compute import compiled_regions, experts, fast_paths, self_check
 from snaketune.compute.cpu import allocator, in_place
 from snaketune.compute.runner import ModelRunner
 from snaketune.config.models import Model
@@ -78,6 +78,8 @@ def prepared(
     spec, estimate, device = resolved.spec, estimates[-1], estimates[-1].hardware
     run = _loaded(resolved, schedule, estimate, work, checkpoint)
     method = method_class(spec)(run)
+    operations = 6 * estimate.shape.parameters * estimate.step_tokens * schedule.steps
+    run.held.enter_context(compiled_regions.for_run(operations))
     _make_ready(runner := run.runner, method)
     if checkpoint and not checkpoints.has_model(checkpoint):
         shards.load_weights(checkpoint, start.trainable(run.model))
@@ -90,6 +92,7 @@ def prepared(
         runner.buffers = in_place.Buffers(run.model)
     padded_rows = spec.setting("per_device_train_batch_size") if runner.pads else 1
     run.pass_size = estimate.tokens_per_pass if runner.shares_prefixes else padded_rows
+    run.spare_bytes = memory.USABLE * device.memory - estimates[-1].total
     loop = TrainLoop(method, checkpoint)
     if device.device.type == "cpu":
         allocator.keep_freed_memory()

@@ -22,10 +22,10 @@ class GroupSampler:
 
     def __init__(self, run: RunContext) -> None:
         self.run, self.args = run, run.args
+        # FSDP gathers the weights at other addresses each time.
+        model = TorchModel(run.runner, room_to_keep=0 if run.sharded else run.spare_bytes)
         self.client = (
-            VllmClient(run)
-            if self.args.use_vllm
-            else LocalClient(TorchModel(run.runner), run.reader, run.context_length, quiet=True)
+            VllmClient(run) if self.args.use_vllm else LocalClient(model, run.reader, run.context_length, quiet=True)
         )
         self.player = run.held.enter_context(Player(f"models.{run.trainee.name}", run.spec, training=True))
 

@@ -51,12 +51,27 @@ def flash_backward(
 
 
 def flash_decode(
-    states: Sequence[torch.Tensor], bounds: Bounds, lengths: torch.Tensor, scale: float, window: int | None
+    states: Sequence[torch.Tensor], bounds: Bounds, lengths: torch.Tensor, scale: float
 ) -> Sequence[torch.Tensor]:
-    """Let each sequence's one query attend to the first `lengths` of its keys. Return the output and the logsumexp."""
-    options = _flash_options(scale, window)
+    """Let each sequence's one query attend to so many keys from its start. Return the output and the logsumexp.
+
+    With `lengths` the kernel does not read the keys' bounds as ends (`BlockInfo`), so sequences may overlap.
+    """
+    options = _flash_options(scale, None)
     found = torch.ops.aten._flash_attention_forward(*states, *bounds, 0.0, False, False, seqused_k=lengths, **options)
     return found[:2]
+
+
+def masked_forward(
+    states: Sequence[torch.Tensor], bias: torch.Tensor | None, scale: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Run `scaled_dot_product_attention`'s kernel for masks, on its shapes, and return the logsumexp too."""
+    query, key, _ = states
+    if query.is_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*states, attn_mask=bias, scale=scale)
+    bias = None if bias is None else bias.expand(*query.shape[:3], key.shape[2])
+    output, logsumexp, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(*states, bias, True, scale=scale)
+    return output, logsumexp[..., : query.shape[2]]  # it is padded to a multiple of 32
 
 
 def efficient_forward(states: Sequence[torch.Tensor], bounds: Bounds, scale: float) -> Sequence[torch.Tensor]:

@@ -29,7 +29,7 @@ def _adapted(module: Any, inputs: torch.Tensor) -> torch.Tensor:
     if module.disable_adapters or module.merged:
         return type(module).forward(module, inputs)
     fast_paths.taken[NAME] += 1
-    rows, down = inputs.reshape(-1, inputs.shape[-1]), module.lora_A[ADAPTER]
+    rows, down = inputs.flatten(0, -2), module.lora_A[ADAPTER]
     result = module.base_layer(rows)
     cast = rows.to(down.weight.dtype) if module.cast_input_dtype_enabled else rows
     narrow = down(module.lora_dropout[ADAPTER](cast))
@@ -37,7 +37,7 @@ def _adapted(module: Any, inputs: torch.Tensor) -> torch.Tensor:
         result = result.clone()
     widening = module.lora_B[ADAPTER].weight.to(result.dtype).T
     result.addmm_(narrow.to(result.dtype), widening, alpha=module.scaling[ADAPTER])
-    return result.view(*inputs.shape[:-1], -1)
+    return result if inputs.ndim == 2 else result.view(*inputs.shape[:-1], -1)
 
 
 def mergeable(model: torch.nn.Module) -> list[LoraLayer]:
@@ -46,10 +46,13 @@ def mergeable(model: torch.nn.Module) -> list[LoraLayer]:
 
 
 @torch.no_grad()
-def merged_forward(layer: LoraLayer) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Return a `forward` with the adapter merged into a copy. Unmerging would not give the same bf16 weights back."""
+def merged_weight(layer: LoraLayer) -> torch.Tensor:
+    """Merge the adapter into a copy. Unmerging would not give the same bf16 weights back."""
     base = layer.base_layer
     with torch.autocast(base.weight.device.type, enabled=False):
         factors = (part[ADAPTER].weight.float() for part in (layer.lora_B, layer.lora_A))
-        weight = base.weight.float().addmm(*factors, alpha=layer.scaling[ADAPTER]).to(base.weight.dtype)
-    return partial(torch.nn.functional.linear, weight=weight, bias=base.bias)
+        return base.weight.float().addmm(*factors, alpha=layer.scaling[ADAPTER]).to(base.weight.dtype)
+
+
+def merged_forward(layer: LoraLayer) -> Callable[[torch.Tensor], torch.Tensor]:
+    return partial(torch.nn.functional.linear, weight=merged_weight(layer), bias=layer.base_layer.bias)

@@ -1,4 +1,4 @@
-"""Generates for many prompts: a shared prefix is prefilled once, and waiting prompts replace finished ones."""
+"""Generates for many prompts: a shared prefix is computed and held once, and waiting prompts replace finished ones."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 
@@ -6,16 +6,21 @@ import torch
 
 from snaketune.compute import rope_scaling
 from snaketune.compute.runner import ModelRunner
-from snaketune.inference.engine import decode_options, hf_generate
-from snaketune.inference.engine.decode_options import DecodeOptions
+from snaketune.inference.engine import decode_options, hf_generate, prefixes
+from snaketune.inference.engine.buffers import Kept
+from snaketune.inference.engine.guide import Guide
+from snaketune.inference.engine.guided_slots import GuidedSlots
 from snaketune.inference.engine.sampling import Sampler
-from snaketune.inference.engine.slots import SlotRequest, Slots
+from snaketune.inference.engine.slot_request import SlotRequest
+from snaketune.inference.engine.slots import Slots
 from snaketune.models import hardware, shapes
 
 MAX_ROWS = 256
 PLAIN_ROWS, PLAIN_ROWS_ON_A_GPU = 16, 64
 BAND = 0.7
 """Prompts that need less than this share of a slot wait for a KV cache with more and narrower slots."""
+MOST_MASKED_PREFIXES = 16
+"""In a GPU's pool without flash attention, where each query meets the whole pool."""
 
 
 def generate(
@@ -27,34 +32,38 @@ def generate(
     sampler: Sampler | None = None,
     heard: Callable[[int, list[int]], None] = lambda *_: None,
     families: Sequence[Hashable] = (),
+    guide: Guide | None = None,
+    kept: Kept | None = None,
 ) -> list[list[int]]:
     """Generate each prompt's reply, of at most its limit in tokens, with the stop token if it came.
 
-    It is greedy with no sampler.
+    It is greedy with no sampler, and free with no guide.
     `advance` hears of every token of the prompts and of the limits, as it is computed or found not to be needed.
     `heard` gets a prompt's number and its reply's new tokens, as they come.
     Prompts of one of the `families`, such as a conversation's turns, are prefilled together whatever their lengths.
     """
     if not prompts:
         return []
-    request = SlotRequest(list(prompts), list(limits), set(stops), sampler, advance, heard, families)
+    request = SlotRequest(list(prompts), list(limits), set(stops), sampler, advance, heard, families, guide)
     # Not inference mode: a model that is being trained caches copies of its weights for its backward pass.
     with torch.no_grad():
         options = decode_options.choose(runner, prompts)
-        with decode_options.merged_adapters(runner, options):
+        with decode_options.weights(runner, options, kept) as kept:
             for rows in _by_frequencies(runner, request):
-                for band, count in _bands(runner, request, rows):
-                    _answer(runner, request, band, count, options)
+                if options.in_slots and not _crosses(runner, request, rows[:1]):
+                    request.shared |= prefixes.plan(prompts, rows)
+                    for band, count in _bands(runner, request, rows):
+                        kind = GuidedSlots if guide else Slots
+                        kind(runner, request, band, count, options.replayed, kept).run(band)
+                else:
+                    for band, count in _bands(runner, request, rows):
+                        _without_slots(runner, request, band, count)
     return request.replies
 
 
-def _answer(runner: ModelRunner, request: SlotRequest, rows: list[int], count: int, options: DecodeOptions) -> None:
-    if options.in_slots and not _crosses(runner, request, rows[:1]):
-        longest = max(request.limits[row] for row in rows)
-        slots = Slots(runner, request, count, request.width(rows), longest, options.replayed)
-        slots.run(sorted(rows, key=lambda row: list(request.prompts[row])))
-        return
+def _without_slots(runner: ModelRunner, request: SlotRequest, rows: list[int], count: int) -> None:
     size = min(count, PLAIN_ROWS_ON_A_GPU if runner.device.type == "cuda" else PLAIN_ROWS)
+    rows = sorted(rows, key=lambda row: -request.width([row]))
     batched, cached = hf_generate.choose(runner, request.prompts[rows[0]], request.stops)
     size = size if batched and runner.pads else 1
     for batch in (rows[first : first + size] for first in range(0, len(rows), size)):
@@ -86,28 +95,47 @@ def _bands(runner: ModelRunner, request: SlotRequest, rows: list[int]) -> Iterat
         count = room_for(runner, width, len(rows))
         alike = len(rows) if count == MAX_ROWS else sum(widths[row] >= BAND * width for row in rows)
         band, rows = rows[: max(count, alike)], rows[max(count, alike) :]
-        yield band, count
+        for part in _by_pool(runner, request, sorted(band, key=lambda row: list(request.prompts[row]))):
+            yield part, room_for(runner, width, len(part), sum(request.prefixes(part).values()))
 
 
-def room_for(runner: ModelRunner, width: int, rows: int) -> int:
-    """Return how many of these rows of `width` tokens the KV cache can hold at once."""
+def _by_pool(runner: ModelRunner, request: SlotRequest, rows: list[int]) -> Iterator[list[int]]:
+    """Cut sorted rows into runs whose prefixes take at most half of the KV cache."""
+    room, part, held, size = _tokens_that_fit(runner) // 2, list[int](), set[int](), 0
+    most = MOST_MASKED_PREFIXES if decode_options.masks_on_a_gpu(runner) else len(rows)
+    for row in rows:
+        if (shared := request.shared.get(row)) and shared.prefix not in held:
+            if held and (size + shared.length > room or len(held) == most):
+                yield part
+                part, held, size = [], set(), 0
+            held.add(shared.prefix)
+            size += shared.length
+        part.append(row)
+    yield part
+
+
+def _tokens_that_fit(runner: ModelRunner) -> int:
     weight, values = runner.model.get_input_embeddings().weight, shapes.cached_values(runner.inner.config)
     budget = hardware.free_bytes(weight.device) // 3 if weight.is_cuda else shapes.CPU_CACHE_BYTES
-    return max(1, min(MAX_ROWS, rows, budget // (width * values * hardware.product_dtype(weight).itemsize)))
+    return budget // (values * hardware.product_dtype(weight).itemsize)
+
+
+def room_for(runner: ModelRunner, width: int, rows: int, pool: int = 0) -> int:
+    """Return how many of these rows of `width` tokens the KV cache can hold at once, beside a `pool` of prefixes."""
+    return max(1, min(MAX_ROWS, rows, (_tokens_that_fit(runner) - pool) // width))
 
 
 def _own_generate(runner: ModelRunner, request: SlotRequest, rows: list[int], cached: bool) -> None:
-    prompts, limits = [request.prompts[row] for row in rows], [request.limits[row] for row in rows]
-    replies = [request.replies[row] for row in rows]
+    prompts, stop = [request.prompts[row] for row in rows], min(request.stops)
 
     def pick(logits: torch.Tensor) -> torch.Tensor:
-        texts = list(zip(prompts, replies, strict=True))
-        picked = request.sampler.pick(logits, rows, texts) if request.sampler else logits.argmax(-1)
-        for row, reply, limit, token in zip(rows, replies, limits, picked.tolist(), strict=True):
-            if len(reply) < limit and not (reply and reply[-1] in request.stops):
-                reply.append(token)
-                request.heard(row, [token])
-        return picked
+        places = [place for place, row in enumerate(rows) if not request.has_ended(row)]
+        going, picked = [rows[place] for place in places], dict[int, int]()
+        if going:
+            picked = dict(zip(going, request.pick(logits[places], going), strict=True))
+        for row, token in picked.items():
+            request.extend(row, [token])
+        return torch.tensor([picked.get(row, max(stop, 0)) for row in rows], device=logits.device)
 
-    hf_generate.run(runner, prompts, max(limits), request.stops, cached, pick)
-    request.advance(sum(map(len, prompts)) + sum(limits))
+    hf_generate.run(runner, prompts, max(request.limits[row] for row in rows), request.stops, cached, pick)
+    request.advance(sum(map(len, prompts)))

@@ -1,7 +1,7 @@
 """Chooses how a model decodes. With each option it must score given replies as its own forward pass does."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -12,10 +12,14 @@ from snaketune.compute import fast_paths, patching, self_check
 from snaketune.compute.fused import lora
 from snaketune.compute.runner import ModelRunner
 from snaketune.inference.engine import cuda_graphs, slots
+from snaketune.inference.engine.buffers import Kept
+from snaketune.inference.engine.decode_attention import FLASH
+from snaketune.inference.engine.prefixes import Shared
+from snaketune.inference.engine.slot_request import SlotRequest
 from snaketune.models import hardware
 from snaketune.tokens.store import Tokens
 
-MERGED = "merged adapters"
+MERGED, KEPT = "merged adapters", "graphs kept between steps"
 PROMPT_TOKENS, REPLY_TOKENS = 24, 6
 
 
@@ -60,7 +64,24 @@ def choose(runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> DecodeOptio
     return options
 
 
-def merged_adapters(runner: ModelRunner, options: DecodeOptions) -> AbstractContextManager[None]:
+def masks_on_a_gpu(runner: ModelRunner) -> bool:
+    """Tell whether the model's decode steps run on a GPU, and some layer's without flash attention."""
+    return runner.device.type == "cuda" and not runner.verdicts.get(FLASH)
+
+
+@contextmanager
+def weights(runner: ModelRunner, options: DecodeOptions, kept: Kept | None) -> Iterator[Kept | None]:
+    """Make the weights ready for decoding, and yield what keeps the graphs, if there are any and they can be kept."""
+    if kept and options.replayed and kept.has_room(runner, options.merged):
+        fast_paths.taken.update([KEPT, *[MERGED] * options.merged])
+        with kept.weights(runner, options.merged):
+            yield kept
+    else:
+        with _merged_adapters(runner, options):
+            yield None
+
+
+def _merged_adapters(runner: ModelRunner, options: DecodeOptions) -> AbstractContextManager[None]:
     """Merge the adapter for a while, if the options say so and the copies leave half of the GPU's free memory."""
     layers = lora.mergeable(runner.model) if options.merged else []
     if layers and 2 * sum(layer.base_layer.weight.nbytes for layer in layers) > hardware.free_bytes(runner.device):
@@ -73,11 +94,15 @@ def merged_adapters(runner: ModelRunner, options: DecodeOptions) -> AbstractCont
 
 @torch.no_grad()
 def prove(runner: ModelRunner, prompts: Sequence[Sequence[int]], options: DecodeOptions) -> None:
-    """Raise unless decoding with these options gives two made-up replies the model's own log-probabilities."""
+    """Raise unless decoding with these options gives two made-up replies the model's own log-probabilities.
+
+    The first has a prefix in the pool.
+    """
     starts = [prompts[0][:PROMPT_TOKENS], prompts[-1][: PROMPT_TOKENS // 2]]
     replies = np.array([np.resize(prompt[::-1], REPLY_TOKENS) for prompt in (prompts[-1], prompts[0])], np.int64)
-    request = slots.SlotRequest(starts, [REPLY_TOKENS] * 2)
-    with merged_adapters(runner, options):
-        found = _Dictated(runner, request, 2, request.width([0, 1]), REPLY_TOKENS, options.replayed).dictate(replies)
+    request = SlotRequest(starts, [REPLY_TOKENS] * 2, shared={0: Shared(0, len(starts[0]) - len(starts[0]) // 4)})
+    with _merged_adapters(runner, options):
+        found = (trial := _Dictated(runner, request, [0, 1], 2, options.replayed)).dictate(replies)
+    runner.verdicts[FLASH] = trial.cache.kernels == {FLASH}
     rows = [Tokens.joined(list(start), reply) for start, reply in zip(starts, replies.tolist(), strict=True)]
     self_check.require_plain_log_probs(runner, found, rows, "a reply")

@@ -14,10 +14,12 @@ from snaketune.compute import fast_paths, forward, rope_scaling, self_check
 from snaketune.compute.attention.terms import Branches
 from snaketune.compute.no_grad import TOKENS_PER_PASS
 from snaketune.compute.runner import ModelRunner
-from snaketune.inference.engine import decode_options, room_for
+from snaketune.inference.engine import MOST_MASKED_PREFIXES, decode_options, prefixes, room_for
+from snaketune.inference.engine.buffers import Kept
 from snaketune.inference.engine.kv_cache import ContinuedPrefill
 from snaketune.inference.engine.sampling import Sampler
-from snaketune.inference.engine.slots import SlotRequest, Slots
+from snaketune.inference.engine.slot_request import SlotRequest, aligned
+from snaketune.inference.engine.slots import Slots
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
 
@@ -35,7 +37,10 @@ class SlotTurn(NamedTuple):
 
 
 class Dialogues(Slots):
-    """Slots for up to `most` dialogues of as many `turns`. The `first` turns give their size, and are not asked yet."""
+    """Slots for up to `most` dialogues of as many `turns`.
+
+    The `first` turns give their size and the prefixes that any turn may share, and are not asked yet.
+    """
 
     def __init__(
         self,
@@ -45,16 +50,24 @@ class Dialogues(Slots):
         sampler: Sampler | None,
         turns: int,
         most: int,
+        kept: Kept | None = None,
     ) -> None:
-        sizes = SlotRequest([each.prompt for each in first], [each.limit for each in first])
-        count = room_for(runner, max(len(each.prompt) + turns * each.limit for each in first), most)
+        sizes, rows = SlotRequest([each.prompt for each in first], [each.limit for each in first]), range(len(first))
         replayed = decode_options.choose(runner, sizes.prompts).replayed
-        request = SlotRequest([], [], set(stops), sampler)
-        super().__init__(runner, request, count, sizes.width(range(len(first))), max(sizes.limits), replayed)
+        planned = prefixes.plan(sizes.prompts, rows)
+        names = list(dict(planned.values()))[: MOST_MASKED_PREFIXES if decode_options.masks_on_a_gpu(runner) else None]
+        sizes.shared = {row: each for row, each in planned.items() if each.prefix in names}
+        self.prefixes = {name: np.array(first[name].prompt[:length]) for name, length in sizes.shared.values()}
+        width = max(sizes.own_tokens(row) + turns * first[row].limit for row in rows)
+        count = room_for(runner, width, most, sum(map(len, self.prefixes.values())))
+        super().__init__(runner, sizes, rows, count, replayed, kept)
+        self.request = SlotRequest([], [], set(stops), sampler)
         self.speakers: list[Hashable] = []
         """For each turn that was asked, its dialogue."""
-        self.owners: list[Hashable | None] = [None] * count
+        self.owners: list[Hashable | None] = [None] * len(self.rows)
         self.held: dict[Hashable, np.ndarray] = {}
+        self.shares: dict[Hashable, prefixes.Shared | None] = {}
+        """How much of what a dialogue holds lies in the pool."""
         self.computed = 0
         """Tokens of later turns' prompts."""
 
@@ -64,6 +77,8 @@ class Dialogues(Slots):
         rows = range(len(request.prompts), len(request.prompts) + len(turns))
         for row, turn in zip(rows, turns, strict=True):
             (resumed if turn.dialogue in self.held else self.waiting).append(row)
+            if shared := self._share(turn):
+                request.shared[row] = shared
             self.speakers.append(turn.dialogue)
             request.prompts.append(turn.prompt)
             request.limits.append(min(turn.limit, self.longest))
@@ -74,6 +89,16 @@ class Dialogues(Slots):
             self._widen(request.width(rows))
         if resumed:
             self._resume(resumed)
+
+    def _share(self, turn: SlotTurn) -> prefixes.Shared | None:
+        """Find a turn's prefix. A later turn keeps that of the one before, as far as it is not prefilled again."""
+        if turn.dialogue not in self.held:
+            shared = prefixes.match(turn.prompt, self.prefixes)
+        elif shared := self.shares[turn.dialogue]:
+            same = trees.common_prefix(self.held[turn.dialogue][: shared.length], np.array(turn.prompt[:-1]))
+            shared = shared._replace(length=same)
+        self.shares[turn.dialogue] = shared
+        return shared
 
     @property
     def busy(self) -> int:
@@ -86,9 +111,8 @@ class Dialogues(Slots):
             for slot, row in zip(slots, self.waiting, strict=False):
                 self.owners[slot] = self.speakers[row]
             self._prefill(slots)
-        busy = [row for row in self.rows if row is not None]
-        if busy:
-            self._decode(busy)
+        if busy := list(self._busy.values()):
+            self._decode()
         ended = {self.speakers[row]: row for row in busy if row not in self.rows}
         replies = {dialogue: self.request.replies[row] for dialogue, row in ended.items()}
         for dialogue, row in ended.items():
@@ -98,6 +122,7 @@ class Dialogues(Slots):
 
     def forget(self, dialogue: Hashable) -> None:
         """Free a dialogue's slot."""
+        self.shares.pop(dialogue, None)
         if self.held.pop(dialogue, None) is not None:
             self.owners[self.owners.index(dialogue)] = None
 
@@ -107,10 +132,10 @@ class Dialogues(Slots):
         return free[: len(self.waiting)] if idle or self._is_worth_a_prefill(free) else []
 
     def _widen(self, width: int) -> None:
-        if width > self.cache.width:
-            self.cache = self.cache.widened(max(width, int(GROWTH * self.cache.width) // 8 * 8))
-            if self.graphs:
-                self.graphs.clear()
+        if width > (own := self.cache.own).width:
+            own.widen(max(width, aligned(int(GROWTH * own.width))))
+            if self.buffers.graphs:
+                self.buffers.graphs.clear()
 
     def _resume(self, rows: list[int]) -> None:
         fast_paths.taken[NAME] += 1
@@ -124,40 +149,37 @@ class Dialogues(Slots):
         for end, (prompt, start) in enumerate(zip(prompts, kept, strict=True), 1):
             size += max(len(prompt) - start, len(prompt) // trees.REACH)
             if size >= budget or end == len(rows):
-                last.append(self._prefill_rest(slots[first:end], prompts[first:end], kept[first:end]))
+                last.append(self._prefill_rest(slots[first:end], rows[first:end], kept[first:end]))
                 size, first = 0, end
         self._begin(slots, rows, torch.cat(last))
 
-    def _prefill_rest(self, slots: list[int], prompts: list[Sequence[int]], kept: list[int]) -> torch.Tensor:
+    def _prefill_rest(self, slots: list[int], rows: list[int], kept: list[int]) -> torch.Tensor:
         """Prefill what follows each prompt's `kept` tokens, and return the hidden state at its end."""
+        prompts = [self.request.prompts[row] for row in rows]
         lengths = np.array([len(prompt) for prompt in prompts])
         own, nothing = lengths - kept, np.zeros(0, np.int64)
         ids = np.array([token for prompt, start in zip(prompts, kept, strict=True) for token in prompt[start:]])
         positions = np.concatenate([np.arange(start, length) for start, length in zip(kept, lengths, strict=True)])
         segments = list(zip(own.tolist(), lengths.tolist(), strict=True))
-        places = (
-            np.repeat(slots, own),
-            positions,
-            np.repeat(slots, lengths),
-            np.concatenate(list(map(np.arange, lengths))),
-        )
-        branches = Branches(segments, self._to_device(np.arange(lengths.sum())))
-        layout = ContinuedPrefill(self.cache, branches, *map(self._to_device, places))
+        new = self._places(slots, rows, own, np.arange(len(ids)), positions)
+        every = np.arange(lengths.sum())
+        whole = self._places(slots, rows, lengths, every, np.concatenate(list(map(np.arange, lengths))))
+        layout = ContinuedPrefill(self.cache, Branches(segments, self._to_device(every)), new, whole)
         self.computed += len(ids)
         tree = trees.Tree(ids, positions, segments, nothing, nothing, nothing)
         return forward.hidden_states(self.runner, tree, layout)[self._to_device(own.cumsum() - 1)]
 
     def _vacate(self, slots: torch.Tensor) -> None:
         """An idle slot goes on writing at its position, which therefore stays past the tokens that it holds."""
-        for state in (self.counts, self.limits):
+        for state in (self.buffers.counts, self.buffers.limits):
             state.index_fill_(0, slots, 0)
 
-    def _move(self, source: int, target: int) -> None:
-        if self.owners[target] is None:
-            super()._move(source, target)
+    def _move(self, source: int, target: int, tokens: int) -> None:
+        if (owner := self.owners[target]) is None:
+            super()._move(source, target, tokens)
         else:
-            self.cache.swap(source, target)
-            for state in self._states():
+            self.cache.own.swap(source, target, max(tokens, len(self.held[owner])))
+            for state in self.buffers.by_slot:
                 state[[source, target]] = state[[target, source]]
             self.rows[target], self.rows[source] = self.rows[source], None
         self.owners[source], self.owners[target] = self.owners[target], self.owners[source]
