@@ -1,10 +1,12 @@
 """Whether each method moves held-out results the right way. Each check is an ordinary config, run by Snakemake."""
 
 import argparse
+import difflib
 import json
 import random
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import workloads
 
 from snaketune import workflow
 from snaketune.config.document import Document
+from snaketune.data.rows import read_rows
 from snaketune.installation import BUNDLED
 
 Json = dict[str, Any]
@@ -189,10 +192,87 @@ def sql_agent(data: Path) -> Json:
     return config | {"releases": {}}
 
 
-CHECKS = {
-    check.__name__: check
-    for check in (spider, teaching, brevity, planted, oasst, calls, cascade, medication, boxes, sql_agent)
-}
+def in_epochs(data: str, epochs: int, batch: int, **others: Any) -> Json:
+    train = {"learning_rate": 5e-4, "num_train_epochs": epochs, "per_device_train_batch_size": batch}
+    start = {} if "parent" in others else {"base": workloads.BASE}
+    return (
+        start
+        | {"data": data, "tokens_per_pass": 1280, "train": train | {"warmup_steps": 0.05, "weight_decay": 0.1}}
+        | others
+    )
+
+
+def banking77(data: Path) -> Json:
+    """A classifier of 77 intents. It then teaches, and stands behind, one that has seen ten rows of each."""
+    files = {split: str(data / f"banking77/{split}.csv") for split in ("train", "test")}
+    read = {"columns": {"prompt": "text", "completion": "category"}, "output": "labels"}
+    datasets = {"intents": {"source": files, "split": {"validation": 0.05}} | read}
+    workloads.enter(Path.cwd(), {"datasets": datasets})
+    pairs = {
+        split: [
+            [each["content"] for each in row["messages"]]
+            for row in read_rows(Path(f"results/datasets/intents/{split}.jsonl"))
+        ]
+        for split in ("train", "validation")
+    }
+    draw, seen, few, rest = random.Random(0), Counter[str](), [], []
+    for text, label in draw.sample(pairs["train"], len(pairs["train"])):
+        seen[label] += 1
+        (few if seen[label] <= 10 else rest).append((text, label))
+    labels, verdicts = sorted(seen), []
+    for text, label in rest[-480:]:  # a wrong proposal is one of the labels that are spelt most like the right one
+        wrong = draw.choice(difflib.get_close_matches(label, labels, 9, 0)[1:])
+        context = [{"role": "user", "content": text}]
+        verdicts += [{"context": context, "proposal": each, "label": int(each == label)} for each in (label, wrong)]
+    written = {
+        "few": [{"prompt": text, "completion": label} for text, label in few],
+        "validation": [{"prompt": text, "completion": label} for text, label in pairs["validation"]],
+        "unlabelled": [{"prompt": text} for text, _ in rest[:2000]],
+        "verdicts": verdicts,
+    }
+    for name, rows in written.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    whole = {"split": {"test": 0}}
+    form = {"system": "Is the intent right?", "question": "{proposal}?", "accept": "Yes", "reject": "No"}
+    datasets |= {
+        "few": {"source": {"train": "few.jsonl", "validation": "validation.jsonl"}} | whole | {"output": "labels"},
+        "unlabelled": {"source": {"train": "unlabelled.jsonl", "validation": "validation.jsonl"}}
+        | whole
+        | {"output": {"labels": labels}},
+        "taught": {"generate": {"model": "tuned", "prompts": "unlabelled", "temperature": 0}},
+        "verdicts": {"source": "verdicts.jsonl", "builder": "verifier", "options": form} | whole,
+    }
+    roles = {"proposer": "weak", "verifier": "verifier", "large": "tuned"}
+    cascade = roles | {"costs": {"proposer": 1.7, "verifier": 4, "large": 8}, "verify_below": 0.9}
+    metrics = ["label_accuracy", "macro_f1", "calibration_error"]
+    return {
+        "datasets": datasets,
+        "models": {
+            "tuned": in_epochs("intents", 3, 32),
+            "weak": in_epochs("few", 4, 32),
+            "student": in_epochs("taught", 1, 32, parent="weak"),
+            "verifier": model("verdicts", 60, 2e-4, 16, {"warmup_steps": 0.1}, parent="tuned"),
+        },
+        "evals": {
+            "all": {"data": "intents", "models": "tuned", "metrics": metrics},
+            "some": {"data": "intents", "models": "student", "metrics": metrics[:1], "limit": 1000, "cascade": cascade},
+        },
+    }
+
+
+def snips(data: Path) -> Json:
+    """An extractor of intents and slots, by the dataset's own schema."""
+    files = {split: str(data / f"snips/{split}.jsonl") for split in ("train", "validation", "test")}
+    rows = {"source": files, "columns": {"prompt": "text", "completion": "target"}}
+    return {
+        "datasets": {"requests": rows | {"output": {"schema": str(data / "snips/schema.json")}}},
+        "models": {"tuned": in_epochs("requests", 1, 32)},
+        "evals": {"e": {"data": "requests", "metrics": ["json_match", "field_f1"]}},
+    }
+
+
+SMALL = (spider, teaching, brevity, planted, oasst, calls, cascade, medication, boxes, sql_agent)
+CHECKS = {check.__name__: check for check in (*SMALL, banking77, snips)}
 
 
 def main() -> None:

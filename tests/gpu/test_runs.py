@@ -60,6 +60,7 @@ def test_it_trains_on_every_fast_path_and_says_so(workspace, offline, name):
             slots.NAME,
             cuda_graphs.NAME,
             decode_options.MERGED,
+            decode_options.KEPT,
             decode_attention.FLASH if has_flash() else decode_attention.MASKED,
         }
     assert training["fast_paths"] == {"ran": sorted(names), "dropped": {}}

@@ -183,7 +183,8 @@ def test_a_stream_adds_up_to_the_whole_reply(ask):
 
 PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
 REFUSED = [
-    ({"response_format": {"type": "json_object"}}, "response_format: needs constrained"),
+    ({"response_format": {"type": "json_schema"}}, "response_format: the type `json_schema` and the field"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}}, "cannot hold"),
     ({"tool_choice": "required"}, "tool_choice: needs constrained"),
     ({"reasoning_effort": "high"}, "reasoning_effort: this server cannot honour"),
     ({"model": "other"}, "has 'm' only"),
@@ -226,3 +227,12 @@ def test_a_client_that_goes_away_frees_the_model(ask, served, monkeypatch):
         )
         assert begun.wait(60)
     assert (said(ask()), len(tokens) < 128 * 400 / 10) == ("red red", True)
+
+
+def test_a_reply_keeps_to_its_response_format(ask):
+    schema = {"type": "object", "properties": {"word": {"enum": tiny.WORDS}}, "required": ["word"]}
+    form = {"type": "json_schema", "json_schema": {"name": "w", "schema": schema | {"additionalProperties": False}}}
+    whole = said(ask(response_format=form))
+    assert json.loads(whole)["word"] in tiny.WORDS
+    assert "".join(part.choices[0].delta.content or "" for part in ask(stream=True, response_format=form)) == whole
+    assert said(ask(response_format={"type": "json_object"}, max_tokens=2)).startswith("{")

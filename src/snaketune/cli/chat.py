@@ -116,6 +116,8 @@ class _Printer:
 def _reply(client: "LocalClient", request: Request, temperature: float) -> Completion:
     printer, params = _Printer(), SamplingParams(temperature, seed=secrets.randbits(48))
     printer.end(reply := client.stream(request, params, printer.show))
+    if reply.probability is not None:
+        print(f"({'it abstains; ' * (not reply.content)}probability {reply.probability:.3f})", file=sys.stderr)
     if not reply.stopped:
         print(f"(no stop token within {len(reply.ids):,} tokens)", file=sys.stderr)
     return reply

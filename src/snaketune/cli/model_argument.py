@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from snaketune.build import stamps
 from snaketune.build.plan import Plan
+from snaketune.data.output.spec import OutputSpec
 from snaketune.errors import UserError
 from snaketune.evaluation import gates
 from snaketune.inference.llama_cpp import programs
@@ -49,6 +50,8 @@ def local_model(plan: Plan, argument: str) -> NamedModel:
         found = NamedModel(name, ResolvedModel.from_config(plan.config, gates.chosen(release)), folder, release.adapter)
     else:
         found = NamedModel(stage, current_model(plan, stage))
+    if found.model.calibration:
+        current(plan, f"calibrations/{found.model.name}")
     if found.model.is_reward_model:
         raise UserError(f"'{found.model.name}' is a reward model, which scores replies and writes none. Name another.")
     return found
@@ -59,6 +62,11 @@ def gguf_file(argument: str) -> Path:
         raise UserError(f"{argument}: there is no such file. Check its name.")
     programs.program("llama-server")
     return file
+
+
+def output_for(file: Path, model: ResolvedModel | None = None) -> OutputSpec | None:
+    """Find what a GGUF file's replies are held to: its model's `output`, or that of the release it lies in."""
+    return OutputSpec.read(model.calibration if model and model.calibration else file.parent)
 
 
 def model_in(file: Path, plan: Plan) -> ResolvedModel | None:

@@ -24,6 +24,7 @@ from snaketune.data.prompts.from_builder import BuiltPrompts
 from snaketune.data.prompts.from_columns import Prompts
 from snaketune.data.prompts.source import PromptSource
 from snaketune.errors import UserError
+from snaketune.inference.decision import Decision
 from snaketune.inference.request import SamplingParams
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.user_code import user_function
@@ -66,7 +67,9 @@ def main(options: argparse.Namespace) -> None:
     _require_free(out, plan, [options.file, options.tools, *dataset.files.values()], [file.path for file in files])
     overruled = tuple(part for part in ("system", "tools") if getattr(options, part) is not None)
     prompts = _prompts(list(trained_on.values()), options.prompt, overruled)
-    source, added = PromptSource(dataset, prompts, files, variables), batch_prediction.added_columns(options.column)
+    decides = None if options.model.endswith(".gguf") else model and Decision.read(model.calibration)
+    added = batch_prediction.added_columns(options.column, bool(decides and decides.output.labels))
+    source = PromptSource(dataset, prompts, files, variables)
     params, faults = SamplingParams(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
     with output_files.replacing(out) as file:
         found = source.survey(added)
@@ -88,7 +91,8 @@ def _find(plan: Plan | None, argument: str) -> tuple[ResolvedModel | None, OpenC
 
     if plan is None or argument.endswith(".gguf"):
         file = model_argument.gguf_file(argument)
-        return model_argument.model_in(file, plan) if plan else None, lambda _: gguf_endpoint(file)
+        model = model_argument.model_in(file, plan) if plan else None
+        return model, lambda _: gguf_endpoint(file, model_argument.output_for(file, model))
     if plan.config.is_endpoint(argument):
         model = ResolvedModel.from_config(plan.config, argument)
         return model, lambda _: nullcontext(client_for(model))

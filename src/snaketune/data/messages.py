@@ -37,6 +37,10 @@ class Completion(NamedTuple):
     """Of each token but the stop token, if they were requested."""
     server_message: Message | None = None
     """An endpoint's message, as it came."""
+    log_prob: float | None = None
+    """Of a whole reply under a grammar, among those that the grammar allows."""
+    probability: float | None = None
+    """That a label is right."""
 
     @property
     def finish_reason(self) -> str:

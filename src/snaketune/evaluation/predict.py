@@ -1,6 +1,7 @@
 """Fills in what a model makes of each case: its loss, its margin, its reply, and the label that it finds likeliest."""
 
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,24 +16,28 @@ from snaketune.scoring.reward_model import after_last
 from snaketune.terminal import Progress
 from snaketune.tokens.store import Tokens
 
+if TYPE_CHECKING:
+    from snaketune.inference.local import LocalClient
+
 SHORTEST_LIMIT, LONGEST_LIMIT = 64, 1024
 LIMIT_WITHOUT_REFERENCES = 256
 
 
-def measure(model: TokenModel, cases: list[Case], choices: Callable[[], dict[str, list[int]]]) -> None:
-    """Fill in all that the cases' metrics need of log-probabilities."""
-    usable = [case for case in cases if not case.left_out]
+def measure(client: "LocalClient", cases: list[Case], choices: Callable[[], dict[str, list[int]]]) -> None:
+    """Fill in all that the cases' metrics need of log-probabilities. Under an `output`, a label is a reply."""
+    model, usable = client.model, [case for case in cases if not case.left_out]
     if answered := [case for case in usable if case.sequences and case.needs("loss")]:
         losses(model, answered)
     if paired := [case for case in usable if case.sides]:
         margins(model, paired)
-    if asked := [case for case in usable if case.prompt and case.needs("label")]:
+    if asked := [case for case in usable if case.prompt and case.needs("label") and not client.decision]:
         labels(model, asked, choices())
 
 
-def to_answer(cases: list[Case]) -> list[Case]:
+def to_answer(cases: list[Case], labels_too: bool = False) -> list[Case]:
     """Select the cases whose metrics need a generated reply."""
-    return [case for case in cases if not case.left_out and case.prompt and case.needs("reply")]
+    usable = (case for case in cases if not case.left_out and case.prompt)
+    return [case for case in usable if case.needs("reply") or (labels_too and case.needs("label"))]
 
 
 def compare_with_start(cases: list[Case], earlier: Iterable[float | None] | None, judges: bool) -> None:
@@ -88,13 +93,17 @@ def replies(client: ModelClient, player: Player, cases: list[Case], max_new_toke
         player.play(client, [case.trajectory for case in alike], limit)
     for case, completion in zip(single, client.generate(requests), strict=True):
         case.trajectory.set_reply(completion)
+        if completion.log_prob is not None:
+            found = case.trajectory.likelihoods
+            found.label, found.probability = completion.content, completion.probability
     for case in cases:
         case.left_out = fault if (fault := case.trajectory.completion.fault) in UNASKED else ""
 
 
 def probabilities(model: TokenModel, cases: list[Case]) -> None:
     """Fill in the probability of each whole reply, its stop token included."""
-    if replied := [case for case in to_answer(cases) if not case.trajectory.is_episode]:
+    lacking = (case for case in to_answer(cases) if case.trajectory.completion.probability is None)
+    if replied := [case for case in lacking if not case.trajectory.is_episode]:
         sequences = [Tokens.joined(case.prompt, case.trajectory.completion.ids) for case in replied]
         sums = model.log_probs(sequences, Progress("probabilities", len(sequences)).advance)
         for case, total in zip(replied, sums, strict=True):

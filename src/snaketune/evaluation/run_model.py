@@ -6,7 +6,7 @@ from pathlib import Path
 from snaketune.data.rows import has_turns, placed_rows
 from snaketune.evaluation import encoded_rows, endpoints, labels, predict, row_selection, trivial
 from snaketune.evaluation.inputs import Evaluation
-from snaketune.inference import client_for
+from snaketune.inference import client_for, decision
 from snaketune.inference.local import LocalClient
 from snaketune.inference.saved_model import cached_client
 from snaketune.rollouts.player import Player
@@ -23,6 +23,8 @@ def local(
     may_skip = bool(given.dataset and given.dataset.skip_bad_rows)
     features = read_json(given.rows / "summary.json")["features"][spec.split]
     client: LocalClient = (given.client or cached_client)(given.model, not given.is_of_start, features)
+    if given.is_of_start:  # a trained model decides as it ships
+        client.decision = decision.of_datasets([given.rows, *given.labels])
     encoder, parameters = client.encoder, 0
     prepared = encoded_rows.encode_turns(asked, encoder, may_skip, is_reward_model, out)
     # A reward model's start has no score layer yet, and so prefers neither reply.
@@ -32,8 +34,8 @@ def local(
         client.model.load(sample)
         parameters, every = client.model.parameters, placed_rows(given.rows, spec.split)
         choices = partial(labels.candidates, every, given.labels, spec, encoder, may_skip)
-        predict.measure(client.model, prepared, choices)
-        if waiting := predict.to_answer(prepared):
+        predict.measure(client, prepared, choices)
+        if waiting := predict.to_answer(prepared, bool(client.decision)):
             with Player(f"evals.{given.name}", spec) as player:
                 predict.replies(client, player, waiting, spec.max_new_tokens)
         if spec.records_probabilities and spec.cascade_metric == "exact_match":

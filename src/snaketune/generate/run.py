@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from snaketune.data import prepare, splits
 from snaketune.data.records import Row
@@ -17,6 +18,7 @@ from snaketune.generate import sampling, selection
 from snaketune.generate.sampling import GenerateSetup, Sample
 from snaketune.inference import client_for
 from snaketune.inference.client import ModelClient
+from snaketune.inference.decision import Decision
 from snaketune.system.files import read_json, write_json
 from snaketune.terminal import say
 
@@ -30,6 +32,7 @@ def make(given: GenerateSetup, out: Path) -> None:
     with ExitStack() as stack:
         writer = stack.enter_context(SplitWriter(out, "train"))
         client = client_for(given.model, before["features"]["train"])
+        _hold_to_output(client, given)
         for place, row in _kept_rows(given, client, tally, unused, out, stack):
             if given.deduplicate:
                 if (content := splits.content_digest(row)) in seen:
@@ -55,6 +58,14 @@ def make(given: GenerateSetup, out: Path) -> None:
     write_json(out / "summary.json", summary)
     for said in prepare.describe(summary):
         say(said)
+
+
+def _hold_to_output(client: ModelClient, given: GenerateSetup) -> None:
+    """Hold a local model to the prompts' `output`. If that is its own, it keeps its calibration, and may abstain."""
+    if not given.model.spec.endpoint and (wanted := Decision.read(given.prompts)):
+        local: Any = client
+        if not local.decision or local.decision.output != wanted.output:
+            local.decision = wanted
 
 
 def _kept_rows(

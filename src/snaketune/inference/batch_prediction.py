@@ -9,14 +9,16 @@ from snaketune.data.prompts.source import PromptSource
 from snaketune.data.records import Record, Row
 from snaketune.errors import BadRow
 from snaketune.inference.client import ModelClient
+from snaketune.inference.decision import ABSTAINED
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.terminal import Progress, say
 
 ROWS_AT_ONCE = 1024
 
 
-def added_columns(column: str) -> list[str]:
-    return [column, *(f"{column}_{part}" for part in ("reasoning", "tool_calls", "fault"))]
+def added_columns(column: str, has_labels: bool) -> list[str]:
+    parts = [*["probability"] * has_labels, "reasoning", "tool_calls", "fault"]
+    return [column, *(f"{column}_{part}" for part in parts)]
 
 
 def completions(
@@ -35,12 +37,14 @@ def completions(
 def with_replies(
     rows: Iterable[tuple[Record, Completion]], total: int, column: str, faults: Counter[str]
 ) -> Iterator[Row]:
-    """Yield each row with its reply, and its reasoning, calls and fault if it has any. Count the `faults`."""
+    """Yield each row with its reply and whichever other `added_columns` it has. Count the `faults`."""
     progress = Progress("rows", total)
     for (place, row, _), reply in rows:
         fault = reply.fault + (reply.detail and f": {reply.detail}")
-        parts = zip(added_columns(column), (reply.content, reply.reasoning, reply.tool_calls, fault), strict=True)
-        if reply.fault and not faults[reply.fault]:
+        probability = reply.probability and float(f"{reply.probability:.6g}")
+        values = reply.content, probability, reply.reasoning, reply.tool_calls, fault
+        parts = zip(added_columns(column, True), values, strict=True)
+        if reply.fault not in ("", ABSTAINED) and not faults[reply.fault]:
             say(f"warning: {place}: {fault.replace('_', ' ', 1)}")
         faults.update([reply.fault] if reply.fault else [])
         yield row | {name: part for name, part in parts if part or name == column}

@@ -76,7 +76,11 @@ class ModelClient(ABC):
         except BadRow as fault:
             return fault
         drawn = [float(params.temperature), float(params.top_p), float(params.seed), request.sample, *request.seed]
-        parts = [request.prompt, drawn if params.temperature else []]
+        parts = [
+            request.prompt,
+            drawn if params.temperature else [],
+            *([request.grammar.key] if request.grammar else []),
+        ]
         key = hashes.of_value([*parts, extras] if (extras := params.extras) else parts)
         return request._replace(key=key, seed=request.seed or (int(key[:16], 16),))
 

@@ -12,8 +12,10 @@ from snaketune.errors import BadRow
 from snaketune.inference import unbatched
 from snaketune.inference.cache import Entry, NoCache, ReplyCache
 from snaketune.inference.client import ChatSession, ModelClient, Store, unasked
+from snaketune.inference.decision import Decision
 from snaketune.inference.engine import decode_options, dialogues
 from snaketune.inference.engine.sampling import sampler_for
+from snaketune.inference.grammar import Grammars
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import TokenModel
 from snaketune.inference.torch_model import TorchModel
@@ -29,9 +31,16 @@ class LocalClient(ModelClient):
     """A `TokenModel` behind its chat template."""
 
     def __init__(
-        self, model: TokenModel, reader: ReplyParser, context: int, cache: ReplyCache | None = None, quiet: bool = False
+        self,
+        model: TokenModel,
+        reader: ReplyParser,
+        context: int,
+        cache: ReplyCache | None = None,
+        quiet: bool = False,
+        decision: Decision | None = None,
     ) -> None:
         """`context` bounds a prompt and its reply together. Without a `cache` nothing is written to disk."""
+        self.decision, self.grammars = decision, Grammars(reader)
         self.model, self.reader, self.context = model, reader, context
         self.encoder, self.tokenizer = reader.encoder, reader.encoder.tokenizer
         self.cache, self.quiet = cache or NoCache(), quiet
@@ -40,19 +49,24 @@ class LocalClient(ModelClient):
         if len(self.encoder.pieces.prompts) > PIECES:
             self.encoder.pieces.load((), ())
         prompt = request.prompt or self.encoder.prompt(request.row, 1)[0]
+        if output := request.output or (self.decision and self.decision.output):
+            request = request._replace(grammar=self.grammars.for_row(output, request.row))
         return request._replace(prompt=prompt, max_tokens=max(1, min(request.max_tokens, self.context - len(prompt))))
 
     def fetch(self, requests: list[Request], params: SamplingParams, store: Store, cached: int) -> None:
         def store_if_ended(number: int, made: Completion, ended: bool) -> None:
             if ended:
-                store(requests[number], {"ids": made.ids}, len(made.ids), made.stopped)
+                store(requests[number], _entry(made.ids, made.log_prob), len(made.ids), made.stopped)
 
         self.model.generate(requests, params, self.reader.stops, store_if_ended, self.quiet)
 
     def parse(self, request: Request, entry: Entry) -> Completion:
         found = self.reader.read(request.prompt, entry["ids"], request.row, not request.skip_special_tokens)
         stray = found.stopped and self.encoder.control.search(found.content + found.reasoning)
-        return found._replace(fault=MALFORMED) if stray else found
+        found = found._replace(fault=MALFORMED if stray else "", log_prob=entry.get("log_prob"))
+        if request.grammar:  # what the template writes round the content is no part of a label
+            found = found._replace(content=found.content.strip())
+        return self.decision.applied(found) if self.decision and not request.output else found
 
     def session(self, params: SamplingParams, turns: int, episodes: int) -> ChatSession:
         return LocalSession(self, params, turns, episodes)
@@ -70,6 +84,8 @@ class LocalClient(ModelClient):
         """
         if isinstance(prepared := self.prepare(request, params), BadRow):
             return unasked(prepared)
+        if self.decision and self.decision.abstain_below and not request.output:
+            on_text = None  # a label cannot be taken back
 
         def on_tokens(_: int, made: Completion, ended: bool) -> None:
             check()
@@ -82,21 +98,27 @@ class LocalClient(ModelClient):
 
         try:
             (made,) = self.model.generate([prepared], params, self.reader.stops, on_tokens)
-            ids = made.ids
+            entry = _entry(made.ids, made.log_prob)
         except _StopString as stop:
-            made, ids = stop.made, [*self.encoder.pieces.reply(stop.before), self.reader.stops[0]]
-        return self.completion(prepared, {"ids": ids})._replace(ids=made.ids, logprobs=made.logprobs)
+            made, entry = stop.made, {"ids": [*self.encoder.pieces.reply(stop.before), self.reader.stops[0]]}
+        return self.completion(prepared, entry)._replace(ids=made.ids, logprobs=made.logprobs)
 
     def _settled(self, request: Request, ids: list[int], stop: Sequence[str]) -> tuple[str, str]:
         """Return the reasoning and content so far, less what may yet become a mark or one of the `stop` strings."""
         reasoning, content = self.reader.so_far(request.prompt, ids, request.row)
-        if content and not request.row.get("tools"):  # a reply that cannot have calls keeps its first spaces
+        if (
+            content and not request.row.get("tools") and not request.grammar
+        ):  # a reply that cannot have calls keeps its first spaces
             whole = self.reader.read(request.prompt, ids).content
             content = whole[: len(whole) - len(whole.lstrip())] + content
         held = max(map(len, stop), default=1) - 1
         if content:
             return reasoning, content[: max(0, len(content) - held)]
         return reasoning[: max(0, len(reasoning) - held)].rstrip(), ""
+
+
+def _entry(ids: list[int], log_prob: float | None) -> Entry:
+    return {"ids": ids} | ({} if log_prob is None else {"log_prob": log_prob})
 
 
 class _StopString(Exception):
@@ -150,7 +172,7 @@ class LocalSession(ChatSession):
     def _open(self, first: dict[int, Request]) -> None:
         """Make slots for episodes that begin like the `first`, if the model can keep a KV cache between turns."""
         model, prompts = self.client.model, [each.prompt for each in first.values()]
-        if not isinstance(model, TorchModel) or unbatched.is_needed(self.params):
+        if not isinstance(model, TorchModel) or unbatched.is_needed(self.params) or self.client.decision:
             return
         model.load_for(list(first.values()))
         if dialogues.supported(runner := model.runner, prompts):

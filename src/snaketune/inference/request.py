@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from snaketune.data.messages import Message
+from snaketune.data.output.spec import OutputSpec
 from snaketune.data.records import Row
 
 GREEDY_BELOW = 1e-5
@@ -61,5 +62,9 @@ class Request(NamedTuple):
     """A JSON schema that an endpoint is asked to follow. A server may ignore it, so it is not in the key."""
     server_messages: dict[int, Message] | None = None
     """An endpoint's own earlier replies as it sent them, by their places in the prompt. They are not in the key."""
+    output: OutputSpec | None = None
+    """What a local model's reply may be, in place of what its client holds all replies to."""
+    grammar: Any = None
+    """That `output` over the model's tokens. The client makes it."""
     key: str = ""
     """Finds the reply in the cache. The client makes it."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from snaketune.hub import pins
 from snaketune.inference.cache import ReplyCache
+from snaketune.inference.decision import Decision
 from snaketune.inference.local import LocalClient
 from snaketune.inference.torch_model import TorchModel
 from snaketune.models import hardware, loading
@@ -34,12 +35,14 @@ def cached_client(
     identity, device = [files, weights.quantized, reader.stops], hardware.for_evaluation()
     cache = ReplyCache([*identity, device.device.type, str(device.dtype)])
     cache.take_over(identity)
-    return LocalClient(TorchModel(weights), reader, context_for(weights), cache)
+    decision = Decision.read(model.calibration) if trained else None
+    return LocalClient(TorchModel(weights), reader, context_for(weights), cache, decision=decision)
 
 
 def uncached_client(model: ResolvedModel, features: list[str], weights: loading.Weights, on: TorchModel) -> LocalClient:
     """Make a client for `chat` and `serve`. It writes nothing to disk, and a prompt may fill the whole context."""
-    return LocalClient(on, reader_for(model, bool(model.spec.data), features, weights), context_for(weights))
+    reader = reader_for(model, bool(model.spec.data), features, weights)
+    return LocalClient(on, reader, context_for(weights), decision=Decision.read(model.calibration))
 
 
 def weights_for(model: ResolvedModel, trained: bool) -> loading.Weights:

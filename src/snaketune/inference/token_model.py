@@ -38,7 +38,7 @@ class TokenModel(Protocol):
     ) -> list[Completion]:
         """Continue each request's `prompt` from its `seed`, up to one of the `stops` or to its `max_tokens`.
 
-        The completions have `ids`, `stopped` and `logprobs`, and no text.
+        It keeps to the request's `grammar`. The completions have `ids`, `stopped` and log-probabilities, and no text.
         """
 
     def log_probs(self, sequences: Sequence[Tokens], advance: Advance = lambda _: None) -> np.ndarray:

@@ -10,6 +10,7 @@ from snaketune.compute.runner import ModelRunner
 from snaketune.data.messages import Completion
 from snaketune.inference import engine, frozen_model, unbatched
 from snaketune.inference.engine.buffers import Kept
+from snaketune.inference.engine.guide import guide_for
 from snaketune.inference.engine.sampling import sampler_for
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import Advance, OnTokens
@@ -71,18 +72,21 @@ class TorchModel:
         self.load_for(requests)
         prompts, limits = [each.prompt for each in requests], [each.max_tokens for each in requests]
         progress = None if quiet else Progress("replies", sum(map(len, prompts)) + sum(limits), as_share=True)
-        so_far = [list[int]() for _ in requests]
+        so_far, guide = [list[int]() for _ in requests], guide_for(requests, stops)
+
+        def completion(number: int) -> Completion:
+            ids = so_far[number]
+            return Completion(ids=ids, stopped=ids[-1] in stops, log_prob=guide.log_prob(number) if guide else None)
 
         def extend(number: int, new: list[int]) -> None:
             if new:
-                (ids := so_far[number]).extend(new)
-                stopped = ids[-1] in stops
-                on_tokens(number, Completion(ids=ids, stopped=stopped), stopped or len(ids) >= limits[number])
+                so_far[number].extend(new)
+                on_tokens(number, made := completion(number), made.stopped or len(made.ids) >= limits[number])
 
         sampler = sampler_for(params, [each.seed for each in requests])
         advance, groups = progress.advance if progress else lambda _: None, [each.prefix_group for each in requests]
-        made = engine.generate(self.runner, prompts, limits, stops, advance, sampler, extend, groups, kept=self.kept)
-        return [Completion(ids=ids, stopped=ids[-1] in stops) for ids in made]
+        engine.generate(self.runner, prompts, limits, stops, advance, sampler, extend, groups, guide, self.kept)
+        return list(map(completion, range(len(requests))))
 
     def log_probs(self, sequences: Sequence[Tokens], advance: Advance = lambda _: None) -> np.ndarray:
         self.load(sequences)

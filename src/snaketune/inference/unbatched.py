@@ -8,6 +8,7 @@ import torch
 from snaketune.compute.runner import ModelRunner
 from snaketune.data.messages import Completion, TokenLogProb
 from snaketune.inference.engine import hf_generate
+from snaketune.inference.engine.guide import guide_for
 from snaketune.inference.engine.sampling import sampler_for
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import OnTokens
@@ -37,13 +38,18 @@ def _generate(
 ) -> Completion:
     ids, logprobs = list[int](), list[TokenLogProb]()
     sampler = sampler_for(params._replace(repetition_penalty=1), [request.seed])
+    guide = guide_for([request], stops)
 
     def so_far() -> Completion:
-        return Completion(ids=ids, stopped=ids[-1] in stops, logprobs=logprobs)
+        return Completion(
+            ids=ids, stopped=ids[-1] in stops, logprobs=logprobs, log_prob=guide.log_prob(0) if guide else None
+        )
 
     def pick(logits: torch.Tensor) -> torch.Tensor:
         adjusted = _penalized(logits[0].float().clone(), params, request.prompt, ids)[None]
-        ids.append(token := int(sampler.pick(adjusted, [0], []) if sampler else adjusted.argmax()))
+        adjusted = guide.masked(adjusted, [0]) if guide else adjusted
+        picked = sampler.pick(adjusted, [0], []) if sampler else adjusted.argmax(-1)
+        ids.append(token := guide.accept([0], adjusted, picked)[0] if guide else int(picked))
         if params.logprobs is not None and token not in stops:
             every = logits[0].float().log_softmax(-1)
             values, tokens = (part.tolist() for part in every.topk(params.logprobs))

@@ -6,6 +6,7 @@ NAMES = (
     "datasets",
     "tokens",
     "models",
+    "calibrations",
     "baselines",
     "evals",
     "cascades",

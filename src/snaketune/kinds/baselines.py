@@ -51,7 +51,11 @@ class Scoring(Kind):
             if _chooses(config, stage.evaluation) and keys.has(rows, "validation.*"):
                 keys.made(found, "the validation rows", rows, "validation.*")
             key_parts.behind_rows(keys, found, spec.data)
-            _identify_labels(keys, found, label_sources(config, stage.evaluation, stage.model))
+            _identify_labels(keys, found, sources := label_sources(config, stage.evaluation, stage.model))
+            for number, data in enumerate(
+                dict.fromkeys([spec.data, *sources]) if config.output_of(spec.data) else (), 1
+            ):
+                keys.made(found, f"the output of dataset {number}", f"datasets/{data}", "output.json")
             if mended := {name: n for name, n in grader_versions.of_metrics(config, spec.metrics).items() if n > 1}:
                 found.settings["version of"] = mended
         for index, metric in enumerate(spec.metrics):

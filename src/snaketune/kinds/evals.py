@@ -4,7 +4,7 @@ from snaketune.build.graph import Graph, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.data.splits import drawn_validation
 from snaketune.evaluation import formatting
-from snaketune.kinds import baselines, benchmarks, used_models, validation_rows
+from snaketune.kinds import baselines, benchmarks, key_parts, used_models, validation_rows
 from snaketune.scoring.metric import needs_of
 from snaketune.terminal import table
 
@@ -34,7 +34,7 @@ class Evals(baselines.Scoring):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         super().identify(keys, stage, found)
         if keys.config.models[stage.model].data:
-            keys.weights(found, "the model", stage.model)
+            key_parts.asked(keys, found, "the model", stage.model)
         found.settings |= keys.config.evals[stage.evaluation].changed("lower_is_better")
         keys.made(found, "the baseline's scores", stage.baseline, "[mp]*.json*")
         spec, releases = keys.config.evals[stage.evaluation], keys.config.releases.values()

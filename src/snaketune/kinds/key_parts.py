@@ -10,6 +10,7 @@ from snaketune.config.hub import hub_model
 from snaketune.config.rewards import Reward
 from snaketune.hub import pins
 from snaketune.inference.endpoint import server_identity
+from snaketune.models.resolved import output_sources
 from snaketune.system import hashes
 from snaketune.system.user_code import user_function
 
@@ -50,10 +51,20 @@ def start(keys: Keys, found: Identity, name: str) -> None:
         base(keys, found, name, weights=True)
 
 
-def asked(keys: Keys, found: Identity, part: str, name: str) -> None:
+def decision(keys: Keys, found: Identity, part: str, name: str) -> None:
+    """Add what a trained model's replies are held to, if anything, to the `part` that stands for the model."""
+    if output_sources(keys.config, name):
+        keys.made(own := Identity(unknown=found.unknown), part, f"calibrations/{name}")
+        if part in own.earlier:
+            found.earlier[part] = hashes.of_value([found.earlier.get(part), own.earlier[part]])
+
+
+def asked(keys: Keys, found: Identity, part: str, name: str, replies: bool = True) -> None:
     """Add a model that the stage only reads, whether it is trained here or not."""
     if (spec := keys.config.models[name]).data:
         keys.weights(found, part, name)
+        if replies:
+            decision(keys, found, part, name)
         return
     if spec.endpoint:
         found.endpoints[part] = server_identity.identity(spec.endpoint) | spec.endpoint.changed("finish_reasons")

@@ -12,6 +12,7 @@ from snaketune.config.evals import Eval
 from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.config.models import default_group_size
 from snaketune.config.references import NEEDS_ADAPTER
+from snaketune.config.schema import PAIR_METRICS
 from snaketune.config.section import listed
 from snaketune.data import rows
 from snaketune.data.splits import drawn_validation
@@ -19,7 +20,7 @@ from snaketune.errors import UserError
 from snaketune.evaluation import row_selection
 from snaketune.hub import pins
 from snaketune.kinds import fetch, grader_versions, key_parts, used_models, validation_rows
-from snaketune.models.resolved import ResolvedModel
+from snaketune.models.resolved import ResolvedModel, output_sources
 from snaketune.system import hashes
 from snaketune.system.files import write_json
 from snaketune.system.user_code import user_function
@@ -40,9 +41,9 @@ class Models(Kind):
 
     def add_needed(self, graph: Graph, name: str) -> None:
         config, model = graph.config, graph.config.models[name]
-        earlier = used_models.to_load(
-            graph, *filter(None, [*config.graders(model.scorers).values(), model.parent, model.teacher])
-        )
+        earlier = used_models.to_load(graph, *config.graders(model.scorers).values())
+        earlier += used_models.to_load(graph, *filter(None, [model.parent, model.teacher]), replies=False)
+        earlier += [graph.need(f"datasets/{data}") for data in _decodes_by(config, name)]
         earlier += map(graph.need, validation_rows.hold_out(config, name).needs)
         needs = [graph.need(config.tokens_of(name)), *earlier, *fetch.of_base(graph, name)]
         graph.add("models", name, needs, model.resources)
@@ -68,9 +69,11 @@ class Models(Kind):
             for number, name in enumerate(spec.data if stopping.metric != "loss" else (), 1):
                 keys.made(found, f"the {side} rows of dataset {number}", f"datasets/{name}", f"{side}.jsonl")
                 key_parts.behind_rows(keys, found, name)
+        for number, name in enumerate(_decodes_by(keys.config, stage.name), 1):
+            keys.made(found, f"the output of dataset {number}", f"datasets/{name}", "output.json")
         key_parts.start(keys, found, stage.name)
         if spec.teacher:
-            key_parts.asked(keys, found, "the teacher", spec.teacher)
+            key_parts.asked(keys, found, "the teacher", spec.teacher, replies=False)
         earlier = dict(found.earlier)
         if rewards := key_parts.rewards(keys, found, ("models", stage.name, "rewards"), spec.rewards):
             found.settings["rewards"] = rewards
@@ -139,6 +142,12 @@ class Models(Kind):
 KIND = Models()
 
 
+def _decodes_by(config: Config, name: str) -> list[str]:
+    """Name the datasets whose `output` holds the replies that a model writes while it trains."""
+    writes = any(scorer not in PAIR_METRICS for scorer in config.models[name].scorers)
+    return output_sources(config, name) if writes else []
+
+
 def _require_adapter(model: ResolvedModel) -> None:
     """Refuse `quantize` without `lora` unless the base is an adapter, which the config does not tell."""
     if model.quantized and not model.owner and not pins.adapter_folder(model.base, weights=False):
@@ -183,7 +192,7 @@ def _train(model: ResolvedModel, tested: dict[str, Eval], hold_out: validation_r
     inputs = set(begun.get("drawn") or ()) if begun else hold_out.inputs()
     with hold_out.applied(model, inputs, out.parent / "drawn") as (model, lost):
         if lost:
-            say(f"holding out {count(lost, 'training row')} to choose by, for want of validation rows")
+            say(f"holding out {count(lost, 'training row')} to choose or calibrate by, for want of validation rows")
         launch.train(model, out)
     if inputs or hold_out.choices:
         write_json(out / drawn_validation.RECORD, {"rows": lost, "inputs": sorted(inputs)})

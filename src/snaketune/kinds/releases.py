@@ -7,7 +7,7 @@ from snaketune.build.graph import Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.evaluation import gates
-from snaketune.kinds import comparisons, used_models
+from snaketune.kinds import comparisons, key_parts, used_models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release.gguf import verdicts
 from snaketune.release.resolved import ResolvedRelease
@@ -28,6 +28,7 @@ class Releases(Kind):
         found.settings = release.changed("model", "best", "require", "adapter", "dtype")
         for model in release.model:
             keys.weights(found, f"the model {model}", model, labels=release.adapter)
+            key_parts.decision(keys, found, f"the model {model}", model)
             for name in keys.config.evals_of(model):
                 keys.made(found, f"{model}'s scores on {name}", f"evals/{name}/{model}", "[ms]*.json")
                 if release.best and keys.has(f"evals/{name}/{model}", "validation/*"):

@@ -6,13 +6,15 @@ from snaketune.build.graph import Graph
 from snaketune.config import Config
 from snaketune.config.resources import GpuResources, Resources
 from snaketune.kinds import fetch
+from snaketune.models.resolved import output_sources
 
 
-def to_load(graph: Graph, *names: str) -> list[str]:
-    """List the stages that one which loads these models waits for."""
+def to_load(graph: Graph, *names: str, replies: bool = True) -> list[str]:
+    """List the stages that one which loads these models waits for. Without `replies`, it only reads their weights."""
     needs = []
     for name in (name for name in names if not graph.config.is_endpoint(name)):
         needs += [graph.need(f"models/{name}")] if graph.config.models[name].data else []
+        needs += [graph.need(f"calibrations/{name}")] if replies and output_sources(graph.config, name) else []
         needs += fetch.of_base(graph, name)
     return needs
 

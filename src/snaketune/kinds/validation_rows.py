@@ -1,4 +1,4 @@
-"""Which rows a model must not train on, because they will choose its step or choose among it and other models.
+"""Which rows a model must not train on, because they will choose its step, choose among it and others, or calibrate it.
 
 They are held out as it trains, and are no part of its key: a model that was stored without them stays current.
 """
@@ -13,7 +13,7 @@ from snaketune import tasks
 from snaketune.config import Config
 from snaketune.data.splits import drawn_validation
 from snaketune.data.splits.drawn_validation import Draw
-from snaketune.kinds import tokens
+from snaketune.kinds import calibrations, tokens
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS, discard
 
@@ -66,7 +66,7 @@ def hold_out(config: Config, name: str) -> HoldOut:
     choices = [
         tuple(dict.fromkeys(_draw(config, data) for data in config.models[heir].data))
         for heir in heirs
-        if config.models[heir].is_steered
+        if config.models[heir].is_steered or calibrations.has_labels(config, heir)
     ]
     choices += [(draw,) for heir in heirs for each in config.evals if (draw := for_best(config, each, heir))]
     origins = tuple(

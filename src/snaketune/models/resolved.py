@@ -35,10 +35,14 @@ class ResolvedModel:
     """Set where the model is asked as a judge."""
     drawn: list[int] | None = None
     """Set where it trains without validation rows that were drawn from its training rows: their inputs."""
+    calibration: Path | None = None
+    """Set where its replies are held to an `output`: the folder that says how."""
+    output_sources: tuple[Path, ...] = ()
+    """The datasets that give it that `output`."""
 
     @classmethod
     def from_config(cls, config: Config, name: str) -> "ResolvedModel":
-        spec = config.models[name]
+        spec, sources = config.models[name], output_sources(config, name)
         return cls(
             name,
             spec,
@@ -53,6 +57,8 @@ class ResolvedModel:
             RESULTS / "models" / name,
             {data: RESULTS / "datasets" / data for data in spec.datasets},
             cls.from_config(config, spec.teacher) if spec.teacher else None,
+            calibration=RESULTS / "calibrations" / name if sources else None,
+            output_sources=tuple(RESULTS / "datasets" / data for data in sources),
         )
 
     @classmethod
@@ -88,3 +94,19 @@ class ResolvedModel:
         if adapted or (owner.parent and owner.parent.owner):
             return (owner.folder / MERGED_START).as_posix()
         return owner.parent.folder.as_posix() if owner.parent else self.base
+
+
+def output_sources(config: Config, name: str) -> list[str]:
+    """Name the datasets whose labels or schemas a model's replies keep to. None, unless its own have one kind.
+
+    Those that it replays, and its ancestors', count too, so that a top-up can still give what it does not repeat.
+    """
+
+    def kind(data: str) -> tuple[bool, bool] | None:
+        return (bool(output.labels), output.several) if (output := config.output_of(data)) else None
+
+    kinds = set(map(kind, config.models[name].data))
+    if len(kinds) != 1 or None in kinds or config.is_reward_model(name):
+        return []
+    every = (data for each in config.ancestry(name) for data in config.models[each].datasets)
+    return [data for data in dict.fromkeys(every) if kind(data) in kinds]

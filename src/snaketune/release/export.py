@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from snaketune.release import model_card, request_defaults, screening, weights
+from snaketune.release import model_card, output, request_defaults, screening, weights
 from snaketune.release.gguf import verdicts
 from snaketune.release.ollama import modelfile
 from snaketune.release.resolved import ResolvedRelease
@@ -19,7 +19,8 @@ def export(release: ResolvedRelease, out: Path) -> None:
         for each in passed:
             links.copy(each.result / verdicts.FILE, out / each.name)
         notes += modelfile.write(release, passed[0].name, defaults.system, out)
-    write_text(out / "README.md", f"{model_card.text(release)}\n{model_card.usage(out, defaults, notes)}")
+    usage = model_card.usage(out, defaults, [*output.write(release.model, out), *notes])
+    write_text(out / "README.md", f"{model_card.text(release)}\n{usage}")
     screening.screen(release.name, out, pushed=release.spec.hub is not None)
     say(f"exported {release.model.name} in {weights.dtype_name(dtype)}, and reloaded it to the same scores")
     for note in notes:

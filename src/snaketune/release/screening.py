@@ -9,7 +9,7 @@ from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.errors import UserError
 from snaketune.system.files import files_under, read_json
 
-TEXT_FILES = (".json", ".jinja", ".txt", ".md", ".py", ".tiktoken")
+TEXT_FILES = (".json", ".jinja", ".txt", ".md", ".py", ".tiktoken", ".gbnf")
 
 
 def screen(name: str, folder: Path, pushed: bool) -> None:

@@ -4,9 +4,11 @@ import json
 from typing import Any
 
 from snaketune.data.messages import Completion
+from snaketune.data.output.schema import ReplySchema
+from snaketune.data.output.spec import OutputSpec
 from snaketune.data.records import Row
 from snaketune.data.template_kwargs import COLUMN
-from snaketune.errors import BadRow
+from snaketune.errors import BadRow, UserError
 from snaketune.inference import saved_model
 from snaketune.inference.local import LocalClient
 from snaketune.inference.request import Request
@@ -58,8 +60,21 @@ class ChatModel:
                 raise Refusal(None, str(fault)) from None
             cause = f"the prompt leaves no room for a reply in the model's context of {self.context:,} tokens"
             raise Refusal("messages", cause, "context_length_exceeded") from None
-        # With its prompt made, the row only says whether calls are looked for in the reply.
-        return client, Request(row if chat.tool_choice == "auto" else {}, chat.limit or self.default_limit, prompt=ids)
+        # With its prompt made, the row only says whether calls are looked for, and how the template begins a reply.
+        row = row if chat.tool_choice == "auto" else {COLUMN: row[COLUMN]}
+        return client, Request(row, chat.limit or self.default_limit, prompt=ids, output=_output(chat, client))
+
+
+def _output(chat: ChatRequest, client: LocalClient) -> OutputSpec | None:
+    """Return what `response_format` asks for, unless the model's own `output` gives that."""
+    asked, own = chat.response_format, client.decision and client.decision.output.schema
+    if asked.type == "text" or (asked.type == "json_object" and own and own.get("type") == "object"):
+        return None
+    schema = asked.json_schema.contents if asked.json_schema else {"type": "object"}
+    try:
+        return OutputSpec(schema=ReplySchema("its schema", schema).contents)
+    except (UserError, RecursionError) as error:
+        raise Refusal("response_format", str(error).rstrip(".")) from None
 
 
 def _encoded(encoder: Encoder, row: Row, variables: dict[str, Any]) -> list[int]:

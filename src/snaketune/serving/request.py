@@ -13,10 +13,8 @@ from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import BadRow
 from snaketune.inference.request import SamplingParams
 
-UNCONSTRAINED = "needs constrained decoding, which this server lacks. Leave it out, or use `--server llama.cpp`"
 ONLY: dict[str, tuple[list[Any], str]] = {
-    "response_format": ([{"type": "text"}], UNCONSTRAINED),
-    "tool_choice": (["auto", "none"], UNCONSTRAINED),
+    "tool_choice": (["auto", "none"], "this server cannot force a call. Leave it out, or use `--server llama.cpp`"),
     "modalities": ([["text"]], "the model writes text only"),
     "store": ([False], "this server stores nothing"),
     "service_tier": (["auto", "default"], "this server has one tier"),
@@ -105,6 +103,25 @@ class Tool(Fields):
     function: Function
 
 
+class JsonSchema(Fields):
+    name: str = ""
+    description: str = ""
+    contents: dict[str, Any] = Field(alias="schema")
+    strict: bool = True
+    """Every schema is kept to strictly."""
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("the type `json_schema` and the field of that name go together")
+        return self
+
+
 class StreamOptions(Fields):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
@@ -143,7 +160,7 @@ class ChatRequest(Fields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    response_format: Any = {"type": "text"}
+    response_format: ResponseFormat = ResponseFormat(type="text")
     modalities: Any = ["text"]
     store: Any = False
     service_tier: Any = "auto"

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from snaketune.data.messages import Completion, TokenLogProb
+from snaketune.inference.decision import ABSTAINED
 from snaketune.serving.chat_model import ChatModel, require_strict_calls
 from snaketune.serving.request import ChatRequest
 
 Json = dict[str, Any]
 LEAST_LOG_PROB = -9999.0
 """OpenAI's for a token that cannot come. JSON has no infinity."""
+UNSURE = "The model is not sure enough of any label."
 
 
 class ChatResponse:
@@ -61,12 +63,15 @@ class ChatResponse:
         reach(choice.reasoning, choice.content)
         if calls := _message(choice).get("tool_calls"):
             change({"tool_calls": [call | {"index": at} for at, call in enumerate(calls)]})
+        if choice.fault == ABSTAINED:
+            change({"refusal": UNSURE})
         send({"index": index, "delta": {}} | self._end(choice))
         return choice
 
     def _end(self, choice: Completion) -> Json:
         logprobs = {"content": list(map(self._scored, choice.logprobs))} if self.request.logprobs else None
-        return {"logprobs": logprobs, "finish_reason": choice.finish_reason}
+        sure = {} if choice.probability is None else {"reply_probability": choice.probability}
+        return {"logprobs": logprobs, "finish_reason": choice.finish_reason} | sure
 
     def _scored(self, scored: TokenLogProb) -> Json:
         likeliest = [self._token(*each) for each in scored.likeliest]
@@ -94,6 +99,7 @@ def _message(reply: Completion) -> Json:
         for each in (call["function"] for call in reply.tool_calls)
     ]
     message = {"role": "assistant", "content": reply.content or (None if calls else "")}
+    message |= {"refusal": UNSURE} if reply.fault == ABSTAINED else {}
     return message | {
         key: part for key, part in (("reasoning_content", reply.reasoning), ("tool_calls", calls)) if part
     }

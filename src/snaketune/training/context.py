@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase, TrainerState, TrainingArgument
 from snaketune.compute import no_grad
 from snaketune.compute.runner import ModelRunner
 from snaketune.config.models import Model
+from snaketune.inference.decision import Decision, of_datasets
 from snaketune.models.hardware import Hardware, to_device
 from snaketune.models.types import LanguageModel
 from snaketune.tokens import added
@@ -88,6 +89,11 @@ class RunContext:
         """The parser of the model's replies, whose encoder makes its prompts."""
         reserved = added.reserved_by(self.trainee.start.folder)
         return ReplyParser(Encoder(self.tokenizer, self.max_length, reserved=reserved), self.trainee.stops)
+
+    @cached_property
+    def decision(self) -> Decision | None:
+        """What holds the replies that the model writes while it trains."""
+        return of_datasets(sources) if (sources := self.trainee.resolved.output_sources) else None
 
     @cached_property
     def context_length(self) -> int:

@@ -93,10 +93,10 @@ class _Metric:
     def _predict(self, runner: ModelRunner) -> None:
         run = self.run
         run.weights_changed()
-        client = LocalClient(TorchModel(runner), run.reader, run.context_length)
+        client = LocalClient(TorchModel(runner), run.reader, run.context_length, decision=run.decision)
         with run.not_training(runner.model):
-            predict.measure(client.model, self.cases, self.choices)
-            if asked := predict.to_answer(self.cases):
+            predict.measure(client, self.cases, self.choices)
+            if asked := predict.to_answer(self.cases, bool(client.decision)):
                 with cpu_matmul.installed(runner.model):
                     predict.replies(client, self.player, asked, self.given.spec.max_new_tokens)
 

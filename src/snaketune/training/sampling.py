@@ -25,7 +25,9 @@ class GroupSampler:
         # FSDP gathers the weights at other addresses each time.
         model = TorchModel(run.runner, room_to_keep=0 if run.sharded else run.spare_bytes)
         self.client = (
-            VllmClient(run) if self.args.use_vllm else LocalClient(model, run.reader, run.context_length, quiet=True)
+            VllmClient(run)
+            if self.args.use_vllm
+            else LocalClient(model, run.reader, run.context_length, quiet=True, decision=run.decision)
         )
         self.player = run.held.enter_context(Player(f"models.{run.trainee.name}", run.spec, training=True))
 

@@ -34,7 +34,7 @@ class JsonForm(ReplyForm):
         if not self.is_given:
             trained = ((place, self.read(text)) for split, place, text in replies if split == "train")
             try:
-                self.schema = ReplySchema(self.at, infer(trained))
+                self.schema = ReplySchema(self.at, infer(trained)).with_required_first(self.at)
             except ValueError as error:
                 raise UserError(f"{self.at}: {error}. Give one, as in  output: {{schema: data/schema.json}}") from None
         return OutputSpec(schema=self.schema.contents)

@@ -1,5 +1,6 @@
 """A JSON schema that llguidance can hold replies to, and the one way in which its grammar lets a value be written."""
 
+import copy
 import re
 from collections.abc import Iterator
 from decimal import Decimal
@@ -39,7 +40,7 @@ def load(at: str, given: str | dict[str, Any]) -> "ReplySchema":
     if not isinstance(contents, dict):
         raise UserError(f'{place}: is no JSON Schema. Write an object, as in {{"type": "object", "properties": ...}}.')
     is_wrapped = isinstance(contents.get("schema"), dict) and contents.keys() <= WRAPPER
-    return ReplySchema(place, contents["schema"] if is_wrapped else contents)
+    return ReplySchema(place, contents["schema"] if is_wrapped else contents).with_required_first(place)
 
 
 class ReplySchema:
@@ -57,6 +58,14 @@ class ReplySchema:
         self.matcher = _compiled(place, contents)
         self.validator = draft(contents, registry=Registry())  # with a registry of its own, it fetches no `$ref`
         self.order = KeyOrder(self.validator)
+
+    def with_required_first(self, place: str) -> "ReplySchema":
+        """Put each object's required properties before the others, as the grammars of llama.cpp and Ollama do."""
+        contents = copy.deepcopy(self.contents)
+        for each in [each for each in _subschemas(contents) if "properties" in each]:
+            order = sorted(each["properties"], key=lambda key: key not in listed(each.get("required")))  # noqa: B023
+            each["properties"] = {key: each["properties"][key] for key in order}
+        return ReplySchema(place, contents)
 
     def write(self, value: Any) -> str:
         """Write a value as the grammar allows. A number with bounds may have no exponent there, so 1e-05 is 0.00001."""

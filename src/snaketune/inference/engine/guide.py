@@ -10,6 +10,7 @@ from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
 from snaketune.errors import UserError, first_line
+from snaketune.inference.request import Request
 from snaketune.models.hardware import to_device
 
 
@@ -69,3 +70,14 @@ class Guide:
 
     def release(self, row: int) -> None:
         self._matchers.pop(row, None)
+
+    def log_prob(self, row: int) -> float | None:
+        return self.log_probs[row] if self.starts[row] else None
+
+
+def guide_for(requests: Sequence[Request], stops: Sequence[int]) -> Guide | None:
+    """Make a guide for these requests, or none if all are free."""
+    if not (held := [each.grammar for each in requests if each.grammar]):
+        return None
+    starts = [each.grammar and each.grammar.matcher for each in requests]
+    return Guide(starts, held[0].grammars.tokenizer.vocab_size, stops[0])

@@ -32,8 +32,14 @@ class GuidedSlots(Slots):
     def _first_tokens(self, at: torch.Tensor, rows: list[int], hidden: torch.Tensor) -> None:
         for row in rows:
             self.computed[row] = 0
-            self.request.extend(row, self.guide.forced(row))
+            self.request.extend(row, self._forced(row))
         self._pick(rows, hidden)
+
+    def _forced(self, row: int) -> list[int]:
+        tokens = self.guide.forced(row)
+        if sampler := self.request.sampler:  # each token takes a draw, as it does outside slots
+            sampler.draws([row], len(tokens))
+        return tokens
 
     def _pick(self, rows: list[int], hidden: torch.Tensor) -> None:
         """Add a token, and all that it forces, to each of these replies that has been computed to its end."""
@@ -41,7 +47,7 @@ class GuidedSlots(Slots):
         if due := [place for place, row in enumerate(rows) if self.computed[row] == len(request.replies[row])]:
             rows, logits = [rows[place] for place in due], self.logits(hidden[self._to_device(np.array(due))])
             for row, token in zip(rows, request.pick(logits, rows), strict=True):
-                request.extend(row, [token] if token in request.stops else [token, *self.guide.forced(row)])
+                request.extend(row, [token] if token in request.stops else [token, *self._forced(row)])
         self._free_the_ended()
 
     def _decode(self) -> None:

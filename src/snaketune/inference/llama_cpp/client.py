@@ -1,6 +1,7 @@
 """A GGUF file behind the interface over tokens. It reads the tokens that training made, as the model itself does."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from snaketune.data.messages import Completion
 from snaketune.inference import saved_model
 from snaketune.inference.cache import ReplyCache
-from snaketune.inference.llama_cpp import programs
+from snaketune.inference.decision import Decision
+from snaketune.inference.llama_cpp import grammar, programs
 from snaketune.inference.llama_cpp.server import GrowingServer, UndecodableReply
 from snaketune.inference.local import LocalClient
 from snaketune.inference.request import GREEDY, Request, SamplingParams
@@ -26,7 +28,9 @@ def gguf_client(
     weights = saved_model.weights_for(model, trained)
     reader = saved_model.reader_for(model, trained, features, weights, model.spec.setting("max_length"))
     cache = ReplyCache([hashes.of_file(file, ours=True), programs.BUILD, reader.stops])
-    return LocalClient(GgufModel(servers), reader, saved_model.context_for(weights), cache)
+    decision = Decision.read(model.calibration) if trained else None
+    decision = decision and replace(decision, abstain_below=None)  # llama.cpp ships without it
+    return LocalClient(GgufModel(servers), reader, saved_model.context_for(weights), cache, decision=decision)
 
 
 class GgufModel:
@@ -54,12 +58,17 @@ class GgufModel:
         server = self.servers.fitting(max((len(each.prompt) + each.max_tokens for each in requests), default=0))
         for number, request in sorted(enumerate(requests), key=lambda each: each[1].prompt):
             try:
-                ids = server.greedy(request.prompt, request.max_tokens)
+                if request.grammar:
+                    ids, log_prob = server.held(
+                        request.prompt, request.max_tokens, grammar.fields(request.grammar.spec)
+                    )
+                else:
+                    ids, log_prob = server.greedy(request.prompt, request.max_tokens), None
             except UndecodableReply:
                 say("warning: llama.cpp drops a reply whose bytes are no text, which counts as empty and cut off")
-                ids = []
+                ids, log_prob = [], None
             ids = ids[: next((at + 1 for at, token in enumerate(ids) if token in stops), None)]
-            made[number] = Completion(ids=ids, stopped=bool(ids) and ids[-1] in stops)
+            made[number] = Completion(ids=ids, stopped=bool(ids) and ids[-1] in stops, log_prob=log_prob)
             on_tokens(number, made[number], True)
             if progress:
                 progress.advance()

@@ -1,14 +1,16 @@
 """A GGUF file as an endpoint: llama.cpp makes the prompts, by the file's own template and tokenizer."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from snaketune.config.endpoints import Endpoint
+from snaketune.data.output.spec import OutputSpec
 from snaketune.inference.cache import ReplyCache
 from snaketune.inference.endpoint.client import EndpointClient
-from snaketune.inference.llama_cpp import programs, server
+from snaketune.inference.llama_cpp import grammar, programs, server
 from snaketune.system import hashes
 
 KEY_VARIABLE = "SNAKETUNE_LLAMA_KEY"
@@ -17,13 +19,14 @@ PLAIN_SAMPLING = {"top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
 
 
 @contextmanager
-def gguf_endpoint(file: Path) -> Iterator[EndpointClient]:
+def gguf_endpoint(file: Path, output: OutputSpec | None = None) -> Iterator[EndpointClient]:
     """Start a server for the file, and yield its client. Replies are cached by the file's bytes."""
+    options = PLAIN_SAMPLING | (grammar.fields(output) if output else {})
     with server.running(file, context=0) as llama:  # 0 is the model's own
         os.environ[KEY_VARIABLE] = llama.key
         os.environ["no_proxy"] = f"{server.HOST},{os.environ.get('no_proxy', os.environ.get('NO_PROXY', ''))}"
-        settings = {"key_variable": KEY_VARIABLE, "concurrency": 1, "timeout": 3600, "options": PLAIN_SAMPLING}
+        settings = {"key_variable": KEY_VARIABLE, "concurrency": 1, "timeout": 3600, "options": options}
         endpoint = Endpoint.model_validate({"url": f"{llama.url}/v1", "model": file.stem} | settings)
         client = EndpointClient(file.stem, endpoint)
-        client.cache = ReplyCache([hashes.of_file(file), programs.BUILD, PLAIN_SAMPLING])
+        client.cache = ReplyCache([hashes.of_file(file), programs.BUILD, json.dumps(options) if output else options])
         yield client
