@@ -4,6 +4,7 @@ On a GPU this is the floor under a step. Here the kernels are a CPU's, and the r
 """
 
 import argparse
+import json
 import statistics
 import tempfile
 import time
@@ -54,6 +55,7 @@ def ways(base: Path, lora: bool) -> dict[str, Callable[[], None]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--json", action="store_true", help="print the medians for a program")
     options, lines = parser.parse_args(), []
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
@@ -71,7 +73,8 @@ def main() -> None:
             medians = (f"{statistics.median(each[2:]):.1f}" for each in times.values())
             lines.append(["LoRA" if lora else "full", *medians])
     assert not fast_paths.dropped, fast_paths.dropped
-    print(table([["ms", *times], *lines]))
+    found = {name: dict(zip(times, map(float, medians), strict=True)) for name, *medians in lines}
+    print(json.dumps(found) if options.json else table([["ms", *times], *lines]))
 
 
 if __name__ == "__main__":

@@ -72,14 +72,20 @@ def compare(method: str, work: str, options: argparse.Namespace, folder: Path) -
     for name, seconds in trials.items():
         print(f"  TRL in batches of {name}, the first step: {seconds:.1f} s", flush=True)
     best, ratios, result = min(names, key=lambda name: trials.get(name, 0)), [], Path("results/models/m/training.json")
+    seconds = []
     for _ in range(options.repeats):
         ours, theirs = figures(result, workloads.run_stage("models/m", "--force")), run_trl(best, options.steps)
         ratios.append(theirs[0] / ours[0])
+        seconds.append(ours[0])
         print("  snaketune {:.1f} s, {:.2f} GB; TRL {} {:.1f} s, {:.2f} GB".format(*ours, best, *theirs), flush=True)
     own, trl = json.loads(result.read_text()), json.loads(Path("stock_trl.json").read_text())
     counted = f" (TRL {trl['tokens']:,.0f})" if trl["tokens"] else ""
     counts = f"{own['tokens']:,} tokens{counted} / {own['tokens_computed']:,} computed"
     print(f"  median {statistics.median(ratios):.2f}x; {counts}", flush=True)
+    if method in ("dpo", "grpo") and options.base == workloads.BASE and hardware.detect().device.type == "cpu":
+        # Each token is computed forward once more: by the reference, or as it is generated.
+        work_done = pins.base_folder(options.base), own["tokens_computed"], 8, statistics.median(seconds)
+        print(" ", workloads.share_of_matmul_rate(*work_done, "bf16" in str(hardware.detect())), flush=True)
 
 
 def main() -> None:

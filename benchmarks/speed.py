@@ -107,6 +107,9 @@ def compare(work: str, options: argparse.Namespace, folder: Path) -> None:
     counts = json.loads(result.read_text())
     speedup = statistics.median(trl[0] / own[0] for own, trl in zip(ours, theirs, strict=True))
     print(f"  median {speedup:.2f}x; {counts['tokens']:,} tokens / {counts['tokens_computed']:,} computed", flush=True)
+    if options.base == workloads.BASE and not options.layout and (device := hardware.detect()).device.type == "cpu":
+        seconds, bf16 = statistics.median(own[0] for own in ours), "bf16" in str(device)
+        print(" ", workloads.share_of_matmul_rate(Path(base), counts["tokens_computed"], 6, seconds, bf16), flush=True)
 
 
 def main() -> None:

@@ -2,8 +2,10 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,27 @@ def datasets(data: Path) -> dict[str, dict[str, Any]]:
             "split": {"test": 0},
         },
     }
+
+
+def share_of_matmul_rate(base: Path, tokens: int, for_each_weight: int, seconds: float, bf16: bool) -> str:
+    """Compare the products of a model's layers with the best rate that this machine gives one large product.
+
+    The output layer and attention are not counted. A weight takes 2 operations a token forward, and 4 backward.
+    """
+    import torch
+
+    from snaketune.upstream import torch_cpu
+
+    config = json.loads((base / "config.json").read_text())
+    width, grouping = config["hidden_size"], config["num_key_value_heads"] / config["num_attention_heads"]
+    weights = config["num_hidden_layers"] * width * (width * (2 + 2 * grouping) + 3 * config["intermediate_size"])
+    square, times = torch.ones(2048, 2048, dtype=torch.bfloat16 if bf16 else torch.float32), []
+    for _ in range(10):
+        began = time.perf_counter()
+        torch_cpu.onednn_linear(square, square, None)
+        times.append(time.perf_counter() - began)
+    ours, best = for_each_weight * weights * tokens / seconds, 2 * 2048**3 / statistics.median(times)
+    return f"{ours / 1e9:.0f} GFLOP/s, {ours / best:.0%} of this machine's {best / 1e9:.0f}"
 
 
 def enter(folder: Path, config: dict[str, Any]) -> Plan:

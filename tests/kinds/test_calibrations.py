@@ -164,7 +164,7 @@ def test_the_fit_finds_the_line_that_made_the_rows(slope, intercept):
     draw = np.random.default_rng(0)
     odds = draw.normal(1, 3, 20_000)
     right = draw.random(len(odds)) < 1 / (1 + np.exp(-slope * odds - intercept))
-    assert calibration.fit(odds, right) == pytest.approx({"slope": slope, "intercept": intercept}, abs=0.08)
+    assert calibration.fit(odds, right) == pytest.approx((slope, intercept), abs=0.08)
     assert decision.log_odds(math.log(0.8)) == pytest.approx(math.log(4))
 
 

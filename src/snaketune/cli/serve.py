@@ -89,7 +89,7 @@ def _serve_externally(kind: str, options: argparse.Namespace, extra: list[str]) 
             if named.release and (lack := older_results.lacks_prompt(named.name)):
                 raise UserError(f"{lack}, or leave out `--server`.")
             served = external.lay_out(named.name, named.model, named.release, scratch)
-            output = named.model.calibration and OutputSpec.read(named.model.calibration)
+            output = OutputSpec.read(named.model.calibration) if named.model.calibration else None
         command = external.COMMANDS[kind](served, scratch)
         if output and kind == "llama.cpp":
             command += grammar.write(output, scratch)

@@ -55,7 +55,7 @@ def _fitted(model: ResolvedModel, raw: decision.Decision, origins: list[Path]) -
         return raw
     odds = np.array([decision.log_odds(reply.log_prob or 0) for reply, _ in scored])
     right = np.array([reply.content == reference_reply(row) for reply, row in scored])
-    fitted = replace(raw, rows=len(scored), **fit(odds, right))
+    fitted = decision.Decision(raw.output, *fit(odds, right), len(scored))
     before, after = (np.mean([each.applied(reply).probability for reply, _ in scored]) for each in (raw, fitted))
     say(
         f"right on {right.mean():.3f} of {count(len(scored), 'validation row')}; its mean probability there goes from "
@@ -74,8 +74,8 @@ def _validation_rows(model: ResolvedModel, origins: list[Path]) -> Iterator[tupl
             yield from (each for each in placed_rows(folder, "train") if splits.prompt_digest(each[1]) in drawn)
 
 
-def fit(log_odds: np.ndarray, right: np.ndarray) -> dict[str, float]:
-    """Return the `slope` and the `intercept` under which it is likeliest that just these replies are right."""
+def fit(log_odds: np.ndarray, right: np.ndarray) -> tuple[float, float]:
+    """Return the slope and the intercept under which it is likeliest that just these replies are right."""
     from scipy.optimize import minimize
 
     def loss(line: np.ndarray) -> float:
@@ -83,4 +83,4 @@ def fit(log_odds: np.ndarray, right: np.ndarray) -> dict[str, float]:
         return np.logaddexp(0, np.where(right, -scaled, scaled)).sum() + PRIOR * ((line - (1, 0)) ** 2).sum()
 
     slope, intercept = minimize(loss, np.array([1.0, 0.0]), bounds=[(0.01, None), (None, None)]).x
-    return {"slope": round(float(slope), 6), "intercept": round(float(intercept), 6)}
+    return round(float(slope), 6), round(float(intercept), 6)

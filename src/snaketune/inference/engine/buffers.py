@@ -22,9 +22,9 @@ HEADROOM = 1.25
 
 
 class Shape(NamedTuple):
-    """`count` slots of `width` tokens, a `pool` of so many for their prefixes, and replies of at most `longest`."""
+    """So many `slots` of `width` tokens, a `pool` of so many for their prefixes, and replies of at most `longest`."""
 
-    count: int
+    slots: int
     width: int
     pool: int
     longest: int
@@ -34,10 +34,10 @@ class Buffers:
     """The tensors that outlive a step. A graph holds their addresses, so they change only in place."""
 
     def __init__(self, shape: Shape, device: torch.device, replayed: bool) -> None:
-        self.cache = KVCache(shape.count, shape.width, shape.pool, device)
+        self.cache = KVCache(shape.slots, shape.width, shape.pool, device)
         # For each slot: where its newest token stands, how many it has made, and how many it may make.
-        self.positions, self.counts, self.limits = torch.zeros(3, shape.count, dtype=torch.int64, device=device)
-        self.made = self.counts.new_zeros(shape.count, shape.longest + 1)
+        self.positions, self.counts, self.limits = torch.zeros(3, shape.slots, dtype=torch.int64, device=device)
+        self.made = self.counts.new_zeros(shape.slots, shape.longest + 1)
         self.draws = torch.zeros_like(self.made, dtype=torch.float64)
         self.seen: torch.Tensor | None = None
         self.guided: dict[str, torch.Tensor] = {}
@@ -83,7 +83,7 @@ class Kept:
             width, pool = (
                 max(have, aligned(int(HEADROOM * need))) for have, need in zip(old[1:3], shape[1:3], strict=True)
             )
-            shape = Shape(max(old.count, shape.count), width, pool, shape.longest)
+            shape = Shape(max(old.slots, shape.slots), width, pool, shape.longest)
         self._buffers = None  # before its successor is allocated
         self._buffers = Buffers(shape, device, True)
         return self._buffers

@@ -52,7 +52,7 @@ class Slots:
         self.buffers = kept.buffers(shape, self.device) if kept else Buffers(shape, self.device, replayed)
         self.cache = self.buffers.cache
         self.waiting: deque[int] = deque()
-        self.rows: list[int | None] = [None] * self.buffers.shape.count
+        self.rows: list[int | None] = [None] * self.buffers.shape.slots
         self.live = len(self.rows)
         """The first so many slots are those that a step computes."""
         self.reach = self.cache.own.width
