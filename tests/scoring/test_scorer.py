@@ -37,7 +37,7 @@ def f(completions):
     return [1]
 """
 NOTHING = ["", " \n", "...", "{}", "[ ]", "\u200b", "<think>Hm, 4.</think>", "<think>Hm, 4"]
-REWARDS = [name for name, metric in built_in_metrics().items() if metric.needs == "reply"]
+REWARDS = [name for name, metric in built_in_metrics().items() if metric.needs == "reply" and not metric.aggregate]
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +103,7 @@ def test_no_built_in_reward_pays_for_saying_nothing(name, weight):
         for reply in NOTHING
         for reference in ("", "4", "Hello there.", '{"a": 1}', "SELECT n FROM t")
     }
-    assert found - {"no_reference", "gold_failed", NOT_APPLICABLE} == {worst}
+    assert found - {"no_reference", "gold_failed", "reference_not_json", NOT_APPLICABLE} == {worst}
 
 
 def test_a_reply_that_says_something_keeps_its_reward_and_an_eval_its_scores():

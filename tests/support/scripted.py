@@ -7,7 +7,7 @@ from snaketune.data.messages import Completion
 from snaketune.data.rows import placed_rows
 from snaketune.inference.client import ChatSession
 from snaketune.rollouts.player import Player
-from snaketune.rollouts.trajectory import Trajectory
+from snaketune.rollouts.trajectory import Likelihoods, Trajectory
 from snaketune.scoring.metric import ScoreSpec
 from snaketune.scoring.scorer import Scorer
 
@@ -40,6 +40,11 @@ def answers(rollout):
 def replied(reply, reference=None, row=None, place="", **others):
     """A trajectory of one reply. `others` are further fields of its `Completion`."""
     return Trajectory({"prompt": []} if row is None else row, reference, place).with_reply(Completion(reply, **others))
+
+
+def labelled(label, reference, probability=None):
+    """A trajectory of a label that was chosen."""
+    return Trajectory({"prompt": []}, reference, likelihoods=Likelihoods(label=label, probability=probability))
 
 
 def replies(*texts):

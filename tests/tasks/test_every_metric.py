@@ -13,8 +13,10 @@ from workspaces import Workspace
 
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import encoded_rows, row_selection, run, scores, shared_prompts, trivial
+from snaketune.evaluation.table import Column, by_id
 from snaketune.kinds import baselines
 from snaketune.rollouts.environments import built_in_environments
+from snaketune.rollouts.trajectory import Likelihoods
 from snaketune.scoring.metric import built_in_metrics
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.replies import ReplyParser
@@ -39,11 +41,15 @@ EXPECTED = {
     "word_count": ("sums", between(1, 12), 0, 2, 5, 2),
     "valid_json": ("objects", 0, 0, 1, 0, 1),
     "json_format": ("objects", 0, 0, 1, 0, 1),
+    "json_match": ("objects", 0, 0, 1 / 8, 0, 1),
+    "field_f1": ("objects", 0, 0, 1 / 8, 0, 1),
     "sql_execution": ("queries", 0, 0, 1 / 8, 0, 1),
     "tool_call_match": ("calls", 0, 0, 1 / 8, 0, 1),
     "tool_name": ("calls", 0, 0, 1 / 2, 0, 1),
     "false_calls": ("calls", 0, 0, 0, 0, 0),
     "label_accuracy": ("verdicts", 1 / 2, NONE, 1 / 2, NONE, 1),
+    "macro_f1": ("verdicts", between(0.3, 0.5), NONE, 1 / 3, NONE, 1),
+    "calibration_error": ("verdicts", between(0.4, 0.5), NONE, 0, NONE, 0),
     "false_accepts": ("verdicts", between(0, 1), NONE, 0, NONE, 0),
     "loss": ("sums", between(5.5, 7), NONE, NONE, NONE, NONE),
     "preference_accuracy": ("pairs", 1 / 2, NONE, NONE, NONE, NONE),
@@ -116,11 +122,9 @@ def gold(data, metric):
     )
     for case in made:
         case.trajectory.set_reply(ReplyParser(encoder).read(case.prompt, case.reference, case.trajectory.row))
-        case.trajectory.likelihoods.label = case.trajectory.reference
+        case.trajectory.likelihoods = Likelihoods(label=case.trajectory.reference, probability=1)
     alone = replace(given, spec=given.spec.model_copy(update={"metrics": [metric]}))
-    found = [entry["scores"].get(metric, "") for entry in scores.entries(alone, made)]
-    found = [score for score in found if not isinstance(score, str)]
-    return sum(found) / len(found)
+    return Column.from_rows(by_id(scores.entries(alone, made)), metric).reported
 
 
 @pytest.mark.parametrize("metric", EXPECTED)

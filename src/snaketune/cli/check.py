@@ -18,7 +18,7 @@ from snaketune.build.plan import Plan
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import row_selection
-from snaketune.kinds import validation_rows
+from snaketune.kinds import baselines, validation_rows
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import RESULTS, read_json
 from snaketune.terminal import count, table
@@ -83,7 +83,7 @@ def _findings(plan: Plan, gpu_gb: float | None, errors: dict[str, str]) -> dict[
     for name, spec in config.evals.items():
         with noted(f"evals/{name}"):
             if spec.data in datasets:
-                row_selection.for_eval(name, spec, RESULTS / "datasets" / spec.data, config.seed)
+                row_selection.for_run(baselines.setup(config, name, config.models_of(name)[0]))
     calls: dict[str, dict[str, Any]] = {}
     with noted("counting calls"):
         calls = {} if errors else _calls(plan)

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("eval", metavar="EVAL")
     parser.add_argument("first", metavar="A", help=f"a model of the eval, or `{START}` for the one that B started from")
     parser.add_argument("second", metavar="B", help="another")
-    parser.add_argument("--metric", action="append", help="default: all but the loss")
+    parser.add_argument("--metric", action="append", help="default: all but loss and calibration_error")
     parser.add_argument("--only", metavar="MODEL", help="the rows on which this one of the two is the better")
     parser.add_argument("--filter", metavar="TEXT", default="", help="the rows that hold this text, in any case")
     parser.add_argument("--rows", "-n", type=int, default=20, help="how many to show (default: 20; 0: all)")

@@ -80,6 +80,8 @@ class Eval(Playing):
     """The models to score: of this config, on the Hub, or in a folder. Default: all that its metrics apply to."""
     metrics: Names = Field(default=["loss"], min_length=1)
     """What to measure: built-in metrics, and anything that can be a reward."""
+    by: Names = []
+    """Columns of the rows. Every metric is also given for each of a column's values, of which there may be 50."""
     lower_is_better: Names = []
     """Those of your own metrics, or a benchmark's, that count faults."""
     limit: Positive | None = None
@@ -100,7 +102,7 @@ class Eval(Playing):
         if not self.data and not self.benchmarks:
             reject([(("data",), "is required, unless the eval has `benchmarks`. Add it.")])
         if self.benchmarks:
-            others = self.changed("data", "split", "turns", "metrics", "max_new_tokens", "timeout", "cascade")
+            others = self.changed("data", "split", "turns", "metrics", "by", "max_new_tokens", "timeout", "cascade")
             others |= self.playing
             reject([((key,), "does not go with `benchmarks`. Move it to an eval of its own.") for key in others])
         if self.cascade and not self.cascade_metric:

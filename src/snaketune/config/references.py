@@ -11,7 +11,7 @@ from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.config.models import PLAIN_TEMPLATE, TEMPLATES
 from snaketune.config.playing import Playing
 from snaketune.config.releases import Best, Gate
-from snaketune.config.rewards import Reward, is_environments
+from snaketune.config.rewards import OF_A_SET, Reward, is_environments
 from snaketune.config.schema import PAIR_METRICS, Config
 from snaketune.errors import nearest
 from snaketune.system.user_code import user_function
@@ -31,6 +31,10 @@ class Catalog:
     """The metrics that judge a generated reply."""
     faults: Collection[str] = ()
     """The metrics of which lower is better."""
+    of_sets: Collection[str] = ()
+    """The metrics of a whole set, which are no mean of rows."""
+    of_probabilities: Collection[str] = ()
+    """The metrics that read a label's probability."""
 
 
 def dangling(values: dict[str, Any], valid: Config, catalog: Catalog) -> Iterator[Problem]:
@@ -105,6 +109,9 @@ class _Check:
     def _rewards(self, at: Key, rewards: list[Reward], noun: str, data: list[str]) -> Iterator[Problem]:
         for index, reward in enumerate(rewards):
             key = (*at, index, "name")
+            if reward.name in self.catalog.of_sets:
+                yield key, f"{reward.name} {OF_A_SET}"
+                continue
             yield from self._scorer(key, reward.name, noun, self.catalog.rewards, data)
             for option in () if user_function(reward.name) else reward.options:
                 known = self.catalog.metrics.get(reward.name, ())
@@ -159,7 +166,7 @@ class _Check:
             if config.is_reward_model(scored) and not config.suits_reward_models(name):
                 yield (*at, "models", index), f"a reward model writes nothing. Score it with {', '.join(PAIR_METRICS)}."
         for scored in filter(config.is_endpoint, config.models_of(name)):
-            if spec.benchmarks or config.suits_reward_models(name):
+            if spec.benchmarks or all(map(self._needs_log_probs, spec.metrics)):
                 yield (
                     at,
                     f"'{scored}' is an endpoint, which gives replies only. Add a metric of replies, or leave it out.",
@@ -224,18 +231,23 @@ class _Check:
         config = self.config
         if gate.eval in config.evals and config.evals[gate.eval].split != "test":
             yield (*at, "eval"), f"'{gate.eval}' scores validation rows, by which models are chosen. Gate on test rows."
+        if gate.where and gate.eval in config.evals and config.evals[gate.eval].benchmarks:
+            yield (*at, "where"), f"'{gate.eval}' runs benchmarks, whose rows have no columns. Remove this."
         if gate.against is None:
             return
         yield from _refer((*at, "against"), gate.against, "model", self.names["models"])
         if released == [gate.against]:
             yield (*at, "against"), "is the model that is released. Name another, or remove this."
-        elif config.is_endpoint(gate.against) and gate.metric in PAIR_METRICS:
+        elif config.is_endpoint(gate.against) and self._needs_log_probs(gate.metric):
             yield (
                 (*at, "metric"),
                 f"'{gate.against}' is an endpoint, which has no {gate.metric}. Use a metric of replies.",
             )
         elif config.is_reward_model(gate.against) != config.is_reward_model(released[0]):
             yield (*at, "against"), "a reward model's scores do not compare with a language model's. Name another."
+
+    def _needs_log_probs(self, metric: str) -> bool:
+        return metric in PAIR_METRICS or metric in self.catalog.of_probabilities
 
     def _trained(self, key: Key, name: str, fix: str) -> Iterator[Problem]:
         yield from _refer(key, name, "model", self.names["models"])

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from snaketune.config.resources import Resources
-from snaketune.config.section import Names, Number, Positive, Section, listed, reject
+from snaketune.config.section import Free, Names, Number, Positive, Section, listed, reject
 from snaketune.errors import nearest
 
 REPO_PART = r"(?!.*(--|\.\.))\w([\w.-]{0,94}\w)?"
@@ -30,6 +30,8 @@ class Gate(Section):
     """How much worse than the model's start it may be, in the metric's own units. Below 0 it must be better."""
     against: str | None = None
     """A model to compare with in place of the start, on the same rows."""
+    where: dict[str, Free] = {}
+    """`{COLUMN: VALUE}`: it reads only that slice of the eval's rows."""
     min_rows: Positive = 10
     """The fewest scored rows that it may rest on. With `split.group_by`, a group counts as one."""
     allow_trivial: bool = False
@@ -41,6 +43,8 @@ class Gate(Section):
             reject([((), "needs `min`, `max` or `max_regression`, or it could never fail.")])
         if self.against and self.max_regression is None:
             reject([(("against",), "needs `max_regression`: how much worse than that model it may be. Add it.")])
+        if len(self.where) > 1:
+            reject([(("where",), "takes one column. For rows that agree in two, add a column that joins them.")])
         if self.min is not None and self.max is not None and self.min > self.max:
             reject([(("min",), "is above `max`, so no model could pass. Swap them.")])
         return self

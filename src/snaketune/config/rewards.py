@@ -8,6 +8,7 @@ from snaketune.config.section import Count, Free, Number, Section, listed, rejec
 
 ENVIRONMENT = "environment"
 DEFAULT_TIMEOUT = 30.0
+OF_A_SET = "is a metric of a whole set, and gives no score to one reply. Use one that does, such as json_match."
 
 
 def is_environments(name: str) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from snaketune.config.releases import Release
 from snaketune.data.rows import VALIDATION
-from snaketune.evaluation.table import ABSENT, Cell, Column, ResultTable, join, mean
+from snaketune.evaluation.table import ABSENT, Column, ResultTable, join
 from snaketune.scoring import unscored
 
 
@@ -45,7 +45,7 @@ def in_words(release: Release, made: Choice) -> str:
 
 
 def _ranked(columns: dict[str, Column], left_out: dict[str, str]) -> dict[str, float]:
-    """Return each model's mean over the same rows, and add those that have none to `left_out`."""
+    """Return each model's value over the same rows, and add those that have none to `left_out`."""
     rows = [
         dict(zip(columns, row, strict=True))
         for row in join(*(column.cells for column in columns.values()), absent=ABSENT)
@@ -56,7 +56,8 @@ def _ranked(columns: dict[str, Column], left_out: dict[str, str]) -> dict[str, f
         missing = Counter(str(row[model].score) for row in rows if not row[model].is_scored)
         if ends := column.range:
             for row in rows:
-                row[model] = row[model] if row[model].is_scored else Cell(ends.worst(column.direction))
+                if not row[model].is_scored:
+                    row[model] = column.at_end(row.values(), ends.worst(column.direction))
         elif unscored.too_many(missing.total(), len(rows)):
             left_out[model] = f"of {len(rows):,} rows it has no score on {unscored.in_words(missing)}"
             continue
@@ -66,4 +67,6 @@ def _ranked(columns: dict[str, Column], left_out: dict[str, str]) -> dict[str, f
     if not alike or 2 * len(alike) < len(scored):
         left_out |= dict.fromkeys(ranked, "it is over other rows or tokens for each model")
         return {}
-    return {model: mean(row[model] for row in alike) or 0.0 for model in ranked}
+    values = {model: columns[model].over(row[model] for row in alike) for model in ranked}
+    left_out |= {model: "it has no value on the rows that all share" for model in ranked if values[model] is None}
+    return {model: value for model, value in values.items() if value is not None}

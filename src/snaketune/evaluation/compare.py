@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from snaketune.evaluation import intervals
+from snaketune.evaluation import intervals, slices
 from snaketune.evaluation.table import ABSENT, Cell, Column, ResultTable, join, mean
 from snaketune.scoring.metric import needs_of
 
@@ -39,12 +39,33 @@ class Comparison:
         return [(a, b) for a, b in self.rows if a.is_scored and b.is_scored and a.weight == b.weight]
 
     def change(self) -> dict[str, Any] | None:
-        """Return the mean difference over the pairs, its interval, and whether it is noise. None without a pair."""
+        """Return the difference over the pairs, its interval, and whether it is noise. None without a pair."""
         if not self.pairs or self.ours.rows_behind is not None:
             return None
+        if self.ours.aggregate:
+            return self._change_of_set()
         shares = intervals.are_shares(self.ours.metric, [float(cell.score) for pair in self.pairs for cell in pair])
         gaps, weights, groups = zip(*((gap.score, gap.weight, gap.group) for gap in _gaps(self.pairs)), strict=True)
         return intervals.for_difference(gaps, weights, groups, shares).as_change()
+
+    def _change_of_set(self) -> dict[str, Any] | None:
+        from snaketune.evaluation import bootstrap
+
+        if not (values := self._values(self.pairs)) or not self.ours.aggregate:
+            return None
+        sides = [[pair[side].score for pair in self.pairs] for side in (0, 1)]
+        groups = [ours.group for ours, _ in self.pairs]
+        return bootstrap.for_difference(self.ours.aggregate, values, sides, groups).as_change()
+
+    def _values(self, pairs: Sequence[Pair]) -> tuple[float, float] | None:
+        ours, theirs = self.ours.over(a for a, _ in pairs), self.theirs.over(b for _, b in pairs)
+        return None if ours is None or theirs is None else (ours, theirs)
+
+    def gap(self, pairs: Sequence[Pair]) -> float | None:
+        """Return our value less theirs, over these pairs."""
+        if not self.ours.aggregate:
+            return mean(_gaps(pairs))
+        return values[0] - values[1] if (values := self._values(pairs)) else None
 
     def change_if_comparable(self) -> dict[str, Any] | None:
         """Return `change`, unless the pairs are fewer than half of the rows that either scored."""
@@ -62,10 +83,10 @@ class GateComparison(Comparison):
     def _counts(self, row: Pair) -> bool:
         return not row[0].leaked and super()._counts(row)
 
-    @property
+    @cached_property
     def difference(self) -> float | None:
-        """The mean difference over the pairs. None unless they are half of the rows."""
-        return mean(_gaps(self.pairs)) if 2 * len(self.pairs) >= len(self.rows) else None
+        """The difference over the pairs. None unless they are half of the rows."""
+        return self.gap(self.pairs) if 2 * len(self.pairs) >= len(self.rows) else None
 
     @property
     def ours_missing(self) -> Counter[str]:
@@ -82,13 +103,13 @@ class GateComparison(Comparison):
         """The rows that one of them missed, with our model at its worst there and a rival at its best."""
         if not (ends := self.ours.range):
             return []
-        worst, best = Cell(ends.worst(self.ours.direction)), Cell(ends.best(self.ours.direction))
-        missed_by_us: list[Pair] = [(worst, b) for a, b in self.rows if a.is_missing and b.is_scored]
-        return missed_by_us + [(a, best) for a, b in self.rows if self.is_rival and a.is_scored and b.is_missing]
+        at, worst, best = self.ours.at_end, ends.worst(self.ours.direction), ends.best(self.ours.direction)
+        by_us: list[Pair] = [(at((a, b), worst), b) for a, b in self.rows if a.is_missing and b.is_scored]
+        return by_us + [(a, at((a, b), best)) for a, b in self.rows if self.is_rival and a.is_scored and b.is_missing]
 
     @property
     def at_worst(self) -> float | None:
-        return None if self.difference is None else mean(_gaps([*self.pairs, *self.unsure]))
+        return None if self.difference is None else self.gap([*self.pairs, *self.unsure])
 
     @property
     def cut_off(self) -> int:
@@ -101,22 +122,35 @@ class GateComparison(Comparison):
     def had_it_finished(self) -> float | None:
         """`at_worst`, had each of those replies got the best score: the metric's, or else the best of any row.
 
-        Where our model's reply was cut off too, the rival only draws level.
+        Where our model's reply was cut off too, the rival only draws level, as it does for a user's metric of a set.
         """
+        ours, ends = self.ours, self.ours.range
 
-        def best_of(cells: Iterable[Cell]) -> float:
-            return max((float(cell.score) for cell in cells), key=lambda score: score * self.ours.direction)
+        def best_of(cells: Iterable[Cell]) -> Cell:
+            return max(cells, key=lambda cell: (ours.over([cell]) or 0) * ours.direction)
 
-        ends = self.ours.range
-        best = ends.best(self.ours.direction) if ends else best_of(cell for pair in self.pairs for cell in pair)
-        finished = [(a, Cell(best_of([a, b]) if a.cut_off else best) if b.cut_off else b) for a, b in self.pairs]
-        return mean(_gaps([*finished, *self.unsure]))
+        of_all = None if ends or ours.aggregate else best_of(cell for pair in self.pairs for cell in pair)
+
+        def finished(a: Cell, b: Cell) -> Cell:
+            if ends and not a.cut_off:
+                return ours.at_end((a, b), ends.best(ours.direction))
+            return best_of((a, b)) if a.cut_off else of_all or a
+
+        return self.gap([*((a, finished(a, b) if b.cut_off else b) for a, b in self.pairs), *self.unsure])
 
 
 def changes_for_gates(ours: ResultTable, rival: ResultTable) -> dict[str, dict[str, Any] | None]:
-    """Return each metric's change from the rival, to be stored: planning cannot compute an interval without numpy."""
-    compared = {metric: GateComparison(ours.column(metric), rival.column(metric)) for metric in ours.metrics}
-    return {metric: comparison.change_if_comparable() for metric, comparison in compared.items()}
+    """Return each metric's change from the rival, on all rows and on each slice, by its `slices.subject`.
+
+    They are stored, since planning cannot compute an interval without numpy.
+    """
+    found = {}
+    for where in (None, *ours.slices):
+        own, other = ours.sliced(where), rival.sliced(where)
+        for metric in ours.metrics:
+            compared = GateComparison(own.column(metric), other.column(metric))
+            found[slices.subject(metric, where)] = compared.change_if_comparable()
+    return found
 
 
 def _gaps(pairs: Sequence[Pair]) -> list[Cell]:

@@ -6,6 +6,7 @@ from snaketune.data.rows import reference_message
 from snaketune.evaluation.row_selection import EvalTurn
 from snaketune.inference.request import Request
 from snaketune.scoring import judges
+from snaketune.scoring.metric import built_in_metrics
 
 LIMIT = 1024
 """The default `max_new_tokens`. Its tokenizer is not known, so the references' lengths say nothing."""
@@ -13,7 +14,8 @@ LIMIT = 1024
 
 def metrics(spec: Eval) -> list[str]:
     """List the eval's metrics that an endpoint can have."""
-    return [metric for metric in spec.metrics if metric not in PAIR_METRICS]
+    lacking = {*PAIR_METRICS, *(name for name, metric in built_in_metrics().items() if metric.needs_probability)}
+    return [metric for metric in spec.metrics if metric not in lacking]
 
 
 def requests(spec: Eval, turns: list[EvalTurn]) -> dict[int, Request]:

@@ -7,8 +7,9 @@ from snaketune.build.graph import Stage
 from snaketune.evaluation.table import ResultTable
 from snaketune.scoring import unscored
 from snaketune.system.files import read_json
+from snaketune.terminal import count
 
-HEADINGS = ["Eval", "Model", "Metric", "Trivial", "Before", "After", "95% interval", "Change", "Rows"]
+HEADINGS = ["Eval", "Model", "Metric", "Trivial", "Classical", "Before", "After", "95% interval", "Change", "Rows"]
 
 
 class ScoreRow(NamedTuple):
@@ -18,6 +19,7 @@ class ScoreRow(NamedTuple):
     model: str
     metric: str
     trivial: str
+    classical: str
     before: str
     after: str
     interval: str
@@ -28,16 +30,25 @@ class ScoreRow(NamedTuple):
 def score_rows(evaluations: Iterable[Stage]) -> list[ScoreRow]:
     """Return a row for each metric of each of these stages."""
     results = ((stage, ResultTable(stage.result)) for stage in evaluations)
-    return [_score_row(stage, result, metric) for stage, result in results for metric in result.metrics]
+    return [score_row(stage, result, metric) for stage, result in results for metric in result.metrics]
 
 
-def _score_row(stage: Stage, result: ResultTable, metric: str) -> ScoreRow:
+def score_table(evaluations: Iterable[Stage]) -> list[list[str]]:
+    """Return the headings and `score_rows`. Classical is left out where no metric has it."""
+    rows = score_rows(evaluations)
+    unused = None if any(row.classical for row in rows) else HEADINGS.index("Classical")
+    return [[cell for at, cell in enumerate(row) if at != unused] for row in (HEADINGS, *rows)]
+
+
+def score_row(stage: Stage, result: ResultTable, metric: str) -> ScoreRow:
+    """Return the row of one metric. The result may be a slice."""
     entry, trivial = result.metrics[metric], result.trivial_value(metric)
     return ScoreRow(
         stage.evaluation,
         stage.model,
         metric,
         trivial="" if trivial is None else shown(trivial),
+        classical=shown(entry["classical"]) if "classical" in entry else "",
         before=shown(entry["baseline"]) if result.summary["trained"] else "",
         after=shown(entry["value"]),
         interval=interval(entry),
@@ -47,9 +58,9 @@ def _score_row(stage: Stage, result: ResultTable, metric: str) -> ScoreRow:
 
 
 def _counted(entry: dict[str, Any]) -> str:
-    """Say how many rows were scored, how many of their replies were cut off, and how many more have no score."""
+    """Say how many rows were scored, how many of those abstained or were cut off, and how many more have no score."""
     lacking = sum(entry.get(cause, 0) for cause in unscored.CURES if cause not in unscored.LIMITS)
-    others = {"cut off": entry.get("cut_off"), "unscored": lacking}
+    others = {"abstained": entry.get("abstained"), "cut off": entry.get("cut_off"), "unscored": lacking}
     return f"{entry['n']:,}" + "".join(f", {number:,} {words}" for words, number in others.items() if number)
 
 
@@ -90,6 +101,35 @@ def judge_lines(evaluations: Iterable[Stage]) -> list[str]:
                 known = f"It agrees with the rows' labels {share}"
             lines.append(f"{stage.evaluation}: the scores of the judge {name} are model-labelled. {known}.")
     return list(dict.fromkeys(lines))
+
+
+def classical_lines(evaluations: Iterable[Stage]) -> list[str]:
+    """Say what Classical is, and where it had to keep within its limits."""
+    lines = []
+    for stage in evaluations:
+        if facts := ResultTable(stage.result).summary.get("classical"):
+            rows = f"{facts['rows']:,} of the " * (facts["rows"] < facts["of"]) + count(facts["of"], "training row")
+            limits = ", to keep within its limits of time and memory" * (facts["rows"] < facts["of"])
+            cut = f" It read only the ends of {count(facts['shortened'], 'long prompt')}." * bool(facts["shortened"])
+            lines.append(f"{stage.evaluation}: Classical is TF-IDF with logistic regression, on {rows}{limits}.{cut}")
+    return list(dict.fromkeys(lines))
+
+
+def slice_lines(evaluations: Iterable[Stage]) -> list[str]:
+    """Name each model's weakest slice of each column, by the eval's first metric."""
+    lines = []
+    for stage in evaluations:
+        result = ResultTable(stage.result)
+        metric, figures = next(iter(result.metrics.items()))
+        for column, values in figures.get("by", {}).items():
+            if known := {value: own["value"] for value, own in values.items() if own["value"] is not None}:
+                worst = (max if result.lower_is_better(metric) else min)(known, key=known.__getitem__)
+                own, among = values[worst], count(len(values), "slice")
+                lines.append(
+                    f"{stage.id}: of {among} by {column}, the worst {metric} is {shown(own['value'])}, for "
+                    f"{shortened(worst, 60)!r} ({interval(own)}; {count(own['n'], 'row')})."
+                )
+    return lines
 
 
 def cascade_lines(stage: Stage) -> list[str]:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from snaketune.config.releases import Best, Gate, Release
 from snaketune.config.spelling import spell
-from snaketune.evaluation import best_model
+from snaketune.evaluation import best_model, slices
 from snaketune.evaluation.compare import GateComparison
+from snaketune.evaluation.slices import Slice
 from snaketune.evaluation.table import Column, ResultTable
 from snaketune.scoring import unscored
 from snaketune.scoring.metric import built_in_metrics
@@ -66,6 +67,11 @@ def checks(release: Release) -> list[Check]:
     return found
 
 
+def slice_of(gate: Gate) -> Slice | None:
+    """Return the slice that a gate reads, if it names one."""
+    return next(((column, slices.name_of(value)) for column, value in gate.where.items()), None)
+
+
 def _check_model(gate: Gate, model: str) -> list[Check]:
     compared = RESULTS / "comparisons" / gate.eval / str(gate.against) / "differences.json"
     return check_gate(gate, ResultTable.for_model(gate.eval, model), read_json(compared)[model] if gate.against else {})
@@ -76,11 +82,14 @@ def check_gate(gate: Gate, result: ResultTable, against_rival: Mapping[str, Any]
 
     `against_rival` is what `compare.changes_for_gates` gave for this result and the gate's `against`.
     """
+    if where := slice_of(gate):
+        slices.require(gate.eval, where, [value for column, value in result.slices if column == where[0]])
+    result = result.sliced(where)
     ours, paired = result.column(gate.metric), None
     found = [_bound(gate, ours, bound, side) for bound, side in _bounds(gate)]
     if gate.against:
-        paired = GateComparison(ours, ResultTable.for_model(gate.eval, gate.against).column(gate.metric))
-        found.append(regression := _regression(gate, paired, against_rival.get(gate.metric)))
+        paired = GateComparison(ours, ResultTable.for_model(gate.eval, gate.against).sliced(where).column(gate.metric))
+        found.append(regression := _regression(gate, paired, against_rival.get(slices.subject(gate.metric, where))))
         found += _fair_try(gate, paired) if regression.passed else []
     elif gate.max_regression is not None:
         paired = GateComparison(ours, result.start_column(gate.metric), is_rival=False)
@@ -155,7 +164,7 @@ def _enough_rows(gate: Gate, ours: Column, paired: GateComparison | None) -> Ite
         yield _too_many_missing(gate, f"without {unscored.in_words(missing)}", missing, rows)
     cells = [cell for cell, _ in paired.pairs] if paired and paired.difference is not None else ours.counted
     if (units := ours.units(cells)) < gate.min_rows:
-        noun = "group" if units < sum(cell.is_scored for cell in cells) else "row"
+        noun = "group" if units < sum(cell.counts for cell in cells) else "row"
         figures = {"value": units, "bound": gate.min_rows, "side": "min", "of": "rows"}
         cure = "Score more rows, or lower the gate's `min_rows`"
         if ours.leaked:
@@ -215,7 +224,7 @@ def warnings(release: Release) -> Iterator[str]:
 
 
 def _passing_trivially(gate: Gate, model: str) -> Iterator[str]:
-    result = ResultTable.for_model(gate.eval, model)
+    result = ResultTable.for_model(gate.eval, model).sliced(slice_of(gate))
     floors = result.trivial(gate.metric).get("all", {})
     if not _is_exempt(gate, result.column(gate.metric), floors):
         return
@@ -226,8 +235,9 @@ def _passing_trivially(gate: Gate, model: str) -> Iterator[str]:
 
 
 def _check(reader: Gate | Best, shown: str, must: str, passed: bool, cure: str = "", **figures: Any) -> Check:
-    figures = {"eval": reader.eval, "metric": reader.metric, **figures}
-    return Check(f"{reader.eval}: {reader.metric}", shown, must, passed, figures, cure)
+    where = slice_of(reader) if isinstance(reader, Gate) else None
+    figures = {"eval": reader.eval, "metric": reader.metric, **({"where": dict([where])} if where else {}), **figures}
+    return Check(f"{reader.eval}: {slices.subject(reader.metric, where)}", shown, must, passed, figures, cure)
 
 
 def _meets(value: float | None, bound: float | None, side: int) -> bool:

@@ -1,13 +1,15 @@
 """What one evaluation is given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from snaketune.config.datasets import Dataset
 from snaketune.config.evals import Eval
+from snaketune.data.rows import VALIDATION
 from snaketune.data.splits.drawn_validation import Draw
+from snaketune.evaluation.slices import Slice
 from snaketune.models.resolved import ResolvedModel
 
 
@@ -46,6 +48,15 @@ class Evaluation:
     """The model is scored with no baseline and no trivial replies, as for a choice."""
     client: Callable[[ResolvedModel, bool, list[str]], Any] | None = None
     """Makes what stands in for the model's own weights, such as its GGUF file."""
+    gated_slices: list[Slice] = field(default_factory=list)
+    """Those that gates name. They change no score, and are here so that a wrong one shows before training."""
+    is_for_choice: bool = False
+    """These rows only choose among models, so they need no classical score."""
+
+    def for_choice(self, **settings: Any) -> "Evaluation":
+        """Return the same on validation rows and without slices, with these further settings of the eval."""
+        spec = self.spec.model_copy(update={"split": VALIDATION, "by": [], **settings})
+        return replace(self, spec=spec, gated_slices=[], is_for_choice=True)
 
     @property
     def is_of_start(self) -> bool:

@@ -69,10 +69,15 @@ def for_share(scores: Sequence[float], groups: Sequence[Hashable]) -> Interval:
     rows = float(len(scores))
     if units < rows:
         rows = min(rows, share * (1 - share) / variance * (Z / student(units - 1)) ** 2) if variance > 0 else units
+    return Interval(share, *wilson(share, rows))
+
+
+def wilson(share: float, rows: float) -> tuple[float, float]:
+    """Return the ends of Wilson's interval."""
     centre = share + Z**2 / (2 * rows)
     margin = Z * math.sqrt(share * (1 - share) / rows + Z**2 / (4 * rows**2))
     low, high = ((centre + side * margin) / (1 + Z**2 / rows) for side in (-1, 1))
-    return Interval(share, max(0.0, min(low, share)), min(1.0, max(high, share)))
+    return max(0.0, min(low, share)), min(1.0, max(high, share))
 
 
 def for_difference(

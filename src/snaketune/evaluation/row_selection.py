@@ -10,6 +10,8 @@ from snaketune.data.messages import is_trained
 from snaketune.data.records import Row
 from snaketune.data.rows import has_turns, held_out_splits, placed_rows, require_test_rows
 from snaketune.errors import UserError
+from snaketune.evaluation import slices
+from snaketune.evaluation.inputs import Evaluation
 from snaketune.models.resolved import ResolvedModel
 from snaketune.scoring.metric import built_in_metrics, needs_of
 
@@ -72,6 +74,13 @@ def for_eval(name: str, spec: Eval, folder: Path, seed: int) -> list[EvalTurn]:
     require_test_rows(name, folder, spec.split)
     found = list(scored_turns(sampled_rows(folder, spec.limit, seed, spec.split), spec))
     _require(f"evals.{name}", spec, found)
+    return found
+
+
+def for_run(given: Evaluation) -> list[EvalTurn]:
+    """Return what `for_eval` does, once it is known that the rows can be sliced as is asked."""
+    found = for_eval(given.name, given.spec, given.rows, given.seed)
+    slices.check(given.name, [turn.row for turn in found], given.spec.by, given.gated_slices)
     return found
 
 

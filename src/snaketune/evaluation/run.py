@@ -41,8 +41,7 @@ def evaluate(given: Evaluation, out: Path) -> None:
     say(", ".join(f"{metric} {formatting.shown(entry['value'])}" for metric, entry in found.items()))
     if given.chooses and VALIDATION in held_out_splits(given.rows):
         (out / VALIDATION).mkdir()
-        spec, before = given.spec.model_copy(update={"split": VALIDATION}), given.baseline
-        _score(replace(given, spec=spec, baseline=before and before / VALIDATION), out / VALIDATION)
+        _score(replace(given.for_choice(), baseline=given.baseline and given.baseline / VALIDATION), out / VALIDATION)
     elif given.chooses and given.choosing and (given.model.folder / drawn_validation.RECORD).exists():
         try:
             _on_drawn_rows(given, given.choosing, out / VALIDATION)
@@ -65,9 +64,9 @@ def _on_drawn_rows(given: Evaluation, choosing: Choosing, out: Path) -> None:
             (rows := Path(scratch, draw.folder.name)).mkdir()
             shutil.copyfile(draw.folder / "summary.json", rows / "summary.json")
             drawn_validation.add_validation(draw.folder, inputs, rows)
-        spec = given.spec.model_copy(update={"split": VALIDATION, "metrics": choosing.metrics})
-        given = replace(given, spec=spec, dataset=choosing.dataset, rows=rows, baseline=None, choosing=None)
-        if "preference_accuracy" in spec.metrics:  # it is measured from the start
+        given = given.for_choice(metrics=choosing.metrics)
+        given = replace(given, dataset=choosing.dataset, rows=rows, baseline=None, choosing=None)
+        if "preference_accuracy" in choosing.metrics:  # it is measured from the start
             (before := Path(scratch, ".start")).mkdir()
             _score(given, before)
         out.mkdir()
@@ -102,7 +101,7 @@ def _on_benchmarks(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[s
 
 
 def _on_rows(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    asked = row_selection.for_eval(given.name, given.spec, given.rows, given.seed)
+    asked = row_selection.for_run(given)
     if not any(has_turns(turn.row) for turn in asked):
         refuse_playing(f"evals.{given.name}", given.spec.playing)
     earlier = baseline.start_rows(given.baseline, map(_identity, asked)) if given.baseline else []

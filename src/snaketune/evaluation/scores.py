@@ -7,7 +7,8 @@ from snaketune import tasks
 from snaketune.config.evals import Eval
 from snaketune.data import splits
 from snaketune.data.records import Row
-from snaketune.evaluation import forecast, trivial
+from snaketune.data.rows import reference_reply
+from snaketune.evaluation import forecast, slices, trivial
 from snaketune.evaluation.encoded_rows import Case
 from snaketune.evaluation.inputs import Evaluation
 from snaketune.inference.client import EMPTY, REFUSED
@@ -27,7 +28,7 @@ def entries(
     """
     group_by = tasks.group_column(given.dataset) if given.dataset else None
     pairs = any(case.sides for case in cases)
-    found = [_entry(case, index, group_by, given.spec.metrics, pairs) for index, case in enumerate(cases)]
+    found = [_entry(case, index, group_by, given.spec, pairs) for index, case in enumerate(cases)]
     with Scorer([_spec(given, metric) for metric in given.spec.metrics], given.judges) as scorer:
         for metric in given.spec.metrics:
             own = {index: case for index, case in enumerate(cases) if case.is_for(metric)}
@@ -81,10 +82,10 @@ def _lack(case: Case, needs: str) -> str:
     return "no_prompt" if case.prompt_tokens is None else ""
 
 
-def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pairs: bool) -> dict[str, Any]:
+def _entry(case: Case, index: int, group_by: str | None, spec: Eval, pairs: bool) -> dict[str, Any]:
     made, turn = case.trajectory, case.turn
     reply, measured = made.completion, made.likelihoods
-    needs = {*map(needs_of, filter(case.is_for, metrics)), *["margin"] * pairs}
+    needs = {*map(needs_of, filter(case.is_for, spec.metrics)), *["margin"] * pairs}
     shown: dict[str, dict[str, Any]] = {
         "label": {"label": measured.label},
         "loss": {"tokens": measured.tokens},
@@ -97,7 +98,9 @@ def _entry(case: Case, index: int, group_by: str | None, metrics: list[str], pai
         "group": splits.group_of(made.row, group_by) if group_by else turn.conversation if turn else index,
         "prompt": made.prompt,
         "prompt_digest": splits.prompt_digest(made.row),
-        "reference": made.reference,
+        "reference": reference_reply(made.row) if case.left_out and made.reference is None else made.reference,
+        **slices.own_columns(made.row),
+        **({"slices": slices.of_row(made.row, spec.by)} if spec.by else {}),
         **({} if case.prompt_tokens is None else {"prompt_tokens": case.prompt_tokens, "reply_tokens": len(reply.ids)}),
         **({"fault": reply.fault} if reply.fault in (EMPTY, REFUSED) else {}),
         **{field: value for need in sorted(needs) for field, value in shown[need].items()},

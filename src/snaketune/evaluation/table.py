@@ -16,8 +16,10 @@ from typing import Any, NamedTuple, TypeVar
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
 from snaketune.evaluation import shared_prompts
+from snaketune.evaluation.slices import Slice
 from snaketune.scoring import unscored
-from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE, needs_of
+from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE, Score, aggregate_of, needs_of
+from snaketune.scoring.set_metrics import Aggregate, add_up
 from snaketune.scoring.unscored import Range
 from snaketune.system.files import RESULTS, read_json
 
@@ -35,8 +37,10 @@ CELL_FIELDS = (
     "probability",
     "leaked",
     "start",
+    "reference",
+    "slices",
 )
-"""What `row_ids` and `cells_of` read of a line. The texts, which are most of the file, are not among them."""
+"""What `row_ids` and `cells_of` read of a line. Prompts and replies, which are most of the file, are not among them."""
 
 T = TypeVar("T")
 
@@ -80,19 +84,28 @@ def join(*tables: Mapping[RowId, T], absent: T) -> list[tuple[T, ...]]:
 class Cell(NamedTuple):
     """One row's score by one metric, or why it has none."""
 
-    score: float | str
+    score: Any
+    """A `Score`."""
     weight: int = 1
     """The loss is per token, and everything else per row."""
     group: Hashable = None
     cut_off: bool = False
     leaked: bool = False
     """The model trained on the row's prompt."""
-    start: float | str | None = None
+    start: Score | None = None
     """The score of the model's start, where the eval has kept it."""
+    reference: str | None = None
+    """Kept for a metric of a whole set, whose worst and best counts follow from it."""
+    slices: Mapping[str, str] = {}
 
     @property
     def is_scored(self) -> bool:
         return not isinstance(self.score, str)
+
+    @property
+    def counts(self) -> bool:
+        """Whether a value rests on it. A row may add nothing to a metric of a whole set, as when the model abstains."""
+        return self.is_scored and self.score != {}
 
     @property
     def is_missing(self) -> bool:
@@ -111,12 +124,14 @@ def is_scored(entry: Row, metric: str) -> bool:
 
 def cells_of(rows: Mapping[RowId, Row], metric: str) -> dict[RowId, Cell]:
     """Return a cell for each of the rows that the metric was given."""
+    is_of_set = aggregate_of(metric, ()) is not None
 
     def cell(entry: Row) -> Cell:
         # Only an endpoint's label is its reply. Any other is the likeliest, however the reply ended.
         cut_off = not entry.get("stopped", True) and not ("probability" in entry and needs_of(metric) == "label")
         weight, start = entry["tokens"] if metric == "loss" else 1, entry.get("start", {}).get(metric)
-        return Cell(entry["scores"][metric], weight, entry["group"], cut_off, entry.get("leaked", False), start)
+        rest = entry.get("leaked", False), start, entry.get("reference") if is_of_set else None, entry.get("slices", {})
+        return Cell(entry["scores"][metric], weight, entry["group"], cut_off, *rest)
 
     return {row: cell(entry) for row, entry in rows.items() if metric in entry["scores"]}
 
@@ -145,9 +160,36 @@ class Column:
     @classmethod
     def from_rows(cls, rows: Mapping[RowId, Row], metric: str) -> "Column":
         """Make the column of rows that are not stored yet."""
-        cells = cells_of(rows, metric)
-        is_finite = all(cell.score != NOT_FINITE for cell in cells.values())
-        return cls(metric, cells, mean(cells.values()) if is_finite else None)
+        return cls.from_cells(cells_of(rows, metric), metric)
+
+    @classmethod
+    def from_cells(cls, cells: Mapping[RowId, Cell], metric: str) -> "Column":
+        column, is_finite = cls(metric, cells, None), all(cell.score != NOT_FINITE for cell in cells.values())
+        return replace(column, reported=column.over(cells.values())) if is_finite else column
+
+    @cached_property
+    def aggregate(self) -> Aggregate | None:
+        """Set for a metric of a whole set."""
+        return aggregate_of(self.metric, (cell.score for cell in self.cells.values()))
+
+    def over(self, cells: Iterable[Cell]) -> float | None:
+        """Return the metric's value over those of these cells that are scored."""
+        if not self.aggregate:
+            return mean(cells)
+        scores = [cell.score for cell in cells if cell.is_scored]
+        # What is stored is not computed again, so planning loads a user's file only for a gate that leaves out rows.
+        if self.reported is not None and scores == self._scores:
+            return self.reported
+        return self.aggregate.value(add_up(scores)) if scores else None
+
+    @cached_property
+    def _scores(self) -> list[Score]:
+        return [cell.score for cell in self.cells.values() if cell.is_scored]
+
+    def at_end(self, row: Iterable[Cell], end: float) -> Cell:
+        """Return a cell that stands at one end of the range. `row` has what any results hold of that row."""
+        reference = next((cell.reference for cell in row if cell.reference is not None), None)
+        return Cell(unscored.at_end(self.metric, reference, end))
 
     @property
     def leaked(self) -> int:
@@ -165,19 +207,20 @@ class Column:
     @property
     def value(self) -> float | None:
         """The value that a gate reads: over the scored rows that the model did not train on."""
-        return mean(self.counted) if self.leaked and self.reported is not None else self.reported
+        return self.over(self.counted) if self.leaked and self.reported is not None else self.reported
 
     def at_worst(self, direction: int) -> float | None:
         """Return `value` with each missing row at the worst score, if the metric has one."""
         if self.value is None or not self.missing or not self.range:
             return self.value
-        return mean(cell._replace(score=unscored.at_worst(cell.score, self.range, direction)) for cell in self.counted)
+        worst = self.range.worst(direction)
+        return self.over(cell if cell.is_scored else self.at_end([cell], worst) for cell in self.counted)
 
     def units(self, cells: Iterable[Cell]) -> int:
-        """Count the independent units among these of its cells: the groups that have a score."""
+        """Count the independent units among these of its cells: the groups with a cell that `counts`."""
         if self.rows_behind is not None:
             return self.rows_behind
-        return len({cell.group for cell in cells if cell.is_scored})
+        return len({cell.group for cell in cells if cell.counts})
 
 
 @dataclass(frozen=True)
@@ -185,6 +228,8 @@ class ResultTable:
     """The folder of a finished eval, as any release of snaketune wrote it. Each file is read when it is needed."""
 
     folder: Path
+    where: Slice | None = None
+    """If set, its figures and columns are those of one slice."""
 
     @classmethod
     def for_model(cls, evaluation: str, model: str) -> "ResultTable":
@@ -193,11 +238,22 @@ class ResultTable:
     @cached_property
     def metrics(self) -> dict[str, dict[str, Any]]:
         """Each metric's value, interval and counts."""
-        return read_json(self.folder / METRICS)
+        if not self.where:
+            return read_json(self.folder / METRICS)
+        (column, value), whole = self.where, read_json(self.folder / METRICS)
+        return {metric: figures.get("by", {}).get(column, {}).get(value, {}) for metric, figures in whole.items()}
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return read_json(self.folder / SUMMARY)
+        whole = read_json(self.folder / SUMMARY)
+        return whole | whole["by"][self.where[0]][self.where[1]] if self.where else whole
+
+    @property
+    def slices(self) -> list[Slice]:
+        return [(column, value) for column, values in self.summary.get("by", {}).items() for value in values]
+
+    def sliced(self, where: Slice | None) -> "ResultTable":
+        return replace(self, where=where) if where else self
 
     @property
     def split(self) -> str:
@@ -226,9 +282,13 @@ class ResultTable:
     def column(self, metric: str) -> Column:
         file, figures = (self.folder / PREDICTIONS).resolve(), self.metrics.get(metric, {})
         state, scale = file.stat(), self.summary.get("scales", {}).get(metric)
+        cells = _stored_cells(file, (state.st_ino, state.st_ctime_ns, state.st_size)).get(metric, {})
+        if self.where:
+            name, value = self.where
+            cells = {row: cell for row, cell in cells.items() if cell.slices.get(name) == value}
         column = Column(
             metric,
-            _stored_cells(file, (state.st_ino, state.st_ctime_ns, state.st_size)).get(metric, {}),
+            cells,
             _finite(figures.get("value")),
             direction=-1 if self.lower_is_better(metric) else 1,
             range=Range(*scale) if scale else unscored.range_of(metric),

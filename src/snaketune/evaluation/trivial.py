@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 from snaketune.config.playing import Playing
@@ -15,12 +14,12 @@ from snaketune.data.rows import before_last_reply, reference_message
 from snaketune.errors import UserError
 from snaketune.evaluation.compare import Comparison
 from snaketune.evaluation.encoded_rows import Case
-from snaketune.evaluation.table import Cell, Column, by_id
+from snaketune.evaluation.table import Cell, Column, RowId, by_id
 from snaketune.inference.client import ChatSession
 from snaketune.inference.request import Request
 from snaketune.rollouts.player import Player
 from snaketune.rollouts.trajectory import Likelihoods, Trajectory
-from snaketune.scoring.metric import needs_of
+from snaketune.scoring.metric import Score, needs_of
 from snaketune.scoring.scorer import Scorer
 from snaketune.system.user_code import user_function
 from snaketune.tasks.tool_calls import expected_calls
@@ -50,12 +49,12 @@ def play(at: str, spec: Playing, cases: list[Case], encode: Encode) -> None:
                 case.trivially[way] = trajectory
 
 
-def scores(scorer: Scorer, metric: str, cases: dict[int, Case], encode: Encode) -> dict[int, dict[str, float]]:
+def scores(scorer: Scorer, metric: str, cases: dict[int, Case], encode: Encode) -> dict[int, dict[str, Score]]:
     """Return each case's score under each way of answering.
 
     A user's function may fail on a reply that no model gave. That way of answering then has no score.
     """
-    found: dict[int, dict[str, float]] = {}
+    found: dict[int, dict[str, Score]] = {}
     is_label = needs_of(metric) == "label"
     for way, made in (_labels([*cases.values()]) if is_label else _replies([*cases.values()], encode)).items():
         usable: dict[int, Trajectory] = {}
@@ -78,7 +77,9 @@ def scores(scorer: Scorer, metric: str, cases: dict[int, Case], encode: Encode) 
 def _labels(cases: list[Case]) -> dict[str, list[Trajectory]]:
     if not (known := [case for case in cases if case.trajectory.reference is not None]):
         return {}
-    likelihoods = Likelihoods(label=_commonest(known).trajectory.reference)
+    label = _commonest(known).trajectory.reference
+    share = sum(case.trajectory.reference == label for case in known) / len(known)
+    likelihoods = Likelihoods(label=label, probability=share)
     return {COMMONEST: [replace(case.trajectory.with_reply(Completion()), likelihoods=likelihoods) for case in cases]}
 
 
@@ -115,16 +116,15 @@ def _next_replies(fixed: Completion | None, encode: Encode, requests: list[Reque
 
 def best(entries: list[Row], metric: str, lower_is_better: bool) -> dict[str, Any] | None:
     """Return the way that scores best, its `value`, the model's paired `lead` over it, and `all` ways' values."""
-    scored = [entry for entry in entries if metric in entry.get("trivial", ())]
-    ways: dict[str, list[Row]] = {}
-    for entry in scored:
-        for way in entry["trivial"][metric]:
-            ways.setdefault(way, []).append(entry)
-    values = {way: fmean(entry["trivial"][metric][way] for entry in own) for way, own in ways.items()}
+    rows = by_id(entry for entry in entries if metric in entry.get("trivial", ()))
+    cells: dict[str, dict[RowId, Cell]] = {}
+    for row, entry in rows.items():
+        for way, score in entry["trivial"][metric].items():
+            cells.setdefault(way, {})[row] = Cell(score)
+    columns = {way: Column.from_cells(own, metric) for way, own in cells.items()}
+    values = {way: column.reported for way, column in columns.items() if column.reported is not None}
     if not values:
         return None
     way = (min if lower_is_better else max)(values, key=values.__getitem__)
-    rows = by_id(ways[way])
-    theirs = {row: Cell(entry["trivial"][metric][way]) for row, entry in rows.items()}
-    lead = Comparison(Column.from_rows(rows, metric), Column(metric, theirs, values[way])).change()
+    lead = Comparison(Column.from_rows({row: rows[row] for row in cells[way]}, metric), columns[way]).change()
     return {"reply": way, "value": values[way], "lead": lead, "all": values}

@@ -6,6 +6,7 @@ from typing import Any
 
 from snaketune.data.records import Row
 from snaketune.evaluation import leaked_rows
+from snaketune.evaluation.aggregate import ABSTAINED
 from snaketune.evaluation.inputs import Evaluation
 from snaketune.inference.client import CUT_OFF, EMPTY, REFUSED
 from snaketune.models.resolved import ResolvedModel
@@ -16,7 +17,10 @@ from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE, built_in_metric
 from snaketune.system.files import read_json
 from snaketune.system.user_code import user_function
 
-FIGURES = ("value", "low", "high", "n", "tokens", "baseline", "trivial", "agreement", CUT_OFF, EMPTY, REFUSED, *FAILED)
+FIGURES = (
+    *("value", "low", "high", "n", "tokens", "baseline", "trivial", "classical", "agreement", "by"),
+    *(ABSTAINED, CUT_OFF, EMPTY, REFUSED, *FAILED),
+)
 
 
 def about_rows(model: ResolvedModel, entries: list[Row], earlier: list[Row], metrics: dict[str, Any]) -> list[str]:
@@ -29,6 +33,10 @@ def about_rows(model: ResolvedModel, entries: list[Row], earlier: list[Row], met
             found.append(f"{metric} could not score some rows: {unscored.in_words(apart)}{cure and f'. {cure}'}")
         if place := next((each["place"] for each in entries if each["scores"].get(metric) == NOT_FINITE), None):
             found.append(f"{metric} has no value: it returned NaN or an infinity for {place}")
+        elif entry["value"] is None and ABSTAINED in entry:
+            found.append(f"{metric} has no value: the model abstains on every row")
+        elif entry["value"] is None and user_function(metric):
+            found.append(f"{metric} has no value: its `aggregate` gives none for these rows' totals")
     for fault in (EMPTY, REFUSED):
         if places := [entry["place"] for entry in entries if entry.get("fault") == fault]:
             found.append(
@@ -53,7 +61,8 @@ def no_better_than_trivial(floors: dict[str, Any], lower_is_better: Container[st
     for metric, floor in floors.items():
         lead, lower, known = floor["lead"], metric in lower_is_better, built_in_metrics().get(metric)
         if known and known.trivially_met:
-            if known.is_share and floor["value"] == (not lower):
+            is_perfect = len(floors) == 1 if known.needs_probability else floor["value"] == (not lower)
+            if known.is_share and is_perfect:
                 yield f"{floor['reply']} gets the best possible {metric}, so read that beside another metric"
         elif lead and (lead["noise"] or (lead["value"] < 0) != lower):
             side, scores = "below" if lower else "above", f"{floor['reply']} scores {floor['value']:.3f}"
@@ -63,12 +72,21 @@ def no_better_than_trivial(floors: dict[str, Any], lower_is_better: Container[st
                 yield f"{metric} is clearly worse than trivial: {scores}"
 
 
+def worse_than_classical(leads: dict[str, Any], metrics: dict[str, Any], lower: Container[str]) -> Iterator[str]:
+    """Warn of each metric on which the model is clearly behind. `leads` has its paired differences."""
+    for metric, lead in leads.items():
+        if lead and not lead["noise"] and (lead["value"] < 0) != (metric in lower):
+            yield f"{metric} is clearly worse than classical: TF-IDF scores {metrics[metric]['classical']:.3f}"
+
+
 def about_setup(given: Evaluation, metrics: Container[str], episodes: episode_stats.Tally) -> Iterator[str]:
     """Warn of rows that also chose the weights, of an environment's seeds, and of metrics that an endpoint lacks."""
     yield from _optimistic(given)
     yield from episode_stats.cautions(episodes)
     if not given.spec.benchmarks:
-        yield from (f"an endpoint has no {metric}" for metric in given.spec.metrics if metric not in metrics)
+        for metric in (metric for metric in given.spec.metrics if metric not in metrics):
+            reason = ", since it gives its label no probability" * built_in_metrics()[metric].needs_probability
+            yield f"an endpoint has no {metric}{reason}"
 
 
 def _optimistic(given: Evaluation) -> Iterator[str]:

@@ -11,8 +11,9 @@ from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config, inputs
 from snaketune.config.resources import Resources
 from snaketune.config.rewards import is_environments
-from snaketune.evaluation import row_selection
+from snaketune.evaluation import gates, row_selection
 from snaketune.evaluation.inputs import Choosing, Evaluation
+from snaketune.evaluation.slices import Slice
 from snaketune.inference.endpoint import server_identity
 from snaketune.kinds import benchmarks, fetch, grader_versions, key_parts, used_models, validation_rows
 from snaketune.models.resolved import ResolvedModel
@@ -25,7 +26,7 @@ from snaketune.system.user_code import user_function
 class Scoring(Kind):
     """What a baseline and an evaluation have in common."""
 
-    version, priority = 4, 2
+    version, priority = 5, 2
     imports = ("snaketune.evaluation.run", "snaketune.inference.saved_model")
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
@@ -33,6 +34,8 @@ class Scoring(Kind):
         spec = config.evals[stage.evaluation]
         found.settings = spec.changed("benchmarks", "metrics", "limit", "max_new_tokens", "options", "timeout")
         found.settings |= spec.changed("split", "turns", "max_turns", "step_timeout")
+        if columns := _sliced_by(config, stage.evaluation):
+            found.settings["by"] = columns
         if spec.turns is None and any(map(row_selection.picks_its_turns, spec.metrics)):
             found.settings["turns"] = "those with calls"
         if spec.records_probabilities:
@@ -158,7 +161,7 @@ def _reading(config: Config, name: str) -> dict[str, Any]:
 
 def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluation:
     """Collect all that scoring a model needs; without a `baseline`, scoring its start."""
-    spec = config.evals[name]
+    spec = config.evals[name].model_copy(update={"by": _sliced_by(config, name)})
     judges = ResolvedModel.graders(config, spec.metrics)
     dataset, rows = config.datasets.get(config.origin(spec.data or "")), RESULTS / "datasets" / (spec.data or "")
     before = RESULTS / baseline if baseline else None
@@ -167,7 +170,17 @@ def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluati
     if baseline and (draw := validation_rows.for_best(config, name, model)):
         how = Choosing(draw, config.datasets[draw.folder.name], validation_rows.metrics_of(config, name))
         given = replace(given, choosing=how)
-    return replace(given, chooses=_chooses(config, name), labels=labels)
+    return replace(given, chooses=_chooses(config, name), labels=labels, gated_slices=_gated_slices(config, name))
+
+
+def _gated_slices(config: Config, name: str) -> list[Slice]:
+    own = (gate for release in config.releases.values() for gate in release.require if gate.eval == name)
+    return list(filter(None, map(gates.slice_of, own)))
+
+
+def _sliced_by(config: Config, name: str) -> list[str]:
+    """Name the columns of an eval's `by`, and those that its gates name, whether it lists them or not."""
+    return sorted({*config.evals[name].by, *(column for column, _ in _gated_slices(config, name))})
 
 
 def _scores_itself(config: Config, stage: Stage) -> bool:

@@ -2,6 +2,7 @@
 
 from snaketune.build.graph import Graph, Stage
 from snaketune.build.keys import Identity, Keys
+from snaketune.build.migrations import older_results
 from snaketune.data.splits import drawn_validation
 from snaketune.evaluation import formatting
 from snaketune.kinds import baselines, benchmarks, key_parts, used_models, validation_rows
@@ -40,6 +41,10 @@ class Evals(baselines.Scoring):
         spec, releases = keys.config.evals[stage.evaluation], keys.config.releases.values()
         if keys.config.models[stage.model].new_tokens and "loss" in spec.metrics and spec.data:
             found.settings["the start's loss"] = "per token of the model"
+        # Any other model's key has the training rows already, for its labels.
+        asks_labels = spec.data and keys.config.is_endpoint(stage.model) and "label" in map(needs_of, spec.metrics)
+        if asks_labels and not older_results.predates_classical(stage.result):
+            keys.made(found, "the rows that `classical` trains on", f"datasets/{spec.data}", "train.jsonl")
         draw = validation_rows.for_best(keys.config, stage.evaluation, stage.model)
         has_own = keys.has(f"datasets/{spec.data}", "validation.*")
         if draw and not has_own and keys.has(f"models/{stage.model}", drawn_validation.RECORD):
@@ -63,8 +68,10 @@ class Evals(baselines.Scoring):
     def summary(self, stages: list[Stage]) -> list[str]:
         warnings = [f"warning: {warning}" for warning in formatting.warnings(stages)]
         return [
-            table([formatting.HEADINGS, *formatting.score_rows(stages)]),
+            table(formatting.score_table(stages)),
             "",
+            *formatting.classical_lines(stages),
+            *formatting.slice_lines(stages),
             *formatting.judge_lines(stages),
             *warnings,
         ]

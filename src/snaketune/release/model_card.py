@@ -71,9 +71,11 @@ def usage(out: Path, defaults: RequestDefaults, notes: list[str]) -> str:
 def _results(evaluated: list[Stage]) -> list[str]:
     if not evaluated:
         return ["This model was not evaluated."]
+    headings, *rows = formatting.score_table(evaluated)
     return [
-        _table(formatting.HEADINGS, (list(map(_without_folders, row)) for row in formatting.score_rows(evaluated))),
+        _table(headings, (list(map(_without_folders, row)) for row in rows)),
         "Before is the model that this one started from. The change is paired, row by row.",
+        *map(_escaped, formatting.classical_lines(evaluated)),
         *map(_escaped, formatting.judge_lines(evaluated)),
         *(f"Warning: {_escaped(FOLDERS.sub('', warning))}." for warning in formatting.warnings(evaluated)),
     ]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snaketune.config.releases import Release
-from snaketune.evaluation import best_model, formatting, gates
+from snaketune.evaluation import best_model, formatting, gates, slices
 from snaketune.release.gguf import verdicts
 from snaketune.terminal import table
 
@@ -71,6 +71,5 @@ def terminal_lines(releases: dict[str, Any]) -> list[str]:
 
 
 def _gated_scores(file: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{gate['metric']} {formatting.shown(gate['value'])}" for gate in file["gates"] if "of" not in gate
-    )
+    bounds = ((gate, next(iter(gate.get("where", {}).items()), None)) for gate in file["gates"] if "of" not in gate)
+    return ", ".join(f"{slices.subject(each['metric'], at)} {formatting.shown(each['value'])}" for each, at in bounds)

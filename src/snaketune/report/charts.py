@@ -4,18 +4,21 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import cycle, product
 from typing import Any
 
 from snaketune.build.graph import Stage
 
 WIDTH, HEIGHT = 475, 210
+COLORS = ("#2a7fb8", "#d08a00", "#2b8a3e", "#d9480f", "#9c6ade", "#12a4a4", "#d6569b", "#8c7355")
+DASHES = {"-": "\u2501", "--": "\u254d\u254d", ":": "\u2509", "-.": "\u2501\u00b7"}
+"""Once the colours are used up, lines differ by these. Each has its sign for the legend."""
 STYLE = {
     "svg.fonttype": "none",  # text stays text, and takes the page's colour
     "svg.hashsalt": "snaketune",  # else the ids are random
     "text.parse_math": False,
     "font.size": 12,
     "savefig.transparent": True,
-    "axes.prop_cycle": "cycler(color=['#2a7fb8', '#d08a00'])",  # the page's .series1 and .series2
     "axes.autolimit_mode": "round_numbers",
     "axes.grid": True,
     "axes.grid.axis": "y",
@@ -43,7 +46,11 @@ def by_step(values: Sequence[float | None]) -> Points:
 
 
 def lines(
-    title: str, x_name: str, series: dict[str, Points], marks: dict[str, tuple[float, float]] | None = None
+    title: str,
+    x_name: str,
+    series: dict[str, Points],
+    marks: dict[str, tuple[float, float]] | None = None,
+    from_zero: bool = True,
 ) -> dict[str, Any]:
     """Draw a line chart as SVG.
 
@@ -53,21 +60,24 @@ def lines(
     from matplotlib.figure import Figure
 
     drawn, svg = {name: points for name, points in series.items() if points}, io.StringIO()
+    looks = dict(zip(drawn, cycle(product(DASHES, range(len(COLORS))))))
     with style.context(["default", STYLE]):
         figure = Figure(figsize=(WIDTH / 72, HEIGHT / 72))
         axes = figure.add_axes((0.12, 0.19, 0.76, 0.71), xlabel=x_name)
-        for points in drawn.values():
-            axes.plot(*zip(*points, strict=True), marker="o" if len(points) < 13 else "", clip_on=False)
+        for points, (dash, color) in zip(drawn.values(), looks.values(), strict=True):
+            marker = "o" if len(points) < 13 else ""
+            axes.plot(*zip(*points, strict=True), linestyle=dash, color=COLORS[color], marker=marker, clip_on=False)
         for name, point in (marks or {}).items():
             axes.plot(*point, "o", color="grey", markersize=8, clip_on=False)
             axes.annotate(name, point, (0, 8), textcoords="offset points", ha="center", annotation_clip=False)
-        axes.update_datalim([(0, 0)])
+        axes.update_datalim([(0, 0)], updatey=from_zero)
         axes.locator_params(nbins=5, steps=[1, 2, 5, 10])
         axes.locator_params("x", integer=x_name == "step")
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     # Every chart would have the same names for its groups.
     body = re.sub(r'(?<=<g) id="[^"]*"', "", "<svg" + svg.getvalue().partition("<svg")[2])
-    return {"title": title, "x_name": x_name, "series": list(drawn), "svg": body}
+    legend = {name: (color + 1, DASHES[dash]) for name, (dash, color) in looks.items()}
+    return {"title": title, "x_name": x_name, "series": legend, "svg": body}
 
 
 def graph(stages: Iterable[Stage]) -> dict[str, Any]:

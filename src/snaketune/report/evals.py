@@ -1,4 +1,4 @@
-"""An eval's part of the report: its models side by side, its confusion tables, and the rows on which they differ."""
+"""An eval's part of the report: its models side by side, their slices and errors, and the rows on which they differ."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -7,14 +7,13 @@ from snaketune.build.graph import Stage
 from snaketune.evaluation import diff, formatting
 from snaketune.evaluation.compare import Comparison
 from snaketune.evaluation.table import ResultTable
-from snaketune.report import charts, episodes
+from snaketune.report import answers, charts, episodes
 from snaketune.system.files import RESULTS, read_json
 
 EXAMPLES = 3
 """Rows that two models score alike."""
 DIFFERENCES = 400
 """Rows shown for an eval, among all its pairs of models."""
-SHOWN_CHARACTERS = 500
 BAR = 200
 DRAWN = ("value", "low", "high", "baseline")
 
@@ -38,10 +37,12 @@ def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple
         "warnings": formatting.warnings(stages),
         "judges": formatting.judge_lines(stages),
         "commonest": scored[stages[0].model].summary.get("commonest"),
-        "confusions": {model: _confusion(each) for model, each in scored.items() if "confusion" in each.summary},
+        "classical": formatting.classical_lines(stages),
+        "slices": _slices(stages, scored),
+        "answers": answers.section(scored),
         "differences": {
             (model, name): _differences(diff.row_diffs(scored[model], other, metrics), most)
-            for (model, name), other in (compared.items() if metrics != ["loss"] else ())
+            for (model, name), other in (compared.items() if {*metrics} - {*diff.ALWAYS_DIFFER} else ())
         },
         "episodes": _episodes({model: each for model, each in scored.items() if "episodes" in each.summary}, starts),
         "cascade": cascade and _cascade(read_json(cascade.result / "cascade.json")),
@@ -85,10 +86,15 @@ def _episodes(played: dict[str, ResultTable], starts: dict[str, ResultTable]) ->
     return {"lines": lines, "transcripts": shown}
 
 
-def _confusion(result: ResultTable) -> dict[str, Any]:
-    table = result.summary["confusion"]
-    labels = list(dict.fromkeys([*table, *(given for row in table.values() for given in row)]))
-    return {"labels": labels, "rows": {right: [row.get(label, 0) for label in labels] for right, row in table.items()}}
+def _slices(stages: list[Stage], scored: dict[str, ResultTable]) -> dict[str, dict[str, list[formatting.ScoreRow]]]:
+    """Return the rows of each column's table, by its values. The models of one metric stand together."""
+    found: dict[str, dict[str, list[formatting.ScoreRow]]] = {}
+    for stage in stages:
+        for column, value in (whole := scored[stage.model]).slices:
+            part, rows = whole.sliced((column, value)), found.setdefault(column, {}).setdefault(value, [])
+            rows += [formatting.score_row(stage, part, metric) for metric in part.metrics]
+            rows.sort(key=lambda row: row.metric)
+    return found
 
 
 def _differences(rows: Iterable[diff.RowDiff], most: int) -> dict[str, Any]:
@@ -99,9 +105,7 @@ def _differences(rows: Iterable[diff.RowDiff], most: int) -> dict[str, Any]:
         kind = "better" if row.ahead > 0 else "worse" if row.ahead else "same"
         counts[kind] += 1
         if len(kinds[kind]) < (most if row.ahead else min(most, EXAMPLES)):
-            texts = [
-                formatting.shortened(text, SHOWN_CHARACTERS) for text in (row.asked, row.expected, *row.replies[::-1])
-            ]
+            texts = list(map(answers.cut, (row.asked, row.expected, *row.replies[::-1])))
             kinds[kind].append({"kind": kind, "metric": row.metric, "place": row.place, "texts": texts})
     cut = any(counts[kind] > len(kinds[kind]) for kind in ("worse", "better"))
     return {"rows": [row for each in kinds.values() for row in each], "counts": counts, "cut": cut}

@@ -58,6 +58,8 @@ def render(shown: Contents, key: str) -> str:
         releases=releases,
         withheld=[name for name, release in releases.items() if not release.passed],
         evals=sections,
+        colors=charts.COLORS,
+        all_runs=_all_runs(shown.models),
         models={name: _model(model) for name, model in shown.models.items()},
         datasets={n: datasets.describe(read_json(folder / "summary.json")) for n, folder in shown.datasets.items()},
         graph=charts.graph(shown.stages),
@@ -103,11 +105,24 @@ def _model(model: ResolvedModel) -> dict[str, Any]:
     }
 
 
+def _all_runs(models: dict[str, ResolvedModel]) -> list[dict[str, Any]]:
+    """Draw the losses of several runs together. Held-out losses get a chart of their own."""
+    runs = {name: read_json(model.folder / "training.json") for name, model in models.items()}
+    shown = {
+        "Training loss of all runs": {name: charts.by_step(run["loss"]) for name, run in runs.items()},
+        "Held-out loss of all runs": {name: _held_out_loss(run) for name, run in runs.items()},
+    }
+    return [charts.lines(title, "step", own) for title, own in shown.items() if sum(map(bool, own.values())) > 1]
+
+
+def _held_out_loss(training: dict[str, Any]) -> charts.Points:
+    return [(entry["step"], entry["loss"]) for entry in training["test_loss"]]
+
+
 def _curves(training: dict[str, Any]) -> list[dict[str, Any]]:
     curves = {name: charts.by_step(values) for name, values in training["curves"].items()}
-    tested = [(entry["step"], entry["loss"]) for entry in training["test_loss"]]
     side = training.get("held_out", "test")
-    shown = {"Loss": {"training": charts.by_step(training["loss"]), side: tested}}
+    shown = {"Loss": {"training": charts.by_step(training["loss"]), side: _held_out_loss(training)}}
     if curves:
         shown = {
             **{f"R{name[1:]}": {name: points} for name, points in curves.items() if name.startswith("reward")},

@@ -1,17 +1,19 @@
 """What a metric and a score are, and the built-in metrics by name."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from snaketune.data.records import Row
 from snaketune.errors import Unscorable
 from snaketune.rollouts.trajectory import Trajectory
+from snaketune.scoring import set_metrics
+from snaketune.scoring.set_metrics import Aggregate, Counts
 from snaketune.system import plugins
 
-Score = float | str
-"""A number, or the cause of there being none."""
+Score = float | Counts | str
+"""A number, the counts for a metric of a whole set, or the cause of there being neither."""
 
 NOT_APPLICABLE = "not_applicable"
 """The cause for a row that a metric is not about, which needs no warning."""
@@ -23,9 +25,9 @@ TIMED_OUT, TOO_LARGE = "timed_out", "too_large"
 
 @dataclass(frozen=True)
 class Metric:
-    """A built-in metric. One that reads replies is a reward too."""
+    """A built-in metric. One that gives each reply a number is a reward too."""
 
-    score: Callable[..., float]
+    score: Callable[..., Any]
     """Called with a `Trajectory`, then those of the evaluation's `options:` that it names."""
     needs: Literal["loss", "reply", "label", "margin"] = "reply"
     is_share: bool = True
@@ -41,6 +43,10 @@ class Metric:
     """Raise it when only what it paid as a reward was wrong: models get the notice, and stored scores stay."""
     prepare: Callable[[], object] | None = None
     """Called once before the first row and outside its `timeout`, to import a large library."""
+    aggregate: Aggregate | None = None
+    """Makes it a metric of a whole set, whose `score` returns a row's counts."""
+    needs_probability: bool = False
+    """It reads the label's probability, which an endpoint does not give."""
 
     def reward(self, trajectory: Trajectory, weight: float, **options: Any) -> float:
         """Return its score as a reward of that weight, under which a reply that says nothing gets the worst."""
@@ -78,6 +84,13 @@ def built_in_metrics() -> dict[str, Metric]:
 def needs_of(metric: str) -> str:
     """Return what a metric reads. A reward model, a judge, an environment and a user's function all read a reply."""
     return built_in_metrics()[metric].needs if metric in built_in_metrics() else "reply"
+
+
+def aggregate_of(metric: str, scores: Iterable[Score]) -> Aggregate | None:
+    """Return how a metric of a whole set gets its value, or None for a mean. A user's is known by its scores."""
+    if metric in built_in_metrics():
+        return built_in_metrics()[metric].aggregate
+    return set_metrics.of_user(metric) if any(isinstance(score, dict) for score in scores) else None
 
 
 def score_or_cause(function: Callable[[Trajectory], Any], trajectory: Trajectory) -> Any:

@@ -97,4 +97,6 @@ class Scorer:
 def _finite(score: Score | Unscorable) -> Score:
     if isinstance(score, str | Unscorable):
         return str(score)
+    if isinstance(score, dict):
+        return score if all(map(math.isfinite, score.values())) else NOT_FINITE
     return float(score) if math.isfinite(score) else NOT_FINITE

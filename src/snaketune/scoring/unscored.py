@@ -5,8 +5,9 @@ that has no worst value may miss 5% of its rows.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import NamedTuple
 
 from snaketune.config.judges import Judge
@@ -22,13 +23,15 @@ from snaketune.scoring.metric import (
     TOO_LARGE,
     Score,
     ScoreSpec,
+    aggregate_of,
     built_in_metrics,
 )
 
-NO_MODEL_COULD = (NOT_APPLICABLE, "no_reference", "no_prompt", "no_pair", "gold_failed")
+NO_MODEL_COULD = (NOT_APPLICABLE, "no_reference", "no_prompt", "no_pair", "gold_failed", "reference_not_json")
 LIMITS = (TIMED_OUT, TOO_LARGE)
 """A reply that passes one of these is itself at fault, so an eval gives it the worst score where there is one."""
 MOST_MISSING = 0.05
+REAL = (int, float)
 CURES = {
     "too_long": "Raise `train.max_length`, or use a model or judge with a longer context",
     "skipped": "Mend those rows",
@@ -36,6 +39,7 @@ CURES = {
     KILLED: "See why the machine kills the environment's process, as for lack of memory",
     "unreadable": "Reword judges.{metric}.rubric, or give that judge another model",
     "verdict_cut_off": "Raise judges.{metric}.max_new_tokens",
+    "no_probability": "It needs a model that runs here, and gives its label a probability",
     "rejected": "The stage's log has the server's words",
 }
 
@@ -77,18 +81,26 @@ class ScoreColumn:
 
     def with_missing_at_worst(self) -> list[Score]:
         """Return the scores with the worst value for each missing one, if the metric has a worst value."""
-        ends = self.range
-        return [at_worst(score, ends, self.spec.weight) for score in self.scores]
+        return self._at_worst(self.range, is_missing)
 
     def with_faults_at_worst(self) -> list[Score]:
         """Return the scores as an eval stores them: a reply that passed a limit or broke its environment has the worst.
 
         Other causes stay, for gates to weigh. For a failed episode, a metric whose ends are not known is taken to reach
-        from 0 to 1, and as far as any of these scores.
+        from 0 to 1, and as far as any of these scores, unless it is of a whole set.
         """
-        ends = self.range
-        worst, faults = (ends or self._seen(0.0, 1.0)).worst(self.spec.weight), FAILED + LIMITS if ends else FAILED
-        return [worst if score in faults else score for score in self.scores]
+        if (ends := self.range) or aggregate_of(self.spec.name, self.scores):
+            return self._at_worst(ends, (FAILED + LIMITS).__contains__)
+        return self._at_worst(self._seen(0.0, 1.0), FAILED.__contains__)
+
+    def _at_worst(self, ends: Range | None, applies: Callable[[Score], bool]) -> list[Score]:
+        def worst(index: int, score: Score) -> Score:
+            if not ends or not applies(score):
+                return score
+            reference = self.trajectories[index].reference if self.trajectories else None
+            return at_end(self.spec.name, reference, ends.worst(self.spec.weight))
+
+        return list(starmap(worst, enumerate(self.scores)))
 
     def as_rewards(self, group_size: int) -> list[float]:
         """Return GRPO's rewards: a reply that could not be scored has the worst value, or else the worst of its group.
@@ -101,26 +113,26 @@ class ScoreColumn:
             group, worst = replace(self, trajectories=self.trajectories[part], scores=self.scores[part]), math.nan
             if not all(isinstance(score, str) for score in group.scores):
                 worst = (group.range or group._seen()).worst(self.spec.weight)
-            rewards += [math.nan if s == NOT_APPLICABLE else worst if isinstance(s, str) else s for s in group.scores]
+            rewards += [math.nan if s == NOT_APPLICABLE else s if isinstance(s, REAL) else worst for s in group.scores]
         return rewards
 
     def _seen(self, *others: float) -> Range:
-        numbers = [*others, *(score for score in self.scores if not isinstance(score, str))]
+        numbers = [*others, *(score for score in self.scores if isinstance(score, REAL))]
         return Range(min(numbers), max(numbers))
 
 
-def at_worst(score: Score, ends: Range | None, direction: float) -> Score:
-    """Return the worst value in place of a missing score, if there is a worst value. Any other score stays."""
-    return ends.worst(direction) if ends and is_missing(score) else score
+def at_end(metric: str, reference: str | None, end: float) -> Score:
+    """Return the score of a row that stands at one end of the metric's range: that number, or counts that give it."""
+    aggregate = aggregate_of(metric, ())
+    return aggregate.at_end(reference or "", end) if aggregate and aggregate.at_end else end
 
 
 def weighted_sum(columns: Mapping[str, ScoreColumn], index: int) -> float | None:
     """Return one trajectory's total for `generate`, or None unless every score that applies to it gave a number."""
     parts = [(column.spec.weight, column.scores[index]) for column in columns.values()]
     parts = [(weight, score) for weight, score in parts if score != NOT_APPLICABLE]
-    if not parts or any(isinstance(score, str) for _, score in parts):
-        return None
-    return round(sum(weight * float(score) for weight, score in parts), 12)
+    numbers = [weight * score for weight, score in parts if isinstance(score, REAL)]
+    return round(float(sum(numbers)), 12) if parts and len(numbers) == len(parts) else None
 
 
 def range_of(metric: str, judge: Judge | None = None, rows: Sequence[Row] = ()) -> Range | None:

@@ -30,6 +30,8 @@ def catalog() -> Catalog:
         builders={name: builder.options for name, builder in builders().items()},
         metrics={name: metric.options for name, metric in metrics.items()},
         environments={name: list(inspect.signature(make).parameters) for name, make in environments.items()},
-        rewards=[name for name, metric in metrics.items() if metric.needs == "reply"],
+        rewards=[name for name, metric in metrics.items() if metric.needs == "reply" and not metric.aggregate],
         faults=[name for name, metric in metrics.items() if metric.lower_is_better],
+        of_sets=[name for name, metric in metrics.items() if metric.aggregate],
+        of_probabilities=[name for name, metric in metrics.items() if metric.needs_probability],
     )

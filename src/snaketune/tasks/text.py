@@ -1,8 +1,6 @@
 """Metrics that fit any task. Those that read a reply can be rewards too."""
 
-import json
 import math
-from collections.abc import Sequence
 
 from snaketune.data.rows import reference_reply
 from snaketune.errors import Unscorable, UserError
@@ -11,7 +9,8 @@ from snaketune.scoring.metric import Metric
 from snaketune.tasks import tool_calls
 
 
-def _reference(trajectory: Trajectory) -> str:
+def reference_text(trajectory: Trajectory) -> str:
+    """Return the row's own reply without its reasoning. A row that has none cannot be scored."""
     if trajectory.reference is None:
         raise Unscorable("no_reference")
     return without_reasoning(trajectory.reference)
@@ -19,26 +18,12 @@ def _reference(trajectory: Trajectory) -> str:
 
 def exact_match(trajectory: Trajectory) -> bool:
     """Return whether the reply has the reference's content, and its calls in the same order."""
-    reference = _reference(trajectory)
+    reference = reference_text(trajectory)
     if not tool_calls.reference_calls(trajectory):
         return trajectory.answer == reference and not trajectory.completion.tool_calls
     said = without_reasoning(reference_reply(trajectory.row) or "")
     copied = reference != said and tool_calls.is_verbatim(trajectory)
     return copied or (trajectory.answer == said and tool_calls.has_the_same_calls(trajectory))
-
-
-def valid_json(trajectory: Trajectory, keys: Sequence[str] = ()) -> bool:
-    """Return whether the whole reply is one JSON object or array, or with `keys` an object that has them."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(constant)
-
-    try:
-        value = json.loads(without_reasoning(trajectory.reply_with_calls), parse_constant=refuse)
-    except (ValueError, RecursionError):
-        return False
-    wanted = {keys} if isinstance(keys, str) else set(keys)
-    return isinstance(value, dict) and wanted <= value.keys() if wanted else isinstance(value, dict | list)
 
 
 def length(trajectory: Trajectory, target: float = 64) -> float:
@@ -64,12 +49,7 @@ def preference_accuracy(trajectory: Trajectory) -> float:
 METRICS = {
     "loss": Metric(lambda trajectory: trajectory.likelihoods.loss, needs="loss", is_share=False, lower_is_better=True),
     "exact_match": Metric(exact_match),
-    "label_accuracy": Metric(
-        lambda made: without_reasoning(made.likelihoods.label or "") == _reference(made), needs="label"
-    ),
     "stop_rate": Metric(lambda trajectory: trajectory.completion.stopped, trivially_met=True, reward_version=2),
-    "valid_json": Metric(valid_json, trivially_met=True, reward_version=2),
-    "json_format": Metric(valid_json, trivially_met=True, reward_version=2),
     "length": Metric(length, trivially_met=True, reward_version=2),
     "word_count": Metric(
         lambda trajectory: len(trajectory.reply.split()), is_share=False, trivially_met=True, reward_version=2

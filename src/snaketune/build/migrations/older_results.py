@@ -16,6 +16,13 @@ WINDOWS_SINCE = 3
 """The version of tokens from which a window of plain text is a row."""
 PROMPT_SINCE = 3
 """The first version of releases whose exports carry the prompt and decoding that were measured."""
+CLASSICAL_SINCE = 5
+"""The first version of evals that have a `classical` score."""
+
+
+def predates_classical(folder: Path) -> bool:
+    """Return whether a stored eval has no such score, so that the rows behind one need not be in its key."""
+    return (stamp := stamps.read(folder)) is not None and stamp["version"] < CLASSICAL_SINCE
 
 
 def is_lacking(folder: Path, stamp: Stamp, identity: Identity) -> bool:
