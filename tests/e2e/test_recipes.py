@@ -7,15 +7,21 @@ import torch
 from transformers import AutoConfig
 from workspaces import Workspace
 
-from snaketune import config, tasks, workflow
+from snaketune import config, samples, tasks, workflow
+from snaketune.build import runner
 from snaketune.cli.init import SNAKEFILE
+from snaketune.data.output.spec import OutputSpec
+from snaketune.data.rows import read_rows
 from snaketune.installation import BUNDLED
 from snaketune.models.hardware import Hardware
 from snaketune.models.resolved import ResolvedModel
 from snaketune.training import memory
 
 FOLDER = BUNDLED / "config/recipes"
-NAMES = ["speculative-actions", "text-to-sql", "medication-grpo", "top-up", "oasst-qlora", "sql-agent"]
+NAMES = [
+    *("speculative-actions", "text-to-sql", "medication-grpo", "top-up", "oasst-qlora", "sql-agent"),
+    *("classify", "extract"),
+]
 
 
 def steps(epochs, rate, batch, accumulation, **others):
@@ -47,6 +53,8 @@ SETTINGS = {
     },
     "sql-agent": {"agent": ("Qwen/", {"num_generations": 8, "max_completion_length": 256})},
     "oasst-qlora": {"grpo": ("microsoft/phi-2", OASST | {"num_generations": 2}), "dpo": ("microsoft/phi-2", OASST)},
+    "classify": {"classifier": ("Qwen/", steps(3, 5e-5, 32, 1, max_length=512))},
+    "extract": {"extractor": ("Qwen/", steps(3, 2e-5, 16, 1, max_length=2048))},
 }
 
 
@@ -83,6 +91,18 @@ def test_the_rl_recipes_keep_their_rewards_and_adapters():
         assert (model.quantize, model.lora) == ("nf4", {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05})
     assert [each.name for each in recipe.models["grpo"].rewards] == ["judge", "length"]
     assert recipe.datasets["pairs"].options == {"limit": 1000}
+
+
+@pytest.mark.parametrize(("name", "data"), [("classify", "intents"), ("extract", "orders")])
+def test_a_twins_data_keeps_to_its_output_and_fills_the_slice_that_is_gated(tmp_path, monkeypatch, name, data):
+    monkeypatch.chdir(tmp_path)
+    for sample in samples.for_recipe(f"{name}-small"):
+        sample.write()
+    plan = workflow.plan([FOLDER / f"{name}-small.yaml"])
+    runner.run(plan.config, stage := plan.stages[f"datasets/{data}"])
+    assert OutputSpec.read(stage.result) and load(name).datasets[data].output
+    gate = next(iter(plan.config.releases.values())).require[-1]
+    assert sum(row["channel"] == "email" for row in read_rows(stage.result / "test.jsonl")) >= gate.min_rows
 
 
 @pytest.mark.parametrize("name", NAMES)

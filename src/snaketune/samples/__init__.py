@@ -10,6 +10,8 @@ BY_RECIPE = {
     "speculative-actions-small": ["agent"],
     "top-up-small": ["tickets"],
     "oasst-qlora-small": ["rankings"],
+    "classify-small": ["inbox"],
+    "extract-small": ["orders"],
 }
 
 
