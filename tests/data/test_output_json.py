@@ -90,7 +90,7 @@ def test_a_schema_is_read_off_the_training_rows():
     ]
     assert written(replies)[:2] == [
         '{"name": "a", "items": [{"n": 1}], "tags": []}',
-        '{"name": "a", "note": null, "items": [{"n": 2.5, "ok": true}]}',
+        '{"name": "a", "items": [{"n": 2.5, "ok": true}], "note": null}',
     ]
     item = closed(n={"type": "number"}, ok={"type": "boolean"}) | {"required": ["n"]}
     assert stored() == closed(
@@ -138,6 +138,7 @@ ORDERED = {
     "allOf first": ({"allOf": [{"properties": {"z": WHOLE}}], "properties": {"a": WHOLE}}, AZ, '{"z": 2, "a": 1}'),
     "allOf last": ({"properties": {"z": WHOLE}, "allOf": [{"properties": {"a": WHOLE}}]}, AZ, '{"z": 2, "a": 1}'),
     "required": ({"required": ["y"], "properties": {"z": WHOLE}}, AZ | {"y": 3}, '{"z": 2, "y": 3, "a": 1}'),
+    "required first": (closed(a=WHOLE, z=WHOLE) | {"required": ["z"]}, AZ, '{"z": 2, "a": 1}'),
     "a map": ({"type": "object", "additionalProperties": ZA}, {"k": AZ}, '{"k": {"z": 2, "a": 1}}'),
     "a pattern": ({"type": "object", "patternProperties": {"^k": ZA}}, {"k": AZ}, '{"k": {"z": 2, "a": 1}}'),
     "a tuple": ({"prefixItems": [ZA], "items": {"type": "object"}}, [AZ, AZ], '[{"z": 2, "a": 1}, {"a": 1, "z": 2}]'),
