@@ -16,10 +16,13 @@ from templates import user
 from workspaces import Workspace, model, wait_for
 
 from snaketune import cli, workflow
+from snaketune.data.checks.output import form_of
+from snaketune.data.messages import Completion
 from snaketune.data.output.spec import OutputSpec
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.evaluation import calibration
+from snaketune.generate import sampling
 from snaketune.inference import decision
 from snaketune.models import loading
 from snaketune.models.resolved import ResolvedModel
@@ -116,7 +119,7 @@ def test_a_top_up_keeps_its_parents_labels_and_grpo_and_generate_write_only_labe
         f"def known(completions, **_):\n    said = [each[-1]['content'] for each in completions]\n"
         f"    assert set(said) <= {set(LABELS)}\n    return [float(len(each)) for each in said]\n"
     )
-    sampling = {"num_generations": 4, "max_steps": 2, "max_completion_length": 40, "temperature": 3}
+    group = {"num_generations": 4, "max_steps": 2, "max_completion_length": 40, "temperature": 3}
     written = {"generate": {"model": "start", "prompts": "chat", "limit": 8, "temperature": 2}}
     before = dict(space.config)
     try:
@@ -126,7 +129,7 @@ def test_a_top_up_keeps_its_parents_labels_and_grpo_and_generate_write_only_labe
                 "m": TRAINED,
                 "start": {"base": "base"},
                 "later": model({"max_steps": 1}, parent="m", data="more"),
-                "grpo": model(sampling, method="grpo", rewards=["mine.py:known"]),
+                "grpo": model(group, method="grpo", rewards=["mine.py:known"]),
             },
             evals={"e": EVALS["e"] | {"models": "m"}},
         )
@@ -143,6 +146,27 @@ def test_adding_output_to_a_trained_models_dataset_retrains_nothing(workspace, c
     workspace.config["datasets"]["chat"]["output"] = "labels"
     assert workspace.build() == ["datasets/chat", "tokens/m", "calibrations/m", "report"]
     assert "not calibrated, since 0 validation rows" in capsys.readouterr().err
+
+
+def test_a_parent_that_abstains_is_not_its_childs_baseline(workspace):
+    for settings, is_reused in (({}, True), ({"abstain_below": 0.5}, False)):
+        models = {"m": model(**settings), "later": model(parent="m")}
+        workspace.write(datasets={"chat": SORTED}, models=models, evals=EVALS)
+        assert (workflow.plan().stages["evals/e/later"].baseline == "evals/e/m") == is_reused
+
+
+@pytest.mark.unit
+def test_an_endpoints_reply_is_written_in_the_one_form_or_not_used():
+    form = form_of("here", OutputSpec(tuple(LABELS)))
+    made = [sampling._in_form(Completion(text), form) for text in ("Thing\n", "It is a thing.")]
+    assert [(each.content, each.fault) for each in made] == [("thing", ""), ("It is a thing.", "breaks_output")]
+
+
+@pytest.mark.unit
+def test_a_limit_that_cuts_off_the_stop_token_does_not_get_round_the_threshold():
+    decides = decision.Decision(OutputSpec(tuple(LABELS)), abstain_below=0.6)
+    cases = (("thing", 0.5), ("thing", 0.7), ("colour of", 0.7))
+    assert [decides.applied(Completion(text, log_prob=math.log(p))).content for text, p in cases] == ["", "thing", ""]
 
 
 @pytest.mark.parametrize(

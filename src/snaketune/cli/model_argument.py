@@ -9,7 +9,7 @@ from snaketune.build.plan import Plan
 from snaketune.data.output.spec import OutputSpec
 from snaketune.errors import UserError
 from snaketune.evaluation import gates
-from snaketune.inference.llama_cpp import programs
+from snaketune.inference.llama_cpp import grammar, programs
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.workspace import current, current_model
@@ -66,7 +66,10 @@ def gguf_file(argument: str) -> Path:
 
 def output_for(file: Path, model: ResolvedModel | None = None) -> OutputSpec | None:
     """Find what a GGUF file's replies are held to: its model's `output`, or that of the release it lies in."""
-    return OutputSpec.read(model.calibration if model and model.calibration else file.parent)
+    if model and model.calibration:
+        return OutputSpec.read(model.calibration)
+    is_release = any((file.parent / name).exists() for name in (grammar.GRAMMAR, grammar.SCHEMA))
+    return OutputSpec.read(file.parent) if is_release else None
 
 
 def model_in(file: Path, plan: Plan) -> ResolvedModel | None:

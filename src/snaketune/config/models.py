@@ -68,7 +68,7 @@ class Model(Playing):
     train_on: Literal["replies", "last", "all"] = "replies"
     """Which tokens get a loss: every reply, the last reply, or everything."""
     abstain_below: Number | None = Field(default=None, gt=0, lt=1)
-    """With `output: labels`, give no label where its calibrated probability is lower. It retrains nothing."""
+    """With `output: labels`, give no label where its calibrated probability is lower."""
     max_too_long: Number = Field(default=0.05, ge=0, le=1)
     """The share of rows that may be left out for not fitting `train.max_length`."""
     share_prefixes: bool = True

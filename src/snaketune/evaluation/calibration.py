@@ -13,13 +13,14 @@ from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import VALIDATION, held_out_splits, placed_rows, reference_reply
 from snaketune.data.splits import drawn_validation
+from snaketune.evaluation import leaked_rows
 from snaketune.inference import decision
 from snaketune.inference.request import Request
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import read_json
 from snaketune.terminal import count, say
 
-FEWEST, MOST = 10, 2000
+MOST = 2000
 """Validation rows."""
 LONGEST_REPLY = 1024
 PRIOR = 0.5
@@ -47,10 +48,10 @@ def _fitted(model: ResolvedModel, raw: decision.Decision, origins: list[Path]) -
         client.decision = raw
         made = client.generate([Request(row, LONGEST_REPLY) for row in rows])
     scored = [(reply, row) for reply, row in zip(made, rows, strict=True) if reply.probability is not None]
-    if len(scored) < FEWEST:
+    if len(scored) < (fewest := drawn_validation.FEWEST_TO_CALIBRATE):
         say(
             f"warning: its probabilities are not calibrated, since {count(len(scored), 'validation row')} with a label "
-            f"are fewer than {FEWEST}. Give its dataset `split.validation` or `source.validation`."
+            f"are fewer than {fewest}. Give its dataset `split.validation` or `source.validation`."
         )
         return raw
     odds = np.array([decision.log_odds(reply.log_prob or 0) for reply, _ in scored])
@@ -67,6 +68,7 @@ def _fitted(model: ResolvedModel, raw: decision.Decision, origins: list[Path]) -
 def _validation_rows(model: ResolvedModel, origins: list[Path]) -> Iterator[tuple[str, Row]]:
     """Yield the datasets' own, and the training rows that the model held out for want of those."""
     drawn = drawn_validation.held_out_by(model.folder)
+    drawn = set() if leaked_rows.trained_on_any(model, drawn) else drawn
     for folder in origins:
         if VALIDATION in held_out_splits(folder):
             yield from placed_rows(folder, VALIDATION)

@@ -62,10 +62,18 @@ def make(given: GenerateSetup, out: Path) -> None:
 
 def _hold_to_output(client: ModelClient, given: GenerateSetup) -> None:
     """Hold a local model to the prompts' `output`. If that is its own, it keeps its calibration, and may abstain."""
-    if not given.model.spec.endpoint and (wanted := Decision.read(given.prompts)):
-        local: Any = client
-        if not local.decision or local.decision.output != wanted.output:
-            local.decision = wanted
+    if given.model.spec.endpoint or not (wanted := Decision.read(given.prompts)):
+        return
+    local: Any = client
+    own, theirs = local.decision and local.decision.output, wanted.output
+    if own and (set(own.labels), own.several, own.schema) == (set(theirs.labels), theirs.several, theirs.schema):
+        return
+    if given.model.spec.abstain_below:
+        raise UserError(
+            f"datasets.{given.name}.generate: '{given.model.name}' abstains by a calibration on other labels "
+            f"than those of '{given.prompts.name}'. Give that dataset its labels, or remove `abstain_below`."
+        )
+    local.decision = wanted
 
 
 def _kept_rows(

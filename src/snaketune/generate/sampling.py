@@ -10,10 +10,14 @@ from typing import NamedTuple
 
 from snaketune.config.generation import Generate
 from snaketune.data import splits
+from snaketune.data.checks.output import form_of
+from snaketune.data.messages import Completion
+from snaketune.data.output.form import ReplyForm
+from snaketune.data.output.spec import OutputSpec
 from snaketune.data.records import Row
 from snaketune.data.rows import has_turns, held_out_splits, placed_rows, reference_reply, refuse_playing
 from snaketune.data.splits import leaks
-from snaketune.errors import UserError
+from snaketune.errors import BadRow, UserError
 from snaketune.inference.client import ModelClient
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.models.resolved import ResolvedModel
@@ -29,7 +33,7 @@ from snaketune.terminal import say
 
 REPLIES_AT_ONCE = 2048
 """They are scored before more are asked, so a score that cannot work shows early."""
-UNSCORED = "unscored"
+UNSCORED, MISFIT = "unscored", "breaks_output"
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,7 @@ def sample(
     """Yield the samples of each row, whole or not."""
     spec, rows, episodes = given.spec, iter(rows), episode_stats.Tally()
     at = f"datasets.{given.name}.generate"
+    form = form_of(at, output) if (output := OutputSpec.read(given.prompts)) else None
     with Scorer.for_rewards(spec.scores, given.graders) as scorer, Player(at, spec) as player:
         scorer.load()
         while part := list(islice(rows, max(1, REPLIES_AT_ONCE // spec.samples))):
@@ -107,11 +112,21 @@ def sample(
             else:
                 refuse_playing(at, spec.playing)
                 for each, completion in zip(made, client.generate(requests(spec, part), given.params), strict=True):
-                    each.set_reply(completion)
+                    each.set_reply(_in_form(completion, form) if form and not completion.fault else completion)
             episodes, samples = episode_stats.tally(made, episodes), _scored(scorer, made)
             yield from (samples[first : first + spec.samples] for first in range(0, len(samples), spec.samples))
     if episodes:
         say(episode_stats.describe(episodes))
+
+
+def _in_form(reply: Completion, form: ReplyForm) -> Completion:
+    """Write a reply as a row of the prompts' dataset would be. An endpoint's is held to no grammar."""
+    try:
+        if fault := form.misfit(value := form.read(reply.content)):
+            raise fault
+    except BadRow as fault:
+        return reply._replace(fault=MISFIT, detail=str(fault))
+    return reply._replace(content=form.write(value), reasoning="", tool_calls=[])
 
 
 def _scored(scorer: Scorer, trajectories: list[Trajectory]) -> list[Sample]:

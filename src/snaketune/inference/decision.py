@@ -27,9 +27,11 @@ class Decision:
     abstain_below: float | None = None
 
     def applied(self, reply: Completion) -> Completion:
-        """Give a whole label its probability, and withhold it if that is too low."""
-        if reply.log_prob is None or not self.output.labels or not reply.stopped:
+        """Give a label its probability, and withhold it if that is too low. A limit may cut off just its stop token."""
+        if reply.log_prob is None or not self.output.labels:
             return reply
+        if not reply.stopped and (self.output.several or reply.content not in self.output.labels):
+            return reply._replace(content="") if self.abstain_below else reply
         probability = (1 + math.tanh((self.slope * log_odds(reply.log_prob) + self.intercept) / 2)) / 2
         if probability < (self.abstain_below or 0):
             reply = reply._replace(content="", fault=ABSTAINED)

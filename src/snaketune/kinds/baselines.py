@@ -16,7 +16,7 @@ from snaketune.evaluation.inputs import Choosing, Evaluation
 from snaketune.evaluation.slices import Slice
 from snaketune.inference.endpoint import server_identity
 from snaketune.kinds import benchmarks, fetch, grader_versions, key_parts, used_models, validation_rows
-from snaketune.models.resolved import ResolvedModel
+from snaketune.models.resolved import ResolvedModel, output_sources
 from snaketune.scoring.metric import needs_of
 from snaketune.system import hashes
 from snaketune.system.files import RESULTS
@@ -116,6 +116,9 @@ def add_stage(graph: Graph, evaluation: str, name: str, needs: list[str], resour
     # A parent's own preference accuracy is measured from its start, not from itself.
     reusable = parent and "preference_accuracy" not in config.evals[evaluation].metrics
     reusable = reusable and parent and label_sources(config, evaluation, parent) == labels
+    if parent and (output_sources(config, parent) or config.output_of(config.evals[evaluation].data or "")):
+        # A start is held to the `output` too, and never abstains.
+        reusable = reusable and bool(output_sources(config, parent)) and not config.models[parent].abstain_below
     if parent and reusable and evaluation in config.evals_of(parent) and _reading(config, parent) == reading:
         return f"evals/{evaluation}/{parent}"
     start = parent or config.base_of(name)

@@ -35,7 +35,9 @@ class Evals(baselines.Scoring):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         super().identify(keys, stage, found)
         if keys.config.models[stage.model].data:
-            key_parts.asked(keys, found, "the model", stage.model)
+            key_parts.asked(
+                keys, found, "the model", stage.model, replies=bool(keys.config.evals[stage.evaluation].data)
+            )
         found.settings |= keys.config.evals[stage.evaluation].changed("lower_is_better")
         keys.made(found, "the baseline's scores", stage.baseline, "[mp]*.json*")
         spec, releases = keys.config.evals[stage.evaluation], keys.config.releases.values()

@@ -27,15 +27,21 @@ class HoldOut:
     origins: tuple[tuple[str, Path, bool], ...]
     """Each dataset of the model, the one whose prompts it has, and whether its bad rows may be skipped."""
     seed: int
+    calibrations: tuple[tuple[Draw, ...], ...] = ()
+    """The same as `choices`, but a calibration can do without."""
 
     @property
     def needs(self) -> list[str]:
-        return [f"datasets/{draw.folder.name}" for choice in self.choices for draw in choice]
+        return [f"datasets/{draw.folder.name}" for choice in (*self.choices, *self.calibrations) for draw in choice]
 
     def inputs(self) -> set[int]:
         """Return the digests of the inputs to hold out."""
-        lacking = (choice for choice in self.choices if all(draw.is_needed for draw in choice))
-        return {each for choice in lacking for draw in choice for each in draw.inputs()}
+
+        def lacking(choices: tuple[tuple[Draw, ...], ...]) -> Iterator[Draw]:
+            return (draw for choice in choices if all(draw.is_needed for draw in choice) for draw in choice)
+
+        draws = [*lacking(self.choices), *filter(Draw.can_calibrate, lacking(self.calibrations))]
+        return {each for draw in draws for each in draw.inputs()}
 
     @contextmanager
     def applied(
@@ -63,17 +69,15 @@ class HoldOut:
 def hold_out(config: Config, name: str) -> HoldOut:
     """Collect what a model holds out, also for its descendants, which would otherwise learn those rows from it."""
     heirs = [each for each in config.models if name in config.ancestry(each)]
-    choices = [
-        tuple(dict.fromkeys(_draw(config, data) for data in config.models[heir].data))
-        for heir in heirs
-        if config.models[heir].is_steered or calibrations.has_labels(config, heir)
-    ]
+    own = {heir: tuple(dict.fromkeys(_draw(config, data) for data in config.models[heir].data)) for heir in heirs}
+    choices = [own[heir] for heir in heirs if config.models[heir].is_steered]
+    calibrated = tuple(own[heir] for heir in heirs if calibrations.has_labels(config, heir))
     choices += [(draw,) for heir in heirs for each in config.evals if (draw := for_best(config, each, heir))]
     origins = tuple(
         (data, RESULTS / "datasets" / config.origin(data), config.datasets[data].skip_bad_rows)
         for data in config.models[name].datasets
     )
-    return HoldOut(tuple(dict.fromkeys(choices)), origins, config.seed)
+    return HoldOut(tuple(dict.fromkeys(choices)), origins, config.seed, calibrated)
 
 
 def for_best(config: Config, evaluation: str, model: str) -> Draw | None:

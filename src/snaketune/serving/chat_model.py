@@ -68,9 +68,11 @@ class ChatModel:
 def _output(chat: ChatRequest, client: LocalClient) -> OutputSpec | None:
     """Return what `response_format` asks for, unless the model's own `output` gives that."""
     asked, own = chat.response_format, client.decision and client.decision.output.schema
-    if asked.type == "text" or (asked.type == "json_object" and own and own.get("type") == "object"):
-        return None
     schema = asked.json_schema.contents if asked.json_schema else {"type": "object"}
+    if asked.type != "text" and chat.tools and chat.tool_choice == "auto":
+        raise Refusal("response_format", "leaves a reply no room for a call. Leave it out, or set `tool_choice: none`")
+    if asked.type == "text" or schema == own or (not asked.json_schema and own and own.get("type") == "object"):
+        return None
     try:
         return OutputSpec(schema=ReplySchema("its schema", schema).contents)
     except (UserError, RecursionError) as error:

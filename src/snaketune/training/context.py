@@ -69,6 +69,8 @@ class RunContext:
     """In tokens for trees, and in rows for padded batches."""
     spare_bytes: float = 0
     """Of the device's memory, beyond what the estimate gives the run."""
+    on_low_memory: list[Callable[[], None]] = field(default_factory=list)
+    """Each frees what is kept in that spare memory."""
     state: TrainerState = field(default_factory=TrainerState)
     history: History = field(default_factory=History)
     train_means: RunningMeans = field(default_factory=RunningMeans)

@@ -105,6 +105,8 @@ class Gradients:
         run.model.zero_grad()
         if run.runner.buffers:
             run.runner.buffers.begin_step()
+        for free in run.on_low_memory:
+            free()
         gc.collect()
         run.history.out_of_memory += 1
         if all(len(each.members) <= 1 for each in plan.passes):

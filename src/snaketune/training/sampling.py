@@ -24,6 +24,7 @@ class GroupSampler:
         self.run, self.args = run, run.args
         # FSDP gathers the weights at other addresses each time.
         model = TorchModel(run.runner, room_to_keep=0 if run.sharded else run.spare_bytes)
+        run.on_low_memory += [model.kept.give_up] if model.kept else []
         self.client = (
             VllmClient(run)
             if self.args.use_vllm

@@ -12,6 +12,7 @@ from snaketune.data.messages import Message, is_trained
 from snaketune.data.output.form import Reply, ReplyForm
 from snaketune.data.output.json_form import JsonForm
 from snaketune.data.output.label_form import LabelForm
+from snaketune.data.output.spec import OutputSpec
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
 from snaketune.data.splits.writer import SplitWriter, as_line
@@ -20,6 +21,13 @@ from snaketune.terminal import count
 
 NAMED = 5
 """Held-out rows that a warning names, of those that the training rows' labels or schema do not allow."""
+
+
+def form_of(at: str, spec: OutputSpec) -> ReplyForm:
+    """Return the form of a prepared dataset's replies, for those that a model writes later."""
+    if spec.labels:
+        return LabelForm(at, Output.model_construct(labels=list(spec.labels), several=spec.several))
+    return JsonForm(at, Output.model_construct(schema=spec.schema))
 
 
 class OutputCheck:

@@ -9,7 +9,7 @@ from pathlib import Path
 from snaketune.data import splits
 from snaketune.data.output.spec import copy_spec
 from snaketune.data.records import Row
-from snaketune.data.rows import VALIDATION, held_out_splits, placed_rows, read_rows
+from snaketune.data.rows import VALIDATION, held_out_splits, placed_rows, read_rows, reference_reply
 from snaketune.data.splits import prompt_digest
 from snaketune.data.splits.writer import SplitWriter
 from snaketune.errors import UserError
@@ -19,6 +19,7 @@ RECORD = "drawn.json"
 """In a model's folder: the `inputs` that it was not trained on, as digests, and how many `rows` those were."""
 SHARE, FEWEST, MOST = 0.1, 20, 500
 """Of the training rows. A small dataset gives up a quarter at most to reach the fewest."""
+FEWEST_TO_CALIBRATE = 10
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,17 @@ class Draw:
                 "of one group, to spare any. Give it `split.validation` or `source.validation`."
             )
         return set(taken)
+
+    def can_calibrate(self) -> bool:
+        """Tell whether the draw would have enough rows with a reply to be worth their loss."""
+        if read_json(self.folder / "summary.json")["train"] < 4 * FEWEST_TO_CALIBRATE:
+            return False
+        try:
+            drawn = self.inputs()
+        except UserError:  # its rows are of one group
+            return False
+        rows = (row for row in read_rows(self.folder / "train.jsonl") if prompt_digest(row) in drawn)
+        return sum(bool(reference_reply(row)) for row in rows) >= FEWEST_TO_CALIBRATE
 
 
 def held_out_by(model: Path) -> set[int]:

@@ -29,6 +29,10 @@ class Shape(NamedTuple):
     pool: int
     longest: int
 
+    @property
+    def tokens(self) -> int:
+        return self.slots * self.width + self.pool
+
 
 class Buffers:
     """The tensors that outlive a step. A graph holds their addresses, so they change only in place."""
@@ -83,10 +87,15 @@ class Kept:
             width, pool = (
                 max(have, aligned(int(HEADROOM * need))) for have, need in zip(old[1:3], shape[1:3], strict=True)
             )
-            shape = Shape(max(old.slots, shape.slots), width, pool, shape.longest)
+            if (grown := Shape(max(old.slots, shape.slots), width, pool, shape.longest)).tokens <= 2 * shape.tokens:
+                shape = grown
         self._buffers = None  # before its successor is allocated
         self._buffers = Buffers(shape, device, True)
         return self._buffers
+
+    def give_up(self) -> None:
+        """Free all, and keep nothing from now on."""
+        self.room, self._buffers, self._copies = 0, None, {}
 
     def has_room(self, runner: ModelRunner, merged: bool) -> bool:
         """Tell whether the copies of the weights leave any room."""
