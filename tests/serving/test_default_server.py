@@ -185,7 +185,7 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
 REFUSED = [
     ({"response_format": {"type": "json_schema"}}, "response_format: the type `json_schema` and the field"),
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}}, "cannot hold"),
-    ({"tool_choice": "required"}, "tool_choice: needs constrained"),
+    ({"tool_choice": "required"}, "tool_choice: this server cannot force"),
     ({"reasoning_effort": "high"}, "reasoning_effort: this server cannot honour"),
     ({"model": "other"}, "has 'm' only"),
     ({"store": True}, "store: "),
