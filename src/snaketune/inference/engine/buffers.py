@@ -113,7 +113,9 @@ class Kept:
             if layer not in self._copies:
                 self._copies[layer] = torch.empty_like(weight, dtype=product_dtype(weight))
             self._copies[layer].copy_(weight)
-        forwards: patching.Forwards = {layer: partial(_linear, layer.forward, self._copies[layer], layer.bias) for layer in layers}
+        forwards: patching.Forwards = {
+            layer: partial(_linear, layer.forward, self._copies[layer], layer.bias) for layer in layers
+        }
         cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # any other cast is then part of the graph, and so never stale
         try:
