@@ -6,13 +6,16 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import llama
 import pytest
 import tiny
 from chat_server import KEY, ChatServer
+from llama import llama_cpp  # noqa: F401
 from sklearn.metrics import f1_score, matthews_corrcoef
 from workspaces import Workspace, model
 
 from snaketune import workflow
+from snaketune.build.migrations import older_results
 from snaketune.cli import main
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
@@ -196,3 +199,33 @@ def test_what_cannot_work_is_refused_at_planning(space, change, message):
         change = {"releases": {"x": {"model": "good", "require": {"eval": "e", "max_regression": 0} | change}}}
     with pytest.raises(UserError, match=message):
         space.write(**{key: space.config[key] | part for key, part in change.items()}) and workflow.plan()
+
+
+def test_an_endpoints_stored_score_of_labels_keeps_its_key(workspace, server):
+    evals = {"e": {"data": "chat", "metrics": "label_accuracy"}}
+    as_before = mock.patch.object(older_results, "predates_classical", lambda _: True)
+    with mock.patch.object(baselines.Scoring, "version", 4), as_before:
+        workspace.build(models={"api": server.model()}, evals=evals)
+    assert workflow.plan().stale == []
+
+
+@pytest.mark.slow
+def test_a_gguf_file_is_gated_on_a_slice_against_a_model_that_abstains(workspace, llama_cpp):  # noqa: F811
+    llama.save_base("smol")
+    source = {"train": rows("train", 16), "validation": rows("held", 4), "test": rows("test", 12)}
+    gates = [
+        {"eval": "e", "metric": "macro_f1", "max_regression": 0, "against": "shy", "where": {"channel": "email"}},
+        {"eval": "e", "metric": "calibration_error", "max": 0.5},
+    ]
+    workspace.build(
+        datasets={"chat": {"source": source, "output": "labels"}},
+        models={
+            "m": model({"max_steps": 60, "learning_rate": 0.004}, base="smol"),
+            "shy": model({"max_steps": 1}, base="smol", abstain_below=0.9),
+        },
+        evals={"e": {"data": "chat", "metrics": OF_LABELS}},
+        releases={"r": {"model": "m", "gguf": "Q8_0", "require": gates}},
+    )
+    file, shy = workspace.read("gates.json")["r"]["gguf"]["Q8_0"], workspace.read("evals/e/shy/metrics.json")
+    assert (file["passed"], file["gates"][0]["difference"]["value"]) == (True, 1)
+    assert (shy["macro_f1"]["abstained"], shy["calibration_error"]["value"]) == (36, None)

@@ -36,10 +36,12 @@ def test_in_chromium_the_page_stands_alone_fits_a_phone_and_text_stays_text(work
         pytest.skip("chromium is not installed")
     answers = {"red": "yes", "blue": HOSTILE}
     rows = [{"prompt": f"{HOSTILE} {n} {word}", "completion": answers[word]} for n in range(20) for word in answers]
-    tiny.write_rows(Path("chat.jsonl"), rows)
+    tiny.write_rows(Path("chat.jsonl"), [row | {"kind": row["completion"]} for row in rows])
     workspace.build(
         models={"good": model({"max_steps": 60}), "weak": model()},
-        evals={"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_tokens": 3}},
+        evals={
+            "e": {"data": "chat", "metrics": ["loss", "exact_match", "macro_f1"], "by": "kind", "max_new_tokens": 3}
+        },
         releases={"r": {"model": "good", "require": [{"eval": "e", "metric": "exact_match", "min": 0.1}]}},
     )
     shutil.copy("results/report.html", tmp_path)

@@ -89,11 +89,12 @@ def _episodes(played: dict[str, ResultTable], starts: dict[str, ResultTable]) ->
 def _slices(stages: list[Stage], scored: dict[str, ResultTable]) -> dict[str, dict[str, list[formatting.ScoreRow]]]:
     """Return the rows of each column's table, by its values. The models of one metric stand together."""
     found: dict[str, dict[str, list[formatting.ScoreRow]]] = {}
+    order = [metric for result in scored.values() for metric in result.metrics]
     for stage in stages:
         for column, value in (whole := scored[stage.model]).slices:
             part, rows = whole.sliced((column, value)), found.setdefault(column, {}).setdefault(value, [])
             rows += [formatting.score_row(stage, part, metric) for metric in part.metrics]
-            rows.sort(key=lambda row: row.metric)
+            rows.sort(key=lambda row: order.index(row.metric))
     return found
 
 

@@ -39,7 +39,7 @@ CURES = {
     KILLED: "See why the machine kills the environment's process, as for lack of memory",
     "unreadable": "Reword judges.{metric}.rubric, or give that judge another model",
     "verdict_cut_off": "Raise judges.{metric}.max_new_tokens",
-    "no_probability": "It needs a model that runs here, and gives its label a probability",
+    "no_probability": "Raise `max_new_tokens` if a label was cut off. A reply under `output: json` has none",
     "rejected": "The stage's log has the server's words",
 }
 
