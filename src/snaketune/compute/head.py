@@ -1,6 +1,6 @@
 """Computes the output layer at the targets only, a slice of the vocabulary at a time.
 
-No more than one slice of logits exists at once, forward or backward: the backward pass computes each again. On a GPU
+No more than one slice of logits exists in fp32, forward or backward: the backward pass computes each again. On a GPU
 the work is done by TRL's Triton kernels, once they have given the numbers of the plain operators here.
 """
 
@@ -18,6 +18,8 @@ FUSED_SLICE = 8192
 """Of the vocabulary. TRL's kernels take 4,096 tokens at a time."""
 LOGITS_AT_ONCE = 1 << 24
 """67 MB in fp32."""
+JOINED_SLICES = 3
+"""Up to so many, a CPU keeps the slices' derivatives in bf16 for one product, which is quicker than theirs in fp32."""
 
 
 class Logits(NamedTuple):
@@ -150,6 +152,8 @@ def gradients(
     to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
     if to_weight is not None:
         to_weight[parts[-1].stop :] = 0
+    is_small = hidden.is_cpu and hidden.dtype != torch.float32 and weight is not None and len(parts) <= JOINED_SLICES
+    whole = hidden.new_empty(len(hidden), parts[-1].stop) if is_small else None
     for part in parts:
         logits = source.at(part)
         slope = 1 - (logits / cap).square_() if cap else None
@@ -163,12 +167,14 @@ def gradients(
         # The sum is in fp32: the slices' products cancel, so rounding each of them would swamp it.
         if hidden.is_cuda and hidden.dtype != torch.float32:  # only a GPU has such a product, on its tensor cores
             torch.addmm(to_hidden, to_logits, weight[part].to(hidden.dtype), out_dtype=torch.float32, out=to_hidden)
-        elif len(parts) == 1:
-            to_hidden += to_logits @ weight[part].to(hidden.dtype)
+        elif whole is not None:
+            whole[:, part] = to_logits
         else:
             to_hidden.addmm_(exact, weight[part].float())
         if to_weight is not None:
             to_weight[part] = to_logits.T @ hidden
         elif buffer is not None:
             buffer[part] += to_logits.T @ hidden
+    if whole is not None:
+        to_hidden = whole @ weight[: parts[-1].stop].to(hidden.dtype)
     return to_hidden.to(hidden.dtype), to_weight, to_bias
