@@ -32,15 +32,15 @@ def candidates(
                 raise UserError(f"{place}: {fault}") from None
         if len(found) > MAX_LABELS:
             raise UserError(
-                f"{place}: label_accuracy chooses among the rows' distinct replies, and takes 2 to {MAX_LABELS} of "
-                "them, not more. Use exact_match."
+                f"{place}: a metric of labels chooses among the rows' distinct replies, and takes 2 to {MAX_LABELS} "
+                "of them, not more. Use exact_match, or give the dataset `output: labels`."
             )
     for row in (row for folder in trained_on for row in _examples(folder, spec)):
         with suppress(BadRow):  # training has refused or counted it
             found.setdefault(*encoded_rows.reference_of(row, encoder))
     if len(found) < 2:
         raise UserError(
-            f"label_accuracy chooses among the distinct replies of the training and test rows, and needs 2 to "
+            f"a metric of labels chooses among the distinct replies of the training and test rows, and needs 2 to "
             f"{MAX_LABELS} of them, not {len(found)}. Use exact_match."
         )
     return dict(sorted(found.items()))

@@ -8,7 +8,7 @@ from snaketune.data.records import Row, cell
 from snaketune.data.shapes import CONTENT
 from snaketune.errors import UserError, nearest
 
-MOST_SLICES = 50
+MOST_SLICES = 200
 """Of one column."""
 NO_VALUE = "(none)"
 """The slice of the rows that lack the column, or leave it empty."""

@@ -18,7 +18,9 @@ from snaketune.system.files import STATE, write_json
 from snaketune.workflow import frozen_config, gpus
 
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "true"}
-
+FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
+"""oneDNN and torch each keep 1,024 kernels, one for each shape. Trees have ever new shapes, and those small blocks
+then cut up the heap: a CPU run that needs 4.4 GB grew to 7.3."""
 KERNELS = STATE / "kernels"
 _held: list[ExitStack] = []
 
@@ -26,7 +28,7 @@ _held: list[ExitStack] = []
 def with_defaults() -> dict[str, str]:
     """Return the environment in which a stage imports its libraries."""
     # torch would keep compiled kernels in the temporary folder, which a cluster empties after each job.
-    return QUIET | {"TORCHINDUCTOR_CACHE_DIR": str(KERNELS.absolute())} | os.environ
+    return QUIET | FEW_KERNELS | {"TORCHINDUCTOR_CACHE_DIR": str(KERNELS.absolute())} | os.environ
 
 
 def run(config: Config, stage: Stage, force: bool) -> tuple[str, ...]:
