@@ -170,11 +170,11 @@ def test_diff_and_the_report_show_them(space, capsys):
     [
         ({"by": "chanel"}, {}, "no scored row has a column 'chanel' to slice by. Did you mean 'channel'"),
         ({}, {"channel": "mail"}, "has that value. Did you mean 'email'"),
-        ({"by": "id"}, {}, "the column 'id' has 51 values, and may have 50"),
+        ({"by": "id"}, {}, "the column 'id' has 201 values, and may have 200"),
     ],
 )
 def test_a_wrong_slice_stops_the_baseline_which_comes_before_training(workspace, settings, where, message):
-    made = [{"prompt": f"{n}", "completion": "a", "id": n, "channel": "email"} for n in range(51)]
+    made = [{"prompt": f"{n}", "completion": "a", "id": n, "channel": "email"} for n in range(201)]
     workspace.write(
         datasets={"chat": {"source": {"train": "chat.jsonl", "test": tiny.write_rows(Path("t.jsonl"), made).name}}},
         models={"m": model()},

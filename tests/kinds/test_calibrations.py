@@ -72,7 +72,7 @@ def test_the_start_and_the_model_give_only_labels_and_the_model_is_calibrated_on
     assert stored["labels"] == LABELS
     assert stored["calibration"]["rows"] == space.read("models/m/drawn.json")["rows"] == 20
     assert stored["calibration"]["slope"] != 1
-    assert "--grammar-file output.gbnf" in Path("results/releases/r/README.md").read_text()
+    assert "held to the labels in `output.json`" in Path("results/releases/r/README.md").read_text()
 
 
 def test_predict_and_serve_give_the_evals_label_and_probability_and_abstain_alike(space):
@@ -232,6 +232,7 @@ def test_a_random_models_gguf_file_keeps_to_the_output_in_its_eval_in_predict_an
     )
     said = [each["reply"] for each in read_rows(Path("results/gguf/r/Q8_0/evals/e/predictions.jsonl"))]
     file = "results/releases/r/r-Q8_0.gguf"
+    assert "root ::=" in Path(file).with_name("output.gbnf").read_text()
     tiny.write_rows(Path("asked.jsonl"), [{"prompt": "lamp"}])
     cli.main(["predict", file, "asked.jsonl", "--out", "out.jsonl"])
     said += [row["reply"] for row in read_rows(Path("out.jsonl"))]

@@ -68,8 +68,7 @@ def output_for(file: Path, model: ResolvedModel | None = None) -> OutputSpec | N
     """Find what a GGUF file's replies are held to: its model's `output`, or that of the release it lies in."""
     if model and model.calibration:
         return OutputSpec.read(model.calibration)
-    is_release = any((file.parent / name).exists() for name in (grammar.GRAMMAR, grammar.SCHEMA))
-    return OutputSpec.read(file.parent) if is_release else None
+    return OutputSpec.read(file.parent) if (file.parent / grammar.FILE).exists() else None
 
 
 def model_in(file: Path, plan: Plan) -> ResolvedModel | None:

@@ -12,9 +12,8 @@ from pathlib import Path
 from snaketune import installation, workflow
 from snaketune.build.migrations import older_results
 from snaketune.cli import model_argument
-from snaketune.data.output.spec import OutputSpec
 from snaketune.errors import UserError
-from snaketune.inference.llama_cpp import grammar, programs, server
+from snaketune.inference.llama_cpp import programs, server
 from snaketune.serving import external
 from snaketune.terminal import say
 
@@ -82,18 +81,14 @@ def _serve_externally(kind: str, options: argparse.Namespace, extra: list[str]) 
     with external.scratch_folder() as scratch:
         if options.model.endswith(".gguf"):
             file = model_argument.gguf_file(options.model)
-            served = external.Served(file.stem, file.absolute())
-            output = model_argument.output_for(file)
+            served = external.Served(file.stem, file.absolute(), output=model_argument.output_for(file))
         else:
             named = _find(options)
             if named.release and (lack := older_results.lacks_prompt(named.name)):
                 raise UserError(f"{lack}, or leave out `--server`.")
             served = external.lay_out(named.name, named.model, named.release, scratch)
-            output = OutputSpec.read(named.model.calibration) if named.model.calibration else None
         command = external.COMMANDS[kind](served, scratch)
-        if output and kind == "llama.cpp":
-            command += grammar.write(output, scratch)
-        elif output:
+        if served.output and kind != "llama.cpp":
             say(f"warning: {kind} does not hold replies to the model's `output`, as its evals did. Leave out --server")
         _announce(kind, options, served.name)
         external.run(kind, [*command, "--host", options.host, "--port", str(options.port), *extra], scratch)

@@ -12,7 +12,7 @@ from snaketune.errors import UserError
 from snaketune.evaluation import gates
 from snaketune.hub import pins
 from snaketune.inference.llama_cpp import programs
-from snaketune.kinds import baselines, releases, used_models
+from snaketune.kinds import baselines, key_parts, releases, used_models
 from snaketune.release.gguf import verdicts
 from snaketune.system.files import write_json
 from snaketune.terminal import say
@@ -44,6 +44,7 @@ class Gguf(Kind):
             found.settings["withheld"] = True
             return
         keys.weights(found, "the model", model := gates.chosen(release))
+        key_parts.decision(keys, found, "the model", model)
         for evaluation in _evaluations(keys.config, model):
             found.earlier[f"the eval {evaluation}"] = (keys.stamps(f"evals/{evaluation}/{model}") or {})["key"]
         for gate in (gate for gate in release.require if gate.against):

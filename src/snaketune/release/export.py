@@ -19,7 +19,9 @@ def export(release: ResolvedRelease, out: Path) -> None:
         for each in passed:
             links.copy(each.result / verdicts.FILE, out / each.name)
         notes += modelfile.write(release, passed[0].name, defaults.system, out)
-    usage = model_card.usage(out, defaults, [*output.write(release.model, out), *notes])
+    usage = model_card.usage(
+        out, defaults, [*output.write(release.model, passed[0].result if passed else None, out), *notes]
+    )
     write_text(out / "README.md", f"{model_card.text(release)}\n{usage}")
     screening.screen(release.name, out, pushed=release.spec.hub is not None)
     say(f"exported {release.model.name} in {weights.dtype_name(dtype)}, and reloaded it to the same scores")

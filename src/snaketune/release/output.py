@@ -1,26 +1,26 @@
-"""Puts a model's `output` into its release, in the forms that servers take."""
+"""Puts a model's `output` into its release."""
 
 from pathlib import Path
 
 from snaketune.inference.decision import Decision
 from snaketune.inference.llama_cpp import grammar
 from snaketune.models.resolved import ResolvedModel
+from snaketune.system import links
 
 
-def write(model: ResolvedModel, out: Path) -> list[str]:
-    """Write output.json and the file for llama.cpp, and return what the model card says of them."""
+def write(model: ResolvedModel, gguf_result: Path | None, out: Path) -> list[str]:
+    """Write output.json, and the grammar of a GGUF file if one goes out. Return what the model card says of them."""
     if not (decision := Decision.read(model.calibration)):
         return []
     decision.write(out)
-    options = " ".join(grammar.write(decision.output, out))
     what = "labels" if decision.output.labels else "schema"
     said = [
-        f"It was evaluated with its replies held to the {what} in "
-        f"`output.json`. `snaketune serve` holds them so, and `llama-server` does with `{options}`. Another server "
-        f"needs the {what} in each request, or the model writes freely."
+        f"It was evaluated with its replies held to the {what} in `output.json`, as `snaketune serve` holds them. "
+        f"Another server needs the {what} in each request, or the model writes freely."
     ]
-    if decision.abstain_below:
-        said.append(
-            f"Under snaketune alone, it abstains where a label's probability is below {decision.abstain_below}."
-        )
+    if gguf_result:
+        links.copy(gguf_result / grammar.FILE, out / grammar.FILE)
+        said.append(f"Start `llama-server` with `--grammar-file {grammar.FILE}`.")
+    if least := decision.abstain_below:
+        said.append(f"Under snaketune alone, it abstains where a label's probability is below {least}.")
     return said

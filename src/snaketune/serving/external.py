@@ -13,10 +13,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from snaketune.data.output.spec import OutputSpec
 from snaketune.errors import UserError
-from snaketune.inference.llama_cpp import programs, server
+from snaketune.inference.llama_cpp import grammar, programs, server
 from snaketune.models.resolved import ResolvedModel
-from snaketune.system.files import STATE, discard, read_json, write_json
+from snaketune.system.files import STATE, discard, read_json, write_json, write_text
 from snaketune.terminal import say
 
 SERVED = STATE / "served"
@@ -31,6 +32,7 @@ class Served:
     name: str
     path: Path
     trusts_code: bool = False
+    output: OutputSpec | None = None
 
 
 def run(kind: str, command: list[str], scratch: Path) -> None:
@@ -83,7 +85,7 @@ def lay_out(name: str, model: ResolvedModel, release: Path | None, scratch: Path
         from snaketune.release import weights
 
         weights.write_for_server(model, tokenizer_for(model, bool(model.spec.data), []), folder)
-    return Served(name, folder, model.trusts_code)
+    return Served(name, folder, model.trusts_code, OutputSpec.read(model.calibration) if model.calibration else None)
 
 
 def _transformers(served: Served, _: Path) -> list[str]:
@@ -123,7 +125,12 @@ def _llama_cpp(served: Served, scratch: Path) -> list[str]:
         files.quantize(converted, file, files.exact_type(served.path), tokenizer, stops)
         converted.unlink()
         served = replace(served, path=file)
-    return [programs.program("llama-server"), "--model", str(served.path), "--alias", served.name, *server.PLAIN]
+    options = ["--model", str(served.path), "--alias", served.name, *server.PLAIN]
+    if served.output:
+        with server.running(served.path, server.FIRST_CONTEXT) as llama:
+            write_text(scratch / grammar.FILE, grammar.gbnf(served.output, llama))
+        options += ["--grammar-file", grammar.FILE]
+    return [programs.program("llama-server"), *options]
 
 
 COMMANDS = {"transformers": _transformers, "vllm": _vllm, "llama.cpp": _llama_cpp}

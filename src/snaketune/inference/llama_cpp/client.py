@@ -60,7 +60,7 @@ class GgufModel:
             try:
                 if request.grammar:
                     ids, log_prob = server.held(
-                        request.prompt, request.max_tokens, grammar.fields(request.grammar.spec)
+                        request.prompt, request.max_tokens, grammar.fields(request.grammar.spec), stops[0]
                     )
                 else:
                     ids, log_prob = server.greedy(request.prompt, request.max_tokens), None

@@ -1,31 +1,27 @@
-"""An `output` as llama.cpp takes it: a GBNF grammar for labels, and for JSON the schema, of which it makes one."""
+"""An `output` as llama.cpp takes it: a GBNF grammar, which for JSON it makes of the schema itself."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from snaketune.data.output.label_rules import ordered_subsets
 from snaketune.data.output.spec import OutputSpec
-from snaketune.system.files import write_json, write_text
+from snaketune.inference.llama_cpp.server import LlamaServer
 
-GRAMMAR, SCHEMA = "output.gbnf", "output.schema.json"
+FILE = "output.gbnf"
 
 
 def fields(spec: OutputSpec) -> dict[str, Any]:
     """Return the fields of a request that hold its reply to an `output`."""
-    return {"grammar": _gbnf(spec)} if spec.labels else {"json_schema": spec.schema}
+    return {"grammar": _of_labels(spec)} if spec.labels else {"json_schema": spec.schema}
 
 
-def write(spec: OutputSpec, folder: Path) -> list[str]:
-    """Write its file into the folder, and return the options of `llama-server` that make it every reply's."""
-    if spec.labels:
-        write_text(folder / GRAMMAR, _gbnf(spec))
-        return ["--grammar-file", GRAMMAR]
-    write_json(folder / SCHEMA, spec.schema)
-    return ["--json-schema-file", SCHEMA]
+def gbnf(spec: OutputSpec, llama: LlamaServer) -> str:
+    """Return the grammar for `--grammar-file`. With `--json-schema-file`, the server refuses every chat request."""
+    answer = llama.call("/completion", {"prompt": "-", "n_predict": 1} | fields(spec))
+    return answer["generation_settings"]["grammar"]
 
 
-def _gbnf(spec: OutputSpec) -> str:
+def _of_labels(spec: OutputSpec) -> str:
     """Some tokenizers begin a reply's first token with a space."""
     if spec.several:
         rules = [("root", '" "? "[" from0? "]"'), *ordered_subsets(spec, _literal)]

@@ -71,10 +71,12 @@ class LlamaServer:
         """Generate the likeliest reply, with the stop token if it came. It may raise `UndecodableReply`."""
         return self._complete(prompt, limit)["tokens"]
 
-    def held(self, prompt: Sequence[int], limit: int, grammar: dict[str, Any]) -> tuple[list[int], float]:
+    def held(self, prompt: Sequence[int], limit: int, grammar: dict[str, Any], stop: int) -> tuple[list[int], float]:
         """Do what `greedy` does under a grammar's fields, and add the reply's log-probability, which is unmasked."""
         answer = self._complete(prompt, limit, n_probs=1, **grammar)
-        return answer["tokens"], sum(each["logprob"] for each in answer.get("completion_probabilities", ()))
+        # It ends a reply at any token that it takes for an end, such as `<reponame>`, and shows no client which.
+        ids = [*answer["tokens"][:-1], stop] if answer["stop_type"] == "eos" else answer["tokens"]
+        return ids, sum(each["logprob"] for each in answer.get("completion_probabilities", ()))
 
     def log_probs(self, prompt: Sequence[int], ids: Sequence[int]) -> list[float]:
         """Return the log-probability of each of `ids`, after the prompt and those before it.

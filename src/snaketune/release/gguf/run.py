@@ -15,13 +15,13 @@ from snaketune.evaluation.compare import changes_for_gates
 from snaketune.evaluation.inputs import Evaluation
 from snaketune.evaluation.table import ResultTable
 from snaketune.inference.endpoint import openai_format
-from snaketune.inference.llama_cpp import server
+from snaketune.inference.llama_cpp import grammar, server
 from snaketune.inference.llama_cpp.client import gguf_client
 from snaketune.inference.saved_model import cached_client
 from snaketune.release import request_defaults, weights
 from snaketune.release.gguf import files, verdicts
 from snaketune.release.resolved import ResolvedRelease
-from snaketune.system.files import write_json
+from snaketune.system.files import write_json, write_text
 from snaketune.terminal import say, size
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.store import TokenRows
@@ -51,6 +51,8 @@ def make(given: GgufSetup, out: Path) -> None:
         llama = servers.fitting(2 * TIMED_TOKENS)
         facts = {"bytes": file.stat().st_size, "tokens_differ": _other_tokens(given, client.encoder, llama)}
         facts["tokens_per_second"] = _speed(llama, TokenRows(release.model.tokens, "train").ids[:8].tolist())
+        if client.decision:
+            write_text(out / grammar.FILE, grammar.gbnf(client.decision.output, llama))
         for evaluation in given.evaluations:
             (folder := out / "evals" / evaluation.name).mkdir(parents=True)
             run.evaluate(replace(evaluation, chooses=False, client=partial(gguf_client, file, servers)), folder)
