@@ -32,6 +32,14 @@ class Grammar:
         self.key = hashes.of_value([json.dumps(asdict(spec)), marked])  # as text, since the order of keys counts
 
     @cached_property
+    def longest(self) -> int | None:
+        """The most tokens of a reply, a byte for each, if it is one label. The KV cache then keeps no more room."""
+        if not self.spec.labels or self.spec.several:
+            return None
+        around = self.grammars.reader.encoder.tokenizer.decode(self.marked[:-1]).replace(MARK, "")
+        return max(len(label.encode()) for label in self.spec.labels) + len(around.encode()) + 2  # a space, the stop
+
+    @cached_property
     def matcher(self) -> LLMatcher:
         """At the start of a reply. Each reply takes a copy."""
         tokens = self.grammars.tokenizer

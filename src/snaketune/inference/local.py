@@ -50,7 +50,8 @@ class LocalClient(ModelClient):
             self.encoder.pieces.load((), ())
         prompt = request.prompt or self.encoder.prompt(request.row, 1)[0]
         if output := request.output or (self.decision and self.decision.output):
-            request = request._replace(grammar=self.grammars.for_row(output, request.row))
+            grammar, limit = self.grammars.for_row(output, request.row), request.max_tokens
+            request = request._replace(grammar=grammar, max_tokens=min(limit, grammar.longest or limit))
         return request._replace(prompt=prompt, max_tokens=max(1, min(request.max_tokens, self.context - len(prompt))))
 
     def fetch(self, requests: list[Request], params: SamplingParams, store: Store, cached: int) -> None:
