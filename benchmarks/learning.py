@@ -242,8 +242,8 @@ def banking77(data: Path) -> Json:
         "taught": {"generate": {"model": "tuned", "prompts": "unlabelled", "temperature": 0}},
         "verdicts": {"source": "verdicts.jsonl", "builder": "verifier", "options": form} | whole,
     }
-    roles = {"proposer": "weak", "verifier": "verifier", "large": "tuned"}
-    cascade = roles | {"costs": {"proposer": 1.7, "verifier": 4, "large": 8}, "verify_below": 0.9}
+    alone = {"proposer": "weak", "large": "tuned", "costs": {"proposer": 1.7, "large": 8}}
+    cascade = alone | {"verifier": "verifier", "costs": alone["costs"] | {"verifier": 4}, "verify_below": 0.9}
     metrics = ["label_accuracy", "macro_f1", "calibration_error"]
     return {
         "datasets": datasets,
@@ -256,6 +256,14 @@ def banking77(data: Path) -> Json:
         "evals": {
             "all": {"data": "intents", "models": "tuned", "metrics": metrics},
             "some": {"data": "intents", "models": "student", "metrics": metrics[:1], "limit": 1000, "cascade": cascade},
+            "alone": {"data": "intents", "models": "weak", "metrics": metrics[:1], "limit": 1000, "cascade": alone},
+            "chosen": {
+                "data": "intents",
+                "models": "weak",
+                "metrics": metrics[:1],
+                "split": "validation",
+                "cascade": alone,
+            },
         },
     }
 

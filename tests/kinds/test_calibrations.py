@@ -140,6 +140,17 @@ def test_a_top_up_keeps_its_parents_labels_and_grpo_and_generate_write_only_labe
     assert len(replies) == 8 and set(replies) <= set(LABELS)
 
 
+def test_without_a_verifier_a_cascade_goes_by_the_proposers_probability(space):
+    cascade, before = {"proposer": "m", "large": "start", "costs": {"proposer": 1, "large": 10}}, dict(space.config)
+    try:
+        space.build(models={"m": TRAINED, "start": {"base": "base"}}, evals={"e": EVALS["e"] | {"cascade": cascade}})
+    finally:
+        space.config = before
+    found, chances = space.read("cascades/e/cascade.json"), [each["probability"] for each in entries()]
+    assert found["accepting"] == chances
+    assert found["at_half"]["cost"] == pytest.approx(0.1 + np.mean(np.array(chances) < 0.5))
+
+
 def test_adding_output_to_a_trained_models_dataset_retrains_nothing(workspace, capsys):
     tiny.write_rows(Path("chat.jsonl"), ROWS)
     workspace.build(models={"m": model({"max_steps": 1})})

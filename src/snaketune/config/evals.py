@@ -51,19 +51,25 @@ class EarlyStopping(Section):
 class Cascade(Section):
     proposer: str
     """The small model, which guesses first."""
-    verifier: str
-    """The model that accepts or rejects each guess."""
+    verifier: str | None = None
+    """The model that accepts or rejects each guess. Without one, the proposer's own probability decides."""
     large: str
     """The model that answers after a rejection."""
     costs: dict[Literal["proposer", "verifier", "large"], Annotated[Number, Field(ge=0)]] = {}
-    """The cost of one call of each of the three. Default: its parameters times the tokens that it reads."""
+    """The cost of one call of each of its models. Default: its parameters times the tokens that it reads."""
     verify_below: Number | None = Field(default=None, gt=0, le=1)
     """A guess stands unverified if the proposer gives it at least this probability. Default: all are verified."""
 
+    @property
+    def roles(self) -> list[str]:
+        return [role for role in ROLES if getattr(self, role)]
+
     @model_validator(mode="after")
     def _all_costs_or_none(self) -> Self:
-        if self.costs and (len(self.costs) < len(ROLES) or not self.costs["large"]):
-            reject([(("costs",), "give all of proposer, verifier and large, the last above 0; or none.")])
+        if self.costs and (self.costs.keys() != set(self.roles) or not self.costs["large"]):
+            reject([(("costs",), f"give all of {', '.join(self.roles[:-1])} and large, the last above 0; or none.")])
+        if self.verify_below and not self.verifier:
+            reject([(("verify_below",), "there is no `verifier`. Add one, or remove this.")])
         return self
 
 
@@ -111,7 +117,7 @@ class Eval(Playing):
 
     @property
     def records_probabilities(self) -> bool:
-        return bool(self.cascade and self.cascade.verify_below)
+        return bool(self.cascade and (self.cascade.verify_below or not self.cascade.verifier))
 
     @property
     def cascade_metric(self) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.config.document import Key, Problem
-from snaketune.config.evals import BENCHMARK_OPTIONS, ROLES
+from snaketune.config.evals import BENCHMARK_OPTIONS
 from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.config.models import PLAIN_TEMPLATE, TEMPLATES
 from snaketune.config.playing import Playing
@@ -185,12 +185,14 @@ class _Check:
             key = "gpu" if spec.resources.gpu > 1 else "nodes"
             yield (*at, "resources", key), "an evaluation uses one GPU. Set 1, or remove this."
         if spec.cascade:
-            for role in ROLES:
+            for role in spec.cascade.roles:
                 yield from _refer((*at, "cascade", role), getattr(spec.cascade, role), "model", self.names["models"])
             if not spec.cascade.costs and any(map(config.is_endpoint, (spec.cascade.proposer, spec.cascade.large))):
                 yield (*at, "cascade"), "an endpoint's size is not known. Give the `costs` of the three models."
             if spec.cascade.verify_below and config.is_endpoint(spec.cascade.proposer):
                 yield (*at, "cascade", "verify_below"), "an endpoint as the proposer gives no probabilities. Remove it."
+            if not spec.cascade.verifier and config.is_endpoint(spec.cascade.proposer):
+                yield (*at, "cascade"), "an endpoint as the proposer gives no probabilities. Add a `verifier`."
             if spec.cascade.verifier in config.models and not config.verifier_data(spec.cascade.verifier):
                 yield (*at, "cascade", "verifier"), "must train on a dataset with `builder: verifier`. Give it one."
 

@@ -23,11 +23,12 @@ POINTS = 101
 
 
 def evaluate(
-    name: str, spec: Eval, folders: list[Path], verifier: ResolvedModel, options: dict[str, Any], out: Path
+    name: str, spec: Eval, folders: list[Path], verifier: ResolvedModel | None, options: dict[str, Any], out: Path
 ) -> None:
     """Ask the verifier about the proposer's answers, and write cascade.json.
 
     `folders` are the results of the proposer and the large model. `options` say how to ask the verifier.
+    Without one, the proposer's own probabilities take the place of its.
     """
     cascade = spec.cascade
     assert cascade
@@ -40,7 +41,9 @@ def evaluate(
     proposals = [(e["prompt"], e["text" if field == "reply" and "tool_calls" in e else field]) for e, _ in rows]
     sure = np.array([entry.get("probability", 0) >= (cascade.verify_below or np.inf) for entry, _ in rows])
     accepting, asking = np.ones(len(rows)), np.zeros(len(rows))
-    if not sure.all():
+    if not verifier:
+        accepting = np.array([entry.get("probability", 0.0) for entry, _ in rows])
+    elif not sure.all():
         accepting[~sure], asking[~sure] = _verify(
             verifier, VerdictFormat.from_options(options), list(compress(proposals, ~sure))
         )
@@ -50,9 +53,10 @@ def evaluate(
         np.array([[e["prompt_tokens"] + e["reply_tokens"] for e in pair] for pair in rows], float) * sizes
     ).T
     if cascade.costs:
-        small, asking, large = (np.full(len(rows), cascade.costs[role]) for role in ROLES)  # type: ignore[index]
+        small, asking, large = (np.full(len(rows), cascade.costs.get(role, 0)) for role in ROLES)  # type: ignore[call-overload]
     references = [entry["reference"] for entry, _ in rows]
     found = curve(accepting, right, np.array([small, asking, large]), [entry["group"] for entry, _ in rows], sure)
+    found |= {} if verifier else {"verified": 0.0}
     found |= {"commonest": max(map(references.count, set(references))) / len(rows), "n": len(rows)}
     write_json(out / "cascade.json", found | {"left_out": len(everyone) - len(rows), "accepting": accepting.tolist()})
     if unasked := int((accepting < 0).sum()):

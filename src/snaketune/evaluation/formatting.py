@@ -149,4 +149,5 @@ def cascade_verdict(found: dict[str, Any]) -> str:
     else:
         change = f"{in_words(gain, False)}, with an interval of {interval(gain)}"
         verdict = f"the cascade's lead over a random mix of the two models at the same cost: {change}"
-    return f"The verifier reads {found['verified']:.0%} of the proposals. At threshold 0.5, {verdict}."
+    reads = f"The verifier reads {found['verified']:.0%} of the proposals. " if found["verified"] else ""
+    return f"{reads}At threshold 0.5, {verdict}."

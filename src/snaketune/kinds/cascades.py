@@ -20,16 +20,18 @@ class Cascades(Kind):
         for name, spec in graph.config.evals.items():
             if cascade := spec.cascade:
                 answers = [f"evals/{name}/{model}" for model in (cascade.proposer, cascade.large)]
-                needs = [*evals.inputs_of(graph, name), *answers, *used_models.to_load(graph, cascade.verifier)]
-                resources, _ = used_models.to_ask(graph.config, [cascade.verifier], spec.resources)
+                asked = [cascade.verifier] if cascade.verifier else []
+                needs = [*evals.inputs_of(graph, name), *answers, *used_models.to_load(graph, *asked)]
+                resources, _ = used_models.to_ask(graph.config, asked, spec.resources)
                 graph.add("cascades", name, needs, resources)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         cascade = keys.config.evals[stage.name].cascade
-        dataset = cascade and keys.config.verifier_data(cascade.verifier)
-        assert cascade and dataset
-        found.settings = cascade.model_dump(exclude_defaults=True) | dataset.changed("options")
-        keys.weights(found, "the verifier", cascade.verifier)
+        assert cascade
+        found.settings = cascade.model_dump(exclude_defaults=True)
+        if cascade.verifier and (dataset := keys.config.verifier_data(cascade.verifier)):
+            found.settings |= dataset.changed("options")
+            keys.weights(found, "the verifier", cascade.verifier)
         for name in (cascade.proposer, cascade.large):
             keys.made(found, f"the answers of {name}", f"evals/{stage.name}/{name}")
         found.content = [found.settings | dict.fromkeys(ROLES), list(found.earlier.values())]
@@ -38,17 +40,11 @@ class Cascades(Kind):
         from snaketune.evaluation.cascade import evaluate
 
         spec = config.evals[stage.name]
-        dataset = spec.cascade and config.verifier_data(spec.cascade.verifier)
-        assert spec.cascade and dataset
+        assert spec.cascade
         answers = [RESULTS / "evals" / stage.name / model for model in (spec.cascade.proposer, spec.cascade.large)]
-        return partial(
-            evaluate,
-            stage.name,
-            spec,
-            answers,
-            ResolvedModel.from_config(config, spec.cascade.verifier),
-            dataset.options,
-        )
+        if not (name := spec.cascade.verifier) or not (dataset := config.verifier_data(name)):
+            return partial(evaluate, stage.name, spec, answers, None, {})
+        return partial(evaluate, stage.name, spec, answers, ResolvedModel.from_config(config, name), dataset.options)
 
     def summary(self, stages: list[Stage]) -> list[str]:
         return [line for stage in stages for line in formatting.cascade_lines(stage)]
