@@ -188,7 +188,7 @@ class _Check:
             for role in spec.cascade.roles:
                 yield from _refer((*at, "cascade", role), getattr(spec.cascade, role), "model", self.names["models"])
             if not spec.cascade.costs and any(map(config.is_endpoint, (spec.cascade.proposer, spec.cascade.large))):
-                yield (*at, "cascade"), "an endpoint's size is not known. Give the `costs` of the three models."
+                yield (*at, "cascade"), "an endpoint's size is not known. Give the `costs` of its models."
             if spec.cascade.verify_below and config.is_endpoint(spec.cascade.proposer):
                 yield (*at, "cascade", "verify_below"), "an endpoint as the proposer gives no probabilities. Remove it."
             if not spec.cascade.verifier and config.is_endpoint(spec.cascade.proposer):
