@@ -8,6 +8,7 @@ import sys
 if sys.argv[1:] == ["unsloth"]:
     import unsloth  # it must patch the other libraries before they are imported
 
+import csv
 import gc
 import json
 import tempfile
@@ -17,6 +18,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import images
 import made_up
 import stock_trl
 import torch
@@ -28,6 +30,7 @@ from snaketune.compute import fast_paths
 from snaketune.errors import first_line
 from snaketune.models import hardware
 from snaketune.models.resolved import ResolvedModel
+from snaketune.samples import shapes
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
 from snaketune.training import memory, run
@@ -43,6 +46,10 @@ TRL = {
 }
 
 
+IMAGES = "images"
+"""Three questions about each drawn image, with the encoder frozen. Each step's images are new, and so are encoded."""
+
+
 def enter(folder: Path, size: str, steps: int, hollow: bool = False) -> None:
     made_up.save_base(folder / "base", size, hollow)
     for name, work in made_up.WORK.items():
@@ -50,6 +57,11 @@ def enter(folder: Path, size: str, steps: int, hollow: bool = False) -> None:
     datasets = {name: {"source": f"{name}.jsonl", "split": {"test": 0}} for name in made_up.WORK}
     common = {"base": "base", "train": {"per_device_train_batch_size": 16, "max_steps": steps, "max_length": 8192}}
     models = {name: common | {"data": data} | ({"lora": lora} if lora else {}) for name, (data, lora) in RUNS.items()}
+    if not hollow:
+        made_up.save_image_base(folder / "image-base", size)
+        shapes.write(folder / "shapes", -(-16 * steps // 3), 384)
+        datasets[IMAGES] = {"source": "shapes/questions.csv", "columns": images.COLUMNS, "split": {"test": 0}}
+        models[IMAGES] = common | {"base": "image-base", "data": IMAGES, "group_size": 3}
     workloads.enter(folder, {"datasets": datasets, "models": models})
 
 
@@ -68,7 +80,7 @@ def ours(name: str, clock: Any) -> dict[str, Any]:
         loop.callbacks.add_callback(clock)
         loop.train()
     return {
-        "tokens": [sum(len(each.ids) for each in schedule.sequences_of(step)) for step in range(schedule.steps)],
+        "tokens": _tokens(schedule),
         "token_ratio": loop.run.history.tokens / loop.run.history.tokens_computed,
         "estimated_bytes": estimates[-1].total - memory.RUNTIME,
         "estimate": f"{estimates[-1]}, in passes of {loop.run.pass_size}",
@@ -90,6 +102,19 @@ def stock(name: str, settings: dict[str, Any], clock: Any, base: Callable[[], An
         settings["model_init_kwargs"] = loading
     job = {"base": base() if base else "base", "rows": rows, "steps": schedule.steps, "settings": settings}
     return {"tokens": stock_trl.tokens_by_step(stock_trl.train(job | {"lora": None if base else lora}, clock))}
+
+
+def stock_on_images(settings: dict[str, Any], clock: Any) -> dict[str, Any]:
+    schedule = scheduled(IMAGES)[1]
+    with Path("shapes/questions.csv").open() as table:
+        rows = [row | {"image": f"shapes/{row['image']}"} for row in csv.DictReader(table)]
+    chosen = [rows[row] for step in range(schedule.steps) for row in schedule.rows_of(step)]
+    images.stock("image-base", Path("image-base"), chosen, settings | {"max_length": None}, clock)
+    return {"tokens": _tokens(schedule)}
+
+
+def _tokens(schedule: Schedule) -> list[int]:
+    return [sum(len(each.ids) for each in schedule.sequences_of(step)) for step in range(schedule.steps)]
 
 
 def trl_settings() -> dict[str, dict[str, Any]]:
@@ -118,6 +143,10 @@ def trials(side: str) -> Iterator[tuple[str, str, Callable[..., dict[str, Any]]]
             yield name, "4x4", partial(stock, name, TRL["4x4"], base=partial(_unsloth_model, lora))
         else:
             yield from ((name, label, partial(stock, name, each)) for label, each in trl_settings().items())
+    if side == "snaketune":
+        yield IMAGES, "defaults", partial(ours, IMAGES)
+    elif side == "trl":
+        yield from ((IMAGES, label, partial(stock_on_images, TRL[label])) for label in ("16x1", "4x4"))
 
 
 def main(side: str) -> None:

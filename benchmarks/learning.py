@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import images
 import workloads
 
 from snaketune import workflow
@@ -21,6 +22,7 @@ Json = dict[str, Any]
 RECIPES = BUNDLED / "config/recipes"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LORA = {"r": 16, "lora_alpha": 32}
+ORGAN = "Which part of the body is this?"
 THINGS = [f"a {thing}" for thing in ("river", "lamp", "horse", "window", "violin", "bridge", "clock", "forest", "boat")]
 ASKED = ("What is {}?", "Describe {}.", "Tell me about {}.", "Why do people like {}?", "What is {} good for?")
 
@@ -275,12 +277,43 @@ def snips(data: Path) -> Json:
     return {
         "datasets": {"requests": rows | {"output": {"schema": str(data / "snips/schema.json")}}},
         "models": {"tuned": in_epochs("requests", 1, 32)},
-        "evals": {"e": {"data": "requests", "metrics": ["json_match", "field_f1"]}},
+        "evals": {"e": {"data": "requests", "metrics": ["json_match", "field_f1"], "max_new_tokens": 128}},
+    }
+
+
+def vqa_rad(data: Path) -> Json:
+    """One model names each image's organ, and one answers its questions. No held-out image is trained on."""
+    by_image = images.vqa_rad(data)
+    written = {
+        "organs": [
+            {"image": own[0]["image"], "question": ORGAN, "answer": own[0]["organ"]} for own in by_image.values()
+        ],
+        "closed": [
+            {"image": row["image"], "question": row["question"], "answer": str(row["answer"]).strip().lower()}
+            for own in by_image.values()
+            for row in own
+            if row["answer_type"].strip() == "CLOSED"
+        ],
+    }
+    for name, rows in written.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    read = {"columns": images.COLUMNS, "split": {"test": 0.3, "validation": 0.1, "group_by": "image"}}
+    seeing = {"base": images.BASE, "images": {"max_tokens": 64}, "lora": LORA}
+    return {
+        "datasets": {
+            "organs": {"source": "organs.jsonl", "output": "labels"} | read,
+            "closed": {"source": "closed.jsonl"} | read,
+        },
+        "models": {"organ": in_epochs("organs", 2, 8) | seeing, "answers": in_epochs("closed", 2, 16) | seeing},
+        "evals": {
+            "organs": {"data": "organs", "models": "organ", "metrics": "label_accuracy"},
+            "closed": {"data": "closed", "models": "answers", "metrics": "exact_match", "max_new_tokens": 8},
+        },
     }
 
 
 SMALL = (spider, teaching, brevity, planted, oasst, calls, cascade, medication, boxes, sql_agent)
-CHECKS = {check.__name__: check for check in (*SMALL, banking77, snips)}
+CHECKS = {check.__name__: check for check in (*SMALL, banking77, snips, vqa_rad)}
 
 
 def main() -> None:

@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 WORDS = [f"w{number}" for number in range(2000)]
 MARKS = ["<pad>", "<stop>", "<system>", "<user>", "<assistant>"]
@@ -16,6 +22,16 @@ TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }} <stop> {% endfor %}"
     "{% if add_generation_prompt %}<assistant> {% endif %}"
 )
+PARTS = (
+    "{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }} {% endfor %}{% endif %}"
+)
+EYES = {
+    "400M": {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+    | {"image_size": 378, "patch_size": 14},
+    "tiny": {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    | {"image_size": 36, "patch_size": 4},
+}
 
 
 def _qwen3(hidden: int, inner: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
@@ -65,10 +81,36 @@ def save_base(folder: Path, shape: str, hollow: bool = False) -> None:
         _save_hollow(model, folder / "model.safetensors")
     else:
         model.save_pretrained(folder)
+    _tokenizer(TEMPLATE).save_pretrained(folder)
+
+
+def _tokenizer(template: str) -> PreTrainedTokenizerFast:
     words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(MARKS + WORDS)}, MARKS[0]))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    special = {"pad_token": MARKS[0], "eos_token": MARKS[1], "chat_template": TEMPLATE}
-    PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
+    special = {"pad_token": MARKS[0], "eos_token": MARKS[1], "chat_template": template}
+    return PreTrainedTokenizerFast(tokenizer_object=words, **special)
+
+
+def save_image_base(folder: Path, shape: str) -> None:
+    """Laid out as SmolVLM is, at one tile an image. Beside all but the tiny shape, the encoder is SigLIP-400M's."""
+    tokenizer = _tokenizer(TEMPLATE.replace("{{ m.content }}", PARTS))
+    tokenizer.add_tokens(["<image>", "<fake_token_around_image>", "<global-img>"], special_tokens=True)
+    eye = EYES["tiny" if shape == "tiny" else "400M"]
+    text = SHAPES[shape] | {"eos_token_id": 1, "pad_token_id": 0}
+    ids = {"image_token_id": tokenizer.convert_tokens_to_ids("<image>"), "pad_token_id": 0}
+    config = AutoConfig.for_model("idefics3", text_config=text, vision_config=eye, scale_factor=3, **ids)
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    tile = {"longest_edge": eye["image_size"]}
+    pixels = {"image_processor_type": "Idefics3ImageProcessor", "size": tile, "max_image_size": tile}
+    (folder / "preprocessor_config.json").write_text(json.dumps(pixels | {"do_image_splitting": False}))
+    whole = {
+        "processor_class": "Idefics3Processor",
+        "image_seq_len": (eye["image_size"] // eye["patch_size"] // 3) ** 2,
+    }
+    (folder / "processor_config.json").write_text(json.dumps(whole))
 
 
 def _save_hollow(model: Any, path: Path) -> None:

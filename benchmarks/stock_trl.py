@@ -59,6 +59,7 @@ def train(job: dict[str, Any], clock: Any) -> Any:
         "trl", use_cpu=not torch.cuda.is_available(), **fixed, **job["settings"]
     )
     others: dict[str, Any] = {"peft_config": peft.LoraConfig(**job["lora"])} if job.get("lora") else {}
+    others |= {"processing_class": job["processor"]} if "processor" in job else {}
     if name == "GKD":  # held as snaketune holds it
         dtype = torch.bfloat16 if settings.bf16 else torch.float32
         others["teacher_model"] = AutoModelForCausalLM.from_pretrained(job["teacher"], dtype=dtype)

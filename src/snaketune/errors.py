@@ -19,6 +19,7 @@ class BadRow(Exception):
         super().__init__(f"{field + ': ' if field else ''}{cause}{f' ({detail})' if detail else ''}")
         self.cause = cause
         self.field = field
+        self.detail = detail
 
 
 class LeftOut(BadRow):

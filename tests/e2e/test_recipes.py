@@ -20,7 +20,7 @@ from snaketune.training import memory
 FOLDER = BUNDLED / "config/recipes"
 NAMES = [
     *("speculative-actions", "text-to-sql", "medication-grpo", "top-up", "oasst-qlora", "sql-agent"),
-    *("classify", "extract"),
+    *("classify", "extract", "visual-qa"),
 ]
 
 
@@ -55,6 +55,7 @@ SETTINGS = {
     "oasst-qlora": {"grpo": ("microsoft/phi-2", OASST | {"num_generations": 2}), "dpo": ("microsoft/phi-2", OASST)},
     "classify": {"classifier": ("Qwen/", steps(3, 5e-5, 32, 1, max_length=512))},
     "extract": {"extractor": ("Qwen/", steps(3, 2e-5, 16, 1, max_length=2048))},
+    "visual-qa": {"reader": ("Qwen/", steps(3, 2e-4, 32, 1, max_length=2048))},
 }
 
 
@@ -69,7 +70,7 @@ def test_a_recipe_has_its_settings_and_gates_and_pushes_every_release(name):
     for model, (base, settings) in SETTINGS[name].items():
         assert recipe.base_of(model).startswith(base)
         assert {key: recipe.models[model].setting(key) for key in settings} == settings
-        assert (recipe.adapter_owner(model) is not None) == (name in ("medication-grpo", "oasst-qlora"))
+        assert (recipe.adapter_owner(model) is not None) == (name in ("medication-grpo", "oasst-qlora", "visual-qa"))
         assert any(model in release.model and release.hub and release.require for release in recipe.releases.values())
     small = load(f"{name}-small")
     assert {model.method for model in small.models.values()} == {model.method for model in recipe.models.values()}

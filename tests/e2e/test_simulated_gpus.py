@@ -9,6 +9,7 @@ ON_AN_H100 = ["compute/test_kernels.py", "parity/test_stock_sft.py", "training/t
 QUICK = [
     *(f"gpu/test_runs.py::test_it_trains_on_every_fast_path_and_says_so[{run}]" for run in ("full", "qlora", "grpo")),
     "gpu/test_long_runs.py",
+    "gpu/test_images_on_a_gpu.py",
     "gpu/test_runs.py::test_half_precision_gives_the_gradients_of_fp32[mistral-changes1]",
     "gpu/test_runs.py::test_a_step_makes_one_attention_call_a_layer_and_waits_once[full]",
     "inference/test_generation.py::test_generation_gives_transformers_greedy_text[llama]",

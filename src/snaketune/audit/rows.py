@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from snaketune.data.images.content import as_text
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, has_turns, held_out_splits, placed_rows, reference_message
 
@@ -21,7 +22,7 @@ class AuditRow(NamedTuple):
     @property
     def prompt(self) -> str:
         """The turns before its last reply, without the system message; or its plain text."""
-        turns = [each["content"] for each in before_last_reply(self.row) if each["role"] != "system"]
+        turns = [as_text(each) for each in before_last_reply(self.row) if each["role"] != "system"]
         return "\n".join(turns) or self.row.get("text", "")
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 from snaketune.audit import conflicts, wrong_labels
 from snaketune.audit.rows import Finding, audit_rows
 from snaketune.models.resolved import ResolvedModel
+from snaketune.system.files import read_json
 from snaketune.terminal import say
 
 LABEL, CONFLICT, LOSS = "label", "conflict", "loss"
@@ -18,7 +19,10 @@ def audit(folder: Path, shares_prompts: bool, model: ResolvedModel | None) -> di
     `shares_prompts` says that one prompt is meant to have many replies.
     """
     found: dict[str, list[Finding]] = {}
-    if are_labels := wrong_labels.has_labels(folder):
+    are_labels = wrong_labels.has_labels(folder)
+    if are_labels and "images" in read_json(folder / "summary.json"):
+        say("the labels may depend on the images, so no classifier of text checks them")
+    elif are_labels:
         found[LABEL] = wrong_labels.find(folder)
     else:
         say("the replies are not labels, so no classifier checks them")

@@ -58,6 +58,8 @@ class Identity:
     paths: dict[str, list[Path]] = field(default_factory=dict)
     """Whatever in the config may name a file, with the files that it does name."""
     missing: dict[str, MissingInput] = field(default_factory=dict)
+    sources: list[Path] = field(default_factory=list)
+    """The files of rows, beside which their images may lie."""
 
     @cached_property
     def key(self) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from snaketune.build import option_order
 from snaketune.build.keys import Identity
-from snaketune.build.stamps import Stamp
+from snaketune.build.stamps import Stamp, changed_images
 from snaketune.config import training
 from snaketune.config.methods import DEFAULT_METHOD
 from snaketune.config.spelling import spell
@@ -30,6 +30,7 @@ def differences(stamp: Stamp, now: Identity) -> list[str]:
         if before.get(name) != after.get(name)
     ]
     files += [f"{name} changed" for name in imports.changed(stamp["imported"]) if name not in after]
+    files += [f"{name} changed" for name in changed_images(stamp, now) if name not in after]
     found += files[:SHOWN] + ([f"{len(files) - SHOWN:,} more files differ"] if len(files) > SHOWN else [])
     parts = [part for part, digest in now.earlier.items() if stamp["earlier"].get(part) != digest]
     return found + [f"{part} changed" for part in parts[:SHOWN]]

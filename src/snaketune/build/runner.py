@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 
-from snaketune.build import dvc_cache, graph, plan, reasons, stamps, store
+from snaketune.build import dvc_cache, graph, image_files, plan, reasons, stamps, store
 from snaketune.build.graph import Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.build.migrations import format_1
@@ -133,11 +133,12 @@ def _make(config: Config, stage: Stage, identity: Identity, out: Path, work: Wor
             (stage.result / stamps.NAME).unlink(missing_ok=True)
         with imports.listed_in(out.parent):
             work(config, stage, out, identity.key)
-        imported = imports.listed(out.parent)
-        if changes := reasons.differences(vars(identity) | {"imported": imported}, identify(config, stage)):
+        imported, images = imports.listed(out.parent), image_files.listed(out.parent)
+        as_read = vars(identity) | {"imported": imported, "image_files": images}
+        if changes := reasons.differences(as_read, identify(config, stage)):
             discard(out.parent)  # its checkpoints, too, may have seen both versions
             raise UserError(f"while it ran, {', '.join(changes)}. Run it again.")
-        stamps.write(out, stage.kind.version, identity, imported)
+        stamps.write(out, stage.kind.version, identity, imported, images)
     store.install(stage, identity.key, out)
 
 

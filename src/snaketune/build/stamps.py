@@ -4,6 +4,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+from snaketune.build import image_files
 from snaketune.build.keys import Identity, Keys
 from snaketune.errors import UserError
 from snaketune.system import hashes
@@ -17,10 +18,17 @@ LIBRARIES = ("snaketune", "torch", "transformers", "trl", "peft", "bitsandbytes"
 Stamp = dict[str, Any]
 
 
-def write(folder: Path, version: int, identity: Identity, imported: dict[str, str] | None = None) -> None:
+def write(
+    folder: Path,
+    version: int,
+    identity: Identity,
+    imported: dict[str, str] | None = None,
+    images: dict[str, str] | None = None,
+) -> None:
     """Stamp a finished result. A stamp holds no time and no host, so that the same work gives the same bytes.
 
     `version` is its kind's, and `imported` has the hashes of the modules that the user's code loaded as it ran.
+    `images` has those of the files that its rows named.
     """
     files = {path.relative_to(folder).as_posix(): hashes.of_file(path, ours=True) for path in files_under(folder)}
     stamp = {
@@ -31,6 +39,7 @@ def write(folder: Path, version: int, identity: Identity, imported: dict[str, st
         "inputs": identity.inputs,
         "earlier": identity.earlier,
         "imported": imported or {},
+        **({"image_files": images} if images else {}),
         "graders": identity.graders,
         "files": files,
         "libraries": {name: next((each.version for each in distributions(name=name)), None) for name in LIBRARIES},
@@ -63,6 +72,11 @@ def damage(folder: Path, stamp: Stamp) -> str | None:
         if hashes.of_file(folder / name, ours=True) != digest:
             return f"{name} was altered"
     return None
+
+
+def changed_images(stamp: Stamp, identity: Identity) -> dict[str, str]:
+    """Return the image files that differ from those which the result was made of, with their hashes."""
+    return image_files.changed(stamp.get("image_files", {}), identity.sources)
 
 
 def whole(folder: Path) -> Stamp | None:

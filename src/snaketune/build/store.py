@@ -51,7 +51,7 @@ def is_same_work(folder: Path, stamp: Stamp, identity: Identity) -> bool:
     stamp = format_1.upgraded(stamp, identity)
     if stamp["key"] != identity.key or older_results.is_lacking(folder, stamp, identity):
         return False
-    return not imports.changed(stamp["imported"])
+    return not imports.changed(stamp["imported"]) and not stamps.changed_images(stamp, identity)
 
 
 def serving(folder: Path, identity: Identity) -> Stamp | None:

@@ -1,4 +1,7 @@
-"""Try a model by hand, with the template that it was trained on. /new starts afresh, and Ctrl-D ends."""
+"""Try a model by hand, with the template that it was trained on. /new starts afresh, and Ctrl-D ends.
+
+/image PATH adds an image to the next message.
+"""
 
 import argparse
 import json
@@ -10,6 +13,8 @@ from typing import TYPE_CHECKING
 from snaketune import workflow
 from snaketune.cli import model_argument, prompt_options
 from snaketune.cli.show import harmless
+from snaketune.data.images import files
+from snaketune.data.images.content import image_part, text_part
 from snaketune.data.messages import Completion, Message
 from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import BadRow, UserError
@@ -38,12 +43,17 @@ def main(options: argparse.Namespace) -> None:
     weights = named.weights()
     client = saved_model.uncached_client(named.model, ["tools"] if tools else [], weights, TorchModel(weights))
     client.model.load()
-    messages = list(opening)
+    messages, images = list(opening), list[str]()
     while (line := _read()) is not None:
         if line.strip() == "/new":
-            messages = list(opening)
-        elif line.strip():
+            messages, images = list(opening), []
+        elif line.split()[:1] == ["/image"]:
+            images += _image(line.strip().removeprefix("/image").strip().strip("'\""))
+        elif line.strip() or images:
             asked = [*messages, _typed(line, messages)]
+            if images and asked[-1]["role"] == "user":
+                asked[-1]["content"] = [*map(image_part, images), *[text_part(line)] * bool(line)]
+                images = []
             if _unanswered(asked):
                 messages = asked
                 continue
@@ -59,6 +69,15 @@ def main(options: argparse.Namespace) -> None:
             messages = [*asked, _reply(client, request, options.temperature).message]
             if calls := _unanswered(messages):
                 print(f"(type the result of {', then of '.join(map(harmless, calls))})", file=sys.stderr)
+
+
+def _image(path: str) -> list[str]:
+    """Read an image, and return its name; or say why it cannot be read."""
+    try:
+        return [files.hold(Path(path).expanduser().read_bytes())]
+    except (OSError, BadRow) as error:
+        print(f"error: {harmless(path)}: {getattr(error, 'strerror', error)}", file=sys.stderr)
+        return []
 
 
 def _unanswered(messages: list[Message]) -> list[str]:

@@ -1,4 +1,4 @@
-"""List displaced results and checkpoints that no stage will use, and free their space with --delete."""
+"""List displaced results, checkpoints that no stage will use and encoded images. --delete frees their space."""
 
 import argparse
 import re
@@ -10,7 +10,7 @@ from snaketune.build.migrations import format_1
 from snaketune.build.plan import Plan, StageStatus
 from snaketune.inference import cache
 from snaketune.system import locks
-from snaketune.system.files import STATE, discard
+from snaketune.system.files import ENCODED_IMAGES, STATE, discard
 from snaketune.terminal import size, table
 
 NAMED_BY_KEY = re.compile(r"([0-9a-f]{32}|unstamped)(-[0-9a-f]{8})?")
@@ -68,6 +68,7 @@ def unused(plan: Plan) -> dict[Path, str]:
     reached = {path for verdict in plan.verdicts.values() for path in _reached(verdict)}
     needed = {folder for path in reached for folder in (path, *path.parents)}
     found = {folder: what for folder, what in found.items() if folder.resolve() not in needed}
+    found |= dict.fromkeys(sorted(ENCODED_IMAGES.glob("*")), "encoded images")
     return found | dict.fromkeys(STATE.glob(".deleting-*"), "half deleted")
 
 

@@ -20,6 +20,8 @@ from snaketune.data import sources
 from snaketune.data.builders import user_builder
 from snaketune.data.defaults import DatasetDefaults
 from snaketune.data.formats import output_files
+from snaketune.data.images import files as image_files
+from snaketune.data.prompts import with_images
 from snaketune.data.prompts.from_builder import BuiltPrompts
 from snaketune.data.prompts.from_columns import Prompts
 from snaketune.data.prompts.source import PromptSource
@@ -27,6 +29,7 @@ from snaketune.errors import UserError
 from snaketune.inference.decision import Decision
 from snaketune.inference.request import SamplingParams
 from snaketune.models.resolved import ResolvedModel
+from snaketune.release.request_defaults import training_rows
 from snaketune.system.user_code import user_function
 from snaketune.terminal import count, say
 
@@ -45,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="anything that a dataset's `source` can be")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="JSONL, JSON, CSV or TSV")
     parser.add_argument("--prompt", metavar="COLUMN", help="default: the one that training read, or a usual name")
+    parser.add_argument("--images", metavar="COLUMN", help="default: as for --prompt; '' for none")
     parser.add_argument("--column", default="reply", metavar="NAME", help="for the reply (default: reply)")
     prompt_options.add_arguments(parser, "a row's own, or else training's")
     for name in READING:
@@ -69,9 +73,12 @@ def main(options: argparse.Namespace) -> None:
     prompts = _prompts(list(trained_on.values()), options.prompt, overruled)
     decides = None if options.model.endswith(".gguf") else model and Decision.read(model.calibration)
     added = batch_prediction.added_columns(options.column, bool(decides and decides.output.labels))
-    source = PromptSource(dataset, prompts, files, variables)
+    habit = with_images.habit_of(training_rows(model) if model else ())
+    columns = [each.columns["images"] for each in trained_on.values() if "images" in each.columns]
     params, faults = SamplingParams(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
-    with output_files.replacing(out) as file:
+    with output_files.replacing(out) as file, image_files.temporary_folder() as folder:
+        images = with_images.PromptImages(options.images, columns, habit, dataset.ignore, folder)
+        source = PromptSource(dataset, prompts, files, images, variables)
         found = source.survey(added)
         say("reading " + ", ".join(f"'{column}' as the {part}" for column, part in found.read.items()))
         with open_client(found.features) as client:

@@ -17,6 +17,7 @@ from snaketune.compute import batching, experts, head, mixers
 from snaketune.compute.attention import layouts
 from snaketune.compute.runner import ModelRunner, PassInputs
 from snaketune.models.types import is_reward_model
+from snaketune.tokens import image_ids
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
 
@@ -74,9 +75,12 @@ def log_probs(
     return ForwardOutput(scores, experts.routing(routers, runner.on_device(rows_through), config))
 
 
-def plain_log_probs(runner: ModelRunner, sequences: Sequence[Tokens]) -> torch.Tensor:
-    """Compute what `log_probs` must equal: each sequence alone, through the model's own forward pass."""
-    return torch.cat([_padded(runner, runner.model, [each], 1.0, {}, None).scores for each in sequences])
+def plain_log_probs(runner: ModelRunner, sequences: Sequence[Tokens], as_pixels: bool = False) -> torch.Tensor:
+    """Compute what `log_probs` must equal: each sequence alone, through the model's own forward pass.
+
+    With `as_pixels` that encodes the images too.
+    """
+    return torch.cat([_padded(runner, runner.model, [each], 1.0, {}, None, as_pixels).scores for each in sequences])
 
 
 @torch.no_grad()
@@ -147,8 +151,11 @@ def _run_decoder(runner: ModelRunner, tree: trees.Tree, layout: layouts.Attentio
     long = runner.on_device(tree.long)[None] if tree.long.any() else None
     paths = mixers.padded_paths(tree.segments, tree.paths, ids.device) if runner.mixers else None
     inputs = layouts.inputs(layout, ids.device) | runner.probe.text_inputs(ids)
+    inputs |= (
+        runner.images.for_tree(tree) if image_ids.has_any(tree.ids) else {"input_ids": ids, "position_ids": positions}
+    )
     with runner.running(PassInputs(True, positions, long, paths)):
-        return runner.decoder(input_ids=ids, position_ids=positions, **inputs, **options)
+        return runner.decoder(**inputs, **options)
 
 
 def _scores(
@@ -182,6 +189,7 @@ def _padded(
     temperature: float,
     options: dict[str, Any],
     measure: Measure | None,
+    as_pixels: bool = False,
 ) -> _Scored:
     inner, on_device, width = runner.inner, runner.on_device, max(len(sequence.ids) for sequence in sequences)
     ids, real, trained = (np.zeros((len(sequences), width), np.int64) for _ in range(3))
@@ -197,6 +205,8 @@ def _padded(
     # No token sees the padding after it, and some sparse attention takes all masked tokens to come first.
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     inputs |= runner.probe.text_inputs(inputs["input_ids"])
+    if image_ids.has_any(ids):
+        inputs |= runner.images.for_batch(ids, as_pixels)
     if is_reward_model(inner):
         everywhere: list[torch.Tensor] = []  # the model scores every token, and then returns the last one's only
         with runner.running(told), inner.score.register_forward_hook(lambda *call: everywhere.append(call[-1])):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from transformers import PreTrainedConfig
 from snaketune.compute import fast_paths, fused, mixers, patching, rope_scaling
 from snaketune.compute.attention import layouts
 from snaketune.compute.cpu import in_place
-from snaketune.models import output_layers
+from snaketune.compute.images.inputs import ImageInputs
+from snaketune.models import image_parts, output_layers
 from snaketune.models.hardware import to_device
 from snaketune.models.loaded import LoadedModel
 from snaketune.models.types import unwrapped
@@ -37,6 +39,7 @@ class ModelRunner:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self.model, self.probe, self.output_head = loaded.model, loaded.probe, loaded.output_head
+        self.sight = loaded.sight
         self.inner = unwrapped(self.model)
         """The transformers model, inside any wrapper of PEFT's."""
         self.decoder = output_layers.decoder(self.inner)
@@ -50,14 +53,22 @@ class ModelRunner:
         """Of the fast paths that `proved` has tried."""
         self.latest = PassInputs()
         self._unfused: patching.Forwards = {}
-        configs = {id(each.config): each.config for each in self.inner.modules() if hasattr(each, "config")}
+        self.tree_obstacle: str | None = None
+        """Why it cannot take a tree, as only its images have shown."""
+        holders = {name: each.config for name, each in self.inner.named_modules() if hasattr(each, "config")}
+        configs = {id(config): config for config in holders.values()}
+        of_text = {id(each) for name, each in holders.items() if not image_parts.within(name, self.sight.modules.whole)}
         self._own_attention = [
-            (config, transformers_models.attention_implementation(config))
+            (config, transformers_models.attention_implementation(config), id(config) in of_text)
             for config in configs.values()
             if isinstance(config, PreTrainedConfig)
         ]
         if above := rope_scaling.threshold(self.inner.config):
             rope_scaling.install(self.inner, above, lambda: self.latest.long)
+
+    @cached_property
+    def images(self) -> ImageInputs:
+        return ImageInputs(self.inner, self.sight)
 
     @property
     def device(self) -> torch.device:
@@ -75,8 +86,9 @@ class ModelRunner:
     def begin_pass(self, inputs: PassInputs) -> None:
         """Tell the hooks of the next pass, and switch the model's attention if it takes the other kind."""
         if inputs.laid_out != self.latest.laid_out:
-            for config, own in self._own_attention:
-                transformers_models.set_attention_implementation(config, layouts.NAME if inputs.laid_out else own)
+            for config, own, reads_text in self._own_attention:
+                name = layouts.NAME if inputs.laid_out and reads_text else own
+                transformers_models.set_attention_implementation(config, name)
         self.latest = inputs
 
     @contextmanager

@@ -20,6 +20,7 @@ from snaketune.models import output_layers
 from snaketune.models.hardware import Hardware, product_dtype
 from snaketune.models.types import LanguageModel, is_reward_model
 from snaketune.terminal import say
+from snaketune.tokens import image_ids
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
 from snaketune.upstream import transformers_models
@@ -65,14 +66,13 @@ def require_plain_log_probs(runner: ModelRunner, found: torch.Tensor, rows: Sequ
 
 def _choose(runner: ModelRunner, sample: list[Tokens], training: Hardware | None, balance: bool) -> None:
     runner.fuse(False)
-    measure = partial(_measure, runner.model, training)
+    measure = partial(measured, runner.model, training)
     plain: list[torch.Tensor] = []
     failure = fast_paths.failure(lambda: plain.extend(measure(partial(forward.plain_log_probs, runner, sample))))
-    if reason := _of_any_rank(failure, training):
+    if reason := of_any_rank(failure, training):
         _fall_back(runner, f"there is nothing to compare with in evaluation mode: {reason}")
         return
-    weights = runner.inner.get_input_embeddings().weight.dtype
-    dtype = training.dtype if training and training.dtype != torch.float32 else weights
+    weights, dtype = runner.inner.get_input_embeddings().weight.dtype, precision(runner, training)
 
     def fault(fuse: bool, tree: bool) -> str | None:
         def trial() -> None:
@@ -80,9 +80,9 @@ def _choose(runner: ModelRunner, sample: list[Tokens], training: Hardware | None
             if tree:
                 _enable_trees(runner, sample, weights == torch.float32 != dtype)
             fast_paths.taken.clear()
-            _compare(runner, measure(lambda: forward.log_probs(runner, sample, balance).log_probs), plain, dtype)
+            compare(runner, measure(lambda: forward.log_probs(runner, sample, balance).log_probs), plain, dtype)
 
-        return _of_any_rank(fast_paths.failure(trial), training)
+        return of_any_rank(fast_paths.failure(trial), training)
 
     if not (with_both := fault(fuse=True, tree=True)):
         fast_paths.taken[NAME] += 1
@@ -102,6 +102,12 @@ def _choose(runner: ModelRunner, sample: list[Tokens], training: Hardware | None
         fast_paths.drop(fused.NAME, reason)
 
 
+def precision(runner: ModelRunner, training: Hardware | None) -> torch.dtype:
+    """Return the dtype of the products in a trial."""
+    is_cast = training and training.dtype != torch.float32
+    return training.dtype if training and is_cast else runner.inner.get_input_embeddings().weight.dtype
+
+
 def _fall_back(runner: ModelRunner, reason: str) -> None:
     say(f"prefixes are not shared for this model, since {reason}; using its own forward pass")
     fast_paths.dropped[NAME] = reason
@@ -109,7 +115,7 @@ def _fall_back(runner: ModelRunner, reason: str) -> None:
     runner.begin_pass(PassInputs())
 
 
-def _of_any_rank(reason: str | None, training: Hardware | None) -> str | None:
+def of_any_rank(reason: str | None, training: Hardware | None) -> str | None:
     """Return any rank's reason. Ranks must cut a step alike, so they take one path."""
     if not (training and torch.distributed.is_initialized()):
         return reason
@@ -122,7 +128,7 @@ def _of_any_rank(reason: str | None, training: Hardware | None) -> str | None:
 def _enable_trees(runner: ModelRunner, sample: list[Tokens], also_in_fp32: bool) -> None:
     """Share prefixes, or raise if a layer cannot. A pass in fp32 shows faults that bf16 would pass as rounding."""
     model, inner = runner.model, runner.inner
-    if reason := obstacle(inner.config) or runner.output_head.obstacle:
+    if reason := obstacle(inner.config) or runner.output_head.obstacle or runner.tree_obstacle:
         raise Unsuited(reason)
     if not transformers_models.can_replace_attention(output_layers.holder(inner, inner.get_input_embeddings())):
         raise Unsuited("its attention cannot be replaced")
@@ -138,10 +144,10 @@ def _enable_trees(runner: ModelRunner, sample: list[Tokens], also_in_fp32: bool)
     if windowed and layout.windows_seen <= {None}:
         raise Unsuited("it applies its sliding window through a mask")
     if also_in_fp32 and not runner.is_sharded:  # shards are gathered in bf16 or fp16
-        _compare(runner, [scores], [forward.plain_log_probs(runner, sample)], torch.float32)
+        compare(runner, [scores], [forward.plain_log_probs(runner, sample)], torch.float32)
 
 
-def _measure(model: LanguageModel, training: Hardware | None, score: Callable[[], torch.Tensor]) -> list[torch.Tensor]:
+def measured(model: LanguageModel, training: Hardware | None, score: Callable[[], torch.Tensor]) -> list[torch.Tensor]:
     """Return the sample's scores, and in training some values of every gradient."""
     with torch.set_grad_enabled(bool(training)), training.autocast(cache=False) if training else nullcontext():
         scores = score()
@@ -160,7 +166,7 @@ def _some_gradient(parameter: torch.Tensor) -> torch.Tensor:
     return values[:: len(values) // SAMPLED | 1].to(torch.float32, copy=True)
 
 
-def _compare(runner: ModelRunner, found: list[torch.Tensor], plain: list[torch.Tensor], dtype: torch.dtype) -> None:
+def compare(runner: ModelRunner, found: list[torch.Tensor], plain: list[torch.Tensor], dtype: torch.dtype) -> None:
     scale = max(1.0, plain[0].abs().mean().item()) if is_reward_model(runner.model) else 1.0
     distance = (found[0] - plain[0]).abs().mean().item()
     fast_paths.require_within(distance, scale * TOLERANCE[dtype], "on real rows its log-probabilities")
@@ -170,7 +176,8 @@ def _compare(runner: ModelRunner, found: list[torch.Tensor], plain: list[torch.T
 
 def _sample(rows: Sequence[Tokens]) -> list[Tokens]:
     """Return the starts of two rows, and two that leave the first early. A layer that looks back shows after a fork."""
-    first, second = rows[0].ids[:CHECKED_TOKENS], rows[-1].ids[: CHECKED_TOKENS // 3]
+    first, second = (each.ids[each.ids < image_ids.IMAGE] for each in (rows[0], rows[-1]))
+    first, second = first[:CHECKED_TOKENS], second[: CHECKED_TOKENS // 3]
     forks = [np.concatenate((first[: max(1, len(first) // part)], second[::-1][:8])) for part in (3, 8)]
     trained = zip((first, second, *forks), (24, 8, 8, 8), strict=True)
     return [Tokens(ids, np.arange(len(ids)) >= max(1, len(ids) - count)) for ids, count in trained]

@@ -20,7 +20,7 @@ from snaketune.system.user_code import user_function
 
 COLUMNS = (
     *("messages", "prompt", "input", "context", "completion", "reasoning", "tool_calls"),
-    *("system", "tools", "text", "chosen", "rejected", "label"),
+    *("system", "tools", "text", "chosen", "rejected", "label", "images"),
 )
 LIKE_A_PATH = re.compile(r"[^\n]*\.(txt|md|prompt)|[\w.~-]*(/[\w.-]+)+\.\w+", re.IGNORECASE | re.ASCII)
 MAX_EPISODES = 10_000_000

@@ -16,6 +16,8 @@ class Judge(Section):
     """The worst and the best verdict."""
     reference: bool = False
     """Show the judge the row's own reply too."""
+    images: bool = True
+    """Show the judge the row's images. `false` for one that reads text alone."""
     labels: str | None = None
     """A column that rates each row's own reply on this scale. An eval reports how often the judge agrees with it."""
     max_new_tokens: Positive = 256

@@ -39,6 +39,7 @@ class MethodSpec:
     """The key of `train:` that bounds a stored row's tokens."""
 
     takes_train_on: ClassVar[bool] = False
+    takes_images: ClassVar[bool] = True
     has_teacher: ClassVar[bool] = False
     has_rewards: ClassVar[bool] = False
     """It trains on replies that it samples and scores, so a stored row is a prompt."""

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from snaketune.config import methods, training
 from snaketune.config.endpoints import Endpoint
 from snaketune.config.evals import EarlyStopping
+from snaketune.config.images import Images
 from snaketune.config.playing import Playing
 from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import Rewards, RewardSum
@@ -18,7 +19,7 @@ from snaketune.errors import nearest
 # Names of chat templates, and TRL's copy of each.
 TEMPLATES = {"qwen": "qwen2_5", "qwen3": "qwen3", "llama3": "llama3", "llama3.1": "llama3_1", "llama3.2": "llama3_2"}
 PLAIN_TEMPLATE = "plain"
-UNTRAINED_KEYS = {"base", "template", "template_options", "trust_remote_code", "resources", "sweep"}
+UNTRAINED_KEYS = {"base", "template", "template_options", "trust_remote_code", "resources", "sweep", "images"}
 
 
 def default_group_size(rows_per_step: int) -> int:
@@ -45,6 +46,8 @@ class Model(Playing):
     """PEFT's `LoraConfig` settings; all linear layers by default. Leave out for full fine-tuning."""
     quantize: Literal["nf4"] | None = None
     """Hold the frozen weights in 4 bits (QLoRA)."""
+    images: Images = Images()
+    """How the images of its rows are read."""
     train: dict[str, Any] = {}
     """TRL's settings for the method, such as those of `SFTConfig`."""
     early_stopping: EarlyStopping | None = None
@@ -156,6 +159,9 @@ class Model(Playing):
             reject([((), "needs either `base` (a Hub name or a folder) or `parent` (a model here), and not both.")])
         if not self.data and self.model_fields_set - UNTRAINED_KEYS:
             reject([(("data",), "is required for a model that trains. Add it.")])
+        if self.images.train != "none" and (not self.data or self.resources.is_sharded):
+            fix = "does not go with FSDP. Use ddp, or remove it" if self.data else "needs `data` to train on. Add that"
+            reject([(("images", "train"), f"{fix}.")])
         if both := self.replay.keys() & self.data.keys():
             reject([(("replay",), f"'{min(both)}' is in `data` too. Remove it from one of the two.")])
         if sum(self.replay.values()) >= 1:
@@ -256,6 +262,7 @@ class Model(Playing):
         found = self.changed("method", "data", "replay", "template", "template_options", "train_on", "new_tokens")
         if "max_too_long" in self.model_fields_set and self.max_too_long != 0.5:  # which stored keys leave out
             found["max_too_long"] = self.max_too_long
+        found |= {"images": self.images.changed("max_tokens")} if self.images.max_tokens else {}
         limits = ("max_length", "max_prompt_length", "max_completion_length")
         lengths = {name: self.train[name] for name in limits if name in self.train}
         return found | ({"train": lengths} if lengths else {})

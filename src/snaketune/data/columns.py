@@ -41,8 +41,8 @@ class ColumnLayout:
     """The mapping that a dataset's `columns:` gives, completed from the usual names."""
 
     def __init__(self, columns: Parts) -> None:
-        self.columns = columns
-        self.parts = lru_cache(maxsize=1024)(lambda names: _Header(names, columns).parts())
+        self.columns = {part: column for part, column in columns.items() if part != "images"}
+        self.parts = lru_cache(maxsize=1024)(lambda names: _Header(names, self.columns).parts())
         """Gives the column of each part, from a row's names. It raises `BadRow` if they make no shape."""
 
     def is_header(self, cells: list[str]) -> bool:

@@ -1,31 +1,40 @@
 """The steps from a dataset's files to shaped rows: read, `where`, the builder, and the layout of the columns."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from snaketune.config.datasets import Dataset
 from snaketune.data import sources
 from snaketune.data.builders import Builder
 from snaketune.data.columns import ColumnLayout
 from snaketune.data.formats.source_file import Note
+from snaketune.data.image_rows import RowImages
+from snaketune.data.images.content import images_of
+from snaketune.data.images.files import ImageFolder
 from snaketune.data.records import Record, Row, cell, each
-from snaketune.data.shapes import reshape
 from snaketune.data.sources.where import RowFilter
+from snaketune.errors import BadRow
 
 
 class Pipeline:
     """One dataset's steps, for the dataset stage and for `predict`, which must build the same prompts."""
 
-    def __init__(self, name: str, dataset: Dataset, builder: Builder | None) -> None:
+    def __init__(self, name: str, dataset: Dataset, builder: Builder | None, images: ImageFolder | None = None) -> None:
         self.dataset, self.builder = dataset, builder
+        self.images = RowImages(dataset.columns.get("images"), dataset.ignore, images)
         self.layout, self.where = ColumnLayout(dataset.columns), RowFilter(name, dataset.where)
         self.rows_read = 0
         """The source's rows that `shaped` was given."""
         self.rows_dropped = 0
         """Those of which the builder made nothing, without saying why."""
 
-    def read(self, files: Iterable[sources.File], note: Note) -> Iterator[Record]:
+    def read(self, files: list[sources.File], note: Note) -> Iterator[Record]:
         """Yield the source's own rows that `where` keeps."""
-        return self.where.apply(sources.read(files, self.dataset, self.layout.is_header, note))
+        self.images.sources |= sources.local_paths(files)
+        return self.where.apply(sources.read(files, self.dataset, self._is_header, note))
+
+    def _is_header(self, cells: list[str]) -> bool:
+        return self.layout.is_header(cells) or self.images.is_header(cells, self.layout)
 
     def shaped(
         self, records: Iterable[Record], complete: Callable[[Row, str], Row] = lambda row, place: row
@@ -57,9 +66,9 @@ class Pipeline:
     def _built(self, records: Iterable[Record], complete: Callable[[Row, str], Row]) -> Iterator[Record]:
         builder, options = self.builder, self.dataset.options
         if builder is None:
-            return _reshaped(records, self.layout)
+            return self._reshaped(records, self.layout)
         if not builder.takes_shaped_rows:
-            return _reshaped(builder.build(records, **options), self.layout)
+            return self._reshaped(builder.build(records, **options), self.layout)
         unshaped_with = "" if self.dataset.columns else builder.unshaped_with
 
         def inputs() -> Iterator[Record]:
@@ -67,11 +76,19 @@ class Pipeline:
                 if unshaped_with and cell(record.row, unshaped_with) is not None:
                     yield record
                     continue
-                (record,) = _reshaped([record], self.layout)
+                (record,) = self._reshaped([record], self.layout)
+                if not record.fault and images_of(record.row):
+                    record = record._replace(fault=BadRow("the builder reads text alone, and the row has an image"))
                 yield record if record.fault else Record(record.place, complete(record.row, record.place))
 
-        return _reshaped(builder.build(inputs(), **options), ColumnLayout({}))
+        return self._reshaped(builder.build(inputs(), **options), ColumnLayout({}))
 
+    def _reshaped(self, records: Iterable[Record], layout: ColumnLayout) -> Iterator[Record]:
+        for record in records:
+            yield from each([record], partial(self._shaped_row, record.place, layout))
 
-def _reshaped(records: Iterable[Record], layout: ColumnLayout) -> Iterator[Record]:
-    return each(records, lambda row: [reshape(row, layout)])
+    def _shaped_row(self, place: str, layout: ColumnLayout, row: Row) -> list[Row]:
+        shaped = self.images.reshaped(row, place, layout, self.dataset.split.group_by)
+        if self.dataset.environment and images_of(shaped):
+            raise BadRow("an environment's episode cannot show an image", detail="list its column in `ignore:`")
+        return [shaped]

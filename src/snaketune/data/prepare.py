@@ -15,6 +15,8 @@ from snaketune.data.checks.invalid_calls import InvalidCalls
 from snaketune.data.checks.output import OutputCheck
 from snaketune.data.columns import UNKNOWN_SHAPE
 from snaketune.data.defaults import DatasetDefaults
+from snaketune.data.images import summary as image_summary
+from snaketune.data.images.files import FOLDER, ImageFolder
 from snaketune.data.json_replies import JsonText
 from snaketune.data.messages import messages_of
 from snaketune.data.pipeline import Pipeline
@@ -42,10 +44,12 @@ def prepare(
     out: Path,
     given: dict[str, Iterable[Record]] | None = None,
     recorded: Recorded | None = None,
+    image_files: dict[tuple[Path | None, str], str] | None = None,
 ) -> dict[str, Any]:
     """Write each split's rows into `out`, and return the summary.
 
     `given` holds each split's records, where they come from no file. `recorded` has the splits that rows must keep.
+    `image_files` gets what `RowImages.read` says of the paths that rows name.
     """
     source_notes: list[str] = []
     files = sources.find(dataset, source_notes.append)
@@ -53,7 +57,7 @@ def prepare(
     validates = shares[1] or files["validation"] or "validation" in (given or ())
     names = ("train", "test", "validation") if validates else ("train", "test")
     group_by = dataset.split.group_by or (builder.group_by if builder else None)
-    pipeline, unread = Pipeline(name, dataset, builder), UnreadKeys(dataset.ignore)
+    pipeline, unread = Pipeline(name, dataset, builder, ImageFolder(out / FOLDER)), UnreadKeys(dataset.ignore)
     splitter = Splitter(name, dataset, seed, shares, group_by, recorded)
     with ExitStack() as stack:
         stack.enter_context(unread.listening())
@@ -64,6 +68,8 @@ def prepare(
     stage.require_rows()
     summary = stage.finish(source_notes)
     write_json(out / "summary.json", summary)
+    if image_files is not None:
+        image_files |= pipeline.images.read
     return summary
 
 
@@ -136,6 +142,8 @@ class _Stage:
     def require_rows(self) -> None:
         """Stop if there are bad rows that may not be skipped, or if a split that is needed has no row."""
         self.pipeline.where.require_rows()
+        if (images := self.pipeline.images).named and not images.saw_column and self.pipeline.rows_read:
+            raise UserError(f"{self.at}.columns.images: no row has a column '{images.named}'. Check its name.")
         if not self.shapes and self.bad_rows.causes.keys() == {UNKNOWN_SHAPE}:
             raise UserError(self.bad_rows.first[0])
         if self.bad_rows.causes and not (self.dataset.skip_bad_rows and self.shapes):
@@ -169,6 +177,7 @@ class _Stage:
             "skipped_by_cause": dict(self.bad_rows.causes),
             "shapes": dict(self.shapes),
             **output,
+            **image_summary.finish(self.out, list(rows)),
             "features": {split: sorted(writer.features) for split, writer in self.writers.items()},
             "leaks": leaks.find(self.out),
             **({"validation_leaks": leaks.find(self.out, "validation")} if "validation" in rows else {}),
@@ -201,6 +210,7 @@ def describe(summary: dict[str, Any]) -> list[str]:
     sizes = [f"{summary[split]:,} {split}" for split in ("train", "validation", "test") if split in summary]
     others = [f"{summary[key]:,} {words}" for key, words in removed.items() if summary.get(key)]
     lines = [f"{count(summary['read'], 'row')} read: {', '.join(sizes + others)}"]
+    lines += image_summary.describe(summary)
     for split, found in (("test", summary["leaks"]), ("validation", summary.get("validation_leaks", {}))):
         for first in found.get("examples", [])[:1]:
             # A summary that an earlier release stored has only the lines of the result's own files.

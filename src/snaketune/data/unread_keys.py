@@ -18,7 +18,7 @@ from snaketune.terminal import first_few
 MEDIA = re.compile(r"(input)?(image|img|picture|photo|audio|video)s?(url|uri|path|file|filename|bytes|data|base64)?s?")
 ATTACHED = ("attachments", "inlinedata", "filedata", "pixelvalues")
 SWITCH = re.compile(r"(?<![a-z])(loss|train|mask|weight|learn|skip|ignore|exclude|label(?!s))")
-ONLY_TEXT = "only text is trained here, not images, audio or files"
+NOT_TRAINED = "only text and a user's images are trained here, not audio, video or files"
 IGNORE = "if it does not matter, list it in the dataset's `ignore:`"
 BOOKKEEPING = frozenset(
     plain(name)
@@ -112,7 +112,7 @@ def settle(keys: TrackedKeys, lacks: str = "", in_reply: bool = False) -> dict[s
         if plain(name) in listener.ignored:
             continue
         if is_media(name):
-            raise BadRow(ONLY_TEXT, path, IGNORE)
+            raise BadRow(NOT_TRAINED, path, IGNORE)
         if lacks:
             raise BadRow(f"an unknown key stands in place of `{lacks}`", path, f"rename it; {IGNORE}")
         if in_reply and not isinstance(value, str) and SWITCH.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()):

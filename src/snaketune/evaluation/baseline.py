@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from snaketune.data.records import Row
 from snaketune.errors import UserError
-from snaketune.evaluation import aggregate, classical, slices, trivial, warnings
+from snaketune.evaluation import aggregate, blind, classical, slices, trivial, warnings
 from snaketune.evaluation.compare import Comparison
 from snaketune.evaluation.inputs import Evaluation
 from snaketune.evaluation.table import Cell, Column, ResultTable, by_id, is_scored, row_ids
@@ -65,6 +65,7 @@ def compare(given: Evaluation, out: Path, metrics: dict[str, Any], summary: dict
         *doubts,
         *warnings.no_better_than_trivial(summary["trivial"], lower),
         *warnings.worse_than_classical(summary["over_classical"] if trained else {}, metrics, lower),
+        *warnings.no_better_than_blind(summary.get("over_blind", {}), metrics, lower),
         *warnings.about_setup(given, metrics, summary.get("episodes", {})),
     ]
 
@@ -87,6 +88,11 @@ class _Rows(NamedTuple):
                 found["changes"][metric] = Comparison(ours, before).change()
             if floor := trivial.best(unseen, metric, metric in lower):
                 found["trivial"][metric], figures["trivial"] = floor, floor["value"]
+            unsighted = {row: e[blind.FIELD] for row, e in own.items() if isinstance(e.get(blind.FIELD), dict)}
+            if cells := {row: ours.cells[row]._replace(score=s[metric]) for row, s in unsighted.items() if metric in s}:
+                rival = Column.from_cells(cells, metric)
+                found.setdefault("over_blind", {})[metric] = Comparison(ours, rival).change_if_comparable()
+                figures[blind.FIELD] = rival.reported
             theirs = ((row, each) for row, each in zip(own, self.classical, strict=True) if metric in each)
             if cells := {row: Cell(each[metric]) for row, each in theirs if ours.cells[row].is_scored}:
                 rival = Column.from_cells(cells, metric)

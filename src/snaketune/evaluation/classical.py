@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from snaketune.data import splits
+from snaketune.data.images.content import as_text
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, placed_rows
 from snaketune.data.splits import drawn_validation
@@ -72,7 +73,7 @@ def _text(row: Row) -> str:
     One that is too long is left one character over `LONGEST`.
     """
     prompt = before_last_reply(row)
-    text = "\n".join(each["content"] for each in [m for m in prompt if m["role"] != "system"] or prompt)
+    text = "\n".join(as_text(each, "") for each in [m for m in prompt if m["role"] != "system"] or prompt)
     return text if len(text) <= LONGEST else f"{text[: LONGEST // 2]} {text[-LONGEST // 2 :]}"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from snaketune.data.images.content import as_text, images_in
 from snaketune.data.records import Row
 from snaketune.evaluation.table import ABSENT_ROW, Column, ResultTable, is_scored, join
 from snaketune.rollouts import episode_stats
@@ -21,6 +22,7 @@ class RowDiff(NamedTuple):
     asked: str
     expected: str
     replies: tuple[str, str]
+    images: list[str]
 
 
 def row_diffs(first: ResultTable, second: ResultTable, metrics: Sequence[str]) -> Iterator[RowDiff]:
@@ -38,9 +40,10 @@ def row_diffs(first: ResultTable, second: ResultTable, metrics: Sequence[str]) -
             metric=metric,
             ahead=direction * ((ours > theirs) - (ours < theirs)),
             scores=(ours, theirs),
-            asked=a["prompt"][-1]["content"] if a["prompt"] else "",
+            asked=as_text(a["prompt"][-1]) if a["prompt"] else "",
             expected=a.get("reference") or "",
             replies=(reply_of(a), reply_of(b)),
+            images=images_in(a["prompt"]),
         )
 
 

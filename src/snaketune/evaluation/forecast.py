@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from snaketune.build.graph import Calls
 from snaketune.data.rows import VALIDATION, has_turns, held_out_splits, placed_rows
 from snaketune.data.splits import drawn_validation, prompt_digest
-from snaketune.evaluation import endpoints, judge_agreement, row_selection
+from snaketune.evaluation import blind, endpoints, judge_agreement, row_selection
 from snaketune.evaluation.inputs import Evaluation
 from snaketune.inference import client_for
 from snaketune.models.resolved import ResolvedModel
@@ -26,6 +26,8 @@ def calls(given: Evaluation, rows_are_known: bool) -> Iterator[Calls]:
     for side in held_out_splits(given.rows) if given.chooses else [given.spec.split]:
         spec = given.spec.model_copy(update={"split": side})
         asked = row_selection.for_eval(given.name, spec, given.rows, given.seed)
+        shuffled = blind.shuffled(given, asked).values() if side == given.spec.split else ()
+        asked += [turn._replace(is_last=False) for turn in shuffled]
         if given.model.spec.endpoint:
             requests = list(endpoints.requests(spec, asked).values())
             later = (spec.max_turns - 1) * sum(has_turns(request.row) for request in requests)

@@ -9,7 +9,19 @@ from snaketune.scoring import unscored
 from snaketune.system.files import read_json
 from snaketune.terminal import count
 
-HEADINGS = ["Eval", "Model", "Metric", "Trivial", "Classical", "Before", "After", "95% interval", "Change", "Rows"]
+HEADINGS = [
+    "Eval",
+    "Model",
+    "Metric",
+    "Trivial",
+    "Blind",
+    "Classical",
+    "Before",
+    "After",
+    "95% interval",
+    "Change",
+    "Rows",
+]
 
 
 class ScoreRow(NamedTuple):
@@ -19,6 +31,7 @@ class ScoreRow(NamedTuple):
     model: str
     metric: str
     trivial: str
+    blind: str
     classical: str
     before: str
     after: str
@@ -34,10 +47,10 @@ def score_rows(evaluations: Iterable[Stage]) -> list[ScoreRow]:
 
 
 def score_table(evaluations: Iterable[Stage]) -> list[list[str]]:
-    """Return the headings and `score_rows`. Classical is left out where no metric has it."""
+    """Return the headings and `score_rows`. Blind and Classical are left out where no metric has them."""
     rows = score_rows(evaluations)
-    unused = None if any(row.classical for row in rows) else HEADINGS.index("Classical")
-    return [[cell for at, cell in enumerate(row) if at != unused] for row in (HEADINGS, *rows)]
+    unused = [at for at in map(HEADINGS.index, ("Blind", "Classical")) if not any(row[at] for row in rows)]
+    return [[cell for at, cell in enumerate(row) if at not in unused] for row in (HEADINGS, *rows)]
 
 
 def score_row(stage: Stage, result: ResultTable, metric: str) -> ScoreRow:
@@ -48,6 +61,7 @@ def score_row(stage: Stage, result: ResultTable, metric: str) -> ScoreRow:
         stage.model,
         metric,
         trivial="" if trivial is None else shown(trivial),
+        blind=shown(entry["blind"]) if "blind" in entry else "",
         classical=shown(entry["classical"]) if "classical" in entry else "",
         before=shown(entry["baseline"]) if result.summary["trained"] else "",
         after=shown(entry["value"]),

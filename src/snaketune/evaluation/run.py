@@ -16,6 +16,7 @@ from snaketune.errors import UserError
 from snaketune.evaluation import (
     aggregate,
     baseline,
+    blind,
     endpoints,
     formatting,
     judge_agreement,
@@ -106,7 +107,11 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[str, An
         refuse_playing(f"evals.{given.name}", given.spec.playing)
     earlier = baseline.start_rows(given.baseline, map(_identity, asked)) if given.baseline else []
     is_remote = given.model.spec.endpoint
-    prepared, encode, parameters = run_model.endpoint(given, asked) if is_remote else run_model.local(given, asked, out)
+    every = [*asked, *(shuffled := blind.shuffled(given, asked)).values()]
+    if shuffled:
+        say(f"for the blind score, {len(shuffled):,} of the rows are also asked with another row's image")
+    prepared, encode, parameters = run_model.endpoint(given, every) if is_remote else run_model.local(given, every, out)
+    prepared, blinded = prepared[: len(asked)], dict(zip(shuffled, prepared[len(asked) :], strict=True))
     if not given.alone and not any("trivial" in entry for entry in earlier if "transcript" in entry):
         trivial.play(f"evals.{given.name}", given.spec, prepared, encode)
     gc.collect()  # a reward model or a judge may need the model's place
@@ -114,6 +119,7 @@ def _on_rows(given: Evaluation, out: Path) -> tuple[dict[str, Any], dict[str, An
     if given.model.spec.endpoint:
         given = replace(given, spec=given.spec.model_copy(update={"metrics": endpoints.metrics(given.spec)}))
     entries, metrics = scores.entries(given, prepared, None if given.alone else encode, earlier), given.spec.metrics
+    scores.add_blind(given, asked, blinded, entries)
     for entry in entries if given.model.spec.endpoint else ():
         entry.get("trivial", {}).pop("length", None)  # it counts tokens
     if given.baseline and not given.alone:

@@ -1,6 +1,7 @@
 """Scores an eval's cases, and makes the lines of predictions.jsonl, from which every figure is then taken."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from snaketune import tasks
@@ -8,9 +9,10 @@ from snaketune.config.evals import Eval
 from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import reference_reply
-from snaketune.evaluation import forecast, slices, trivial
+from snaketune.evaluation import blind, forecast, slices, trivial
 from snaketune.evaluation.encoded_rows import Case
 from snaketune.evaluation.inputs import Evaluation
+from snaketune.evaluation.row_selection import EvalTurn
 from snaketune.inference.client import EMPTY, REFUSED
 from snaketune.rollouts import episode_stats
 from snaketune.scoring import unscored
@@ -112,3 +114,16 @@ def _entry(case: Case, index: int, group_by: str | None, spec: Eval, pairs: bool
         **({"fault": made.ended} if made.failed else {}),
         "scores": {},
     }
+
+
+def add_blind(given: Evaluation, asked: list[EvalTurn], cases: dict[int, Case], lines: list[Row]) -> None:
+    """Add the blind scores to the entries. Each reply is judged by its true row, and a row without images as it was."""
+    if not cases:
+        return
+    for number, case in cases.items():
+        case.trajectory.row = asked[number].row
+    metrics = blind.metrics_of(given)
+    unsighted = replace(given, spec=given.spec.model_copy(update={"metrics": metrics}), alone=True)
+    found = dict(zip(cases, entries(unsighted, list(cases.values())), strict=True))
+    for number, line in enumerate(lines):
+        line[blind.FIELD] = {name: each for name, each in found.get(number, line)["scores"].items() if name in metrics}

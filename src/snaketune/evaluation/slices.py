@@ -18,7 +18,19 @@ NO_COLUMNS = (*CONTENT, "environment", "episode")
 FIELDS = frozenset(
     {"place", "turn", "group", "prompt_digest", "prompt_shared", "prompt_tokens", "reference", "slices"}
     | {"reply", "reply_tokens", "reasoning", "tool_calls", "stopped", "fault", "probability", "tokens", "margin"}
-    | {"transcript", "turns", "ended", "failure", "scores", "start", "trivial", "leaked", "timed_out", "too_large"}
+    | {
+        "transcript",
+        "turns",
+        "ended",
+        "failure",
+        "scores",
+        "start",
+        "trivial",
+        "blind",
+        "leaked",
+        "timed_out",
+        "too_large",
+    }
 )
 """All that a line of predictions.jsonl may hold of ours, beside the names in `CONTENT`."""
 

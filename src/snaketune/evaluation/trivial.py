@@ -8,6 +8,7 @@ from typing import Any
 
 from snaketune.config.playing import Playing
 from snaketune.config.rewards import is_environments
+from snaketune.data.images.content import as_text
 from snaketune.data.messages import Completion
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, reference_message
@@ -91,7 +92,7 @@ def _replies(cases: list[Case], encode: Encode) -> dict[str, list[Trajectory]]:
     for names, _ in Counter(names for _, names in calling if names).most_common(1):
         fixed[COMMONEST_CALL] = _own_reply(_commonest([case for case, own in calling if own == names]))
     made = {way: [case.trajectory.with_reply(reply) for case in cases] for way, reply in fixed.items()}
-    asked = ([message["content"] for message in before_last_reply(case.trajectory.row)] or [""] for case in cases)
+    asked = ([as_text(message, "") for message in before_last_reply(case.trajectory.row)] or [""] for case in cases)
     copies = (_saying(texts[-1], encode) for texts in asked)
     return made | {COPY: [case.trajectory.with_reply(copy) for case, copy in zip(cases, copies, strict=True)]}
 
@@ -111,7 +112,7 @@ def _own_reply(case: Case) -> Completion:
 
 
 def _next_replies(fixed: Completion | None, encode: Encode, requests: list[Request]) -> list[Completion]:
-    return [fixed or _saying(request.row["prompt"][-1]["content"][:MAX_COPIED], encode) for request in requests]
+    return [fixed or _saying(as_text(request.row["prompt"][-1], "")[:MAX_COPIED], encode) for request in requests]
 
 
 def best(entries: list[Row], metric: str, lower_is_better: bool) -> dict[str, Any] | None:

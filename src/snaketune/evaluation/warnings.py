@@ -18,7 +18,7 @@ from snaketune.system.files import read_json
 from snaketune.system.user_code import user_function
 
 FIGURES = (
-    *("value", "low", "high", "n", "tokens", "baseline", "trivial", "classical", "agreement", "by"),
+    *("value", "low", "high", "n", "tokens", "baseline", "trivial", "blind", "classical", "agreement", "by"),
     *(ABSTAINED, CUT_OFF, EMPTY, REFUSED, *FAILED),
 )
 
@@ -77,6 +77,14 @@ def worse_than_classical(leads: dict[str, Any], metrics: dict[str, Any], lower: 
     for metric, lead in leads.items():
         if lead and not lead["noise"] and (lead["value"] < 0) != (metric in lower):
             yield f"{metric} is clearly worse than classical: TF-IDF scores {metrics[metric]['classical']:.3f}"
+
+
+def no_better_than_blind(leads: dict[str, Any], metrics: dict[str, Any], lower: Container[str]) -> Iterator[str]:
+    """Warn if the model is clearly ahead of its blind score on no metric. `leads` has its paired differences."""
+    known = {metric: lead for metric, lead in leads.items() if lead}
+    if known and not any(not lead["noise"] and (lead["value"] < 0) == (m in lower) for m, lead in known.items()):
+        score = metrics[metric := next(iter(known))]["blind"]
+        yield f"the model may not use the images: with other rows' images, its {metric} is {score:.3f}"
 
 
 def about_setup(given: Evaluation, metrics: Container[str], episodes: episode_stats.Tally) -> Iterator[str]:

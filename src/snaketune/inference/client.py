@@ -77,12 +77,16 @@ class ModelClient(ABC):
             return fault
         drawn = [float(params.temperature), float(params.top_p), float(params.seed), request.sample, *request.seed]
         parts = [
-            request.prompt,
+            self.key_of(request.prompt),
             drawn if params.temperature else [],
             *([request.grammar.key] if request.grammar else []),
         ]
         key = hashes.of_value([*parts, extras] if (extras := params.extras) else parts)
         return request._replace(key=key, seed=request.seed or (int(key[:16], 16),))
+
+    def key_of(self, prompt: Any) -> Any:
+        """Return what stands for a prompt in a cache's key."""
+        return prompt
 
     def completion(self, request: Request, entry: Entry) -> Completion:
         """Parse a stored reply, and name its fault if it is not whole."""

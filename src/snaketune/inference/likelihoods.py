@@ -34,7 +34,7 @@ def continuation_probabilities(
     found = []
     for text in texts:
         prompt = text[:room] + common[:given]
-        if not (entry := client.cache.get(key := hashes.of_value([prompt, "endings", labels]), 1)):
+        if not (entry := client.cache.get(key := hashes.of_value([client.key_of(prompt), "endings", labels]), 1)):
             (begun,) = np.exp(label_log_probs(client.model, [prompt], labels, quiet=True)).tolist()
             entry = client.cache.put(key, 1, {"endings": _without_longer(labels, begun)}, 1, True)
         found.append(entry["endings"])

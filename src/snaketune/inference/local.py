@@ -19,6 +19,7 @@ from snaketune.inference.grammar import Grammars
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import TokenModel
 from snaketune.inference.torch_model import TorchModel
+from snaketune.tokens import image_ids
 from snaketune.tokens.replies import ReplyParser
 
 PIECES = 4096
@@ -53,6 +54,10 @@ class LocalClient(ModelClient):
             grammar, limit = self.grammars.for_row(output, request.row), request.max_tokens
             request = request._replace(grammar=grammar, max_tokens=min(limit, grammar.longest or limit))
         return request._replace(prompt=prompt, max_tokens=max(1, min(request.max_tokens, self.context - len(prompt))))
+
+    def key_of(self, prompt: list[int]) -> Any:
+        images = self.encoder.images if image_ids.has_any(prompt) else None
+        return [image_ids.for_key(prompt), images.key] if images else prompt
 
     def fetch(self, requests: list[Request], params: SamplingParams, store: Store, cached: int) -> None:
         def store_if_ended(number: int, made: Completion, ended: bool) -> None:
@@ -162,6 +167,9 @@ class LocalSession(ChatSession):
                 self.ready[number] = client.completion(prepared, entry)
             else:
                 missing[number] = prepared
+        pictured = {number for number, each in missing.items() if image_ids.has_any(each.prompt)}
+        super().submit({number: requests[number] for number in pictured})  # each of their turns is prefilled whole
+        missing = {number: each for number, each in missing.items() if number not in pictured}
         if missing and not self.slots:
             self._open({n: each._replace(max_tokens=requests[n].max_tokens) for n, each in missing.items()})
         if self.slots:
@@ -187,12 +195,12 @@ class LocalSession(ChatSession):
 
     @property
     def busy(self) -> int:
-        return len(self.ready) + (self.slots.busy if self.slots else super().busy)
+        return len(self.ready) + (self.slots.busy if self.slots else 0) + super().busy
 
     @torch.no_grad()
     def step(self) -> dict[int, Completion]:
         (found, self.ready), client = (self.ready, {}), self.client
-        if found or not self.slots:
+        if found or self.waiting or not self.slots:
             return found or super().step()
         replies: dict[Any, list[int]] = self.slots.advance()
         for number, ids in replies.items():

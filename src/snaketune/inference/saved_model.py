@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from snaketune.data.images import content
 from snaketune.hub import pins
 from snaketune.inference.cache import ReplyCache
 from snaketune.inference.decision import Decision
@@ -13,6 +14,7 @@ from snaketune.models.resolved import ResolvedModel
 from snaketune.system import hashes
 from snaketune.tokens import added, templates
 from snaketune.tokens.encoding import Encoder
+from snaketune.tokens.image_processor import ImageProcessor
 from snaketune.tokens.loading import context_length, load_tokenizer
 from snaketune.tokens.replies import ReplyParser
 
@@ -60,7 +62,8 @@ def reader_for(
 ) -> ReplyParser:
     """Make the parser of the model's replies, with the encoder of its prompts."""
     tokenizer, reserved = tokenizer_for(model, trained, features), added.reserved_by(weights.folder)
-    encoder = Encoder(tokenizer, max_length or context_for(weights), model.spec.train_on, reserved)
+    images = ImageProcessor(weights.processor_files)
+    encoder = Encoder(tokenizer, max_length or context_for(weights), model.spec.train_on, reserved, images)
     return ReplyParser(encoder, loading.stops_of(weights))
 
 
@@ -74,6 +77,8 @@ def tokenizer_for(model: ResolvedModel, trained: bool, features: list[str]) -> "
     if not trained:  # it has no embedding for a token that is really new, and reads that as its letters
         known = {token.content for token in tokenizer.added_tokens_decoder.values()}
         added.add(tokenizer, model.name, [token for token in spec.new_tokens if token in known], ())
+    if content.FEATURE in features and not spec.template:
+        templates.showing_images(tokenizer, ImageProcessor(model.processor_files()), [])
     if not trained and (not spec.parent or spec.template or spec.template_options):
         reasons = "reasoning" in features
         tokenizer.chat_template = templates.choose(tokenizer, spec.template, spec.template_options, reasons, [])

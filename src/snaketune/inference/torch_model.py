@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from snaketune.compute import no_grad, self_check
+from snaketune.compute import image_check, no_grad, self_check
 from snaketune.compute.runner import ModelRunner
 from snaketune.data.messages import Completion
 from snaketune.inference import engine, frozen_model, unbatched
@@ -54,10 +54,12 @@ class TorchModel:
         if sample and not self.is_checked:
             self_check.enable_fast_paths(runner, sample)
             self.is_checked = True
+        image_check.require(runner, (each.ids for each in sample))
 
     def load_for(self, requests: Sequence[Request]) -> None:
         """Load the model, with the first prompts as its sample."""
         self.load([Tokens(np.array(each.prompt), np.zeros(0)) for each in requests[:2]])
+        image_check.require(self.runner, (each.prompt for each in requests))
 
     def generate(
         self,
@@ -68,6 +70,7 @@ class TorchModel:
         quiet: bool = True,
     ) -> list[Completion]:
         if not self.batched or unbatched.is_needed(params):
+            image_check.require(self.runner, (each.prompt for each in requests))
             return unbatched.generate(self.runner, requests, params, stops, on_tokens)
         self.load_for(requests)
         prompts, limits = [each.prompt for each in requests], [each.max_tokens for each in requests]

@@ -12,6 +12,7 @@ from snaketune.inference.engine.guide import guide_for
 from snaketune.inference.engine.sampling import sampler_for
 from snaketune.inference.request import Request, SamplingParams
 from snaketune.inference.token_model import OnTokens
+from snaketune.tokens import image_ids
 
 
 def is_needed(params: SamplingParams) -> bool:
@@ -65,7 +66,7 @@ def _generate(
 def _penalized(logits: torch.Tensor, params: SamplingParams, prompt: list[int], reply: list[int]) -> torch.Tensor:
     """Apply the penalties and the bias to one token's logits, in place."""
     if (penalty := params.repetition_penalty) != 1:
-        seen = torch.tensor([*prompt, *reply], device=logits.device).unique()
+        seen = torch.tensor([*image_ids.text_of(prompt), *reply], device=logits.device).unique()
         logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
     if reply and (params.frequency_penalty or params.presence_penalty):
         said, counts = torch.tensor(reply, device=logits.device).unique(return_counts=True)

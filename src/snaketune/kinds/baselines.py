@@ -159,7 +159,7 @@ def _reading(config: Config, name: str) -> dict[str, Any]:
     templates = [config.models[each].changed(*reading) for each in config.ancestry(name)]
     found = {"templates": [template for template in reversed(templates) if template], **model.changed("train_on")}
     found |= {"max_length": model.setting("max_length"), "reward_model": model.method_spec.has_score_head}
-    return {key: value for key, value in found.items() if value}
+    return {key: value for key, value in found.items() if value} | key_parts.image_size(config, name)
 
 
 def setup(config: Config, name: str, model: str, baseline: str = "") -> Evaluation:

@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from snaketune.build import image_files
 from snaketune.build.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.build.migrations import prepared_datasets, split_records
-from snaketune.config import Config
+from snaketune.config import Config, inputs
 from snaketune.config.datasets import DEFAULT_TEST_SHARE, Dataset
 from snaketune.config.hub import hub_dataset
 from snaketune.kinds import fetch, generated, key_parts
@@ -69,6 +70,7 @@ class Datasets(Kind):
         sides = [side for name, side in dataset.source if side or name != "validation"]
         contents["source"] = [[content("source", each) for each in side] for side in sides]
         found.content = [found.settings | contents, others]
+        found.sources = [file for source in _local_sources(dataset) for file in found.paths[source]]
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         if stage.model:
@@ -85,6 +87,10 @@ class Datasets(Kind):
 
 
 KIND = Datasets()
+
+
+def _local_sources(dataset: Dataset) -> list[str]:
+    return [source for _, side in dataset.source for source in side if not hub_dataset(source, dataset.subset)]
 
 
 def _splitting(dataset: Dataset, split: dict[str, Any], seed: int) -> dict[str, Any]:
@@ -115,6 +121,10 @@ def _prepare(name: str, dataset: Dataset, seed: int, out: Path) -> None:
         given = episodes.by_seed(seed) if episodes and not dataset.source.train else None
         if episodes and not given:
             builder = episodes.builder()
-        summary = prepare.prepare(name, dataset, split_seed, builder, out, given, recorded)
+        read: dict[tuple[Path | None, str], str] = {}
+        summary = prepare.prepare(name, dataset, split_seed, builder, out, given, recorded, read)
+    if read:
+        files = [file for source in _local_sources(dataset) for file in inputs.source_files(source)]
+        image_files.record(out.parent, files, read)
     for line in prepare.describe(summary):
         say(line)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.build.keys import Identity, Keys
-from snaketune.config import inputs
+from snaketune.config import Config, inputs
 from snaketune.config.document import Key
 from snaketune.config.hub import hub_model
 from snaketune.config.rewards import Reward
@@ -30,6 +30,12 @@ def template(keys: Keys, found: Identity, name: str) -> None:
     """Add a model's template file, if it has one."""
     if file := keys.config.models[name].template_file:
         found.inputs |= keys.files(found, ("models", name, "template"), file)
+
+
+def image_size(config: Config, name: str) -> dict[str, Any]:
+    """Return the setting that decides the tokens of a model's images: its own, or its nearest ancestor's."""
+    sizes = (config.models[each].images.changed("max_tokens") for each in config.ancestry(name))
+    return {"images": size} if (size := next(filter(None, sizes), None)) else {}
 
 
 def base(keys: Keys, found: Identity, name: str, weights: bool) -> None:
@@ -73,7 +79,7 @@ def asked(keys: Keys, found: Identity, part: str, name: str, replies: bool = Tru
     own = Identity(unknown=found.unknown, paths=found.paths, missing=found.missing)
     template(keys, own, name)
     base(keys, own, name, weights=True)
-    found.earlier[part] = hashes.of_value([own.inputs, spec.changed("template", "template_options")])
+    found.earlier[part] = hashes.of_value([own.inputs, spec.changed("template", "template_options", "images")])
 
 
 def scorer(keys: Keys, found: Identity, at: Key, name: str) -> None:

@@ -26,7 +26,7 @@ from snaketune.system.files import write_json
 from snaketune.system.user_code import user_function
 from snaketune.terminal import count, say
 
-KEYED = ("method", "lora", "quantize", "share_prefixes", "stochastic_rounding", "reward_sum", "max_turns")
+KEYED = ("method", "lora", "quantize", "share_prefixes", "stochastic_rounding", "reward_sum", "max_turns", "images")
 TRACKERS = ("trackio", "wandb", "tensorboard", "mlflow", "dvclive", "comet_ml", "clearml", "swanlab")
 
 

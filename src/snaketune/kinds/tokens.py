@@ -30,6 +30,7 @@ class TokensKind(Kind):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         config, model = keys.config, keys.config.models[stage.name]
         found.settings = model.tokenizing | ({"seed": config.seed} if model.replay else {})
+        found.settings |= key_parts.image_size(config, stage.name)
         key_parts.template(keys, found, stage.name)
         key_parts.base(keys, found, stage.name, weights=False)
         if model.parent:
@@ -61,9 +62,11 @@ def _tokenize(model: ResolvedModel, folders: dict[Path, bool], seed: int, out: P
 def tokenize(model: ResolvedModel, folders: dict[Path, bool], seed: int, out: Path) -> dict[str, Any]:
     """Write the rows of these datasets as the model's tokens, and return their summary."""
     from snaketune.tokens import added, prepare
+    from snaketune.tokens.image_processor import ImageProcessor
 
     folder = pins.base_folder(model.base, weights=False)
     source = model.parent.tokens / "tokenizer" if model.parent else pins.tokenizer_folder(model.base)
     tokenizer = load_tokenizer(source, model.trusts_code)
     limit, reserved = context_length(folder), added.reserved_by(folder)
-    return prepare.tokenize(model.name, model.spec, tokenizer, limit, folders, seed, out, reserved)
+    images = ImageProcessor(model.processor_files())
+    return prepare.tokenize(model.name, model.spec, tokenizer, limit, folders, seed, out, reserved, images)

@@ -1,6 +1,7 @@
 """Saves a LoRA adapter, and puts a saved one on a model, whole or not at all."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,7 @@ def attach(base: LoadedModel, folder: Path, trainable: bool, new_head: bool, new
         raise
     except Exception as error:
         raise cannot_load(f"the adapter in {folder}", error) from error
-    return LoadedModel(model, base.probe)
+    return replace(base, model=model)
 
 
 def _tensors(folder: Path, meta: bool) -> dict[str, torch.Tensor]:

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,6 +49,8 @@ def add(
             tied = head.weight is model.get_input_embeddings().weight
             head_name = next(name for name, module in model.named_modules() if module is head)
             settings["trainable_token_indices"] = stops if tied else {head_name: stops}
+        if whole := _without_linear_layers(base):
+            settings["modules_to_save"] = [*settings.get("modules_to_save", ()), *whole]
         left_out = [name for name, _ in model.named_modules() if name in base.probe.unreached]
         if settings["target_modules"] == "all-linear" and (unfit := _unfit(base)):
             say(f"LoRA cannot adapt this model's {', '.join(sorted({name.rpartition('.')[2] for name in unfit}))}")
@@ -61,7 +64,14 @@ def add(
     if left_out and settings["target_modules"] == "all-linear":
         _name_targets(adapted, model)
     base.freeze_unreached()
-    return LoadedModel(adapted, base.probe)
+    return replace(base, model=adapted)
+
+
+def _without_linear_layers(base: LoadedModel) -> list[str]:
+    """Name the projectors that are to train, and that LoRA cannot reach."""
+    projectors = (name for name in base.sight.modules.projector if not base.probe.misses(name))
+    layers = {name: base.model.get_submodule(name).modules() for name in projectors}
+    return [name for name, own in layers.items() if not any(isinstance(each, torch.nn.Linear) for each in own)]
 
 
 def _check(base: LoadedModel, head: torch.nn.Module, settings: dict[str, Any]) -> None:
@@ -163,4 +173,4 @@ def merged(loaded: LoadedModel) -> LoadedModel:
         quantization.expand(base, torch.float32)
         model = get_peft_model(base.model, config)
         set_peft_model_state_dict(model, state)
-    return LoadedModel(model.merge_and_unload(safe_merge=True), loaded.probe)
+    return replace(loaded, model=model.merge_and_unload(safe_merge=True))

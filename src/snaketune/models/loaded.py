@@ -2,9 +2,22 @@
 
 from dataclasses import dataclass
 
+from snaketune.config.images import ImageParts
 from snaketune.models import output_layers
+from snaketune.models.image_parts import ImageModules
 from snaketune.models.probe import ProbeResult
 from snaketune.models.types import LanguageModel, unwrapped
+from snaketune.tokens.image_processor import ProcessorFiles
+
+
+@dataclass(frozen=True)
+class Sight:
+    """How a model reads images."""
+
+    processor: ProcessorFiles | None = None
+    modules: ImageModules = ImageModules()
+    changing: ImageParts = "none"
+    """What may differ from step to step, or from model to model on one base."""
 
 
 @dataclass(frozen=True)
@@ -13,6 +26,7 @@ class LoadedModel:
 
     model: LanguageModel
     probe: ProbeResult = ProbeResult()
+    sight: Sight = Sight()
 
     @property
     def output_head(self) -> output_layers.OutputHead:

@@ -14,15 +14,17 @@ from transformers import (
     PreTrainedConfig,
 )
 
+from snaketune.config.images import ImageParts
 from snaketune.errors import UserError, first_line
 from snaketune.hub import pins
-from snaketune.models import adapter_files, classes, output_layers, probe, quantization, vocabulary
+from snaketune.models import adapter_files, classes, image_parts, output_layers, probe, quantization, vocabulary
 from snaketune.models.hardware import Hardware
-from snaketune.models.loaded import LoadedModel
+from snaketune.models.loaded import LoadedModel, Sight
 from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.models.types import LanguageModel
 from snaketune.system.files import read_json
 from snaketune.terminal import say
+from snaketune.tokens.image_processor import ProcessorFiles
 from snaketune.tokens.loading import cannot_load, load_tokenizer
 from snaketune.upstream import bitsandbytes_layers
 
@@ -41,20 +43,35 @@ class Weights:
     reward_model: bool = False
     new_ids: tuple[int, ...] = ()
     """Tokens that the weights may lack. They get rows, which an adapter that trains then holds."""
+    processor: ProcessorFiles | None = None
+    """In place of the one that lies with the weights."""
+    trains_images: ImageParts = "none"
+    """These parts are not frozen."""
+    tuned_projector: bool = False
+    """Other models have its vision encoder, and a projector of their own."""
+
+    @property
+    def processor_files(self) -> ProcessorFiles:
+        return self.processor or ProcessorFiles(self.folder, self.adapter, None, self.trust_remote_code)
 
 
 def base_weights(model: ResolvedModel, download: bool = True) -> Weights:
     """Locate the base at the top of a model's line of parents. Without `download`, the folder may hold no tensors."""
     folder, adapter = pins.base_folder(model.base, download), pins.adapter_folder(model.base, download)
-    return Weights(folder, adapter, False, model.trusts_code)
+    return Weights(folder, adapter, False, model.trusts_code, processor=_resized(model))
+
+
+def _resized(model: ResolvedModel) -> ProcessorFiles | None:
+    return model.processor_files() if model.max_image_tokens else None
 
 
 def trained_weights(model: ResolvedModel) -> Weights:
     """Locate the result of a model's training, and the weights that its adapter lies on."""
     own = Weights(model.folder, None, model.quantized, model.trusts_code, model.is_reward_model)
+    own = replace(own, tuned_projector=model.spec.images.train == "projector")
     if model.owner is None:
         return replace(own, folder=base_weights(model).folder, adapter=model.folder) if pins.below(model.base) else own
-    below = starting_weights(model.owner)
+    below = _start_of(model.owner)
     return replace(
         own, folder=model.owner.folder / MERGED_START if below.adapter else below.folder, adapter=model.folder
     )
@@ -62,14 +79,31 @@ def trained_weights(model: ResolvedModel) -> Weights:
 
 def starting_weights(model: ResolvedModel) -> Weights:
     """Locate what a model's training starts from: its parent's result, or its base."""
-    weights = trained_weights(model.parent) if model.parent else base_weights(model)
-    return replace(weights, trust_remote_code=model.trusts_code)
+    return replace(_start_of(model), trust_remote_code=model.trusts_code, processor=_resized(model))
 
 
-def empty(folder: Path, trust_remote_code: bool) -> LoadedModel:
+def _start_of(model: ResolvedModel) -> Weights:
+    return trained_weights(model.parent) if model.parent else base_weights(model)
+
+
+def empty(folder: Path, trust_remote_code: bool, trains_images: ImageParts = "none") -> LoadedModel:
     """Build what `load` would give, on the meta device and from the config alone."""
     config = classes.config_of(folder, trust_remote_code)
-    return _empty(folder, classes.choices(folder, config)[0], config, trust_remote_code)
+    shape = _empty(folder, classes.choices(folder, config)[0], config, trust_remote_code)
+    loaded = _seeing(shape.model.requires_grad_(True), shape.probe, Weights(folder, trains_images=trains_images))
+    loaded.freeze_unreached()
+    return loaded
+
+
+def _seeing(model: LanguageModel, probed: probe.ProbeResult, weights: Weights) -> LoadedModel:
+    """Add how the model reads images. The parts that are to train count as reached."""
+    modules, parts = image_parts.find(model, probed), weights.trains_images
+    if parts != "none" and not modules.trained(parts):
+        lacks = "projector that is known by its name" if modules.whole else "vision encoder"
+        raise UserError(f"images.train: {type(model).__name__} has no {lacks}. Remove this, or choose other parts.")
+    changing = "projector" if parts == "none" and weights.tuned_projector else parts
+    sight = Sight(weights.processor_files, modules, changing)
+    return LoadedModel(model, probed.reaching(model, modules.trained(parts)), sight)
 
 
 def _empty(
@@ -135,7 +169,7 @@ def load(
         )
     model.generation_config = GenerationConfig(eos_token_id=stop_ids(weights.folder) or None)
     bitsandbytes_layers.disable_cpu_repacking(model)
-    loaded = LoadedModel(model, shape.probe)
+    loaded = _seeing(model, shape.probe, weights)
     if weights.adapter:
         loaded = adapter_files.attach(loaded, weights.adapter, trainable_adapter, bool(head), weights.new_ids)
     else:

@@ -5,7 +5,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -38,6 +38,12 @@ class ProbeResult:
     def misses(self, name: str) -> bool:
         """Return whether text never reaches the module or weight of this name."""
         return any(name == part or name.startswith(f"{part}.") for part in self.unreached)
+
+    def reaching(self, model: LanguageModel, parts: Sequence[str]) -> "ProbeResult":
+        """Return the same for rows that reach these modules too, as images do."""
+        names, reached = [name for name, _ in model.named_parameters()], ProbeResult(tuple(parts))
+        missed = {name for name in names if self.misses(name) and not reached.misses(name)}
+        return replace(self, unreached=_largest(missed, names)) if parts else self
 
     def text_inputs(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
         """Return the further inputs which tell the model that all these tokens are text."""

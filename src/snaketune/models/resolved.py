@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from snaketune.config import Config
 from snaketune.config.judges import Judge
 from snaketune.config.models import Model
 from snaketune.hub import pins
 from snaketune.system.files import RESULTS
+
+if TYPE_CHECKING:
+    from snaketune.tokens.image_processor import ProcessorFiles
 
 MERGED_START = "base"
 """Inside a model's folder: its parent with the adapter merged in, where a new adapter was trained on top of that."""
@@ -85,6 +89,22 @@ class ResolvedModel:
     @property
     def is_reward_model(self) -> bool:
         return self.spec.method_spec.has_score_head
+
+    @property
+    def max_image_tokens(self) -> int | None:
+        return next(filter(None, (each.spec.images.max_tokens for each in self.ancestors)), None)
+
+    @property
+    def reads_images(self) -> bool:
+        """Whether it or an ancestor has been trained on images."""
+        return any((each.tokens / "train.images").exists() for each in self.ancestors)
+
+    def processor_files(self) -> "ProcessorFiles":
+        """Locate the processor that its rows go through: its base's, held to its `images.max_tokens`."""
+        from snaketune.tokens.image_processor import ProcessorFiles
+
+        folders = pins.base_folder(self.base, weights=False), pins.adapter_folder(self.base, weights=False)
+        return ProcessorFiles(*folders, self.max_image_tokens, self.trusts_code)
 
     def below_adapter(self, recorded: dict[str, str] | None = None) -> str | None:
         """Name the weights that its adapter lies on, as a user would. None for full fine-tuning."""

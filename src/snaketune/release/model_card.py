@@ -100,6 +100,7 @@ def _gates(judged: verdict.ReleaseVerdict) -> Iterator[str]:
 def _metadata(release: ResolvedRelease) -> dict[str, Any]:
     ref = hub_model(release.model.base)
     task = "text-classification" if release.model.is_reward_model else "text-generation"
+    task = "image-text-to-text" if release.model.reads_images else task
     methods = dict.fromkeys(ancestor.spec.method for ancestor in release.model.ancestors)
     scores = [
         {

@@ -21,6 +21,7 @@ from snaketune.release.resolved import ResolvedRelease
 from snaketune.system import links
 from snaketune.system.files import discard, read_json, write_json
 from snaketune.tokens import response_templates
+from snaketune.tokens.image_processor import ImageProcessor
 from snaketune.tokens.loading import context_length, load_tokenizer, padding_id
 
 GENERATION = "generation_config.json"
@@ -83,6 +84,10 @@ def write_for_server(model: ResolvedModel, tokenizer: PreTrainedTokenizerBase, o
         saving.cast(loaded.model, hardware.for_evaluation().dtype, weights.folder)
         saving.save(loaded.model, out, source=weights.folder)
     tokenizer.save_pretrained(out)
+    if weights.processor:
+        ImageProcessor(weights.processor).save(out)
+    elif weights.adapter:
+        saving.copy_side_files(weights.adapter, out)
     _finish(out, model, weights, [])
 
 

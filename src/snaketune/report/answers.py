@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate, groupby
 from typing import Any
 
+from snaketune.data.images.content import as_text, images_in
 from snaketune.data.records import Row
 from snaketune.evaluation import diff, formatting
 from snaketune.evaluation.aggregate import abstains
@@ -106,8 +107,9 @@ def _matrix(table: dict[str, dict[str, int]]) -> dict[str, Any] | None:
 
 def _error(entry: Row) -> dict[str, Any]:
     given = "(abstained)" if abstains(entry) else entry["label"] or "" if "label" in entry else diff.reply_of(entry)
-    texts = [entry["prompt"][-1]["content"] if entry["prompt"] else "", entry["reference"], given]
-    return {"place": entry["place"], "probability": entry.get("probability"), "texts": list(map(cut, texts))}
+    texts = [as_text(entry["prompt"][-1]) if entry["prompt"] else "", entry["reference"], given]
+    shown = {"texts": list(map(cut, texts)), "images": images_in(entry["prompt"])}
+    return {"place": entry["place"], "probability": entry.get("probability")} | shown
 
 
 def by_share_answered(rows: list[Row], right: list[bool]) -> charts.Points:

@@ -38,6 +38,7 @@ def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple
         "judges": formatting.judge_lines(stages),
         "commonest": scored[stages[0].model].summary.get("commonest"),
         "classical": formatting.classical_lines(stages),
+        "blind": any(row.blind for own in rows.values() for row in own),
         "slices": _slices(stages, scored),
         "answers": answers.section(scored),
         "differences": {
@@ -107,7 +108,8 @@ def _differences(rows: Iterable[diff.RowDiff], most: int) -> dict[str, Any]:
         counts[kind] += 1
         if len(kinds[kind]) < (most if row.ahead else min(most, EXAMPLES)):
             texts = list(map(answers.cut, (row.asked, row.expected, *row.replies[::-1])))
-            kinds[kind].append({"kind": kind, "metric": row.metric, "place": row.place, "texts": texts})
+            about = {"kind": kind, "metric": row.metric, "place": row.place}
+            kinds[kind].append(about | {"texts": texts, "images": row.images})
     cut = any(counts[kind] > len(kinds[kind]) for kind in ("worse", "better"))
     return {"rows": [row for each in kinds.values() for row in each], "counts": counts, "cut": cut}
 

@@ -18,6 +18,7 @@ from snaketune.evaluation import gates
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release import verdict
 from snaketune.report import charts, episodes, evals
+from snaketune.report.thumbnails import Thumbnails
 from snaketune.system.files import read_json
 from snaketune.terminal import count
 from snaketune.tokens import prepare as tokens
@@ -52,6 +53,7 @@ def render(shown: Contents, key: str) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.globals["thumbnails"] = Thumbnails()
     return environment.get_template("page.html").render(
         key=key,
         gate_headings=gates.HEADINGS,

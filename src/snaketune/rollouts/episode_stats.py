@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from snaketune.data.images import content
 from snaketune.data.messages import Message
 from snaketune.rollouts import seed_check
 from snaketune.rollouts.trajectory import FAILED, KILLED, Trajectory
@@ -65,7 +66,7 @@ def said(message: Message) -> str:
     functions = (call["function"] for call in message.get("tool_calls", ()))
     calls = (f"{each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions)
     thought = message.get("reasoning_content") and f"<think>{message['reasoning_content']}</think>"
-    return "\n".join(filter(None, (thought, message["content"], *calls)))
+    return "\n".join(filter(None, (thought, content.as_text(message), *calls)))
 
 
 def as_text(transcript: list[Message]) -> str:

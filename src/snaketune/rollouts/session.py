@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from snaketune.data.conversations.reader import read_conversation
+from snaketune.data.images import files
+from snaketune.data.images.content import as_text, images_in
 from snaketune.data.messages import Message
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
@@ -46,7 +48,7 @@ class Session:
         )
         self.functions = {function.__name__: function for function in given}
         self.noted: list[tuple[str, str]] = []
-        self.characters = sum(len(message["content"]) for message in self.messages)
+        self.characters = sum(len(as_text(message)) for message in self.messages)
         self.shown: list[Message] = []
         episode |= {"tools": self.tools} if self.tools else {}
         self._show()
@@ -148,7 +150,10 @@ def opening_of(episode: Any) -> list[Message]:
     if not isinstance(episode, Mapping) or "prompt" not in episode:
         raise BadRow("reset should return a dict with a `prompt`")
     prompt = episode["prompt"]
-    return read_conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, "prompt")
+    messages = read_conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, "prompt")
+    if not all(map(files.is_name, images_in(messages))):
+        raise BadRow("an environment's episode cannot show an image", "prompt")
+    return messages
 
 
 def describe_error(error: Exception, name: str) -> str:
@@ -165,6 +170,8 @@ def _messages(found: Any) -> list[Message] | None:
         messages = read_conversation(list(given) if isinstance(given, tuple) else given, "its answer")
     except BadRow as fault:
         raise BadRow(f"returned {found!r:.40}: {fault}. Return messages, or None to end the episode") from None
+    if images_in(messages):
+        raise BadRow("returned an image, which an episode cannot show. Return text")
     if not messages or any(message["role"] == "assistant" for message in messages):
         raise BadRow("should return user or tool messages, or None to end the episode")
     return messages

@@ -12,6 +12,7 @@ BY_RECIPE = {
     "oasst-qlora-small": ["rankings"],
     "classify-small": ["inbox"],
     "extract-small": ["orders"],
+    "visual-qa-small": ["shapes"],
 }
 
 

@@ -4,9 +4,11 @@ import json
 from typing import Protocol
 
 from snaketune.config.spelling import spell
+from snaketune.data.images import content
 from snaketune.data.messages import Completion, Message
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, reference_message
+from snaketune.errors import UserError
 from snaketune.inference import client_for
 from snaketune.inference.client import CUT_OFF, UNASKED
 from snaketune.inference.endpoint import openai_format
@@ -16,6 +18,7 @@ from snaketune.scoring import verdicts
 from snaketune.scoring.metric import Score
 from snaketune.scoring.verdicts import UNREADABLE, verdict
 from snaketune.system import hashes
+from snaketune.tokens.image_processor import NO_IMAGES
 
 VERDICT_CUT_OFF = "verdict_cut_off"
 """The judge reached its `max_new_tokens` before it gave a verdict."""
@@ -52,12 +55,18 @@ class ModelJudge:
 
     def __init__(self, model: ResolvedModel) -> None:
         assert model.rubric
+        self.name = model.name
         self.spec, self.client, self.is_remote = model.rubric, client_for(model), bool(model.spec.endpoint)
 
     def score(self, rows: list[Row], replies: list[str]) -> list[Score]:
         """Return each reply's verdict. A judge whose text has no single one is made to give one."""
         requests = [self.request(row, reply) for row, reply in zip(rows, replies, strict=True)]
         answers = self.client.generate(requests)
+        if any(each.detail.startswith(NO_IMAGES) for each in answers):
+            raise UserError(
+                f"judges: '{self.name}' reads no images, and the rows have some. Use a model that does, or set "
+                "`images: false` on its judge, which then judges by the text alone."
+            )
         found = list(map(self._read, answers))
         unclear = [
             number
@@ -118,10 +127,12 @@ class ModelJudge:
         mark = hashes.of_value(parts)[:8]
         shown = [f"<{name}-{mark}>\n{text.replace('<|', '< |')}\n</{name}-{mark}>" for name, text in parts.items()]
         turns = {"system": TASK.format(rubric=self.spec.rubric), "user": "\n\n".join([*shown, self._on_scale(ASK)])}
-        asked = {"prompt": [{"role": role, "content": text} for role, text in turns.items()]}
-        return Request(asked, self.spec.max_new_tokens, schema=verdicts.schema(*self.spec.scale))
+        messages: list[Message] = [{"role": role, "content": text} for role, text in turns.items()]
+        if self.spec.images and (images := content.images_in(before_last_reply(row))):
+            messages[-1]["content"] = [*map(content.image_part, images), content.text_part(turns["user"])]
+        return Request({"prompt": messages}, self.spec.max_new_tokens, schema=verdicts.schema(*self.spec.scale))
 
 
 def said(message: Message) -> str:
     """Write a message as the text that a judge reads, with its calls."""
-    return openai_format.text_of(message["content"], message.get("tool_calls", []))
+    return openai_format.text_of(content.as_text(message, "(image)"), message.get("tool_calls", []))

@@ -14,15 +14,17 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
+from snaketune.data.images import files
 from snaketune.errors import first_line
 from snaketune.serving import request as requests
 from snaketune.serving.chat_model import Abandoned, ChatModel
 from snaketune.serving.request import ChatRequest, Refusal
 from snaketune.serving.responses import ChatResponse, Json
 from snaketune.terminal import say
+from snaketune.tokens import image_ids
 
 MOST_BYTES = 16 * 2**20
-"""Of a request: some four million tokens."""
+"""Of a request: some four million tokens, or a photo of 12 MB."""
 PATHS = "POST /v1/chat/completions, GET /v1/models and GET /health"
 
 
@@ -47,6 +49,8 @@ class Exchange:
         except Exception as error:  # such as a full GPU; the next request may well succeed
             say(f"error: {(cause := f'{type(error).__name__}: {first_line(error)}')}")
             self._send(_error(cause, "server_error"))
+        files.release()
+        image_ids.forget()
         self._send(None)
 
     def _check(self) -> None:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from snaketune.data.conversations.parts import joined
 from snaketune.data.conversations.reader import read_conversation
+from snaketune.data.images import content, files, values
 from snaketune.data.records import Row
 from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import BadRow
@@ -39,9 +40,22 @@ class Fields(BaseModel):
         return {key: each for key, each in given.items() if each is not None} if isinstance(given, dict) else given
 
 
-class Text(Fields):
-    type: Literal["text"]
-    text: str
+class ImageUrl(Fields):
+    url: str
+    detail: Literal["auto"] = "auto"
+    """The model reads every image at the size of its training."""
+
+
+class ContentPart(Fields):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: ImageUrl | None = None
+
+    @model_validator(mode="after")
+    def _has_its_field(self) -> Self:
+        if (self.text is None, self.image_url is None) != (self.type != "text", self.type != "image_url"):
+            raise ValueError(f"a part of the type `{self.type}` has the field of that name, and no other")
+        return self
 
 
 class Called(Fields):
@@ -62,7 +76,7 @@ def _as_parts(content: Any) -> Any:
 
 class RequestMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Text], BeforeValidator(_as_parts)] = Field(default=[], max_length=1000)
+    content: Annotated[list[ContentPart], BeforeValidator(_as_parts)] = Field(default=[], max_length=1000)
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
@@ -86,7 +100,9 @@ class RequestMessage(Fields):
             "tool_call_id": self.tool_call_id,
             "name": self.name,
         }
-        message = {"role": self.role, "content": reduce(joined, (part.text for part in self.content), "")}
+        texts = [part.text for part in self.content if part.text is not None]
+        given = [part.model_dump(exclude_none=True) for part in self.content]
+        message = {"role": self.role, "content": reduce(joined, texts, "") if len(texts) == len(given) else given}
         unweighted = {"weight": 0} if self.role == "assistant" else {}
         return message | {key: part for key, part in parts.items() if part} | unweighted
 
@@ -197,6 +213,7 @@ class ChatRequest(Fields):
         """Read the messages with the reader of datasets, so that they give the prompt that a row would."""
         try:
             messages = read_conversation([turn.as_row() for turn in self.messages], "messages")
+            messages = content.with_images({"prompt": messages}, _held)["prompt"]
         except BadRow as fault:
             raise Refusal("messages", str(fault).removeprefix("messages: ")) from None
         if not any(message["role"] != "system" for message in messages):
@@ -205,6 +222,13 @@ class ChatRequest(Fields):
             messages.insert(0, {"role": "system", "content": ""})  # the reader has dropped it
         tools = self.tools if self.tool_choice == "auto" else []
         return {"prompt": messages, "tools": tools or None, COLUMN: self.chat_template_kwargs}
+
+
+def _held(url: str | None) -> str:
+    """Keep a request's image in memory, and return its name. Nothing is fetched, and no file is read."""
+    if not url or not values.DATA_URI.match(url):
+        raise BadRow("an image must be a data URI", detail="as in data:image/png;base64,...")
+    return files.hold(values.inline_bytes(url, "") or b"")
 
 
 class Tools(Fields):
@@ -218,8 +242,8 @@ def parse(body: bytes) -> ChatRequest:
         Tools.model_validate({"tools": request.tools})
     except ValidationError as invalid:
         raise _refusal(invalid.errors()[0]) from None
-    for name, (values, cause) in ONLY.items():
-        if getattr(request, name) not in values:
+    for name, (allowed, cause) in ONLY.items():
+        if getattr(request, name) not in allowed:
             raise Refusal(name, cause)
     if request.top_logprobs and not request.logprobs:
         raise Refusal("top_logprobs", "needs `logprobs: true`")
@@ -228,8 +252,9 @@ def parse(body: bytes) -> ChatRequest:
 
 def _refusal(error: Any) -> Refusal:
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
-    if ".content[" in place and error["loc"][-1] != "text":
-        return Refusal(place.rpartition(".")[0], 'this server reads only parts like {"type": "text", "text": ...}')
+    in_part = ".content[" in place and ".image_url" not in place
+    if in_part and error["type"] != "value_error" and error["loc"][-1] != "text":
+        return Refusal(place.rpartition(".")[0], "this server reads only parts of the types `text` and `image_url`")
     if error["type"] == "extra_forbidden":
         return Refusal(place, "this server cannot honour this field. Leave it out")
     return Refusal(place or None, error["msg"].removeprefix("Value error, "))

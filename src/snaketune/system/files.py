@@ -14,6 +14,7 @@ RESULTS = Path("results")
 LOGS = Path("logs")
 STATE = Path(".snaketune")
 REPLIES = STATE / "replies"
+ENCODED_IMAGES = STATE / "encoded-images"
 
 
 def write_text(path: Path, text: str) -> None:

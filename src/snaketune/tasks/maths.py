@@ -10,6 +10,7 @@ from functools import cache, lru_cache, partial
 from types import ModuleType
 from typing import Any
 
+from snaketune.data.images.content import as_text
 from snaketune.data.records import cell
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import Unscorable
@@ -91,7 +92,7 @@ def _repeats_the_question(trajectory: Trajectory, gold: list[Any], found: list[A
     if isinstance(found[0], str) or getattr(found[0], "is_Atom", False) or str(found[0]) == str(gold[0]):
         return False
     asked = before_last_reply(trajectory.row) if trajectory.row.keys() & {"prompt", "messages"} else []
-    question = next((message["content"] for message in reversed(asked) if message["role"] == "user"), "")
+    question = next((as_text(message, "") for message in reversed(asked) if message["role"] == "user"), "")
     written = "".join(str(found[-1]).split())
     if "=" in written or not CALCULATION.search(written):
         return False

@@ -16,13 +16,15 @@ from functools import cached_property
 from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from snaketune.data.images.content import images_in, parts_of
 from snaketune.data.messages import Message, is_trained
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, last_reply
 from snaketune.data.template_kwargs import COLUMN, template_kwargs
 from snaketune.errors import BadRow
-from snaketune.tokens import added, marks
+from snaketune.tokens import added, image_ids, marks
 from snaketune.tokens.added import REPLY_TAGS
+from snaketune.tokens.image_processor import NO_IMAGES, ImageProcessor
 from snaketune.tokens.loading import padding_id
 from snaketune.tokens.pieces import LONG, Pieces
 from snaketune.tokens.turns import Turns
@@ -75,10 +77,11 @@ class Encoder:
         max_length: int,
         train_on: str = "replies",
         reserved: Collection[int] = (),
+        images: ImageProcessor | None = None,
     ) -> None:
         """`reserved` are ids that the base gives a meaning, and that are therefore not the user's to write."""
         self.tokenizer, self.max_length, self.train_on = tokenizer, max_length, train_on
-        self.turns = Turns(tokenizer)
+        self.turns, self.images = Turns(tokenizer), images
         self.render, self.stop = self.turns.render, self.turns.stop
         self.stop_id: int = tokenizer.convert_tokens_to_ids(self.stop)
         self.stop_ids = list(dict.fromkeys([self.stop_id, tokenizer.convert_tokens_to_ids(self.turns.call_stop)]))
@@ -137,7 +140,7 @@ class Encoder:
         """Tokenize the prompt of a row's last reply, leaving `room` for that. Also tell whether turns were cut."""
         messages, encoder = before_last_reply(row), self.for_row(row)
         self._refuse_control_tokens(messages, row.get("tools"))
-        ids = self.pieces.prompt(encoder.render(messages, row.get("tools"), True))
+        ids = self._ids(encoder.render(messages, row.get("tools"), True), messages)
         if len(ids) + room <= self.max_length:
             return ids, False
         return encoder._shortened(messages, row.get("tools"), room), True
@@ -149,7 +152,7 @@ class Encoder:
         text = self.render(messages, tools, True)
         for index in takewhile(lambda at: messages[at]["role"] != "assistant", reversed(range(len(messages)))):
             _require(text, _words(messages[index], thinking=False), f"messages[{index}]")
-        if len(ids := self.pieces.prompt(text)) > self.max_length:
+        if len(ids := self._ids(text, messages)) > self.max_length:
             raise BadRow(TOO_LONG)
         return ids
 
@@ -163,7 +166,7 @@ class Encoder:
         if checked:
             self._turns({"messages": messages, "tools": tools})
             _require(text, _words(messages[-1], thinking=True), f"messages[{len(messages) - 1}]")
-        ids = self.pieces.prompt(text)
+        ids = self._ids(text, messages)
         if cut := len(ids) > self.max_length:
             ids = self._shortened(messages, tools, 0, ask=False)
         while len(ids) > 1 and ids[-1] == padding_id(self.tokenizer):
@@ -176,6 +179,14 @@ class Encoder:
         if len(ids := self.pieces.reply(text)) > 2 * self.max_length and len(text) > LONG:
             raise BadRow(TOO_LONG)
         return ids
+
+    def _ids(self, text: str, messages: list[Message]) -> list[int]:
+        """Tokenize what the template made of these messages."""
+        if not (names := images_in(messages)):
+            return self.pieces.prompt(text)
+        if not self.images:
+            raise BadRow(NO_IMAGES)
+        return self.images.tokenized(text, names, self.pieces.prompt)
 
     def _turns(self, row: Row) -> list[_Turn]:
         if "text" in row:
@@ -209,7 +220,7 @@ class Encoder:
 
     def _refuse_control_tokens(self, messages: list[Message], tools: Any) -> None:
         """Serving would read such a spelling as the token itself, so the row cannot be shown truthfully."""
-        texts = [message["content"] if len(message) == 2 else str(message) for message in messages]
+        texts = [str(message["content"] if len(message) == 2 else message) for message in messages]
         for index, text in enumerate([*texts, str(tools)] if tools else texts):
             if found := self.control.search(text):
                 place = f"messages[{index}]" if index < len(messages) else "tools"
@@ -219,24 +230,28 @@ class Encoder:
         encoded = Encoded()
         for turn in turns:
             text = turn.prompt or self.render(row["messages"][: turn.position], row.get("tools"), True)
-            prompt, reply = self.pieces.prompt(text), self.pieces.reply(turn.reply)
+            prompt, reply = self._ids(text, row["messages"][: turn.position]), self.pieces.reply(turn.reply)
             if len(prompt) + len(reply) > self.max_length:
                 prompt = self._shortened(row["messages"][: turn.position], row.get("tools"), len(reply))
                 encoded.cut = True
-            earlier = b"\0" + b"\1" * (len(prompt) - 1) if self.train_on == "all" else b""
+            earlier = b"\0" + bytes(each < image_ids.IMAGE for each in prompt[1:]) if self.train_on == "all" else b""
             if encoded.sequences and prompt[: len(encoded.sequences[-1].ids)] == encoded.sequences[-1].ids:
                 earlier = encoded.sequences.pop().trained
             encoded.sequences.append(Sequence(prompt + reply, earlier.ljust(len(prompt), b"\0") + b"\1" * len(reply)))
         return encoded
 
     def _shortened(self, messages: list[Message], tools: Any, room: int, ask: bool = True) -> list[int]:
-        """Tokenize the longest prompt that leaves `room`: the system message, then whole turns up to the last."""
+        """Tokenize the longest prompt that leaves `room`: the system message, then whole turns up to the last.
+
+        No turn with an image goes, since later questions are likely to be about it.
+        """
         opening = messages[:1] if messages[0]["role"] == "system" else []
-        starts = [index for index in range(len(opening) + 1, len(messages)) if messages[index]["role"] == "user"]
+        last = next((index for index, each in enumerate(messages) if images_in([each])), len(messages) - 1)
+        starts = [index for index in range(len(opening) + 1, last + 1) if messages[index]["role"] == "user"]
         best, low, high = None, 0, len(starts)
         while low < high:
             middle = (low + high) // 2
-            ids = self.pieces.prompt(self.render(opening + messages[starts[middle] :], tools, ask))
+            ids = self._ids(self.render(opening + messages[starts[middle] :], tools, ask), messages)
             if len(ids) + room <= self.max_length:
                 best, high = ids, middle
             else:
@@ -260,7 +275,7 @@ def _words(message: Message, thinking: bool) -> Iterable[str]:
     """List what must reach the text. Templates may drop the reasoning of earlier turns, as they do in serving."""
     content = message["content"]
     if message["role"] != "assistant":
-        return [content]
+        return [part["text"] for part in parts_of(message) if part["type"] == "text"]
     thought, _, answer = content.rpartition("</think>")
     thoughts = [thought.rpartition("<think>")[2], message.get("reasoning_content", "")] if thinking else []
     return chain([answer], thoughts, (call["function"]["name"] for call in message.get("tool_calls", ())))

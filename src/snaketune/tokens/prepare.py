@@ -11,6 +11,7 @@ import numpy as np
 from snaketune.config import methods
 from snaketune.config.models import Model
 from snaketune.data.checks.bad_rows import BadRows
+from snaketune.data.images import content
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
 from snaketune.data.shapes import shape_of
@@ -18,8 +19,9 @@ from snaketune.data.splits import sample
 from snaketune.errors import UserError
 from snaketune.system.files import read_json, write_json
 from snaketune.terminal import Progress, count
-from snaketune.tokens import added, mixing, templates
+from snaketune.tokens import added, image_ids, mixing, templates
 from snaketune.tokens.encoding import TOO_LONG, Encoded, Encoder
+from snaketune.tokens.image_processor import ImageProcessor
 from snaketune.tokens.loading import padding_id
 from snaketune.tokens.store import RowWriter, TokenRows
 
@@ -45,6 +47,7 @@ def tokenize(
     seed: int,
     out: Path,
     reserved: Collection[int] = (),
+    images: ImageProcessor | None = None,
 ) -> dict[str, Any]:
     """Write a model's tokenizer and the tokens of each split into `out`, and return the summary.
 
@@ -66,11 +69,18 @@ def tokenize(
     features = {feature for found in summaries.values() for feature in found["features"]["train"]}
     reserved = {*reserved, *added.framing(tokenizer)} if model.template else reserved
     new = added.add(tokenizer, name, model.new_tokens, reserved)
+    with_images = [folder.name for folder, found in summaries.items() if _has_images(found)]
+    if with_images or model.images.changed("max_tokens", "train"):
+        _require_images(name, model, images, with_images)
+    if images and with_images and not model.template:
+        templates.showing_images(tokenizer, images, notes)
     template = templates.choose(tokenizer, model.template, model.template_options, "reasoning" in features, notes)
     tokenizer.chat_template = templates.covering(tokenizer, template, features, notes)
     if model.method_spec.has_score_head:
         tokenizer.pad_token_id = padding_id(tokenizer)
     tokenizer.save_pretrained(out / "tokenizer")
+    if images and (with_images or images.source.max_tokens):
+        images.save(out / "tokenizer")
     summary: dict[str, Any] = {
         "max_length": max_length,
         "method": model.method,
@@ -82,7 +92,7 @@ def tokenize(
     for split in ("train", "test", "validation") if validates else ("train", "test"):
         features = {feature for found in summaries.values() for feature in found["features"].get(split, ())}
         tokenizer.chat_template = templates.covering(tokenizer, tokenizer.chat_template, features, [])
-        encoder = Encoder(tokenizer, max_length, model.train_on, reserved)
+        encoder = Encoder(tokenizer, max_length, model.train_on, reserved, images)
         total = sum(found.get(split, 0) for folder, found in summaries.items() if folder.name in model.data)
         summary[split] = _write_split(name, model, encoder, datasets, split, total, seed, faults, out)
         if split == "train":
@@ -92,6 +102,28 @@ def tokenize(
     summary["stop_token"] = encoder.stop
     write_json(out / "summary.json", summary)
     return summary
+
+
+def _has_images(summary: dict[str, Any]) -> bool:
+    return any(content.FEATURE in features for features in summary["features"].values())
+
+
+def _require_images(name: str, model: Model, images: ImageProcessor | None, datasets: list[str]) -> None:
+    """Stop unless the model can train on the images of these datasets, by its `images:`."""
+    at, without = f"models.{name}", "or list their column in the dataset's `ignore:`"
+    if not (images and images.exists):
+        if not datasets:
+            raise UserError(f"{at}.images: the base has no vision encoder, or no processor. Remove this.")
+        raise UserError(
+            f"{at}.base: has no vision encoder, or no processor, and '{datasets[0]}' has images. Use a base that reads "
+            f"images, {without}."
+        )
+    if datasets and not model.method_spec.takes_images:
+        raise UserError(
+            f"{at}.method: {model.method} takes no images, and '{datasets[0]}' has some. Use another, {without}."
+        )
+    if datasets and model.setting("use_vllm"):
+        raise UserError(f"{at}.train.use_vllm: rows with images are sampled by snaketune's own generator. Remove it.")
 
 
 def _token_facts(
@@ -188,11 +220,22 @@ def _write_split(
     percentiles = {str(p): int(np.percentile(lengths, p, method="higher")) for p in (50, 90, 99, 100)}
     return counts | {
         **({"windows": windows} if windows else {}),
+        **_image_counts(stored),
         "rows": len(stored),
         "rows_per_epoch": seen,
         "tokens": len(stored.ids),
         "trained_tokens": int(np.count_nonzero(stored.trained)),
         "length_percentiles": percentiles,
+    }
+
+
+def _image_counts(stored: TokenRows) -> dict[str, int]:
+    if not stored.images:
+        return {}
+    return {
+        "images": int(np.count_nonzero(stored.ids > image_ids.IMAGE)),
+        "distinct_images": len(stored.images),
+        "image_tokens": int(np.count_nonzero(stored.ids >= image_ids.IMAGE)),
     }
 
 
@@ -219,6 +262,12 @@ def describe(summary: dict[str, Any]) -> list[str]:
         f"{count(train['rows'], 'row')}, {train['tokens']:,} tokens{trained}; "
         f"length median {lengths['50']:,}, p90 {lengths['90']:,}, p99 {lengths['99']:,}, longest {lengths['100']:,}"
     ]
+    if shown := train.get("images"):
+        lines.append(
+            f"{count(train['distinct_images'], 'distinct image')}, shown {shown:,} times, take "
+            f"{train['image_tokens']:,} of those tokens: {train['image_tokens'] / shown:,.0f} each "
+            "(`images.max_tokens`)"
+        )
     if len(train["rows_per_epoch"]) > 1:
         lines.append("an epoch holds " + ", ".join(f"{n:,} rows of {d}" for d, n in train["rows_per_epoch"].items()))
     for split in (split for split in ("train", "validation", "test") if split in summary):

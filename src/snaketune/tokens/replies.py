@@ -9,7 +9,7 @@ from snaketune.data.messages import Completion
 from snaketune.data.records import Row
 from snaketune.data.shapes import uses_tools
 from snaketune.data.tools.json_schema import as_json_schemas, with_json_types
-from snaketune.tokens import call_formats
+from snaketune.tokens import call_formats, image_ids
 from snaketune.tokens.encoding import Encoder
 
 PROMPT_END = 32
@@ -31,7 +31,7 @@ class ReplyParser:
         """
         stopped = bool(ids) and ids[-1] in self.stops
         text = self.encoder.tokenizer.decode(ids[:-1] if stopped else ids)
-        reasoning, content = self.turns.split(self.encoder.tokenizer.decode(prompt[-PROMPT_END:]), text)
+        reasoning, content = self.turns.split(self._end_of(prompt), text)
         calls = []
         if row and uses_tools(row) and self.call_format:
             try:
@@ -53,9 +53,12 @@ class ReplyParser:
         known = [mark.strip() for mark in (marks.header, marks.think, marks.thought, marks.say, marks.said, opening)]
         begun = [size for mark in known for size in range(1, len(mark) + 1) if text.endswith(mark[:size])]
         settled = text if ids and ids[-1] in self.stops else text[: len(text) - max(begun, default=0)]
-        reasoning, content = self.turns.split(self.encoder.tokenizer.decode(prompt[-PROMPT_END:]), settled)
+        reasoning, content = self.turns.split(self._end_of(prompt), settled)
         until = re.compile("|".join(filter(None, (self.encoder.control.pattern, re.escape(opening)))))
         return self.encoder.control.sub("", reasoning), until.split(self.turns.content_of(content))[0].strip()
+
+    def _end_of(self, prompt: list[int]) -> str:
+        return self.encoder.tokenizer.decode(image_ids.text_of(prompt[-PROMPT_END:]))
 
     @property
     def call_mark(self) -> str:

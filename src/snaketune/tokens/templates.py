@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snaketune.config.models import PLAIN_TEMPLATE, TEMPLATES
+from snaketune.data.images.content import image_part, text_part
 from snaketune.errors import UserError
+from snaketune.tokens.image_processor import ImageProcessor
 from snaketune.tokens.marks import after_reply, read_marks, stop_token
 from snaketune.tokens.probes import ASKED, CALL, QUESTION, REPLY, RESULT, TOOLS, calling, tried
 from snaketune.tokens.rendering import renderer
@@ -79,6 +81,15 @@ def reading_text(tokenizer: PreTrainedTokenizerBase, template: str, notes: list[
         return template
     notes.append("the chat template takes content only as a list of parts, so the saved one takes plain text too")
     return wrapped
+
+
+def showing_images(tokenizer: PreTrainedTokenizerBase, images: ImageProcessor, notes: list[str]) -> None:
+    """Give the tokenizer its processor's template, if its own shows no image."""
+    asked = [QUESTION | {"content": [image_part(""), text_part(ASKED)]}]
+    own = tokenizer.chat_template and tried(renderer(tokenizer, tokenizer.get_chat_template()), asked)
+    if images.exists and images.placeholder not in (own or "") and images.chat_template:
+        notes.append("the tokenizer's chat template shows no image, so the saved one is the processor's")
+        tokenizer.chat_template = images.chat_template
 
 
 def _jinja(name: str) -> str:

@@ -12,6 +12,7 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from snaketune.data.images.content import appended
 from snaketune.data.messages import Message
 from snaketune.data.tools.json_schema import as_json_schemas, completed
 from snaketune.errors import BadRow
@@ -108,7 +109,7 @@ class Turns:
 
     def _located(self, context: list[Message], message: Message, tools: Any, place: str) -> str:
         """Find the reply's own text, from a mark at the end of the message before it."""
-        marked = [*context[:-1], context[-1] | {"content": context[-1]["content"] + HERE}]
+        marked = [*context[:-1], appended(context[-1], HERE)]
 
         def after_mark(*replies: Message) -> str:
             _, found, text = self.render([*marked, *replies], tools, not replies).rpartition(HERE)

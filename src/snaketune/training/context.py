@@ -20,6 +20,7 @@ from snaketune.models.hardware import Hardware, to_device
 from snaketune.models.types import LanguageModel
 from snaketune.tokens import added
 from snaketune.tokens.encoding import Encoder
+from snaketune.tokens.image_processor import ImageProcessor
 from snaketune.tokens.loading import context_length
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.replies import ReplyParser
@@ -90,7 +91,10 @@ class RunContext:
     def reader(self) -> ReplyParser:
         """The parser of the model's replies, whose encoder makes its prompts."""
         reserved = added.reserved_by(self.trainee.start.folder)
-        return ReplyParser(Encoder(self.tokenizer, self.max_length, reserved=reserved), self.trainee.stops)
+        images = ImageProcessor(self.trainee.start.processor_files)
+        return ReplyParser(
+            Encoder(self.tokenizer, self.max_length, reserved=reserved, images=images), self.trainee.stops
+        )
 
     @cached_property
     def decision(self) -> Decision | None:
@@ -100,6 +104,11 @@ class RunContext:
     @cached_property
     def context_length(self) -> int:
         return context_length(self.trainee.start.folder) or 2**31
+
+    @property
+    def unsharded(self) -> tuple[str, ...]:
+        """The modules that every rank holds whole, since ranks have different numbers of images to encode."""
+        return self.runner.sight.modules.whole if self.schedule.rows.images or self.test.images else ()
 
     @property
     def is_main_process(self) -> bool:

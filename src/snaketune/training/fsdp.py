@@ -1,6 +1,6 @@
 """FSDP: shards a model's weights over the ranks, and gathers them again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from snaketune.models.image_parts import within
 from snaketune.models.types import LanguageModel, unwrapped
 from snaketune.upstream import bitsandbytes_layers, torch_modules, transformers_models
 
@@ -18,10 +19,11 @@ def place_of_loading() -> torch.device:
     return torch.device("meta" if torch.distributed.get_rank() else "cpu")
 
 
-def shard(model: LanguageModel, device: torch.device, dtype: torch.dtype, shards: int) -> None:
+def shard(model: LanguageModel, device: torch.device, dtype: torch.dtype, shards: int, but: Sequence[str] = ()) -> None:
     """Shard a model a layer at a time. Ranks send each other weights in `dtype`, and sum gradients in fp32.
 
-    Each `shards` ranks in a row, such as a node's, hold one copy of the model.
+    Each `shards` ranks in a row, such as a node's, hold one copy of the model. The frozen modules named in `but` stay
+    whole.
     """
     copies = torch.distributed.get_world_size() // shards
     shape, names = ((copies, shards), ("copies", "shards")) if copies > 1 else ((shards,), ("shards",))
@@ -30,11 +32,13 @@ def shard(model: LanguageModel, device: torch.device, dtype: torch.dtype, shards
     layers = transformers_models.layer_classes(unwrapped(model))
     for layer in bitsandbytes_layers.four_bit_layers(model):
         _receive_scales(layer, device)
-    for module in [*(each for each in reversed([*model.modules()]) if type(each).__name__ in layers), model]:
+    left = {each for name, each in unwrapped(model).named_parameters() if within(name, but)}
+    blocks = [each for name, each in unwrapped(model).named_modules() if not within(name, but)]
+    for module in [*(each for each in reversed(blocks) if type(each).__name__ in layers), model]:
         for tensor in (*module.parameters(), *module.buffers()):
             if not isinstance(tensor, DTensor):
                 _receive(tensor, device)
-        fully_shard(module, mesh=mesh, mp_policy=policy)
+        fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=left or None)
 
 
 def _receive(tensor: torch.Tensor, device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """The gradients of one optimizer step: its batch, cut into passes under the token budget and divided among the GPUs."""
 
 import gc
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from accelerate.utils import release_memory
 from snaketune.compute import experts
 from snaketune.models.hardware import is_out_of_memory
 from snaketune.terminal import say
+from snaketune.tokens import image_ids
+from snaketune.tokens.store import Tokens
 from snaketune.training import passes
 from snaketune.training.method import Batch, Method
 from snaketune.training.neftune import Noise
@@ -23,6 +26,8 @@ class StepPlan(NamedTuple):
     """This rank's."""
     tokens: int
     """That all ranks compute."""
+    images: int = 0
+    """The distinct ones of each pass, on all ranks."""
 
 
 class Gradients:
@@ -69,6 +74,8 @@ class Gradients:
             plan = self._smaller(plan)
         run.history.tokens += sum(len(sequence.ids) for unit in plan.batch.units for sequence in unit)
         run.history.tokens_computed += plan.tokens
+        run.history.images += len(self._images(plan.batch.units))
+        run.history.images_encoded += plan.images
         return loss
 
     def plan_ahead(self, step: int) -> None:
@@ -81,10 +88,15 @@ class Gradients:
         batch = self.method.batch(run.schedule.rows, run.schedule.rows_of(step))
         cut = passes.Cutter(batch.units, run.runner.shares_prefixes, self.method.tree_rules)
         shares, tokens = cut.among(self.args.world_size, run.pass_size)
+        images = sum(len(set(self._images(batch.units[n] for n in members))) for share in shares for members in share)
         mine = shares[self.args.process_index]
         # A rank with fewer passes than it must make adds empty ones.
         mine += [[]] * (max(1, *map(len, shares if run.sharded else [mine])) - len(mine))
-        return StepPlan(batch, [cut.made(members) for members in mine], tokens)
+        return StepPlan(batch, [cut.made(members) for members in mine], tokens, images)
+
+    def _images(self, units: Iterable[list[Tokens]]) -> list[str]:
+        sequences = (each for unit in (units if self.run.schedule.rows.images else ()) for each in unit)
+        return [name for each in sequences for name in image_ids.names_in(each.ids)]
 
     def _try_passes(self, plan: StepPlan) -> torch.Tensor | None:
         """Make the passes. Gives None if memory ran out where they can be made again in less."""
@@ -121,7 +133,7 @@ class Gradients:
         halves = [cut.made(half) for each in plan.passes for half in passes.halves(each.members)]
         say(f"a pass ran out of memory, so the step is made again in {len(halves)} smaller ones")
         before, after = (sum(each.tokens for each in some) for some in (plan.passes, halves))
-        return StepPlan(plan.batch, halves, plan.tokens + after - before)
+        return StepPlan(plan.batch, halves, plan.tokens + after - before, plan.images)
 
     def _make_passes(self, plan: StepPlan) -> torch.Tensor:
         run, ranks = self.run, self.args.world_size

@@ -12,6 +12,10 @@ class History:
     test_loss: list[dict[str, float]] = field(default_factory=list)
     tokens: int = 0
     tokens_computed: int = 0
+    images: int = 0
+    """As often as they stood in the sequences that were trained."""
+    images_encoded: int = 0
+    """Those that the passes took from the encoder: each distinct one of a pass."""
     train_seconds: float = 0.0
     curves: dict[str, list[float | None]] = field(default_factory=dict)
     """GRPO's rewards and the like, a value for each step."""

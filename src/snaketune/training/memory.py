@@ -64,6 +64,7 @@ class Estimate:
     """Where the run's own steps were read."""
     teacher: ModelSize | None = None
     teacher_quantized: bool = False
+    trains_encoder: bool = False
 
     @property
     def adapter(self) -> bool:
@@ -96,6 +97,7 @@ class Estimate:
             "gradients": gradients + sent + (0 if self.adapter else 2 * trained * shape.largest),
             "optimizer": _optimizer_bytes(self.optimizer) * shape.trainable / self.shards + optimizer,
             "activations": activations,
+            **({"vision encoder": self._vision()} if shape.vision.parameters else {}),
             **({"other models and cache": self.others} if self.others else {}),
             **({"teacher": self._teacher(self.teacher)} if self.teacher else {}),
             "runtime": RUNTIME,
@@ -142,6 +144,14 @@ class Estimate:
         if self.padded_rows:
             return held.padded(self.padded_rows, self.longest, self._load)
         return held.on_a_tree(self._limit, self._load)
+
+    def _vision(self) -> float:
+        """Its activations, for one row's images or in training a pass's; and its weights where they are held again."""
+        vision, half = self.shape.vision, self.hardware.dtype.itemsize
+        in_a_pass = self.padded_rows * self.longest or min(self._limit, self._load.nodes)
+        tokens = in_a_pass if self.trains_encoder else self.longest
+        again = 4 if self.shards > 1 else half * (not self.adapter and not self.trains_encoder)
+        return vision.bytes(tokens, half, self.trains_encoder, self.checkpointing) + again * vision.parameters
 
     def _teacher(self, shape: ModelSize) -> float:
         """Its weights, whole on each GPU; what it leaves for the student's pass; the slices that are compared.
@@ -250,7 +260,10 @@ def estimate(
         }
     if lora and model.method_spec.has_score_head:  # the shape is a language model's, and a score layer is always saved
         lora = lora | {"modules_to_save": [each for each in lora.get("modules_to_save", []) if each != "score"]}
-    shape = model_size.measure(base, lora, resolved.trusts_code)
+    has_images = (resolved.tokens / "train.images").exists()
+    if model.images.train != "none" and not has_images:
+        raise UserError(f"models.{resolved.name}.images.train: no training row has an image. Remove it.")
+    shape = model_size.measure(base, lora, resolved.trusts_code, model.images.train if has_images else None)
     teacher = resolved.teacher
     teaching = model_size.measure_frozen(teacher) if teacher else None
     obstacles = (self_check.obstacle(each.config) for each in (shape, teaching) if each)
@@ -271,6 +284,7 @@ def estimate(
         half_weights=model.stochastic_rounding and lora is None,
         others=method_class(model).extra_bytes(resolved, shape, longest, hardware, shards),
         teacher=teaching,
+        trains_encoder=model.images.train == "all",
         teacher_quantized=bool(teacher and teacher.quantized),
     )
     sizes = [model.tokens_per_pass] if model.tokens_per_pass else PASS_SIZES[hardware.device.type]

@@ -6,9 +6,14 @@ from typing import Any
 
 import torch
 
+from snaketune.compute.images.inputs import require_support
+from snaketune.config.images import ImageParts
 from snaketune.hub import pins
 from snaketune.models import adapters, loading
+from snaketune.models.image_parts import within
 from snaketune.models.resolved import ResolvedModel
+from snaketune.training import vision_size
+from snaketune.training.vision_size import VisionSize
 
 NF4_BYTES = 0.516
 
@@ -25,6 +30,7 @@ class ModelSize:
     norms: int
     """In a layer, over the hidden size."""
     head_norms: bool
+    vision: VisionSize = VisionSize()
 
     def frozen_bytes(self, itemsize: int, quantized: bool) -> float:
         """Count the bytes of all its weights, where those that are not in 4 bits have `itemsize`."""
@@ -32,10 +38,19 @@ class ModelSize:
         return (self.parameters - packed) * itemsize + packed * NF4_BYTES
 
 
-def measure(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) -> ModelSize:
-    """Build the model without tensors and count. That also proves that the adapter's settings reach its layers."""
-    empty = loading.empty(base, trust_remote_code)
-    model = empty.model
+def measure(
+    base: Path, lora: dict[str, Any] | None, trust_remote_code: bool, images: ImageParts | None = None
+) -> ModelSize:
+    """Build the model without tensors and count. That also proves that the adapter's settings reach its layers.
+
+    `images` says what trains, where the rows have any.
+    """
+    empty = loading.empty(base, trust_remote_code, images or "none")
+    model, whole, vision = empty.model, empty.sight.modules.whole, VisionSize()
+    if images:
+        require_support(model)
+        own = sum(each.numel() for name, each in model.named_parameters() if within(name, whole))
+        vision = vision_size.measure(model.config, own)
     config, sizes = model.config.get_text_config(), [parameter.numel() for parameter in model.parameters()]
     ends = {
         id(layer.weight): layer.weight.numel()
@@ -43,14 +58,14 @@ def measure(base: Path, lora: dict[str, Any] | None, trust_remote_code: bool) ->
         if isinstance(layer, torch.nn.Embedding)
         or (layer is model.get_output_embeddings() and hasattr(layer, "weight"))
     }
-    text = [name for name, _ in model.named_modules() if not empty.probe.misses(name)]
+    text = [name for name, _ in model.named_modules() if not empty.probe.misses(name) and not within(name, whole)]
     norms = [name for name in text if name.endswith("norm") and ".layers.0." in name]
     of_heads = [name for name in norms if name.endswith(("q_norm", "k_norm", "v_norm"))]
     if lora is not None:
         model = adapters.add(empty, lora | {"init_lora_weights": False}).model
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     counts = sum(sizes), sum(sizes) - sum(ends.values()), trainable, max(sizes)
-    return ModelSize(config, *counts, lora is not None, max(2, len(norms) - len(of_heads)), bool(of_heads))
+    return ModelSize(config, *counts, lora is not None, max(2, len(norms) - len(of_heads)), bool(of_heads), vision)
 
 
 def measure_frozen(model: ResolvedModel) -> ModelSize:

@@ -90,7 +90,8 @@ class ReferenceModel:
                 quantization.expand(loaded, run.hardware.dtype)
             self.runner = ModelRunner(loaded)
             if run.sharded:
-                fsdp.shard(self.runner.model.requires_grad_(False), run.hardware.device, run.hardware.dtype, run.shards)
+                frozen = self.runner.model.requires_grad_(False)
+                fsdp.shard(frozen, run.hardware.device, run.hardware.dtype, run.shards, run.unsharded)
             forward.copy_fast_paths(run.runner, self.runner)
 
     def _first_adapter(self, as_it_started: Callable[[], ModelRunner]) -> list[torch.Tensor]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from accelerate.utils import gather_object
 
+from snaketune.data.images.content import as_text
 from snaketune.data.rows import before_last_reply
 from snaketune.errors import UserError
 from snaketune.models.resolved import ResolvedModel
@@ -107,7 +108,7 @@ def _sample(made: Trajectory, names: list[str], rewards: np.ndarray) -> dict[str
     *parts, total = (None if math.isnan(score) else score for score in rewards.tolist())
     reply = made.completion.text if made.completion.reasoning else made.reply_with_calls
     return {
-        "asked": before_last_reply(made.row)[-1]["content"][-SHOWN_CHARACTERS:],
+        "asked": as_text(before_last_reply(made.row)[-1])[-SHOWN_CHARACTERS:],
         "reply": reply[:SHOWN_CHARACTERS],
         **episode_stats.entry(made),
         "reward": total,

@@ -16,7 +16,7 @@ from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulation
 from trl.trainer import disable_dropout_in_model
 
 from snaketune.build import store
-from snaketune.compute import compiled_regions, experts, fast_paths, self_check
+from snaketune.compute import compiled_regions, experts, fast_paths, image_check, self_check
 from snaketune.compute.cpu import allocator, in_place
 from snaketune.compute.runner import ModelRunner
 from snaketune.config.models import Model
@@ -26,6 +26,7 @@ from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.system import signals
 from snaketune.system.files import LOGS, read_json, write_json, write_text
 from snaketune.terminal import count, say, size
+from snaketune.tokens import image_ids
 from snaketune.tokens.loading import load_tokenizer, padding_id
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, held_out
@@ -138,7 +139,7 @@ def _loaded(
         trainee.merge_parent(replace(device, device=torch.device("cpu")))
     runner = ModelRunner(trainee.load(_place_of_loading(device, estimate.shards > 1), checkpoint))
     model = runner.model
-    if (largest := int(schedule.rows.ids.max())) >= len(model.get_input_embeddings().weight):
+    if (largest := schedule.rows.largest_id) >= len(model.get_input_embeddings().weight):
         raise UserError(f"{at}: the tokenizer gives token {largest}, which the model lacks. Use its tokenizer.")
     if spec.train.get("router_aux_loss_coef") and not experts.has_experts(model.config):
         raise UserError(f"{at}.train.router_aux_loss_coef: the base has no experts to balance. Remove it.")
@@ -186,9 +187,11 @@ def _make_ready(runner: ModelRunner, method: Method) -> None:
     """Shard the model if that is asked for, and prove its fast paths."""
     run, device, model = method.run, method.run.hardware, runner.model
     if run.sharded:
-        fsdp.shard(model, device.device, device.dtype, run.shards)
+        fsdp.shard(model, device.device, device.dtype, run.shards, run.unsharded)
     if run.spec.share_prefixes and method.may_share:
         self_check.enable_fast_paths(runner, run.schedule.sequences_of(0), device, bool(method.balance))
+    pictured = run.schedule.rows.with_images() + run.test.with_images()
+    image_check.require(runner, (each.ids for each in pictured), device, bool(method.balance))
     if run.sharded:
         model.reshard()
     if device.dtype != torch.float32:
@@ -240,6 +243,11 @@ def _write_result(loop: TrainLoop, out: Path, resumed: int) -> None:
     if loop.stopper:
         details["early_stopping"] = {"metric": loop.stopper.spec.metric, "planned_steps": run.schedule.steps}
     figures = asdict(history)
+    if not history.images:
+        del figures["images"], figures["images_encoded"]
+    elif run.runner.images.encoder.changing != "all":
+        trained_on = (each for step in range(len(history.loss)) for each in run.schedule.sequences_of(step))
+        figures["images_encoded"] = len({name for each in trained_on for name in image_ids.names_in(each.ids)})
     if samples := figures.pop("samples"):
         write_text(out / "samples.jsonl", "".join(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples))
     write_json(out / "training.json", figures | details)

@@ -63,6 +63,8 @@ def training_args(model: ResolvedModel, work: Path, test_rows: int, **decided: A
     }
     defaults: dict[str, Any] = {"run_name": name, "ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
     defaults |= method.defaults
+    if spec.images.train != "none":  # a pass may have no image
+        defaults["ddp_find_unused_parameters"] = True
     if train.get("report_to") and "logging_steps" not in train:
         defaults["logging_steps"] = 1
     if not train.get("trackio_static_space_id"):  # or a Space is made public, and gets a public copy at the end

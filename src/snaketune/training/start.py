@@ -14,6 +14,7 @@ from snaketune.errors import UserError
 from snaketune.hub import pins
 from snaketune.models import adapter_files, adapters, loading, quantization, saving
 from snaketune.models.hardware import Hardware
+from snaketune.models.image_parts import within
 from snaketune.models.loaded import LoadedModel
 from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.models.types import LanguageModel, unwrapped
@@ -35,6 +36,7 @@ class Trainee:
         self.name, self.owner = resolved.name, resolved.owner_name
         new_ids = read_json(resolved.tokens / "summary.json").get("added_token_ids", ())
         self.start = replace(loading.starting_weights(resolved), new_ids=tuple(new_ids))
+        self.start = replace(self.start, processor=self.start.processor_files, trains_images=resolved.spec.images.train)
         self.stops = list(dict.fromkeys([stop_id, *loading.stops_of(self.start)]))
         self.merges_parent = self.owner == self.name and self.start.adapter is not None
         self.adapts = self.owner is not None or self.start.adapter is not None
@@ -104,6 +106,12 @@ class Trainee:
             unwrapped(model).score.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
         if not trainable(model):
             raise UserError(f"models.{self.name}: no weight would be trained. Check `lora:`.")
+        parts = loaded.sight.modules.trained(self.start.trains_images)
+        if parts and not any(within(n, parts) and p.requires_grad for n, p in unwrapped(model).named_parameters()):
+            raise UserError(
+                f"models.{self.name}.images.train: the adapter reaches no layer of those parts. Leave out "
+                "`lora.target_modules` or add theirs; to add to a continued adapter, give this model a `lora:`."
+            )
         unwrapped(model).generation_config = GenerationConfig(eos_token_id=self.stops)
         return loaded
 

@@ -14,6 +14,8 @@ def describe(training: dict[str, Any]) -> list[str]:
         f"{name} {values[0]:.3f} -> {values[-1]:.3f} in {training['train_seconds']:.0f} s; "
         f"{training['tokens']:,} tokens, {training['tokens_computed']:,} computed"
     ]
+    if "images" in training:
+        lines[0] += f"; {training['images']:,} images, {training['images_encoded']:,} encoded"
     if stopping := training.get("early_stopping"):
         kept, steps = training["kept_step"], len(training["loss"])
         value = next(check["value"] for check in training["checks"] if check["step"] == kept)

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from snaketune.build import dvc_lock, option_order, store
+from snaketune.build import dvc_lock, option_order, stamps, store
 from snaketune.build.graph import Stage
 from snaketune.build.plan import Plan
 from snaketune.config import DEFAULT_CONFIG
@@ -152,6 +152,7 @@ def write_fingerprints(plan: Plan) -> None:
         others = [
             identity.labels,
             stamp and imports.changed(stamp["imported"]),
+            stamp and stamps.changed_images(stamp, identity),
             sorted(identity.must_hold),
             identity.endpoints,
             option_order.order_of(identity.settings),

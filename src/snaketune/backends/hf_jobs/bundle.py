@@ -1,6 +1,7 @@
 """What a job starts from: the config, the files that stages read, this very package, and the command that runs them."""
 
 import io
+import os
 import re
 import tarfile
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from snaketune.backends.hf_jobs import extras
 from snaketune.backends.hf_jobs.mirror import BUNDLE
-from snaketune.build import preflight
+from snaketune.build import image_files, preflight, stamps
 from snaketune.build.migrations import split_records
 from snaketune.build.plan import Plan
 from snaketune.config import DEFAULT_CONFIG, lockfile
@@ -48,6 +49,12 @@ def user_files(plan: Plan) -> list[Path]:
         *([lockfile.RECORD] if lockfile.RECORD.exists() else []),
     }
     found |= {file for verdict in plan.verdicts.values() for files in verdict.identity.paths.values() for file in files}
+    for stage in plan.stages.values():
+        recorded = (stamps.read(stage.result) or {}).get("image_files", {}) if stage.kind.cacheable else {}
+        found |= {
+            Path(os.path.normpath(each))
+            for each in image_files.present(recorded, plan.verdicts[stage.id].identity.sources)
+        }
     if outside := sorted(path for path in found if path.is_absolute() or ".." in path.parts):
         raise UserError(
             f"{outside[0]}: a job has only the workspace. Copy or link this into it, and name it by a relative path."

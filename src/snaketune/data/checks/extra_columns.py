@@ -7,11 +7,12 @@ from collections import Counter
 from snaketune.config.datasets import Dataset
 from snaketune.data import template_kwargs
 from snaketune.data.columns import OTHER_PROMPTS, OTHER_REPLIES, UNKNOWN_SHAPE, suggestion
+from snaketune.data.images import content, values
 from snaketune.data.messages import messages_of
 from snaketune.data.records import Row, fold
 from snaketune.data.shapes import CONTENT
 from snaketune.data.tracked_keys import is_empty, plain
-from snaketune.data.unread_keys import IGNORE, ONLY_TEXT, is_media
+from snaketune.data.unread_keys import IGNORE, NOT_TRAINED, is_media
 from snaketune.errors import BadRow
 from snaketune.terminal import count, first_few
 
@@ -25,6 +26,7 @@ SHOWN = 12
 MEDIA_FILE = re.compile(
     r"data:(image|audio|video)/|(?!https?:)\S+\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|mp4)$", re.I
 )
+SOUND_OR_FILM = re.compile(r"^\S*(audio|video|attachment)|data:(audio|video)|\.(wav|mp3|flac|mp4)\b", re.I)
 ORIGIN = re.compile(
     r"(.*_)?(id|idx|index|uuid|url|uri|link|path|file|date|time|timestamp|hash|count|length|tokens)|unnamed.*|_index_.*"
     r"|title|source|meta|metadata|filename|created|created_at|added|dump|license|licence|version|split|page"
@@ -48,11 +50,16 @@ class ExtraColumns:
         self.accounted, self.filtered = self.ignored | set(map(plain, used)), set(map(plain, dataset.where))
 
     def require_harmless(self, row: Row) -> None:
-        """Raise `BadRow` if the row has an image, or is plain text with what may be its label."""
+        """Raise `BadRow` for media that would not be trained, or for plain text with what may be its label."""
         extra = [column for column in row if column not in CONTENT and plain(column) not in self.ignored]
         for column in extra:
-            if (is_media(column) and _holds_media(row[column])) or _names_media(row[column]):
-                raise BadRow(ONLY_TEXT, column, IGNORE)
+            if (is_media(column) and values.holds_any(row[column])) or _names_media(row[column]):
+                if row[column] == " ".join(content.images_of(row)):  # kept for `group_by`
+                    continue
+                if SOUND_OR_FILM.search(f"{plain(column)} {row[column]!s:.500}"):
+                    raise BadRow(NOT_TRAINED, column, IGNORE)
+                fix = f"to train on it, write  columns: {{images: {json.dumps(column)}}}  or, {IGNORE}"
+                raise BadRow("a column holds an image that reaches no message", column, fix)
         if "text" in row and not self.are_built and not self.says_text and (labels := self._labels(extra)):
             names = ("text", *labels, *(column for column in extra if column not in labels))
             fix = "To train on the text alone, write  columns: {text: text}"
@@ -95,13 +102,6 @@ def _as_given(column: str) -> str:
     return column.removeprefix("source_") if column.removeprefix("source_") in CONTENT else column
 
 
-def _holds_media(value: object) -> bool:
-    """Tell an image's name or bytes from nothing, and from a mark that there is one."""
-    if isinstance(value, str):
-        return value.strip().lower() not in ("", "[]", "none", "null", "true", "false")
-    return not is_empty(value) and not isinstance(value, bool)
-
-
 def _names_media(value: object) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, str) and MEDIA_FILE.match(first[:500]) is not None
@@ -117,7 +117,7 @@ def _is_long(value: object) -> bool:
 
 def _is_shown(value: str | list[object], row: Row) -> bool:
     texts = [row.get("text", "")]
-    texts += [message.get(key, "") for message in messages_of(row) for key in ("content", "reasoning_content")]
+    texts += [text for each in messages_of(row) for text in (content.as_text(each), each.get("reasoning_content", ""))]
     parts = [value] if isinstance(value, str) else [item for item in value if isinstance(item, str)]
     return all(any(part.strip() in text for text in texts) for part in parts)
 

@@ -4,16 +4,19 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from snaketune.data.images import values
+from snaketune.data.images.content import Part, image_part, text_part
 from snaketune.data.json_values import text_of
 from snaketune.data.tools.calls import IDS, Call, read_calls, take_call
 from snaketune.data.tracked_keys import TrackedKeys
-from snaketune.data.unread_keys import ONLY_TEXT, is_media, settle, take_cache_marks
+from snaketune.data.unread_keys import NOT_TRAINED, is_media, settle, take_cache_marks
 from snaketune.errors import BadRow
 
 TEXTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 THOUGHTS = ("reasoning", "thinking")
 CALLS = ("tool_call", "tool_use", "function_call")
 RESULTS = ("tool_result", "function_call_output")
+IMAGES = ("image", "image_url", "input_image")
 KEYED = ("text", "json", "reasoningContent", "functionCall", "toolUse", "functionResponse", "toolResult")
 WEIGHTS = ("weight", "loss_weight", "train", "training", "loss", "loss_scale")
 SEALED = ("signature", "thought_signature", "encrypted_content", "redactedContent")
@@ -32,6 +35,19 @@ class Content:
     weights: set[int | None] = field(default_factory=set)
     """Of its parts; None for one that does not say."""
     cited: bool = False
+    up_to_last_image: list[Part] = field(default_factory=list)
+    """Its parts before `text`, if it has images."""
+
+    @property
+    def whole(self) -> str | list[Part]:
+        return (
+            [*self.up_to_last_image, *[text_part(self.text)] * bool(self.text)] if self.up_to_last_image else self.text
+        )
+
+    def add_image(self, image: Any) -> None:
+        """Append an image as it was given. None is a place for one that a column holds."""
+        self.up_to_last_image += [*[text_part(self.text)] * bool(self.text), image_part(image)]
+        self.text = ""
 
     def add_text(self, text: str, cited: bool = False) -> None:
         """Append a block of text. A citation cuts a sentence into parts, which then need no break between them."""
@@ -113,7 +129,7 @@ def take_outcome(keys: TrackedKeys) -> None:
 
 def _only_text(parts: Any, path: str) -> str:
     read_parts(parts, path, content := Content())
-    if content.calls or content.results or content.reasoning:
+    if content.calls or content.results or content.reasoning or content.up_to_last_image:
         raise BadRow("should hold only text", path)
     return content.text
 
@@ -143,11 +159,17 @@ def _typed(kind: Any, part: TrackedKeys, content: Content) -> str:
     if kind == "redacted_thinking":
         part.take("data")
         return ""
-    raise BadRow("a content part is not text", part.path, f"type {kind!r:.40}; {ONLY_TEXT}")
+    if kind in IMAGES:
+        content.add_image(image := values.take_image(part))
+        return "image" if image is None else ""
+    raise BadRow("a content part is neither text nor an image", part.path, f"type {kind!r:.40}; {NOT_TRAINED}")
 
 
 def _keyed(part: TrackedKeys, content: Content) -> str:
     """Read a part whose keys say what it is. Return the name of the key that it lacks, if any."""
+    if "text" not in part and ("image" in part or "inlineData" in part):
+        content.add_image(values.take_image(part))
+        return ""
     lacks = "" if any(name in part for name in KEYED) else "text"
     text = text_of(part.take("text"), part.at("text"))
     if part.take("thought"):

@@ -6,6 +6,7 @@ from typing import Any
 
 from snaketune.data.conversations import parts
 from snaketune.data.conversations.parts import Content
+from snaketune.data.images import values
 from snaketune.data.json_values import parse, structured, text_of
 from snaketune.data.messages import Message
 from snaketune.data.records import fold
@@ -105,6 +106,7 @@ def _join(last: Entry, entry: Entry) -> None:
         weights |= {1 if each.weight is None else each.weight} if said else set()
     last.weight = _one_weight(weights, entry.path)
     last.content.add_text(entry.content.text)
+    last.content.up_to_last_image += entry.content.up_to_last_image
     last.content.reasoning = parts.joined(last.content.reasoning, entry.content.reasoning)
     last.content.calls += entry.content.calls
     last.content.results += entry.content.results
@@ -177,6 +179,8 @@ def _take_content(keys: TrackedKeys, spoken_as: str, entry: Entry) -> bool:
     """Take a message's content, and tell whether it has any."""
     content, at = entry.content, keys.at("content")
     value = keys.take("content", "value", "text", *(("output",) if entry.role == "tool" else ()))
+    for image in values.listed(keys.take("images"), keys.at("images")):  # Ollama's
+        content.add_image(image)
     if value is None and "parts" in keys:
         parts.read_parts(keys.take("parts"), keys.at("parts"), content)
         return True
@@ -237,8 +241,10 @@ def _take_repeats(keys: TrackedKeys, thought: str) -> None:
 def _message(entry: Entry) -> list[Message]:
     """Return an entry's own message: none if it only carries results, or is an empty system message."""
     content, path = entry.content, entry.path
-    message: Message = {"role": entry.role, "content": content.text}
-    is_blank = not content.text.strip() and not content.calls
+    message: Message = {"role": entry.role, "content": content.whole}
+    is_blank = not content.text.strip() and not content.calls and not content.up_to_last_image
+    if content.up_to_last_image and entry.role != "user":
+        raise BadRow("only a user's message can hold an image", path)
     if entry.role != "assistant" and (content.calls or content.reasoning):
         raise BadRow("only the assistant can reason or call a tool", path)
     if is_blank and not content.reasoning and (content.results or entry.role == "system"):

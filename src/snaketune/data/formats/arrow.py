@@ -8,14 +8,21 @@ from snaketune.data.records import Record, Row
 from snaketune.errors import UserError, first_line
 
 BATCH = 1000
+BATCH_BYTES = 50_000_000
+
+
+def batch_rows(size: int, rows: int) -> int:
+    """Return how many rows of a table of so many bytes to hold at once. Rows with images are large."""
+    return max(1, min(BATCH, BATCH_BYTES * rows // max(1, size)))
 
 
 def read_saved(path: Path, name: str) -> Iterator[Record]:
     import datasets
 
     def rows() -> Iterator[Row]:
-        for batch in datasets.Dataset.load_from_disk(str(path)).with_format(None).iter(BATCH):
-            yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+        saved = datasets.Dataset.load_from_disk(str(path))
+        for batch in saved.with_format("arrow").iter(batch_rows(saved.data.nbytes, len(saved))):
+            yield from batch.to_pylist()
 
     return records(rows(), name, "a folder written by save_to_disk")
 

@@ -1,5 +1,6 @@
 """Writes rows as JSONL, JSON, CSV or TSV. The file appears when it is whole, and has one writer at a time."""
 
+import base64
 import csv
 import fcntl
 import json
@@ -71,6 +72,8 @@ def _as_json(value: Any) -> str:
         return "{" + ", ".join(f"{_as_json(str(key))}: {_as_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(_as_json, value))}]"
+    if isinstance(value, bytes):
+        return f'"{base64.b64encode(value).decode()}"'
     return value.spelling if isinstance(value, SpeltFloat) else json.dumps(value, ensure_ascii=False, default=str)
 
 

@@ -11,7 +11,8 @@ def read(file: SourceFile) -> Iterator[Record]:
     import pyarrow.parquet
 
     def rows() -> Iterator[Row]:
-        for batch in pyarrow.parquet.ParquetFile(file.path).iter_batches(arrow.BATCH):
+        table = pyarrow.parquet.ParquetFile(file.path)
+        for batch in table.iter_batches(arrow.batch_rows(file.path.stat().st_size, table.metadata.num_rows)):
             yield from batch.to_pylist()
 
     return arrow.records(rows(), file.name, "a Parquet file")

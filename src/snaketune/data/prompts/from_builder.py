@@ -23,6 +23,8 @@ TRIED_ROWS = 100
 
 
 class BuiltPrompts(Prompts):
+    builds = True
+
     def __init__(self, dataset: Dataset, builder: Builder, overruled: tuple[str, ...]) -> None:
         super().__init__(None, [], overruled)
         self.plain = Prompts(None, [], overruled)

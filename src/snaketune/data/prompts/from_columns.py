@@ -17,6 +17,9 @@ ALONE = ("instruction", "query", *OTHER_PROMPTS, "input", "text")
 
 
 class Prompts:
+    builds = False
+    """A builder reads the row's columns, those of images too."""
+
     def __init__(self, named: str | None, trained_with: list[Parts], overruled: tuple[str, ...] = ()) -> None:
         """Read rows as the model's datasets did, by their `columns`.
 

@@ -18,6 +18,8 @@ from snaketune.data.sources import hub
 from snaketune.errors import UserError
 from snaketune.system.files import files_under
 
+METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+"""The rows of a folder of images, as the `datasets` library lays one out."""
 HELD_OUT = ("test", "validation", "dev", "eval")
 
 
@@ -61,6 +63,12 @@ def every_file(dataset: Dataset) -> list[File]:
     return found
 
 
+def local_paths(files: Iterable[File]) -> dict[str, Path | None]:
+    """Return each file's path by its name, or None for one from the Hub. A saved folder stands as a file in it."""
+    paths = {name: path / "state.json" if path.is_dir() else path for name, path in files}
+    return {name: None if name.startswith("hf://") else path for name, path in paths.items()}
+
+
 def _name_a_split(source: str, splits: Iterable[str]) -> UserError:
     return UserError(f"{source}: has the splits {', '.join(splits)}. Name one, as in {source}/SPLIT.")
 
@@ -77,6 +85,8 @@ def _splits(source: str, dataset: Dataset) -> dict[str, list[File]]:
         except (ValueError, LookupError, TypeError, RecursionError):
             raise UserError(f"{listing}: does not list the splits. Write the folder again with save_to_disk.") from None
         return {name: [File(f"{source}/{name}", listing.with_name(name))] for name in names}
+    if by_split := _of_an_image_folder(Path(source).expanduser()):
+        return by_split
     files = []
     for path in matching(source):
         inside = _documents(path) if path.is_dir() and not (path / "state.json").is_file() else [path]
@@ -87,13 +97,24 @@ def _splits(source: str, dataset: Dataset) -> dict[str, list[File]]:
     return {"train": files}
 
 
+def _of_an_image_folder(folder: Path) -> dict[str, list[File]]:
+    """Find a folder's metadata files. Those under `train/`, `test/` and the like are its splits."""
+    found: dict[str, list[File]] = {}
+    for file in (file for file in (files_under(folder) if folder.is_dir() else ()) if file.name.lower() in METADATA):
+        top = file.relative_to(folder).parts[0].lower()
+        top = "validation" if top in ("val", "valid") else top
+        found.setdefault(top if top in HELD_OUT else "train", []).append(File(str(file), file))
+    return found
+
+
 def _documents(folder: Path) -> list[Path]:
     """List a folder's documents. One with other files is refused, or the README beside some data would be trained."""
     files = files_under(folder)
     if other := next((file for file in files if format_by_ending(file) != "text"), None if files else "no file"):
         raise UserError(
-            f"{folder}: a folder must be from save_to_disk, or hold only .txt and .md files, and this has {other}. "
-            f"Name its files, as in {folder}/*.jsonl or {folder}/**/*.txt."
+            f"{folder}: a folder must be from save_to_disk, hold images and a metadata.jsonl or metadata.csv, or hold "
+            f"only .txt and .md files, and this has {other}. Name its files, as in {folder}/*.jsonl or "
+            f"{folder}/**/*.txt."
         )
     return files
 

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterable
 from hashlib import blake2b
 
+from snaketune.data.images.content import as_text
 from snaketune.data.messages import Message, is_trained
 from snaketune.data.records import Row, cell
 from snaketune.data.rows import FUNCTIONS, before_last_reply, has_turns
@@ -16,6 +17,9 @@ from snaketune.errors import BadRow, nearest
 
 DRAWN_BY = "_drawn_by"
 """A key by which a builder says what decides its group's split, where the group's name does not. It is not stored."""
+
+BY_BYTES = "\0{}"
+"""An image in a digest's text: its name, which is its hash."""
 
 _canonical = json.JSONEncoder(sort_keys=True, default=str).encode
 
@@ -36,7 +40,7 @@ def content_digest(row: Row) -> int:
 def input_digest(row: Row) -> int:
     """Digest all that a row gives the model, whatever its case and spacing, and no reply.
 
-    That is its prompt and tools, and for a bare prompt its other columns; an episode's seed; or plain text itself.
+    That is its prompt, images and tools, and for a bare prompt its other columns; an episode's seed; or plain text.
     """
     origin = row.get("environment")
     if "episode" in row and "seed" in row and isinstance(origin, dict) and origin.get("name") != FUNCTIONS:
@@ -44,7 +48,7 @@ def input_digest(row: Row) -> int:
     if "text" in row:
         return digest(["text", _plain(row["text"])])
     turns = [
-        [each["role"], _plain(each["content"]), [call["function"] for call in each.get("tool_calls", ())]]
+        [each["role"], _plain(as_text(each, BY_BYTES)), [call["function"] for call in each.get("tool_calls", ())]]
         for each in given_turns(row)
     ]
     others = {key: value for key, value in row.items() if key not in CONTENT} if shape_of(row) == "prompt" else {}
@@ -52,8 +56,8 @@ def input_digest(row: Row) -> int:
 
 
 def prompt_digest(row: Row) -> int:
-    """Digest the text of a row's prompt alone, whatever its case and spacing. Equal ones in two splits are a leak."""
-    turns = [message["content"] for message in before_last_reply(row)] or [row.get("text", "")]
+    """Digest a prompt's text, whatever its case and spacing, and its images. Equal ones in two splits are a leak."""
+    turns = [as_text(message, BY_BYTES) for message in before_last_reply(row)] or [row.get("text", "")]
     text = _plain("\0".join(turns))
     if has_turns(row) and row["episode"]:  # two episodes may open alike, and differ in what the model must find out
         text += json.dumps(row["episode"], sort_keys=True)

@@ -8,14 +8,15 @@ The second condition keeps a shared instruction or schema from making all rows l
 import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import compress, islice
+from itertools import compress, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
 
 from snaketune.config.datasets import Split
+from snaketune.data.images.content import as_text, images_in
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, has_turns, read_rows
 from snaketune.data.splits import prompt_digest
@@ -80,16 +81,23 @@ def remove(folder: Path, marked: np.ndarray) -> None:
     trained_prompts(folder)[kept].tofile(folder / "train.prompts")
 
 
-def _asked(row: Row) -> str:
+class _Asked(NamedTuple):
+    text: str
+    images: int = 0
+    """Their digest. The same words about another image are another question."""
+
+
+def _asked(row: Row) -> _Asked:
     # Episodes that differ by their seed alone may well be worded alike.
     if has_turns(row) and (row["environment"].get("reset") == {} or "repeat" in row["episode"]):
-        return f"episode {prompt_digest(row):x}"
-    return row.get("text") or "\n".join(m["content"] for m in before_last_reply(row) if m["role"] == "user")
+        return _Asked(f"episode {prompt_digest(row):x}")
+    turns = [message for message in before_last_reply(row) if message["role"] == "user"]
+    return _Asked(row.get("text") or "\n".join(map(as_text, turns)), crc32("".join(images_in(turns)).encode()))
 
 
-def _pairs(text: str) -> set[int]:
-    words = [0, *map(crc32, text.casefold().encode().translate(_PUNCTUATION).split()), 0]
-    return {(first * 40503 + second) % _COUNTERS for first, second in zip(words, words[1:], strict=False)}
+def _pairs(asked: _Asked) -> set[int]:
+    words = [0, *map(crc32, asked.text.casefold().encode().translate(_PUNCTUATION).split()), 0]
+    return {(first * 40503 + second + asked.images) % _COUNTERS for first, second in pairwise(words)}
 
 
 def _overlap(ours: set[int], theirs: set[int]) -> float:
@@ -109,7 +117,7 @@ def find(folder: Path, split: str = "test") -> dict[str, Any]:
     exact = dict(zip(repeated.tolist(), order[np.searchsorted(trained[order], tests[repeated])].tolist(), strict=True))
     near = _near(asked, exact, read_rows(folder / "train.jsonl")) if len(exact) < len(asked) else {}
     examples: list[dict[str, Any]] = [
-        {"kind": kind, "test_line": test + 1, "train_line": train + 1, "prompt": asked[test][-200:]}
+        {"kind": kind, "test_line": test + 1, "train_line": train + 1, "prompt": asked[test].text[-200:]}
         for kind, matches in (("exact", exact), ("near", near))
         for test, train in sorted(matches.items())[:EXAMPLES]
     ]
@@ -126,7 +134,7 @@ def _lines(file: Path, wanted: set[int]) -> dict[int, str]:
         return {number: line.rstrip() for number, line in numbered if number in wanted}
 
 
-def _near(asked: list[str], exact: dict[int, int], train: Iterable[Row]) -> dict[int, int]:
+def _near(asked: list[_Asked], exact: dict[int, int], train: Iterable[Row]) -> dict[int, int]:
     frequency = bytearray(_COUNTERS)
     for text in dict.fromkeys(asked):
         for pair in _pairs(text):

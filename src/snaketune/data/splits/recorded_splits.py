@@ -17,6 +17,7 @@ import numpy as np
 
 from snaketune.config.datasets import DEFAULT_TEST_SHARE
 from snaketune.data import splits
+from snaketune.data.images.content import as_text
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
 from snaketune.errors import UserError
@@ -31,9 +32,7 @@ SHORT = 2**32
 
 def _words(row: Row) -> int:
     """Digest the users' words alone, which outlast an edit of `system` and any change in how rows are read."""
-    text = (
-        row["text"] if "text" in row else "".join(m["content"] for m in splits.given_turns(row) if m["role"] == "user")
-    )
+    text = row["text"] if "text" in row else "".join(as_text(m) for m in splits.given_turns(row) if m["role"] == "user")
     return splits.digest("".join(text.casefold().split()))
 
 

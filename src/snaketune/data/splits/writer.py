@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
+from snaketune.data.images import content
 from snaketune.data.messages import messages_of
 from snaketune.data.records import MAX_ROW_CHARACTERS, Row, too_large
 from snaketune.data.shapes import shape_of, uses_tools
@@ -55,7 +56,7 @@ def as_line(row: Row) -> bytes:
 
 def _features(row: Row, line: bytes) -> set[str]:
     """Return what a chat template must be able to show of a row. A look at its line spares most rows the search."""
-    found = set()
+    found = {content.FEATURE} if b'"image"' in line and content.images_of(row) else set()
     if b'"tool' in line and uses_tools(row):
         found.add("tools")
         if any(

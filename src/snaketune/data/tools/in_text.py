@@ -50,6 +50,8 @@ def _name(tool: dict[str, Any]) -> str:
 
 def _messages(message: Message, names: set[str]) -> list[Message]:
     role, content = message["role"], message["content"]
+    if isinstance(content, list):  # a user's, with images
+        return [message]
     if role == "system" and SCHEMAS.search(content):
         return [message | {"content": rest}] if (rest := _without_tools(content)) else []
     if role == "assistant":

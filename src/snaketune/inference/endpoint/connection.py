@@ -94,11 +94,12 @@ class Connection:
         import openai
 
         beside = {name: value for name, value in request.prompt.items() if name not in ("messages", COLUMN)}
+        messages = openai_format.as_sent(request.prompt["messages"], request.server_messages or {})
         try:
             async with asyncio.timeout(self.endpoint.timeout):
                 response = await self.client.chat.completions.with_raw_response.create(
                     model=self.endpoint.model,
-                    messages=openai_format.as_sent(request.prompt["messages"], request.server_messages or {}),  # type: ignore[arg-type]
+                    messages=openai_format.with_image_data(messages),  # type: ignore[arg-type]
                     extra_body=self.fields(request) | beside,
                     extra_headers=None if self.key else {"Authorization": openai.omit},
                 )

@@ -4,6 +4,7 @@ import json
 from collections import deque
 from typing import Any
 
+from snaketune.data.images import files, pixels
 from snaketune.data.messages import Message
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
@@ -36,6 +37,19 @@ def _next(waiting: deque[str]) -> str:
 def _call(function: dict[str, Any], name: str) -> dict[str, Any]:
     arguments = json.dumps(function["arguments"], ensure_ascii=False)
     return {"id": name, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def with_image_data(messages: list[Message]) -> list[Message]:
+    """Put each image's bytes in the place of its name, which alone is in a request's key."""
+
+    def sent(part: dict[str, Any]) -> dict[str, Any]:
+        if part.get("type") != "image":
+            return part
+        return {"type": "image_url", "image_url": {"url": pixels.as_data_uri(files.read(part["image"]))}}
+
+    return [
+        m | {"content": list(map(sent, m["content"]))} if isinstance(m.get("content"), list) else m for m in messages
+    ]
 
 
 def as_sent(messages: list[Message], sent: dict[int, Message]) -> list[Message]:

@@ -14,6 +14,7 @@ from snaketune.inference.engine.sampling import Sampler
 from snaketune.inference.engine.slot_request import SlotRequest
 from snaketune.inference.engine.slots import Slots
 from snaketune.models import hardware, shapes
+from snaketune.tokens import image_ids
 
 MAX_ROWS = 256
 PLAIN_ROWS, PLAIN_ROWS_ON_A_GPU = 16, 64
@@ -64,7 +65,8 @@ def generate(
 def _without_slots(runner: ModelRunner, request: SlotRequest, rows: list[int], count: int) -> None:
     size = min(count, PLAIN_ROWS_ON_A_GPU if runner.device.type == "cuda" else PLAIN_ROWS)
     rows = sorted(rows, key=lambda row: -request.width([row]))
-    batched, cached = hf_generate.choose(runner, request.prompts[rows[0]], request.stops)
+    tried = max((request.prompts[row] for row in rows), key=image_ids.has_any)
+    batched, cached = hf_generate.choose(runner, tried, request.stops)
     size = size if batched and runner.pads else 1
     for batch in (rows[first : first + size] for first in range(0, len(rows), size)):
         for part in [[row] for row in batch] if _crosses(runner, request, batch) else [batch]:

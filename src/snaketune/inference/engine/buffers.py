@@ -41,6 +41,8 @@ class Buffers:
         self.cache = KVCache(shape.slots, shape.width, shape.pool, device)
         # For each slot: where its newest token stands, how many it has made, and how many it may make.
         self.positions, self.counts, self.limits = torch.zeros(3, shape.slots, dtype=torch.int64, device=device)
+        self.shifts = torch.zeros_like(self.positions)
+        """What a slot's rotary positions have more than its places, after images that take fewer."""
         self.made = self.counts.new_zeros(shape.slots, shape.longest + 1)
         self.draws = torch.zeros_like(self.made, dtype=torch.float64)
         self.seen: torch.Tensor | None = None
@@ -56,7 +58,7 @@ class Buffers:
     @property
     def counters(self) -> list[torch.Tensor]:
         """What is zero for an idle slot."""
-        return [self.positions, self.counts, self.limits, self.cache.starts, self.cache.lengths]
+        return [self.positions, self.counts, self.limits, self.shifts, self.cache.starts, self.cache.lengths]
 
     @property
     def by_slot(self) -> list[torch.Tensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,11 @@ from snaketune.compute.runner import ModelRunner
 from snaketune.inference.engine import cuda_graphs, slots
 from snaketune.inference.engine.buffers import Kept
 from snaketune.inference.engine.decode_attention import FLASH
+from snaketune.inference.engine.hf_generate import WITH_IMAGES
 from snaketune.inference.engine.prefixes import Shared
 from snaketune.inference.engine.slot_request import SlotRequest
 from snaketune.models import hardware
+from snaketune.tokens import image_ids
 from snaketune.tokens.store import Tokens
 
 MERGED, KEPT = "merged adapters", "graphs kept between steps"
@@ -56,10 +59,11 @@ def choose(runner: ModelRunner, prompts: Sequence[Sequence[int]]) -> DecodeOptio
     options = DecodeOptions()
     if not runner.shares_prefixes or runner.mixers:  # a recurrent layer's state has no place in the KV cache
         return options
-    gpu = runner.device.type == "cuda"
+    gpu, pictured = runner.device.type == "cuda", list(islice(filter(image_ids.has_any, prompts), 1))
     for field, wanted in (("in_slots", True), ("merged", gpu and lora.mergeable(runner.model)), ("replayed", gpu)):
         more = options._replace(**{field: True})
-        if wanted and more.in_slots and runner.proved(NAMES[field], partial(prove, runner, prompts, more)):
+        name = NAMES[field] + WITH_IMAGES * bool(pictured)
+        if wanted and more.in_slots and runner.proved(name, partial(prove, runner, pictured or prompts, more)):
             options = more
     return options
 
@@ -98,8 +102,10 @@ def prove(runner: ModelRunner, prompts: Sequence[Sequence[int]], options: Decode
 
     The first has a prefix in the pool.
     """
-    starts = [prompts[0][:PROMPT_TOKENS], prompts[-1][: PROMPT_TOKENS // 2]]
-    replies = np.array([np.resize(prompt[::-1], REPLY_TOKENS) for prompt in (prompts[-1], prompts[0])], np.int64)
+    first, last = map(image_ids.text_of, (prompts[0], prompts[-1]))
+    opening = image_ids.first_image(prompts[0]) if image_ids.has_any(prompts[0]) else first[:PROMPT_TOKENS]
+    starts: list[Sequence[int]] = [opening, last[: PROMPT_TOKENS // 2]]
+    replies = np.array([np.resize(prompt[::-1], REPLY_TOKENS) for prompt in (last, first)], np.int64)
     request = SlotRequest(starts, [REPLY_TOKENS] * 2, shared={0: Shared(0, len(starts[0]) - len(starts[0]) // 4)})
     with _merged_adapters(runner, options):
         found = (trial := _Dictated(runner, request, [0, 1], 2, options.replayed)).dictate(replies)

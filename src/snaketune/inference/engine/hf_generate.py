@@ -14,10 +14,13 @@ from transformers import GenerationConfig
 
 from snaketune.compute import self_check
 from snaketune.compute.runner import ModelRunner, PassInputs
+from snaketune.tokens import image_ids
 from snaketune.tokens.store import Tokens
 
 TRIAL_PROMPTS, TRIAL_REPLY = (10, 3), 4
 """Lengths in tokens."""
+WITH_IMAGES = " with images"
+"""After the name of a fast path, which is tried once more on them."""
 
 
 class GenerateOptions(NamedTuple):
@@ -59,6 +62,7 @@ def run(
         return torch.full_like(logits, -torch.inf).scatter_(1, pick(logits)[:, None], 0)
 
     inputs = {"input_ids": runner.on_device(ids), "attention_mask": runner.on_device(real)}
+    inputs |= runner.images.for_batch(ids) if image_ids.has_any(ids) else {}
     runner.model.generate(**inputs, generation_config=greedy, logits_processor=[leave_only_the_pick])
 
 
@@ -69,27 +73,32 @@ def _by_whole_passes(
     stops: Collection[int],
     pick: Callable[[torch.Tensor], torch.Tensor],
 ) -> None:
-    ids = runner.on_device(np.array([prompt], np.int64))
+    row = np.array([prompt], np.int64)
     for _ in range(limit):
+        ids = runner.on_device(row)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | runner.probe.text_inputs(ids)
+        inputs |= runner.images.for_batch(row) if image_ids.has_any(row) else {}
         output = runner.model(**inputs, use_cache=False)
-        if (token := pick(output.logits[:, -1].float())).item() in stops:
+        if (token := int(pick(output.logits[:, -1].float()))) in stops:
             break
-        ids = torch.cat((ids, token[:, None]), 1)
+        row = np.append(row, [[token]], 1)
 
 
 def choose(runner: ModelRunner, prompt: Sequence[int], stops: Collection[int]) -> GenerateOptions:
     """Return the quickest options that are right for the model. Each is tried once."""
     for name, options in QUICKER.items():
-        if runner.proved(name, partial(_prove, runner, prompt, stops, options)):
+        if runner.proved(
+            name + WITH_IMAGES * image_ids.has_any(prompt), partial(_prove, runner, prompt, stops, options)
+        ):
             return options
     return SLOWEST
 
 
 @torch.no_grad()
 def _prove(runner: ModelRunner, prompt: Sequence[int], stops: Collection[int], options: GenerateOptions) -> None:
-    words = [token for token in prompt if token not in stops] or [max(stops) + 1]
-    starts = [np.resize(words, length).tolist() for length in TRIAL_PROMPTS[: 1 + options.batched]]
+    words = [token for token in image_ids.text_of(prompt) if token not in stops] or [max(stops) + 1]
+    image = image_ids.first_image(prompt) if image_ids.has_any(prompt) else []
+    starts = [np.resize(words, length).tolist() + image for length in TRIAL_PROMPTS[: 1 + options.batched]]
     reply, scores = np.resize(words[::-1], TRIAL_REPLY).tolist(), list[torch.Tensor]()
 
     def dictate(logits: torch.Tensor) -> torch.Tensor:

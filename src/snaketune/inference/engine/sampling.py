@@ -9,6 +9,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from snaketune.inference.request import SamplingParams
 from snaketune.models.hardware import to_device
+from snaketune.tokens import image_ids
 
 
 class Sampler:
@@ -33,7 +34,7 @@ class Sampler:
         """Mark, for each text, the tokens that the repetition penalty applies to."""
         seen = np.zeros((len(texts), vocabulary), bool)
         for line, text in zip(seen, texts, strict=True):
-            line[list(text)] = True
+            line[image_ids.text_of(text)] = True
         return seen
 
     def choose(self, logits: torch.Tensor, draws: torch.Tensor, seen: torch.Tensor | None) -> torch.Tensor:

@@ -20,6 +20,7 @@ from snaketune.inference.engine.decode_attention import FLASH, DecodeLayout
 from snaketune.inference.engine.kv_cache import Places, Prefill
 from snaketune.inference.engine.slot_request import SlotRequest, aligned
 from snaketune.models.hardware import to_device
+from snaketune.tokens import image_ids
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
 
@@ -45,6 +46,8 @@ class Slots:
         kept: Kept | None = None,
     ) -> None:
         self.runner, self.request, self.device = runner, request, runner.device
+        self.has_axes = hasattr(runner.decoder, "get_rope_index")
+        """An image's positions run along several axes, and so are fewer than its tokens."""
         prefixes = request.prefixes(rows)
         self.pool_starts = dict(zip(prefixes, accumulate(prefixes.values(), initial=0), strict=False))
         self.longest = max(request.limits[row] for row in rows)
@@ -123,6 +126,10 @@ class Slots:
             layout = Prefill(self.cache, forward.tree_layout(self.runner, tree), places)
             ends = self._to_device(tree.target_nodes[np.cumsum(lengths[members]) - 1])
             last.update(zip(members, forward.hidden_states(self.runner, tree, layout)[ends], strict=True))
+            if self.has_axes:
+                pictured = image_ids.has_any(tree.ids)
+                shifts = [self.runner.images.shift(np.array(prompts[n])) if pictured else 0 for n in members]
+                self.buffers.shifts[self._to_device(np.array(chosen[0]))] = self._to_device(np.array(shifts))
             request.advance(int(lengths[members].sum()))
         self._begin(slots, rows, torch.stack([last[index] for index in range(len(rows))]))
 
@@ -195,7 +202,8 @@ class Slots:
 
     def _hidden_states(self, ids: torch.Tensor, layout: DecodeLayout) -> torch.Tensor:
         self.runner.begin_pass(PassInputs(laid_out=True))
-        inputs = {"position_ids": layout.positions[:, None], **layouts.inputs(layout, self.device)}
+        positions = layout.positions + self.buffers.shifts[layout.slots] if self.has_axes else layout.positions
+        inputs = {"position_ids": positions[:, None], **layouts.inputs(layout, self.device)}
         return self.runner.decoder(input_ids=ids[:, None], **inputs).last_hidden_state[:, 0]
 
     def _collect(self) -> None:

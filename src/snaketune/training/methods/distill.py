@@ -39,6 +39,7 @@ class Distillation(SFT):
     defaults = {"temperature": 1.0}
     shape_fixes = {}
     has_teacher = True
+    takes_images = False
 
     @classmethod
     def check_settings(cls, train: dict[str, Any]) -> Iterator[Problem]:

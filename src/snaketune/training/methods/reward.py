@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class RewardModelling(PairMethod):
     settings_class = "trl.RewardConfig"
     has_score_head = True
+    takes_images = False
     legend = "The token between ⟦ and ⟧ is where the score is read."
 
     @classmethod

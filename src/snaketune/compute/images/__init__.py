@@ -1,0 +1,1 @@
+"""Images in a forward pass: their features, encoded once where the encoder is frozen, and their positions."""
