@@ -62,7 +62,11 @@ def test_a_model_learns_from_the_pixels_and_its_release_answers_as_it_was_scored
 
     checked = command(capsys, "check")
     assert re.search(r"4 distinct images, shown \d+ times, take \d+ of those tokens: 4 each", checked)
-    assert "vision encoder" in checked and "test images are in training too" in checked
+    assert (
+        "added to the base" not in checked
+        and "vision encoder" in checked
+        and "test images are in training too" in checked
+    )
     assert re.search(r"<global-img>⟨image \w{8}: 4 tokens⟩<fake", command(capsys, "show", "m"))
 
     Path("new").mkdir()

@@ -199,9 +199,9 @@ def _layers(values):
     return {key: min(value, len(kept)) for key, value in depths.items()} | shorter
 
 
-def model(name):
+def model(name, config=None):
     """No weight is left at zero or one, where a mistake in its use would not show."""
-    kind, config = getattr(transformers, name), config_of(name)
+    kind, config = getattr(transformers, name), config or config_of(name)
     with torch.device("meta"):
         size = kind(copy.deepcopy(config)).num_parameters()
     assert size < MOST_WEIGHTS, f"{size} weights"

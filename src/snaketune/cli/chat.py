@@ -16,6 +16,7 @@ from snaketune.cli.show import harmless
 from snaketune.data.images import files
 from snaketune.data.images.content import image_part, text_part
 from snaketune.data.messages import Completion, Message
+from snaketune.data.records import Row
 from snaketune.data.template_kwargs import COLUMN
 from snaketune.errors import BadRow, UserError
 from snaketune.inference.request import Request, SamplingParams
@@ -43,6 +44,13 @@ def main(options: argparse.Namespace) -> None:
     weights = named.weights()
     client = saved_model.uncached_client(named.model, ["tools"] if tools else [], weights, TorchModel(weights))
     client.model.load()
+    try:
+        _converse(client, opening, {"tools": tools, COLUMN: variables}, options)
+    finally:
+        files.release()
+
+
+def _converse(client: "LocalClient", opening: list[Message], beside: Row, options: argparse.Namespace) -> None:
     messages, images = list(opening), list[str]()
     while (line := _read()) is not None:
         if line.strip() == "/new":
@@ -57,7 +65,7 @@ def main(options: argparse.Namespace) -> None:
             if _unanswered(asked):
                 messages = asked
                 continue
-            row = {"prompt": asked, "tools": tools, COLUMN: variables}
+            row = {"prompt": asked} | beside
             try:
                 prompt, cut = client.encoder.prompt(row, min(options.max_new_tokens, client.context // 2))
             except BadRow as fault:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from snaketune.inference.llama_cpp import projector
 from snaketune.release import model_card, output, request_defaults, screening, weights
 from snaketune.release.gguf import verdicts
 from snaketune.release.ollama import modelfile
@@ -18,7 +19,12 @@ def export(release: ResolvedRelease, out: Path) -> None:
     if passed := [each for each in verdicts.judge_files(release.name, release.spec) if not each.failed]:
         for each in passed:
             links.copy(each.result / verdicts.FILE, out / each.name)
-        notes += modelfile.write(release, passed[0].name, defaults.system, out)
+        if (seen_by := passed[0].result / projector.FILE).exists():
+            links.copy(seen_by, out / (name := projector.name_in_release(release.name)))
+            options = " ".join(projector.Projector(Path(name), projector.sizing(out)).options)
+            notes.append(f"Start `llama-server` with `{options}`. There is no Modelfile, since it reads images.")
+        else:
+            notes += modelfile.write(release, passed[0].name, defaults.system, out)
     usage = model_card.usage(
         out, defaults, [*output.write(release.model, passed[0].result if passed else None, out), *notes]
     )

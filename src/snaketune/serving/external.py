@@ -13,9 +13,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from snaketune.data.images import summary
 from snaketune.data.output.spec import OutputSpec
 from snaketune.errors import UserError
-from snaketune.inference.llama_cpp import grammar, programs, server
+from snaketune.inference.llama_cpp import grammar, programs, projector, server
 from snaketune.models.resolved import ResolvedModel
 from snaketune.system.files import STATE, discard, read_json, write_json, write_text
 from snaketune.terminal import say
@@ -33,6 +34,8 @@ class Served:
     path: Path
     trusts_code: bool = False
     output: OutputSpec | None = None
+    sees: bool = False
+    """It was trained on images."""
 
 
 def run(kind: str, command: list[str], scratch: Path) -> None:
@@ -85,7 +88,8 @@ def lay_out(name: str, model: ResolvedModel, release: Path | None, scratch: Path
         from snaketune.release import weights
 
         weights.write_for_server(model, tokenizer_for(model, bool(model.spec.data), []), folder)
-    return Served(name, folder, model.trusts_code, OutputSpec.read(model.calibration) if model.calibration else None)
+    output = OutputSpec.read(model.calibration) if model.calibration else None
+    return Served(name, folder, model.trusts_code, output, any(map(summary.has_images, model.datasets.values())))
 
 
 def _transformers(served: Served, _: Path) -> list[str]:
@@ -113,6 +117,7 @@ def _vllm(served: Served, _: Path) -> list[str]:
 
 
 def _llama_cpp(served: Served, scratch: Path) -> list[str]:
+    sight = projector.beside(served.path)
     if served.path.is_dir():
         from snaketune.release.gguf import files
         from snaketune.tokens.loading import load_tokenizer
@@ -124,8 +129,9 @@ def _llama_cpp(served: Served, scratch: Path) -> list[str]:
         stops = read_json(served.path / "generation_config.json")["eos_token_id"]
         files.quantize(converted, file, files.exact_type(served.path), tokenizer, stops)
         converted.unlink()
+        sight = files.convert_projector(served.path, scratch / ".mmproj.gguf", served.name) if served.sees else None
         served = replace(served, path=file)
-    options = ["--model", str(served.path), "--alias", served.name, *server.PLAIN]
+    options = ["--model", str(served.path), "--alias", served.name, *server.PLAIN, *(sight.options if sight else ())]
     if served.output:
         with server.running(served.path, server.FIRST_CONTEXT) as llama:
             write_text(scratch / grammar.FILE, grammar.gbnf(served.output, llama))

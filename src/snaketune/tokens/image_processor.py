@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 WHOLE, OWN = "processor_config.json", "preprocessor_config.json"
 """The image processor's settings lie inside the first, or in the second."""
 NO_IMAGES = "the model reads no images"
+SIDE = 224
+"""Of the image in a trial of the processor."""
 
 
 class Spelling(NamedTuple):
@@ -96,6 +98,9 @@ class ImageProcessor:
             )
             own = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, **self.changes)
             return for_images_alone(kind, folder, own, tokenizer)
+        except ImportError as error:
+            lacking = " ".join(str(error).split()).partition(". ")[0]
+            raise UserError(f"the image processor in {folder} lacks a package: {lacking}. Install it.") from None
         except Exception as error:
             raise cannot_load(f"the image processor in {folder}", error) from error
 
@@ -153,19 +158,38 @@ class ImageProcessor:
             raise UserError(f"images.max_tokens: the base gives an image {tokens:,} tokens, not {most:,}. Raise it.")
         return Spelling(self._processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False), tokens)
 
+    @cached_property
+    def _rewrites_text(self) -> bool:
+        """Whether it does more to a prompt than to put each image's `Spelling` in its place, as Idefics2's does."""
+        from PIL import Image
+
+        asked, grey = "a {0}{0}b", Image.new("RGB", (SIDE, SIDE), "grey")
+        own = self._processor(text=[asked.format(self.placeholder)], images=[[grey] * 2], add_special_tokens=False)
+        spelt = asked.format(self._of_size(SIDE, SIDE).text)
+        return list(map(int, own["input_ids"][0])) != self._processor.tokenizer.encode(spelt, add_special_tokens=False)
+
     def tokenized(self, text: str, names: list[str], encode: Callable[[str], list[int]]) -> list[int]:
         """Tokenize a rendered prompt that has these images, as the processor would, and give them their own ids."""
         spellings, pieces = list(map(self.spelling, names)), text.split(self.placeholder)
         if len(pieces) != len(names) + 1:
             detail = f"it writes {self.placeholder} {len(pieces) - 1} times for {len(names)}; set `template:`"
             raise BadRow("the chat template does not show each image once", detail=detail)
+        if self._rewrites_text:
+            raise UserError(f"{self.source.folder}: its processor rewrites the text round an image. Use another base.")
         ids = encode(pieces[0] + "".join(each.text + piece for each, piece in zip(spellings, pieces[1:], strict=True)))
         if ids.count(self.token_id) > sum(each.tokens for each in spellings):
             raise BadRow("the text spells out the token of images", detail="remove or respell it")
         return image_ids.marked(ids, self.token_id, zip(names, (each.tokens for each in spellings), strict=True))
 
-    def as_text(self, ids: list[int], decode: Callable[[list[int]], str], mark: str) -> str:
-        """Decode a sequence, with `mark` in the place of each image and of all that the processor puts round it."""
-        text = decode([self.token_id if each >= image_ids.IMAGE else each for each in ids])
+    def marks(self, names: Iterable[str]) -> set[int]:
+        """Return the tokens that the processor writes for these images. They are the base's, and no user's."""
+        texts, tokenizer = {self.spelling(name).text for name in names}, self._processor.tokenizer
+        return {each for text in texts for each in tokenizer.encode(text, add_special_tokens=False)}
+
+    def as_text(self, ids: list[int], mark: str) -> str:
+        """Decode a sequence, with `mark` in the place of each image and of the tokens that open and close it."""
+        own = [self.token_id if each >= image_ids.IMAGE else each for each in ids]
+        text = self._processor.tokenizer.decode(own, clean_up_tokenization_spaces=False)
         spellings = sorted({self.spelling(name).text for name in image_ids.names_in(ids)}, key=len, reverse=True)
-        return re.sub("|".join(map(re.escape, spellings)), lambda _: mark, text) if spellings else text
+        opens, closes = (re.escape(getattr(self._processor, f"vision_{end}_token", "")) for end in ("start", "end"))
+        return re.sub(f"(?:{opens})?(?:{'|'.join(map(re.escape, spellings))})(?:{closes})?", lambda _: mark, text)

@@ -130,7 +130,9 @@ def _token_facts(
     model: Model, encoder: Encoder, new: list[int], tools: bool, out: Path, notes: list[str]
 ) -> dict[str, Any]:
     """Find the tokens whose embeddings must be trained, and the one that ends a call if it is not the stop token."""
-    wanted, ids = np.array([*new, *encoder.users_own], dtype=int), TokenRows(out, "train").ids
+    rows = TokenRows(out, "train")
+    framing = encoder.images.marks(rows.images) if encoder.images and rows.images else set()
+    wanted, ids = np.array([*new, *(encoder.users_own.keys() - framing)], dtype=int), rows.ids
     used: set[int] = set()
     for start in range(0, len(ids) if len(wanted) else 0, TOKENS_AT_ONCE):
         part = ids[start : start + TOKENS_AT_ONCE]

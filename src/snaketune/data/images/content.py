@@ -53,6 +53,11 @@ def with_images(row: Row, replace: Callable[[Any], Any]) -> Row:
     return row | {key: list(map(replaced, row[key])) for key in MESSAGE_LISTS if isinstance(row.get(key), list)}
 
 
+def without_images(row: Row) -> Row:
+    lists = (key for key in MESSAGE_LISTS if isinstance(row.get(key), list))
+    return row | {key: [message | {"content": as_text(message, "")} for message in row[key]] for key in lists}
+
+
 def appended(message: Message, text: str) -> Message:
     """Return the message with more text at its end."""
     if not isinstance(content := message["content"], list):

@@ -5,6 +5,7 @@ from typing import Any
 
 from snaketune.data.images import content, files
 from snaketune.data.rows import read_rows
+from snaketune.system.files import read_json
 
 
 def finish(folder: Path, splits: list[str]) -> dict[str, Any]:
@@ -22,6 +23,10 @@ def finish(folder: Path, splits: list[str]) -> dict[str, Any]:
         "images": {split: len(names) for split, names in used.items()},
         "images_in_training_too": {split: len(used[split] & used["train"]) for split in splits if split != "train"},
     }
+
+
+def has_images(folder: Path) -> bool:
+    return "images" in read_json(folder / "summary.json")
 
 
 def describe(summary: dict[str, Any]) -> list[str]:

@@ -55,20 +55,25 @@ def require() -> None:
     converter()
 
 
-def require_architecture(folder: Path) -> None:
-    """Fail unless the converter knows the model's architecture. Whether it knows the tokenizer shows only later."""
+def require_architecture(folder: Path, sees: bool = False) -> None:
+    """Fail unless the converter knows the model's architecture, and if it `sees`, its vision encoder.
+
+    Whether it knows the tokenizer shows only later.
+    """
     config = read_json(folder / "config.json")
     named = [name for part in (config, config.get("text_config") or {}) for name in part.get("architectures") or []]
-    if not _architectures().intersection(named):
+    if sees and not _architectures("MMPROJ_MODEL_MAP").intersection(named):
+        raise UserError("llama.cpp's converter does not know its vision encoder. Use another base, or do without GGUF.")
+    if not _architectures("TEXT_MODEL_MAP").intersection(named):
         what = named[0] if named else "a model whose config.json has no `architectures`"
         raise UserError(f"llama.cpp's converter does not know {what}. Use another base, or do without GGUF.")
 
 
-def _architectures() -> set[str]:
+def _architectures(table: str) -> set[str]:
     """Read the converter's own table, without running it."""
     tree = ast.parse((converter().parent / "conversion" / "__init__.py").read_bytes())
     tables: dict[str, Any] = {ast.unparse(n.target): n.value for n in tree.body if isinstance(n, ast.AnnAssign)}
-    return set(ast.literal_eval(tables["TEXT_MODEL_MAP"]))
+    return set(ast.literal_eval(tables[table]))
 
 
 def call(what: str, command: Sequence[Any], **variables: str) -> None:

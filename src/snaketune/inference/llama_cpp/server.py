@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 from snaketune.data.messages import Message
 from snaketune.errors import UserError
 from snaketune.inference.llama_cpp import programs
+from snaketune.inference.llama_cpp.projector import Projector
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -33,6 +34,9 @@ LOADING_SECONDS = 900
 FIRST_CONTEXT = 1024
 FORCE = 1000.0
 """A bias that no logit outweighs."""
+
+Prompt = list[int] | dict[str, Any]
+"""Tokens, or a text with the bytes of its images."""
 
 
 class UndecodableReply(UserError):
@@ -63,15 +67,18 @@ class LlamaServer:
 
     def prompt(self, messages: list[Message], tools: Any = None, **fields: Any) -> list[int]:
         """Return the tokens that it makes of a chat request, by its own Jinja and tokenizer."""
-        request = {"messages": messages} | ({"tools": tools} if tools else {}) | fields
-        text = self.call("/apply-template", request)["prompt"]
+        text = self.rendered({"messages": messages} | ({"tools": tools} if tools else {}) | fields)
         return self.call("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
 
-    def greedy(self, prompt: Sequence[int], limit: int) -> list[int]:
+    def rendered(self, request: dict[str, Any]) -> str:
+        """Return the text that it makes of a chat request, with its `media_marker` for each image."""
+        return self.call("/apply-template", request)["prompt"]
+
+    def greedy(self, prompt: Prompt, limit: int) -> list[int]:
         """Generate the likeliest reply, with the stop token if it came. It may raise `UndecodableReply`."""
         return self._complete(prompt, limit)["tokens"]
 
-    def held(self, prompt: Sequence[int], limit: int, grammar: dict[str, Any], stop: int) -> tuple[list[int], float]:
+    def held(self, prompt: Prompt, limit: int, grammar: dict[str, Any], stop: int) -> tuple[list[int], float]:
         """Do what `greedy` does under a grammar's fields, and add the reply's log-probability, which is unmasked."""
         answer = self._complete(prompt, limit, n_probs=1, **grammar)
         # It ends a reply at any token that it takes for an end, such as `<reponame>`, and shows no client which.
@@ -84,9 +91,9 @@ class LlamaServer:
         The server scores only what it samples, so each is forced in turn. It reports the probability from before the
         bias, and keeps the tokens that it has read, so a request costs one token's pass.
         """
-        return [self._log_prob([*prompt, *ids[:place]], token) for place, token in enumerate(ids)]
+        return [self.log_prob([*prompt, *ids[:place]], token) for place, token in enumerate(ids)]
 
-    def _log_prob(self, prompt: list[int], token: int) -> float:
+    def log_prob(self, prompt: Prompt, token: int) -> float:
         def forcing(forced: int, best: int) -> Any:
             return self._complete(prompt, 1, logit_bias=[[forced, FORCE]], n_probs=best).get("completion_probabilities")
 
@@ -98,9 +105,9 @@ class LlamaServer:
         rivals = (each for best in (256, 2**22) for each in forcing(letter, best)[0]["top_logprobs"])
         return next(each["logprob"] for each in rivals if each["id"] == token)
 
-    def _complete(self, prompt: Sequence[int], limit: int, **more: Any) -> Any:
+    def _complete(self, prompt: Prompt, limit: int, **more: Any) -> Any:
         greedy = {"samplers": ["top_k"], "top_k": 1, "return_tokens": True, "cache_prompt": True}
-        return self.call("/completion", {"prompt": list(prompt), "n_predict": limit} | greedy | more)
+        return self.call("/completion", {"prompt": prompt, "n_predict": limit} | greedy | more)
 
 
 def require_same_tokens(
@@ -131,7 +138,7 @@ def ending_with_us() -> Callable[[], Any] | None:
 
 
 @contextmanager
-def running(file: Path, context: int, slots: int = 1) -> Iterator[LlamaServer]:
+def running(file: Path, context: int, slots: int = 1, projector: Projector | None = None) -> Iterator[LlamaServer]:
     """Run a server for `slots` requests at a time, each of `context` tokens. Its key keeps other users out."""
     with socket.socket() as free:
         free.bind((HOST, 0))
@@ -139,6 +146,7 @@ def running(file: Path, context: int, slots: int = 1) -> Iterator[LlamaServer]:
     server = LlamaServer(f"http://{HOST}:{port}", secrets.token_hex(16))
     options = ["--model", file, "--host", HOST, "--port", port, "--ctx-size", context * slots, "--parallel", slots]
     options += ["--threads", threads] if (threads := os.environ.get("OMP_NUM_THREADS")) else []
+    options += projector.options if projector else []
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             [programs.program("llama-server"), *PLAIN, *map(str, options)],
@@ -164,17 +172,17 @@ def running(file: Path, context: int, slots: int = 1) -> Iterator[LlamaServer]:
 class GrowingServer(ExitStack):
     """A server that starts again with a larger context when it must, since nothing bounds an episode beforehand."""
 
-    def __init__(self, file: Path, limit: int) -> None:
+    def __init__(self, file: Path, limit: int, projector: Projector | None = None) -> None:
         """`limit` is the model's whole context, which could take more memory than its weights."""
         super().__init__()
-        self.file, self.limit, self.context = file, limit, 0
+        self.file, self.limit, self.projector, self.context = file, limit, projector, 0
 
     def fitting(self, tokens: int) -> LlamaServer:
         """Return a server that has room for a prompt and a reply of so many tokens together."""
         if self.context < min(self.limit, tokens + 1):
             self.close()
             self.context = min(self.limit, max(FIRST_CONTEXT, 2 * tokens))
-            self.server = self.enter_context(running(self.file, self.context))
+            self.server = self.enter_context(running(self.file, self.context, projector=self.projector))
         return self.server
 
 

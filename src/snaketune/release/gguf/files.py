@@ -4,16 +4,19 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from snaketune.config.releases import GGUF_TYPES
 from snaketune.errors import UserError, nearest
 from snaketune.inference.llama_cpp import programs
+from snaketune.inference.llama_cpp.projector import Projector, sizing
 from snaketune.models.saving import PROCESSORS_TEMPLATE
 from snaketune.release import chat_template
 from snaketune.release.gguf import jinja
-from snaketune.system.files import read_json
+from snaketune.system.files import read_json, write_json
+from snaketune.tokens.image_processor import OWN, WHOLE
 from snaketune.tokens.probes import QUESTION
 from snaketune.tokens.turns import Turns
 
@@ -29,7 +32,26 @@ def exact_type(folder: Path) -> str:
 def convert(folder: Path, file: Path, name: str) -> None:
     """Convert an export to GGUF with no weight rounded, as the source of `quantize`."""
     programs.require_architecture(folder)
-    options = ["--outfile", file, "--outtype", exact_type(folder).lower(), "--model-name", name]
+    _convert(folder, file, ["--model-name", name])
+
+
+def convert_projector(folder: Path, file: Path, name: str) -> Projector:
+    """Convert an export's vision encoder and projector, with no weight rounded."""
+    programs.require_architecture(folder, sees=True)
+    _convert(folder, file, ["--model-name", name, "--mmproj"])
+    return Projector(file, sizing(folder))
+
+
+def _untiled(settings: dict[str, Any]) -> dict[str, Any]:
+    """llama.cpp cuts SmolVLM's images into tiles whatever `do_image_splitting` says, but for an edge of 0."""
+    if isinstance(own := settings.get("image_processor"), dict):
+        return settings | {"image_processor": _untiled(own)}
+    is_whole = "max_image_size" in settings and settings.get("do_image_splitting") is False
+    return settings | {"size": {"longest_edge": 0}} if is_whole else settings
+
+
+def _convert(folder: Path, file: Path, options: list[str]) -> None:
+    options = ["--outfile", str(file), "--outtype", exact_type(folder).lower(), *options]
     alone = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
     try:
         with tempfile.TemporaryDirectory() as scratch:
@@ -37,6 +59,8 @@ def convert(folder: Path, file: Path, name: str) -> None:
             for each in folder.iterdir():
                 if each.name == chat_template.FILE:
                     Path(view, chat_template.FILE).write_text(jinja.respelt(each.read_text("utf-8")), "utf-8")
+                elif each.name in (WHOLE, OWN):
+                    write_json(view / each.name, _untiled(read_json(each)))
                 elif each.name != PROCESSORS_TEMPLATE:  # a processor's, which has none of our preambles
                     Path(view, each.name).symlink_to(each.absolute())
             command = [sys.executable, programs.converter(), view, *options]

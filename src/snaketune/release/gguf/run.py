@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from snaketune.data.images import content, summary
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.errors import BadRow, UserError
@@ -15,7 +16,7 @@ from snaketune.evaluation.compare import changes_for_gates
 from snaketune.evaluation.inputs import Evaluation
 from snaketune.evaluation.table import ResultTable
 from snaketune.inference.endpoint import openai_format
-from snaketune.inference.llama_cpp import grammar, server
+from snaketune.inference.llama_cpp import grammar, projector, server
 from snaketune.inference.llama_cpp.client import gguf_client
 from snaketune.inference.saved_model import cached_client
 from snaketune.release import request_defaults, weights
@@ -23,6 +24,7 @@ from snaketune.release.gguf import files, verdicts
 from snaketune.release.resolved import ResolvedRelease
 from snaketune.system.files import write_json, write_text
 from snaketune.terminal import say, size
+from snaketune.tokens import image_ids
 from snaketune.tokens.encoding import Encoder
 from snaketune.tokens.store import TokenRows
 
@@ -47,10 +49,13 @@ def make(given: GgufSetup, out: Path) -> None:
         weights.write_release(release, exported)
         files.convert(exported, whole := Path(scratch, "whole.gguf"), release.name)
         files.quantize(whole, file, given.kind, client.tokenizer, client.reader.stops)
-    with server.GrowingServer(file, client.context) as servers:
+        sees = any(map(summary.has_images, [*release.model.datasets.values(), *(e.rows for e in given.evaluations)]))
+        sight = files.convert_projector(exported, out / projector.FILE, release.name) if sees else None
+    with server.GrowingServer(file, client.context, sight) as servers:
         llama = servers.fitting(2 * TIMED_TOKENS)
         facts = {"bytes": file.stat().st_size, "tokens_differ": _other_tokens(given, client.encoder, llama)}
-        facts["tokens_per_second"] = _speed(llama, TokenRows(release.model.tokens, "train").ids[:8].tolist())
+        opening = image_ids.text_of(TokenRows(release.model.tokens, "train")[0][0].ids)[:8]
+        facts["tokens_per_second"] = _speed(llama, opening)
         if client.decision:
             write_text(out / grammar.FILE, grammar.gbnf(client.decision.output, llama))
         for evaluation in given.evaluations:
@@ -73,10 +78,14 @@ def _rows(given: GgufSetup) -> Iterator[Iterator[Row]]:
 
 
 def _other_tokens(given: GgufSetup, encoder: Encoder, llama: server.LlamaServer) -> str:
-    """Say where llama.cpp's template or tokenizer first reads a chat request otherwise than evaluation does."""
+    """Say where llama.cpp's template or tokenizer first reads a chat request otherwise than evaluation does.
+
+    Images are left out, since it marks them in its own way. The scores judge that.
+    """
     defaults = request_defaults.defaults_of(request_defaults.training_rows(given.release.model))
     for row in (row for rows in _rows(given) for row in islice(filter(before_last_reply, rows), COMPARED_PROMPTS)):
         try:
+            row = content.without_images(row)
             ours, cut = encoder.prompt(defaults.added_to(row), 1)
             request = openai_format.prompt(row)
             if not cut:
