@@ -274,9 +274,11 @@ def snips(data: Path) -> Json:
     """An extractor of intents and slots, by the dataset's own schema."""
     files = {split: str(data / f"snips/{split}.jsonl") for split in ("train", "validation", "test")}
     rows = {"source": files, "columns": {"prompt": "text", "completion": "target"}}
+    train = {"learning_rate": 4e-4, "per_device_train_batch_size": 16, "warmup_steps": 0.05, "weight_decay": 0.1}
+    train["max_steps"] = 400  # half an epoch
     return {
         "datasets": {"requests": rows | {"output": {"schema": str(data / "snips/schema.json")}}},
-        "models": {"tuned": in_epochs("requests", 1, 32)},
+        "models": {"tuned": in_epochs("requests", 1, 16) | {"train": train}},
         "evals": {"e": {"data": "requests", "metrics": ["json_match", "field_f1"], "max_new_tokens": 128}},
     }
 
@@ -304,7 +306,7 @@ def vqa_rad(data: Path) -> Json:
             "organs": {"source": "organs.jsonl", "output": "labels"} | read,
             "closed": {"source": "closed.jsonl"} | read,
         },
-        "models": {"organ": in_epochs("organs", 2, 8) | seeing, "answers": in_epochs("closed", 2, 16) | seeing},
+        "models": {"organ": in_epochs("organs", 2, 8) | seeing, "answers": in_epochs("closed", 1, 16) | seeing},
         "evals": {
             "organs": {"data": "organs", "models": "organ", "metrics": "label_accuracy"},
             "closed": {"data": "closed", "models": "answers", "metrics": "exact_match", "max_new_tokens": 8},

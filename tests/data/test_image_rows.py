@@ -77,7 +77,7 @@ def prepared(workspace):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_row(workspace, prepared, form):
     assert prepared([FORMS[form]]) == [{"messages": [ASKED, REPLY]}]
-    assert Path("results/datasets/d/images", NAME).read_bytes() == DATA
+    assert Path("results/datasets/d/images", NAME[:2], NAME).read_bytes() == DATA
     assert workspace.read("datasets/d/summary.json")["notes"] == []
 
 
@@ -190,3 +190,45 @@ def test_editing_an_image_makes_its_dataset_stale_and_moving_it_does_not(workspa
     assert not reason()
     Path("moved/late.png").write_bytes(DATA)
     assert reason() == "moved/late.png changed"
+
+
+def test_deleting_one_of_several_images_makes_the_dataset_stale(prepared):
+    prepared(pictures.rows(3, 1))
+    Path("photos/1.png").unlink()
+    assert workflow.plan().verdicts["datasets/d"].reason == "photos/1.png changed"
+
+
+def test_a_mark_without_its_image_is_a_bad_row(prepared):
+    with pytest.raises(UserError, match="the text has <image>, and the row has no image"):
+        prepared([PLAIN | {"prompt": "<image>\nWhat?", "image": None}])
+
+
+def test_rows_without_an_image_are_grouped_by_themselves(workspace, prepared):
+    rows = [*pictures.rows(4, 2), *({"prompt": f"Count to {n}", "completion": "no", "image": None} for n in range(30))]
+    trained = prepared(rows, split={"test": 0.3, "group_by": "image"})
+    assert 0 < sum(not content.images_of(row) for row in trained) < 30
+    assert len(trained) + workspace.read("datasets/d/summary.json")["test"] == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        ({"ask": "What?", "image": "red"}, {"columns": {"prompt": "ask", "completion": "image"}}),
+        ({"messages": [{"role": "user", "content": "What?", "images": [BASE64]}, REPLY]}, {"ignore": ["images"]}),
+        (PLAIN | {"filename": "a.pdf"}, {"source": "data/metadata.jsonl"}),
+    ],
+)
+def test_what_only_sounds_like_an_image_leaves_a_row_text(prepared, row, settings):
+    tiny.write_rows(Path("data/metadata.jsonl"), [row])
+    assert prepared([row], **settings)[0]["messages"] == [{"role": "user", "content": "What?"}, REPLY]
+
+
+def test_a_saved_datasets_json_features_are_decoded(prepared):
+    import datasets
+
+    messages = [{"role": "user", "content": [TEXT]}, REPLY]
+    features = datasets.Features(
+        {"messages": datasets.List({"role": datasets.Value("string"), "content": datasets.Json()})}
+    )
+    datasets.Dataset.from_list([{"messages": messages}], features).save_to_disk("saved")
+    assert prepared(source="saved")[0]["messages"] == [{"role": "user", "content": "What?"}, REPLY]

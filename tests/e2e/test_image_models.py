@@ -8,20 +8,26 @@ import subprocess
 from pathlib import Path
 
 import llama
+import numpy as np
 import pictures
 import pytest
 import tiny
 import torch
+from llama import llama_cpp  # noqa: F401
 from PIL import Image
 from safetensors.torch import load_file
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
-from workspaces import crash, model
+from workspaces import crash, model, wait_for
 
 from snaketune import cli, workflow
 from snaketune.compute import image_check
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 from snaketune.report import thumbnails
+from snaketune.system.files import read_json, write_json
+from snaketune.tokens import image_ids
+from snaketune.tokens.store import Tokens
+from snaketune.training.methods import orpo
 
 DATA = {"chat": {"source": "chat.jsonl", "split": {"test": 0.3}}}
 EVALS = {"e": {"data": "chat", "metrics": ["loss", "exact_match"], "max_new_tokens": 6}}
@@ -144,8 +150,64 @@ def test_methods_and_adapters_train_what_was_asked_and_release_it(seeing, family
     if "quantize" not in settings:
         entry = next(read_rows(Path("results/evals/e/m/predictions.jsonl")))
         image, text = (part.get("image") or part["text"] for part in entry["prompt"][0]["content"])
-        picture = Image.open(f"results/datasets/chat/images/{image}")
+        picture = Image.open(f"results/datasets/chat/images/{image[:2]}/{image}")
         assert pictures.plain_reply("results/releases/r", picture, text) == entry["reply"]
+
+
+def test_orpo_predicts_no_token_of_an_image():
+    ids = np.array([5, 6, image_ids.IMAGE + 1, image_ids.IMAGE, 7, 8, 2])
+    assert orpo._with_prompt_trained(Tokens(ids, ids == 2)).trained.tolist() == [0, 1, 0, 0, 1, 1, 1]
+
+
+def test_a_base_whose_processor_alone_shows_images_judges_and_chats(seeing, capsys, monkeypatch):
+    template = Path("base/chat_template.jinja").read_text()
+    Path("base/chat_template.jinja").unlink()
+    write_json(Path("base/chat_template.json"), {"chat_template": template})
+    settings = read_json(Path("base/tokenizer_config.json"))
+    write_json(Path("base/tokenizer_config.json"), settings | {"chat_template": template.replace("'<image>'", "''")})
+    judges = {"j": {"model": "m", "rubric": "Is it right?", "max_new_tokens": 16}}
+    evals = {"e": EVALS["e"] | {"metrics": "j", "models": "m", "limit": 2}}
+    with pytest.raises(UserError, match=r"no row: verdict_cut_off \(2\)"):  # it was asked, and its weights are random
+        seeing.build(models={"m": {"base": "base"}}, judges=judges, evals=evals)
+    monkeypatch.setattr("sys.stdin", io.StringIO("/image photos/0.png\nred lamp\n"))
+    assert not cli.main(["chat", "m", "--max-new-tokens", "2"]) and "error" not in capsys.readouterr().err
+
+
+def test_a_model_of_text_answers_rows_beside_images_and_a_reward_model_refuses_them(seeing, capsys):
+    tiny.save(Path("text"))
+    tiny.write_rows(Path("pairs.jsonl"), tiny.pairs(8))
+    models = {"plain": {"base": "text"}, "rm": model({"max_steps": 1}, base="text", data="pairs", method="reward")}
+    seeing.build(datasets=DATA | {"pairs": {"source": "pairs.jsonl"}}, models=models)
+    Path("new.csv").write_text("prompt,image_url\nred lamp,https://example.com/1.jpg\n")
+    command(capsys, "predict", "plain", "new.csv", "--out", "out.jsonl", "--max-new-tokens", "2")
+    assert "skipped" not in Path("out.jsonl").read_text()
+    with pytest.raises(UserError, match="the reward model 'rm' reads no images"):
+        seeing.build(models=models | {"m": model(GRPO, method="grpo", rewards="rm")})
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("llama_cpp")
+def test_a_gguf_file_is_gated_with_its_mmproj_and_answers_an_image_under_llama_cpp(seeing, capsys):
+    shutil.rmtree("base")
+    pictures.save_with_smolvlms_processor("base")
+    gate = {"eval": "e", "metric": "exact_match", "min": 0.9, "min_rows": 5}
+    spec = model({"max_steps": 80}, images={"max_tokens": 4})
+    seeing.build(models={"m": spec}, evals=EVALS, releases={"r": {"model": "m", "require": gate, "gguf": ["Q8_0"]}})
+    own, scored = seeing.read("evals/e/m/metrics.json"), seeing.read("gguf/r/Q8_0/evals/e/metrics.json")
+    assert (scored["exact_match"]["value"], own["exact_match"]["blind"]) == (1, 0)
+    assert scored["loss"]["value"] < own["loss"]["blind"] / 3
+    assert "--mmproj mmproj-r.gguf" in Path("results/releases/r/README.md").read_text()
+    assert not Path("results/releases/r/Modelfile").exists()
+    file = "results/releases/r/r-Q8_0.gguf"
+    Path("new.csv").write_text("prompt,image\nred lamp,photos/1.png\nred lamp,photos/3.png\n")
+    command(capsys, "predict", file, "new.csv", "--out", "out.jsonl")
+    assert [row["reply"].strip() for row in read_rows(Path("out.jsonl"))] == ["green", "apple"]
+    content = [{"type": "image_url", "image_url": {"url": uri("photos/2.png")}}, {"type": "text", "text": "red lamp"}]
+    for arguments in ([file], ["m", "--server", "llama.cpp"]):
+        with llama.serving(seeing, *arguments) as (client, _):
+            wait_for(lambda: llama.answer(client.base_url.port, "/props"))
+            made = client.chat.completions.create(model="r", messages=[{"role": "user", "content": content}])
+        assert made.choices[0].message.content.strip() == "blue"
 
 
 def test_an_edited_image_retrains_a_moved_one_does_not_and_a_run_resumes(seeing, at_step):

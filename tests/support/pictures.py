@@ -130,6 +130,17 @@ def save(folder, name="smolvlm"):
     return folder
 
 
+def save_with_smolvlms_processor(folder):
+    """Its tokenizer is one that llama.cpp's converter knows."""
+    real = transformers.AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+    real.image_seq_len, real.image_processor.max_image_size = 4, {"longest_edge": 16}
+    real.save_pretrained(folder)
+    shape = copy.deepcopy(FAMILIES["smolvlm"]["config"]) | {"image_token_id": real.image_token_id}
+    shape["text_config"] |= {"vocab_size": len(real.tokenizer), "architectures": ["LlamaForCausalLM"]}
+    torch.manual_seed(0)
+    transformers.Idefics3ForConditionalGeneration(transformers.Idefics3Config(**shape)).save_pretrained(folder)
+
+
 def processor(folder):
     """transformers' own, but for the parts that need torchvision."""
     kind = transformers_processors.processor_class(read_json(Path(folder, "processor_config.json"))["processor_class"])

@@ -23,9 +23,9 @@ SMALL = {"shortest_edge": 56 * 56, "longest_edge": 112 * 112}
 def save(folder, name):
     """Return the processor too. It raises whatever keeps transformers from building one of them."""
     config, folder = architectures.config_of(name), Path(folder)
-    if isinstance(patch := getattr(eye := getattr(config, "vision_config", None), "patch_size", None), int):
-        if isinstance(getattr(eye, "image_size", None), int) and not hasattr(config, "image_grid_pinpoints"):
-            eye.image_size = patch * 16  # which any pooling divides
+    sizes = (getattr(getattr(config, "vision_config", None), each, None) for each in ("patch_size", "image_size"))
+    if all(isinstance(each, int) for each in sizes) and not hasattr(config, "image_grid_pinpoints"):
+        config.vision_config.image_size = config.vision_config.patch_size * 16  # which any pooling divides
     kind = KIN.get(config.model_type, config.model_type)
     if not (part := image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES[kind].get("pil")):
         raise ImportError("its image processor needs torchvision")

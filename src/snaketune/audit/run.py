@@ -6,8 +6,8 @@ from typing import Any
 
 from snaketune.audit import conflicts, wrong_labels
 from snaketune.audit.rows import Finding, audit_rows
+from snaketune.data.images.summary import has_images
 from snaketune.models.resolved import ResolvedModel
-from snaketune.system.files import read_json
 from snaketune.terminal import say
 
 LABEL, CONFLICT, LOSS = "label", "conflict", "loss"
@@ -20,7 +20,7 @@ def audit(folder: Path, shares_prompts: bool, model: ResolvedModel | None) -> di
     """
     found: dict[str, list[Finding]] = {}
     are_labels = wrong_labels.has_labels(folder)
-    if are_labels and "images" in read_json(folder / "summary.json"):
+    if are_labels and has_images(folder):
         say("the labels may depend on the images, so no classifier of text checks them")
     elif are_labels:
         found[LABEL] = wrong_labels.find(folder)

@@ -4,7 +4,8 @@ The stamp records each path that was tried with its hash, as `N:PATH` beside the
 `:PATH` in the workspace. So a source that moves with its images is still compared with them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from snaketune.system import hashes
@@ -25,23 +26,28 @@ def listed(work: Path) -> dict[str, str]:
     return read_json(work / LISTING) if (work / LISTING).exists() else {}
 
 
-def present(recorded: dict[str, str], sources: Sequence[Path]) -> dict[Path, str]:
-    """Return those of the files that this machine has, each with the hash that it had."""
-    found = {}
+def _located(recorded: dict[str, str], sources: Sequence[Path]) -> Iterator[tuple[Path, str, bool]]:
+    """Give each file with the hash that it had, and whether this machine has it."""
     for entry, digest in recorded.items():
         number, _, path = entry.partition(":")
-        try:
-            if (file := (sources[int(number)].parent if number else Path()) / Path(path).expanduser()).is_file():
-                found[file] = digest
-        except (IndexError, OSError, ValueError, RuntimeError):  # the source has changed, or that is no file's name
-            continue
-    return found
+        with suppress(IndexError, OSError, ValueError, RuntimeError):  # the source has changed, or that names no file
+            file = (sources[int(number)].parent if number else Path()) / Path(path).expanduser()
+            yield file, digest, file.is_file()
+
+
+def present(recorded: dict[str, str], sources: Sequence[Path]) -> dict[Path, str]:
+    """Return those of the files that this machine has, each with the hash that it had."""
+    return {file: digest for file, digest, is_here in _located(recorded, sources) if is_here}
 
 
 def changed(recorded: dict[str, str], sources: Sequence[Path]) -> dict[str, str]:
-    """Return the files that were edited or have appeared since, with their hashes.
+    """Return the files that were edited, deleted or added since, with their hashes.
 
-    One that is gone is no reason to run again, since the result has its copy.
+    Where all are gone, as in a clone, none counts as deleted: the result has their copies.
     """
-    files = present(recorded, sources).items()
-    return {file.as_posix(): now for file, digest in files if (now := hashes.of_file(file)) != digest}
+    files = list(_located(recorded, sources))
+    has_any = any(digest and is_here for _, digest, is_here in files)
+    now = (
+        (file, digest, hashes.of_file(file) if is_here else "") for file, digest, is_here in files if is_here or has_any
+    )
+    return {file.as_posix(): new for file, old, new in now if new != old}

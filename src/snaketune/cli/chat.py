@@ -7,6 +7,8 @@ import argparse
 import json
 import secrets
 import sys
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +16,7 @@ from snaketune import workflow
 from snaketune.cli import model_argument, prompt_options
 from snaketune.cli.show import harmless
 from snaketune.data.images import files
-from snaketune.data.images.content import image_part, text_part
+from snaketune.data.images.content import FEATURE, image_part, images_of, text_part
 from snaketune.data.messages import Completion, Message
 from snaketune.data.records import Row
 from snaketune.data.template_kwargs import COLUMN
@@ -42,15 +44,22 @@ def main(options: argparse.Namespace) -> None:
     from snaketune.inference.torch_model import TorchModel
 
     weights = named.weights()
-    client = saved_model.uncached_client(named.model, ["tools"] if tools else [], weights, TorchModel(weights))
-    client.model.load()
+    (on := TorchModel(weights)).load()
+
+    @cache
+    def client_for(sees: bool) -> "LocalClient":
+        return saved_model.uncached_client(named.model, ["tools"] * bool(tools) + [FEATURE] * sees, weights, on)
+
+    client_for(False)
     try:
-        _converse(client, opening, {"tools": tools, COLUMN: variables}, options)
+        _converse(client_for, opening, {"tools": tools, COLUMN: variables}, options)
     finally:
         files.release()
 
 
-def _converse(client: "LocalClient", opening: list[Message], beside: Row, options: argparse.Namespace) -> None:
+def _converse(
+    client_for: Callable[[bool], "LocalClient"], opening: list[Message], beside: Row, options: argparse.Namespace
+) -> None:
     messages, images = list(opening), list[str]()
     while (line := _read()) is not None:
         if line.strip() == "/new":
@@ -66,6 +75,7 @@ def _converse(client: "LocalClient", opening: list[Message], beside: Row, option
                 messages = asked
                 continue
             row = {"prompt": asked} | beside
+            client = client_for(bool(images_of(row)))
             try:
                 prompt, cut = client.encoder.prompt(row, min(options.max_new_tokens, client.context // 2))
             except BadRow as fault:

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="anything that a dataset's `source` can be")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="JSONL, JSON, CSV or TSV")
     parser.add_argument("--prompt", metavar="COLUMN", help="default: the one that training read, or a usual name")
-    parser.add_argument("--images", metavar="COLUMN", help="default: as for --prompt; '' for none")
+    parser.add_argument("--images", metavar="COLUMN", help="default: as for --prompt, if the model reads images")
     parser.add_argument("--column", default="reply", metavar="NAME", help="for the reply (default: reply)")
     prompt_options.add_arguments(parser, "a row's own, or else training's")
     for name in READING:
@@ -77,7 +77,7 @@ def main(options: argparse.Namespace) -> None:
     columns = [each.columns["images"] for each in trained_on.values() if "images" in each.columns]
     params, faults = SamplingParams(options.temperature, 1, plan.config.seed if plan else 0), Counter[str]()
     with output_files.replacing(out) as file, image_files.temporary_folder() as folder:
-        images = with_images.PromptImages(options.images, columns, habit, dataset.ignore, folder)
+        images = with_images.PromptImages(_image_column(options, model), columns, habit, dataset.ignore, folder)
         source = PromptSource(dataset, prompts, files, images, variables)
         found = source.survey(added)
         say("reading " + ", ".join(f"'{column}' as the {part}" for column, part in found.read.items()))
@@ -89,6 +89,19 @@ def main(options: argparse.Namespace) -> None:
     listed = ", ".join(f"{number:,} {fault.replace('_', ' ')}" for fault, number in faults.most_common())
     marked = f"; {listed}, marked in {options.column}_fault" if faults else ""
     print(f"{out}: {count(found.rows, 'row')}, {client.cache_hits:,} of them answered earlier{marked}")
+
+
+def _image_column(options: argparse.Namespace, model: ResolvedModel | None) -> str | None:
+    """Return `--images`. By default a column is looked for only where the model is known to read images."""
+    from snaketune.inference.llama_cpp import projector
+    from snaketune.tokens.image_processor import ImageProcessor
+
+    if options.images is not None or (model and model.spec.endpoint):
+        return options.images or ""
+    if options.model.endswith(".gguf") or not model:
+        return None if projector.beside(Path(options.model).expanduser()) else ""
+    sees = model.reads_images if model.spec.data else ImageProcessor(model.processor_files()).exists
+    return None if sees else ""
 
 
 def _find(plan: Plan | None, argument: str) -> tuple[ResolvedModel | None, OpenClient]:

@@ -7,10 +7,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from snaketune.data import splits
 from snaketune.data.columns import UNKNOWN_SHAPE, ColumnLayout
 from snaketune.data.images import content, files, values
 from snaketune.data.images.content import PLACEHOLDER, Part, image_part, text_part
-from snaketune.data.messages import MESSAGE_LISTS, Message
+from snaketune.data.messages import MESSAGE_LISTS, Message, messages_of
 from snaketune.data.records import Row, fold
 from snaketune.data.shapes import reshape
 from snaketune.data.tracked_keys import plain
@@ -22,6 +23,9 @@ MAX_IMAGES = 1000
 """In a row."""
 USUAL = re.compile(r"(input)?(image|img|picture|photo)s?(url|uri|path|file|filename|bytes|data|base64)?s?")
 IN_METADATA = re.compile(r"(^|/)metadata\.\w+:", re.IGNORECASE)
+ENDING = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif)\b", re.IGNORECASE)
+NO_IMAGE = "no image: "
+"""Opens the group of a row that has none, where rows are grouped by their images."""
 CAPTIONS = ("text", "caption", "label", "answer")
 """The reply of a row whose whole prompt is its image."""
 AROUND_PLACEHOLDER = re.compile(rf"\n?{PLACEHOLDER}\n?")
@@ -50,7 +54,8 @@ class RowImages:
             self.saw_column |= bool(found)
             return found[0] if found else None
         filled = (name for name in found if values.holds_any(row[name]))
-        return next((name for name in filled if USUAL.fullmatch(plain(name)) or IN_METADATA.search(place)), None)
+        listed = IN_METADATA.search(place)
+        return next((n for n in filled if USUAL.fullmatch(plain(n)) or (listed and ENDING.search(str(row[n])))), None)
 
     def _candidates(self, names: tuple[str, ...]) -> list[str]:
         if self.named:
@@ -72,9 +77,19 @@ class RowImages:
         if given and "text" in shaped:
             raise BadRow("an image needs a prompt or a reply, and the row is plain text", str(column), "see `columns`")
         shaped = self.attached(shaped, given, place, column or "")
-        if column and given and group_by and fold(group_by) == fold(column):
-            shaped[column] = " ".join(content.images_of(shaped))
+        if content.images_of(shaped):
+            if column and given and group_by and fold(group_by) == fold(column):
+                shaped[column] = " ".join(content.images_of(shaped))
+            return shaped
+        if (self.named or any(map(self._is_for_images, self.candidates(tuple(row))))) and _has_placeholder(shaped):
+            raise BadRow(f"the text has {PLACEHOLDER}, and the row has no image", detail="add it, or remove the mark")
+        if group_by and self._is_for_images(group_by):
+            shaped = {name: value for name, value in shaped.items() if fold(name) != fold(group_by)}
+            shaped[group_by] = f"{NO_IMAGE}{splits.input_digest(shaped)}"
         return shaped
+
+    def _is_for_images(self, name: str) -> bool:
+        return bool(self.candidates((name,)) and (self.named or USUAL.fullmatch(plain(name))))
 
     def apart(self, row: Row, column: str | None) -> tuple[list[Any], Row]:
         """Return the images of a row's column, and the row without it."""
@@ -115,13 +130,17 @@ class RowImages:
             raise BadRow("a Hub dataset names an image by its path", detail="`hf download` it, and name the folder")
         for beside in dict.fromkeys((self.sources.get(source), None)):
             for spelt in dict.fromkeys((path, path.replace("\\", "/"))):
-                self.read[beside, spelt] = ""
-                if (data := _bytes_at(beside, spelt)) is not None:
-                    self.read[beside, spelt] = hashlib.sha256(data).hexdigest()
+                data = _bytes_at(beside, spelt)
+                self.read[beside, spelt] = "" if data is None else hashlib.sha256(data).hexdigest()
+                if data is not None:
                     return self.folder.add(data, _path(beside, spelt))
-        if files.is_name(path) and (self.folder.path / path).exists():
+        if files.is_name(path) and files.place(self.folder.path, path).exists():
             return path
         raise BadRow("the image's file is missing", detail="a path is relative to the source, or to the workspace")
+
+
+def _has_placeholder(row: Row) -> bool:
+    return any(each["role"] == "user" and PLACEHOLDER in content.as_text(each) for each in messages_of(row))
 
 
 def _path(beside: Path | None, path: str) -> Path:

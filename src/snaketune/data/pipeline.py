@@ -21,7 +21,8 @@ class Pipeline:
 
     def __init__(self, name: str, dataset: Dataset, builder: Builder | None, images: ImageFolder | None = None) -> None:
         self.dataset, self.builder = dataset, builder
-        self.images = RowImages(dataset.columns.get("images"), dataset.ignore, images)
+        others = [column for part, column in dataset.columns.items() if part != "images"]
+        self.images = RowImages(dataset.columns.get("images"), [*dataset.ignore, *others], images)
         self.layout, self.where = ColumnLayout(dataset.columns), RowFilter(name, dataset.where)
         self.rows_read = 0
         """The source's rows that `shaped` was given."""

@@ -94,6 +94,11 @@ def is_media(name: str) -> bool:
     return plain(name) in ATTACHED or MEDIA.fullmatch(plain(name)) is not None
 
 
+def is_ignored(name: str) -> bool:
+    """Tell whether the dataset that is being read lists this key in `ignore:`."""
+    return (listener := _listener.get()) is not None and plain(name) in listener.ignored
+
+
 def settle(keys: TrackedKeys, lacks: str = "", in_reply: bool = False) -> dict[str, Any]:
     """Refuse or report what is left of an object, and return it by path.
 

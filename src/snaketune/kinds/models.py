@@ -15,6 +15,7 @@ from snaketune.config.references import NEEDS_ADAPTER
 from snaketune.config.schema import PAIR_METRICS
 from snaketune.config.section import listed
 from snaketune.data import rows
+from snaketune.data.images.summary import has_images
 from snaketune.data.splits import drawn_validation
 from snaketune.errors import UserError
 from snaketune.evaluation import row_selection
@@ -170,6 +171,10 @@ def _judged(model: ResolvedModel, judge: str) -> int:
 
 
 def _require_playable(model: ResolvedModel) -> None:
+    if model.spec.setting("use_vllm") and any(map(has_images, model.datasets.values())):
+        raise UserError(
+            f"models.{model.name}.train.use_vllm: only the built-in generator samples on images. Remove it."
+        )
     with_turns = [name for name, folder in model.datasets.items() if rows.holds_turns(folder, "train")]
     if not with_turns:
         rows.refuse_playing(f"models.{model.name}", model.spec.playing)

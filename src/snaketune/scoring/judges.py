@@ -55,12 +55,14 @@ class ModelJudge:
 
     def __init__(self, model: ResolvedModel) -> None:
         assert model.rubric
-        self.name = model.name
+        self.name, self.model, self.sees = model.name, model, False
         self.spec, self.client, self.is_remote = model.rubric, client_for(model), bool(model.spec.endpoint)
 
     def score(self, rows: list[Row], replies: list[str]) -> list[Score]:
         """Return each reply's verdict. A judge whose text has no single one is made to give one."""
         requests = [self.request(row, reply) for row, reply in zip(rows, replies, strict=True)]
+        if not self.sees and not self.is_remote and any(content.images_of(each.row) for each in requests):
+            self.client, self.sees = client_for(self.model, [content.FEATURE]), True
         answers = self.client.generate(requests)
         if any(each.detail.startswith(NO_IMAGES) for each in answers):
             raise UserError(

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from snaketune.data.images.content import images_of
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply
-from snaketune.errors import BadRow
+from snaketune.errors import BadRow, UserError
 from snaketune.inference.torch_model import TorchModel
 from snaketune.models import loading
 from snaketune.models.resolved import ResolvedModel
@@ -18,7 +19,7 @@ class RewardModel:
     """A `method: reward` model of the config, loaded to score replies."""
 
     def __init__(self, judge: ResolvedModel) -> None:
-        weights = loading.trained_weights(judge)
+        self.name, weights = judge.name, loading.trained_weights(judge)
         tokenizer = load_tokenizer(weights.adapter or weights.folder, weights.trust_remote_code)
         self.encoder = Encoder(tokenizer, context_length(weights.folder) or 2**31)
         self.model = TorchModel(weights)
@@ -28,6 +29,10 @@ class RewardModel:
         """Return a score for each reply to its row's prompt, or why there is none."""
         sequences: list[Tokens | str] = []
         for row, reply in zip(rows, replies, strict=True):
+            if images_of(row):
+                raise UserError(
+                    f"the reward model '{self.name}' reads no images, and a row has one. Use a judge that does."
+                )
             messages = [*before_last_reply(row), {"role": "assistant", "content": reply}]
             try:
                 ids, _ = self.encoder.for_row(row).scored(messages, row.get("tools"), checked=False)

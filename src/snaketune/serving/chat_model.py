@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from snaketune.data.images import content
 from snaketune.data.messages import Completion
 from snaketune.data.output.schema import ReplySchema
 from snaketune.data.output.spec import OutputSpec
@@ -33,23 +34,23 @@ class ChatModel:
         self.context = saved_model.context_for(weights)
         self.defaults = prompts.defaults_of(prompts.training_rows(resolved))
         self.default_limit = prompts.context_for(resolved, [], self.context)
-        self.model, self._clients = TorchModel(weights, batched=False), dict[bool, LocalClient]()
+        self.model, self._clients = TorchModel(weights, batched=False), dict[tuple[str, ...], LocalClient]()
         self._client(reasons=False)
         self.model.load()
 
-    def _client(self, reasons: bool) -> LocalClient:
-        """Return a client whose template shows tools, and if asked earlier reasoning: as text, if need be."""
-        if reasons not in self._clients:
-            features = ["tools", *["reasoning"] * reasons]
-            self._clients[reasons] = saved_model.uncached_client(self.resolved, features, self.weights, self.model)
-        return self._clients[reasons]
+    def _client(self, reasons: bool, sees: bool = False) -> LocalClient:
+        """Return a client whose template shows tools, and if asked earlier reasoning and images."""
+        if (shown := ("tools", *["reasoning"] * reasons, *[content.FEATURE] * sees)) not in self._clients:
+            self._clients[shown] = saved_model.uncached_client(self.resolved, list(shown), self.weights, self.model)
+        return self._clients[shown]
 
     def accept(self, chat: ChatRequest) -> tuple[LocalClient, Request]:
         """Tokenize a request for the client that can show it, or refuse it if any part would not reach the model."""
         if chat.model not in ("", self.name):
             raise Refusal("model", f"this server has '{self.name}' only", "model_not_found")
         asked = chat.as_row()
-        client = self._client(any("reasoning_content" in message for message in asked["prompt"]))
+        reasons = any("reasoning_content" in message for message in asked["prompt"])
+        client = self._client(reasons, bool(content.images_of(asked)))
         if any(int(token) >= len(client.tokenizer) for token in chat.logit_bias):
             raise Refusal("logit_bias", f"the model's tokens go from 0 to {len(client.tokenizer) - 1}")
         try:

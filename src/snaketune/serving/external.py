@@ -13,7 +13,6 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from snaketune.data.images import summary
 from snaketune.data.output.spec import OutputSpec
 from snaketune.errors import UserError
 from snaketune.inference.llama_cpp import grammar, programs, projector, server
@@ -89,7 +88,7 @@ def lay_out(name: str, model: ResolvedModel, release: Path | None, scratch: Path
 
         weights.write_for_server(model, tokenizer_for(model, bool(model.spec.data), []), folder)
     output = OutputSpec.read(model.calibration) if model.calibration else None
-    return Served(name, folder, model.trusts_code, output, any(map(summary.has_images, model.datasets.values())))
+    return Served(name, folder, model.trusts_code, output, model.reads_images)
 
 
 def _transformers(served: Served, _: Path) -> list[str]:

@@ -122,8 +122,6 @@ def _require_images(name: str, model: Model, images: ImageProcessor | None, data
         raise UserError(
             f"{at}.method: {model.method} takes no images, and '{datasets[0]}' has some. Use another, {without}."
         )
-    if datasets and model.setting("use_vllm"):
-        raise UserError(f"{at}.train.use_vllm: rows with images are sampled by snaketune's own generator. Remove it.")
 
 
 def _token_facts(

@@ -154,7 +154,8 @@ class ImageEncoder:
     @contextmanager
     def _frozen_in(self, dtype: torch.dtype) -> Iterator[None]:
         """Run in evaluation mode, with the frozen weights in `dtype`."""
-        weights = {each: each.data for each in self._frozen().values() if each.dtype != dtype}
+        floats = filter(torch.is_floating_point, self._frozen().values())  # the others are packed in 4 bits
+        weights = {each: each.data for each in floats if each.dtype != dtype}
         training = [module for module in self.model.modules() if module.training]
         # Autocast would keep its copy of a projector's weight, which has no gradient here, for the passes to come.
         is_half = dtype != torch.float32

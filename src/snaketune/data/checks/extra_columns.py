@@ -7,6 +7,7 @@ from collections import Counter
 from snaketune.config.datasets import Dataset
 from snaketune.data import template_kwargs
 from snaketune.data.columns import OTHER_PROMPTS, OTHER_REPLIES, UNKNOWN_SHAPE, suggestion
+from snaketune.data.image_rows import NO_IMAGE
 from snaketune.data.images import content, values
 from snaketune.data.messages import messages_of
 from snaketune.data.records import Row, fold
@@ -54,8 +55,8 @@ class ExtraColumns:
         extra = [column for column in row if column not in CONTENT and plain(column) not in self.ignored]
         for column in extra:
             if (is_media(column) and values.holds_any(row[column])) or _names_media(row[column]):
-                if row[column] == " ".join(content.images_of(row)):  # kept for `group_by`
-                    continue
+                if row[column] == " ".join(content.images_of(row)) or str(row[column]).startswith(NO_IMAGE):
+                    continue  # kept for `group_by`
                 if SOUND_OR_FILM.search(f"{plain(column)} {row[column]!s:.500}"):
                     raise BadRow(NOT_TRAINED, column, IGNORE)
                 fix = f"to train on it, write  columns: {{images: {json.dumps(column)}}}  or, {IGNORE}"

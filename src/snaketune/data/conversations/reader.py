@@ -12,7 +12,7 @@ from snaketune.data.messages import Message
 from snaketune.data.records import fold
 from snaketune.data.tools import calls
 from snaketune.data.tracked_keys import TrackedKeys
-from snaketune.data.unread_keys import settle, take_cache_marks
+from snaketune.data.unread_keys import is_ignored, settle, take_cache_marks
 from snaketune.errors import BadRow
 
 ROLES = {
@@ -179,8 +179,9 @@ def _take_content(keys: TrackedKeys, spoken_as: str, entry: Entry) -> bool:
     """Take a message's content, and tell whether it has any."""
     content, at = entry.content, keys.at("content")
     value = keys.take("content", "value", "text", *(("output",) if entry.role == "tool" else ()))
-    for image in values.listed(keys.take("images"), keys.at("images")):  # Ollama's
-        content.add_image(image)
+    if "images" in keys and not is_ignored("images"):  # Ollama's
+        for image in values.listed(keys.take("images"), keys.at("images")):
+            content.add_image(image)
     if value is None and "parts" in keys:
         parts.read_parts(keys.take("parts"), keys.at("parts"), content)
         return True

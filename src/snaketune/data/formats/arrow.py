@@ -19,10 +19,20 @@ def batch_rows(size: int, rows: int) -> int:
 def read_saved(path: Path, name: str) -> Iterator[Record]:
     import datasets
 
+    def leave_encoded(feature: Any) -> None:
+        """An image is known by its file's bytes, which decoding would lose."""
+        if isinstance(feature, datasets.Image):
+            feature.decode = False
+        for inner in (
+            feature.values() if isinstance(feature, dict) else filter(None, [getattr(feature, "feature", None)])
+        ):
+            leave_encoded(inner)
+
     def rows() -> Iterator[Row]:
         saved = datasets.Dataset.load_from_disk(str(path))
-        for batch in saved.with_format("arrow").iter(batch_rows(saved.data.nbytes, len(saved))):
-            yield from batch.to_pylist()
+        leave_encoded(saved.info.features)
+        for batch in saved.with_format(None).iter(batch_rows(saved.data.nbytes, len(saved))):
+            yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
     return records(rows(), name, "a folder written by save_to_disk")
 

@@ -28,6 +28,11 @@ def is_name(value: Any) -> bool:
     return isinstance(value, str) and NAME.fullmatch(value) is not None
 
 
+def place(folder: Path, name: str) -> Path:
+    """Return where a folder keeps an image. It has subfolders, since a Hub repo's folder holds 10,000 files at most."""
+    return folder / name[:2] / name
+
+
 class ImageFolder:
     """A folder of images that decode whole, each once. If `linked`, one that comes from a file is not copied."""
 
@@ -36,9 +41,9 @@ class ImageFolder:
 
     def add(self, data: bytes, file: Path | None = None) -> str:
         """Keep an image, and return its name. It raises `BadRow` for a broken one."""
-        if not (target := self.path / name_of(data)).exists():
+        if not (target := place(self.path, name_of(data))).exists():
             pixels.decoded(data)
-            self.path.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             if file and self.linked:
                 target.symlink_to(file.absolute())
             else:
@@ -66,7 +71,7 @@ def hold(data: bytes) -> str:
 
 def is_passing(name: str) -> bool:
     """Tell whether an image is here for this command alone, so that nothing made of it is worth keeping."""
-    return name in _in_memory or any((folder / name).exists() for folder in _folders)
+    return name in _in_memory or any(place(folder, name).exists() for folder in _folders)
 
 
 def release() -> None:
@@ -76,7 +81,7 @@ def release() -> None:
 def find(name: str) -> Path:
     """Return an image's file. Its name is its hash, so any dataset's copy will do."""
     folders = (*_folders, *RESULTS.glob(f"datasets/*/{FOLDER}")) if is_name(name) else ()
-    if not (found := next((folder / name for folder in folders if (folder / name).is_file()), None)):
+    if not (found := next(filter(Path.is_file, (place(folder, name) for folder in folders)), None)):
         raise UserError(f"no dataset in {RESULTS} has the image {name}. Run the workflow, or `dvc pull`.")
     return found
 

@@ -16,7 +16,7 @@ def finish(folder: Path, splits: list[str]) -> dict[str, Any]:
         split: {name for row in read_rows(folder / f"{split}.jsonl") for name in content.images_of(row)}
         for split in splits
     }
-    for file in (folder / files.FOLDER).iterdir():
+    for file in (folder / files.FOLDER).glob("*/*"):
         if not any(file.name in names for names in used.values()):
             file.unlink()
     return {
@@ -26,7 +26,7 @@ def finish(folder: Path, splits: list[str]) -> dict[str, Any]:
 
 
 def has_images(folder: Path) -> bool:
-    return "images" in read_json(folder / "summary.json")
+    return any(content.FEATURE in each for each in read_json(folder / "summary.json")["features"].values())
 
 
 def describe(summary: dict[str, Any]) -> list[str]:

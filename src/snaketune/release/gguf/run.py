@@ -49,7 +49,7 @@ def make(given: GgufSetup, out: Path) -> None:
         weights.write_release(release, exported)
         files.convert(exported, whole := Path(scratch, "whole.gguf"), release.name)
         files.quantize(whole, file, given.kind, client.tokenizer, client.reader.stops)
-        sees = any(map(summary.has_images, [*release.model.datasets.values(), *(e.rows for e in given.evaluations)]))
+        sees = release.model.reads_images or any(summary.has_images(each.rows) for each in given.evaluations)
         sight = files.convert_projector(exported, out / projector.FILE, release.name) if sees else None
     with server.GrowingServer(file, client.context, sight) as servers:
         llama = servers.fitting(2 * TIMED_TOKENS)

@@ -65,9 +65,12 @@ class ORPO(PairMethod):
 
 
 def _with_prompt_trained(sequence: Tokens) -> Tokens:
-    """As in TRL, the likelihood covers the prompt too."""
+    """As in TRL, the likelihood covers the prompt too. An image's tokens are nothing to predict."""
+    from snaketune.tokens import image_ids
+
     trained = sequence.trained.copy()
     trained[1 : trained.nonzero()[0][-1]] = 1
+    trained[sequence.ids >= image_ids.IMAGE] = 0
     return sequence._replace(trained=trained)
 
 
