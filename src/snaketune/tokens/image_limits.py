@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+WHOLE, OWN = "processor_config.json", "preprocessor_config.json"
+"""The image processor's settings lie inside the first, or in the second."""
 SOFT_TOKENS = (70, 140, 280, 560, 1120)
 """The numbers that Gemma 4 takes."""
 

@@ -14,14 +14,13 @@ from snaketune.errors import BadRow, UserError, first_line
 from snaketune.system import hashes
 from snaketune.system.files import read_json, write_json
 from snaketune.tokens import image_ids, image_limits
+from snaketune.tokens.image_limits import OWN, WHOLE
 from snaketune.tokens.loading import cannot_load, load_tokenizer
 from snaketune.upstream.transformers_processors import for_images_alone, processor_class
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-WHOLE, OWN = "processor_config.json", "preprocessor_config.json"
-"""The image processor's settings lie inside the first, or in the second."""
 NO_IMAGES = "the model reads no images"
 SIDE = 224
 """Of the image in a trial of the processor."""

@@ -1,10 +1,10 @@
 """The `mmproj` file, which holds a vision encoder and its projector for llama.cpp, and the options that go with it."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from snaketune.system.files import read_json
-from snaketune.tokens.image_processor import OWN, WHOLE
+from snaketune.tokens.image_limits import OWN, WHOLE
 
 FILE = "mmproj.gguf"
 """In a GGUF stage's result."""
@@ -32,7 +32,7 @@ def beside(model: Path) -> Projector | None:
 
 def sizing(folder: Path) -> list[str]:
     """Return the options that bound an image's tokens as the processor in this folder does."""
-    whole, own = (read_json(folder / name) if (folder / name).is_file() else {} for name in (WHOLE, OWN))
+    whole, own = (read_json(folder / name) if (folder / name).is_file() else dict[str, Any]() for name in (WHOLE, OWN))
     saved = whole | own | whole.get("image_processor", {})
     size, patch = saved.get("size") or {}, saved.get("patch_size")
     if most := saved.get("max_soft_tokens"):

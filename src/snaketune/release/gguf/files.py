@@ -16,7 +16,7 @@ from snaketune.models.saving import PROCESSORS_TEMPLATE
 from snaketune.release import chat_template
 from snaketune.release.gguf import jinja
 from snaketune.system.files import read_json, write_json
-from snaketune.tokens.image_processor import OWN, WHOLE
+from snaketune.tokens.image_limits import OWN, WHOLE
 from snaketune.tokens.probes import QUESTION
 from snaketune.tokens.turns import Turns
 
