@@ -105,12 +105,12 @@ BOTH = said("assistant", "", tool_calls=[call(mark="a"), call(mark="b")])
         ([{"type": "ai", "content": "a", "response_metadata": {"finish_reason": "MAX_TOKENS"}}], "cut off"),
         ([{"type": "ai", "content": "a", "invalid_tool_calls": [{"name": "f"}]}], "malformed call"),
         ([{"type": "web_search_call", "id": "w"}, REPLY], "type 'web_search_call'"),
-        ([USER | {"images": ["aGk="]}, REPLY], "images: only text"),
+        ([USER | {"audio": ["aGk="]}, REPLY], "audio: only text"),
         (
-            [{"role": "user", "parts": [{"text": "a"}, {"inlineData": {"data": "aGk="}}]}, REPLY],
-            "inlineData: only text",
+            [{"role": "user", "parts": [{"text": "a"}, {"inlineData": {"mimeType": "audio/wav"}}]}, REPLY],
+            "neither text nor an image",
         ),
-        ([said("user", [{"type": "image_url", "image_url": {"url": "a"}}]), REPLY], "'image_url'; only text"),
+        ([said("user", [{"type": "input_audio", "input_audio": {}}]), REPLY], "'input_audio'; only text"),
     ],
 )
 def test_a_row_that_would_train_something_else_than_it_says_is_refused(messages, words):
@@ -266,9 +266,9 @@ def test_predict_reads_the_prompt_that_training_read(form):
 
 
 @pytest.mark.parametrize("image", [{"Image": "7"}, {"images": [{"path": "a"}]}, {"file": "scans/1.PNG"}])
-def test_a_column_of_images_is_refused_unless_it_is_ignored(image):
+def test_a_column_of_images_that_cannot_be_used_is_refused_unless_it_is_ignored(image):
     record = {"question": "hi", "answer": "yes"}
-    with pytest.raises(UserError, match=f"rows.jsonl:1: {next(iter(image))}: only text"):
+    with pytest.raises(UserError, match=f"rows.jsonl:1: {next(iter(image))}: .*(is missing|reaches no message)"):
         of_rows([record | image], columns={"prompt": "question", "completion": "answer"})
     assert pairs(of_rows([record | image], ignore=list(image))[0]) == [("hi", "yes")]
     assert pairs(of_rows([record | dict.fromkeys(image, "")])[0]) == [("hi", "yes")]

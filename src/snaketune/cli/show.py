@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from snaketune import workflow
 from snaketune.errors import UserError, nearest
-from snaketune.tokens import image_ids
 from snaketune.tokens.loading import load_tokenizer
 from snaketune.training.method import method_class
 from snaketune.workflow import early_stages
@@ -66,13 +65,11 @@ def harmless(text: str) -> str:
     return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def _is_image(token: int) -> bool:
-    return token >= image_ids.IMAGE
-
-
 def _spelt(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
     """Decode a run of text, or mark a run of an image's tokens."""
-    if not _is_image(ids[0]):
+    from snaketune.tokens import image_ids
+
+    if ids[0] < image_ids.IMAGE:
         return harmless(tokenizer.decode(ids))
     names = " and ".join(f"image {name[:8]}" for name in image_ids.names_in(ids))
     return f"⟨{names or 'more of it'}: {len(ids):,} tokens⟩"
@@ -80,8 +77,11 @@ def _spelt(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
 
 def marked(tokenizer: PreTrainedTokenizerBase, ids: list[int], trained: list[int], colour: bool) -> str:
     """Decode tokens, with the trained ones between ⟦ and ⟧."""
+    from snaketune.tokens.image_ids import IMAGE
+
     pieces = []
     for is_trained, run in groupby(zip(ids, trained, strict=True), key=lambda pair: pair[1]):
-        text = "".join(_spelt(tokenizer, list(ids)) for _, ids in groupby((token for token, _ in run), _is_image))
+        runs = groupby((token for token, _ in run), lambda token: token >= IMAGE)
+        text = "".join(_spelt(tokenizer, list(own)) for _, own in runs)
         pieces.append(text if not is_trained else f"\x1b[1;32m⟦{text}⟧\x1b[0m" if colour else f"⟦{text}⟧")
     return "".join(pieces)
