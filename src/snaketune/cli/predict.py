@@ -134,6 +134,8 @@ def _prompts(trained_on: list[Dataset], named: str | None, overruled: tuple[str,
     for name in dict.fromkeys(each.builder for each in trained_on if each.builder and not named):
         function = user_function(name)
         builder = user_builder(*function) if function else tasks.builders()[name]
+        if builder.only_selects:
+            continue
         alike = all(each.changed(*BUILDING) == trained_on[0].changed(*BUILDING) for each in trained_on)
         if alike and not builder.takes_shaped_rows and not builder.reads_ahead:
             return BuiltPrompts(trained_on[0], builder, overruled)

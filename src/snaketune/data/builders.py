@@ -21,6 +21,8 @@ class Builder:
     """Even so, a row with this column reaches it as it is."""
     reads_ahead: bool = False
     """It needs the whole source at once, and so marks the rows that it leaves out itself, with `LeftOut`."""
+    only_selects: bool = False
+    """The rows that it keeps are unchanged, so their columns are checked and read as those of any source."""
     group_by: str | None = None
     """A column of its rows that keeps related ones on one side, unless `split.group_by` names another."""
 

@@ -62,7 +62,8 @@ def prepare(
     with ExitStack() as stack:
         stack.enter_context(unread.listening())
         writers = {split: stack.enter_context(SplitWriter(out, split)) for split in names}
-        stage = _Stage(name, pipeline, splitter, writers, unread, out, are_built=bool(builder or given))
+        are_built = bool(given or (builder and not builder.only_selects))
+        stage = _Stage(name, pipeline, splitter, writers, unread, out, are_built=are_built)
         for split in names:
             stage.add_all(given[split] if given else pipeline.read(files[split], source_notes.append), split)
     stage.require_rows()
