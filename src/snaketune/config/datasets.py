@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from snaketune.config import foreign
 from snaketune.config.formats import FormatName
 from snaketune.config.generation import Generate
 from snaketune.config.hub import HubRef, hub_dataset
@@ -89,6 +90,8 @@ class Episodes(Section):
 
 
 class Dataset(Section):
+    foreign_keys = foreign.DATASET_KEYS
+
     source: Source = Source.model_construct(train=[])
     """A file, glob, folder or `hf://datasets/OWNER/NAME[@REV][/FILE]`; a list of them; or `{train: ..., test: ...}`."""
     format: FormatName | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from snaketune.config import methods, training
+from snaketune.config import foreign, methods, training
 from snaketune.config.endpoints import Endpoint
 from snaketune.config.evals import EarlyStopping
 from snaketune.config.images import Images
@@ -28,6 +28,8 @@ def default_group_size(rows_per_step: int) -> int:
 
 
 class Model(Playing):
+    foreign_keys = foreign.KEYS
+
     base: str | None = None
     """The model to start from: a Hub `NAME[@REV]` or a folder, holding a whole model or a LoRA adapter."""
     parent: str | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import cached_property
 
+from snaketune.config import foreign
 from snaketune.config.datasets import Dataset
 from snaketune.config.evals import Eval
 from snaketune.config.judges import Judge
@@ -16,6 +17,8 @@ PAIR_METRICS = ("loss", "preference_accuracy", "prefers_chosen")
 
 
 class Config(Section):
+    foreign_keys = foreign.KEYS
+
     """A workspace's whole config, checked."""
 
     seed: Count = 42

@@ -1,12 +1,14 @@
 """What every section of the config has in common."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
+from snaketune.config import foreign
 from snaketune.config.document import Problem
+from snaketune.config.foreign.rules import Table
 from snaketune.config.spelling import plain
 from snaketune.errors import nearest
 
@@ -71,6 +73,8 @@ class Section(BaseModel):
     """A frozen group of settings, which refuses keys that it does not know."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True)
+    foreign_keys: ClassVar[tuple[Table, ...]] = ()
+    """The keys of other tools that users write here, for the hint."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -81,7 +85,9 @@ class Section(BaseModel):
         known = cls.model_fields
         advice = " Settings for your own rules go under `user:`." if "user" in known else ""
         problems: list[Problem] = [
-            ((key,), f"unknown key. {nearest(key, known)}{advice}") for key in values if key not in known
+            ((key,), f"unknown key. {foreign.hint(key, known, cls.foreign_keys)}{advice}")
+            for key in values
+            if key not in known
         ]
         try:
             section = handler({key: value for key, value in values.items() if value is not None})

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
-from snaketune.config import methods, refusals
+from snaketune.config import foreign, methods, refusals
 from snaketune.config.document import Problem
 from snaketune.config.library_table import LORA, Fields, fields
 from snaketune.config.section import Number, listed, not_a_switch, reject
@@ -104,7 +104,7 @@ def check_train(given: dict[str, Any], method: str) -> dict[str, Any]:
                 raise ValueError(f"cannot be set: {reason}")
             if name not in table:
                 class_name = spec.settings_class.rpartition(".")[2]
-                raise ValueError(f"not a setting of TRL's {class_name}. {nearest(name, [*table, *RENAMED])}")
+                raise ValueError(f"not a setting of TRL's {class_name}. {foreign.hint(name, [*table, *RENAMED])}")
             value = _typed(name, value, table[name])
             if written == "warmup_ratio" and value >= 1:
                 raise ValueError("should be below 1. For a number of steps, use `warmup_steps`.")
@@ -130,7 +130,7 @@ def check_lora(given: dict[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         try:
             if name not in table:
-                raise ValueError("not a setting of PEFT's LoraConfig. " + nearest(name, table))
+                raise ValueError("not a setting of PEFT's LoraConfig. " + foreign.hint(name, table))
             if (name, value) in [
                 ("task_type", "CAUSAL_LM"),
                 ("task_type", "SEQ_CLS"),
