@@ -12,9 +12,11 @@ from snaketune.errors import UserError
 from snaketune.system import forking
 
 COMMANDS = (
-    *("init", "check", "show", "audit", "chat", "predict", "serve", "diff"),
+    *("init", "import", "check", "show", "audit", "chat", "predict", "serve", "diff"),
     *("run", "submit", "gc", "doctor", "install"),
 )
+MODULES = {"import": "import_config"}
+"""For a command whose name is a keyword of Python."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=version("snaketune"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name}")
+        module = importlib.import_module(f"{__name__}.{MODULES.get(name, name)}")
         summary = str(module.__doc__).splitlines()[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)

@@ -1,4 +1,4 @@
-"""Make a workspace, with git and DVC set up, and the demo or a recipe as its config."""
+"""Make a workspace, with git and DVC set up, and the demo, a recipe or another tool's config as its config."""
 
 import argparse
 import contextlib
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from snaketune import samples, workflow
 from snaketune.backends.dvc import dvc_file
+from snaketune.cli.import_config import translated
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.errors import UserError, nearest
 from snaketune.installation import BUNDLED
@@ -34,7 +35,9 @@ FILES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory", type=Path)
-    parser.add_argument("--recipe", default="demo", help="the config to start from (default: demo)")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--recipe", default="demo", help="the config to start from (default: demo)")
+    start.add_argument("--from", dest="file", type=Path, help="a config of Axolotl or LLaMA-Factory to translate")
 
 
 def main(options: argparse.Namespace) -> None:
@@ -44,14 +47,15 @@ def main(options: argparse.Namespace) -> None:
         raise UserError(f"there is no recipe '{options.recipe}'. {nearest(options.recipe, recipes)}")
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder}: is a file. Name a folder.")
-    made = samples.for_recipe(options.recipe)
+    made = [] if options.file else samples.for_recipe(options.recipe)
     ours = (DEFAULT_CONFIG, "Snakefile", dvc_file.FILE, "profiles/slurm", *(sample.FOLDER for sample in made))
     if taken := next((folder / name for name in ours if (folder / name).exists()), None):
         raise UserError(f"{taken}: exists already, and would be overwritten. Name another folder.")
     if not shutil.which("git"):
         raise UserError("git is not installed, and DVC needs it. Install git.")
+    config = translated(options.file, folder).encode() if options.file else recipes[options.recipe].read_bytes()
     (folder / DEFAULT_CONFIG).parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(recipes[options.recipe], folder / DEFAULT_CONFIG)
+    (folder / DEFAULT_CONFIG).write_bytes(config)
     shutil.copytree(bundled / "profiles", folder / "profiles", dirs_exist_ok=True)
     with contextlib.chdir(folder):
         for name, text in FILES.items():
@@ -65,7 +69,10 @@ def main(options: argparse.Namespace) -> None:
             _call(sys.executable, "-m", "dvc", "init")
             _call(sys.executable, "-m", "dvc", "config", "core.analytics", "false")
             _call(sys.executable, "-m", "dvc", "config", "core.check_update", "false")
-        dvc_file.refresh(workflow.plan())
+        try:
+            dvc_file.refresh(workflow.plan())
+        except UserError as error:
+            raise UserError(f"{error}\n{folder} is made. Mend that there, and go on with `snaketune check`.") from None
     print(f"Made {folder}. Next:\n  cd {folder}\n  snaketune check\n  snakemake --cores 1 --resources gpu=1")
 
 
