@@ -112,7 +112,7 @@ def test_a_local_judge_with_rival_verdicts_gives_its_likeliest_number(workspace,
     tiny.save(Path("base"), max_position_embeddings=2048)
     tokenizer, network = tiny.tokenizer(), AutoModelForCausalLM.from_pretrained("base")
 
-    def generate(_model, prompts, _limits, stops, _advance, _sampler, heard, _families):
+    def generate(_model, prompts, _limits, stops, _advance, _sampler, heard, *_):
         for number in range(len(prompts)):
             heard(number, reply := [*tokenizer.encode(RIVALS), stops[0]])
         return [reply] * len(prompts)
