@@ -4,6 +4,8 @@ import json
 import math
 import threading
 from contextlib import chdir
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import llama
@@ -255,3 +257,33 @@ def test_a_random_models_gguf_file_keeps_to_the_output_in_its_eval_in_predict_an
         )
     for text in said:
         jsonschema.validate(text.strip() if kind == "labels" else json.loads(text), allowed)
+
+
+@pytest.mark.slow
+def test_a_random_models_whole_replies_fit_the_schema_of_snips_everywhere(workspace, public_data, llama_cpp):  # noqa: F811
+    import jsonschema
+
+    llama.save_base(Path("wide"))
+    schema = json.loads((file := public_data / "snips/schema.json").read_text())
+    tiny.write_rows(Path("chat.jsonl"), rows := list(read_rows(public_data / "snips/validation.jsonl"))[:48])
+    read = {"columns": {"prompt": "text", "completion": "target"}, "output": {"schema": str(file)}}
+    workspace.build(
+        datasets={"chat": {"source": "chat.jsonl", "split": {"test": 0.3}} | read},
+        models={"m": model({"max_steps": 1, "learning_rate": 1e-5}, base="wide")},
+        evals={"e": {"data": "chat", "metrics": ["json_match"], "max_new_tokens": 96}},
+        releases={"r": {"model": "m", "gguf": "Q8_0"}},
+    )
+    whole = {}
+    for folder in ("evals/e/m", "gguf/r/Q8_0/evals/e"):
+        whole[folder] = [
+            each["reply"] for each in read_rows(Path("results", folder, "predictions.jsonl")) if each["stopped"]
+        ]
+    for served in ("releases/r", "results/releases/r/r-Q8_0.gguf"):
+        with llama.serving(workspace, served) as (client, _):
+            ask = partial(client.chat.completions.create, model="r", max_tokens=96, temperature=1)
+            made = [ask(messages=[user(row["text"])], seed=seed).choices[0] for seed, row in enumerate(rows[:12])]
+        whole[served] = [each.message.content for each in made if each.finish_reason == "stop"]
+    print({where: len(replies) for where, replies in whole.items()})
+    assert all(whole.values())
+    for text in chain.from_iterable(whole.values()):
+        jsonschema.validate(json.loads(text), schema)
