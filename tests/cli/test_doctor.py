@@ -127,6 +127,6 @@ def test_gpu_check_writes_every_part_on_the_simulated_gpu(workspace, simulator):
     assert found["faults"] == [] and found["tests"]["passed"] > 0
     assert "simulated H100" in found["doctor"]["machine"]["device"]
     assert {work: [*speed["beside"]] for work, speed in found["speeds"].items()} == dict.fromkeys(
-        ("unshared", "spider", "agent", "lora"), ["trl"]
+        ("unshared", "spider", "agent", "lora", "images"), ["trl"]
     ) | {"generation": ["generate"]}
     assert not [each for work in found["sides"]["trl"].values() for each in work.values() if "error" in each]
