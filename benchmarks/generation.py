@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -63,6 +64,7 @@ def main() -> None:
             replies = [*replies[-1:], found["replies"]]
             times[side].append(found["seconds"])
             print(f"{side}: {found['seconds']:.1f} s, {peak / 1e9:.2f} GB resident", flush=True)
+        os.chdir(options.model)  # MKL cannot load from a working directory that is gone
     print(f"the same tokens in {sum(ours == theirs for ours, theirs in zip(*replies, strict=True))} of {ROWS} replies")
     print(f"median {statistics.median(theirs / ours for ours, theirs in zip(*times.values(), strict=True)):.2f}x")
     print(

@@ -83,7 +83,8 @@ class KVCache:
         is_own = positions >= lengths
         own = tokens[is_own], slots[is_own], (positions - lengths)[is_own]
         pooled = np.array([tokens, 0 * slots, positions + starts])[:, ~is_own]
-        once = pooled[:, np.unique(pooled[0], return_index=True)[1]]
+        # Prefixes that begin alike share those tokens in a tree, and each needs its own copy of them in the pool.
+        once = pooled[:, np.unique(pooled[0] * self.pool.width + pooled[2], return_index=True)[1]]
         return [Places(*to_device(part, self.device)) for part in (np.array(own), once)]
 
     def write(self, layer: int, places: list[Places], *states: torch.Tensor) -> None:
