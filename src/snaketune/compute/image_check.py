@@ -33,12 +33,8 @@ def require(
     due = [name for name in (ENCODED_IMAGES, *[SHARED_IMAGES] * runner.shares_prefixes) if name not in runner.verdicts]
     if not due or (ids := next(filter(image_ids.has_any, sequences), None)) is None:
         return
-    was_training = runner.model.training
-    runner.model.eval()
-    try:
+    with runner.evaluating():
         _try(runner, _sample(ids), training, balance)
-    finally:
-        runner.model.train(was_training)
     runner.verdicts |= dict.fromkeys(due, True)
 
 

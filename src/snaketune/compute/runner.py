@@ -13,9 +13,10 @@ from snaketune.compute import fast_paths, fused, mixers, patching, rope_scaling
 from snaketune.compute.attention import layouts
 from snaketune.compute.cpu import in_place
 from snaketune.compute.images.inputs import ImageInputs
-from snaketune.models import image_parts, output_layers
+from snaketune.models import output_layers
 from snaketune.models.hardware import to_device
 from snaketune.models.loaded import LoadedModel
+from snaketune.models.probe import within
 from snaketune.models.types import unwrapped
 from snaketune.upstream import transformers_models
 
@@ -57,7 +58,7 @@ class ModelRunner:
         """Why it cannot take a tree, as only its images have shown."""
         holders = {name: each.config for name, each in self.inner.named_modules() if hasattr(each, "config")}
         configs = {id(config): config for config in holders.values()}
-        of_text = {id(each) for name, each in holders.items() if not image_parts.within(name, self.sight.modules.whole)}
+        of_text = {id(each) for name, each in holders.items() if not within(name, self.sight.modules.whole)}
         self._own_attention = [
             (config, transformers_models.attention_implementation(config), id(config) in of_text)
             for config in configs.values()
@@ -65,6 +66,16 @@ class ModelRunner:
         ]
         if above := rope_scaling.threshold(self.inner.config):
             rope_scaling.install(self.inner, above, lambda: self.latest.long)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Keep the model in evaluation mode within this block."""
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            yield
+        finally:
+            self.model.train(was_training)
 
     @cached_property
     def images(self) -> ImageInputs:

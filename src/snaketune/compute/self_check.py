@@ -42,12 +42,8 @@ def enable_fast_paths(
 
     With `training`, the trial runs under that device's autocast and compares gradients. Every rank must call this.
     """
-    was_training = runner.model.training
-    runner.model.eval()
-    try:
+    with runner.evaluating():
         _choose(runner, _sample(rows), training, balance)
-    finally:
-        runner.model.train(was_training)
 
 
 def obstacle(config: PreTrainedConfig) -> str | None:

@@ -17,9 +17,9 @@ PAIR_METRICS = ("loss", "preference_accuracy", "prefers_chosen")
 
 
 class Config(Section):
-    foreign_keys = foreign.KEYS
-
     """A workspace's whole config, checked."""
+
+    foreign_keys = foreign.KEYS
 
     seed: Count = 42
     """Seeds splits, samples, row order and starting weights."""

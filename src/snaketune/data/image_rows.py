@@ -53,6 +53,8 @@ class RowImages:
         if self.named:
             self.saw_column |= bool(found)
             return found[0] if found else None
+        if not found:
+            return None
         filled = (name for name in found if values.holds_any(row[name]))
         listed = IN_METADATA.search(place)
         return next((n for n in filled if USUAL.fullmatch(plain(n)) or (listed and ENDING.search(str(row[n])))), None)

@@ -1,11 +1,10 @@
 """Which of a model's modules read images: its vision encoder, and the projector that follows it."""
 
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from snaketune.config.images import ImageParts
-from snaketune.models.probe import ProbeResult
+from snaketune.models.probe import ProbeResult, within
 from snaketune.models.types import LanguageModel
 
 OF_OTHER_MEDIA = re.compile(r"audio|speech|talker|wav|mtp")
@@ -32,8 +31,3 @@ def find(model: LanguageModel, probe: ProbeResult) -> ImageModules:
         if named and within(name, whole) and not within(name, projector):
             projector.append(name)
     return ImageModules(whole, tuple(projector))
-
-
-def within(name: str, parts: Iterable[str]) -> bool:
-    """Return whether the module or weight of this name is one of these, or lies in one."""
-    return any(name == part or name.startswith(f"{part}.") for part in parts)

@@ -37,12 +37,12 @@ class ProbeResult:
 
     def misses(self, name: str) -> bool:
         """Return whether text never reaches the module or weight of this name."""
-        return any(name == part or name.startswith(f"{part}.") for part in self.unreached)
+        return within(name, self.unreached)
 
     def reaching(self, model: LanguageModel, parts: Sequence[str]) -> "ProbeResult":
         """Return the same for rows that reach these modules too, as images do."""
-        names, reached = [name for name, _ in model.named_parameters()], ProbeResult(tuple(parts))
-        missed = {name for name in names if self.misses(name) and not reached.misses(name)}
+        names = [name for name, _ in model.named_parameters()]
+        missed = {name for name in names if self.misses(name) and not within(name, parts)}
         return replace(self, unreached=_largest(missed, names)) if parts else self
 
     def text_inputs(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -157,3 +157,8 @@ def _token_types(model: LanguageModel) -> tuple[str, ...]:
                 continue
         return given
     raise Unfit(f"does not train on plain rows of text ({demand})")
+
+
+def within(name: str, parts: Iterable[str]) -> bool:
+    """Return whether the module or weight of this name is one of these, or lies in one."""
+    return any(name == part or name.startswith(f"{part}.") for part in parts)

@@ -11,7 +11,7 @@ import numpy as np
 from snaketune.config import methods
 from snaketune.config.models import Model
 from snaketune.data.checks.bad_rows import BadRows
-from snaketune.data.images import content
+from snaketune.data.images.summary import has_images
 from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
 from snaketune.data.shapes import shape_of
@@ -69,7 +69,7 @@ def tokenize(
     features = {feature for found in summaries.values() for feature in found["features"]["train"]}
     reserved = {*reserved, *added.framing(tokenizer)} if model.template else reserved
     new = added.add(tokenizer, name, model.new_tokens, reserved)
-    with_images = [folder.name for folder, found in summaries.items() if _has_images(found)]
+    with_images = [folder.name for folder in summaries if has_images(folder)]
     if with_images or model.images.changed("max_tokens", "train"):
         _require_images(name, model, images, with_images)
     if images and with_images and not model.template:
@@ -102,10 +102,6 @@ def tokenize(
     summary["stop_token"] = encoder.stop
     write_json(out / "summary.json", summary)
     return summary
-
-
-def _has_images(summary: dict[str, Any]) -> bool:
-    return any(content.FEATURE in features for features in summary["features"].values())
 
 
 def _require_images(name: str, model: Model, images: ImageProcessor | None, datasets: list[str]) -> None:

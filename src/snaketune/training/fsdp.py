@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from snaketune.models.image_parts import within
+from snaketune.models.probe import within
 from snaketune.models.types import LanguageModel, unwrapped
 from snaketune.upstream import bitsandbytes_layers, torch_modules, transformers_models
 

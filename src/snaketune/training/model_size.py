@@ -10,7 +10,7 @@ from snaketune.compute.images.inputs import require_support
 from snaketune.config.images import ImageParts
 from snaketune.hub import pins
 from snaketune.models import adapters, loading
-from snaketune.models.image_parts import within
+from snaketune.models.probe import within
 from snaketune.models.resolved import ResolvedModel
 from snaketune.training import vision_size
 from snaketune.training.vision_size import VisionSize

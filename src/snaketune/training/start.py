@@ -14,8 +14,8 @@ from snaketune.errors import UserError
 from snaketune.hub import pins
 from snaketune.models import adapter_files, adapters, loading, quantization, saving
 from snaketune.models.hardware import Hardware
-from snaketune.models.image_parts import within
 from snaketune.models.loaded import LoadedModel
+from snaketune.models.probe import within
 from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.models.types import LanguageModel, unwrapped
 from snaketune.system.files import discard, read_json

@@ -19,8 +19,8 @@ from snaketune.compute.images.features import Features
 from snaketune.data.images import files, pixels
 from snaketune.errors import UserError
 from snaketune.models.hardware import product_dtype
-from snaketune.models.image_parts import within
 from snaketune.models.loaded import Sight
+from snaketune.models.probe import within
 from snaketune.models.types import LanguageModel
 from snaketune.system import hashes
 from snaketune.terminal import say

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from snaketune.data.images.content import as_text
 from snaketune.data.messages import Completion, Message
 from snaketune.data.tools.calls import read_calls
 from snaketune.data.tracked_keys import TrackedKeys
@@ -157,16 +158,12 @@ def _calls(message: TrackedKeys) -> list[Message]:
     ]
 
 
-def _text(content: str | list[dict[str, Any]]) -> str:
-    return content if isinstance(content, str) else " ".join(part.get("text", "") for part in content)
-
-
 def _require_whole_prompt(entry: Entry, prompt: dict[str, Any]) -> None:
     """Reject a reply from fewer tokens than the prompt has words. Templates may drop earlier turns' reasoning."""
     if not entry["tokens"][0]:
         return
     counted = entry["tokens"][0] + entry.get("cached", 0)
-    texts = [_text(each["content"]).rpartition("</think>")[2] for each in prompt["messages"]]
+    texts = [as_text(each, "").rpartition("</think>")[2] for each in prompt["messages"]]
     sizes = [len(word.encode()) for text in texts for word in re.sub(r"[^\w\s]|_", "", text).split()]
     words = sum(max(1, size // BYTES_PER_TOKEN) for size in sizes)
     if words >= FEWEST_WORDS and counted < TOKENS_PER_WORD * words:
