@@ -70,6 +70,7 @@ def every_method(space, release):
         **{method: model(RUN, method=method, data="pairs") for method in ("reward", "dpo", "kto")},
         "grpo": model(RUN | SAMPLING, method="grpo", rewards=rewards),
     }
+    methods["bare"] = model(lora={"r": 4}) | {"train": {"num_train_epochs": 1, "save_steps": 2, "bf16": False}}
     if release != FIRST:
         methods |= {
             "orpo": model(RUN, method="orpo", data="pairs"),
@@ -170,6 +171,21 @@ def test_nothing_is_done_again_and_every_methods_checkpoint_resumes(upgraded):
         assert (name, half["resumed_from_step"], half["loss"]) == (name, 2, pytest.approx(whole["loss"], abs=1e-4))
     before.pop(Path("results/gates.json"), None)
     assert (before.items() - stored_bytes("results").items(), workflow.plan().stale) == (set(), [])
+
+
+def test_a_model_of_trls_defaults_stays_current_with_the_lines_that_keep_them_and_without(upgraded):
+    bare = without_halves(upgraded).config["models"]["bare"]
+    assert "trained with TRL's defaults, and still current: " in "".join(workflow.plan().notices)
+    bare["train"]["num_train_epochs"] = 2
+    assert upgraded.write() and workflow.plan().verdicts["models/bare"].reason == "train.num_train_epochs 1 -> 2"
+    bare["train"] |= {"num_train_epochs": 1, "learning_rate": 2e-5}
+    assert upgraded.write() and not to_do()
+    bare["train"] |= {"warmup_steps": 0, "per_device_train_batch_size": 8}
+    bare["lora"]["lora_alpha"] = 8
+    assert upgraded.write() and not to_do()
+    assert "models/bare" not in "".join(workflow.plan().notices)
+    bare["lora"]["lora_alpha"] = 32
+    assert upgraded.write() and to_do() == {"models/bare"}
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,8 @@ class Kind:
     version: int | None = 1
     """Raise it when the results change: older ones stay current, with a notice. With None there is no stamp, and
     `outdated` judges."""
+    improves = True
+    """False if a result of an earlier version is as good as today's, and so needs no notice."""
     suffix = ""
     """Of a result that is one file."""
     priority = 1

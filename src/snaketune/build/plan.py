@@ -8,7 +8,7 @@ from pathlib import Path
 from snaketune.build import graph, reasons, stamps, store
 from snaketune.build.graph import Stage
 from snaketune.build.keys import Identity, Keys
-from snaketune.build.migrations import older_results
+from snaketune.build.migrations import older_results, trl_defaults
 from snaketune.config import Config
 from snaketune.config.document import Document
 from snaketune.errors import UserError
@@ -45,6 +45,7 @@ class Plan:
         self.config, self.document, self.stages = config, document, graph.build(config)
         self.verdicts: dict[str, StageStatus] = {}
         self._older: list[str] = []
+        self._by_trl: list[str] = []
         self._misgraded: list[str] = []
         self._stamps: dict[str, stamps.Stamp] = {}
         self._shelf = store.Shelf()
@@ -60,6 +61,11 @@ class Plan:
                 identity = self.verdicts[need].identity
                 self.verdicts[need] = StageStatus(identity, stage.kind.outdated(stage, identity, wanted=True))
         self.notices += self._misgraded
+        if self._by_trl:
+            self.notices.append(
+                f"trained with TRL's defaults, and still current: {first_few(self._by_trl)}. The next training takes "
+                "the values that snaketune chooses. CHANGELOG.md has the lines that keep TRL's."
+            )
         if older := self._older:
             self.notices.append(
                 f"made by an older snaketune, and still current: {first_few(older)}. "
@@ -108,8 +114,10 @@ class Plan:
             return StageStatus(identity, withheld=withheld)
         if stamp := store.current(stage.result, identity):
             self._stamps[stage.id] = stamp
-            if stamp["version"] < stage.kind.version:
+            if stamp["version"] < stage.kind.version and stage.kind.improves:
                 self._older.append(stage.id)
+            if trl_defaults.stands_in(stamp, identity):
+                self._by_trl.append(stage.id)
             if mended := _mended_graders(stage, identity):
                 self._misgraded.append(
                     f"{stage.id} was made when {', '.join(mended)} could give wrong scores, and is still current. "

@@ -8,7 +8,7 @@ from pathlib import Path
 from snaketune.build import dvc_cache, graph, image_files, plan, reasons, stamps, store
 from snaketune.build.graph import Stage
 from snaketune.build.keys import Identity, Keys
-from snaketune.build.migrations import format_1
+from snaketune.build.migrations import format_1, trl_defaults
 from snaketune.config import Config, lockfile
 from snaketune.errors import UserError
 from snaketune.inference.endpoint import forcing
@@ -88,7 +88,7 @@ def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
 
 def _restored(stage: Stage, identity: Identity, scratch: Path) -> bool:
     """Take a lost result that snaketune.lock records out of DVC's cache. Raise if only `dvc pull` can bring it."""
-    keys = format_1.keys_for(identity)
+    keys = trl_defaults.keys_for(identity)
     if (stamp := stamps.whole(stage.result)) and format_1.keys_of(stamp).intersection(keys):
         return False  # it is not lost, but stale
     recorded = [name for name, key in lockfile.read(stage.kind_name).items() if key in keys]
@@ -109,13 +109,13 @@ def _restored(stage: Stage, identity: Identity, scratch: Path) -> bool:
 
 def _take_up(config: Config, stage: Stage, identity: Identity, folder: Path) -> None:
     """Go on with unfinished work, also from under a name that the config has dropped, unless its code has changed."""
-    format_1.upgrade_work(folder.parent, identity)
-    keys = format_1.keys_for(identity) if stage.kind.costly else []
+    trl_defaults.upgrade_work(folder.parent, identity)
+    keys = trl_defaults.keys_for(identity) if stage.kind.costly else []
     for other in (other.parent for key in keys for other in store.WORK.glob(f"{store.pattern(stage)}/{key}")):
         name = other.relative_to(store.WORK).as_posix()
         if not folder.exists() and name not in graph.build(config):
             with locks.hold_stage(name):
-                format_1.upgrade_work(other, identity)
+                trl_defaults.upgrade_work(other, identity)
                 if (other / identity.key).exists():
                     folder.parent.mkdir(parents=True, exist_ok=True)
                     (other / identity.key).rename(folder)

@@ -15,7 +15,7 @@ from pathlib import Path
 from snaketune.build import stamps
 from snaketune.build.graph import Stage
 from snaketune.build.keys import Identity
-from snaketune.build.migrations import format_1, older_results
+from snaketune.build.migrations import format_1, older_results, trl_defaults
 from snaketune.build.stamps import Stamp
 from snaketune.errors import Interrupted, UserError
 from snaketune.system import imports
@@ -43,12 +43,12 @@ def pattern(stage: Stage) -> str:
 def stamp_for(folder: Path, identity: Identity) -> Stamp | None:
     """Return a folder's stamp in today's format, to compare with a stage."""
     stamp = stamps.read(folder)
-    return stamp and format_1.upgraded(stamp, identity)
+    return stamp and trl_defaults.upgraded(stamp, identity)
 
 
 def is_same_work(folder: Path, stamp: Stamp, identity: Identity) -> bool:
     """Return whether a folder's stamp stands for this very work, under whatever names that was done."""
-    stamp = format_1.upgraded(stamp, identity)
+    stamp = trl_defaults.upgraded(stamp, identity)
     if stamp["key"] != identity.key or older_results.is_lacking(folder, stamp, identity):
         return False
     return not imports.changed(stamp["imported"]) and not stamps.changed_images(stamp, identity)
@@ -83,7 +83,7 @@ class Shelf:
                     for key in format_1.keys_of(stamp):
                         self._kinds[stage.kind_name][key].append(folder)
         by_key = self._kinds[stage.kind_name]
-        found = sorted((folder for key in format_1.keys_for(identity) for folder in by_key[key]), key=_age)
+        found = sorted((folder for key in trl_defaults.keys_for(identity) for folder in by_key[key]), key=_age)
         own = [stage.result, *sorted((KEPT / stage.id).glob("*"), key=_age)] if found else []
         return next((f for f in own + (found if stage.kind.any_name else []) if serving(f, identity)), None)
 

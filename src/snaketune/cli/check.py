@@ -139,14 +139,14 @@ def _held_out_and_trained(plan: Plan, name: str, gpu_gb: float | None) -> tuple[
     else:
         inputs = hold_out.inputs() if all(plan.verdicts[need].current for need in hold_out.needs) else set()
     with hold_out.applied(model, inputs) as (model, rows):
-        figures, lines = _training(model, gpu_gb)
+        figures, lines = _training(model, gpu_gb, plan.verdicts[f"models/{name}"].current)
     if rows:
         lines.insert(0, f"{count(rows, 'row')} of those held out to choose by, for want of validation rows")
     return figures, lines
 
 
-def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any], list[str]]:
-    """Estimate a model's steps, shared tokens and memory. Return the figures, and the same in words."""
+def _training(model: ResolvedModel, gpu_gb: float | None, is_trained: bool) -> tuple[dict[str, Any], list[str]]:
+    """Estimate a model's settings, steps, shared tokens and memory. Return the figures, and the same in words."""
     import numpy as np
     import torch
 
@@ -154,9 +154,12 @@ def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any
     from snaketune.models import hardware
     from snaketune.tokens.order import Schedule
     from snaketune.tokens.store import TokenRows, held_out
-    from snaketune.training import memory, passes, settings
+    from snaketune.training import defaults, memory, passes, settings, summaries
     from snaketune.training.method import method_class
 
+    is_trial = model.spec.tries_rates and not is_trained
+    chosen = read_json(model.folder / "training.json").get("chosen", {}) if is_trained else defaults.choose(model)
+    model = replace(defaults.with_chosen(model, chosen), is_trial=is_trial)
     spec, folder, method = model.spec, model.tokens, method_class(model.spec)
     device = hardware.detect(spec.setting("bf16"), spec.setting("fp16"))
     if gpu_gb:
@@ -175,12 +178,14 @@ def _training(model: ResolvedModel, gpu_gb: float | None) -> tuple[dict[str, Any
     ratio = sum(len(sequence.ids) for step in steps for unit in step for sequence in unit) / computed
     epochs = schedule.steps / schedule.steps_per_epoch
     figures: dict[str, Any] = {
+        "chosen": chosen,
         "steps": schedule.steps,
         "epochs": epochs,
         "memory_bytes": int(estimate.total),
         "fits": bool(estimate.fits),
     }
     lines = [
+        *filter(None, [summaries.chosen_in_words(chosen, is_trial)]),
         f"{count(schedule.steps, 'step')} of {method.step_in_words(spec)} ({epochs:.2f} epochs); "
         f"tokens / tokens_computed about {ratio:.2f}x{', or more with shorter replies' * method.has_rewards}",
         f"memory on {device}: {estimate}{', with activation checkpointing' if estimate.checkpointing else ''}",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from snaketune import workflow
 from snaketune.build import store
-from snaketune.build.migrations import format_1
+from snaketune.build.migrations import trl_defaults
 from snaketune.build.plan import Plan, StageStatus
 from snaketune.inference import cache
 from snaketune.system import locks
@@ -56,7 +56,7 @@ def unused(plan: Plan) -> dict[Path, str]:
     Never anything under results/, what the config names, or what a stale stage is about to take or may resume.
     """
     found = dict.fromkeys(sorted(store.CHECKPOINTS.glob("*/*")), "checkpoints of a finished run")
-    unfinished = {key for stage in plan.stale for key in format_1.keys_for(plan.verdicts[stage.id].identity)}
+    unfinished = {key for stage in plan.stale for key in trl_defaults.keys_for(plan.verdicts[stage.id].identity)}
     for root, what in ((store.KEPT, "displaced result"), (store.WORK, "unfinished work")):
         for folder in sorted(path for path in root.rglob("*") if NAMED_BY_KEY.fullmatch(path.name)):
             stage = folder.parent.relative_to(root).as_posix()

@@ -31,6 +31,9 @@ class MethodSpec:
     choices: ClassVar[dict[str, str]] = {}
     """The words that a field takes, where TRL types it as text and would find a wrong one only at the first step."""
 
+    rate_factor: ClassVar[float] = 1.0
+    """The learning rate that is chosen for it, as a multiple of SFT's."""
+
     shapes: ClassVar[tuple[str, ...]]
     """The shapes of row that it takes, the usual one first."""
     shape_fixes: ClassVar[dict[str, str]] = {}

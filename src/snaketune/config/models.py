@@ -51,7 +51,7 @@ class Model(Playing):
     images: Images = Images()
     """How the images of its rows are read."""
     train: dict[str, Any] = {}
-    """TRL's settings for the method, such as those of `SFTConfig`."""
+    """TRL's settings for the method, such as those of `SFTConfig`. `learning_rate` may be `auto`."""
     early_stopping: EarlyStopping | None = None
     """Stops once a metric no longer improves on the validation rows, and keeps the best step."""
     rewards: Rewards = []
@@ -238,10 +238,20 @@ class Model(Playing):
     @property
     def is_steered(self) -> bool:
         """Whether held-out rows decide which weights come out."""
-        return bool(self.early_stopping) or training.steered_by_test_loss(self.train)
+        return bool(self.early_stopping) or self.tries_rates or training.steered_by_test_loss(self.train)
+
+    @property
+    def tries_rates(self) -> bool:
+        return self.train.get("learning_rate") == training.AUTO
+
+    @property
+    def leaves_batch_open(self) -> bool:
+        """Whether the size of a step is chosen. `max_steps`, `group_size` and groups of replies all count on it."""
+        is_given = self.train.keys() & {*training.BATCH, "max_steps"}
+        return not (is_given or self.group_size or self.method_spec.has_rewards)
 
     def setting(self, name: str) -> Any:
-        """Return a `train:` setting, or its default."""
+        """Return a `train:` setting, or TRL's default. For one that is chosen, see `training/defaults.py`."""
         return self.train.get(name, training.default(name, self.method))
 
     @property

@@ -11,6 +11,7 @@ from snaketune.config.models import Model
 from snaketune.config.output import Output
 from snaketune.config.releases import Release
 from snaketune.config.section import Count, Free, Name, Section
+from snaketune.config.training import adapter_settings
 
 PAIR_METRICS = ("loss", "preference_accuracy", "prefers_chosen")
 """All that a reward model can be scored by."""
@@ -57,11 +58,10 @@ class Config(Section):
 
         A child continues its parent's adapter unless it has a different `lora:` of its own.
         """
-        owner = None
+        owner, settings = None, None
         for ancestor in reversed(self.ancestry(name)):
-            lora = self.models[ancestor].lora
-            if lora is not None and (owner is None or lora != self.models[owner].lora):
-                owner = ancestor
+            if (lora := self.models[ancestor].lora) is not None and adapter_settings(lora) != settings:
+                owner, settings = ancestor, adapter_settings(lora)
         return owner
 
     def quantized(self, name: str) -> bool:

@@ -22,6 +22,14 @@ SHARDED_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rms
 # Where snaketune's default is not TRL's. None means "decided from the model and the hardware".
 DEFAULTS = {"bf16": True, "max_length": None, "activation_checkpointing": None, "seed": None}
 
+BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
+CHOOSABLE = ("learning_rate", "warmup_steps", *BATCH, "lora_alpha")
+"""Left out, these are chosen for the model. So a value that is written counts, even if it is TRL's default."""
+CHOSEN = "chosen"
+"""Stands for such a value in a model's key, which so outlasts a change of the rule that chooses."""
+AUTO = "auto"
+"""The `learning_rate` that is found by trials."""
+
 RENAMED = {
     "warmup_ratio": "warmup_steps",
     "evaluation_strategy": "eval_strategy",
@@ -105,13 +113,18 @@ def check_train(given: dict[str, Any], method: str) -> dict[str, Any]:
             if name not in table:
                 class_name = spec.settings_class.rpartition(".")[2]
                 raise ValueError(f"not a setting of TRL's {class_name}. {foreign.hint(name, [*table, *RENAMED])}")
+            if value is None and name in CHOOSABLE:
+                continue
+            if name == "learning_rate" and str(value).strip().casefold() == AUTO:
+                settings[name] = AUTO
+                continue
             value = _typed(name, value, table[name])
             if written == "warmup_ratio" and value >= 1:
                 raise ValueError("should be below 1. For a number of steps, use `warmup_steps`.")
             if name == "max_steps" and value == 0:
                 raise ValueError("0 steps would train nothing. Give 1 or more, or remove it.")
             # Written out, the default interval of 500 steps still asks for checkpoints by step.
-            if value != default(name, method) or name in ("save_steps", "save_strategy"):
+            if value != default(name, method) or name in ("save_steps", "save_strategy", *CHOOSABLE):
                 settings[name] = value
         except ValueError as error:
             problems.append(((written,), str(error)))
@@ -139,10 +152,12 @@ def check_lora(given: dict[str, Any]) -> dict[str, Any]:
                 continue
             if _among(name, _SET_BY_US):
                 raise ValueError("snaketune sets this itself. Remove it.")
+            if value is None and name in CHOOSABLE:
+                continue
             value = _typed(name, value, table[name])
             if name == "init_lora_weights" and value not in _LORA_STARTS:
                 raise ValueError("this start changes the base's weights too. Use true, gaussian or orthogonal.")
-            if value != table[name]["default"]:
+            if value != table[name]["default"] or name in CHOOSABLE:
                 settings[name] = sorted(map(str, value)) if name == "target_modules" and type(value) is list else value
         except ValueError as error:
             problems.append(((name,), str(error)))
@@ -169,7 +184,8 @@ def _typed(name: str, value: Any, entry: dict[str, Any]) -> Any:
         if _among(name, _NOT_NEGATIVE) and typed < 0:
             raise ValueError(f"should be 0 or more, not {value}.")
         return typed
-    raise ValueError(f"should be {' or '.join(_READERS[kind][1] for kind in kinds)}, not {value!r:.60}.")
+    wanted = [_READERS[kind][1] for kind in kinds] + [f"`{AUTO}`"] * (name == "learning_rate")
+    raise ValueError(f"should be {' or '.join(wanted)}, not {value!r:.60}.")
 
 
 def _chosen(name: str, value: Any, choices: list[str]) -> str:
@@ -186,8 +202,14 @@ def steered_by_test_loss(train: dict[str, Any]) -> bool:
     return by_schedule or bool(train.get("load_best_model_at_end") or train.get("metric_for_best_model"))
 
 
-def learning_settings(train: dict[str, Any]) -> dict[str, Any]:
+def learning_settings(train: dict[str, Any], method: str) -> dict[str, Any]:
     """Select the part of `train:` that goes into a model's key as it stands."""
+    train = {name: value for name, value in train.items() if name not in CHOOSABLE or value != default(name, method)}
     apart = "save_total_limit max_length max_prompt_length seed per_device_train_batch_size gradient_accumulation_steps"
     unkeyed = f"{_NOT_IN_KEY} {apart} {'' if steered_by_test_loss(train) else _SCHEDULE}"
     return {name: value for name, value in train.items() if not _among(name, unkeyed)}
+
+
+def adapter_settings(lora: dict[str, Any]) -> dict[str, Any]:
+    """Select the part of `lora:` that is not PEFT's default, by which adapters are told apart."""
+    return {name: value for name, value in lora.items() if value != fields(LORA)[name]["default"]}

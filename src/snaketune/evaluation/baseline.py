@@ -64,6 +64,7 @@ def compare(given: Evaluation, out: Path, metrics: dict[str, Any], summary: dict
     summary["warnings"] = [
         *doubts,
         *warnings.no_better_than_trivial(summary["trivial"], lower),
+        *warnings.what_to_change(given.model, summary["trivial"], lower),
         *warnings.worse_than_classical(summary["over_classical"] if trained else {}, metrics, lower),
         *warnings.no_better_than_blind(summary.get("over_blind", {}), metrics, lower),
         *warnings.about_setup(given, metrics, summary.get("episodes", {})),

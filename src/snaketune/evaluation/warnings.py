@@ -4,6 +4,7 @@ import operator
 from collections.abc import Container, Iterator
 from typing import Any
 
+from snaketune.config.spelling import spell
 from snaketune.data.records import Row
 from snaketune.evaluation import leaked_rows
 from snaketune.evaluation.aggregate import ABSTAINED
@@ -16,11 +17,13 @@ from snaketune.scoring import unscored
 from snaketune.scoring.metric import NOT_APPLICABLE, NOT_FINITE, built_in_metrics
 from snaketune.system.files import read_json
 from snaketune.system.user_code import user_function
+from snaketune.terminal import count
 
 FIGURES = (
     *("value", "low", "high", "n", "tokens", "baseline", "trivial", "blind", "classical", "agreement", "by"),
     *(ABSTAINED, CUT_OFF, EMPTY, REFUSED, *FAILED),
 )
+FAR_OFF, FEW_STEPS = 4, 50
 
 
 def about_rows(model: ResolvedModel, entries: list[Row], earlier: list[Row], metrics: dict[str, Any]) -> list[str]:
@@ -70,6 +73,30 @@ def no_better_than_trivial(floors: dict[str, Any], lower_is_better: Container[st
                 yield f"{metric} is not clearly {side} trivial: {scores}"
             else:
                 yield f"{metric} is clearly worse than trivial: {scores}"
+
+
+def what_to_change(model: ResolvedModel, floors: dict[str, Any], lower_is_better: Container[str]) -> Iterator[str]:
+    """Name the likeliest remedy for a trained model that is clearly ahead of trivial on no metric."""
+    met = {name for name, metric in built_in_metrics().items() if metric.trivially_met}
+    leads = {metric: floor["lead"] for metric, floor in floors.items() if floor["lead"] and metric not in met}
+    is_ahead = (not lead["noise"] and (lead["value"] < 0) == (m in lower_is_better) for m, lead in leads.items())
+    if not leads or not model.spec.data or any(is_ahead):
+        return
+    run, at = read_json(model.folder / "training.json"), f"models.{model.name}"
+    rate, usual, steps = run.get("learning_rate"), run.get("default_learning_rate"), len(run["loss"])
+    tuning = "try other values of `train.learning_rate`" if run["curves"] else "set `train.learning_rate: auto`"
+    if rate is None and "learning_rate" not in model.spec.train:
+        fix = f"it was trained at TRL's learning rate. To take snaketune's: snaketune run --force models/{model.name}"
+    elif rate and "trials" not in run and not usual / FAR_OFF < rate < usual * FAR_OFF:
+        fix = f"its learning rate of {spell(rate)} is far from the {spell(usual)} that suits it. Remove it, or {tuning}"
+    elif steps < FEW_STEPS:
+        length = "max_steps" if "max_steps" in model.spec.train else "num_train_epochs"
+        fix = f"it trained for only {count(steps, 'step')}. Raise `train.{length}`, or add rows"
+    elif "trials" not in run:
+        fix = f"{tuning}, and check with `snaketune show {model.name}` that the right tokens are trained"
+    else:
+        fix = "its learning rate was tuned, so add rows, find wrong ones by `snaketune audit`, or take a larger base"
+    yield f"{at} is not clearly better than a trivial reply: {fix}"
 
 
 def worse_than_classical(leads: dict[str, Any], metrics: dict[str, Any], lower: Container[str]) -> Iterator[str]:

@@ -3,9 +3,11 @@
 from collections.abc import Container, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from snaketune.build.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
+from snaketune.build.migrations import trl_defaults
 from snaketune.config import Config, inputs, training
 from snaketune.config.document import Document, Key
 from snaketune.config.evals import Eval
@@ -33,6 +35,7 @@ TRACKERS = ("trackio", "wandb", "tensorboard", "mlflow", "dvclive", "comet_ml", 
 
 class Models(Kind):
     verb, target, costly, listed = "train", "models", True, True
+    version, improves = trl_defaults.CHOSEN_SINCE, False
     imports = ("snaketune.training.run",)
 
     def add(self, graph: Graph) -> None:
@@ -52,10 +55,7 @@ class Models(Kind):
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         model = ResolvedModel.from_config(keys.config, stage.name)
         spec, made = model.spec, keys.config.tokens_of(stage.name)
-        found.settings = spec.changed(*KEYED) | {"train": training.learning_settings(spec.train)}
-        found.settings |= {"rows_per_step": spec.rows_per_step, "seed": model.seed}
-        if spec.group_size not in (None, default_group_size(spec.rows_per_step)):
-            found.settings["group_size"] = spec.group_size
+        found.settings = _settings(model)
         keys.made(found, "the training tokens", made, "train.*")
         keys.made(found, "the tokenizer or template", made, "tokenizer/*")
         side = "validation" if keys.has(made, "validation.*") else "test"
@@ -143,6 +143,21 @@ class Models(Kind):
 KIND = Models()
 
 
+def _settings(model: ResolvedModel) -> dict[str, Any]:
+    """Collect the settings that decide what a model learns. One that is absent has TRL's or PEFT's default."""
+    spec = model.spec
+    left_open = {name: training.CHOSEN for name in ("learning_rate", "warmup_steps") if name not in spec.train}
+    found = spec.changed(*KEYED) | {"train": training.learning_settings(spec.train, spec.method) | left_open}
+    if spec.lora is not None:
+        found["lora"] = training.adapter_settings(found["lora"])
+        if model.owner_name == model.name and "lora_alpha" not in spec.lora:
+            found["lora"]["lora_alpha"] = training.CHOSEN
+    found |= {"rows_per_step": training.CHOSEN if spec.leaves_batch_open else spec.rows_per_step, "seed": model.seed}
+    if spec.group_size not in (None, default_group_size(spec.rows_per_step)):
+        found["group_size"] = spec.group_size
+    return found
+
+
 def _decodes_by(config: Config, name: str) -> list[str]:
     """Name the datasets whose `output` holds the replies that a model writes while it trains."""
     writes = any(scorer not in PAIR_METRICS for scorer in config.models[name].scorers)
@@ -159,8 +174,10 @@ def _judged(model: ResolvedModel, judge: str) -> int:
     """Return the most replies that training can show to one of its judges."""
     from snaketune.tokens.order import Schedule
     from snaketune.tokens.store import TokenRows, held_out
+    from snaketune.training import defaults
     from snaketune.training.settings import steps_between_checks
 
+    model = defaults.with_chosen(model, defaults.choose(model))
     spec, side = model.spec, held_out(model.tokens).split
     schedule = Schedule(TokenRows(model.tokens, "train"), spec, model.seed)
     total = schedule.steps * spec.batch * any(reward.name == judge for reward in spec.rewards)
@@ -186,14 +203,14 @@ def _require_playable(model: ResolvedModel) -> None:
 
 
 def _train(model: ResolvedModel, tested: dict[str, Eval], hold_out: validation_rows.HoldOut, out: Path) -> None:
-    from snaketune.training import checkpoints, launch
+    from snaketune.training import launch, rate_trials
 
     for name, spec in tested.items():
         row_selection.for_eval(name, spec, model.datasets[str(spec.data)], hold_out.seed)
     _require_adapter(model)
     _require_playable(model)
     # A run goes on with the rows that it began with, whatever the config has come to choose by since.
-    begun = (newest := checkpoints.newest(out.parent)) and checkpoints.listing(newest)
+    begun = rate_trials.begun(out.parent)
     inputs = set(begun.get("drawn") or ()) if begun else hold_out.inputs()
     with hold_out.applied(model, inputs, out.parent / "drawn") as (model, lost):
         if lost:

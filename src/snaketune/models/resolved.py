@@ -1,8 +1,8 @@
 """One model as a work function sees it: its own settings, those of the models that it starts from, and their paths."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from snaketune.config import Config
 from snaketune.config.judges import Judge
@@ -43,6 +43,11 @@ class ResolvedModel:
     """Set where its replies are held to an `output`: the folder that says how."""
     output_sources: tuple[Path, ...] = ()
     """The datasets that give it that `output`."""
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """While it trains: the settings of `spec` that the config left open."""
+    trials: list[dict[str, Any]] = field(default_factory=list)
+    """While it trains with `learning_rate: auto`: those that are over."""
+    is_trial: bool = False
 
     @classmethod
     def from_config(cls, config: Config, name: str) -> "ResolvedModel":

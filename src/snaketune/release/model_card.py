@@ -7,7 +7,6 @@ from typing import Any
 
 import yaml
 
-from snaketune.build import reasons, stamps
 from snaketune.build.graph import Stage
 from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_model
@@ -21,6 +20,7 @@ from snaketune.release.request_defaults import RequestDefaults
 from snaketune.release.resolved import ResolvedRelease
 from snaketune.release.weights import GENERATION
 from snaketune.system.files import read_json
+from snaketune.training import summaries
 
 FOLDERS = re.compile(r"[^\s\"'=:,\[{]*/(?=[^\s/\"',\]}]+)")
 VARIES = "Its training rows have different system messages, so it has no default one. Send one with each request."
@@ -127,7 +127,7 @@ def _metadata(release: ResolvedRelease) -> dict[str, Any]:
 
 def _model(model: ResolvedModel) -> list[str]:
     spec, folder = model.spec, model.folder
-    settings = reasons.flat((stamps.read(folder) or {})["settings"])
+    settings = summaries.settings(folder)
     spelt = [FOLDERS.sub("", f"{key}: {spell(value)}") for key, value in settings.items() if key != "method"]
     data = [*spec.data, *(f"{each} (replayed, {share:.0%})" for each, share in spec.replay.items())]
     steps = len(read_json(folder / "training.json")["loss"])

@@ -8,6 +8,7 @@ from itertools import cycle, product
 from typing import Any
 
 from snaketune.build.graph import Stage
+from snaketune.config.spelling import spell
 
 WIDTH, HEIGHT = 475, 210
 COLORS = ("#2a7fb8", "#d08a00", "#2b8a3e", "#d9480f", "#9c6ade", "#12a4a4", "#d6569b", "#8c7355")
@@ -51,10 +52,12 @@ def lines(
     series: dict[str, Points],
     marks: dict[str, tuple[float, float]] | None = None,
     from_zero: bool = True,
+    log_x: Sequence[float] = (),
 ) -> dict[str, Any]:
     """Draw a line chart as SVG.
 
     The title and the series' names, which may be the user's, stay out of the SVG: the template writes them.
+    `log_x` gives the ticks of a logarithmic x axis.
     """
     from matplotlib import style
     from matplotlib.figure import Figure
@@ -70,9 +73,13 @@ def lines(
         for name, point in (marks or {}).items():
             axes.plot(*point, "o", color="grey", markersize=8, clip_on=False)
             axes.annotate(name, point, (0, 8), textcoords="offset points", ha="center", annotation_clip=False)
-        axes.update_datalim([(0, 0)], updatey=from_zero)
+        axes.update_datalim([(0, 0)], updatex=not log_x, updatey=from_zero)
         axes.locator_params(nbins=5, steps=[1, 2, 5, 10])
         axes.locator_params("x", integer=x_name == "step")
+        if log_x:
+            axes.set(xscale="log", xlim=(log_x[0] / 1.2, log_x[-1] * 1.2))
+            axes.set_xticks(log_x, list(map(spell, log_x)))
+            axes.minorticks_off()
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     # Every chart would have the same names for its groups.
     body = re.sub(r'(?<=<g) id="[^"]*"', "", "<svg" + svg.getvalue().partition("<svg")[2])

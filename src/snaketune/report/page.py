@@ -7,7 +7,6 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from snaketune.build import reasons, stamps
 from snaketune.build.graph import Stage
 from snaketune.config.releases import Release
 from snaketune.config.spelling import spell
@@ -87,7 +86,7 @@ def _baseline(model: ResolvedModel) -> str:
 def _model(model: ResolvedModel) -> dict[str, Any]:
     spec, folder = model.spec, model.folder
     training, samples = read_json(folder / "training.json"), folder / "samples.jsonl"
-    settings = reasons.flat((stamps.read(folder) or {})["settings"])
+    settings = summaries.settings(folder)
     ran = f"{count(len(training['loss']), 'step')} on {training['hardware']}"
     held_out = (folder / drawn_validation.RECORD).exists() and read_json(folder / drawn_validation.RECORD)["rows"]
     return {
@@ -135,4 +134,14 @@ def _curves(training: dict[str, Any]) -> list[dict[str, Any]]:
         }
     if (metric := training.get("early_stopping", {}).get("metric", "loss")) != "loss":
         shown[metric] = {side: [(check["step"], check["value"]) for check in training["checks"]]}
-    return [charts.lines(title, "step", series) for title, series in shown.items()]
+    return [*(charts.lines(title, "step", series) for title, series in shown.items()), *_trials(training)]
+
+
+def _trials(training: dict[str, Any]) -> list[dict[str, Any]]:
+    """Draw the validation loss of each rate that `auto` tried, and mark the one that went on."""
+    trials = training.get("trials", ())
+    if not (losses := {each["learning_rate"]: each["loss"] for each in trials if each["loss"] is not None}):
+        return []
+    title = f"Validation loss after {count(max(each['steps'] for each in trials), 'step')}"
+    points, marks = sorted(losses.items()), {"chosen": (rate := training["learning_rate"], losses[rate])}
+    return [charts.lines(title, "learning rate", {"trials": points}, marks, from_zero=False, log_x=sorted(losses))]

@@ -4,6 +4,7 @@ On several nodes, `srun` starts this module once on each, and that starts the no
 workspace, and pass requests and failures to each other as files in the work folder.
 """
 
+import gc
 import os
 import signal
 import socket
@@ -27,7 +28,20 @@ SELF = (sys.executable, "-m", "snaketune.training.launch")
 
 
 def train(model: ResolvedModel, out: Path) -> None:
-    """Train a model into `out`, and raise here what stopped any of its processes."""
+    """Train a model into `out`. A run that has begun keeps the values that were chosen for it."""
+    from snaketune.training import defaults, rate_trials, summaries
+
+    begun, tries_rates = rate_trials.begun(out.parent), model.spec.tries_rates
+    model = defaults.with_chosen(model, begun.get("chosen", {}) if begun else defaults.choose(model))
+    if words := summaries.chosen_in_words(model.chosen, tries_rates):
+        terminal.say(words)
+    for each in rate_trials.runs(model, out.parent) if tries_rates else [model]:
+        _launch(each, out)
+        gc.collect()  # a trial's model must make room for the next
+
+
+def _launch(model: ResolvedModel, out: Path) -> None:
+    """Train a run or a trial, and raise here what stopped any of its processes."""
     work, resources = out.parent, model.spec.resources
     for leftover in ("save", "stop", FAILURE):
         (work / leftover).unlink(missing_ok=True)

@@ -35,6 +35,10 @@ FP16_OVERFLOWS = 20
 OPTIMIZER, SCHEDULER, SCALER, STATE = "optimizer.pt", "scheduler.pt", "scaler.pt", "trainer_state.json"
 
 
+class Diverged(UserError):
+    """A loss or a gradient is not finite."""
+
+
 class TrainLoop:
     """Trains one model by one method, on this rank."""
 
@@ -68,7 +72,7 @@ class TrainLoop:
         self.control = TrainerControl()
         self._notify("on_init_end")
         self.overflows, self.last_logged, self.last_saved = 0, state.global_step, time.monotonic()
-        self.wants_save = self.wants_stop = False
+        self.saved_step, self.wants_save, self.wants_stop = state.global_step, False, False
 
     @property
     def is_over(self) -> bool:
@@ -80,8 +84,8 @@ class TrainLoop:
         if self.stopper:
             self.stopper.prepare(as_it_started)
 
-    def train(self) -> None:
-        """Make the steps that remain."""
+    def train(self, until: int | None = None) -> None:
+        """Make the steps that remain, or those up to `until`."""
         state, schedule, history = self.state, self.run.schedule, self.run.history
         memory = trainer_parts.memory_tracker(self.args.skip_memory_metrics)
         memory.start()
@@ -90,12 +94,12 @@ class TrainLoop:
             DebugUnderflowOverflow(self.model)
         if self.checkpoint:
             self.load(self.checkpoint)
-        first, began = state.global_step, time.perf_counter()
-        progress = Progress("step", state.max_steps, first)
+        first, last, began = state.global_step, until or state.max_steps, time.perf_counter()
+        progress = Progress("step", last, first)
         self._notify("on_train_begin")
         if self.args.eval_on_start and not first:
             self.evaluate()
-        while not self.is_over:
+        while not self.is_over and state.global_step < last:
             if state.global_step == first or state.global_step % schedule.steps_per_epoch == 0:
                 self._notify("on_epoch_begin")
             figures = self.train_step()
@@ -160,7 +164,7 @@ class TrainLoop:
         self.overflows = 0 if math.isfinite(norm) else self.overflows + 1
         if not math.isfinite(loss) or self.overflows > FP16_OVERFLOWS * self.args.fp16:
             what = f"the loss is {loss}" if not math.isfinite(loss) else "the gradient is not finite"
-            raise UserError(
+            raise Diverged(
                 f"{what} at step {self.state.global_step + 1}, so that step was not applied and no model was saved. "
                 "Lower `train.learning_rate`, or check the base's weights."
             )
@@ -262,13 +266,13 @@ class TrainLoop:
                 checkpoints.MODEL_FILES: model_files,
                 "asked": asked,
                 "history": asdict(self.run.history),
-                "drawn": self.run.trainee.resolved.drawn,
+                **{name: getattr(self.run.trainee.resolved, name) for name in ("drawn", "chosen", "trials")},
             }
             checkpoints.finish(self.work, self.state.global_step, details)
             checkpoints.rotate(self.work, self.args.save_total_limit, self.state.best_global_step)
         signals.answered("save", self.work)
         self.accelerator.wait_for_everyone()
-        self.last_saved = time.monotonic()
+        self.saved_step, self.last_saved = self.state.global_step, time.monotonic()
         self._notify("on_save")
 
     def _load_progress(self, checkpoint: Path) -> dict[str, torch.Tensor]:

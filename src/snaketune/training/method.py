@@ -133,16 +133,16 @@ class Method(MethodSpec):
         """Give figures for a training log, beside the means that `run.note` has taken."""
         return {}
 
-    def test_loss(self) -> float:
-        """Measure the mean loss of the held-out rows."""
+    def test_loss(self, batches: list[list[int]]) -> float:
+        """Measure the mean loss of these held-out rows."""
         import numpy as np
 
         run, total = self.run, 0.0
-        for rows in run.test_batches():
+        for rows in batches:
             batch = self.batch(run.test, rows)
             scores = run.log_probs(run.runner, [each for unit in batch.units for each in unit], self.temperature)
             total += len(rows) * float(batch.loss(list(range(len(batch.units))), run.tensor(np.concatenate(scores))))
-        return total / len(run.test)
+        return total / sum(map(len, batches))
 
     def held_out_loss(self) -> float:
         """Give `test_loss` at this step, and record it. It is measured once, whoever asks."""
@@ -151,7 +151,7 @@ class Method(MethodSpec):
         if not known or known[-1]["step"] != step:
             run.model.eval()
             run.weights_changed()
-            known.append({"step": step, "loss": self.test_loss()})
+            known.append({"step": step, "loss": self.test_loss(run.test_batches())})
             say(f"{run.test.split} loss {known[-1]['loss']:.3f} at step {step}")
         return known[-1]["loss"]
 

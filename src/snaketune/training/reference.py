@@ -58,7 +58,7 @@ class ReferenceLogProbs:
     def _lacking(self) -> Iterator[tuple[int, Tokens]]:
         run = self.run
         batches = [(run.schedule.rows, run.schedule.rows_of(step)) for step in range(run.schedule.steps)]
-        if run.args.eval_strategy != "no" or run.args.eval_on_start:
+        if run.args.eval_strategy != "no" or run.args.eval_on_start or run.trainee.resolved.is_trial:
             batches += [(run.test, chosen) for chosen in run.test_batches()]
         for rows, chosen in batches:
             for sequence in [each for row in chosen for each in rows[row]] + self.needs(rows, chosen):

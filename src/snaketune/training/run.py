@@ -1,10 +1,11 @@
 """One training run, from the newest whole checkpoint or from the start, on each of its processes."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from snaketune.compute import compiled_regions, experts, fast_paths, image_check
 from snaketune.compute.cpu import allocator, in_place
 from snaketune.compute.runner import ModelRunner
 from snaketune.config.models import Model
+from snaketune.config.spelling import spell
 from snaketune.errors import UserError, first_line
 from snaketune.models import adapters, hardware
 from snaketune.models.resolved import MERGED_START, ResolvedModel
@@ -30,9 +32,9 @@ from snaketune.tokens import image_ids
 from snaketune.tokens.loading import load_tokenizer, padding_id
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows, held_out
-from snaketune.training import checkpoints, fsdp, memory, settings, shards, start, summaries
+from snaketune.training import checkpoints, defaults, fsdp, memory, rate_trials, settings, shards, start, summaries
 from snaketune.training.context import RunContext
-from snaketune.training.loop import TrainLoop
+from snaketune.training.loop import Diverged, TrainLoop
 from snaketune.training.method import Method, method_class
 from snaketune.upstream import torch_modules, trainer_parts
 
@@ -47,21 +49,52 @@ def train(resolved: ResolvedModel, out: Path) -> None:
         torch_modules.use_expandable_segments()
     schedule = Schedule(TokenRows(resolved.tokens, "train"), spec, resolved.seed)
     estimates = [memory.estimate_run(resolved, schedule.rows, device)]
-    say(f"training on {device}: {count(schedule.steps, 'step')} of {method_class(spec).step_in_words(spec)}")
-    if spec.resources.processes > 1:
-        say(estimates[0].layout(spec.resources))
-    _tell(estimates[0], spec.setting("activation_checkpointing"))
+    if not resolved.trials:
+        say(f"training on {device}: {count(schedule.steps, 'step')} of {method_class(spec).step_in_words(spec)}")
+        if spec.resources.processes > 1:
+            say(estimates[0].layout(spec.resources))
+        _tell(estimates[0], spec.setting("activation_checkpointing"))
     with _memory_explained(estimates):
         checkpoint = checkpoints.newest(out.parent)
         loop = prepared(resolved, schedule, estimates, out.parent, checkpoint)
-        if resumed := loop.state.global_step:
+        resumed = loop.state.global_step
+        if resolved.trials and not resolved.is_trial:
+            say(f"going on with learning rate {spell(resolved.chosen['learning_rate'])}")
+            resumed *= resumed > rate_trials.steps_of(schedule.steps)
+        if resumed:
             say(f"resuming from step {resumed}")
         with signals.deferred(), loop.run.held:
+            if resolved.is_trial:
+                _try_rate(loop)
+                return
             if not loop.is_over:
                 loop.train()
             _write_result(loop, out, resumed)
     if settings.asks_for_checkpoints(spec.train):
         (out.parent / store.KEEP_CHECKPOINTS).touch()
+
+
+def _try_rate(loop: TrainLoop) -> None:
+    """Train a trial's steps, save them for the run to go on from, and record the validation loss."""
+    run, loss = loop.run, math.nan
+    until = rate_trials.steps_of(run.schedule.steps)
+    batches = rate_trials.measured(run.test_batches(), run.schedule.steps * run.schedule.rows_per_step)
+    with suppress(Diverged):
+        if not loop.is_over and loop.state.global_step < until:
+            loop.train(until)
+        if loop.saved_step < loop.state.global_step:
+            loop.save(asked=False, is_best=False)
+        run.weights_changed()
+        run.model.eval()
+        loss = loop.method.test_loss(batches)
+    if run.is_main_process:
+        figures = {
+            "steps": loop.state.global_step,
+            "seconds": run.history.train_seconds,
+            "rows": sum(map(len, batches)),
+            "loss": loss if math.isfinite(loss) else None,
+        }
+        rate_trials.record(run.trainee.resolved, loop.work, figures)
 
 
 def _tell(estimate: memory.Estimate, checkpointing_asked: bool | None) -> None:
@@ -143,6 +176,8 @@ def _loaded(
         raise UserError(f"{at}: the tokenizer gives token {largest}, which the model lacks. Use its tokenizer.")
     if spec.train.get("router_aux_loss_coef") and not experts.has_experts(model.config):
         raise UserError(f"{at}.train.router_aux_loss_coef: the base has no experts to balance. Remove it.")
+    if (alpha := (spec.lora or {}).get("lora_alpha")) and alpha != (own := model.peft_config["default"].lora_alpha):
+        raise UserError(f"{at}.lora.lora_alpha: it goes on with an adapter whose value is {own}. Remove it.")
     if reason := trainer_parts.why_untrainable(model):
         raise UserError(f"{at}: {reason} Start from weights that are not quantized; see `quantize`.")
     if getattr(args, "disable_dropout", False):
@@ -229,7 +264,12 @@ def _write_result(loop: TrainLoop, out: Path, resumed: int) -> None:
         return
     if run.trainee.merges_parent:
         shutil.copytree(loop.work / MERGED_START, out / MERGED_START)
+    resolved = run.trainee.resolved
     details: dict[str, Any] = {
+        "learning_rate": run.args.learning_rate,
+        "default_learning_rate": defaults.learning_rate(resolved),
+        "chosen": resolved.chosen,
+        **({"trials": resolved.trials} if resolved.trials else {}),
         "resumed_from_step": resumed,
         "weights_changed": changed,
         "kept_step": best or len(history.loss),

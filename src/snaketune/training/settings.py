@@ -36,6 +36,11 @@ def training_args(model: ResolvedModel, work: Path, test_rows: int, **decided: A
     if not test_rows and spec.early_stopping and spec.early_stopping.metric == "loss":
         shape = f" of a shape that {spec.method} has a loss on"
         raise UserError(f"models.{name}.early_stopping: its data has no held-out rows{shape}. Set `split.validation`.")
+    if not test_rows and model.is_trial:
+        raise UserError(
+            f"models.{name}.train.learning_rate: `auto` needs held-out rows of a shape that {spec.method} has a loss "
+            "on. Set its data's `split.validation`."
+        )
     if train.get("metric_for_best_model", "loss") not in ("loss", "eval_loss"):
         raise UserError(
             f"models.{name}.train.metric_for_best_model: takes only `loss`. For another metric, see `early_stopping`."
@@ -67,6 +72,8 @@ def training_args(model: ResolvedModel, work: Path, test_rows: int, **decided: A
         defaults["ddp_find_unused_parameters"] = True
     if train.get("report_to") and "logging_steps" not in train:
         defaults["logging_steps"] = 1
+    if model.is_trial:  # each would be a run of its own, under the model's name
+        ours["report_to"] = "none"
     if not train.get("trackio_static_space_id"):  # or a Space is made public, and gets a public copy at the end
         ours |= {"hub_private_repo": True, "trackio_static_space_id": False}
     if not asks_for_checkpoints(train) and not training.steered_by_test_loss(train):

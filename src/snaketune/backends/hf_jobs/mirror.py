@@ -12,7 +12,7 @@ from snaketune.backends.hf_jobs.bucket import Bucket
 from snaketune.build import stamps, store
 from snaketune.build.graph import Stage
 from snaketune.build.keys import Identity
-from snaketune.build.migrations import format_1
+from snaketune.build.migrations import trl_defaults
 from snaketune.errors import UserError
 from snaketune.hub import retries
 from snaketune.system.files import STATE, discard, files_under, read_json
@@ -116,7 +116,7 @@ class Mirror:
 
     def get_checkpoints(self, stage: Stage, identity: Identity) -> None:
         """Download the checkpoints of this work, from the repo and the bucket. Training takes the newest whole one."""
-        for key in format_1.keys_for(identity):
+        for key in trl_defaults.keys_for(identity):
             prefix, folder = f"{CHECKPOINTS}/{stage.id}/{key}", store.work_folder(stage, key)
             self.get(prefix, folder)
             if self.bucket:

@@ -88,14 +88,14 @@ class Distillation(SFT):
 
         return forward.log_probs(self.run.runner, part.sequences, False, self.temperature, part.tree, closeness, model)
 
-    def test_loss(self) -> float:
+    def test_loss(self, batches: list[list[int]]) -> float:
         """Measure the mean divergence at the held-out tokens."""
         from accelerate.utils import gather_object
 
         from snaketune.training.passes import Cutter
 
         run = self.run
-        batch = self.batch(run.test, list(range(len(run.test))))
+        batch = self.batch(run.test, [row for rows in batches for row in rows])
         cut = Cutter(batch.units, run.runner.shares_prefixes, self.tree_rules)
         mine = cut.among(run.copies, run.pass_size)[0][self.args.process_index % run.copies]
         with run.not_training(run.model):

@@ -39,6 +39,7 @@ STD_FLOOR = 1e-4
 
 class GRPO(Method):
     settings_class = "trl.GRPOConfig"
+    rate_factor = 0.05
     refused = refusals.FIXED_REFERENCE | {
         "max_length": "set `max_prompt_length` and `max_completion_length`.",
         "reward_weights": "give each of the model's `rewards` its `weight`.",
@@ -101,6 +102,9 @@ class GRPO(Method):
             yield ("train", "use_vllm"), "vLLM cannot take its weights from FSDP's shards. Remove this, or use ddp."
         if spec.early_stopping and spec.early_stopping.metric == "loss":
             yield ("early_stopping", "metric"), "GRPO has no loss on held-out rows. Name one of its rewards."
+        if spec.tries_rates:
+            fix = "Remove it, or compare rates by `matrix` and a release's `best`."
+            yield ("train", "learning_rate"), f"`auto` goes by the loss on held-out rows, which GRPO lacks. {fix}"
 
     # Tokens and memory.
 

@@ -20,6 +20,7 @@ SURE = -1e-7
 
 class ORPO(PairMethod):
     settings_class = "trl.experimental.orpo.ORPOConfig"
+    rate_factor = 0.25
     refused = PairMethod.refused | {
         "padding_value": refusals.OWN_BATCHES,
         "is_encoder_decoder": "snaketune trains causal language models only.",

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 class RewardModelling(PairMethod):
     settings_class = "trl.RewardConfig"
+    rate_factor = 0.5
     has_score_head = True
     takes_images = False
     legend = "The token between ⟦ and ⟧ is where the score is read."

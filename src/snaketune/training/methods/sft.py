@@ -47,12 +47,12 @@ class SFT(Method):
         targets = sum(int(sequence.trained.sum()) for (sequence,) in units)
         return Batch(units, lambda _, log_probs: -log_probs.sum() * (1 / targets))
 
-    def test_loss(self) -> float:
+    def test_loss(self, batches: list[list[int]]) -> float:
         """Measure the mean loss of the held-out tokens."""
         import numpy as np
 
         run = self.run
-        sequences = [sequence for row in range(len(run.test)) for sequence in run.test[row]]
+        sequences = [sequence for rows in batches for row in rows for sequence in run.test[row]]
         return -float(np.concatenate(run.log_probs(run.runner, sequences)).mean(dtype=np.float64))
 
 
