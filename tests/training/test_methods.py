@@ -102,7 +102,7 @@ def test_every_accepted_setting_is_read(workspace, simpo, monkeypatch, name):
     assert not unread, "read these, or refuse them"
 
 
-def compared_words(tree):
+def compared_words(tree, tables=True):
     """Yield each text that is compared, matched, or used as a key with something that is called `method`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Compare | ast.Subscript | ast.Match) or (
@@ -113,7 +113,7 @@ def compared_words(tree):
             texts = {part.value for part in parts if isinstance(part, ast.Constant)}
             if "method" in words | texts:
                 yield from ((node.lineno, text) for text in texts)
-        elif isinstance(node, ast.Tuple | ast.List | ast.Set | ast.Dict):  # or is in a table of methods
+        elif tables and isinstance(node, ast.Tuple | ast.List | ast.Set | ast.Dict):  # or is in a table of them
             items = node.keys if isinstance(node, ast.Dict) else node.elts
             texts = {item.value for item in items if isinstance(item, ast.Constant)} & set(BUILT_IN)
             yield from ((node.lineno, text) for text in texts if len(texts) > 1)
@@ -122,11 +122,12 @@ def compared_words(tree):
 @pytest.mark.unit
 def test_no_methods_name_is_compared():
     sources = {file: file.read_text() for file in PACKAGE.rglob("*.py")}
+    foreign = PACKAGE / "config/foreign"  # its tables are keyed by other tools' words, some of which are ours too
     found = [
         f"{file.relative_to(PACKAGE)}:{line}: {word}"
         for file, source in sources.items()
         if any(f'"{name}"' in source for name in BUILT_IN)
-        for line, word in compared_words(ast.parse(source))
+        for line, word in compared_words(ast.parse(source), tables=file.parent != foreign)
         if word in BUILT_IN
     ]
     assert found == [], "declare a property in the method's file"

@@ -44,6 +44,8 @@ class MethodSpec:
     takes_train_on: ClassVar[bool] = False
     takes_images: ClassVar[bool] = True
     has_teacher: ClassVar[bool] = False
+    has_reference: ClassVar[bool] = False
+    """Its loss can compare the model with the one that training started from."""
     has_rewards: ClassVar[bool] = False
     """It trains on replies that it samples and scores, so a stored row is a prompt."""
     has_score_head: ClassVar[bool] = False

@@ -97,6 +97,11 @@ def why_refused(name: str, method: str) -> str | None:
     return next((reason for patterns, reason in refused.items() if _among(name, patterns)), None)
 
 
+def has_setting(name: str, method: str) -> bool:
+    """Say whether `train:` takes a key under that method."""
+    return name in _table(method) and not why_refused(name, method)
+
+
 def check_train(given: dict[str, Any], method: str) -> dict[str, Any]:
     """Check `train:`, and return its settings under today's names, typed, and without those left at their default."""
     spec, table, settings = methods.find(method), _table(method), {}

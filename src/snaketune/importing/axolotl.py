@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from snaketune.config import methods
 from snaketune.config.foreign import axolotl as tables
+from snaketune.config.foreign.axolotl_methods import REWARD_MODEL, RL, SUPERVISED, Objective
 from snaketune.config.foreign.trainer import KERNELS, LOADING
 from snaketune.config.training import SHARDED_OPTIMIZERS
 from snaketune.importing import axolotl_datasets, trainer
@@ -20,7 +20,6 @@ DEFAULTS = {
 }
 SEQUENCE_LEN = 512
 WARMUP_RATIO = 0.03
-METHODS = {"dpo": "dpo", "ipo": "dpo", "orpo": "orpo", "kto": "kto"}
 TEMPLATES = {"llama3": "llama3", "qwen_25": "qwen", "qwen3": "qwen3"}
 HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab", "lm_eval")
 """Those of `axolotl.integrations` that change speed, memory or logs alone."""
@@ -39,42 +38,35 @@ def fill(keys: ForeignKeys, draft: Draft) -> None:
     trainer.set_base(keys, draft, "base_model", revision)
     draft.copy("", {})
     _steps(keys, draft)
-    is_known = _method(keys, draft)
+    objective = _objective(keys, draft)
     _adapter(keys, draft)
     _loading(keys, draft)
     _images(keys, draft)
     _sharding(keys, draft)
-    if is_known:
-        _template(keys, draft, axolotl_datasets.fill(keys, draft))
+    if objective:
+        _template(keys, draft, axolotl_datasets.fill(keys, draft, objective))
 
 
-def _method(keys: ForeignKeys, draft: Draft) -> bool:
-    """Translate the method and its loss, and return whether it is one of ours."""
+def _objective(keys: ForeignKeys, draft: Draft) -> Objective | None:
+    """Translate the method and its loss. Return None if snaketune lacks it."""
     asked = keys.text("rl")
-    if asked and asked not in METHODS:
+    if asked and asked not in RL:
         by_hand = "its rewards and rows are code that is written for Axolotl. See `method: grpo` in docs/methods.md."
         keys.refuse("rl", by_hand if asked == "grpo" else f"snaketune has no method '{asked}'.")
-        return False
+        return None
+    objective = RL[asked] if asked else REWARD_MODEL if keys.switch("reward_model") else SUPERVISED
+    draft.set_method(objective.method, "rl" if asked else "reward_model")
     if asked:
-        draft.set("method", METHODS[asked], "rl")
         betas = (keys.child("trl", tables.TRL_KEYS).number("beta"), *map(keys.number, ("rl_beta", "dpo_beta")))
         given = (beta for beta in (*betas, keys.number("orpo_alpha")) if beta is not None)
         draft.set("train.beta", next(given, 0.1), "rl_beta")
-    elif keys.switch("reward_model"):
-        draft.set("method", "reward", "reward_model")
-        name = "center_rewards_coefficient"
-        draft.set(f"train.{name}", keys.number(name), name)
-    elif keys.switch("train_on_inputs"):
+    if draft.method_spec.takes_train_on and keys.switch("train_on_inputs"):
         draft.set("train_on", "all", "train_on_inputs")
-    if asked == "ipo":
-        draft.set("train.loss_type", "ipo", "rl")
-    elif asked == "dpo":
-        for name in ("loss_type", "loss_weights", "label_smoothing"):
-            draft.set(f"train.{name}", keys.take(f"dpo_{name}"), f"dpo_{name}")
-    elif asked == "kto":
-        for name in ("desirable_weight", "undesirable_weight"):
-            draft.set(f"train.{name}", keys.number(f"kto_{name}") or None, f"kto_{name}")
-    return True
+    for setting, value in objective.fixed.items():
+        draft.set(f"train.{setting}", value, "rl")
+    for setting, name in objective.copied.items():
+        draft.set(f"train.{setting}", keys.take(name) or None, name)  # to Axolotl, 0 means the default
+    return objective
 
 
 def _steps(keys: ForeignKeys, draft: Draft) -> None:
@@ -129,7 +121,7 @@ def _adapter(keys: ForeignKeys, draft: Draft) -> None:
 
 def _loading(keys: ForeignKeys, draft: Draft) -> None:
     for name in filter(keys.has, ("model_type", "type_of_model")):
-        if keys.text(name).endswith("Classification") and draft.method != "reward":
+        if keys.text(name).endswith("Classification") and not draft.method_spec.has_score_head:
             keys.refuse(name, "only a reward model has a score layer. For labels, see docs/classifiers.md.")
         else:
             keys.leave_out(name, LOADING.advice)
@@ -143,7 +135,7 @@ def _loading(keys: ForeignKeys, draft: Draft) -> None:
     overrides = keys.child(name, tables.MODEL_CONFIG_KEYS)
     if not overrides.switch("output_router_logits"):
         trainer.set_balance_loss(draft, 0, name)
-    elif draft.method in ("orpo", "reward"):
+    elif not draft.has_setting("router_aux_loss_coef"):
         overrides.refuse("output_router_logits", f"`method: {draft.method}` has no setting for the balance loss.")
     else:
         trainer.set_balance_loss(draft, overrides.number("router_aux_loss_coef"), name)
@@ -162,12 +154,12 @@ def _images(keys: ForeignKeys, draft: Draft) -> None:
         is_frozen = True
     if not keys.text("processor_type"):
         return
-    if not methods.find(draft.method).takes_images:
+    if not draft.method_spec.takes_images:
         keys.refuse("processor_type", f"`method: {draft.method}` reads no images.")
         return
     keys.differs("processor_type", "images are found in the rows, and a row with audio or video is refused.")
     is_masked = keys.values.get("chat_template") in MASKED_WITH_IMAGES
-    if draft.method == "sft" and not is_masked and "train_on" not in draft.model:
+    if draft.method_spec.takes_train_on and not is_masked and "train_on" not in draft.model:
         how = "only replies are trained. With images and this template Axolotl trains prompts too: see `train_on: all`."
         keys.differs("train_on_inputs", how)
     if keys.switch("freeze_mm_modules") and not keys.has("adapter"):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.config.foreign import axolotl as tables
+from snaketune.config.foreign.axolotl_methods import SUPERVISED, Objective
 from snaketune.config.formats import format_by_ending
 from snaketune.config.section import listed
 from snaketune.importing import held_out, messages
@@ -13,39 +14,19 @@ from snaketune.importing.foreign_keys import ForeignKeys
 from snaketune.importing.held_out import Entry
 
 SPLIT = re.compile(r"(\w+)(?:\[0?:([1-9]\d*)(%?)\])?")
-PAIR = {"chosen": "chosen", "rejected": "rejected"}
 REWORDED = (
     "rows are shown in the model's chat template, and not in this type's own prompt. Ask the model through that "
     "template, which is saved with it."
 )
-FIXED_COLUMNS = {
-    ("sft", "alpaca"): {"completion": "output"},  # `input` is optional, and so is left to be found
-    ("reward", "bradley_terry.chat_template"): {"prompt": "input", **PAIR},
-    ("orpo", "chat_template.argilla"): PAIR,
-    ("dpo", "chat_template.argilla_chat"): PAIR,
-    **{("dpo", f"{form}.intel"): {"prompt": "question", **PAIR} for form in ("chatml", "llama3")},
-    **{("dpo", f"{form}.ultra"): {"prompt": "prompt", **PAIR} for form in ("chatml", "llama3")},
-    **{
-        ("kto", f"{form}.ultra"): {"prompt": "prompt", "completion": "completion", "label": "label"}
-        for form in ("chatml", "llama3")
-    },
-}
-"""The columns that a type of dataset reads, under a method."""
-NAMED_COLUMNS = {
-    "sft": {"prompt": "instruction", "completion": "output"},
-    "dpo": {"prompt": "prompt", **PAIR},
-    "kto": {"prompt": "prompt", "completion": "completion", "label": "label"},
-}
-"""For a `type` that is a mapping: each part's `field_` key, which is also the default name of its column."""
 
 
-def fill(keys: ForeignKeys, draft: Draft) -> list[ForeignKeys]:
+def fill(keys: ForeignKeys, draft: Draft, objective: Objective) -> list[ForeignKeys]:
     """Translate the datasets and their splits, and return the keys of each."""
     if not keys.has("pretraining_dataset"):
         keys.require("datasets")
     given = {name: list(keys.children(name, tables.DATASET_KEYS)) for name in ("datasets", "test_datasets")}
     deduplicate = keys.switch("dataset_exact_deduplication")
-    trained, tested = ([_entry(each, draft, deduplicate) for each in entries] for entries in given.values())
+    trained, tested = ([_entry(each, draft, objective, deduplicate) for each in entries] for entries in given.values())
     if deduplicate:
         trained = list({repr(entry.settings): entry for entry in trained}.values())
         if len(trained) > 1:
@@ -56,12 +37,12 @@ def fill(keys: ForeignKeys, draft: Draft) -> list[ForeignKeys]:
     return [*given["datasets"], *given["test_datasets"]]
 
 
-def _entry(keys: ForeignKeys, draft: Draft, deduplicate: bool) -> Entry:
+def _entry(keys: ForeignKeys, draft: Draft, objective: Objective, deduplicate: bool) -> Entry:
     keys.require("path")
     if not keys.has("type"):
         keys.refuse("type", "without it the rows are token ids, which snaketune does not read. Give it their text.")
     path = keys.text("path")
-    settings = _source(keys, draft, path) | _shape(keys, draft.method) | {"deduplicate": deduplicate}
+    settings = _source(keys, draft, path) | _shape(keys, objective) | {"deduplicate": deduplicate}
     return Entry(Path(path).stem if format_by_ending(path) else Path(path).name, settings, keys.at)
 
 
@@ -110,34 +91,28 @@ def _split(keys: ForeignKeys) -> tuple[str, dict[str, Any]]:
     return name, {"builder": "first_rows", "options": options}
 
 
-def _shape(keys: ForeignKeys, method: str) -> dict[str, Any]:
+def _shape(keys: ForeignKeys, objective: Objective) -> dict[str, Any]:
     """Translate the `type`, which says what the columns hold."""
-    if isinstance(keys.values.get("type"), dict) and keys.has("type") and method in NAMED_COLUMNS:
+    if isinstance(keys.values.get("type"), dict) and keys.has("type") and objective.fields:
         keys.differs("type", REWORDED)
-        return _named_columns(keys.child("type", tables.TYPE_KEYS), method)
+        return _named_columns(keys.child("type", tables.TYPE_KEYS), objective)
     kind = keys.text("type")
-    if (method, kind) == ("sft", "completion"):
-        return {"columns": {"text": keys.text("field", "text")}}
-    if (method, kind) == ("sft", "chat_template"):
-        columns = {"messages": keys.text("field_messages", "messages")}
-        columns |= {"tools": tools} if (tools := keys.text("field_tools")) else {}
-    elif (method, kind) == ("dpo", "chat_template.default"):
-        columns = {"prompt": keys.text("field_messages", "messages")}
-        columns |= {side: keys.text(f"field_{side}", side) for side in PAIR}
-    elif (method, kind) in FIXED_COLUMNS:
-        columns = FIXED_COLUMNS[method, kind]
+    if kind not in objective.types:
+        advice = "Such rows take a `builder` here."
+        keys.refuse("type", f"'{kind}' is not translated for `method: {objective.method}`. {advice}")
+        return {}
+    usual, naming = objective.types[kind]
+    columns = usual | {part: keys.text(key, usual[part]) for part, key in naming.items()}
+    if "text" not in columns:
+        _require_known_messages(keys)
         if "chat_template" not in kind:
             keys.differs("type", REWORDED)
-    else:
-        keys.refuse("type", f"'{kind}' is not translated for `method: {method}`. Such rows take a `builder` here.")
-        return {}
-    _require_known_messages(keys)
-    return {"columns": columns}
+    return {"columns": {part: name for part, name in columns.items() if name}}
 
 
-def _named_columns(keys: ForeignKeys, method: str) -> dict[str, Any]:
-    columns = {part: keys.text(f"field_{name}", name) for part, name in NAMED_COLUMNS[method].items()}
-    if method != "sft":
+def _named_columns(keys: ForeignKeys, objective: Objective) -> dict[str, Any]:
+    columns = {part: keys.text(f"field_{name}", name) for part, name in objective.fields.items()}
+    if objective is not SUPERVISED:
         return {"columns": columns}
     columns |= {part: name for part in ("input", "system") if (name := keys.text(f"field_{part}"))}
     if "input" not in columns:

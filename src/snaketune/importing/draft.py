@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from snaketune.config import methods, training
 from snaketune.config.document import Key
 from snaketune.config.foreign.rules import Translated
 from snaketune.config.schema import Config
@@ -33,11 +34,26 @@ class Draft:
 
     @property
     def method(self) -> str:
-        return self.model.get("method", "sft")
+        return self.model.get("method", methods.DEFAULT_METHOD)
+
+    @property
+    def method_spec(self) -> type[methods.MethodSpec]:
+        return methods.find(self.method)
+
+    @property
+    def takes_pairs(self) -> bool:
+        return self.method_spec.shapes[0] == "preference"
 
     @property
     def train(self) -> dict[str, Any]:
         return self.model["train"]
+
+    def has_setting(self, name: str) -> bool:
+        return training.has_setting(name, self.method)
+
+    def set_method(self, name: str, origin: str) -> None:
+        if name != methods.DEFAULT_METHOD:
+            self.set("method", name, origin)
 
     def set(self, setting: str, value: Any, origin: str) -> None:
         """Give the model a setting, such as `lora.r`, that comes from the key `origin`. None sets nothing."""

@@ -42,7 +42,7 @@ def add_datasets(
         else:
             scored[draft.add_dataset(entry.name, entry.settings | {"split": {"test": 1}}, entry.origin)] = "test"
     for name, rows in scored.items():
-        metric = "loss" if draft.method in ("sft", "kto") else "preference_accuracy"
+        metric = "preference_accuracy" if draft.takes_pairs else "loss"
         draft.evals[name] = {"data": name, "metrics": [metric]} | ({"split": rows} if rows != "test" else {})
     if scored.keys().isdisjoint(names):
         for name in steering:

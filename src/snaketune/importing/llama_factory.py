@@ -1,5 +1,6 @@
 """Translates the model of a LLaMA-Factory config."""
 
+from snaketune.config.foreign.llama_factory import STAGES
 from snaketune.config.foreign.trainer import EIGHT_BITS, IMAGE_SIZE, PACKING
 from snaketune.importing import llama_factory_datasets, trainer
 from snaketune.importing.draft import Draft
@@ -15,7 +16,6 @@ DEFAULTS = {
     "lora_rank": 8,
 }
 CUTOFF_LEN = 2048
-METHODS = {"pt": "sft", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
 LOSSES = ("sigmoid", "hinge", "ipo")
 TEMPLATES = {"llama3": "llama3", "qwen": "qwen", "qwen3": "qwen3"}
 
@@ -55,12 +55,11 @@ def _stage(keys: ForeignKeys, draft: Draft) -> str:
         keys.differs("do_train", "without it LLaMA-Factory trains nothing, but this config trains.")
     elif not keys.switch("do_train"):
         keys.refuse("do_train", "this config trains nothing. Here a model without `data` is only scored.")
-    if (stage := keys.text("stage", "sft")) not in METHODS:
-        keys.refuse("stage", f"snaketune has no method '{stage}'. Choose from: {', '.join(METHODS)}.")
+    if (stage := keys.text("stage", "sft")) not in STAGES:
+        keys.refuse("stage", f"snaketune has no method '{stage}'. Choose from: {', '.join(STAGES)}.")
         return "sft"
-    if METHODS[stage] != "sft":
-        draft.set("method", METHODS[stage], "stage")
-    if stage in ("dpo", "kto"):
+    draft.set_method(STAGES[stage], "stage")
+    if draft.has_setting("beta"):
         draft.set("train.beta", keys.number("pref_beta", 0.1), "pref_beta")
     if stage == "dpo":
         if (loss := keys.text("pref_loss", "sigmoid")) in LOSSES:

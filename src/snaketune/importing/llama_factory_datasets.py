@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from snaketune.config import methods
 from snaketune.config.foreign import llama_factory as tables
 from snaketune.config.formats import format_by_ending
 from snaketune.errors import nearest
@@ -146,7 +145,7 @@ def _columns(keys: ForeignKeys, draft: Draft, stage: str) -> dict[str, Any]:
         if history != "history" or not query or not is_context:
             given.refuse("history", "its turns would not be read and trained alike. Write the rows as conversations.")
     columns |= {part: name for part in ("system", "tools", "images") if (name := given.text(part))}
-    if "images" in columns and not methods.find(draft.method).takes_images:
+    if "images" in columns and not draft.method_spec.takes_images:
         given.refuse("images", f"`method: {draft.method}` reads no images.")
     return {"columns": columns}
 

@@ -33,7 +33,7 @@ def continue_adapter(keys: ForeignKeys, draft: Draft, name: str, base: str) -> N
     adapter = keys.text(name)
     if "," in adapter:
         keys.refuse(name, "a model continues one adapter. Merge the others into the base first.")
-    if draft.method in ("dpo", "kto"):
+    if draft.method_spec.has_reference:
         keys.refuse(name, "the reference would be the base with this adapter, not without it. Merge it first.")
     draft.set("base", adapter if hub_model(adapter) else draft.path(adapter), name)
     keys.leave_out(base, "the adapter names its own base.")
@@ -69,7 +69,7 @@ def set_length(keys: ForeignKeys, draft: Draft, name: str, default: int) -> None
 
 def set_balance_loss(draft: Draft, weight: float, origin: str) -> None:
     """Write the weight of the experts' balance loss, which both tools add only on request, and we by default."""
-    if draft.method not in ("orpo", "reward"):  # which have no such setting
+    if draft.has_setting("router_aux_loss_coef"):
         draft.set("train.router_aux_loss_coef", weight, origin)
 
 

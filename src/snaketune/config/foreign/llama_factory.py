@@ -8,6 +8,8 @@ FIRST_ROWS = Translated("here a dataset has `builder: first_rows` and `options: 
 NO_MEDIA = Refused("audio and video are not trained.")
 OTHER_HUBS = LeftOut("datasets come from files and the Hugging Face Hub.")
 SAME_NAME = "per_device_train_batch_size num_train_epochs lr_scheduler_type optim data_seed full_determinism"
+STAGES = {"pt": "sft", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
+"""Our method for each `stage`."""
 
 _TRANSLATED: dict[str, Rule] = {
     **{name: copied(f"train.{name}") for name in SAME_NAME.split()},

@@ -31,6 +31,7 @@ class DPO(PairMethod):
         "exo_pair nca_pair bco_pair sppo_hard apo_zero apo_down",
         "f_divergence_type": "reverse_kl forward_kl js_divergence alpha_divergence",
     }
+    has_reference = True
 
     @classmethod
     def check_settings(cls, train: dict[str, Any]) -> Iterator[Problem]:

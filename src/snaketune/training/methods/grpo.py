@@ -69,6 +69,7 @@ class GRPO(Method):
     shapes = ("prompt", "messages", "preference", "labelled")
     length_setting = "max_prompt_length"
     has_rewards = True
+    has_reference = True
     legend = "These are prompts. The model trains on its own replies to them."
     looks_ahead = False
 

@@ -25,6 +25,7 @@ class KTO(Method):
     refused = refusals.WHOLE_ROWS | refusals.SCORED_ONCE
     choices = {"loss_type": "kto apo_zero_unpaired"}
     shapes = ("labelled", "preference")
+    has_reference = True
     looks_ahead = False
 
     @classmethod
