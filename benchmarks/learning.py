@@ -28,7 +28,8 @@ ASKED = ("What is {}?", "Describe {}.", "Tell me about {}.", "Why do people like
 
 
 def model(data: str, steps: int, rate: float, batch: int, train: Json | None = None, **others: Any) -> Json:
-    settings = {"max_steps": steps, "learning_rate": rate, "per_device_train_batch_size": batch} | (train or {})
+    settings = {"max_steps": steps, "learning_rate": rate, "warmup_steps": 0, "per_device_train_batch_size": batch}
+    settings |= train or {}
     return ({} if "parent" in others else {"base": workloads.BASE}) | {"data": data, "train": settings} | others
 
 
@@ -120,7 +121,7 @@ def calls(data: Path) -> Json:
     return {
         "datasets": {"glaive": {"source": str(data / "glaive/conversations.json"), "split": {"test": 0.25}}},
         "models": {
-            "tuned": {"base": workloads.BASE, "data": "glaive", "train": train | {"bf16": False}},
+            "tuned": {"base": workloads.BASE, "data": "glaive", "train": train | {"warmup_steps": 0, "bf16": False}},
             "random": model("glaive", 1, 1e-5, 1, {"max_length": 1024}) | {"base": "random"},
         },
         "evals": {"e": {"data": "glaive", "metrics": ["tool_name", "tool_call_match"], "max_new_tokens": 96}},

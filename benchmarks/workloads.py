@@ -14,7 +14,7 @@ from snaketune.build.plan import Plan
 from snaketune.workflow import early_stages
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRAIN = {"learning_rate": 2e-4, "per_device_train_batch_size": 16}
+TRAIN = {"learning_rate": 2e-4, "warmup_steps": 0, "per_device_train_batch_size": 16}
 
 
 def datasets(data: Path) -> dict[str, dict[str, Any]]:

@@ -289,11 +289,20 @@ def test_the_command_prints_the_config_and_apart_from_it_the_notes(capsys):
     assert not out and "m.yaml:4: use_badam: snaketune has no BAdam." in err
 
 
+@pytest.mark.parametrize("name", ["rows.csv", "rows.json"])
+def test_data_is_sent_on_to_init(capsys, name):
+    assert cli.main(["import", str(written("[]", name))]) == 1
+    assert "looks like data" in capsys.readouterr().err
+
+
+def test_another_base_takes_the_place_of_the_configs_own_and_of_its_revision():
+    text, _ = translate(written(FACTORY | {"model_revision": "v1"}), base="small/one")
+    assert yaml.safe_load(text)["models"]["m"]["base"] == "small/one"
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("rows.csv", "a,b\n", "looks like data"),
-        ("rows.json", '[{"a": 1}]', "looks like data"),
         ("c.json", json.dumps(FACTORY | {"use_badam": True}), "use_badam"),
         ("trl.yaml", "model_name_or_path: a\ndataset_name: b\n", "config of TRL"),
         ("ours.yaml", "models: {}\n", "has neither"),

@@ -12,6 +12,7 @@ from workspaces import model
 from snaketune import workflow
 from snaketune.cli import main
 from snaketune.errors import Interrupted, UserError
+from snaketune.system import signals
 from snaketune.system.files import discard
 from snaketune.training import rate_trials
 from snaketune.training.gradients import Gradients
@@ -110,6 +111,7 @@ def test_it_resumes_within_a_trial_between_two_and_after_them(space, steps_made,
     for _ in kills:
         with pytest.raises((KeyboardInterrupt, Interrupted)):
             space.build(models={"m": model(AUTO | {"max_grad_norm": 1 + 1e-12}, lora={})})
+        signals.answered("stop", Path())  # as in a new process
     space.build()
     assert space.weights("m") == space.weights("whole")
     assert next(made) - 2 <= 2 * unbroken + 3

@@ -16,10 +16,10 @@ def main(options: argparse.Namespace) -> None:
     print(translated(options.file), end="")
 
 
-def translated(file: Path, workspace: Path | None = None) -> str:
+def translated(file: Path, workspace: Path | None = None, base: str | None = None) -> str:
     """Return a config as ours, and print the notes on its keys to stderr."""
     from snaketune.importing import translate
 
-    text, notes = translate(file, workspace)
+    text, notes = translate(file, workspace, base)
     print(*notes, sep="\n", file=sys.stderr)
     return text

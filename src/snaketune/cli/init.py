@@ -1,8 +1,9 @@
-"""Make a workspace, with git and DVC set up, and the demo, a recipe or another tool's config as its config."""
+"""Make a workspace, with git and DVC set up: for a data file, another tool's config, a recipe or the demo."""
 
 import argparse
 import contextlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from snaketune import samples, workflow
 from snaketune.backends.dvc import dvc_file
 from snaketune.cli.import_config import translated
 from snaketune.config import DEFAULT_CONFIG
+from snaketune.config.formats import FORMATS
 from snaketune.errors import UserError, nearest
 from snaketune.installation import BUNDLED
 
@@ -37,7 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory", type=Path)
     start = parser.add_mutually_exclusive_group()
     start.add_argument("--recipe", default="demo", help="the config to start from (default: demo)")
-    start.add_argument("--from", dest="file", type=Path, help="a config of Axolotl or LLaMA-Factory to translate")
+    start.add_argument("--from", dest="file", help="data to train on, or a config of Axolotl or LLaMA-Factory")
+    parser.add_argument("--base", metavar="MODEL", help="with --from: the model to start from")
+    data = parser.add_argument_group("with --from DATA")
+    data.add_argument("--prompt", metavar="COLUMN", help="what the model is asked")
+    data.add_argument("--completion", metavar="COLUMN", help="what it should reply")
+    data.add_argument("--format", choices=FORMATS, help="default: by the file's ending")
+    data.add_argument("--encoding", help="default: utf-8")
+    data.add_argument("--sheet", help="of a workbook that has several")
 
 
 def main(options: argparse.Namespace) -> None:
@@ -53,7 +62,7 @@ def main(options: argparse.Namespace) -> None:
         raise UserError(f"{taken}: exists already, and would be overwritten. Name another folder.")
     if not shutil.which("git"):
         raise UserError("git is not installed, and DVC needs it. Install git.")
-    config = translated(options.file, folder).encode() if options.file else recipes[options.recipe].read_bytes()
+    config = _from_file(options).encode() or recipes[options.recipe].read_bytes()
     (folder / DEFAULT_CONFIG).parent.mkdir(parents=True, exist_ok=True)
     (folder / DEFAULT_CONFIG).write_bytes(config)
     shutil.copytree(bundled / "profiles", folder / "profiles", dirs_exist_ok=True)
@@ -73,7 +82,29 @@ def main(options: argparse.Namespace) -> None:
             dvc_file.refresh(workflow.plan())
         except UserError as error:
             raise UserError(f"{error}\n{folder} is made. Mend that there, and go on with `snaketune check`.") from None
-    print(f"Made {folder}. Next:\n  cd {folder}\n  snaketune check\n  snakemake --cores 1 --resources gpu=1")
+    print(f"Made {folder / DEFAULT_CONFIG}. Next:\n  cd {shlex.quote(str(folder))}")
+    print("  snaketune check\n  snakemake --cores 1 --resources gpu=1")
+
+
+def _from_file(options: argparse.Namespace) -> str:
+    """Return the config for `--from`, and print what was found. Without that flag it is empty."""
+    from snaketune import importing, scaffold
+
+    choices = scaffold.Choices(*(getattr(options, name) for name in scaffold.Choices._fields))
+    flags = [name for name, value in choices._asdict().items() if value]
+    if not options.file:
+        if flags:
+            raise UserError(f"--{flags[0]} goes with --from FILE. Add that, or edit the config afterwards.")
+        return ""
+    if options.format or not Path(options.file).exists() or importing.is_data(Path(options.file)):
+        text, notes = scaffold.first_config(options.file, options.directory, choices)
+        print(*notes, sep="\n")
+        return text
+    if other := next((name for name in flags if name != "base"), None):
+        raise UserError(
+            f"--{other} is for data, and {options.file} is taken for a config. If it is data, add --format."
+        )
+    return translated(Path(options.file), options.directory, options.base)
 
 
 def _call(*command: str) -> None:

@@ -26,6 +26,14 @@ def _found(text: str) -> list[Path]:
     return [Path(path)] if os.path.exists(path) else list(map(Path, sorted(glob.glob(path, recursive=True))))
 
 
+def seen_from(workspace: Path, given: str | Path) -> str:
+    """Spell a path so that it holds in the workspace: relative to it if it lies within, and else absolute."""
+    if str(given).startswith("~"):
+        return str(given)
+    path, root = Path(os.path.abspath(given)), os.path.abspath(workspace)  # which keeps links
+    return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+
 def matching(source: str) -> list[Path]:
     """List the file or folder of that name, or else those that it matches as a glob. None at all is an error."""
     if found := _found(source):

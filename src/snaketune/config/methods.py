@@ -36,6 +36,8 @@ class MethodSpec:
 
     shapes: ClassVar[tuple[str, ...]]
     """The shapes of row that it takes, the usual one first."""
+    usual_for: ClassVar[tuple[str, ...]] = ()
+    """The shapes for which `snaketune init --from` chooses it. A subclass does not inherit this."""
     shape_fixes: ClassVar[dict[str, str]] = {}
     """What to tell a user who gives it another shape."""
     length_setting: ClassVar[str] = "max_length"

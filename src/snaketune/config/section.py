@@ -55,6 +55,11 @@ def not_a_switch(value: Any) -> Any:
     return value
 
 
+def as_name(text: str) -> str:
+    """Make of any text a name that a dataset or a model may have. It may come out empty."""
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-_.")[:90]
+
+
 def listed(value: Any) -> Any:
     """Wrap a single value in a list."""
     return value if isinstance(value, list | tuple) else [value]

@@ -16,6 +16,8 @@ from snaketune.importing import axolotl, llama_factory
 from snaketune.importing.draft import Draft
 from snaketune.importing.foreign_keys import Findings, ForeignKeys
 
+REVISIONS = ("model_revision", "revision_of_model")
+
 
 class Translation(NamedTuple):
     text: str
@@ -24,34 +26,37 @@ class Translation(NamedTuple):
     """A line for the keys that are left out for each reason, and for each that means something else here."""
 
 
-def translate(path: Path, workspace: Path | None = None) -> Translation:
+def translate(path: Path, workspace: Path | None = None, base: str | None = None) -> Translation:
     """Translate a config, or raise with every key that is refused.
 
     Its paths are relative to the current folder, as they are for both tools. With `workspace`, they are rewritten to
-    hold there.
+    hold there. `base` takes the place of its own.
     """
     if not path.exists():
         raise UserError(f"{path}: there is no such file. Name a config of Axolotl or LLaMA-Factory.")
-    if _is_data(path):
+    if is_data(path):
         raise UserError(
             f"{path}: looks like data, and only a config of Axolotl or LLaMA-Factory is translated. "
-            "Run `snaketune init DIR` alone, and name the data as a dataset's `source` in config/config.yaml."
+            "For a config that trains on it, run `snaketune init DIR --from FILE`."
         )
     document = Document()
     document.read(path)
     if "base_model" in document.values:
-        table, fill = foreign.axolotl.KEYS, axolotl.fill
+        table, fill, base_key = foreign.axolotl.KEYS, axolotl.fill, "base_model"
     elif "dataset_name" in document.values:
         raise UserError(
             f"{path}: is a config of TRL, whose settings go under a model's `train:`. See docs/migrating.md."
         )
     elif "model_name_or_path" in document.values:
-        table, fill = foreign.llama_factory.KEYS, llama_factory.fill
+        table, fill, base_key = foreign.llama_factory.KEYS, llama_factory.fill, "model_name_or_path"
     else:
         raise UserError(
             f"{path}: has neither Axolotl's `base_model` nor LLaMA-Factory's `model_name_or_path`. "
             f"Name a training config of one of the two.{document.slips()}"
         )
+    if base:
+        document.values = {name: value for name, value in document.values.items() if name not in REVISIONS}
+        document.values[base_key] = base
     findings = Findings(document)
     keys = ForeignKeys(document.values, table, findings)
     draft = Draft(keys, path, workspace)
@@ -66,7 +71,7 @@ def translate(path: Path, workspace: Path | None = None) -> Translation:
     return Translation(_heading(table.tool, findings) + draft.text(), findings.noted())
 
 
-def _is_data(path: Path) -> bool:
+def is_data(path: Path) -> bool:
     """Tell rows from a config by the ending. JSON may be either, and is a config if it names a base."""
     if path.is_dir() or path.suffix != ".json":
         return path.is_dir() or bool(format_by_ending(path))

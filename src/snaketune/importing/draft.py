@@ -1,7 +1,5 @@
 """Our config while it is being filled in: one model, its datasets and their evals."""
 
-import os
-import re
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,8 +10,9 @@ from pydantic import ValidationError
 from snaketune.config import methods, training
 from snaketune.config.document import Key
 from snaketune.config.foreign.rules import Translated
+from snaketune.config.inputs import seen_from
 from snaketune.config.schema import Config
-from snaketune.config.section import problems_of
+from snaketune.config.section import as_name, problems_of
 from snaketune.config.spelling import plain
 from snaketune.importing.foreign_keys import ForeignKeys
 
@@ -25,7 +24,7 @@ class Draft:
 
     def __init__(self, keys: ForeignKeys, file: Path, workspace: Path | None) -> None:
         self.keys, self.file, self.workspace = keys, file, workspace
-        self.name = _as_name(file.stem) or "model"
+        self.name = as_name(file.stem) or "model"
         self.model: dict[str, Any] = {"train": {}}
         self.datasets: dict[str, dict[str, Any]] = {}
         self.evals: dict[str, dict[str, Any]] = {}
@@ -72,18 +71,15 @@ class Draft:
 
     def add_dataset(self, wanted: str, dataset: dict[str, Any], origin: Key) -> str:
         """Add a dataset, and return its name, which is `wanted` as far as that is possible."""
-        stem, taken = _as_name(wanted) or "data", {name.casefold() for name in self.datasets}
+        stem, taken = as_name(wanted) or "data", {name.casefold() for name in self.datasets}
         names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
         name = next(name for name in names if name.casefold() not in taken)
         self.datasets[name], self._origins["datasets", name] = dataset, origin
         return name
 
     def path(self, given: str | Path) -> str:
-        """Spell a path so that it holds in the workspace: relative to it if it lies within, and else absolute."""
-        if self.workspace is None or str(given).startswith("~"):
-            return str(given)
-        path, workspace = Path(os.path.abspath(given)), os.path.abspath(self.workspace)  # noqa: PTH100 - keeps links
-        return str(path.relative_to(workspace) if path.is_relative_to(workspace) else path)
+        """Spell a path so that it holds in the workspace, if there is one."""
+        return seen_from(self.workspace, given) if self.workspace else str(given)
 
     def check(self) -> None:
         """Refuse what our schema rejects."""
@@ -119,7 +115,3 @@ class _Dumper(yaml.SafeDumper):
     def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> yaml.MappingNode:
         is_short = len(str(mapping)) < 90 and not any(isinstance(value, dict) for value in mapping.values())
         return super().represent_mapping(tag, mapping, flow_style=is_short)
-
-
-def _as_name(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-_.")[:90]

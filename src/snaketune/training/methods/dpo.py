@@ -23,6 +23,7 @@ UNPAIRED = {"nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down"}
 
 class DPO(PairMethod):
     settings_class = "trl.DPOConfig"
+    usual_for = ("preference",)
     rate_factor = 0.05
     refused = PairMethod.refused | refusals.SCORED_ONCE | {"ld_alpha use_weighting": refusals.PLAIN_FORWARD}
     choices = {

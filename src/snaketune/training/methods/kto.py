@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 class KTO(Method):
     settings_class = "trl.KTOConfig"
+    usual_for = ("labelled",)
     rate_factor = 0.05
     refused = refusals.WHOLE_ROWS | refusals.SCORED_ONCE
     choices = {"loss_type": "kto apo_zero_unpaired"}

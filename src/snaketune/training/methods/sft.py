@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 class SFT(Method):
     settings_class = "trl.SFTConfig"
+    usual_for = ("messages", "text")
     refused = refusals.WHOLE_ROWS | {"loss_type": refusals.PLAIN_FORWARD}
     already_so = {"loss_type": "nll"}
     shapes = ("messages", "text")
