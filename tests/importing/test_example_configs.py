@@ -13,7 +13,7 @@ from snaketune import cli, config, tasks
 from snaketune.errors import UserError
 from snaketune.importing import translate
 
-IMPORTED = 120
+IMPORTED = 122
 
 
 @pytest.mark.unit
@@ -29,6 +29,10 @@ def test_each_example_loads_or_is_refused_by_key(public_data, tmp_path, monkeypa
             print(file.name, *(line.split(": ")[1] for line in refusals))
         else:
             config.load([Path("ours.yaml")], catalog)
+            (model,) = yaml.safe_load(Path("ours.yaml").read_text())["models"].values()
+            assert model["train"].keys() >= {"learning_rate", "per_device_train_batch_size"}, file
+            assert model["train"].keys() & {"warmup_steps", "warmup_ratio"}, file
+            assert "lora" not in model or "lora_alpha" in model["lora"], file
             loaded += 1
     print(f"{loaded} of {len(files)} load")
     assert loaded == IMPORTED, "docs/migrating.md gives this figure"

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from snaketune import cli, config, tasks
-from snaketune.config import foreign
+from snaketune.config import foreign, weight_patterns
 from snaketune.config.foreign.rules import Differs, Refused, Translated
 from snaketune.errors import UserError
 from snaketune.importing import translate
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.unit
 AXOLOTL = {"base_model": "o/m", "learning_rate": 2e-4, "datasets": [{"path": "o/chat", "type": "chat_template"}]}
 LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 12, "lora_target_linear": True}
 FACTORY = {"model_name_or_path": "o/m", "do_train": True, "dataset": "plain"}
+FREEZE = {"finetuning_type": "freeze"}
 SEEING = AXOLOTL | {"processor_type": "AutoProcessor"}
 PHOTOS = FACTORY | {"dataset": "photos", "freeze_multi_modal_projector": False}
 PAIR = {"chosen": "good", "rejected": "bad"}
@@ -123,6 +124,9 @@ def test_the_defaults_of_llama_factory_are_written_out():
         (with_dataset(type="chat_template.default") | {"rl": "ipo"}, "train.loss_type", "ipo"),
         (with_dataset(type="chat_template.argilla") | {"rl": "orpo", "orpo_alpha": 0.3}, "train.beta", 0.3),
         (with_dataset(type="bradley_terry.chat_template") | {"reward_model": True}, "method", "reward"),
+        (AXOLOTL | LORA | {"loraplus_lr_ratio": 16}, "loraplus_lr_ratio", 16),
+        (AXOLOTL | LORA | {"loraplus_lr_ratio": 16, "weight_decay": 0.1}, "train.weight_decay", None),
+        (FACTORY | {"loraplus_lr_ratio": 16, "weight_decay": 0.1}, "train.weight_decay", 0.1),
         (FACTORY | {"lora_rank": 32}, "lora.lora_alpha", 64),
         (FACTORY | {"lora_target": "q_proj, v_proj"}, "lora.target_modules", ["q_proj", "v_proj"]),
         (FACTORY | {"finetuning_type": "full", "lora_rank": 4}, "lora", None),
@@ -193,7 +197,19 @@ def test_held_out_rows_of_another_form_are_scored_after_training():
         (AXOLOTL | {"rl": "ebft"}, ["rl"]),
         (AXOLOTL | {"plugins": ["mine.Plugin"], "val_set_size": 100}, ["plugins", "val_set_size"]),
         (AXOLOTL | {"model_config": {"rope_theta": 1}}, ["model_config.rope_theta"]),
-        (AXOLOTL | {"unfrozen_parameters": ["lm_head"]}, ["unfrozen_parameters"]),
+        (AXOLOTL | LORA | {"unfrozen_parameters": ["lm_head"]}, ["unfrozen_parameters"]),
+        (SEEING | {"unfrozen_parameters": [".+mlp"]}, ["unfrozen_parameters"]),
+        (AXOLOTL | {"unfrozen_parameters": ["^lm_head.weight$[:32000]"]}, ["unfrozen_parameters"]),
+        (
+            AXOLOTL | {"unfrozen_parameters": ["mlp("], "loraplus_lr_ratio": 4},
+            ["unfrozen_parameters", "loraplus_lr_ratio"],
+        ),
+        (FACTORY | {"loraplus_lr_ratio": 4, "lora_target": "embed_tokens"}, ["loraplus_lr_ratio"]),
+        (PHOTOS | FREEZE, ["freeze_multi_modal_projector"]),
+        (
+            FACTORY | FREEZE | {"freeze_trainable_layers": 0, "quantization_bit": 4},
+            ["freeze_trainable_layers", "quantization_bit"],
+        ),
         (AXOLOTL | {"chat_template_jinja": "{{ messages }}"}, ["chat_template_jinja"]),
         (with_dataset(split="train[10:]", roles={"user": ["gpt"]}), ["datasets.0.split", "datasets.0.roles"]),
         (
@@ -261,6 +277,44 @@ def test_what_changes_the_model_is_said_to_differ_last_and_in_the_config(theirs,
     assert any(f"{key}: differs: " in note for note in notes)
     assert ": left out: " in notes[0] and ": differs: " in notes[-1]
     assert key in text.partition("\nseed:")[0]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "trained"),
+    [
+        (AXOLOTL | {"unfrozen_parameters": ["model.layers.1"]}, "1.mlp 1.self_attn 10.mlp 10.self_attn"),
+        (AXOLOTL | {"unfrozen_parameters": ["^model.layers.[01].mlp", "^lm_head.weight$"]}, "0.mlp 1.mlp lm_head"),
+        (AXOLOTL | {"unfrozen_parameters": ["layers.0|.+0.self_attn"]}, "0.self_attn 10.self_attn"),
+        (FACTORY | FREEZE, "9.mlp 9.self_attn 10.mlp 10.self_attn"),
+        (FACTORY | FREEZE | {"freeze_trainable_layers": -2, "freeze_trainable_modules": "mlp"}, "0.mlp 1.mlp"),
+        (
+            FACTORY | FREEZE | {"freeze_trainable_layers": 1, "freeze_extra_modules": "lm_head"},
+            "10.mlp 10.self_attn lm_head",
+        ),
+    ],
+)
+def test_the_weights_that_the_tool_would_train_are_named(theirs, trained):
+    parts = [f"{layer}.{part}" for layer in range(11) for part in ("mlp", "self_attn")]
+    weights = {part: f"model.layers.{part}.proj.weight" for part in parts} | {"lm_head": "lm_head.weight"}
+    rules = [weight_patterns.matcher(pattern, 11) for pattern in imported(theirs)[0]["train_only"]]
+    assert [part for part, name in weights.items() if any(rule.fullmatch(name) for rule in rules)] == trained.split()
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        AXOLOTL | LORA,
+        AXOLOTL | LORA | {"warmup_steps": 0, "micro_batch_size": 8, "lora_alpha": 8},
+        AXOLOTL | LORA | {"warmup_ratio": 0, "micro_batch_size": None},
+        FACTORY,
+        FACTORY | {"warmup_ratio": 0, "lora_rank": 4},
+        FACTORY | dict.fromkeys(["learning_rate", "warmup_steps", "lora_alpha", "per_device_train_batch_size"]),
+    ],
+)
+def test_nothing_that_snaketune_would_choose_is_left_open(theirs):
+    model = imported(theirs)[0]
+    assert model["train"].keys() >= {"learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps"}
+    assert model["train"].keys() & {"warmup_steps", "warmup_ratio"} and "lora_alpha" in model["lora"]
 
 
 def test_replies_beside_images_do_not_differ_under_a_template_that_axolotl_masks():

@@ -14,6 +14,7 @@ from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import Rewards, RewardSum
 from snaketune.config.section import Name, Names, Number, Positive, reject
 from snaketune.config.spelling import plain
+from snaketune.config.weight_patterns import WeightPatterns
 from snaketune.errors import nearest
 
 # Names of chat templates, and TRL's copy of each.
@@ -48,6 +49,10 @@ class Model(Playing):
     """PEFT's `LoraConfig` settings; all linear layers by default. Leave out for full fine-tuning."""
     quantize: Literal["nf4"] | None = None
     """Hold the frozen weights in 4 bits (QLoRA)."""
+    loraplus_lr_ratio: Number | None = Field(default=None, gt=0)
+    """LoRA+: the adapter's B matrices train at this multiple of the learning rate."""
+    train_only: WeightPatterns = []
+    """Without `lora`: patterns of the weights that train, such as `mlp` or `layers.-1`. The rest are frozen."""
     images: Images = Images()
     """How the images of its rows are read."""
     train: dict[str, Any] = {}

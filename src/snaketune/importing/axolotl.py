@@ -7,7 +7,7 @@ from snaketune.config.foreign import axolotl as tables
 from snaketune.config.foreign.axolotl_methods import REWARD_MODEL, RL, SUPERVISED, Objective
 from snaketune.config.foreign.trainer import KERNELS, LOADING
 from snaketune.config.training import SHARDED_OPTIMIZERS
-from snaketune.importing import axolotl_datasets, trainer
+from snaketune.importing import axolotl_datasets, trained_weights, trainer
 from snaketune.importing.draft import Draft
 from snaketune.importing.foreign_keys import ForeignKeys
 
@@ -40,6 +40,7 @@ def fill(keys: ForeignKeys, draft: Draft) -> None:
     _steps(keys, draft)
     objective = _objective(keys, draft)
     _adapter(keys, draft)
+    _lora_plus(keys, draft)
     _loading(keys, draft)
     _images(keys, draft)
     _sharding(keys, draft)
@@ -109,7 +110,7 @@ def _adapter(keys: ForeignKeys, draft: Draft) -> None:
     draft.copy("lora", {})
     draft.set("lora.target_parameters", keys.texts("lora_target_parameters") or None, "lora_target_parameters")
     if keys.switch("lora_target_linear"):
-        if any(re.search("embed|lm_head|wte", name) for name in keys.texts("lora_target_modules")):
+        if any(map(trained_weights.EMBEDDINGS.search, keys.texts("lora_target_modules"))):
             keys.refuse("lora_target_modules", "adds embeddings to all linear layers. List every target by its name.")
         elif keys.has("lora_target_modules"):
             keys.leave_out("lora_target_modules", "all linear layers get LoRA, as `lora_target_linear` asks.")
@@ -117,6 +118,12 @@ def _adapter(keys: ForeignKeys, draft: Draft) -> None:
         draft.set("lora.target_modules", keys.take("lora_target_modules", []), "lora_target_modules")
     else:
         keys.refuse("lora_target_modules", "no layer is named. List some, or set `lora_target_linear: true`.")
+
+
+def _lora_plus(keys: ForeignKeys, draft: Draft) -> None:
+    trained_weights.set_lora_plus(keys, draft, keys.has("adapter"))
+    if "loraplus_lr_ratio" in draft.model and draft.train.pop("weight_decay", 0):
+        keys.leave_out("weight_decay", "Axolotl applies none with LoRA+.")
 
 
 def _loading(keys: ForeignKeys, draft: Draft) -> None:
@@ -146,12 +153,7 @@ def _loading(keys: ForeignKeys, draft: Draft) -> None:
 
 def _images(keys: ForeignKeys, draft: Draft) -> None:
     """Say whether the vision encoder trains. In Axolotl it does, unless it is frozen or LoRA's targets miss it."""
-    is_frozen = keys.switch("freeze_mm_modules")
-    if patterns := keys.texts("unfrozen_parameters"):
-        parts = {pattern.strip("^$.*") for pattern in patterns} - {"embed_tokens"}
-        if keys.has("adapter") or parts != {"model.language_model", "lm_head"}:
-            keys.refuse("unfrozen_parameters", "either the whole language model trains, or an adapter alone.")
-        is_frozen = True
+    is_frozen = keys.switch("freeze_mm_modules") | trained_weights.set_unfrozen(keys, draft)
     if not keys.text("processor_type"):
         return
     if not draft.method_spec.takes_images:

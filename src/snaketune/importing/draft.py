@@ -16,7 +16,7 @@ from snaketune.config.section import as_name, problems_of
 from snaketune.config.spelling import plain
 from snaketune.importing.foreign_keys import ForeignKeys
 
-MODEL_ORDER = ("base", "method", "data", "template", "quantize", "lora", "train")
+MODEL_ORDER = ("base", "method", "data", "template", "quantize", "lora", "loraplus_lr_ratio", "train_only", "train")
 
 
 class Draft:

@@ -2,7 +2,7 @@
 
 from snaketune.config.foreign.llama_factory import STAGES
 from snaketune.config.foreign.trainer import EIGHT_BITS, IMAGE_SIZE, PACKING
-from snaketune.importing import llama_factory_datasets, trainer
+from snaketune.importing import llama_factory_datasets, trained_weights, trainer
 from snaketune.importing.draft import Draft
 from snaketune.importing.foreign_keys import ForeignKeys
 from snaketune.importing.llama_factory_datasets import comma_list
@@ -30,6 +30,7 @@ def fill(keys: ForeignKeys, draft: Draft) -> None:
     _steps(keys, draft)
     stage = _stage(keys, draft)
     _adapter(keys, draft)
+    trained_weights.set_lora_plus(keys, draft, keys.values.get("finetuning_type") not in ("freeze", "full"))
     _text(keys, draft, stage)
     llama_factory_datasets.fill(keys, draft, stage)
     if any("images" in dataset["columns"] for dataset in draft.datasets.values()):
@@ -82,9 +83,9 @@ def _stage(keys: ForeignKeys, draft: Draft) -> str:
 
 def _adapter(keys: ForeignKeys, draft: Draft) -> None:
     kind, bits = keys.text("finetuning_type", "lora"), keys.number("quantization_bit")
-    if kind not in ("lora", "full"):
-        keys.refuse("finetuning_type", f"snaketune has no '{kind}'. It trains a LoRA adapter, or every weight.")
-    elif bits and kind == "full":
+    if kind not in ("lora", "freeze", "full"):
+        keys.refuse("finetuning_type", f"snaketune has no '{kind}'. It trains a LoRA adapter, some layers, or all.")
+    elif bits and kind != "lora":
         keys.refuse("quantization_bit", "quantized weights cannot be trained themselves. Set `finetuning_type: lora`.")
     elif bits == 4:
         draft.set("quantize", "nf4", "quantization_bit")
@@ -92,8 +93,10 @@ def _adapter(keys: ForeignKeys, draft: Draft) -> None:
         keys.differs("quantization_bit", EIGHT_BITS.advice)
     elif bits:
         keys.refuse("quantization_bit", "weights are quantized to 4 bits, or not at all.")
+    if kind == "freeze":
+        trained_weights.set_frozen(keys, draft)
     if kind != "lora":
-        if kind == "full" and keys.has("adapter_name_or_path"):
+        if kind in ("freeze", "full") and keys.has("adapter_name_or_path"):
             keys.refuse("adapter_name_or_path", "an adapter is continued as one. Set `finetuning_type: lora`.")
         return
     if keys.has("adapter_name_or_path"):
@@ -132,6 +135,8 @@ def _images(keys: ForeignKeys, draft: Draft) -> None:
     skips_projector = "lora" in draft.model and "target_modules" not in draft.model["lora"]
     if encoder and not projector:
         keys.refuse("freeze_vision_tower", "the encoder trains only with the projector. Unfreeze both, or neither.")
+    elif projector and "train_only" in draft.model:
+        keys.refuse("freeze_multi_modal_projector", "with `finetuning_type: freeze` only the language model trains.")
     elif projector and not encoder and skips_projector:
         keys.leave_out("freeze_multi_modal_projector", "without effect, since `lora_target: all` skips the projector.")
     elif projector:

@@ -56,7 +56,7 @@ class TrainLoop:
         state.compute_steps(self.args, state.max_steps)  # a checkpoint's intervals must not outlive the config's
 
         try:
-            optimizer = optimization.make_optimizer(self.model, self.args)
+            optimizer = optimization.make_optimizer(self.model, self.args, self.spec.loraplus_lr_ratio)
             if self.spec.stochastic_rounding and not run.trainee.adapts:
                 stochastic_rounding.install(optimizer, lambda: self.args.seed + state.global_step)
             self.optimizer = self.accelerator.prepare(optimizer)

@@ -78,7 +78,8 @@ class Estimate:
             frozen += 2 * shape.in_linear_layers
         trained = 2 if self.half_weights else 4
         frozen += 0 if self.adapter else trained * (shape.parameters - shape.trainable)
-        copies: float = 0 if half == trained else half * min(shape.trainable, shape.in_linear_layers)
+        cast = min(shape.trainable + shape.frozen_by_name, shape.in_linear_layers)
+        copies: float = 0 if half == trained else half * cast
         if self.shards > 1:  # the embeddings and two layers are gathered at a time
             gathered = shape.parameters - shape.in_linear_layers
             copies = half * (gathered + 2 * shape.in_linear_layers / len(shapes.layers(shape.config)))
@@ -263,7 +264,7 @@ def estimate(
     has_images = (resolved.tokens / "train.images").exists()
     if model.images.train != "none" and not has_images:
         raise UserError(f"models.{resolved.name}.images.train: no training row has an image. Remove it.")
-    shape = model_size.measure(base, lora, resolved.trusts_code, model.images.train if has_images else None)
+    shape = model_size.measure(base, lora, resolved.trusts_code, model.images.train if has_images else None, resolved)
     teacher = resolved.teacher
     teaching = model_size.measure_frozen(teacher) if teacher else None
     obstacles = (self_check.obstacle(each.config) for each in (shape, teaching) if each)

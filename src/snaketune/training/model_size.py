@@ -8,11 +8,13 @@ import torch
 
 from snaketune.compute.images.inputs import require_support
 from snaketune.config.images import ImageParts
+from snaketune.config.references import NOT_FOR_ADAPTERS, ONLY_FOR_ADAPTERS
+from snaketune.errors import UserError
 from snaketune.hub import pins
 from snaketune.models import adapters, loading
 from snaketune.models.probe import within
 from snaketune.models.resolved import ResolvedModel
-from snaketune.training import vision_size
+from snaketune.training import train_only, vision_size
 from snaketune.training.vision_size import VisionSize
 
 NF4_BYTES = 0.516
@@ -31,6 +33,8 @@ class ModelSize:
     """In a layer, over the hidden size."""
     head_norms: bool
     vision: VisionSize = VisionSize()
+    frozen_by_name: int = 0
+    """Those that would train but for `train_only`."""
 
     def frozen_bytes(self, itemsize: int, quantized: bool) -> float:
         """Count the bytes of all its weights, where those that are not in 4 bits have `itemsize`."""
@@ -39,11 +43,15 @@ class ModelSize:
 
 
 def measure(
-    base: Path, lora: dict[str, Any] | None, trust_remote_code: bool, images: ImageParts | None = None
+    base: Path,
+    lora: dict[str, Any] | None,
+    trust_remote_code: bool,
+    images: ImageParts | None = None,
+    trained: ResolvedModel | None = None,
 ) -> ModelSize:
     """Build the model without tensors and count. That also proves that the adapter's settings reach its layers.
 
-    `images` says what trains, where the rows have any.
+    `images` says what trains, where the rows have any. The settings of the model that is `trained` are proved too.
     """
     empty = loading.empty(base, trust_remote_code, images or "none")
     model, whole, vision = empty.model, empty.sight.modules.whole, VisionSize()
@@ -63,9 +71,31 @@ def measure(
     of_heads = [name for name in norms if name.endswith(("q_norm", "k_norm", "v_norm"))]
     if lora is not None:
         model = adapters.add(empty, lora | {"init_lora_weights": False}).model
-    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    counts = sum(sizes), sum(sizes) - sum(ends.values()), trainable, max(sizes)
-    return ModelSize(config, *counts, lora is not None, max(2, len(norms) - len(of_heads)), bool(of_heads), vision)
+    unrestricted = _trainable(model)
+    if trained:
+        _require_fitting_adapter(model, trained, lora is not None)
+        train_only.freeze_the_rest(model, trained)
+    counts = sum(sizes), sum(sizes) - sum(ends.values()), _trainable(model), max(sizes)
+    of_norms = max(2, len(norms) - len(of_heads)), bool(of_heads)
+    return ModelSize(config, *counts, lora is not None, *of_norms, vision, unrestricted - _trainable(model))
+
+
+def _trainable(model: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+
+def _require_fitting_adapter(model: torch.nn.Module, trained: ResolvedModel, has_adapter: bool) -> None:
+    """Refuse what the config alone cannot, since a base may be an adapter."""
+    spec, at = trained.spec, f"models.{trained.name}"
+    if spec.train_only and has_adapter:
+        raise UserError(f"{at}.train_only: {NOT_FOR_ADAPTERS}")
+    if spec.loraplus_lr_ratio and not has_adapter:
+        raise UserError(f"{at}.loraplus_lr_ratio: {ONLY_FOR_ADAPTERS}")
+    if spec.loraplus_lr_ratio and any(".lora_embedding_" in name for name, _ in model.named_parameters()):
+        raise UserError(
+            f"{at}.loraplus_lr_ratio: has no rate for LoRA on embeddings. "
+            "Take them out of `lora.target_modules`, or remove it."
+        )
 
 
 def measure_frozen(model: ResolvedModel) -> ModelSize:

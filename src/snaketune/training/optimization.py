@@ -10,15 +10,31 @@ from snaketune.training.start import trainable
 from snaketune.upstream import trainer_parts
 
 
-def make_optimizer(model: LanguageModel, args: TrainingArguments) -> torch.optim.Optimizer:
-    """Make the optimizer. Saved states are matched by position, so its groups and their order must never change."""
+def make_optimizer(
+    model: LanguageModel, args: TrainingArguments, lora_plus: float | None = None
+) -> torch.optim.Optimizer:
+    """Make the optimizer. Saved states are matched by position, so its groups and their order must never change.
+
+    `lora_plus` multiplies the rate of an adapter's B matrices and, as in PEFT, of any vector that trains with them.
+    """
     decayed, weights = trainer_parts.decayed_names(model), trainable(model)
-    groups = [
-        {"params": [weights[name] for name in weights if name in decayed], "weight_decay": args.weight_decay},
-        {"params": [weights[name] for name in weights if name not in decayed], "weight_decay": 0.0},
-    ]
+
+    def by_decay(names: list[str], **rate: float) -> list[dict[str, Any]]:
+        return [
+            {"params": [weights[name] for name in names if name in decayed], "weight_decay": args.weight_decay} | rate,
+            {"params": [weights[name] for name in names if name not in decayed], "weight_decay": 0.0} | rate,
+        ]
+
+    faster = [name for name in weights if lora_plus and (".lora_B." in name or weights[name].ndim == 1)]
+    groups = by_decay([name for name in weights if name not in faster])
+    if lora_plus:
+        groups += by_decay(faster, lr=args.learning_rate * lora_plus)
     optimizer_class, options = Trainer.get_optimizer_cls_and_kwargs(args, model)
     for key in ("params", "model", "optimizer_dict"):  # GaLore, LOMO and such bring their own first argument
+        if lora_plus and key in options:
+            raise ValueError(
+                "this `optim` has one rate for all weights. Choose another, or remove `loraplus_lr_ratio`."
+            )
         groups = options.pop(key, groups)
     optimizer = optimizer_class(groups, **options)
     if optimizer_class.__module__.startswith("bitsandbytes") and options.get("optim_bits") == 8:

@@ -20,7 +20,7 @@ from snaketune.models.resolved import MERGED_START, ResolvedModel
 from snaketune.models.types import LanguageModel, unwrapped
 from snaketune.system.files import discard, read_json
 from snaketune.terminal import say
-from snaketune.training import checkpoints, fsdp
+from snaketune.training import checkpoints, fsdp, train_only
 
 SAMPLED = 1024
 """Values watched in each trainable tensor, to tell whether training moved it."""
@@ -82,6 +82,7 @@ class Trainee:
             loaded = loading.load(replace(start, folder=checkpoint or start.folder), hardware, dtype, **head)
             if quantization.are_in(loaded.model):  # a base that was published so
                 quantization.expand(loaded, dtype)
+            train_only.freeze_the_rest(loaded.model, self.resolved)
         else:
             weights = replace(start, quantized=self.resolved.quantized)
             if self.merges_parent:

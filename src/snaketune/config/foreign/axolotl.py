@@ -52,7 +52,8 @@ _TRANSLATED: dict[str, Rule] = {
     "center_rewards_coefficient": Translated("here it is in the `train:` of a model with `method: reward`."),
     "model_config overrides_of_model_config": Translated("here the base's config stays as it is published."),
     "model_type type_of_model": Translated(trainer.LOADING.advice),
-    "processor_type freeze_mm_modules unfrozen_parameters": Translated(
+    "unfrozen_parameters": trainer.TRAIN_ONLY,
+    "processor_type freeze_mm_modules": Translated(
         "here a model's `images.train` says which parts train beside the language model."
     ),
     "bfloat16 float16": Translated("here it is a model's `train.bf16` or `train.fp16`."),

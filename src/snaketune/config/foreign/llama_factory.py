@@ -19,6 +19,7 @@ _TRANSLATED: dict[str, Rule] = {
     "stage": Translated("here it is a model's `method`."),
     "do_train": Translated("here a model with `data` is trained."),
     "finetuning_type": Translated("here a model with `lora:` trains an adapter, and one without it every weight."),
+    "freeze_trainable_layers freeze_trainable_modules freeze_extra_modules": trainer.TRAIN_ONLY,
     "lora_rank": copied("lora.r"),
     "use_rslora": copied("lora.use_rslora"),
     "use_dora": copied("lora.use_dora"),
@@ -69,13 +70,15 @@ _LEFT_OUT: dict[str, Rule] = {
     "profile_modules": trainer.TRACKING,
     "do_eval eval_on_start eval_delay eval_on_each_dataset eval_num_beams compute_accuracy predict_with_generate "
     "do_sample temperature top_p top_k num_beams max_new_tokens repetition_penalty length_penalty": trainer.SCORING,
-    "galore_* apollo_* badam_* oft_* module_dropout pissa_iter pissa_convert asft_alpha ppo_* reward_model* "
-    "freeze_trainable_* freeze_extra_modules": trainer.OF_A_REFUSED,
+    "galore_* apollo_* badam_* oft_* module_dropout pissa_iter pissa_convert asft_alpha ppo_* reward_model*": (
+        trainer.OF_A_REFUSED
+    ),
 }
 
 _REFUSED: dict[str, Rule] = {
-    "use_galore": no_such("GaLore with that tool's settings"),
-    "use_apollo": no_such("APOLLO with that tool's settings"),
+    "use_galore use_apollo": Refused(
+        "`train.optim` has transformers' galore_adamw and apollo_adamw, whose epsilon and weight decay are other."
+    ),
     "use_badam": no_such("BAdam"),
     "use_adam_mini": no_such("Adam-mini"),
     "use_muon": no_such("Muon"),

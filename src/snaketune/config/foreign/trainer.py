@@ -34,7 +34,8 @@ PACKING = Differs(
 EIGHT_BITS = Differs("the frozen weights are not rounded to 8 bits, and take twice the memory. See `quantize: nf4`.")
 DOUBLE_QUANTIZATION = Differs("the scales of 4-bit weights are always quantized too.", harmless=(True,))
 IMAGE_SIZE = Differs("images get the processor's own size. To bound it, set the model's `images.max_tokens`.")
-ONE_RATE = Refused("all weights train at one learning rate.")
+TRAIN_ONLY = Translated("here a model's `train_only` names the weights that train.")
+ONE_RATE = Refused("all weights train at one learning rate, but for LoRA+.")
 IN_ORDER = Refused("rows are always shuffled.")
 
 SAME_NAME = (
@@ -72,7 +73,7 @@ SHARED: dict[str, Rule] = {
     "streaming": Differs("a dataset is read whole and shuffled whole. To take its beginning, see `first_rows`."),
     "group_by_length": Differs("a step's rows are not chosen by length, since nothing is padded."),
     "use_swanlab swanlab_* include_tokens_per_second debug": TRACKING,
-    "loraplus_lr_ratio": ONE_RATE,
+    "loraplus_lr_ratio": Translated("here it is a model's `loraplus_lr_ratio`, beside `lora`."),
     "loraplus_lr_embedding eaft_alpha simpo_gamma": OF_A_REFUSED,
     "rope_scaling": no_such("setting that changes the base's rotary scaling"),
 }
