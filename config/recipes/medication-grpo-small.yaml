@@ -15,7 +15,7 @@ models:
     base: HuggingFaceTB/SmolLM2-135M-Instruct
     data: demonstrations
     lora: {r: 16, lora_alpha: 32}
-    train: {learning_rate: 2e-3, max_steps: 24, per_device_train_batch_size: 4}
+    train: {learning_rate: 2e-3, max_steps: 24, warmup_steps: 0, per_device_train_batch_size: 4}
   grpo:
     parent: sft
     method: grpo
@@ -28,6 +28,7 @@ models:
     reward_sum: {round: 3, min: 0.001, max: 0.999}
     train:
       learning_rate: 3e-4
+      warmup_steps: 0
       max_steps: 24
       per_device_train_batch_size: 2
       gradient_accumulation_steps: 8

@@ -16,7 +16,7 @@ models:
   proposer:
     base: HuggingFaceTB/SmolLM2-135M-Instruct
     data: actions
-    train: &train {learning_rate: 2e-4, max_steps: 4, per_device_train_batch_size: 8}
+    train: &train {learning_rate: 2e-4, max_steps: 4, warmup_steps: 0, per_device_train_batch_size: 8}
   verifier:
     base: HuggingFaceTB/SmolLM2-135M-Instruct
     data: verdicts

@@ -9,7 +9,7 @@ models:
   v3:
     base: HuggingFaceTB/SmolLM2-135M-Instruct
     data: earlier
-    train: {learning_rate: 2e-4, num_train_epochs: 2, per_device_train_batch_size: 16}
+    train: {learning_rate: 2e-4, num_train_epochs: 2, warmup_steps: 0, per_device_train_batch_size: 16}
   v4:
     parent: v3
     data: supplement

@@ -31,6 +31,7 @@ def resolved(workspace, **settings):
         (576, {"lora": {"r": 64}}, 1e-3),
         (576, {"lora": {"lora_alpha": 128}}, 5e-4),
         (576, {"lora": {"use_rslora": True}}, 1e-3),
+        (576, {"lora": {}, "loraplus_lr_ratio": 16}, 3e-4),
         (64, {"lora": {}}, 1e-3),
         (4096, {}, 2e-5),
         (4096, {"lora": {}}, 1e-4),

@@ -55,6 +55,7 @@ _POSITIVE = (
 )
 _NOT_NEGATIVE = "warmup_steps weight_decay max_grad_norm seed data_seed lora_dropout beta top_k min_p"
 _MODULE_NAMES = "*_modules modules_to_save target_parameters layers_pattern"
+_STEP_IN_BACKWARD = "*_layerwise lomo adalomo"
 _SET_BY_US = "task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode"
 # These starts rewrite the base's weights, so the saved adapter would not fit the base that it names.
 _LORA_STARTS = (True, False, "gaussian", "orthogonal")
@@ -126,6 +127,10 @@ def check_train(given: dict[str, Any], method: str) -> dict[str, Any]:
             value = _typed(name, value, table[name])
             if written == "warmup_ratio" and value >= 1:
                 raise ValueError("should be below 1. For a number of steps, use `warmup_steps`.")
+            if name == "optim" and _among(value, _STEP_IN_BACKWARD):
+                raise ValueError(
+                    f"{value} updates weights in each backward pass, and a step has several. Choose another."
+                )
             if name == "max_steps" and value == 0:
                 raise ValueError("0 steps would train nothing. Give 1 or more, or remove it.")
             # Written out, the default interval of 500 steps still asks for checkpoints by step.

@@ -63,6 +63,7 @@ def learning_rate(model: ResolvedModel) -> float:
         rate *= FULL_RATE
     else:
         rate *= ADAPTER_RATE * math.sqrt(_usual_alpha(lora) / lora.get("lora_alpha", _usual_alpha(lora)))
+        rate /= math.sqrt(model.spec.loraplus_lr_ratio or 1)
     if "lion" in model.spec.setting("optim"):  # its updates are signs, and so larger than Adam's
         rate /= 3
     return float(f"{rate:.0e}")
