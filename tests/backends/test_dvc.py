@@ -23,6 +23,7 @@ OWN = """
 """
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_take_the_results_is_an_error_until_it_can(tracked):
     tracked.build()
     blocked = [Path(f".dvc/cache/files/md5/{number:02x}") for number in range(256)]

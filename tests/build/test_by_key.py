@@ -89,6 +89,7 @@ def test_a_renamed_model_resumes_its_checkpoint(workspace, at_step):
     assert workspace.read("models/n/training.json")["resumed_from_step"] == 2
 
 
+@pytest.mark.slow
 def test_two_models_of_one_work_train_once_even_side_by_side(workspace):
     workspace.write(models={"a": model(), "b": model(resources={"mem_mb": 900})})
     assert workspace.run("snakemake", "--cores", "2").count("training on") == 1

@@ -104,7 +104,7 @@ def test_a_model_learns_from_the_pixels_and_its_release_answers_as_it_was_scored
     assert sorted(Path(".snaketune").rglob("*.pt")) == stored
 
 
-@pytest.mark.parametrize("parts", ["none", "projector"])
+@pytest.mark.parametrize("parts", ["none", pytest.param("projector", marks=pytest.mark.slow)])
 def test_each_image_is_encoded_once_for_all_epochs_sweeps_and_evals(seeing, monkeypatch, parts):
     calls, own = [], Idefics3VisionTransformer.forward
     monkeypatch.setattr(Idefics3VisionTransformer, "forward", lambda *a, **k: calls.append(1) or own(*a, **k))

@@ -125,6 +125,7 @@ def test_a_failed_episode_is_named_and_gets_the_worst_score(workspace, capsys):
         workspace.build()
 
 
+@pytest.mark.slow
 def test_an_expert_teaches_a_tool_and_successful_episodes_become_rows(workspace, monkeypatch):
     Path("locker.py").write_text(LOCKER)
     episodes = {"environment": "locker.py:Locker", "episodes": {"train": 16, "test": 12}, "deduplicate": False}

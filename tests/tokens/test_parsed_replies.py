@@ -31,6 +31,7 @@ PRICE = ("price", {"item": 2})
 THINKS, CALLS = reply("Four", "Two."), reply("", None, PRICE)
 
 
+@pytest.mark.slow
 def test_a_model_that_writes_channels_is_scored_by_what_it_says(workspace, monkeypatch, capsys):
     tokenizer = encoder_for("gptoss").tokenizer
     stop = tokenizer.convert_tokens_to_ids("<|return|>")

@@ -17,7 +17,7 @@ GRPO_IN_4_BITS = {"method": "grpo", "rewards": ["word_count"], "lora": {}, "quan
 @pytest.mark.parametrize(
     ("strategy", "settings"),
     [
-        ("ddp", {}),
+        pytest.param("ddp", {}, marks=pytest.mark.slow),  # the quick suite has two nodes
         pytest.param("fsdp", {}, marks=pytest.mark.slow),
         pytest.param("ddp", {"lora": {}, "quantize": "nf4"}, marks=pytest.mark.slow),
         pytest.param("fsdp", {"lora": {}}, marks=pytest.mark.slow),

@@ -63,7 +63,7 @@ def left_behind():
     return [each for each in here if "snaketune" in " ".join(each.cmdline()) and each.pid != os.getpid()]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["snakemake", pytest.param("dvc", marks=pytest.mark.slow)])
 def test_a_fork_has_the_libraries_and_its_own_settings_and_log_and_nothing_outlives_the_run(probed, engine):
     said = probed.run(*command(probed, engine), MINE="yes")
     assert seen() | {"pid": 0} == {"pid": 0, "threads": 3, "mine": "yes", "kernels": "NO"}

@@ -82,6 +82,7 @@ def test_a_rule_reruns_when_its_result_changes_and_never_after_a_failed_gate(wor
     assert "releases/r is withheld" in workspace.snakemake("--no-hooks", fails=True)
 
 
+@pytest.mark.slow
 def test_a_rule_makes_a_source_from_the_users_own_settings(workspace):
     workspace.write(datasets={"chat": {"source": "made/rows.jsonl", "split": {"test": 0}}}, user={"rows": 9})
     assert "datasets.chat.source: there is no file" in workspace.snakemake(fails=True)
