@@ -49,6 +49,8 @@ class Identity:
     """What must be fetched or built before the key is known."""
     endpoints: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The servers behind those of `earlier` that no stage makes, so that DVC would not see them change."""
+    changed_outside: str = ""
+    """Set while one of `earlier` differs from the stamp's for a cause that DVC does not watch: its new hash."""
     graders: dict[str, int] = field(default_factory=dict)
     """The version of each grader that shapes it. A result of an older one stays current, with a notice."""
     must_hold: set[Feature] = field(default_factory=set)

@@ -12,7 +12,7 @@ from snaketune.errors import UserError
 from snaketune.system import forking
 
 COMMANDS = (
-    *("init", "import", "check", "show", "audit", "chat", "predict", "serve", "diff"),
+    *("init", "import", "check", "show", "audit", "chat", "predict", "serve", "diff", "history"),
     *("run", "submit", "gc", "doctor", "install"),
 )
 MODULES = {"import": "import_config"}

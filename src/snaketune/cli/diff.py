@@ -8,8 +8,9 @@ from pathlib import Path
 from snaketune import workflow
 from snaketune.build.plan import Plan
 from snaketune.cli.show import harmless
+from snaketune.config.releases import PREVIOUS
 from snaketune.errors import UserError, nearest
-from snaketune.evaluation import diff, formatting
+from snaketune.evaluation import diff, formatting, rivals
 from snaketune.evaluation.compare import Comparison
 from snaketune.evaluation.table import ResultTable
 from snaketune.terminal import count
@@ -22,7 +23,7 @@ SHOWN_CHARACTERS = 600
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("eval", metavar="EVAL")
     parser.add_argument("first", metavar="A", help=f"a model of the eval, or `{START}` for the one that B started from")
-    parser.add_argument("second", metavar="B", help="another")
+    parser.add_argument("second", metavar="B", help=f"another; or `{PREVIOUS}`, the last version of a release of A")
     parser.add_argument("--metric", action="append", help="default: all but loss and calibration_error")
     parser.add_argument("--only", metavar="MODEL", help="the rows on which this one of the two is the better")
     parser.add_argument("--filter", metavar="TEXT", default="", help="the rows that hold this text, in any case")
@@ -57,6 +58,10 @@ def main(options: argparse.Namespace) -> None:
         lower = first.lower_is_better(metric) or second.lower_is_better(metric)
         gap = change and f"{formatting.in_words(change, lower)} (95% interval: {formatting.interval(change)})"
         print(f"{metric}: {names[1]} against {names[0]} {gap or 'cannot be compared'}")
+    for about in (each.summary.get(rivals.ABOUT) for each in (first, second)):
+        if about:
+            left_out = f", without {count(about['trained_on'], 'row')} that it trained on" * bool(about["trained_on"])
+            print(f"{PREVIOUS} is version {about['version']}, of {about['date'][:10]}{left_out}.")
     ahead = sum(row.ahead > 0 for row in rows)
     print(f"{names[0]} is better on {count(ahead, 'row')}, and {names[1]} on {len(rows) - ahead:,}.")
     for row in kept[: options.rows or None]:
@@ -75,7 +80,24 @@ def _folder(plan: Plan, evaluation: str, name: str, other: str) -> Path:
         return current(plan, f"evals/{evaluation}/{found[0]}")
     if other in scored and name in (START, "base", config.models[other].parent or config.models[other].base):
         return current(plan, plan.stages[f"evals/{evaluation}/{other}"].baseline)
-    raise UserError(f"'{evaluation}' does not score '{name}'. {nearest(name, [*scored, START])}")
+    if name.partition("/")[0] == PREVIOUS:
+        return _previous(plan, evaluation, name, other)
+    raise UserError(f"'{evaluation}' does not score '{name}'. {nearest(name, [*scored, START, PREVIOUS])}")
+
+
+def _previous(plan: Plan, evaluation: str, name: str, other: str) -> Path:
+    """Find the scores of `previous/RELEASE`. Without a release, it is the only one, or the one of the model `other`."""
+    releases = plan.config.releases
+    gated = {g.against: g for r in releases.values() for g in r.require if g.previous_of and g.eval == evaluation}
+    if not gated:
+        raise UserError(f"'{evaluation}' scores no previous version. Give a gate on it `against: previous`.")
+    meant = [gate for against, gate in gated.items() if name in (against, PREVIOUS)]
+    meant = [gate for gate in meant if other in releases[str(gate.previous_of)].model] or meant
+    if len(meant) != 1:
+        raise UserError(f"say whose previous version is meant: {' or '.join(map(str, gated))}.")
+    if rivals.is_absent(ResultTable(folder := current(plan, rivals.scores_stage(meant[0])))):
+        raise UserError(f"releases/{meant[0].previous_of} has no previous version yet. Try `{START}`.")
+    return folder
 
 
 def _holds(row: diff.RowDiff, text: str) -> bool:

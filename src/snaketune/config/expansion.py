@@ -1,6 +1,7 @@
 """Short forms that stand for models: a `matrix:`, and a Hub name or folder among an eval's models or in a gate.
 
-They are written out in the document, so that the schema and every stage see ordinary models.
+They are written out in the document, so that the schema and every stage see ordinary models. A gate's
+`previous` gets the name of its release, unless a model is called so.
 """
 
 import copy
@@ -15,6 +16,7 @@ from snaketune.config import training
 from snaketune.config.document import MAX_VALUES, Document, Key, Problem
 from snaketune.config.library_table import LORA, fields
 from snaketune.config.models import Model
+from snaketune.config.releases import PREVIOUS
 from snaketune.config.section import listed
 from snaketune.config.spelling import as_text, spell
 
@@ -61,6 +63,8 @@ def expand(document: Document) -> list[Problem]:
         for gate in listed(release.get("require")) if isinstance(release, dict) else ():
             if isinstance(gate, dict) and gate.get("against") is not None:
                 gate["against"] = _outside(document, ("releases", name), as_text(gate["against"]), expanded)
+                if gate["against"] == PREVIOUS and PREVIOUS not in expanded:
+                    gate["against"] = f"{PREVIOUS}/{name}"
     if expanded and isinstance(document.values.get("models"), dict | None):
         document.values["models"] = expanded
     return problems

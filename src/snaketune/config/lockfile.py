@@ -1,4 +1,4 @@
-"""snaketune.lock, which git tracks: Hub names' commits, Hub adapters' bases, trained models' keys, endpoints' tags."""
+"""snaketune.lock, which git tracks: Hub commits, adapters' bases, models' keys, endpoints' tags, releases' versions."""
 
 import json
 import subprocess

@@ -35,7 +35,8 @@ def _of_base(config: Config, name: str, base: str, stage: str) -> Iterator[Probl
     uses += [(("evals", e, "models"), f"models: {source}") for e, spec in config.evals.items() if name in spec.models]
     for key, instead in (not config.models[name].data and uses) or [(("models", name, "base"), f"parent: {source}")]:
         if key[:2] == (section, maker):
-            yield key, f"is this entry's own result, which it would replace. To go by today's version, {copy}."
+            fix = "For the last version that passed, write `against: previous`. " * (key[-1] == "against")
+            yield key, f"is this entry's own result, which it would replace. {fix}To go by today's version, {copy}."
         else:
             fix = f"To follow that model, write `{instead}`. To keep today's weights, {copy}"
             yield key, f"is the result of {stage}, which a run may replace. {fix}."

@@ -10,7 +10,7 @@ from snaketune.config.evals import BENCHMARK_OPTIONS
 from snaketune.config.hub import ADAPTER_CONFIG, hub_model
 from snaketune.config.models import PLAIN_TEMPLATE, TEMPLATES
 from snaketune.config.playing import Playing
-from snaketune.config.releases import Best, Gate
+from snaketune.config.releases import PREVIOUS, Best, Gate
 from snaketune.config.rewards import OF_A_SET, Reward, is_environments
 from snaketune.config.schema import PAIR_METRICS, Config
 from snaketune.errors import nearest
@@ -237,9 +237,9 @@ class _Check:
             yield (*at, "eval"), f"'{gate.eval}' scores validation rows, by which models are chosen. Gate on test rows."
         if gate.where and gate.eval in config.evals and config.evals[gate.eval].benchmarks:
             yield (*at, "where"), f"'{gate.eval}' runs benchmarks, whose rows have no columns. Remove this."
-        if gate.against is None:
+        if gate.against is None or gate.previous_of:
             return
-        yield from _refer((*at, "against"), gate.against, "model", self.names["models"])
+        yield from _refer((*at, "against"), gate.against, "model", [*self.names["models"], PREVIOUS])
         if released == [gate.against]:
             yield (*at, "against"), "is the model that is released. Name another, or remove this."
         elif config.is_endpoint(gate.against) and self._needs_log_probs(gate.metric):

@@ -15,6 +15,8 @@ GGUF_TYPES = (
     *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "Q2_K"),
 )
 """Those that need no importance matrix."""
+PREVIOUS = "previous"
+"""As a gate's `against`, it is written out as `previous/RELEASE`, which no model can be called."""
 
 
 class Gate(Section):
@@ -29,13 +31,23 @@ class Gate(Section):
     max_regression: Number | None = None
     """How much worse than the model's start it may be, in the metric's own units. Below 0 it must be better."""
     against: str | None = None
-    """A model to compare with in place of the start, on the same rows."""
+    """A model to compare with in place of the start, on the same rows; or `previous`, this release's last version."""
     where: dict[str, Free] = {}
     """`{COLUMN: VALUE}`: it reads only that slice of the eval's rows."""
     min_rows: Positive = 10
     """The fewest scored rows that it may rest on. With `split.group_by`, a group counts as one."""
     allow_trivial: bool = False
     """Let a model pass that is no better than a reply which needs no model."""
+
+    @property
+    def previous_of(self) -> str | None:
+        """The release whose previous version it is held against, if any."""
+        return (self.against or "").partition(f"{PREVIOUS}/")[2] or None
+
+    @property
+    def rival(self) -> str | None:
+        """Its `against`, as users write it."""
+        return PREVIOUS if self.previous_of else self.against
 
     @model_validator(mode="after")
     def _can_fail_and_pass(self) -> Self:
@@ -92,6 +104,10 @@ class Release(Section):
     """Where to push it. Leave out for a local release only."""
     resources: Resources = Resources()
     """For merging and checking, which run on the CPU."""
+
+    @property
+    def keeps_history(self) -> bool:
+        return any(gate.previous_of for gate in self.require)
 
     @field_validator("hub", mode="before")
     @classmethod

@@ -78,7 +78,7 @@ class Config(Section):
     def rivals(self, evaluation: str) -> list[str]:
         """List the models that gates on this eval compare with. It scores them, whether it lists them or not."""
         gates = (gate for release in self.releases.values() for gate in release.require if gate.eval == evaluation)
-        return list(dict.fromkeys(gate.against for gate in gates if gate.against))
+        return list(dict.fromkeys(gate.against for gate in gates if gate.against and not gate.previous_of))
 
     def is_reward_model(self, name: str) -> bool:
         return name in self.models and self.models[name].method_spec.has_score_head

@@ -1,13 +1,13 @@
 """Compares two results by one metric, row by row: a model with its start, with a rival or with a trivial reply."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from snaketune.evaluation import intervals, slices
-from snaketune.evaluation.table import ABSENT, Cell, Column, ResultTable, join, mean
+from snaketune.evaluation import intervals, rivals, slices
+from snaketune.evaluation.table import ABSENT, Cell, Column, ResultTable, RowId, join, mean
 from snaketune.scoring.metric import needs_of
 
 LENGTH_METRICS = ("stop_rate", "length", "word_count")
@@ -79,6 +79,17 @@ class GateComparison(Comparison):
 
     is_rival: bool = True
     """False for the model's own start. A row that only the start missed is left out."""
+    seen_by_rival: int = 0
+    """The number of rows that both columns lack, since a previous version trained on them."""
+
+    @classmethod
+    def with_rival(cls, ours: ResultTable, rival: ResultTable, metric: str) -> "GateComparison":
+        """Pair two results. With a previous version, each value is over the rows that neither model trained on."""
+        own, other = ours.column(metric), rival.column(metric)
+        if rivals.ABOUT not in rival.summary:
+            return cls(own, other)
+        seen, leaked = own.cells.keys() - other.cells.keys(), {row for row, cell in own.cells.items() if cell.leaked}
+        return cls(_without(own, seen), _without(other, leaked), seen_by_rival=len(seen))
 
     def _counts(self, row: Pair) -> bool:
         return not row[0].leaked and super()._counts(row)
@@ -145,12 +156,19 @@ def changes_for_gates(ours: ResultTable, rival: ResultTable) -> dict[str, dict[s
     They are stored, since planning cannot compute an interval without numpy.
     """
     found = {}
-    for where in (None, *ours.slices):
+    for where in () if rivals.is_absent(rival) else (None, *ours.slices):
         own, other = ours.sliced(where), rival.sliced(where)
         for metric in ours.metrics:
-            compared = GateComparison(own.column(metric), other.column(metric))
+            compared = GateComparison.with_rival(own, other, metric)
             found[slices.subject(metric, where)] = compared.change_if_comparable()
     return found
+
+
+def _without(column: Column, rows: Container[RowId]) -> Column:
+    cells = {row: cell for row, cell in column.cells.items() if row not in rows}
+    if len(cells) == len(column.cells):
+        return column
+    return replace(column, cells=cells, reported=None if column.reported is None else column.over(cells.values()))
 
 
 def _gaps(pairs: Sequence[Pair]) -> list[Cell]:

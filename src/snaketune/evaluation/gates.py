@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from snaketune.config.releases import Best, Gate, Release
 from snaketune.config.spelling import spell
-from snaketune.evaluation import best_model, slices
+from snaketune.evaluation import best_model, rivals, slices
 from snaketune.evaluation.compare import GateComparison
 from snaketune.evaluation.slices import Slice
 from snaketune.evaluation.table import Column, ResultTable
@@ -18,6 +18,7 @@ from snaketune.terminal import count
 ROUNDING = 1e-9
 """So that 0.8 - 0.75 is no more than 0.05."""
 EMPTY = "an empty reply"
+UNSEEN = "Add test rows that the previous version did not train on"
 HEADINGS = ("Gate", "Value", "Must be", "Result")
 
 
@@ -73,7 +74,7 @@ def slice_of(gate: Gate) -> Slice | None:
 
 
 def _check_model(gate: Gate, model: str) -> list[Check]:
-    compared = RESULTS / "comparisons" / gate.eval / str(gate.against) / "differences.json"
+    compared = RESULTS / rivals.comparison_stage(gate) / "differences.json"
     return check_gate(gate, ResultTable.for_model(gate.eval, model), read_json(compared)[model] if gate.against else {})
 
 
@@ -87,8 +88,10 @@ def check_gate(gate: Gate, result: ResultTable, against_rival: Mapping[str, Any]
     result = result.sliced(where)
     ours, paired = result.column(gate.metric), None
     found = [_bound(gate, ours, bound, side) for bound, side in _bounds(gate)]
-    if gate.against:
-        paired = GateComparison(ours, ResultTable.for_model(gate.eval, gate.against).sliced(where).column(gate.metric))
+    if gate.previous_of and rivals.is_absent(rivals.result_of(gate)):
+        found.append(_first_release(gate, ours))
+    elif gate.against:
+        paired = GateComparison.with_rival(result, rivals.result_of(gate).sliced(where), gate.metric)
         found.append(regression := _regression(gate, paired, against_rival.get(slices.subject(gate.metric, where))))
         found += _fair_try(gate, paired) if regression.passed else []
     elif gate.max_regression is not None:
@@ -117,18 +120,29 @@ def _bound(gate: Gate, ours: Column, bound: float, side: int) -> Check:
     return _check(gate, words, must, passed, cure, value=ours.value, bound=bound, side=_side(side), **more)
 
 
+def _first_release(gate: Gate, ours: Column) -> Check:
+    figures = {"value": ours.value, "bound": None, "side": _side(ours.direction), "against": gate.rival}
+    must = "scored (a first release has no previous version)"
+    return _check(gate, _value(ours), must, ours.value is not None, **figures, difference=None)
+
+
 def _regression(gate: Gate, paired: GateComparison, interval: dict[str, Any] | None) -> Check:
     """The measured difference decides. A gain that is asked for over a rival must also be more than noise."""
     ours, theirs, allowed, side = paired.ours, paired.theirs, gate.max_regression or 0, paired.ours.direction
     bound = None if theirs.value is None else theirs.value - side * allowed
     figures: dict[str, Any] = {"value": ours.value, "bound": bound, "side": _side(side)}
-    figures |= {"against": gate.against, "difference": interval} if gate.against else {}
-    whose = f"{gate.against or 'its start'} has {_shown(theirs.value)}"
+    figures |= {"against": gate.rival, "difference": interval} if gate.against else {}
+    whose = f"{gate.rival or 'its start'} has {_shown(theirs.value)}"
     must = f"at {_least(side)} {_shown(bound)} ({whose}; max_regression {spell(allowed)})"
+    value = _value(ours)
+    if paired.seen_by_rival:
+        value += (
+            f"{' and' if ours.leaked else ''} without {count(paired.seen_by_rival, 'row')} that previous trained on"
+        )
     if paired.difference is None:
         words = "" if None in (ours.value, bound) else f", on {len(paired.pairs):,} shared rows of {len(paired.rows):,}"
-        cure = unscored.cure(ours.missing + theirs.missing, gate.metric)
-        return _check(gate, _value(ours) + words, must + ", on half of them" * bool(words), False, cure, **figures)
+        cure = unscored.cure(ours.missing + theirs.missing, gate.metric) or UNSEEN * bool(paired.seen_by_rival)
+        return _check(gate, value + words, must + ", on half of them" * bool(words), False, cure, **figures)
     passed = _holds(gate, paired.at_worst, side)
     words, cure = f"a difference of {paired.difference:+.3g}", ""
     if interval and interval["low"] is not None:
@@ -140,19 +154,19 @@ def _regression(gate: Gate, paired: GateComparison, interval: dict[str, Any] | N
     if gate.against and allowed < 0:
         must += ", and clearly better"
         passed = passed and interval is not None and not interval["noise"]
-    return _check(gate, f"{_value(ours)} ({words})", must, passed, cure, **figures)
+    return _check(gate, f"{value} ({words})", must, passed, cure, **figures)
 
 
 def _fair_try(gate: Gate, paired: GateComparison) -> Iterator[Check]:
     """Fail a gate that passes only because its rival's replies were cut off or not scored."""
     rows = len(paired.rows)
     if paired.cut_off and not _holds(gate, paired.had_it_finished, paired.ours.direction):
-        words = f"compared with {gate.against}, whose reply was cut off on {paired.cut_off:,} of {rows:,} rows"
+        words = f"compared with {gate.rival}, whose reply was cut off on {paired.cut_off:,} of {rows:,} rows"
         cure = f"Raise evals.{gate.eval}.max_new_tokens"
-        figures = {"value": paired.cut_off, "bound": None, "against": gate.against, "of": "cut_off"}
+        figures = {"value": paired.cut_off, "bound": None, "against": gate.rival, "of": "cut_off"}
         yield _check(gate, words, "ahead had those been right", False, cure, **figures)
     if not paired.ours.range and unscored.too_many(paired.rival_missing.total(), rows):
-        words = f"compared with {gate.against}, which has no score on {unscored.in_words(paired.rival_missing)}"
+        words = f"compared with {gate.rival}, which has no score on {unscored.in_words(paired.rival_missing)}"
         yield _too_many_missing(gate, words, paired.rival_missing, rows)
 
 
@@ -167,6 +181,8 @@ def _enough_rows(gate: Gate, ours: Column, paired: GateComparison | None) -> Ite
         noun = "group" if units < sum(cell.counts for cell in cells) else "row"
         figures = {"value": units, "bound": gate.min_rows, "side": "min", "of": "rows"}
         cure = "Score more rows, or lower the gate's `min_rows`"
+        if paired and paired.seen_by_rival:
+            cure = f"{UNSEEN}, or lower the gate's `min_rows`"
         if ours.leaked:
             cure = "Score rows that it did not train on. If a dataset's sides are meant to share inputs, give it "
             cure += "`split.drop_leaks: false`"
@@ -229,6 +245,8 @@ def _passing_trivially(gate: Gate, model: str) -> Iterator[str]:
     if not _is_exempt(gate, result.column(gate.metric), floors):
         return
     bounds = [check.figures for check in _check_model(gate, model) if "of" not in check.figures]
+    if gate.previous_of and rivals.is_absent(rivals.result_of(gate)):
+        bounds.pop()
     for way, value in floors.items():
         if all(_meets(value, each["bound"], 1 if each["side"] == "min" else -1) for each in bounds):
             yield way

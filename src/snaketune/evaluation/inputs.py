@@ -7,6 +7,7 @@ from typing import Any
 
 from snaketune.config.datasets import Dataset
 from snaketune.config.evals import Eval
+from snaketune.data.records import Row
 from snaketune.data.rows import VALIDATION
 from snaketune.data.splits.drawn_validation import Draw
 from snaketune.evaluation.slices import Slice
@@ -48,6 +49,8 @@ class Evaluation:
     """The model is scored with no baseline and no trivial replies, as for a choice."""
     client: Callable[[ResolvedModel, bool, list[str]], Any] | None = None
     """Makes what stands in for the model's own weights, such as its GGUF file."""
+    as_sent: Callable[[Row], Row] = dict
+    """Changes a row on its way to a local model. Metrics and predictions.jsonl get the row as it is."""
     gated_slices: list[Slice] = field(default_factory=list)
     """Those that gates name. They change no score, and are here so that a wrong one shows before training."""
     is_for_choice: bool = False

@@ -26,7 +26,8 @@ def local(
     if given.is_of_start:  # a trained model decides as it ships
         client.decision = decision.of_datasets([given.rows, *given.labels])
     encoder, parameters = client.encoder, 0
-    prepared = encoded_rows.encode_turns(asked, encoder, may_skip, is_reward_model, out)
+    sent = [turn._replace(row=given.as_sent(turn.row)) for turn in asked]
+    prepared = encoded_rows.encode_turns(sent, encoder, may_skip, is_reward_model, out)
     # A reward model's start has no score layer yet, and so prefers neither reply.
     if (sample := encoded_rows.sample(prepared)) and is_reward_model == client.model.is_reward_model:
         noun = "turn" if any(turn.number for turn in asked) else "row"
@@ -40,6 +41,8 @@ def local(
                 predict.replies(client, player, waiting, spec.max_new_tokens)
         if spec.records_probabilities and spec.cascade_metric == "exact_match":
             predict.probabilities(client.model, prepared)
+    for case, turn in zip(prepared, asked, strict=True):
+        case.trajectory.row, case.turn = turn.row, turn
     return (
         prepared,
         lambda text: [*encoder.tokenizer.encode(text, add_special_tokens=False), encoder.stop_id],

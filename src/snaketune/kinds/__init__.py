@@ -10,10 +10,12 @@ NAMES = (
     "baselines",
     "evals",
     "cascades",
+    "previous",
     "comparisons",
     "gguf",
     "gates",
     "releases",
+    "history",
     "report",
     "pushes",
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 from snaketune.build.graph import Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
+from snaketune.evaluation import rivals
 from snaketune.evaluation.compare import changes_for_gates
 from snaketune.evaluation.table import ResultTable
 from snaketune.system.files import RESULTS, write_json
@@ -16,16 +17,13 @@ class Comparisons(Kind):
     any_name = drawn = False
 
     def add(self, graph: Graph) -> None:
+        releases = graph.config.releases
         for evaluation in graph.config.evals:
-            for rival in graph.config.rivals(evaluation):
-                wanted = f"comparisons/{evaluation}/{rival}"
-                models = [
-                    m
-                    for name, r in graph.config.releases.items()
-                    if wanted in stage_ids(graph.config, name)
-                    for m in r.model
-                ]
-                graph.add("comparisons", f"{evaluation}/{rival}", [f"evals/{evaluation}/{m}" for m in (rival, *models)])
+            for gate in (g for each in releases.values() for g in each.require if g.against and g.eval == evaluation):
+                wanted = rivals.comparison_stage(gate)
+                models = [m for name, r in releases.items() if wanted in stage_ids(graph.config, name) for m in r.model]
+                needs = [rivals.scores_stage(gate), *(f"evals/{evaluation}/{model}" for model in models)]
+                graph.add("comparisons", wanted.partition("/")[2], needs)
 
     def identify(self, keys: Keys, stage: Stage, found: Identity) -> None:
         for need in stage.needs:
@@ -40,10 +38,11 @@ KIND = Comparisons()
 
 def stage_ids(config: Config, release: str) -> list[str]:
     """List the comparisons that a release's gates read."""
-    return [f"comparisons/{gate.eval}/{gate.against}" for gate in config.releases[release].require if gate.against]
+    return [rivals.comparison_stage(gate) for gate in config.releases[release].require if gate.against]
 
 
 def _compare(folders: list[Path], out: Path) -> None:
     """Pair each result with the first, which is the rival's."""
-    results = [ResultTable(folder) for folder in folders]
-    write_json(out / "differences.json", {each.folder.name: changes_for_gates(each, results[0]) for each in results})
+    rival, *others = map(ResultTable, folders)
+    paired = others if rivals.ABOUT in rival.summary else [rival, *others]  # `best` may choose a rival of the config
+    write_json(out / "differences.json", {each.folder.name: changes_for_gates(each, rival) for each in paired})

@@ -9,7 +9,7 @@ from snaketune.build.graph import Calls, Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
 from snaketune.errors import UserError
-from snaketune.evaluation import gates
+from snaketune.evaluation import gates, rivals
 from snaketune.hub import pins
 from snaketune.inference.llama_cpp import programs
 from snaketune.kinds import baselines, key_parts, releases, used_models
@@ -48,9 +48,7 @@ class Gguf(Kind):
         for evaluation in _evaluations(keys.config, model):
             found.earlier[f"the eval {evaluation}"] = (keys.stamps(f"evals/{evaluation}/{model}") or {})["key"]
         for gate in (gate for gate in release.require if gate.against):
-            keys.made(
-                found, f"the rival {gate.eval}/{gate.against}", f"evals/{gate.eval}/{gate.against}", "predictions.jsonl"
-            )
+            keys.made(found, f"the rival {gate.eval}/{gate.rival}", rivals.scores_stage(gate), "predictions.jsonl")
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         name, _, kind = stage.name.partition("/")

@@ -6,7 +6,7 @@ from snaketune.build import graph, stamps
 from snaketune.build.graph import Graph, Job, Kind, Stage
 from snaketune.build.keys import Identity, Keys
 from snaketune.config import Config
-from snaketune.evaluation import gates
+from snaketune.evaluation import gates, rivals
 from snaketune.kinds import comparisons, key_parts, used_models
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release.gguf import verdicts
@@ -35,6 +35,8 @@ class Releases(Kind):
                     keys.made(found, f"{model}'s validation scores on {name}", f"evals/{name}/{model}", "validation/*")
         for need in (*comparisons.stage_ids(keys.config, stage.name), *_files(keys.config, stage.name)):
             keys.made(found, need, need)
+        for gate in (gate for gate in release.require if gate.previous_of):
+            keys.made(found, f"the previous version's scores on {gate.eval}", rivals.scores_stage(gate), "[ms]*.json")
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         from snaketune.release import export
@@ -62,8 +64,8 @@ KIND = Releases()
 def scores_for(config: Config, name: str) -> list[str]:
     """List the stages whose scores a release's gates and model card read."""
     evaluated = [f"evals/{each}/{model}" for model in config.releases[name].model for each in config.evals_of(model)]
-    paired = comparisons.stage_ids(config, name)
-    return evaluated + [need.replace("comparisons", "evals", 1) for need in paired] + paired
+    others = [rivals.scores_stage(gate) for gate in config.releases[name].require if gate.against]
+    return evaluated + others + comparisons.stage_ids(config, name)
 
 
 def results_for(config: Config, name: str) -> list[str]:

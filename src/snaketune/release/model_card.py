@@ -1,4 +1,7 @@
-"""Writes a release's README.md. It names Hub repos and the config's own names, and no local path."""
+"""Writes a release's README.md. It names Hub repos and the config's own names, and no local path.
+
+`history/card.py` reads it back.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,11 +14,12 @@ from snaketune.build.graph import Stage
 from snaketune.config.datasets import Dataset
 from snaketune.config.hub import hub_model
 from snaketune.config.spelling import spell
-from snaketune.evaluation import formatting, gates
+from snaketune.evaluation import formatting, gates, rivals
 from snaketune.evaluation.table import ResultTable
 from snaketune.hub import pins
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release import older_transformers, verdict
+from snaketune.release.history.card import DEFAULT_SYSTEM, IN_4_BITS, VARIES
 from snaketune.release.request_defaults import RequestDefaults
 from snaketune.release.resolved import ResolvedRelease
 from snaketune.release.weights import GENERATION
@@ -23,7 +27,6 @@ from snaketune.system.files import read_json
 from snaketune.training import summaries
 
 FOLDERS = re.compile(r"[^\s\"'=:,\[{]*/(?=[^\s/\"',\]}]+)")
-VARIES = "Its training rows have different system messages, so it has no default one. Send one with each request."
 
 
 def text(release: ResolvedRelease) -> str:
@@ -35,7 +38,7 @@ def text(release: ResolvedRelease) -> str:
     parts = [f"---\n{metadata}---", f"# {release.name}", "## Lineage", f"It starts from {start}."]
     parts.append(_table(["Model", "Method", "Data", "Steps", "Settings"], map(_model, ancestors)))
     if release.spec.adapter and release.model.quantized:
-        parts.append("Load the base in 4-bit NF4 with double quantization, as it was in training.")
+        parts.append(IN_4_BITS)
     data = (_data(name, dataset, folders[name]) for name, dataset in release.datasets.items())
     parts += ["## Data", _table(["Dataset", "Source", "Train rows", "Test rows"], data)]
     parts += ["## Results", *_results(release.evaluated)]
@@ -51,7 +54,7 @@ def usage(out: Path, defaults: RequestDefaults, notes: list[str]) -> str:
     if (out / GENERATION).is_file():
         if defaults.system:
             fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", defaults.system))])
-            parts.append("A request with no system message gets the one of training, from the chat template:")
+            parts.append(DEFAULT_SYSTEM)
             parts.append(f"{fence}text\n{defaults.system}\n{fence}")
         parts += [VARIES] * defaults.varies
         parts.append(
@@ -88,6 +91,9 @@ def _gates(judged: verdict.ReleaseVerdict) -> Iterator[str]:
         yield f"It is the best of {len(judged.spec.model)} models on `{best.eval}`{how}."
     rows = [[_without_folders(subject), *cells] for subject, *cells in map(gates.Check.as_row, judged.checks)]
     yield _table(gates.HEADINGS, rows) if rows else "This release has no gate: nothing was required of its scores."
+    if previous := judged.previous:
+        yield f"Here {_escaped(previous['words'])}."
+        yield from (f"Warning: {warning}." for warning in rivals.warnings(judged.spec))
     if files := judged.file_table:
         yield "## GGUF"
         yield _table([_escaped(_without_folders(each)) for each in files[0]], files[1:])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snaketune.config.releases import Release
-from snaketune.evaluation import best_model, formatting, gates, slices
+from snaketune.evaluation import best_model, formatting, gates, rivals, slices
 from snaketune.release.gguf import verdicts
 from snaketune.terminal import table
 
@@ -25,13 +25,17 @@ class ReleaseVerdict:
         return best_model.in_words(self.spec, self.choice)
 
     @property
+    def previous(self) -> dict[str, Any] | None:
+        return rivals.about_previous(self.spec)
+
+    @property
     def file_table(self) -> list[list[str]]:
         return verdicts.table(self.files)
 
     @property
     def warnings(self) -> list[str]:
         withheld = (f"{file.name} is withheld: {'; '.join(file.failed)}" for file in self.files if file.is_withheld)
-        return [*gates.warnings(self.spec), *withheld]
+        return [*gates.warnings(self.spec), *rivals.warnings(self.spec), *withheld]
 
     def as_json(self) -> dict[str, Any]:
         """Return the release's entry in gates.json."""
@@ -40,6 +44,7 @@ class ReleaseVerdict:
             "passed": self.passed,
             "model": self.choice.model,
             **({"best": best} if self.choice.values else {}),
+            **({"previous": self.previous} if self.previous else {}),
             "gates": [check.as_json() for check in self.checks],
             "table": [check.as_row() for check in self.checks],
             **({"gguf": {file.kind: file.as_json() for file in self.files}} if self.files else {}),
@@ -64,7 +69,8 @@ def terminal_lines(releases: dict[str, Any]) -> list[str]:
         if "bytes" in file
     ]
     lines = ["", table([["Release", *gates.HEADINGS], *checks])] if checks else []
-    lines += [f"releases/{name}: {each['best']['words']}" for name, each in releases.items() if "best" in each]
+    for part in ("best", "previous"):
+        lines += [f"releases/{name}: {each[part]['words']}" for name, each in releases.items() if part in each]
     lines += ["", table([["Release", *verdicts.HEADINGS, "Gated scores"], *files])] if files else []
     warnings = [f"warning: releases/{name}: {words}" for name, each in releases.items() for words in each["warnings"]]
     return [*lines, "", *warnings] if lines else warnings

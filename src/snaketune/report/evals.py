@@ -1,6 +1,6 @@
 """An eval's part of the report: its models side by side, their slices and errors, and the rows on which they differ."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from snaketune.build.graph import Stage
@@ -18,8 +18,8 @@ BAR = 200
 DRAWN = ("value", "low", "high", "baseline")
 
 
-def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple[str, str]]) -> dict[str, Any]:
-    """Gather what the page shows of one eval. `rivals` are models, each with one that a gate compares it with."""
+def section(stages: list[Stage], cascade: Stage | None, rivals: dict[tuple[str, str], ResultTable]) -> dict[str, Any]:
+    """Gather what the page shows of one eval. `rivals` has the scores of a gate's rival, by its model and its name."""
     scored = {stage.model: ResultTable(stage.result) for stage in stages}
     rows: dict[str, list[formatting.ScoreRow]] = {}
     for row in formatting.score_rows(stages):
@@ -30,7 +30,7 @@ def section(stages: list[Stage], cascade: Stage | None, rivals: Collection[tuple
     compared = {(model, "start"): start for model, start in starts.items()}
     for model, other in [*rivals, *((model, tables[metrics[0]]["best"]) for model in scored)]:
         if other not in (model, "") and (other, model) not in rivals:
-            compared[model, other] = scored[other]
+            compared[model, other] = rivals.get((model, other)) or scored[other]
     most = max(1, DIFFERENCES // (2 * len(compared) or 1))
     return {
         "tables": tables,

@@ -13,7 +13,8 @@ from snaketune.config.spelling import spell
 from snaketune.data import prepare as datasets
 from snaketune.data.rows import read_rows
 from snaketune.data.splits import drawn_validation
-from snaketune.evaluation import gates
+from snaketune.evaluation import gates, rivals
+from snaketune.evaluation.table import ResultTable
 from snaketune.models.resolved import ResolvedModel
 from snaketune.release import verdict
 from snaketune.report import charts, episodes, evals
@@ -67,9 +68,10 @@ def render(shown: Contents, key: str) -> str:
     )
 
 
-def _rivals(releases: Iterable[verdict.ReleaseVerdict], evaluation: str) -> list[tuple[str, str]]:
-    held = ((release.choice.model, gate) for release in releases for gate in release.spec.require)
-    return [(model, gate.against) for model, gate in held if gate.against and gate.eval == evaluation]
+def _rivals(releases: Iterable[verdict.ReleaseVerdict], evaluation: str) -> dict[tuple[str, str], ResultTable]:
+    held = ((release.choice.model, gate) for release in releases for gate in release.spec.require if gate.against)
+    found = {(model, str(gate.against)): rivals.result_of(gate) for model, gate in held if gate.eval == evaluation}
+    return {names: result for names, result in found.items() if not rivals.is_absent(result)}
 
 
 def _baseline(model: ResolvedModel) -> str:

@@ -155,6 +155,7 @@ def write_fingerprints(plan: Plan) -> None:
             stamp and stamps.changed_images(stamp, identity),
             sorted(identity.must_hold),
             identity.endpoints,
+            identity.changed_outside,
             option_order.order_of(identity.settings),
         ]
         parts = [identity.settings, identity.inputs, *filter(None, others)]

@@ -16,6 +16,7 @@ from snaketune.build.plan import Plan
 from snaketune.config import DEFAULT_CONFIG, lockfile
 from snaketune.errors import UserError
 from snaketune.installation import BUNDLED, PACKAGE
+from snaketune.release.history import record, versions
 from snaketune.system.files import files_under
 
 RUNTIME = ".runtime"
@@ -66,6 +67,9 @@ def write(plan: Plan, archive: Path) -> None:
     """Pack the user's files and this package into one archive."""
     split_records.files()  # a job that prepares a dataset anew has no earlier result to read its split from
     files = {str(path): path for path in user_files(plan)}
+    for name in (name for name, release in plan.config.releases.items() if release.keeps_history):
+        record.update(name)  # the job may not get the export that is in place
+        files |= {str(path): path for path in files_under(versions.folder_of(name))}
     files |= {f"{RUNTIME}/snaketune/{path.relative_to(PACKAGE)}": path for path in files_under(PACKAGE)}
     for path in (BUNDLED / "Snakefile", *files_under(BUNDLED / "rules"), *files_under(BUNDLED / "scripts")):
         files[f"{RUNTIME}/snaketune/bundled/{path.relative_to(BUNDLED)}"] = path

@@ -11,7 +11,7 @@ from snaketune.data.images import content, summary
 from snaketune.data.records import Row
 from snaketune.data.rows import before_last_reply, read_rows
 from snaketune.errors import BadRow, UserError
-from snaketune.evaluation import row_selection, run
+from snaketune.evaluation import rivals, row_selection, run
 from snaketune.evaluation.compare import changes_for_gates
 from snaketune.evaluation.inputs import Evaluation
 from snaketune.evaluation.table import ResultTable
@@ -64,7 +64,7 @@ def make(given: GgufSetup, out: Path) -> None:
     differences: dict[str, dict[str, object]] = {}
     for gate in release.spec.require:
         if gate.against:
-            ours, rival = ResultTable(out / "evals" / gate.eval), ResultTable.for_model(gate.eval, gate.against)
+            ours, rival = ResultTable(out / "evals" / gate.eval), rivals.result_of(gate)
             differences.setdefault(gate.eval, {})[gate.against] = changes_for_gates(ours, rival)
     write_json(out / verdicts.FACTS, facts | {"differences": differences})
     say(f"{size(file.stat().st_size)}, {facts['tokens_per_second']} tokens a second")

@@ -1,0 +1,65 @@
+"""The rows that a version trained on, as digests, so that they outlive the datasets' results."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from snaketune.build import provenance
+from snaketune.data import splits
+from snaketune.data.records import Row
+from snaketune.data.rows import read_rows
+from snaketune.data.splits import drawn_validation
+
+FILE = "rows.bin"
+PAIR = struct.Struct("<QQ")
+
+
+@dataclass(frozen=True)
+class TrainedRows:
+    """Each row as the digest of its input, and that of its whole content.
+
+    A version's default system message is left out of both, so that rewording it makes no row a new one.
+    """
+
+    pairs: frozenset[tuple[int, int]] = frozenset()
+    is_complete: bool = False
+
+    @property
+    def inputs(self) -> set[int]:
+        return {given for given, _ in self.pairs}
+
+    @classmethod
+    def traced(cls, model: Path | None, system: str | None) -> "TrainedRows":
+        """Digest what a model's result and its ancestors trained on, as far as the workspace still holds that."""
+        if model is None:
+            return cls()
+        trace = provenance.Trace()
+        rows = (without_system(row, system) for each in trace.of_model(model) for row in _learnt(*each))
+        return cls(frozenset((input_digest(row), splits.content_digest(row)) for row in rows), trace.is_complete)
+
+    @classmethod
+    def read(cls, folder: Path, is_complete: bool) -> "TrainedRows":
+        return cls(frozenset(PAIR.iter_unpack((folder / FILE).read_bytes())), is_complete)
+
+    def as_bytes(self) -> bytes:
+        return b"".join(PAIR.pack(*pair) for pair in sorted(self.pairs))
+
+
+def _learnt(model: Path, dataset: Path) -> Iterator[Row]:
+    held_out = drawn_validation.held_out_by(model)
+    rows = read_rows(dataset / "train.jsonl")
+    return (row for row in rows if not held_out or splits.prompt_digest(row) not in held_out)
+
+
+def input_digest(row: Row) -> int:
+    """Digest all that `leaked_rows` compares of two rows."""
+    return splits.digest([splits.prompt_digest(row), splits.input_digest(row)])
+
+
+def without_system(row: Row, system: str | None) -> Row:
+    """Return the row without its system message, if that is this one."""
+    column = "messages" if "messages" in row else "prompt"
+    first = next(iter(row.get(column, ())), None)
+    is_default = system and first and (first["role"], first["content"]) == ("system", system)
+    return row | {column: row[column][1:]} if is_default else row
