@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from snaketune.build import stamps, store
 from snaketune.build.keys import hash_of_weights
@@ -13,13 +12,6 @@ from snaketune.system.files import RESULTS
 WEIGHTS = ".safetensors"
 PARENT = "the parent"
 """In the `earlier` of a model's stamp."""
-
-
-class Learnt(NamedTuple):
-    """The result of a model, and that of a dataset which it trained on."""
-
-    model: Path
-    dataset: Path
 
 
 def datasets_behind(folder: Path) -> list[Path]:
@@ -32,7 +24,7 @@ def datasets_behind(folder: Path) -> list[Path]:
         return []
     files = (file.resolve() for file in folder.glob(f"*{WEIGHTS}"))
     digests = {file.name if file.parent.name == "blobs" else hashes.of_file(file) for file in files}  # as on the Hub
-    return list(dict.fromkeys(each.dataset for each in trace.of_weights(digests)))
+    return list(dict.fromkeys(trace.of_weights(digests)))
 
 
 class Trace:
@@ -44,7 +36,7 @@ class Trace:
         self.is_complete = True
         """False once a model was met whose parent or datasets are gone."""
 
-    def of_weights(self, digests: set[str]) -> Iterator[Learnt]:
+    def of_weights(self, digests: set[str]) -> Iterator[Path]:
         """Trace the models whose weights, or those of a release of theirs, have these hashes."""
         models = [folder for folder, stamp in self.results("models").items() if _holds(stamp, digests)]
         for stamp in self.results("releases").values():
@@ -67,20 +59,22 @@ class Trace:
             if wanted & {*alone, *(hashes.of_value([weights, each]) for weights in alone for each in calibrations)}:
                 yield folder
 
-    def of_model(self, folder: Path) -> Iterator[Learnt]:
+    def of_model(self, folder: Path) -> Iterator[Path]:
         """Trace a model's result: its own datasets, its parent's, and those of a base that was made here."""
         if folder in self.visited:
             return
         self.visited.add(folder)
         model = self.results("models")[folder]
-        yield from (Learnt(folder, dataset) for dataset in self._datasets_of(model))
-        parents = list(self.models_known_as({model["earlier"][PARENT]})) if PARENT in model["earlier"] else None
-        self.is_complete &= parents != []
-        for parent in parents or ():
-            yield from self.of_model(parent)
+        yield from self._datasets_of(model)
+        if PARENT in model["earlier"]:
+            parents = list(self.models_known_as({model["earlier"][PARENT]}))
+            self.is_complete &= bool(parents)
+            for parent in parents:
+                yield from self.of_model(parent)
         yield from self.of_weights({digest for name, digest in model["inputs"].items() if name.endswith(WEIGHTS)})
 
     def _datasets_of(self, model: stamps.Stamp) -> list[Path]:
+        """Find the datasets behind a model's tokens, or as many of them as are left."""
         rows = {hashes.of_value(stamp["files"]): result for result, stamp in self.results("datasets").items()}
         some: list[Path] = []
         for tokens in self.results("tokens").values():

@@ -54,8 +54,8 @@ class Previous(baselines.Scoring):
             keys.made(found, "the baseline's scores", _baseline(config, stage, model), "predictions.jsonl")
         if not (candidate := keys.stamps(f"models/{model}")):
             found.unknown.append(f"models/{model}")
-        elif versions.is_lost(name):
-            found.unknown.append(str(versions.folder_of(name)))
+        elif lost := versions.missing(name):
+            found.unknown.append(str(lost))
         else:
             version = versions.previous(name, candidate)
             found.earlier[PART] = hashes.of_value(version and [version.number, version.date, version.exports[-1]])

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from snaketune.build import dvc_cache, stamps, store
+from snaketune.build import dvc_cache, dvc_lock, stamps, store
 from snaketune.build.graph import Stage
 from snaketune.build.keys import Identity
 from snaketune.config import lockfile
@@ -42,8 +42,8 @@ def update(release: str) -> None:
     with locks.hold(f"versions/{release}", f"another job is writing the history of {release}", LONGEST_WAIT):
         require(release)
         known, folder = versions.recorded(release), versions.folder_of(release)
-        mended = known[:-1] if known and known[-1].problem else known  # its folder may have been put right since
-        if not (new := versions.unrecorded(release, mended)) and is_up_to_date(release):
+        tries_again = bool(known and known[-1].problem)  # its files may have been put right since
+        if not (new := versions.unrecorded(release, [] if tries_again else known)) and is_up_to_date(release):
             return
         store.UNCOMMITTED.touch()
         for export in new:
@@ -62,7 +62,7 @@ def update(release: str) -> None:
 
 def every_version(release: str) -> list[Version]:
     """Return the versions as `update` would record them, and write nothing."""
-    if versions.is_lost(release):
+    if versions.missing(release):
         raise _lost(release, _fault(release))
     known = versions.recorded(release)
     rows = _rows_of_last(release, known)
@@ -89,7 +89,7 @@ def require(release: str) -> None:
 
 def _fault(release: str) -> str:
     """Say what the history lacks, or return the empty text."""
-    if versions.is_lost(release):
+    if versions.missing(release):
         return f"it lacks the version that {lockfile.RECORD} records"
     parts = (files for version in versions.recorded(release) for files in version.kept.values())
     faults = (stamps.damage(versions.part_folder(release, files), {"files": files}) for files in parts)
@@ -97,6 +97,11 @@ def _fault(release: str) -> str:
 
 
 def _lost(release: str, fault: str) -> UserError:
+    if versions.missing(release) == (export := Stage("releases", release)).result:
+        return UserError(
+            f"{export.result}: {dvc_lock.FILE} records a version that went out, but the folder is missing. Fetch it "
+            f"with `dvc pull`. To do without that version, delete the stage {export.dvc_name} in {dvc_lock.FILE}."
+        )
     return UserError(
         f"{versions.folder_of(release)}: {fault}. Fetch it with `dvc pull`. To begin a new history, delete that folder, "
         f'and "{release}" under "{LOCK_SECTION}" in {lockfile.RECORD}.'

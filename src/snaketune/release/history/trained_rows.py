@@ -1,7 +1,6 @@
 """The rows that a version trained on, as digests, so that they outlive the datasets' results."""
 
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from snaketune.build import provenance
 from snaketune.data import splits
 from snaketune.data.records import Row
 from snaketune.data.rows import read_rows
-from snaketune.data.splits import drawn_validation
 
 FILE = "rows.bin"
 PAIR = struct.Struct("<QQ")
@@ -31,11 +29,15 @@ class TrainedRows:
 
     @classmethod
     def traced(cls, model: Path | None, system: str | None) -> "TrainedRows":
-        """Digest what a model's result and its ancestors trained on, as far as the workspace still holds that."""
+        """Digest what a model's result and its ancestors trained on, as far as the workspace still holds that.
+
+        Rows that were drawn from those for validation count too, since they chose or calibrated it.
+        """
         if model is None:
             return cls()
         trace = provenance.Trace()
-        rows = (without_system(row, system) for each in trace.of_model(model) for row in _learnt(*each))
+        files = {dataset / "train.jsonl" for dataset in trace.of_model(model)}
+        rows = (without_system(row, system) for file in files for row in read_rows(file))
         return cls(frozenset((input_digest(row), splits.content_digest(row)) for row in rows), trace.is_complete)
 
     @classmethod
@@ -44,12 +46,6 @@ class TrainedRows:
 
     def as_bytes(self) -> bytes:
         return b"".join(PAIR.pack(*pair) for pair in sorted(self.pairs))
-
-
-def _learnt(model: Path, dataset: Path) -> Iterator[Row]:
-    held_out = drawn_validation.held_out_by(model)
-    rows = read_rows(dataset / "train.jsonl")
-    return (row for row in rows if not held_out or splits.prompt_digest(row) not in held_out)
 
 
 def input_digest(row: Row) -> int:

@@ -9,7 +9,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from snaketune.build import provenance, stamps, store
+from snaketune.build import dvc_lock, provenance, stamps, store
+from snaketune.build.graph import Stage
 from snaketune.build.migrations.older_results import PROMPT_SINCE
 from snaketune.config import lockfile
 from snaketune.errors import UserError, first_line
@@ -105,14 +106,19 @@ def write(release: str, versions: list[Version]) -> None:
     write_json(folder_of(release) / FILE, {"format": FORMAT, "versions": list(map(asdict, versions))})
 
 
-def is_lost(release: str) -> bool:
-    """Tell whether snaketune.lock names a version that the history lacks, as in a clone before `dvc pull`."""
-    last = lockfile.read(LOCK_SECTION).get(release)
-    return bool(last) and not any(last in version.exports for version in recorded(release))
+def missing(release: str) -> Path | None:
+    """Return the folder that lacks a version which git knows of, as in a clone before `dvc pull`."""
+    if last := lockfile.read(LOCK_SECTION).get(release):
+        return None if any(last in version.exports for version in recorded(release)) else folder_of(release)
+    stage = Stage("releases", release)
+    if recorded(release) or stamps.read(stage.result):
+        return None
+    outs = dvc_lock.stages().get(stage.dvc_name, {}).get("outs", [])  # it went out before it had the gate
+    return stage.result if any(out.get("nfiles") for out in outs) else None
 
 
-def unrecorded(release: str, skipping: list[Version]) -> list[Export]:
-    """List the exports that are none of these versions', oldest first.
+def unrecorded(release: str, after: list[Version]) -> list[Export]:
+    """List the exports that came after these versions, oldest first. An older one that has returned is among them.
 
     Displaced ones count only until there is a history. After that they may be those of another branch.
     """
@@ -120,7 +126,7 @@ def unrecorded(release: str, skipping: list[Version]) -> list[Export]:
     if not (folder_of(release) / FILE).exists():
         displaced = (store.KEPT / "releases" / release).glob("[!.]*")
         folders[:0] = sorted(displaced, key=lambda folder: folder.stat().st_mtime_ns)
-    known, trace = {each for version in skipping for each in version.exports}, provenance.Trace()
+    known, trace = after[-1].exports if after else [], provenance.Trace()
     stamped = ((folder, stamps.read(folder)) for folder in folders)
     return [_export(folder, stamp, trace) for folder, stamp in stamped if stamp and export_id(stamp) not in known]
 
