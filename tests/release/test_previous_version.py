@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import llama
+import pictures
 import pytest
 import tiny
 from dvc_workspaces import commit
+from earlier_releases import copy_of_stored
 from llama import llama_cpp  # noqa: F401
 from workspaces import Workspace, model
 
@@ -25,6 +27,7 @@ SORTED = {"source": "chat.jsonl", "split": {"test": 0.25}, "output": "labels"}
 ACCURACY = {"eval": "e", "metric": "label_accuracy", "max_regression": 0.01, "against": "previous"}
 LOSS = {"eval": "e", "metric": "loss", "max_regression": 99, "against": "previous"}
 HISTORY = Path("results/history/r")
+LAST_OF_FORMAT_1 = "19ae27f"
 
 
 def write_week(space, week):
@@ -117,7 +120,7 @@ def test_rows_that_the_previous_version_trained_on_leave_both_sides(workspace, c
     assert "rows that previous trained on" in verdict["table"][1][1]
 
 
-@pytest.mark.parametrize("collected", [False, True])
+@pytest.mark.parametrize("collected", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_release_that_is_older_than_its_gate_is_the_previous_version(workspace, capsys, collected):
     settings = {"lora": {"r": 2}}
     workspace.config["datasets"]["chat"]["output"] = "labels"
@@ -134,7 +137,76 @@ def test_a_release_that_is_older_than_its_gate_is_the_previous_version(workspace
     assert ("train.max_steps 1 -> 2" in said(capsys, "history", "r")) != collected
 
 
-@pytest.mark.parametrize("below", ["base", *(pytest.param(each, marks=pytest.mark.slow) for each in ("parent", "hub"))])
+def released_lora(space, _):
+    space.fill().write(
+        models={"m": model({"max_steps": 1}, lora={"r": 2})},
+        evals={"e": {"data": "chat"}},
+        releases={"r": {"model": "m"}},
+    )
+
+
+@pytest.mark.slow
+def test_a_release_of_an_earlier_snaketune_is_the_previous_version(tmp_path_factory, tmp_path, monkeypatch, capsys):
+    space = copy_of_stored(LAST_OF_FORMAT_1, released_lora, tmp_path_factory, tmp_path / "ws")
+    monkeypatch.chdir(space.folder)
+    (first,) = json.loads(said(capsys, "history", "r", "--json"))
+    before = loss_of(space, "evals/e/m")
+    assert first["model"] == "m" and not HISTORY.exists()
+    verdict = by_loss(space, 2, lora={"r": 2})
+    assert (verdict["previous"]["version"], verdict["previous"]["rows_known"]) == (1, True)
+    assert space.read("previous/e/r/metrics.json")["loss"]["value"] == before != loss_of(space, "evals/e/m")
+    assert versions.recorded("r")[-1].changes == ["train.max_steps 1 -> 2"]
+
+
+@pytest.mark.slow
+def test_after_a_rollback_the_export_that_returned_is_the_one_to_beat(workspace):
+    by_loss(workspace, 1, gates=[])
+    first = loss_of(workspace, "evals/e/m")
+    by_loss(workspace, 8)
+    assert not by_loss(workspace, 1, gates=[LOSS | {"max_regression": 0}])["passed"]
+    by_loss(workspace, 1, gates=[])
+    assert by_loss(workspace, 2)["previous"]["version"] == 3
+    assert workspace.read("previous/e/r/metrics.json")["loss"]["value"] == first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", [False, True])
+def test_the_previous_version_sees_images_as_it_shipped(workspace, adapter):
+    pictures.save("base")
+    tiny.write_rows(Path("chat.jsonl"), pictures.rows(6, 12))
+    settings = {"lora": {"r": 2}, "release": {"adapter": True}} if adapter else {}
+    by_loss(workspace, 2, images={"max_tokens": 4, "train": "projector"}, **settings)
+    before = loss_of(workspace, "evals/e/m")
+    verdict = by_loss(workspace, 2, **settings)
+    assert workspace.read("previous/e/r/metrics.json")["loss"]["value"] == before != loss_of(workspace, "evals/e/m")
+    assert verdict["passed"] and verdict["previous"]["trained_on"] == {"e": 0}
+
+
+@pytest.mark.slow
+def test_the_previous_version_chooses_among_its_own_labels(workspace):
+    def week(labels):
+        rows = [
+            {"prompt": f"{n} {word}", "completion": labels[place % len(labels)]}
+            for n in range(8)
+            for place, word in enumerate(tiny.WORDS)
+        ]
+        tiny.write_rows(Path("chat.jsonl"), rows)
+        workspace.build(
+            datasets={"chat": SORTED},
+            models={"m": model({"max_steps": 20})},
+            evals={"e": {"data": "chat", "metrics": ["label_accuracy"]}},
+            releases={"r": {"model": "m", "require": ACCURACY | {"allow_trivial": True}}},
+        )
+
+    week(LABELS[:2])
+    week([*LABELS[:2], "river", "cloud"])
+    rows = list(read_rows(Path("results/previous/e/r/predictions.jsonl")))
+    assert {row["label"] for row in rows} == set(LABELS[:2])
+    assert {row["scores"]["label_accuracy"] for row in rows if row["reference"] not in LABELS} == {0}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("below", ["base", "parent", "hub"])
 def test_an_adapter_is_scored_on_the_weights_that_lay_below_it(workspace, capsys, request, below):
     def publish():
         files = {file.name: file.read_bytes() for file in Path("base").iterdir()}
@@ -157,6 +229,7 @@ def test_an_adapter_is_scored_on_the_weights_that_lay_below_it(workspace, capsys
     assert workspace.read("previous/e/r/metrics.json")["loss"]["value"] == before != loss_of(workspace, "evals/e/m")
 
 
+@pytest.mark.slow
 def test_the_previous_version_keeps_its_template_system_message_and_calibration(workspace):
     rows = [{"prompt": f"{n} {word}", "completion": LABELS[n % 3]} for n in range(6) for word in tiny.WORDS]
     source = {
@@ -184,6 +257,7 @@ def test_the_previous_version_keeps_its_template_system_message_and_calibration(
     assert versions.recorded("r")[-1].changes[0] == "the system message changed"
 
 
+@pytest.mark.slow
 def test_best_is_held_against_the_last_choice_and_two_versions_keep_files(workspace):
     best = {"model": ["a", "m"], "best": {"eval": "e", "metric": "loss"}}
     workspace.config["models"]["a"] = model({"max_steps": 3})
@@ -211,9 +285,10 @@ def test_a_lost_history_does_not_pass_for_a_first_release(workspace):
     with pytest.raises(UserError, match="results/history/r: it lacks the version.*dvc pull"):
         preflight.require(plan.config, plan.stale)
     with pytest.raises(UserError, match="it needs results/history/r"):
-        by_loss(workspace, 2)
+        by_loss(workspace, 1)
 
 
+@pytest.mark.slow
 def test_recording_may_be_killed_at_any_step(workspace, monkeypatch):
     by_loss(workspace, 1)
     workspace.write(models={"m": model({"max_steps": 2})})
@@ -259,6 +334,17 @@ def test_a_history_that_is_deleted_returns_from_the_cache_of_dvc(tracked):
     shutil.rmtree(HISTORY)
     record.require("r")
     assert not workflow.plan().stale
+
+
+@pytest.mark.slow
+def test_a_release_that_dvc_records_and_that_was_not_pulled_is_missed(tracked):
+    by_loss(tracked, 1, gates=[])
+    end_of_run.commit(workflow.plan())
+    shutil.rmtree("results")
+    tracked.write(models={"m": model({"max_steps": 2})}, releases={"r": {"model": "m", "require": LOSS}})
+    plan = workflow.plan()
+    with pytest.raises(UserError, match="results/releases/r: dvc.lock records a version.*dvc pull"):
+        preflight.require(plan.config, plan.stale)
 
 
 @pytest.mark.slow

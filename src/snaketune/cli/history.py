@@ -31,7 +31,7 @@ def main(options: argparse.Namespace) -> None:
         return
     print(harmless(_table(found)) if found else f"No version of {name} has gone out.")
     if len(found) > 1:
-        print("\nScores are on the test rows of their day, so two versions' need not compare.")
+        print("\nEach version's scores are on the test rows of its day.")
     if not releases[name].keeps_history:
         print("No gate has `against: previous`, so no history is kept, and `snaketune gc` forgets earlier versions.")
 

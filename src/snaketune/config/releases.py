@@ -42,7 +42,8 @@ class Gate(Section):
     @property
     def previous_of(self) -> str | None:
         """The release whose previous version it is held against, if any."""
-        return (self.against or "").partition(f"{PREVIOUS}/")[2] or None
+        word, _, release = (self.against or "").partition("/")
+        return release if release and word == PREVIOUS else None
 
     @property
     def rival(self) -> str | None:

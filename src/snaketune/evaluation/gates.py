@@ -136,9 +136,8 @@ def _regression(gate: Gate, paired: GateComparison, interval: dict[str, Any] | N
     must = f"at {_least(side)} {_shown(bound)} ({whose}; max_regression {spell(allowed)})"
     value = _value(ours)
     if paired.seen_by_rival:
-        value += (
-            f"{' and' if ours.leaked else ''} without {count(paired.seen_by_rival, 'row')} that previous trained on"
-        )
+        seen = count(paired.seen_by_rival, "row")
+        value += f"{' and' if ours.leaked else ''} without {seen} that previous trained on"
     if paired.difference is None:
         words = "" if None in (ours.value, bound) else f", on {len(paired.pairs):,} shared rows of {len(paired.rows):,}"
         cure = unscored.cure(ours.missing + theirs.missing, gate.metric) or UNSEEN * bool(paired.seen_by_rival)

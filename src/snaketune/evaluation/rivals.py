@@ -38,10 +38,8 @@ def about_previous(release: Release) -> dict[str, Any] | None:
     words = f"previous is version {about['version']}, of {about['date'][:10]}"
     words += f", from the model {about['model']}" * bool(about["model"])
     for name, each in found.items():
-        if each["trained_on"]:
-            words += (
-                f"; it trained on {each['trained_on']:,} of the {each['rows']:,} rows of {name}, which are left out"
-            )
+        if seen := each["trained_on"]:
+            words += f"; it trained on {seen:,} of the {each['rows']:,} rows of {name}, which are left out"
     facts = {key: about[key] for key in ("version", "date", "model", "rows_known")}
     return facts | {"trained_on": {name: each["trained_on"] for name, each in found.items()}, "words": words}
 
