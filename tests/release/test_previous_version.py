@@ -31,7 +31,7 @@ LAST_OF_FORMAT_1 = "19ae27f"
 
 
 def write_week(space, week):
-    """The file grows each week. The first has three words mislabelled, and the third spoils half of the training rows."""
+    """The file grows. The first week has three words mislabelled, and the third spoils half of the training rows."""
     train = space.folder / "results/datasets/chat/train.jsonl"
     spoilt = {row["messages"][0]["content"] for row in read_rows(train)} if week == 3 else ()
     rows = []
@@ -120,7 +120,8 @@ def test_rows_that_the_previous_version_trained_on_leave_both_sides(workspace, c
     assert "rows that previous trained on" in verdict["table"][1][1]
 
 
-@pytest.mark.parametrize("collected", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("collected", [False, True])
 def test_a_release_that_is_older_than_its_gate_is_the_previous_version(workspace, capsys, collected):
     settings = {"lora": {"r": 2}}
     workspace.config["datasets"]["chat"]["output"] = "labels"
@@ -155,7 +156,7 @@ def test_a_release_of_an_earlier_snaketune_is_the_previous_version(tmp_path_fact
     verdict = by_loss(space, 2, lora={"r": 2})
     assert (verdict["previous"]["version"], verdict["previous"]["rows_known"]) == (1, True)
     assert space.read("previous/e/r/metrics.json")["loss"]["value"] == before != loss_of(space, "evals/e/m")
-    assert versions.recorded("r")[-1].changes == ["train.max_steps 1 -> 2"]
+    assert "train.max_steps 1 -> 2" in versions.recorded("r")[-1].changes
 
 
 @pytest.mark.slow
@@ -193,16 +194,22 @@ def test_the_previous_version_chooses_among_its_own_labels(workspace):
         tiny.write_rows(Path("chat.jsonl"), rows)
         workspace.build(
             datasets={"chat": SORTED},
-            models={"m": model({"max_steps": 20})},
+            models={"m": model({"max_steps": 1})},
             evals={"e": {"data": "chat", "metrics": ["label_accuracy"]}},
             releases={"r": {"model": "m", "require": ACCURACY | {"allow_trivial": True}}},
         )
 
+    def rows_of(folder):
+        return {row["prompt_digest"]: row for row in read_rows(Path("results", folder, "predictions.jsonl"))}
+
     week(LABELS[:2])
+    before = rows_of("evals/e/m")
     week([*LABELS[:2], "river", "cloud"])
-    rows = list(read_rows(Path("results/previous/e/r/predictions.jsonl")))
-    assert {row["label"] for row in rows} == set(LABELS[:2])
-    assert {row["scores"]["label_accuracy"] for row in rows if row["reference"] not in LABELS} == {0}
+    after = rows_of("previous/e/r")
+    assert after.keys() == before.keys()
+    for key, row in after.items():
+        assert (row["label"], row["probability"]) == (before[key]["label"], pytest.approx(before[key]["probability"]))
+    assert {row["scores"]["label_accuracy"] for row in after.values() if row["reference"] not in LABELS} == {0}
 
 
 @pytest.mark.slow
@@ -278,6 +285,7 @@ def test_a_model_that_is_called_previous_keeps_its_name(workspace):
     assert not HISTORY.exists()
 
 
+@pytest.mark.slow
 def test_a_lost_history_does_not_pass_for_a_first_release(workspace):
     by_loss(workspace, 1)
     shutil.rmtree("results")

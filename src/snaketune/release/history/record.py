@@ -103,8 +103,8 @@ def _lost(release: str, fault: str) -> UserError:
             f"with `dvc pull`. To do without that version, delete the stage {export.dvc_name} in {dvc_lock.FILE}."
         )
     return UserError(
-        f"{versions.folder_of(release)}: {fault}. Fetch it with `dvc pull`. To begin a new history, delete that folder, "
-        f'and "{release}" under "{LOCK_SECTION}" in {lockfile.RECORD}.'
+        f"{versions.folder_of(release)}: {fault}. Fetch it with `dvc pull`. To begin a new history, delete that "
+        f'folder, and "{release}" under "{LOCK_SECTION}" in {lockfile.RECORD}.'
     )
 
 
