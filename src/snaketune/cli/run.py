@@ -71,7 +71,8 @@ def _close_for_dvc() -> None:
     if dvc_cache.lacking(done := [stage for stage in dvc_file.stored(plan) if plan.verdicts[stage.id].current]):
         store.UNCOMMITTED.touch()
         raise UserError("the results are whole, but DVC's cache lacks some. Free space there, and run `dvc commit`.")
-    dvc_cache.share(done)
+    withheld = [stage for stage in plan.withheld if stage.kind.in_dvc]  # DVC made a copy of the earlier export
+    dvc_cache.share(done + withheld)
     store.UNCOMMITTED.unlink(missing_ok=True)
     try:
         end_of_run.require_released(plan)
