@@ -121,7 +121,7 @@ def _bound(gate: Gate, ours: Column, bound: float, side: int) -> Check:
 
 
 def _first_release(gate: Gate, ours: Column) -> Check:
-    figures = {"value": ours.value, "bound": None, "side": _side(ours.direction), "against": gate.rival}
+    figures: dict[str, Any] = {"value": ours.value, "bound": None, "side": _side(ours.direction), "against": gate.rival}
     must = "scored (a first release has no previous version)"
     return _check(gate, _value(ours), must, ours.value is not None, **figures, difference=None)
 

@@ -17,7 +17,6 @@ PART = "the previous version"
 
 class Previous(baselines.Scoring):
     verb, target, version = "score_previous", "releases", 1
-    imports = (*baselines.Scoring.imports, "snaketune.release.history.scoring")
     any_name = drawn = False
 
     def add(self, graph: Graph) -> None:
