@@ -171,6 +171,8 @@ def test_nothing_is_done_again_and_every_methods_checkpoint_resumes(upgraded):
         assert (name, half["resumed_from_step"], half["loss"]) == (name, 2, pytest.approx(whole["loss"], abs=1e-4))
     before.pop(Path("results/gates.json"), None)
     assert (before.items() - stored_bytes("results").items(), workflow.plan().stale) == (set(), [])
+    upgraded.config["models"]["bare-half"]["train"] |= {"learning_rate": 2e-5, "warmup_steps": 0}
+    assert upgraded.write() and not to_do()
 
 
 def test_a_model_of_trls_defaults_stays_current_with_the_lines_that_keep_them_and_without(upgraded):

@@ -9,10 +9,9 @@ from pathlib import Path
 import llama
 import pytest
 import tiny
-import yaml
 from llama import llama_cpp, ollama, serving  # noqa: F401
 from templates import reply, result, user
-from tutorial import BLOCKS, PROJECT
+from tutorial import PROJECT
 from workspaces import Workspace, model
 
 from snaketune import workflow
@@ -100,17 +99,21 @@ def test_a_tiny_agent_makes_its_call_with_its_words_everywhere(workspace, llama_
 
 
 @pytest.mark.slow
-def test_the_tutorials_release(tmp_path, monkeypatch, llama_cpp, ollama):  # noqa: F811
+def test_a_real_models_release(tmp_path, monkeypatch, llama_cpp, ollama):  # noqa: F811
     """SNAKETUNE_TUTORIAL names a folder in which the workspace is kept between runs."""
     space = Workspace(Path(os.environ.get("SNAKETUNE_TUTORIAL") or tmp_path))
     for folder in ("config", "data"):
         (space.folder / folder).mkdir(parents=True, exist_ok=True)
     monkeypatch.chdir(space.folder)
     shutil.copy(PROJECT / "docs/tutorial/tickets.csv", "data")
-    _, first, final, _ = next(text for _, text in BLOCKS if text.startswith("sed -i")).split("/", 3)
-    config = yaml.safe_load("".join(text for kind, text in BLOCKS if kind == "yaml").replace(first, final))
-    config["releases"]["router-v1"]["gguf"] = "F32"
-    space.build(**config)
+    system = "Name the team for this message: account, billing, delivery or returns."
+    tickets = {"source": "data/tickets.csv", "columns": {"prompt": "Message", "completion": "Team"}, "system": system}
+    space.build(
+        datasets={"tickets": tickets | {"split": {"test": 0.25}}},
+        models={"router": {"base": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": "tickets", "lora": {"r": 16}}},
+        evals={"routing": {"data": "tickets", "metrics": ["exact_match"], "max_new_tokens": 8}},
+        releases={"router-v1": {"model": "router", "gguf": "F32"}},
+    )
     scored = list(read_rows(Path("results/evals/routing/router/predictions.jsonl")))
     cases = [({"prompt": each["prompt"][1:]}, each["prompt_tokens"], reply(each["reply"]), 8) for each in scored]
     assert all(before_last_reply(row)[0]["role"] == "user" for row, *_ in cases)
@@ -118,5 +121,5 @@ def test_the_tutorials_release(tmp_path, monkeypatch, llama_cpp, ollama):  # noq
     tools = [{"type": "function", "function": STOCK | {"parameters": schema}}]
     talk = [user("Where is my lamp?"), reply("Looking.", None, ("stock", {"item": "lamp"})), result("In the post.")]
     asked = [{"prompt": [user(LONG)]}, {"prompt": talk, "tools": tools}]
-    cases += as_evaluated("router", config["datasets"]["tickets"]["system"], asked)
+    cases += as_evaluated("router", system, asked)
     assert_as_evaluated(space, ollama, "router-v1", cases)

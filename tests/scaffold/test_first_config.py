@@ -21,7 +21,7 @@ N = 90
 
 
 def text(number, words=7):
-    return " ".join(random.Random(number).choices(tiny.WORDS, k=words))
+    return " ".join(random.Random(str(number)).choices(tiny.WORDS, k=words))
 
 
 def talk(number, reply=None):
@@ -66,6 +66,28 @@ CASES = {
         {"output": {"labels": ["no", "yes"]}},
     ),
     "several labels": (lambda n: {"text": text(n), "tags": TEAMS[: n % 3 + 1]}, {"output": {"several": True}}),
+    "lists as Python prints them": (
+        lambda n: {"text": text(n), "tags": str(list(TEAMS[: n % 3 + 1]))},
+        {"output": {"several": True}},
+    ),
+    "a tag for each word": (lambda n: {"text": text(n), "tags": ["O", TEAMS[n % 3], "O"]}, {"output": "json"}),
+    "lists of objects": (lambda n: {"text": text(n), "items": [{"n": n}]}, {"output": "json"}),
+    "a fixed instruction": (
+        lambda n: {"instruction": "Sort it.", "body": text(n), "output": TEAMS[n % 3]},
+        {"columns": {"input": "body"}},
+    ),
+    "two texts": (
+        lambda n: {"question": text(n), "sentence": text(-n), "label": TEAMS[n % 3]},
+        {"columns": {"prompt": "question", "completion": "label", "input": "sentence"}},
+    ),
+    "the pair written out": (
+        lambda n: {"instruction": text(n), "output": text(-n), "text": f"Q: {text(n)} A: {text(-n)}"},
+        {"columns": None},
+    ),
+    "rows marked as test rows": (
+        lambda n: {"text": text(n), "label": n % 2, "Split": "test" if n < 9 else "train"},
+        {"where": {"Split": "train"}},
+    ),
     "JSON beside a label": (
         lambda n: {"text": text(n), "intent": TEAMS[n % 3], "target": {"n": n}},
         pair("text", "target") | {"output": "json", "gated": "field_f1"},
@@ -100,7 +122,14 @@ def test_what_is_written_for_each_kind_of_row(case):
     row, wanted = CASES[case]
     found = config_for([row(n) for n in range(N)])
     assert {key: found.get(key) for key in wanted} == wanted
-    assert len(found["notes"]) == 2
+    assert not any(note.startswith("warning") for note in found["notes"])
+
+
+def test_columns_that_no_message_gets_are_named():
+    rows = [{"id": n, "prompt": text(n), "response": text(-n), "why": text(n, 9), "rating": n % 5} for n in range(N)]
+    _, _, listed, unseen, rated = config_for(rows)["notes"]
+    assert listed == "Not trained on: id, why, rating."
+    assert ("will not see 'why'" in unseen, "whatever their 'rating'" in rated) == (True, True)
 
 
 def test_images_get_a_base_that_sees_and_a_split_that_keeps_each_on_one_side():
@@ -140,6 +169,9 @@ def test_a_table_gives_one_config_however_it_was_saved():
         (lambda n: {"english": text(n), "french": text(-n)}, {}, "which column holds the prompt.*--prompt"),
         (lambda n: {"question": text(n), "query": text(-n)}, {}, "--prompt.*--completion"),
         (lambda n: TICKETS[n] | {"My mood": "ab"[n % 2]}, {}, "Team or My mood could be.*--completion Team"),
+        (lambda n: {"text": text(n), "total": n * 37 % 101, "unit": "ab"[n % 2]}, {}, "total or unit could be"),
+        (lambda n: {"summary": text(-n), "text": text(n), "label": n % 2}, {}, "summary or label could be"),
+        (lambda n: {"question": text(n), "choices": TEAMS, "answer": n % 3}, {}, "options in choices would not reach"),
         (lambda n: {"prompt": text(n)}, {}, "and no replies.*--completion"),
         (TICKETS.__getitem__, {"completion": "Teem"}, "--completion: rows.jsonl has no column 'Teem'. Did you mean"),
         (TICKETS.__getitem__, {"prompt": "team", "completion": "Team"}, "both name 'Team'"),

@@ -8,6 +8,7 @@ from transformers import AutoConfig
 from workspaces import crash
 
 from snaketune import workflow
+from snaketune.build import preflight
 from snaketune.cli import main
 from snaketune.errors import UserError
 from snaketune.models.resolved import ResolvedModel
@@ -64,7 +65,8 @@ def test_the_batch_and_the_warm_up_follow_the_rows_and_yield_to_what_is_written(
     assert chosen(480, {"per_device_train_batch_size": 2}) == (12,)
     assert chosen(48, {"max_steps": 100}) == (5,)
     assert chosen(24_000, group_size=2) == (150,)
-    assert chosen(480, {"warmup_ratio": 0}) == chosen(480, {"lr_scheduler_type": "constant"}) == (8, 1)
+    assert chosen(480, {"warmup_ratio": 0}) == (8, 1)
+    assert chosen(480, {"lr_scheduler_type": "constant"}) == (8, 1, 0)
 
 
 def test_it_trains_what_check_prints_and_written_values_are_other_work(workspace, capsys):
@@ -99,6 +101,12 @@ def test_a_model_that_was_given_trls_values_does_not_stand_in_for_chosen_ones(wo
     assert (training["resumed_from_step"], training["learning_rate"]) == (0, 2e-4)
 
 
+def test_a_committed_model_of_trls_values_is_not_missed_by_one_of_chosen_values(tracked):
+    tracked.build(models={"old": BARE | {"train": ONE_EPOCH | TRLS}})
+    tracked.run("sh", "-c", "git add snaketune.lock && git commit -qm trained")
+    assert "models/new" in tracked.build(models=tracked.config["models"] | {"new": BARE | {"train": ONE_EPOCH}})
+
+
 def test_a_run_goes_on_with_the_values_that_it_began_with(workspace, at_step, monkeypatch):
     at_step(3, crash)
     with pytest.raises(KeyboardInterrupt):
@@ -111,6 +119,10 @@ def test_a_run_goes_on_with_the_values_that_it_began_with(workspace, at_step, mo
 
 def test_a_child_goes_on_with_its_parents_adapter_and_cannot_rescale_it(workspace):
     short = {"data": "chat", "train": {"max_steps": 1}, "lora": {"r": 4}}
+    rescaled = short | {"parent": "m", "lora": {"r": 4, "lora_alpha": 8}}
+    plan = workspace.write(models={"m": short | {"base": "base"}, "child": rescaled}) and workflow.plan()
+    with pytest.raises(UserError, match="adapter of 'm', whose value is chosen"):
+        preflight.require(plan.config, plan.stale, write_access=False)
     workspace.build(models={"m": short | {"base": "base"}, "child": short | {"parent": "m"}})
     assert workspace.read("models/child/adapter_config.json")["lora_alpha"] == 32
     assert workspace.read("models/child/training.json")["chosen"] == {"learning_rate": 1e-3, "warmup_steps": 0}

@@ -131,6 +131,16 @@ def test_it_goes_on_from_a_checkpoint_alone_as_on_another_machine(space, steps_m
     assert space.weights("m") == space.weights("whole")
 
 
+@SLOW
+def test_a_trial_that_was_over_but_not_yet_measured_resumes(space, monkeypatch):
+    tiny.write_rows(Path("chat.jsonl"), tiny.pairs())
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(rate_trials, "record", lambda *_: kill())
+        space.build(models={"m": model(AUTO | {"max_steps": 1}, method="dpo")})
+    space.build()
+    assert len(space.read("models/m/training.json")["trials"]) >= 3
+
+
 def test_a_rate_that_diverges_is_dropped_and_validation_rows_are_drawn(workspace, monkeypatch):
     own, ceiling = Gradients.accumulate, 1.5e-4
 

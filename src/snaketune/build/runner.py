@@ -89,15 +89,22 @@ def _found(stage: Stage, identity: Identity, scratch: Path) -> bool:
 def _restored(stage: Stage, identity: Identity, scratch: Path) -> bool:
     """Take a lost result that snaketune.lock records out of DVC's cache. Raise if only `dvc pull` can bring it."""
     keys = trl_defaults.keys_for(identity)
-    if (stamp := stamps.whole(stage.result)) and format_1.keys_of(stamp).intersection(keys):
-        return False  # it is not lost, but stale
-    recorded = [name for name, key in lockfile.read(stage.kind_name).items() if key in keys]
-    for name in recorded:
-        if dvc_cache.restore(Stage(stage.kind_name, name), keys, scratch) and store.serving(scratch, identity):
+
+    def is_at_hand(folder: Path) -> bool:
+        """Such a result is not lost, but stale or of other work."""
+        return bool((stamp := stamps.whole(folder)) and format_1.keys_of(stamp).intersection(keys))
+
+    if is_at_hand(stage.result):
+        return False
+    recorded = []
+    for other in (Stage(stage.kind_name, name) for name, key in lockfile.read(stage.kind_name).items() if key in keys):
+        if (is_cached := dvc_cache.restore(other, keys, scratch)) and store.serving(scratch, identity):
             say("restored from DVC's cache")
             stamps.relabel(scratch, identity)
             store.install(stage, identity.key, scratch)
             return True
+        if not is_at_hand(scratch if is_cached else other.result):
+            recorded.append(other.name)
     if names := [name for name, key in lockfile.committed(stage.kind_name).items() if key in keys and name in recorded]:
         pull = "`dvc pull`" if stage.name in names else f"`git checkout dvc.yaml` and `dvc pull`, as '{names[0]}'"
         raise UserError(
@@ -138,7 +145,7 @@ def _make(config: Config, stage: Stage, identity: Identity, out: Path, work: Wor
         if changes := reasons.differences(as_read, identify(config, stage)):
             discard(out.parent)  # its checkpoints, too, may have seen both versions
             raise UserError(f"while it ran, {', '.join(changes)}. Run it again.")
-        stamps.write(out, stage.kind.version, identity, imported, images)
+        stamps.write(out, *trl_defaults.as_trained(out, stage.kind.version, identity), imported, images)
     store.install(stage, identity.key, out)
 
 

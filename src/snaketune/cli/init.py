@@ -82,8 +82,9 @@ def main(options: argparse.Namespace) -> None:
             dvc_file.refresh(workflow.plan())
         except UserError as error:
             raise UserError(f"{error}\n{folder} is made. Mend that there, and go on with `snaketune check`.") from None
-    print(f"Made {folder / DEFAULT_CONFIG}. Next:\n  cd {shlex.quote(str(folder))}")
-    print("  snaketune check\n  snakemake --cores 1 --resources gpu=1")
+    steps = [f"cd {shlex.quote(str(folder))}"] * (folder.resolve() != Path.cwd())
+    steps += ["snaketune check", "snakemake --cores 1 --resources gpu=1"]
+    print(f"Made {folder / DEFAULT_CONFIG}. Next:", *steps, sep="\n  ")
 
 
 def _from_file(options: argparse.Namespace) -> str:

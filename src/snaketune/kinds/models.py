@@ -118,6 +118,7 @@ class Models(Kind):
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:
         _require_adapter(model := ResolvedModel.from_config(config, stage.name))
+        _require_same_alpha(model)
         if model.teacher:
             from snaketune.training import teachers
 
@@ -171,6 +172,16 @@ def _require_adapter(model: ResolvedModel) -> None:
     """Refuse `quantize` without `lora` unless the base is an adapter, which the config does not tell."""
     if model.quantized and not model.owner and not pins.adapter_folder(model.base, weights=False):
         raise UserError(f"models.{model.name}.quantize: {NEEDS_ADAPTER}")
+
+
+def _require_same_alpha(model: ResolvedModel) -> None:
+    """Refuse PEFT's default alpha on a model that goes on with an adapter for which another is to be chosen."""
+    owner, alpha = model.owner, (model.spec.lora or {}).get("lora_alpha")
+    if alpha and owner and "lora_alpha" not in (owner.spec.lora or {}) and not (owner.folder / ADAPTER_CONFIG).exists():
+        raise UserError(
+            f"models.{model.name}.lora.lora_alpha: it goes on with the adapter of '{owner.name}', whose value is "
+            "chosen. Remove it, or write it on both."
+        )
 
 
 def _judged(model: ResolvedModel, judge: str) -> int:

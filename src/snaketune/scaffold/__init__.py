@@ -95,7 +95,10 @@ def first_config(source: str, workspace: Path, choices: Choices) -> FirstConfig:
     notes = [
         f"{source}: {'' if sample.is_whole else 'over '}{count(len(rows), 'row')}{places and f', with {places}'}.",
         f"{base.name} will learn {task.words}, and be released if it passes on {task.gated}.",
+        *columns.left_out(sample.records, reading),
     ]
+    if not sample.is_whole:
+        notes.append("Only the first rows were read. If the file is sorted, check `output` and the metrics.")
     if faults:
         notes.append(
             f"warning: {count(len(faults), 'bad row')} will stop the run (first: {faults[0].place}: "

@@ -4,12 +4,13 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 from snaketune import tasks
 from snaketune.config.datasets import Dataset
 from snaketune.data.checks.extra_columns import ORIGIN, ExtraColumns
-from snaketune.data.columns import NAMES, OTHER_PROMPTS, OTHER_REPLIES, UNKNOWN_SHAPE
+from snaketune.data.columns import NAMES, OTHER_PROMPTS, OTHER_REPLIES, UNKNOWN_SHAPE, ColumnLayout
 from snaketune.data.conversations.reader import is_conversation
 from snaketune.data.formats.tables import SENTENCE
 from snaketune.data.image_rows import ENDING, RowImages
@@ -17,18 +18,21 @@ from snaketune.data.pipeline import Pipeline
 from snaketune.data.records import Record, Row, each, fold
 from snaketune.data.shapes import shape_of
 from snaketune.data.tracked_keys import is_empty
-from snaketune.errors import UserError, nearest
+from snaketune.errors import BadRow, UserError, nearest
+from snaketune.terminal import first_few
 
 LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "topic", "tag", "tags")
 PROMPTS = ((*NAMES["prompt"], *OTHER_PROMPTS), ("input", "text", "sentence", "message", "utterance", "article"))
-REPLIES = ((*NAMES["completion"], *OTHER_REPLIES, "summary", "translation", "caption"), LABELS)
+REPLIES = ((*NAMES["completion"], *OTHER_REPLIES), (*LABELS, "summary", "translation", "caption"))
 """For each, the names of the first rank, and those that count where no column has one of them."""
 OASST = ({"message_id", "parent_id", "rank"}, {"message_tree_id", "prompt"})
 """The columns of OpenAssistant's flat messages, and of its trees."""
 TRIED = 1000
 """Rows on which columns are judged, from all over the sample, which may be sorted."""
-SERIAL = re.compile(r"[\d\s.,:/+TZ-]+|\S*\d\S*")
-"""A number, a date or a code."""
+DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T]\d.*)?")
+CHOICES = (("choices", "options"),)
+OPTIONS = re.compile(r"choices|options|((option|choice|ending)_?)?[a-e]|(option|choice|ending)_?\d")
+RATINGS = ("rating", "thumbs", "thumbs_up", "score", "reward", "quality", "correct", "is_correct", "approved", "liked")
 
 
 def shaped(records: Iterable[Record], reading: dict[str, Any]) -> list[Record]:
@@ -41,17 +45,16 @@ def shaped(records: Iterable[Record], reading: dict[str, Any]) -> list[Record]:
         others.require_harmless(row)
         return [row]
 
-    return list(each(Pipeline("", dataset, builder).shaped(records), checked))
+    pipeline = Pipeline("", dataset, builder)
+    return list(each(pipeline.shaped(pipeline.where.apply(records)), checked))
 
 
 def reading_of(source: str, records: list[Record], named: dict[str, str]) -> dict[str, Any]:
     """Give the dataset's `columns` or `builder`, if it needs one. `named` has the columns that flags give."""
-    tried = [record for record in records[:: max(1, len(records) // TRIED)] if not record.fault]
-    if not tried:
+    if not (tried := _spread(records)):
         raise UserError(f"{records[0].place}: {records[0].fault}. Check the file.")
-    names = dict.fromkeys(name for record in tried for name in record.row)
-    cells = {name: [row[name] for _, row, _ in tried if not is_empty(row.get(name))] for name in names}
-    spelt = {fold(name): name for name in names}
+    cells = _cells(tried)
+    names, spelt = list(cells), {fold(name): name for name in cells}
     for part, wanted in named.items():
         if fold(wanted) not in spelt:
             raise UserError(f"--{part}: {source} has no column '{wanted}'. {nearest(wanted, names)}")
@@ -65,7 +68,78 @@ def reading_of(source: str, records: list[Record], named: dict[str, str]) -> dic
     if not _has_replies(tried, found):
         free = {name: values for name, values in cells.items() if values and name not in found.values()}
         found = _guessed(source, tried, free, found)
-    return {"columns": dict(sorted(found.items(), key=lambda part: part[0] != "prompt"))} if found else {}
+    found |= _second_input(source, tried, cells, found) if "prompt" not in named else {}
+    reading = {"columns": dict(sorted(found.items(), key=lambda part: part[0] != "prompt"))} if found else {}
+    marks = {fold(str(value)): value for value in cells.get(spelt.get("split", ""), ())}
+    return reading | ({"where": {spelt["split"]: marks["train"]}} if "train" in marks and len(marks) > 1 else {})
+
+
+def left_out(records: list[Record], reading: dict[str, Any]) -> list[str]:
+    """Name the columns that no message gets, and warn of those that may be meant for one, or that rate the replies."""
+    if "builder" in reading:
+        return []
+    tried = _spread(records)
+    unused = _unused(tried, _cells(tried), reading.get("columns", {}))
+    notes = [f"Not trained on: {first_few(list(unused), 12)}."] if unused else []
+    for name, values in unused.items():
+        if fold(name) in RATINGS and len(set(map(str, values))) > 1:
+            notes.append(f"warning: replies are trained whatever their '{name}'. To keep the good ones, add `where`.")
+        elif _is_free_text(values):
+            notes.append(f"warning: the model will not see '{name}'. If it should, add it to `columns` as `context`.")
+    return notes + [
+        f"Only rows whose '{name}' is '{value}' are read." for name, value in reading.get("where", {}).items()
+    ]
+
+
+def _spread(records: list[Record]) -> list[Record]:
+    return [record for record in records[:: max(1, len(records) // TRIED)] if not record.fault]
+
+
+def _cells(tried: list[Record]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for record in tried for name in record.row)
+    return {name: [row[name] for _, row, _ in tried if not is_empty(row.get(name))] for name in names}
+
+
+def _parts(cells: dict[str, list[Any]], columns: dict[str, str]) -> dict[str, str]:
+    """Give the column of each part. A provider's export has none, since it is read by its own keys."""
+    try:
+        return ColumnLayout(columns).parts(tuple(cells)) | columns
+    except BadRow:
+        return {}
+
+
+def _unused(tried: list[Record], cells: dict[str, list[Any]], columns: dict[str, str]) -> dict[str, list[Any]]:
+    """Find the columns that are no part, and not the prompt and the reply written out."""
+    if not (parts := _parts(cells, columns)):
+        return {}
+    pair = [parts[part] for part in ("prompt", "completion") if part in parts]
+
+    def is_written_out(name: str) -> bool:
+        return bool(pair) and all(str(row.get(each)) in str(row.get(name)) for _, row, _ in tried for each in pair)
+
+    return {name: own for name, own in cells.items() if own and name not in parts.values() and not is_written_out(name)}
+
+
+def _second_input(
+    source: str, tried: list[Record], cells: dict[str, list[Any]], columns: dict[str, str]
+) -> dict[str, str]:
+    """Find the text that a prompt asks about, as beside a fixed instruction. Refuse prompts that would lack a part."""
+    parts, unused = _parts(cells, columns), _unused(tried, cells, columns)
+    if not parts.keys() >= {"prompt", "completion"}:
+        return {}
+    prompt = parts["prompt"]
+    if len(options := [name for name in unused if OPTIONS.fullmatch(fold(name))]) > 1 or _by_name(options, CHOICES):
+        raise UserError(
+            f"{source}: the options in {', '.join(options)} would not reach the prompt. Write them into '{prompt}', or "
+            f"to do without them, give --prompt {shlex.quote(prompt)}."
+        )
+    if parts.keys() & {"input", "context"}:
+        return {}
+    texts = [name for name, values in unused.items() if _is_free_text(values)]
+    is_fixed = len(set(map(str, cells[prompt]))) <= len(cells[prompt]) / 10
+    if len(inputs := _by_name(texts, PROMPTS) or (texts if is_fixed else [])) > 1:
+        raise UserError(f"{source}: {' or '.join(inputs)} could be what '{prompt}' asks about. Name one with --prompt.")
+    return {"input": inputs[0]} if inputs else {}
 
 
 def _images(tried: list[Record], cells: dict[str, list[Any]]) -> str | None:
@@ -141,12 +215,14 @@ def _by_name(columns: Iterable[str], ranks: tuple[tuple[str, ...], ...]) -> list
 
 
 def _is_bookkeeping(name: str, values: list[Any]) -> bool:
-    """Tell ids, dates and constants, unless the column is named like a prompt or a reply."""
+    """Tell ids, running numbers, dates and constants, unless the column is named like a prompt or a reply."""
     texts = list(map(str, values))
     if _by_name([name], PROMPTS + REPLIES):
         return False
-    is_serial = len(set(texts)) > len(texts) * 0.9 and all(map(SERIAL.fullmatch, texts))
-    return is_serial or len(set(texts)) == 1 or bool(ORIGIN.fullmatch(fold(name)) and not _is_free_text(values))
+    numbers = [int(text) for text in texts if text.isdecimal() and len(text) < 20]
+    counts_up = sum(a < b for a, b in pairwise(numbers)) > 0.9 * len(texts)
+    is_named_so = ORIGIN.fullmatch(fold(name)) and not _is_free_text(values)
+    return bool(is_named_so) or counts_up or len(set(texts)) == 1 or all(map(DATE.fullmatch, texts))
 
 
 def _is_free_text(values: list[Any]) -> bool:

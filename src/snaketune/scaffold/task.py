@@ -11,9 +11,10 @@ from snaketune.config import methods
 from snaketune.config.output import MAX_LABELS
 from snaketune.data.images.content import as_text
 from snaketune.data.messages import is_trained
-from snaketune.data.output.label_form import fold_label
+from snaketune.data.output.label_form import as_list, fold_label
 from snaketune.data.records import Row, fold
 from snaketune.data.shapes import shape_of
+from snaketune.errors import BadRow
 from snaketune.scaffold.columns import LABELS
 from snaketune.scaffold.held_out import SAFELY_GATED, Split
 
@@ -63,14 +64,15 @@ def _of_conversations(rows: list[Row], column: str, split: Split) -> Task:
     texts = [as_text(message).strip() for message in replies]
     if not texts or any("reasoning_content" in message for message in replies):
         return Task("to reply", ["loss"])
-    values = list(map(_json, texts))
-    are_lists = all(isinstance(value, list) and all(isinstance(each, str) for each in value) for value in values)
-    if are_lists and (labels := _labels([each for value in values for each in value], column)):
+    values, lists = list(map(_json, texts)), list(map(_words, texts))
+    # Tags of a sentence's words repeat, and their order counts.
+    are_sets = all(own is not None and len(set(own)) == len(own) for own in lists)
+    if are_sets and (labels := _labels([each for own in lists for each in own or ()], column)):
         words = f"to give any of {len(labels):,} labels"
         return Task(words, LABEL_METRICS[:2], "label_accuracy", {"several": True} | _listed(labels))
     if all(isinstance(value, dict | list) for value in values):
         return Task("to write JSON of the rows' own schema", ["json_match", "field_f1"], "field_f1", "json")
-    if labels := _labels(texts, column):
+    if not any(lists) and (labels := _labels(texts, column)):
         return Task(
             f"to give one of {len(labels):,} labels", LABEL_METRICS, "label_accuracy", _listed(labels) or "labels"
         )
@@ -85,6 +87,14 @@ def _json(text: str) -> Any:
     try:
         return json.loads(text) if text.startswith(("{", "[")) else None
     except (ValueError, RecursionError):
+        return None
+
+
+def _words(text: str) -> list[str] | None:
+    """Read a flat list, as the dataset's stage reads several labels."""
+    try:
+        return as_list(text)
+    except BadRow:
         return None
 
 

@@ -39,8 +39,10 @@ def choose(model: ResolvedModel) -> dict[str, Any]:
         # A padded pass holds one batch, so a larger step is made of several.
         size = _rows_per_step(int(rows.copies.sum()) * spec.setting("num_train_epochs"))
         chosen |= dict(zip(BATCH, (min(size, BATCH_SIZE), math.ceil(size / BATCH_SIZE)), strict=True))
-    if "warmup_steps" not in spec.train and spec.setting("lr_scheduler_type") not in ("constant", *SCHEDULED_BY_LOSS):
-        chosen["warmup_steps"] = Schedule(rows, _filled(spec, chosen), model.seed).steps // STEPS_PER_WARMUP_STEP
+    if "warmup_steps" not in spec.train:
+        warms_up = spec.setting("lr_scheduler_type") not in ("constant", *SCHEDULED_BY_LOSS)
+        steps = Schedule(rows, _filled(spec, chosen), model.seed).steps
+        chosen["warmup_steps"] = steps // STEPS_PER_WARMUP_STEP if warms_up else 0
     return chosen
 
 

@@ -138,7 +138,7 @@ def prepared(
         _make_ready(earlier, method)
         return earlier
 
-    if not loop.is_over:
+    if not loop.is_over or resolved.is_trial:
         loop.prepare(as_it_started)
     return loop
 

@@ -65,6 +65,13 @@ def upgrade_work(parent: Path, identity: Identity) -> None:
         old.rename(new)
 
 
+def as_trained(result: Path, version: int, identity: Identity) -> tuple[int, Identity]:
+    """Give the version and identity for a new result's stamp. A run from such a checkpoint is that release's model."""
+    if (earlier := former(identity)) and not read_json(result / "training.json")["chosen"]:
+        return CHOSEN_SINCE - 1, earlier
+    return version, identity
+
+
 def _chosen(settings: dict[str, Any]) -> list[tuple[str, str]]:
     sections = {section: values for section, values in settings.items() if isinstance(values, dict)}
     return [(section, name) for section, name in PLACES if sections.get(section, {}).get(name) == CHOSEN]

@@ -55,7 +55,7 @@ class LabelForm(ReplyForm):
         separators: dict[str, str] = {}
         for split, place, text in replies:
             labels = self._as_written(text)
-            if len(labels) > 1 and _listed(text) is None:
+            if len(labels) > 1 and as_list(text) is None:
                 separators.setdefault(";" if ";" in text else ",", place)
             if split == "train":
                 self.trained.update({self._meant(label) for label in labels})
@@ -99,7 +99,7 @@ class LabelForm(ReplyForm):
         return alike[0] if len(alike) == 1 else label.strip()
 
     def _as_written(self, text: str) -> list[str]:
-        listed = _listed(text)
+        listed = as_list(text)
         if self.several:
             return self._separated(text) if listed is None else listed
         if listed is not None and self._meant(text) not in self.order:
@@ -142,7 +142,7 @@ class LabelForm(ReplyForm):
             raise UserError(f"{self.at}: the training rows have {found} for a reply. Add rows, or {listing}.")
 
 
-def _listed(text: str) -> list[str] | None:
+def as_list(text: str) -> list[str] | None:
     """Read a list of labels, as JSON or as Python prints one. Return None for any other text."""
     if not (text := text.strip()).startswith("["):
         return None
