@@ -13,7 +13,7 @@ models:
   sql:
     base: HuggingFaceTB/SmolLM2-135M-Instruct
     data: shop
-    train: {learning_rate: 2e-4, max_steps: 20, per_device_train_batch_size: 16}
+    train: {learning_rate: 2e-4, max_steps: 20, warmup_steps: 0, per_device_train_batch_size: 16}
     resources: {gpu: 1, runtime: 30}
 
 evals:

@@ -1,4 +1,4 @@
-"""docs/tutorial.md, followed as a reader would: its files are written, its commands run, and its output compared."""
+"""docs/tutorial.md, followed as a reader would: its commands are run, and its output compared."""
 
 import csv
 import json
@@ -40,11 +40,6 @@ def follow(home):
     variables = {"HOME": str(home), "HF_HOME": constants.HF_HOME, "no_proxy": "127.0.0.1"}
     with ExitStack() as servers:
         for language, text in BLOCKS:
-            if language == "yaml":
-                adds, name = re.match(r"# (add to )?(\S+)\n", text).groups()
-                with (space.folder / name).open("a" if adds else "w") as file:
-                    file.write(text)
-                continue
             if language == "text":
                 yield text, None
                 continue
@@ -73,13 +68,13 @@ def test_the_tutorial_leads_from_a_csv_to_a_served_model(tmp_path):
             outputs.append((text, printed))
     assert not untrue
 
-    first, gated, again = (printed for text, printed in outputs if text.startswith("snakemake"))
-    assert ["training on" in each for each in (first, gated, again)] == [True, False, True]
-    assert "releases/router-v1 is withheld" in gated
-    assert not re.search(r"\[(datasets|tokens|baselines)/", again)
+    runs = [printed for text, printed in outputs if "snakemake" in text]
+    assert ["] training on the" in each for each in runs] == [True, True, True, False]
+    assert ["is withheld" in each for each in runs] == [False, False, True, False]
+    assert not re.search(r"\[(datasets|tokens|baselines)/", runs[2])
 
     folder = tmp_path / "helpdesk"
-    assert json.loads((folder / "results/gates.json").read_text())["router-v1"]["passed"]
+    assert json.loads((folder / "results/gates.json").read_text())["helpdesk"]["passed"]
     assert "passed its gates" in (folder / "results/report.html").read_text()
     routed = csv.DictReader((folder / "routed.csv").read_text(encoding="utf-8-sig").splitlines())
     assert [row["reply"] for row in routed] == ["delivery", "billing", "account"]

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧⟨⟩]")
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+CONTROL_OR_MARK = re.compile(f"{CONTROL.pattern}|[⟦⟧⟨⟩]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,9 +61,9 @@ def main(options: argparse.Namespace) -> None:
             print(marked(tokenizer, ids.tolist(), trained.tolist(), colour))
 
 
-def harmless(text: str) -> str:
-    """Escape the characters that would steer the terminal, or pass for a mark."""
-    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+def harmless(text: str, escaped: re.Pattern[str] = CONTROL) -> str:
+    """Escape the characters that would steer the terminal."""
+    return escaped.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _spelt(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
@@ -70,7 +71,7 @@ def _spelt(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
     from snaketune.tokens import image_ids
 
     if ids[0] < image_ids.IMAGE:
-        return harmless(tokenizer.decode(ids))
+        return harmless(tokenizer.decode(ids), CONTROL_OR_MARK)
     names = " and ".join(f"image {name[:8]}" for name in image_ids.names_in(ids))
     return f"⟨{names or 'more of it'}: {len(ids):,} tokens⟩"
 
