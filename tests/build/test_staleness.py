@@ -14,7 +14,7 @@ from snaketune import workflow
 from snaketune.backends.dvc import dvc_file
 from snaketune.build import graph
 from snaketune.build.keys import Keys
-from snaketune.build.migrations import format_1
+from snaketune.build.migrations import format_1, trl_defaults
 from snaketune.cli import main
 from snaketune.config import Config
 from snaketune.config.hub import hub_model
@@ -147,6 +147,9 @@ def test_keys_of_released_configs_never_change(tmp_path, monkeypatch):
         config, lambda stage: {"key": stage, "files": {"train.ids": "1", "test.jsonl": "2", "tokenizer/t": "3"}}
     )
     found = {stage.id: stage.identity(keys) for stage in graph.build(config).values() if stage.kind.version}
+    chosen = found["models/m"].key[:8]
+    found["models/m"] = trl_defaults.former(found["models/m"])
+    assert chosen == "76931ed8"
     former = {stage: format_1.former_identity(identity).key[:8] for stage, identity in found.items()}
     assert {stage: identity.key[:8] for stage, identity in found.items() if identity.key[:8] != former[stage]} == {
         "datasets/chat": "4dc22512",

@@ -4,6 +4,7 @@ import io
 import itertools
 import os
 import random
+import re
 import shutil
 import sys
 from contextlib import suppress
@@ -445,7 +446,7 @@ def test_rows_tokens_and_scores_that_are_made_again_are_the_same(upgraded):
         assert to_do() == set()
         for stage in (stage for stage in plan.stages.values() if stage.kind_name in kinds):
             runner.run(plan.config, stage, force=True)
-    assert [notice for notice in workflow.plan().notices if "releases/r" not in notice] == []
+    assert [notice for notice in workflow.plan().notices if not re.search("releases/r|TRL", notice)] == []
     for name, metrics in before.items():
         after = upgraded.read(f"evals/e/{name}/metrics.json")
         for metric, figures in metrics.items():

@@ -35,7 +35,7 @@ def every_method(workspace):
     return {
         "large": {"base": "large"},
         "sft": model(checked | {"optim": "adamw_torch", "learning_rate": 0.003}),
-        "lora": model(checked | {"neftune_noise_alpha": 5}, lora={"r": 4, "lora_dropout": 0.1}),
+        "lora": model(checked | {"neftune_noise_alpha": 5}, lora={"r": 4, "lora_alpha": 8, "lora_dropout": 0.1}),
         **{method: model(checked, method=method, data="pairs") for method in ("dpo", "kto", "reward", "orpo")},
         "distill": model(checked, method="distill", teacher="large"),
         "grpo": model(grpo, method="grpo", rewards=["mine.py:length", {"name": "reward", "weight": 2}]),

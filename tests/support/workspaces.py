@@ -15,7 +15,7 @@ from snaketune import workflow
 from snaketune.build import graph, runner, store
 from snaketune.cli.init import SNAKEFILE
 
-TRAIN = {"learning_rate": 0.003, "max_steps": 4, "per_device_train_batch_size": 8, "bf16": False}
+TRAIN = {"learning_rate": 0.003, "warmup_steps": 0, "max_steps": 4, "per_device_train_batch_size": 8, "bf16": False}
 
 
 def model(train=None, **settings):

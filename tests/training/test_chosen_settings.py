@@ -28,14 +28,14 @@ def resolved(workspace, **settings):
     ("hidden", "settings", "rate"),
     [
         (576, {}, 2e-4),
-        (576, {"lora": {"r": 16}}, 1e-3),
-        (576, {"lora": {"r": 64}}, 1e-3),
-        (576, {"lora": {"lora_alpha": 128}}, 5e-4),
-        (576, {"lora": {"use_rslora": True}}, 1e-3),
-        (576, {"lora": {}, "loraplus_lr_ratio": 16}, 3e-4),
-        (64, {"lora": {}}, 1e-3),
+        (576, {"lora": {"r": 16}}, 2e-3),
+        (576, {"lora": {"r": 64}}, 2e-3),
+        (576, {"lora": {"lora_alpha": 128}}, 9e-4),
+        (576, {"lora": {"use_rslora": True}}, 2e-3),
+        (576, {"lora": {}, "loraplus_lr_ratio": 16}, 4e-4),
+        (64, {"lora": {}}, 2e-3),
         (4096, {}, 2e-5),
-        (4096, {"lora": {}}, 1e-4),
+        (4096, {"lora": {}}, 2e-4),
         (4096, {"method": "dpo"}, 1e-6),
         (4096, {"train": {"optim": "lion_8bit"}}, 8e-6),
     ],
@@ -72,16 +72,16 @@ def test_the_batch_and_the_warm_up_follow_the_rows_and_yield_to_what_is_written(
 def test_it_trains_what_check_prints_and_written_values_are_other_work(workspace, capsys):
     workspace.write(models={"m": BARE | {"lora": {"r": 4}, "train": {"num_train_epochs": 3, "bf16": False}}})
     assert main(["check"]) == 0
-    printed = "chosen: learning_rate 1e-3, lora_alpha 32, per_device_train_batch_size 4, warmup_steps 1"
+    printed = "chosen: learning_rate 2e-3, lora_alpha 32, per_device_train_batch_size 4, warmup_steps 1"
     assert printed in capsys.readouterr().out
-    train = workspace.config["models"]["m"]["train"] | {"learning_rate": 1e-3, "per_device_train_batch_size": 4}
+    train = workspace.config["models"]["m"]["train"] | {"learning_rate": 2e-3, "per_device_train_batch_size": 4}
     written = BARE | {"lora": {"r": 4, "lora_alpha": 32}, "train": train | {"warmup_steps": 1}}
     workspace.build(models=workspace.config["models"] | {"written": written}, releases={"r": {"model": "m"}})
     assert workspace.weights("m") == workspace.weights("written")
-    assert workspace.read("models/m/training.json")["learning_rate"] == 1e-3
+    assert workspace.read("models/m/training.json")["learning_rate"] == 2e-3
     for page in ("report.html", "releases/r/README.md"):
         assert "lora.lora_alpha: 32" in (text := Path("results", page).read_text())
-        assert "train.learning_rate: 1e-3" in text
+        assert "train.learning_rate: 2e-3" in text
 
     workspace.config["models"]["m"]["train"]["learning_rate"] = 2e-5
     assert workspace.write() and workflow.plan().verdicts["models/m"].reason == "train.learning_rate chosen -> 2e-5"
@@ -125,7 +125,7 @@ def test_a_child_goes_on_with_its_parents_adapter_and_cannot_rescale_it(workspac
         preflight.require(plan.config, plan.stale, write_access=False)
     workspace.build(models={"m": short | {"base": "base"}, "child": short | {"parent": "m"}})
     assert workspace.read("models/child/adapter_config.json")["lora_alpha"] == 32
-    assert workspace.read("models/child/training.json")["chosen"] == {"learning_rate": 1e-3, "warmup_steps": 0}
+    assert workspace.read("models/child/training.json")["chosen"] == {"learning_rate": 2e-3, "warmup_steps": 0}
     workspace.config["models"]["child"]["lora"] = {"r": 4, "lora_alpha": 8}
     workspace.config["models"]["child"]["train"] = {"max_steps": 2}
     with pytest.raises(UserError, match="lora_alpha: it goes on with an adapter whose value is 32"):

@@ -17,7 +17,7 @@ from snaketune.system.files import read_json
 from snaketune.tokens.order import Schedule
 from snaketune.tokens.store import TokenRows
 
-FULL_RATE, ADAPTER_RATE = 0.1, 0.6
+FULL_RATE, ADAPTER_RATE = 0.1, 1.0
 """SFT's rates, before they are divided by the model's hidden size."""
 NARROWEST = 512
 """The rates grow no further below this hidden size."""

@@ -25,8 +25,8 @@ FILE, BEST = "trials.json", "best-trial"
 """In the work folder: the trials that are over, and the best one's checkpoints while another runs."""
 STEP, MOST = 2, 5
 """The ratio of neighbouring rates, and the most that are tried."""
-SHARE = 1 / 6
-"""Of the run's steps. The four trials that may be dropped then cost two thirds of a run."""
+SHARE = 1 / 8
+"""Of the run's steps. The four trials that may be dropped then cost half a run."""
 TRAINED_PER_MEASURED, FEWEST_ROWS, MOST_ROWS = 16, 16, 1024
 """A trial is measured on a row for each 16 that the run trains on. At half the cost, five take a sixth of a run."""
 

@@ -15,6 +15,7 @@ import yaml
 
 from snaketune.build import dvc_lock, option_order, stamps, store
 from snaketune.build.graph import Stage
+from snaketune.build.migrations import trl_defaults
 from snaketune.build.plan import Plan
 from snaketune.config import DEFAULT_CONFIG
 from snaketune.config.document import LOADER
@@ -149,6 +150,8 @@ def write_fingerprints(plan: Plan) -> None:
     for stage in stored(plan):
         identity = plan.verdicts[stage.id].identity
         stamp = store.stamp_for(stage.result, identity)
+        if stamp and plan.verdicts[stage.id].current and trl_defaults.stands_in(stamp, identity):
+            identity = trl_defaults.former(identity) or identity  # which dvc.lock knows it by
         others = [
             identity.labels,
             stamp and imports.changed(stamp["imported"]),
