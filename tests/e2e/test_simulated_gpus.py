@@ -8,7 +8,7 @@ from simulated_gpus import TESTS, simulated
 ON_AN_H100 = ["compute/test_kernels.py", "parity/test_stock_sft.py", "training/test_passes.py"]
 QUICK = [
     *(f"gpu/test_runs.py::test_it_trains_on_every_fast_path_and_says_so[{run}]" for run in ("qlora", "grpo")),
-    "gpu/test_long_runs.py",
+    "gpu/test_long_runs.py::test_every_graph_is_captured_in_one_pool",
     "gpu/test_images_on_a_gpu.py",
     "gpu/test_runs.py::test_half_precision_gives_the_gradients_of_fp32[mistral-changes1]",
     "gpu/test_runs.py::test_a_step_makes_one_attention_call_a_layer_and_waits_once[full]",

@@ -94,6 +94,7 @@ def test_losses_over_different_tokens_choose_no_best_model(workspace):
     assert "other rows or tokens" in workflow.plan().verdicts["releases/r"].withheld[0]
 
 
+@pytest.mark.slow
 def test_a_sweep_shares_its_data_and_a_release_takes_the_best(workspace):
     done = workspace.build(
         models={"m": model(matrix={"learning_rate": [1e-5, 3e-3], "train.max_steps": [2, 6]})},

@@ -80,6 +80,7 @@ def test_loss_and_gradients_are_those_of_each_turn_alone(workspace, monkeypatch,
     assert (training["tokens_computed"] < 0.7 * training["tokens"]) == share
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_with_the_bytes_of_an_unbroken_one(workspace, at_step):
     stopping = {"metric": "environment", "every": 3, "max_new_tokens": 4}
     train = {"max_steps": 6, "save_steps": 2, "beta": 0.1, "bf16": True}

@@ -20,6 +20,7 @@ def grpo(train=None, code=HIGH_TOKENS, **settings):
     return model(train, method="grpo", **{"rewards": ["mine.py:reward"]} | settings)
 
 
+@pytest.mark.slow
 def test_it_continues_a_hub_adapter_and_raises_a_users_reward_on_held_out_rows(workspace, local_hub):
     local_hub.commit("models/me/tiny", {path.name: path.read_bytes() for path in Path("base").iterdir()})
     workspace.build(

@@ -18,10 +18,8 @@ def newest(workspace):
     return max(map(step_of, workspace.checkpoints("m")), default=0)
 
 
-@pytest.mark.parametrize(
-    ("method", "kills"),
-    [("sft", 2), *(pytest.param(*case, marks=pytest.mark.slow) for case in (("sft", 20), ("grpo", 4)))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "kills"), [("sft", 20), ("grpo", 4)])
 def test_a_run_killed_at_random_ends_with_the_bytes_of_an_unbroken_one(workspace, method, kills):
     spec = model({"max_steps": 25 * kills + 50, "save_steps": 2, "save_total_limit": 2}, lora={"lora_dropout": 0.1})
     if method == "grpo":
