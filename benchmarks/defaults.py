@@ -4,8 +4,6 @@ import argparse
 import csv
 import json
 import random
-import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,7 +12,6 @@ from typing import Any, NamedTuple
 import workloads
 from learning import LARGER
 
-from snaketune import workflow
 from snaketune.models.resolved import ResolvedModel
 from snaketune.training import defaults
 
@@ -110,9 +107,7 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.task:
         workloads.enter(options.folder / name, {})
-        Path("config/config.yaml").write_text(json.dumps(config_of(TASKS[name], options.data), indent=2))
-        command = ["-m", "snakemake", "--snakefile", workflow.snakefile(), "--cores", "1", "--resources", "gpu=1"]
-        subprocess.run([sys.executable, *command], check=True)
+        workloads.run(config_of(TASKS[name], options.data))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ import argparse
 import difflib
 import json
 import random
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,6 @@ from typing import Any
 import images
 import workloads
 
-from snaketune import workflow
 from snaketune.config.document import Document
 from snaketune.data.rows import read_rows
 from snaketune.installation import BUNDLED
@@ -327,9 +324,7 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.check:
         workloads.enter(options.folder / name, {})
-        Path("config/config.yaml").write_text(json.dumps(CHECKS[name](options.data), indent=2))
-        command = ["-m", "snakemake", "--snakefile", workflow.snakefile(), "--cores", "1", "--resources", "gpu=1"]
-        subprocess.run([sys.executable, *command], check=name != "calls")  # which withholds a release
+        workloads.run(CHECKS[name](options.data), must_pass=name != "calls")  # which withholds a release
 
 
 if __name__ == "__main__":

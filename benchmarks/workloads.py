@@ -74,6 +74,13 @@ def enter(folder: Path, config: dict[str, Any]) -> Plan:
     return plan
 
 
+def run(config: dict[str, Any], must_pass: bool = True) -> None:
+    """Builds this config with Snakemake, in the workspace that was entered."""
+    Path("config/config.yaml").write_text(json.dumps(config, indent=2))
+    command = ["-m", "snakemake", "--snakefile", workflow.snakefile(), "--cores", "1", "--resources", "gpu=1"]
+    subprocess.run([sys.executable, *command], check=must_pass)
+
+
 def peak_of(*arguments: str, folder: Path = Path()) -> int:
     """Runs Python with these arguments, and returns its peak resident memory in bytes."""
     with (folder / "output.log").open("a") as log:
