@@ -198,6 +198,11 @@ def test_bad_rows_are_foretold_and_not_skipped_unasked():
     assert "1 bad row will stop the run (first: rows.jsonl:91: Team: the reply is empty" in found["notes"][-1]
 
 
+def test_a_label_that_may_be_a_slip_is_named():
+    found = config_for([*TICKETS, {"Ticket": "2000.0", "Message": text(-1), "Team": "billing."}])
+    assert found["notes"][-1].endswith("may be slips: 'billing.'.")
+
+
 def test_a_large_file_is_sampled_and_gets_one_epoch(monkeypatch):
     monkeypatch.setattr(scaffold, "SAMPLED_ROWS", 60)
     found = config_for(TICKETS)

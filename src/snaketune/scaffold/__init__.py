@@ -23,7 +23,7 @@ from snaketune.errors import LeftOut, UserError
 from snaketune.scaffold import bases, columns, held_out
 from snaketune.scaffold.commented_yaml import Setting, written
 from snaketune.scaffold.task import Task, task_of
-from snaketune.terminal import count
+from snaketune.terminal import count, first_few
 
 SAMPLED_ROWS, SAMPLED_CHARACTERS = 50_000, 200_000_000
 """The most that is read. That settles what a file holds, and the dataset's stage checks all of it."""
@@ -97,6 +97,10 @@ def first_config(source: str, workspace: Path, choices: Choices) -> FirstConfig:
         f"{base.name} will learn {task.words}, and be released if it passes on {task.gated}.",
         *columns.left_out(sample.records, reading),
     ]
+    if task.rare_labels:
+        notes.append(
+            f"warning: these labels have one row each, and may be slips: {first_few(list(map(repr, task.rare_labels)))}."
+        )
     if not sample.is_whole:
         notes.append("Only the first rows were read. If the file is sorted, check `output` and the metrics.")
     if faults:

@@ -219,7 +219,7 @@ def _is_bookkeeping(name: str, values: list[Any]) -> bool:
     texts = list(map(str, values))
     if _by_name([name], PROMPTS + REPLIES):
         return False
-    numbers = [int(text) for text in texts if text.isdecimal() and len(text) < 20]
+    numbers = [float(text) for text in texts if re.fullmatch(r"\d+(\.0+)?", text)]
     counts_up = sum(a < b for a, b in pairwise(numbers)) > 0.9 * len(texts)
     is_named_so = ORIGIN.fullmatch(fold(name)) and not _is_free_text(values)
     return bool(is_named_so) or counts_up or len(set(texts)) == 1 or all(map(DATE.fullmatch, texts))

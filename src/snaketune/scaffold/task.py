@@ -37,6 +37,8 @@ class Task:
     method: str = methods.DEFAULT_METHOD
     chance: float = MOST_BY_CHANCE
     """The fall in the gated metric that two equally good models may show."""
+    rare_labels: tuple[str, ...] = ()
+    """Those of one row, which may be slips."""
 
 
 def task_of(rows: list[Row], column: str, split: Split) -> Task:
@@ -73,9 +75,9 @@ def _of_conversations(rows: list[Row], column: str, split: Split) -> Task:
     if all(isinstance(value, dict | list) for value in values):
         return Task("to write JSON of the rows' own schema", ["json_match", "field_f1"], "field_f1", "json")
     if not any(lists) and (labels := _labels(texts, column)):
-        return Task(
-            f"to give one of {len(labels):,} labels", LABEL_METRICS, "label_accuracy", _listed(labels) or "labels"
-        )
+        words, output = f"to give one of {len(labels):,} labels", _listed(labels) or "labels"
+        rare = tuple(label for spellings in labels if spellings.total() == 1 for label in spellings)
+        return Task(words, LABEL_METRICS, "label_accuracy", output, rare_labels=rare)
     if median(len(text.split()) for text in texts) > SHORT_REPLY:
         return Task("to reply", ["loss"])
     # Where the rows spell one answer in several ways, no model can know which is wanted.
