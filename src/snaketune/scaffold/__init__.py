@@ -97,10 +97,8 @@ def first_config(source: str, workspace: Path, choices: Choices) -> FirstConfig:
         f"{base.name} will learn {task.words}, and be released if it passes on {task.gated}.",
         *columns.left_out(sample.records, reading),
     ]
-    if task.rare_labels:
-        notes.append(
-            f"warning: these labels have one row each, and may be slips: {first_few(list(map(repr, task.rare_labels)))}."
-        )
+    if rare := list(map(repr, task.rare_labels)):
+        notes.append(f"warning: these labels have one row each, and may be slips: {first_few(rare)}.")
     if not sample.is_whole:
         notes.append("Only the first rows were read. If the file is sorted, check `output` and the metrics.")
     if faults:
