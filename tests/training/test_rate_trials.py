@@ -45,9 +45,16 @@ def test_the_search_ends_at_the_best_rate_that_it_can_reach():
             return abs(math.log(rate / ideal)) if rate < ceiling else None
 
         trials, reachable = searched(loss_of), [1e-3 * 2**n for n in range(-2, 4) if 1e-3 * 2**n < ceiling]
-        assert rate_trials.best(trials) == min(reachable, key=loss_of)
+        assert loss_of(rate_trials.best(trials)) <= 1.06 * min(map(loss_of, reachable))
         assert 3 <= len({trial["learning_rate"] for trial in trials}) == len(trials) <= 5
     assert rate_trials.best(searched(lambda rate: rate if rate < 1e-4 else None)) < 1e-4
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize(("losses", "rate"), [((1, 0.97, 1.1), 1e-3), ((1, 0.9, 1.1), 2e-3), ((1, 0.97, 0.99), 5e-4)])
+def test_a_higher_rate_must_win_clearly(losses, rate):
+    trials = [{"learning_rate": each, "loss": loss} for each, loss in zip((1e-3, 2e-3, 5e-4), losses, strict=True)]
+    assert rate_trials.best(trials) == rate
 
 
 @pytest.mark.unit
@@ -76,7 +83,7 @@ def test_the_result_is_that_of_a_run_at_the_best_trials_rate(space, settings, ca
     space.build()
     training = space.read("models/m/training.json")
     rate, trials = training["learning_rate"], training["trials"]
-    assert rate == min(trials, key=lambda trial: trial["loss"])["learning_rate"]
+    assert rate == rate_trials.best(trials)
     assert {trial["steps"] for trial in trials} == {2}
     assert (len(training["loss"]), training["resumed_from_step"], training["held_out"]) == (12, 0, "validation")
     assert "Validation loss after 2 steps" in Path("results/report.html").read_text()

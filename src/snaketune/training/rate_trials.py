@@ -1,4 +1,4 @@
-"""`learning_rate: auto`: begins the run at a few rates, and goes on with the one whose validation loss is lowest.
+"""`learning_rate: auto`: begins the run at a few rates, and goes on with the one that does best on validation rows.
 
 A trial is the run's own first part, with the whole run's schedule. So the best one is not made again, and the result
 is that of a run which was given its rate.
@@ -27,6 +27,8 @@ STEP, MOST = 2, 5
 """The ratio of neighbouring rates, and the most that are tried."""
 SHARE = 1 / 8
 """Of the run's steps. The four trials that may be dropped then cost half a run."""
+EARLY_LEAD = 0.05
+"""The share of the loss by which each doubling of the chosen rate must win. A smaller lead is soon lost again."""
 TRAINED_PER_MEASURED, FEWEST_ROWS, MOST_ROWS = 16, 16, 1024
 """A trial is measured on a row for each 16 that the run trains on. At half the cost, five take a sixth of a run."""
 
@@ -43,9 +45,13 @@ def measured(batches: list[list[int]], rows_trained: int) -> list[list[int]]:
 
 
 def best(trials: list[Trial]) -> float | None:
-    """Give the rate with the lowest loss, or None if no trial has one."""
-    finite = (trial for trial in trials if trial["loss"] is not None)
-    return min(finite, key=lambda trial: trial["loss"], default={}).get("learning_rate")
+    """Give the rate with the lowest loss, allowing for a higher one's early lead. None if no trial has a loss."""
+
+    def judged(trial: Trial) -> float:
+        doublings = max(0, math.log2(trial["learning_rate"] / trials[0]["learning_rate"]))
+        return trial["loss"] + EARLY_LEAD * doublings * abs(trial["loss"])
+
+    return min((trial for trial in trials if trial["loss"] is not None), key=judged, default={}).get("learning_rate")
 
 
 def next_rate(first: float, trials: list[Trial]) -> float | None:

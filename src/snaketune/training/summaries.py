@@ -43,7 +43,7 @@ def describe(training: dict[str, Any]) -> list[str]:
     if trials := training.get("trials"):
         rates, rate = sorted(trial["learning_rate"] for trial in trials), training["learning_rate"]
         lines.append(
-            f"learning rate {spell(rate)} had the lowest validation loss of {', '.join(map(spell, rates))}; the others "
+            f"learning rate {spell(rate)} did best in trials of {', '.join(map(spell, rates))}; the others "
             f"took {sum(trial['seconds'] for trial in trials if trial['learning_rate'] != rate):.0f} s more"
         )
     if stopping := training.get("early_stopping"):
