@@ -29,8 +29,10 @@ from snaketune.system.files import write_json
 from snaketune.system.user_code import user_function
 from snaketune.terminal import count, say
 
-KEYED = ("method", "lora", "quantize", "share_prefixes", "stochastic_rounding", "reward_sum", "max_turns", "images")
-KEYED_WEIGHTS = ("train_only", "loraplus_lr_ratio")
+KEYED = (
+    *("method", "lora", "quantize", "train_only", "loraplus_lr_ratio", "images"),
+    *("share_prefixes", "stochastic_rounding", "reward_sum", "max_turns"),
+)
 TRACKERS = ("trackio", "wandb", "tensorboard", "mlflow", "dvclive", "comet_ml", "clearml", "swanlab")
 
 
@@ -149,9 +151,7 @@ def _settings(model: ResolvedModel) -> dict[str, Any]:
     """Collect the settings that decide what a model learns. One that is absent has TRL's or PEFT's default."""
     spec = model.spec
     left_open = {name: training.CHOSEN for name in ("learning_rate", "warmup_steps") if name not in spec.train}
-    found = spec.changed(*KEYED, *KEYED_WEIGHTS) | {
-        "train": training.learning_settings(spec.train, spec.method) | left_open
-    }
+    found = spec.changed(*KEYED) | {"train": training.learning_settings(spec.train, spec.method) | left_open}
     if spec.lora is not None:
         found["lora"] = training.adapter_settings(found["lora"])
         if model.owner_name == model.name and "lora_alpha" not in spec.lora:
