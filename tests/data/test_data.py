@@ -9,6 +9,7 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
+import pyzstd
 import tiny
 from raw_data import (
     REPLY,
@@ -22,6 +23,7 @@ from raw_data import (
 
 from snaketune.config.datasets import Dataset
 from snaketune.data import builders, prepare
+from snaketune.data.formats.source_file import SourceFile
 from snaketune.data.rows import read_rows
 from snaketune.errors import UserError
 
@@ -72,11 +74,22 @@ FILES = {
     "xlsx": lambda: write_book(UNTIDY),
     "jsonl from Windows": lambda: write_bytes("a.jsonl", b"\xef\xbb\xbf" + LINES),
     "gzip": lambda: write_bytes("a.jsonl.gz", gzip.compress(LINES)),
+    "zstd in two frames": lambda: write_bytes("a.jsonl.zst", b"".join(map(pyzstd.compress, (LINES[:9], LINES[9:])))),
     "json": lambda: write_bytes("a.json", json.dumps(RECORDS, indent=2).encode()),
     "parquet": write_parquet,
     "save_to_disk": write_saved,
     "glob": write_parts,
 }
+
+
+@pytest.mark.parametrize(("ending", "compress"), [("gz", gzip.compress), ("zst", pyzstd.compress)])
+def test_a_compressed_file_that_is_cut_short_is_refused(tmp_path, ending, compress):
+    (file := tmp_path / f"a.jsonl.{ending}").write_bytes(compress(LINES)[:-3])
+    with (
+        pytest.raises(UserError, match=f"not a whole .{ending} file"),
+        SourceFile(file.name, file, any, print).open_text() as text,
+    ):
+        text.read()
 
 
 @pytest.mark.parametrize("form", FILES)

@@ -27,6 +27,6 @@ else:
 
 
 def format_by_ending(name: str | Path) -> str | None:
-    """Return the format that a file's ending names, before any `.gz`."""
-    ending = Path(str(name).lower().removesuffix(".gz")).suffix
+    """Return the format that a file's ending names, before any `.gz` or `.zst`."""
+    ending = Path(str(name).lower().removesuffix(".gz").removesuffix(".zst")).suffix
     return next((kind for kind, entry in FORMATS.items() if ending in entry.endings), None)

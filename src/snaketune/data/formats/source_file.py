@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
+
+import pyzstd
 
 from snaketune.errors import UserError
 
 IsHeader = Callable[[list[str]], bool]
 Note = Callable[[str], None]
+OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": pyzstd.open}
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,8 @@ class SourceFile:
 
     @contextmanager
     def open_text(self) -> Iterator[TextIO]:
-        """Open the file as text, gzipped or not. A fault in decoding it, at any point, becomes a `UserError`."""
-        opener = gzip.open if self.name.lower().endswith(".gz") else open
+        """Open the file as text, compressed or not. A fault in decoding it, at any point, becomes a `UserError`."""
+        opener = OPENERS.get(ending := Path(self.name).suffix.lower(), open)
         try:
             with opener(self.path, "rt", encoding="utf-8-sig" if self.encoding == "utf-8" else self.encoding) as text:
                 yield text
@@ -42,5 +45,5 @@ class SourceFile:
                 f"{self.name}: not {self.encoding} text. Save it as UTF-8, or give the dataset its `encoding:` "
                 "(Excel's plain CSV is usually cp1252, and its Unicode text utf-16)."
             ) from None
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise UserError(f"{self.name}: not a whole gzip file ({error}). Copy or compress it again.") from None
+        except (gzip.BadGzipFile, pyzstd.ZstdError, EOFError, zlib.error) as error:
+            raise UserError(f"{self.name}: not a whole {ending} file ({error}). Copy or compress it again.") from None
