@@ -24,7 +24,7 @@ test-unit: install
 	.venv/bin/pytest -q -m "unit and not slow"
 
 test-slow: install
-	.venv/bin/pytest -m slow
+	.venv/bin/pytest -m slow -n 2 --dist worksteal
 
 # Installs nothing: it takes .venv if there is one, and else the machine's own Python with whatever is in wheels/.
 gpu-check:

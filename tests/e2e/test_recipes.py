@@ -137,5 +137,5 @@ def test_the_8b_proposer_fits_80_gb(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_small_twin_runs_to_its_report(tmp_path, name):
     Workspace(tmp_path).run("snaketune", "init", "ws", "--recipe", f"{name}-small")
-    assert "Releases:" in Workspace(tmp_path / "ws").snakemake(OMP_NUM_THREADS="2")
+    assert "Releases:" in Workspace(tmp_path / "ws").snakemake()
     assert "passed its gates" in (tmp_path / "ws/results/report.html").read_text()
