@@ -57,7 +57,7 @@ def glaive(data: Path) -> Splits:
     """The distinct conversations that have a call."""
     distinct = {json.dumps(row): row for row in json.loads((data / "glaive/conversations.json").read_text())}
     rows = shuffled([row for text, row in distinct.items() if '"function_call"' in text])
-    return {"train": rows[:24], "validation": rows[24:32], "test": rows[32:72]}
+    return {"train": rows[:24], "validation": rows[24:32], "test": rows[32:]}
 
 
 class Task(NamedTuple):
