@@ -19,6 +19,10 @@ TEMPLATE = "{{ bos_token }}" + tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>")
 """TRL also trains whatever follows the stop token, and its ORPO adds a BOS where there is none."""
 
 
+def one_turn_rows():
+    return [{"prompt": row["messages"][:2], "completion": row["messages"][2:]} for row in tiny.rows(8)]
+
+
 def by_trl(trainer, settings, rows, train, lora=False, **arguments):
     """From `base` or a new `adapter` on it, with all rows in each step. Its logs, and weights before and after."""
 
@@ -44,7 +48,7 @@ def by_trl(trainer, settings, rows, train, lora=False, **arguments):
     return [entry for entry in theirs.state.log_history if "loss" in entry], before, weights()
 
 
-def assert_same(workspace, capsys, theirs, rows, train, ways=WAYS, others=None, shared=True, **spec):
+def assert_same(workspace, capsys, theirs, rows, train, ways=WAYS, others=None, shared=True, by_logs=True, **spec):
     (logs, before, after), _ = theirs, capsys.readouterr()
     tiny.write_rows(Path("chat.jsonl"), rows)
     shape = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": len(rows) // 2, "logging_steps": 1}
@@ -60,15 +64,17 @@ def assert_same(workspace, capsys, theirs, rows, train, ways=WAYS, others=None, 
         own, expected = (torch.cat([(each[k] - before[k]).flatten() for k in weights]) for each in (weights, after))
         assert (own - expected).norm() < 1e-4 * expected.norm(), name
         assert name != "tree" or not shared or training["tokens"] > 1.3 * training["tokens_computed"]
+    if not by_logs:
+        return
     logged = [ast.literal_eval(each) for each in re.findall(r"step \d: (\{'loss.*)", capsys.readouterr().out)]
     for own, expected in zip(logged, logs * len(ways), strict=True):
         names = [name for name in expected if not re.match("logits/|step|epoch|grad_norm", name)]
         assert [own[name] for name in names] == pytest.approx([expected[name] for name in names], rel=1e-3, abs=1e-4)
 
 
-def assert_resumes(workspace, at_step, others, **spec):
+def assert_resumes(workspace, at_step, others, train=None, **spec):
     """Returns the test losses, of steps 2 and 4."""
-    spec = model({"save_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "bf16": True}, **spec)
+    spec = model({"save_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "bf16": True} | (train or {}), **spec)
     workspace.build(models=others | {"whole": spec})
     at_step(4, crash)
     with pytest.raises(KeyboardInterrupt):

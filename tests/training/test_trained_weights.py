@@ -20,14 +20,10 @@ SOME = {"train_only": ["layers.-1.mlp", "lm_head"]}
 PLUS = {"lora": {"r": 4}, "loraplus_lr_ratio": 8}
 
 
-def one_turn_rows():
-    return [{"prompt": row["messages"][:2], "completion": row["messages"][2:]} for row in tiny.rows(8)]
-
-
 def assert_same_as(trainer, workspace, train, lora=False, **spec):
     tiny.save("base", template=stock.TEMPLATE)
-    logs, before, after = stock.by_trl(trainer, SFTConfig, one_turn_rows(), train, lora)
-    tiny.write_rows(workspace.folder / "chat.jsonl", one_turn_rows())
+    logs, before, after = stock.by_trl(trainer, SFTConfig, stock.one_turn_rows(), train, lora)
+    tiny.write_rows(workspace.folder / "chat.jsonl", stock.one_turn_rows())
     models = {name: model(stock.SGD | train, **spec, **way) for name, way in stock.WAYS.items()}
     workspace.build(datasets={"chat": {"source": "chat.jsonl", "split": {"test": 0}}}, models=models)
     for name in models:

@@ -21,8 +21,8 @@ from snaketune.tokens import image_ids
 from snaketune.tokens import tree as trees
 from snaketune.tokens.store import Tokens
 
-Measure = Callable[[head.Logits], torch.Tensor]
-"""A number for each trained token, to be given in place of its log-probability."""
+Measure = Callable[[head.Logits, torch.Tensor], torch.Tensor]
+"""From the trained tokens' logits and ids, a number for each, to be given in place of its log-probability."""
 REPEATED = 0.125
 """Where rows share more of a tree's targets than this, as when prompts are trained, each is scored once."""
 
@@ -90,7 +90,7 @@ def logits_of(
     """Return the logits at every trained token. On a tree, only the hidden states are computed yet."""
     parts: list[head.Logits] = []
 
-    def kept(logits: head.Logits) -> torch.Tensor:
+    def kept(logits: head.Logits, _: torch.Tensor) -> torch.Tensor:
         parts.append(logits)
         return logits.hidden[:, 0]
 
@@ -165,7 +165,7 @@ def _scores(
     if is_reward_model(runner.inner):
         return runner.inner.score(hidden.index_select(0, runner.on_device(nodes)))[:, 0].float()
     if measure:
-        return measure(_logits(runner, hidden, nodes, heat))
+        return measure(_logits(runner, hidden, nodes, heat), runner.on_device(ids))
     _, first, places = np.unique(nodes << 32 | ids, return_index=True, return_inverse=True)
     if repeats := len(first) < (1 - REPEATED) * len(ids):
         nodes, ids = nodes[first], ids[first]
@@ -220,10 +220,7 @@ def _padded(
         output = model(**inputs, **options)
     logits = output.logits[on_device(rows), on_device(predicting)].float()
     logits = logits if temperature == 1 else logits / temperature
-    if measure:
-        scores = measure(head.Logits(logits))
-    else:
-        scores = -torch.nn.functional.cross_entropy(logits, on_device(targets), reduction="none")
+    scores = (measure or head.log_probs)(head.Logits(logits), on_device(targets))
     return _Scored(scores, getattr(output, "router_logits", None) or (), real)
 
 

@@ -49,6 +49,8 @@ class Logits(NamedTuple):
 def log_probs(logits: Logits, targets: torch.Tensor) -> torch.Tensor:
     """Return the log-probability of each target, in fp32."""
     hidden, weight, bias, cap, buffer = logits
+    if weight is None:
+        return -torch.nn.functional.cross_entropy(hidden, targets, reduction="none")
     dtype = product_dtype(weight)
     hidden, case = hidden.to(dtype), (dtype, weight.dtype, bias is None, cap is None)
     with torch.autocast(hidden.device.type, enabled=False):
@@ -56,6 +58,15 @@ def log_probs(logits: Logits, targets: torch.Tensor) -> torch.Tensor:
             fast_paths.taken[NAME] += 1
             return fused(targets, cap, hidden, weight, bias)
         return plain(targets, cap, hidden, weight, bias, buffer)
+
+
+@torch.no_grad()
+def highest(logits: Logits, count: int) -> torch.Tensor:
+    """Return each token's `count` highest logits, in fp32."""
+    found = logits.hidden.new_empty(len(logits.hidden), 0, dtype=torch.float32)
+    for part in slices(logits.hidden, logits.vocabulary):
+        found = torch.cat((found, logits.at(part)), 1).topk(min(count, part.stop)).values
+    return found
 
 
 def plain(

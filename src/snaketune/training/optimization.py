@@ -37,6 +37,11 @@ def make_optimizer(
             )
         groups = options.pop(key, groups)
     optimizer = optimizer_class(groups, **options)
+    if any("rank" in group for group in optimizer.param_groups):  # transformers leaves these out for GaLore and APOLLO
+        for group in optimizer.param_groups:
+            group["weight_decay"] = args.weight_decay if "rank" in group else 0.0
+            if "betas" in group:
+                group.update(betas=(args.adam_beta1, args.adam_beta2), eps=args.adam_epsilon)
     if optimizer_class.__module__.startswith("bitsandbytes") and options.get("optim_bits") == 8:
         from bitsandbytes.optim import GlobalOptimManager
 

@@ -4,6 +4,7 @@ It holds the optimizer's large tensors and, unless the checkpoint has the model'
 Any number of ranks can read it, sharded or not, and each reads only what it is to hold.
 """
 
+import sys
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -57,9 +58,11 @@ def load_optimizer(checkpoint: Path, optimizer: torch.optim.Optimizer, file: Pat
     """
     parameters = _parameters(optimizer)
     is_sharded = isinstance(parameters[0], DTensor)
-    # Several ranks on one machine could fill its memory with their copies.
-    place = parameters[0].device if torch.distributed.is_initialized() and not is_sharded else "cpu"
-    state = torch.load(file, place, mmap=is_sharded)
+    projectors = _projectors(optimizer)
+    # Several ranks on one machine could fill its memory with their copies, and torch moves no projector's tensors.
+    place = parameters[0].device if (torch.distributed.is_initialized() or projectors) and not is_sharded else "cpu"
+    with torch.serialization.safe_globals(projectors):
+        state = torch.load(file, place, mmap=is_sharded)
     for number, values in state["state"].items() if is_sharded else ():
         for name, value in values.items():
             if torch.is_tensor(value):
@@ -73,6 +76,12 @@ def load_optimizer(checkpoint: Path, optimizer: torch.optim.Optimizer, file: Pat
                 tensors[key] = state["state"][int(number)][name] = torch.empty_like(parameters[int(number)])
         _read(checkpoint, tensors)
     optimizer.load_state_dict(state)
+
+
+def _projectors(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """List the classes whose instances GaLore and APOLLO keep in their state."""
+    module = sys.modules[type(getattr(optimizer, "optimizer", optimizer)).__module__]
+    return [value for name, value in vars(module).items() if name.endswith("Projector")]
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

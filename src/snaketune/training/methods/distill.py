@@ -83,7 +83,7 @@ class Distillation(SFT):
         with self.run.hardware.autocast(cache=False):
             taught = forward.logits_of(self.teacher, part.sequences, self.temperature, tree)
 
-        def closeness(logits: Logits) -> torch.Tensor:
+        def closeness(logits: Logits, _: torch.Tensor) -> torch.Tensor:
             return -divergence.between(logits, taught, self.args.beta)
 
         return forward.log_probs(self.run.runner, part.sequences, False, self.temperature, part.tree, closeness, model)
