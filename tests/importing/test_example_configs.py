@@ -13,7 +13,7 @@ from snaketune import cli, config, tasks
 from snaketune.errors import UserError
 from snaketune.importing import translate
 
-IMPORTED = 122
+IMPORTED = 137
 
 
 @pytest.mark.unit
@@ -102,6 +102,9 @@ def photo_pairs():
         ("axolotl/llama-3--lora-1b.yml", alpaca),
         ("axolotl/cohere--command-r-7b-qlora.yml", sharegpt),
         ("axolotl/llama-3--instruct-dpo-lora-8b.yml", pairs),
+        ("axolotl/llama-3--3b-qat-mxfp4.yaml", alpaca),
+        ("llamafactory/extras--apollo--llama3_full_sft.yaml", alpaca),
+        ("llamafactory/extras--eaft--qwen25_05b_eaft_full.yaml", alpaca),
         ("llamafactory/train_lora--qwen3_lora_sft.yaml", alpaca),
         ("llamafactory/train_lora--qwen3_lora_kto.yaml", rated),
         ("axolotl/smolvlm2--smolvlm2-2B-lora.yaml", photos),

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.unit
 AXOLOTL = {"base_model": "o/m", "learning_rate": 2e-4, "datasets": [{"path": "o/chat", "type": "chat_template"}]}
 LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 12, "lora_target_linear": True}
 FACTORY = {"model_name_or_path": "o/m", "do_train": True, "dataset": "plain"}
+GALORE = FACTORY | {"finetuning_type": "full", "use_galore": True, "galore_rank": 8}
+W4A8 = {"weight_dtype": "int4", "activation_dtype": "int8"}
 FREEZE = {"finetuning_type": "freeze"}
 SEEING = AXOLOTL | {"processor_type": "AutoProcessor"}
 PHOTOS = FACTORY | {"dataset": "photos", "freeze_multi_modal_projector": False}
@@ -127,6 +129,15 @@ def test_the_defaults_of_llama_factory_are_written_out():
         (AXOLOTL | LORA | {"loraplus_lr_ratio": 16}, "loraplus_lr_ratio", 16),
         (AXOLOTL | LORA | {"loraplus_lr_ratio": 16, "weight_decay": 0.1}, "train.weight_decay", None),
         (FACTORY | {"loraplus_lr_ratio": 16, "weight_decay": 0.1}, "train.weight_decay", 0.1),
+        (AXOLOTL | {"qat": W4A8 | {"fake_quant_after_n_steps": 9}}, "qat", {"format": "w4a8", "after_steps": 9}),
+        (AXOLOTL | {"use_eaft": True, "eaft_k": 10}, "train.eaft_k", 10),
+        (AXOLOTL | {"min_sample_len": 100}, "min_length", 100),
+        (AXOLOTL | {"curriculum_sampling": True}, "shuffle", False),
+        (SEEING | LORA | {"unfrozen_parameters": ["^model.language_model.*", "^lm_head.*"]}, "images", None),
+        (FACTORY | {"use_eaft_loss": True}, "method", "eaft"),
+        (GALORE, "train.optim_args", "rank=8,update_proj_gap=200,proj_type=std,scale=2"),
+        (GALORE | {"galore_layerwise": True}, "train.max_grad_norm", 0),
+        (GALORE | {"galore_target": "mlp, q_proj"}, "train.optim_target_modules", ".*(?:mlp|q_proj).*"),
         (FACTORY | {"lora_rank": 32}, "lora.lora_alpha", 64),
         (FACTORY | {"lora_target": "q_proj, v_proj"}, "lora.target_modules", ["q_proj", "v_proj"]),
         (FACTORY | {"finetuning_type": "full", "lora_rank": 4}, "lora", None),
@@ -189,8 +200,8 @@ def test_held_out_rows_of_another_form_are_scored_after_training():
     ("theirs", "keys"),
     [
         (
-            AXOLOTL | {"qat": {"a": 1}, "optimizer": "muon", "who_knows": 1, "use_eaft": False},
-            ["qat", "optimizer", "who_knows"],
+            AXOLOTL | {"diffusion": {"a": 1}, "optimizer": "muon", "who_knows": 1, "relora": False},
+            ["diffusion", "optimizer", "who_knows"],
         ),
         (AXOLOTL | {"adapter": "lora"}, ["lora_r", "lora_alpha", "lora_target_modules"]),
         (AXOLOTL | LORA | {"peft_init_lora_weights": "pissa"}, ["peft_init_lora_weights"]),
@@ -217,7 +228,18 @@ def test_held_out_rows_of_another_form_are_scored_after_training():
             ["datasets.0.roles_to_train", "datasets.0.train_on_eos"],
         ),
         (with_dataset(type={"format": "Say {instruction}"}), ["datasets.0.type.format"]),
-        (FACTORY | {"use_galore": True, "galore_rank": 8, "finetuning_type": "oft"}, ["use_galore", "finetuning_type"]),
+        (
+            FACTORY | {"use_badam": True, "badam_mode": "layer", "finetuning_type": "oft"},
+            ["use_badam", "finetuning_type"],
+        ),
+        (GALORE | {"use_apollo": True}, ["use_apollo"]),
+        (GALORE | {"finetuning_type": "lora"}, ["use_galore"]),
+        (
+            AXOLOTL | {"qat": {"weight_dtype": "fp8", "quantize_embedding": True}},
+            ["qat.weight_dtype", "qat.quantize_embedding"],
+        ),
+        (AXOLOTL | LORA | {"qat": W4A8}, ["qat"]),
+        (FACTORY | {"dataset": "plain,more", "disable_shuffling": True}, ["disable_shuffling"]),
         (FACTORY | {"model_name_or_path": "o/m-AWQ", "stage": "ppo"}, ["model_name_or_path", "stage"]),
         (
             FACTORY | {"dataset": "films,odd"},
@@ -322,9 +344,9 @@ def test_replies_beside_images_do_not_differ_under_a_template_that_axolotl_masks
 
 
 def test_words_of_yaml_1_1_are_switches():
-    model, _, notes = imported(yaml.safe_dump(AXOLOTL) + "train_on_inputs: yes\nuse_eaft: off\nsample_packing: no\n")
+    model, _, notes = imported(yaml.safe_dump(AXOLOTL) + "train_on_inputs: yes\nrelora: off\nsample_packing: no\n")
     assert model["train_on"] == "all"
-    assert "use_eaft, sample_packing: left out: the value asks for what snaketune does anyway" in notes
+    assert "relora, sample_packing: left out: the value asks for what snaketune does anyway" in notes
 
 
 def test_dataset_info_may_lie_beside_the_config_and_paths_hold_in_the_workspace(tmp_path):

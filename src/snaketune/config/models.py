@@ -10,6 +10,7 @@ from snaketune.config.endpoints import Endpoint
 from snaketune.config.evals import EarlyStopping
 from snaketune.config.images import Images
 from snaketune.config.playing import Playing
+from snaketune.config.qat import Qat
 from snaketune.config.resources import GpuResources
 from snaketune.config.rewards import Rewards, RewardSum
 from snaketune.config.section import Name, Names, Number, Positive, reject
@@ -49,6 +50,8 @@ class Model(Playing):
     """PEFT's `LoraConfig` settings; all linear layers by default. Leave out for full fine-tuning."""
     quantize: Literal["nf4"] | None = None
     """Hold the frozen weights in 4 bits (QLoRA)."""
+    qat: Qat | None = None
+    """Without `lora`: train with the linear layers rounded as they will be once the model is quantized."""
     loraplus_lr_ratio: Number | None = Field(default=None, gt=0)
     """LoRA+: the adapter's B matrices train at this multiple of the learning rate."""
     train_only: WeightPatterns = []
@@ -81,6 +84,10 @@ class Model(Playing):
     """With `output: labels`, give no label where its calibrated probability is lower."""
     max_too_long: Number = Field(default=0.05, ge=0, le=1)
     """The share of rows that may be left out for not fitting `train.max_length`."""
+    min_length: Positive | None = None
+    """Training rows of fewer tokens are left out, and counted."""
+    shuffle: bool = True
+    """`false` trains on the rows in their source's order, and on several datasets in the order of their names."""
     share_prefixes: bool = True
     """Compute each shared prefix once. `false` gives padded batches and a plain shuffle."""
     group_size: Positive | None = None
@@ -146,6 +153,11 @@ class Model(Playing):
     def _switch(cls, lora: Any) -> Any:
         return ({} if lora else None) if isinstance(lora, bool) else lora
 
+    @field_validator("qat", mode="before")
+    @classmethod
+    def _format_alone(cls, qat: Any) -> Any:
+        return {"format": qat} if isinstance(qat, str) else qat
+
     @field_validator("lora")
     @classmethod
     def _peft_names(cls, lora: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -182,6 +194,8 @@ class Model(Playing):
             reject([(("train", "optim"), f"{optimizer} cannot step FSDP's shards. {fix}")])
         self._suits_its_method()
         self._can_stop_early()
+        self._can_round()
+        self._can_keep_order()
         for name in ("group_size", "tokens_per_pass"):
             if not self.share_prefixes and getattr(self, name):
                 reject([((name,), "has no effect with `share_prefixes: false`. Remove one of the two.")])
@@ -221,6 +235,19 @@ class Model(Playing):
         at = ("early_stopping", "metric")
         if self.resources.strategy == "fsdp" and stopping.metric != "loss":
             reject([(at, "under FSDP only `loss` can be measured during training. Use that, or ddp.")])
+
+    def _can_round(self) -> None:
+        if self.qat and (self.method_spec.has_reference or self.method_spec.has_rewards):
+            reject([(("qat",), f"does not go with {self.method}, whose reference would not be rounded. Remove it.")])
+        if self.qat and self.early_stopping and self.early_stopping.metric != "loss":
+            reject([(("early_stopping", "metric"), "only `loss` is measured with the rounding of `qat`. Use that.")])
+        if self.qat and self.qat.after_steps and self.is_steered:
+            fix = "Remove it, or what chooses by held-out rows."
+            reject([(("qat", "after_steps"), f"the best step would be one from before the rounding. {fix}")])
+
+    def _can_keep_order(self) -> None:
+        if not self.shuffle and (self.group_size or self.replay or any(self.data.values())):
+            reject([(("shuffle",), "`group_size`, `replay` and weights in `data` mix the rows. Remove them, or this.")])
 
     @property
     def method_spec(self) -> type[methods.MethodSpec]:
@@ -280,13 +307,16 @@ class Model(Playing):
         if "max_too_long" in self.model_fields_set and self.max_too_long != 0.5:  # which stored keys leave out
             found["max_too_long"] = self.max_too_long
         found |= {"images": self.images.changed("max_tokens")} if self.images.max_tokens else {}
+        found |= self.changed("min_length")
         limits = ("max_length", "max_prompt_length", "max_completion_length")
         lengths = {name: self.train[name] for name in limits if name in self.train}
         return found | ({"train": lengths} if lengths else {})
 
     @property
     def rows_per_group(self) -> int:
-        return (self.group_size or default_group_size(self.rows_per_step)) if self.share_prefixes else 1
+        return (
+            (self.group_size or default_group_size(self.rows_per_step)) if self.share_prefixes and self.shuffle else 1
+        )
 
     @property
     def template_file(self) -> str | None:

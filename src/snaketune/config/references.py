@@ -19,6 +19,7 @@ from snaketune.system.user_code import user_function
 USER_FUNCTION = "my_code.py:function"
 NEEDS_ADAPTER = "4-bit weights cannot be trained themselves. Add `lora:`."
 NOT_FOR_ADAPTERS = "is for full fine-tuning, and this model trains an adapter. Remove it; see `lora.target_modules`."
+QAT_NOT_FOR_ADAPTERS = "is for full fine-tuning, since merging an adapter would undo the rounding. Remove one."
 ONLY_FOR_ADAPTERS = "sets the rates of an adapter, and this model has none. Add `lora:`, or remove it."
 
 
@@ -331,6 +332,8 @@ def _lineage_problems(config: Config, name: str) -> Iterator[Problem]:
         yield ("models", name, "stochastic_rounding"), "is for full fine-tuning; an adapter is small. Remove it."
     if model.train_only and owner:
         yield ("models", name, "train_only"), NOT_FOR_ADAPTERS
+    if model.qat and owner:
+        yield ("models", name, "qat"), QAT_NOT_FOR_ADAPTERS
     if model.train_only and model.images.train != "none":
         yield ("models", name, "train_only"), "names weights of the language model alone. Remove it, or `images.train`."
     if model.loraplus_lr_ratio and owner is None and not _may_be_adapter(config.base_of(name)):

@@ -206,6 +206,12 @@ def _chosen(name: str, value: Any, choices: list[str]) -> str:
     return word
 
 
+def low_rank_package(train: dict[str, Any]) -> str | None:
+    """Name the package of an optimizer that holds its state in low rank."""
+    family = train.get("optim", "").partition("_")[0]
+    return f"{family}_torch" if family in ("galore", "apollo") else None
+
+
 def steered_by_test_loss(train: dict[str, Any]) -> bool:
     """Say whether the loss on held-out rows decides which weights come out."""
     by_schedule = train.get("lr_scheduler_type") in SCHEDULED_BY_LOSS

@@ -6,6 +6,7 @@ from pathlib import Path
 from snaketune.config.foreign import axolotl as tables
 from snaketune.config.foreign.axolotl_methods import REWARD_MODEL, RL, SUPERVISED, Objective
 from snaketune.config.foreign.trainer import KERNELS, LOADING
+from snaketune.config.references import QAT_NOT_FOR_ADAPTERS
 from snaketune.config.training import SHARDED_OPTIMIZERS
 from snaketune.importing import axolotl_datasets, trained_weights, trainer
 from snaketune.importing.draft import Draft
@@ -21,6 +22,8 @@ DEFAULTS = {
 SEQUENCE_LEN = 512
 WARMUP_RATIO = 0.03
 TEMPLATES = {"llama3": "llama3", "qwen_25": "qwen", "qwen3": "qwen3"}
+QAT_FORMATS = {("nvfp4", "nvfp4"): "nvfp4", ("mxfp4", "mxfp4"): "mxfp4", ("int4", "int8"): "w4a8"}
+"""By the types of weights and of activations."""
 HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab", "lm_eval")
 """Those of `axolotl.integrations` that change speed, memory or logs alone."""
 MAY_REACH_IMAGES = re.compile(r"^\.[*+]|vis|projector|connector|merger")
@@ -44,8 +47,10 @@ def fill(keys: ForeignKeys, draft: Draft) -> None:
     _loading(keys, draft)
     _images(keys, draft)
     _sharding(keys, draft)
+    _qat(keys, draft)
     if objective:
         _template(keys, draft, axolotl_datasets.fill(keys, draft, objective))
+        trainer.set_order(keys, draft, "curriculum_sampling")
 
 
 def _objective(keys: ForeignKeys, draft: Draft) -> Objective | None:
@@ -57,6 +62,13 @@ def _objective(keys: ForeignKeys, draft: Draft) -> Objective | None:
         return None
     objective = RL[asked] if asked else REWARD_MODEL if keys.switch("reward_model") else SUPERVISED
     draft.set_method(objective.method, "rl" if asked else "reward_model")
+    if objective is SUPERVISED:
+        draft.set("min_length", keys.number("min_sample_len") or None, "min_sample_len")
+        if trainer.set_eaft(keys, draft, "use_eaft"):
+            draft.set("train.eaft_k", keys.number("eaft_k"), "eaft_k")
+            keys.differs("use_eaft", "the entropy is divided by ln(eaft_k), so losses and gradients are smaller.")
+    elif keys.number("min_sample_len"):
+        keys.refuse("min_sample_len", "it is translated for SFT only. See a model's `min_length`.")
     if asked:
         betas = (keys.child("trl", tables.TRL_KEYS).number("beta"), *map(keys.number, ("rl_beta", "dpo_beta")))
         given = (beta for beta in (*betas, keys.number("orpo_alpha")) if beta is not None)
@@ -124,6 +136,23 @@ def _lora_plus(keys: ForeignKeys, draft: Draft) -> None:
     trained_weights.set_lora_plus(keys, draft, keys.has("adapter"))
     if "loraplus_lr_ratio" in draft.model and draft.train.pop("weight_decay", 0):
         keys.leave_out("weight_decay", "Axolotl applies none with LoRA+.")
+
+
+def _qat(keys: ForeignKeys, draft: Draft) -> None:
+    if not keys.has("qat"):
+        return
+    if keys.has("adapter"):
+        keys.refuse("qat", QAT_NOT_FOR_ADAPTERS)
+        return
+    given = keys.child("qat", tables.QAT_KEYS)
+    types = given.text("weight_dtype", "int8"), given.text("activation_dtype")
+    if not (name := QAT_FORMATS.get(types)):
+        given.refuse("weight_dtype", "snaketune rounds both sides to nvfp4 or to mxfp4, or to int4 with int8 inputs.")
+        return
+    draft.set("qat.format", name, "qat")
+    draft.set("qat.group_size", given.number("group_size"), "qat")
+    draft.set("qat.after_steps", given.number("fake_quant_after_n_steps"), "qat")
+    keys.differs("qat", "the output layer is not rounded. docs/training.md has each format's grid.")
 
 
 def _loading(keys: ForeignKeys, draft: Draft) -> None:

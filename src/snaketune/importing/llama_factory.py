@@ -2,7 +2,7 @@
 
 from snaketune.config.foreign.llama_factory import STAGES
 from snaketune.config.foreign.trainer import EIGHT_BITS, IMAGE_SIZE, PACKING
-from snaketune.importing import llama_factory_datasets, trained_weights, trainer
+from snaketune.importing import llama_factory_datasets, low_rank, trained_weights, trainer
 from snaketune.importing.draft import Draft
 from snaketune.importing.foreign_keys import ForeignKeys
 from snaketune.importing.llama_factory_datasets import comma_list
@@ -31,8 +31,10 @@ def fill(keys: ForeignKeys, draft: Draft) -> None:
     stage = _stage(keys, draft)
     _adapter(keys, draft)
     trained_weights.set_lora_plus(keys, draft, keys.values.get("finetuning_type") not in ("freeze", "full"))
+    low_rank.set_optimizer(keys, draft)
     _text(keys, draft, stage)
     llama_factory_datasets.fill(keys, draft, stage)
+    trainer.set_order(keys, draft, "disable_shuffling")
     if any("images" in dataset["columns"] for dataset in draft.datasets.values()):
         _images(keys, draft)
 
@@ -60,6 +62,8 @@ def _stage(keys: ForeignKeys, draft: Draft) -> str:
         keys.refuse("stage", f"snaketune has no method '{stage}'. Choose from: {', '.join(STAGES)}.")
         return "sft"
     draft.set_method(STAGES[stage], "stage")
+    if stage == "sft":
+        trainer.set_eaft(keys, draft, "use_eaft_loss")
     if draft.has_setting("beta"):
         draft.set("train.beta", keys.number("pref_beta", 0.1), "pref_beta")
     if stage == "dpo":

@@ -17,9 +17,14 @@ def set_unfrozen(keys: ForeignKeys, draft: Draft) -> bool:
     name = "unfrozen_parameters"
     if not (patterns := keys.texts(name)):
         return False
-    if keys.has("adapter"):
+    parts = {pattern.strip("^$.*") for pattern in patterns} - {"embed_tokens"}
+    is_language_model = parts == {"model.language_model", "lm_head"}
+    if keys.has("adapter") and is_language_model:
+        how = "Axolotl finds no such names beside an adapter, and freezes everything."
+        keys.differs(name, f"the adapter trains, on the language model alone. {how}")
+    elif keys.has("adapter"):
         keys.refuse(name, "an adapter trains whole. Choose its layers with `lora_target_modules`.")
-    elif {pattern.strip("^$.*") for pattern in patterns} - {"embed_tokens"} == {"model.language_model", "lm_head"}:
+    elif is_language_model:
         keys.leave_out(name, "the whole language model trains, and nothing else.")
     elif keys.has("processor_type"):
         keys.refuse(name, "beside images it is translated only where it names the whole language model.")

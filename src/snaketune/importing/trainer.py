@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from snaketune.config.foreign.trainer import EAFT_METHOD
 from snaketune.config.hub import hub_model
 from snaketune.config.spelling import spell
 from snaketune.importing.draft import Draft
@@ -71,6 +72,22 @@ def set_balance_loss(draft: Draft, weight: float, origin: str) -> None:
     """Write the weight of the experts' balance loss, which both tools add only on request, and we by default."""
     if draft.has_setting("router_aux_loss_coef"):
         draft.set("train.router_aux_loss_coef", weight, origin)
+
+
+def set_order(keys: ForeignKeys, draft: Draft, name: str) -> None:
+    """Keep the rows' order if the key `name` asks for that, once the datasets are known."""
+    if keys.switch(name):
+        draft.set("shuffle", False, name)
+        if isinstance(data := draft.model.get("data"), list) and data != sorted(data):
+            keys.refuse(name, "datasets would follow each other in the order of their names. Join them in one file.")
+
+
+def set_eaft(keys: ForeignKeys, draft: Draft, name: str) -> bool:
+    """Make SFT entropy-adaptive if the key `name` asks for that, and return whether it does."""
+    if asked := keys.switch(name):
+        draft.set_method(EAFT_METHOD, name)
+        draft.set("train.eaft_alpha", keys.number("eaft_alpha"), "eaft_alpha")
+    return asked
 
 
 def set_template(keys: ForeignKeys, draft: Draft, key: str, name: str, ours: dict[str, str]) -> None:

@@ -30,8 +30,8 @@ from snaketune.system.user_code import user_function
 from snaketune.terminal import count, say
 
 KEYED = (
-    *("method", "lora", "quantize", "train_only", "loraplus_lr_ratio", "images"),
-    *("share_prefixes", "stochastic_rounding", "reward_sum", "max_turns"),
+    *("method", "lora", "quantize", "qat", "train_only", "loraplus_lr_ratio", "images"),
+    *("shuffle", "share_prefixes", "stochastic_rounding", "reward_sum", "max_turns"),
 )
 TRACKERS = ("trackio", "wandb", "tensorboard", "mlflow", "dvclive", "comet_ml", "clearml", "swanlab")
 
@@ -116,6 +116,8 @@ class Models(Kind):
     def packages(self, config: Config, stage: Stage) -> dict[str, str]:
         train, at = config.models[stage.name].train, f"models.{stage.name}.train"
         found = {name: f"{at}.report_to" for name in listed(train.get("report_to")) if name in TRACKERS}
+        if package := training.low_rank_package(train):
+            found[package] = f"{at}.optim"
         return found | ({"vllm": f"{at}.use_vllm"} if train.get("use_vllm") else {})
 
     def preflight(self, config: Config, stage: Stage, may_write: bool) -> None:

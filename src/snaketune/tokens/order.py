@@ -24,7 +24,7 @@ class Schedule:
 
     def __init__(self, rows: TokenRows, model: Model, seed: int) -> None:
         self.rows, self.rows_per_step, self.group_size = rows, model.rows_per_step, model.rows_per_group
-        self.seed = model.train.get("data_seed", seed)
+        self.seed, self.shuffles = model.train.get("data_seed", seed), model.shuffle
         self.steps_per_epoch = math.ceil(int(rows.copies.sum()) / self.rows_per_step)
         by_epochs = math.ceil(model.setting("num_train_epochs") * self.steps_per_epoch)
         self.steps: int = model.setting("max_steps") if model.setting("max_steps") > 0 else by_epochs
@@ -46,6 +46,8 @@ class Schedule:
 
     def _order(self, random: np.random.Generator) -> np.ndarray:
         copies = self.rows.copies
+        if not self.shuffles:
+            return np.repeat(np.arange(len(copies)), copies)
         if self.group_size == 1:
             return random.permutation(np.repeat(np.arange(len(copies)), copies))
         order, shared = self._sorted

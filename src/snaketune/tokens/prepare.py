@@ -16,7 +16,7 @@ from snaketune.data.records import Row
 from snaketune.data.rows import placed_rows
 from snaketune.data.shapes import shape_of
 from snaketune.data.splits import sample
-from snaketune.errors import UserError
+from snaketune.errors import BadRow, UserError
 from snaketune.system.files import read_json, write_json
 from snaketune.terminal import Progress, count
 from snaketune.tokens import added, image_ids, mixing, templates
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 TOKENS_AT_ONCE = 1 << 24
+TOO_SHORT = "has fewer tokens than the model's `min_length`"
 SHAPES = {
     "messages": "conversations",
     "text": "plain text",
@@ -174,6 +175,7 @@ def _write_split(
     datasets = {folder: skip for folder, skip in datasets.items() if split == "train" or folder.name in model.data}
     datasets = {folder: skip for folder, skip in datasets.items() if (folder / f"{split}.jsonl").exists()}
     kept, windows = dict.fromkeys((folder.name for folder in datasets), 0), 0
+    shortest, too_short = (model.min_length or 0) if split == "train" else 0, 0
     with RowWriter(out, split) as writer:
         for folder, may_skip in datasets.items():
             rows: Iterable[tuple[str, Row]] = _counted(placed_rows(folder, split), progress)
@@ -185,7 +187,10 @@ def _write_split(
             else:
                 results = model.method_spec.encode(encoder, rows)
             for place, encoded in results:
-                if encoded.fault is None:
+                if shortest and encoded.fault is None and all(len(each.ids) < shortest for each in encoded.sequences):
+                    faults.add(place, BadRow(TOO_SHORT))
+                    too_short += 1
+                elif encoded.fault is None:
                     writer.add(encoded.sequences)
                     if encoded.details is not None:
                         writer.add_details(place, encoded.details)
@@ -216,6 +221,7 @@ def _write_split(
     percentiles = {str(p): int(np.percentile(lengths, p, method="higher")) for p in (50, 90, 99, 100)}
     return counts | {
         **({"windows": windows} if windows else {}),
+        **({"too_short": too_short} if too_short else {}),
         **_image_counts(stored),
         "rows": len(stored),
         "rows_per_epoch": seen,
@@ -271,6 +277,8 @@ def describe(summary: dict[str, Any]) -> list[str]:
             lines.append(
                 f"{count(windows, f'{split} row')} are windows of texts longer than {summary['max_length']:,} tokens"
             )
+        if short := summary[split].get("too_short"):
+            lines.append(f"{count(short, f'{split} row')} left out as shorter than `min_length` (see left_out.jsonl)")
         if cut := summary[split]["cut"]:
             lines.append(f"{count(cut, f'{split} row')} cut to fit {summary['max_length']:,} tokens; no reply is cut")
         for key, words in (("too_long", f"too long for {summary['max_length']:,} tokens"), ("skipped", "bad")):

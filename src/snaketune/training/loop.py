@@ -21,6 +21,7 @@ from transformers.trainer_callback import CallbackHandler
 from snaketune.compute.runner import ModelRunner
 from snaketune.config.training import SCHEDULED_BY_LOSS
 from snaketune.errors import Interrupted, UserError, first_line
+from snaketune.models.loaded import LoadedModel
 from snaketune.system import signals
 from snaketune.terminal import Progress, say
 from snaketune.training import checkpoints, optimization, rng, shards, start, stochastic_rounding
@@ -28,6 +29,7 @@ from snaketune.training.early_stopping import Stopper
 from snaketune.training.gradients import Gradients
 from snaketune.training.history import History
 from snaketune.training.method import Method
+from snaketune.training.qat import FakeQuantizer
 from snaketune.upstream import trainer_parts
 
 FP16_OVERFLOWS = 20
@@ -66,6 +68,11 @@ class TrainLoop:
             raise UserError(f"{at}: the optimizer or its scheduler cannot be made: {first_line(error)}") from error
         self.gradients = Gradients(method)
         self.stopper = Stopper(method) if self.spec.early_stopping else None
+        self.quantizer = None
+        if self.spec.qat:
+            loaded = LoadedModel(self.model, run.runner.probe, run.runner.sight)
+            self.quantizer = FakeQuantizer(loaded, run.trainee.resolved)
+            self.quantizer.require_steps(state.max_steps)
 
         callbacks = [DefaultFlowCallback, *trainer_parts.trackers(self.args.report_to)]
         self.callbacks = CallbackHandler(callbacks, self.model, None, self.optimizer, self.scheduler)
@@ -83,6 +90,8 @@ class TrainLoop:
         self.method.prepare(as_it_started)
         if self.stopper:
             self.stopper.prepare(as_it_started)
+        if self.quantizer:
+            self.quantizer.begin_if_due(self.state.global_step)
 
     def train(self, until: int | None = None) -> None:
         """Make the steps that remain, or those up to `until`."""
@@ -123,7 +132,11 @@ class TrainLoop:
         self._notify("on_step_begin")
         self.model.train()
         self.optimizer.train()  # schedule-free optimizers have modes too
+        if self.quantizer:
+            self.quantizer.begin_if_due(state.global_step)
         own_loss = self.gradients.accumulate(state.global_step)
+        if self.quantizer:
+            self.quantizer.require_used()
         own_norm = self.accelerator.clip_grad_norm_(self.model.parameters(), self.args.max_grad_norm or math.inf)
         loss, norm = self._agree(own_loss, own_norm)
         self._require_finite(loss, norm)

@@ -8,13 +8,14 @@ import torch
 
 from snaketune.compute.images.inputs import require_support
 from snaketune.config.images import ImageParts
-from snaketune.config.references import NOT_FOR_ADAPTERS, ONLY_FOR_ADAPTERS
+from snaketune.config.references import NOT_FOR_ADAPTERS, ONLY_FOR_ADAPTERS, QAT_NOT_FOR_ADAPTERS
 from snaketune.errors import UserError
 from snaketune.hub import pins
 from snaketune.models import adapters, loading
 from snaketune.models.probe import within
 from snaketune.models.resolved import ResolvedModel
 from snaketune.training import train_only, vision_size
+from snaketune.training.qat import FakeQuantizer
 from snaketune.training.vision_size import VisionSize
 
 NF4_BYTES = 0.516
@@ -75,6 +76,8 @@ def measure(
     if trained:
         _require_fitting_adapter(model, trained, lora is not None)
         train_only.freeze_the_rest(model, trained)
+        if trained.spec.qat:
+            FakeQuantizer(empty, trained)
     counts = sum(sizes), sum(sizes) - sum(ends.values()), _trainable(model), max(sizes)
     of_norms = max(2, len(norms) - len(of_heads)), bool(of_heads)
     return ModelSize(config, *counts, lora is not None, *of_norms, vision, unrestricted - _trainable(model))
@@ -89,6 +92,8 @@ def _require_fitting_adapter(model: torch.nn.Module, trained: ResolvedModel, has
     spec, at = trained.spec, f"models.{trained.name}"
     if spec.train_only and has_adapter:
         raise UserError(f"{at}.train_only: {NOT_FOR_ADAPTERS}")
+    if spec.qat and has_adapter:
+        raise UserError(f"{at}.qat: {QAT_NOT_FOR_ADAPTERS}")
     if spec.loraplus_lr_ratio and not has_adapter:
         raise UserError(f"{at}.loraplus_lr_ratio: {ONLY_FOR_ADAPTERS}")
     if spec.loraplus_lr_ratio and any(".lora_embedding_" in name for name, _ in model.named_parameters()):

@@ -122,7 +122,7 @@ def prepared(
         run.args.activation_checkpointing = estimates[-1].checkpointing
         _tell(estimates[-1], spec.setting("activation_checkpointing"))
     alone_on_cpu = device.device.type == "cpu" and run.args.world_size == 1
-    if runner.shares_prefixes and alone_on_cpu and not spec.stochastic_rounding:
+    if runner.shares_prefixes and alone_on_cpu and not (spec.stochastic_rounding or spec.qat):
         runner.buffers = in_place.Buffers(run.model)
     padded_rows = spec.setting("per_device_train_batch_size") if runner.pads else 1
     run.pass_size = estimate.tokens_per_pass if runner.shares_prefixes else padded_rows

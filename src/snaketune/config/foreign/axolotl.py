@@ -59,6 +59,10 @@ _TRANSLATED: dict[str, Rule] = {
     "bfloat16 float16": Translated("here it is a model's `train.bf16` or `train.fp16`."),
     "fsdp fsdp_config": Translated("here it is `resources: {gpu: N, strategy: fsdp}` on a model."),
     "plugins": Translated(trainer.KERNELS.advice),
+    "qat": Translated("here it is a model's `qat`, with a `format`."),
+    "use_eaft eaft_k": trainer.EAFT,
+    "curriculum_sampling": trainer.IN_ORDER,
+    "min_sample_len": Translated("here it is a model's `min_length`."),
 }
 
 _LEFT_OUT: dict[str, Rule] = {
@@ -104,20 +108,19 @@ _LEFT_OUT: dict[str, Rule] = {
     "merge_lora merge_method": LeftOut("a release has its adapter merged in."),
     "image_size image_resize_algorithm": trainer.IMAGE_SIZE,
     "strict": LeftOut("a config is always checked in full."),
-    "eta_min full_finetune": LeftOut("Axolotl does not read it either."),
-    "eaft_k lisa_step_interval lisa_layers_attribute relora_prune_* relora_cpu_offload ebft vllm cpo_alpha qgalore_* "
+    "eta_min full_finetune test_value": LeftOut("Axolotl does not read it either."),
+    "lisa_step_interval lisa_layers_attribute relora_prune_* relora_cpu_offload ebft vllm cpo_alpha qgalore_* "
     "dion_* gradio_*": trainer.OF_A_REFUSED,
 }
 
 _REFUSED: dict[str, Rule] = {
-    "qat quantization": no_such("quantization-aware training. A release's `gguf` quantizes after training"),
+    "quantization": Refused("this config quantizes a trained model. Here that is a release's `gguf`."),
     "use_onebitllms": no_such("training of ternary weights"),
     "gptq": no_such("training over GPTQ weights"),
     "dsv4_fp4_grouped_mode": no_such("training over NVFP4 weights"),
     "peft": no_such("LoftQ start, which changes the base's weights"),
     "relora relora_steps jagged_restart_*": no_such("ReLoRA, and no restarts of its schedule"),
     "lisa_n_layers": no_such("LISA"),
-    "use_eaft": no_such("EAFT loss"),
     "dpo_use_weighting": no_such("weighted DPO"),
     "diffusion": no_such("training by diffusion"),
     "llmcompressor": no_such("training that keeps a model sparse"),
@@ -127,12 +130,11 @@ _REFUSED: dict[str, Rule] = {
     "use_pose scaling_softmax": no_such("such way to lengthen the context"),
     "lr_quadratic_warmup cosine_constant_lr_ratio lr_div_factor": no_such("such schedule, only those of transformers"),
     "embedding_lr embedding_lr_scale lr_groups": trainer.ONE_RATE,
-    "curriculum_sampling": trainer.IN_ORDER,
     "reinit_weights shrink_embeddings fix_untrained_tokens added_tokens_overrides base_model_config tokenizer_config "
     "model_kwargs overrides_of_model_kwargs processor_kwargs": AS_PUBLISHED,
     "llama4_linearized_experts": Refused("only Axolotl loads such a checkpoint. Name the original one."),
     "pretraining_dataset": Refused("datasets are read whole, not streamed. List a part as `type: completion`."),
-    "min_sample_len dataset_shard_num dataset_shard_idx": BY_A_BUILDER,
+    "dataset_shard_num dataset_shard_idx": BY_A_BUILDER,
     "role_boundaries": Refused("the template and a model's `train_on` decide which tokens are trained."),
     "default_system_message": Refused("the template is not edited. A dataset's `system` gives rows a system message."),
     "batch_size": Refused("it depends on the GPUs. Give `micro_batch_size` and `gradient_accumulation_steps`."),
@@ -204,6 +206,15 @@ BITSANDBYTES_KEYS = Table(
         "bnb_4bit_quant_type": Refused("4-bit weights are NF4.", harmless=("nf4",)),
         "bnb_4bit_use_double_quant": trainer.DOUBLE_QUANTIZATION,
         "bnb_4bit_compute_dtype bnb_4bit_quant_storage llm_int8_has_fp16_weight": trainer.PRECISION,
+    },
+)
+QAT_KEYS = Table(
+    TOOL,
+    {
+        "weight_dtype activation_dtype": Translated("here they are a model's `qat.format`."),
+        "group_size": Translated("here it is a model's `qat.group_size`."),
+        "fake_quant_after_n_steps": Translated("here it is a model's `qat.after_steps`."),
+        "quantize_embedding": Refused("embeddings are not rounded."),
     },
 )
 TRL_KEYS = Table(TOOL, {"beta": trainer.BETA, "*": LeftOut("Axolotl reads it only for methods that sample replies.")})

@@ -45,6 +45,11 @@ _TRANSLATED: dict[str, Rule] = {
     "kto_chosen_weight kto_rejected_weight": trainer.KTO_WEIGHTS,
     "moe_aux_loss_coef": Translated("here it is a model's `train.router_aux_loss_coef`."),
     "freeze_vision_tower freeze_multi_modal_projector": Translated("here it is a model's `images.train`."),
+    "use_eaft_loss": trainer.EAFT,
+    "disable_shuffling": trainer.IN_ORDER,
+    "use_galore use_apollo galore_* apollo_*": Translated(
+        "here it is a model's `train.optim`, galore_adamw or apollo_adamw, with `optim_args`."
+    ),
 }
 
 _LEFT_OUT: dict[str, Rule] = {
@@ -70,15 +75,11 @@ _LEFT_OUT: dict[str, Rule] = {
     "profile_modules": trainer.TRACKING,
     "do_eval eval_on_start eval_delay eval_on_each_dataset eval_num_beams compute_accuracy predict_with_generate "
     "do_sample temperature top_p top_k num_beams max_new_tokens repetition_penalty length_penalty": trainer.SCORING,
-    "galore_* apollo_* badam_* oft_* module_dropout pissa_iter pissa_convert asft_alpha ppo_* reward_model*": (
-        trainer.OF_A_REFUSED
-    ),
+    "badam_* oft_* module_dropout pissa_iter pissa_convert asft_alpha ppo_* reward_model*": (trainer.OF_A_REFUSED),
 }
 
 _REFUSED: dict[str, Rule] = {
-    "use_galore use_apollo": Refused(
-        "`train.optim` has transformers' galore_adamw and apollo_adamw, whose epsilon and weight decay are other."
-    ),
+    "apollo_scale_front": Refused("transformers' APOLLO has no such option."),
     "use_badam": no_such("BAdam"),
     "use_adam_mini": no_such("Adam-mini"),
     "use_muon": no_such("Muon"),
@@ -86,7 +87,7 @@ _REFUSED: dict[str, Rule] = {
     "mixture_of_depths": no_such("mixture of depths"),
     "shift_attn": no_such("shifted attention"),
     "pissa_init": no_such("PiSSA start, which changes the base's weights"),
-    "use_dft_loss use_asft_loss use_eaft_loss label_smoothing_factor pref_ftx pref_bco_weight ld_alpha": no_such(
+    "use_dft_loss use_asft_loss label_smoothing_factor pref_ftx pref_bco_weight ld_alpha": no_such(
         "such term in its losses"
     ),
     "ref_model ref_model_*": Refused("the reference is always the model that training started from."),
@@ -100,7 +101,6 @@ _REFUSED: dict[str, Rule] = {
     "freeze_language_model": Refused("the language model always trains."),
     "image_do_pan_and_scan crop_to_patches": Refused("images are cut up only as the base's processor has it."),
     "preserve_thinking": Refused("the template decides whether earlier turns keep their reasoning."),
-    "disable_shuffling": trainer.IN_ORDER,
     "ignore_pad_token_for_loss": Refused("padding never gets a loss.", harmless=(True,)),
     "do_predict": Refused("this config predicts. Here that is `snaketune predict`, or an eval."),
     "export_* infer_* vllm_* sglang_*": Refused("this config exports or serves. See docs/releases.md."),

@@ -36,7 +36,9 @@ DOUBLE_QUANTIZATION = Differs("the scales of 4-bit weights are always quantized 
 IMAGE_SIZE = Differs("images get the processor's own size. To bound it, set the model's `images.max_tokens`.")
 TRAIN_ONLY = Translated("here a model's `train_only` names the weights that train.")
 ONE_RATE = Refused("all weights train at one learning rate, but for LoRA+.")
-IN_ORDER = Refused("rows are always shuffled.")
+IN_ORDER = Translated("here it is `shuffle: false` on a model.")
+EAFT_METHOD = "eaft"
+EAFT = Translated("here it is `method: eaft`, with `eaft_alpha` and `eaft_k` in its `train:`.")
 
 SAME_NAME = (
     "learning_rate gradient_accumulation_steps max_steps weight_decay max_grad_norm adam_beta1 adam_beta2 "
@@ -74,6 +76,7 @@ SHARED: dict[str, Rule] = {
     "group_by_length": Differs("a step's rows are not chosen by length, since nothing is padded."),
     "use_swanlab swanlab_* include_tokens_per_second debug": TRACKING,
     "loraplus_lr_ratio": Translated("here it is a model's `loraplus_lr_ratio`, beside `lora`."),
-    "loraplus_lr_embedding eaft_alpha simpo_gamma": OF_A_REFUSED,
+    "eaft_alpha": EAFT,
+    "loraplus_lr_embedding simpo_gamma": OF_A_REFUSED,
     "rope_scaling": no_such("setting that changes the base's rotary scaling"),
 }

@@ -1,0 +1,47 @@
+"""`min_length` and `shuffle: false`."""
+
+from pathlib import Path
+
+import pytest
+import tiny
+from transformers import AutoTokenizer
+from workspaces import model
+
+from snaketune import workflow
+from snaketune.errors import UserError
+from snaketune.tokens.order import Schedule
+from snaketune.tokens.store import TokenRows
+
+
+def trained_numbers(workspace, **spec):
+    """The number that opens each row's question, in the order of training."""
+    workspace.make(*(f"datasets/{name}" for name in workspace.config["datasets"]), "tokens/m", models={"m": spec})
+    folder = Path("results/tokens/m")
+    schedule = Schedule(TokenRows(folder, "train"), workflow.plan().config.models["m"], 0)
+    decode = AutoTokenizer.from_pretrained(folder / "tokenizer").decode
+    texts = (decode(each.ids) for step in range(schedule.steps) for each in schedule.sequences_of(step))
+    return [int(text.partition("user\n")[2].split()[0]) for text in texts]
+
+
+def test_unshuffled_rows_come_in_the_sources_order_each_epoch(workspace):
+    for name, rows in {"easy": tiny.rows(40)[:20], "hard": tiny.rows(40)[20:]}.items():
+        workspace.config["datasets"][name] = {"source": str(tiny.write_rows(Path(f"{name}.jsonl"), rows))}
+    spec = {"base": "base", "data": ["easy", "hard"], "train": {"num_train_epochs": 2}}
+    shuffled, in_order = (trained_numbers(workspace, **spec, shuffle=shuffle) for shuffle in (True, False))
+    assert in_order == 2 * sorted(set(shuffled)) != shuffled
+
+
+def test_short_rows_are_left_out_and_counted(workspace, capsys):
+    rows = [{"prompt": f"{n} {'yes ' * 40 * (n % 2)}", "completion": "yes"} for n in range(10)]
+    workspace.config["datasets"]["chat"] = {"source": str(tiny.write_rows(Path("a.jsonl"), rows)), "split": {"test": 0}}
+    assert set(trained_numbers(workspace, **model(min_length=40))) == {1, 3, 5, 7, 9}
+    assert "5 train rows left out as shorter than `min_length`" in "".join(capsys.readouterr())
+    assert Path("results/tokens/m/left_out.jsonl").read_text().count("a.jsonl:") == 5
+    with pytest.raises(UserError, match="(?s)min_length.*No row of 'chat' is left"):
+        trained_numbers(workspace, **model(min_length=400))
+
+
+def test_what_mixes_rows_is_refused_without_a_shuffle(workspace):
+    workspace.write(models={"m": model(shuffle=False, group_size=2)})
+    with pytest.raises(UserError, match="shuffle: `group_size`, `replay` and weights"):
+        workflow.plan()
