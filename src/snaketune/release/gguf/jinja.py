@@ -25,6 +25,8 @@ UNDATED = (
     "{%- if date_string is defined and date_string == strftime_now('%d %b %Y') -%}"
     "{%- set date_string = no_date_string -%}{%- endif -%}"
 )
+TAKES_PARTS = "{%- set first_part = messages[0].content and messages[0].content[0] -%}"
+"""Unless llama.cpp sees a template index the content, it joins parts of text itself, and not as training does."""
 
 
 def respelt(template: str) -> str:
@@ -34,6 +36,8 @@ def respelt(template: str) -> str:
     """
     if (default := THINKING.search(template)) and default[1] == "false":
         template = THINKING.sub("false", template, count=1)
+    if "as_sent.content" in template:
+        template = TAKES_PARTS + template
     if "date_string" in template:
         template = UNDATED + template
     for message, key, value in COPIES:
