@@ -201,6 +201,7 @@ def test_an_adapter_trains_and_its_release_has_every_tensor_and_gives_the_same_r
     self_check.enable_fast_paths(ours, rows)
     replies = engine.generate(ours, prompts, [3] * len(rows), [2])
     for prompt, reply in zip(prompts, replies, strict=True):
-        with torch.no_grad():
-            logits = plain(input_ids=torch.tensor([prompt + reply]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+        starts = (torch.tensor([prompt + reply[:written]]) for written in range(len(reply)))
+        with torch.no_grad():  # token by token, since ProphetNet's logits change with the row's length
+            logits = torch.stack([plain(input_ids=ids, use_cache=False).logits[0, -1] for ids in starts])
         assert logits[range(len(reply)), reply].tolist() == pytest.approx(logits.amax(1).tolist(), abs=1e-3)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -52,7 +53,7 @@ def add(
         if whole := _without_linear_layers(base):
             settings["modules_to_save"] = [*settings.get("modules_to_save", ()), *whole]
         left_out = [name for name, _ in model.named_modules() if name in base.probe.unreached]
-        if settings["target_modules"] == "all-linear" and (unfit := _unfit(base)):
+        if settings["target_modules"] == "all-linear" and (unfit := _unfit(base) + _tied(model, head)):
             say(f"LoRA cannot adapt this model's {', '.join(sorted({name.rpartition('.')[2] for name in unfit}))}")
             left_out += unfit
         if left_out:
@@ -127,6 +128,15 @@ def _unfit(base: LoadedModel) -> list[str]:
 
     text = ((name, layer) for name, layer in base.model.named_modules() if not base.probe.misses(name))
     return [name for name, layer in text if isinstance(layer, torch.nn.Linear) and not fits(name, layer)]
+
+
+def _tied(model: LanguageModel, head: torch.nn.Module) -> list[str]:
+    """Return the linear layers that share a weight, as in Zamba. Their adapters could not each be merged into it."""
+    layers = {
+        name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and each is not head
+    }
+    owners = Counter(id(layer.weight) for layer in layers.values())
+    return [name for name, layer in layers.items() if owners[id(layer.weight)] > 1]
 
 
 def _namesakes(base: LoadedModel) -> list[str]:
