@@ -132,7 +132,7 @@ def test_an_installed_package_runs_the_demo(tmp_path, source):
         outside.run(sys.executable, "-m", "build", "--wheel", "--outdir", str(tmp_path), str(PROJECT))
     package = str(next(tmp_path.glob("*.whl"))) if source == "wheel" else f"git+{PROJECT.as_uri()}"
     outside.run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", package)
-    variables = {"PYTHONPATH": str(tmp_path / "site"), "OMP_NUM_THREADS": "2"}
+    variables = {"PYTHONPATH": str(tmp_path / "site")}
     assert str(tmp_path) in outside.run(sys.executable, "-c", "import snaketune as s; print(s.__file__)", **variables)
     outside.run("snaketune", "init", "ws", **variables)
     ws = Workspace(tmp_path / "ws")

@@ -18,6 +18,7 @@ AXOLOTL = {"base_model": "o/m", "learning_rate": 2e-4, "datasets": [{"path": "o/
 LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 12, "lora_target_linear": True}
 FACTORY = {"model_name_or_path": "o/m", "do_train": True, "dataset": "plain"}
 GALORE = FACTORY | {"finetuning_type": "full", "use_galore": True, "galore_rank": 8}
+IN_ORDER = AXOLOTL | {"curriculum_sampling": True, "datasets": 2 * AXOLOTL["datasets"]}
 W4A8 = {"weight_dtype": "int4", "activation_dtype": "int8"}
 FREEZE = {"finetuning_type": "freeze"}
 SEEING = AXOLOTL | {"processor_type": "AutoProcessor"}
@@ -134,6 +135,10 @@ def test_the_defaults_of_llama_factory_are_written_out():
         (AXOLOTL | {"min_sample_len": 100}, "min_length", 100),
         (AXOLOTL | {"curriculum_sampling": True}, "shuffle", False),
         (SEEING | LORA | {"unfrozen_parameters": ["^model.language_model.*", "^lm_head.*"]}, "images", None),
+        (IN_ORDER, "shuffle", None),
+        (IN_ORDER | {"shuffle_merged_datasets": False}, "shuffle", False),
+        (AXOLOTL | {"qat": {"weight_dtype": "nvfp4"}}, "qat.format", "nvfp4"),
+        (FACTORY | {"dataset": "plain,more", "disable_shuffling": True}, "shuffle", False),
         (FACTORY | {"use_eaft_loss": True}, "method", "eaft"),
         (GALORE, "train.optim_args", "rank=8,update_proj_gap=200,proj_type=std,scale=2"),
         (GALORE | {"galore_layerwise": True}, "train.max_grad_norm", 0),
@@ -239,7 +244,10 @@ def test_held_out_rows_of_another_form_are_scored_after_training():
             ["qat.weight_dtype", "qat.quantize_embedding"],
         ),
         (AXOLOTL | LORA | {"qat": W4A8}, ["qat"]),
-        (FACTORY | {"dataset": "plain,more", "disable_shuffling": True}, ["disable_shuffling"]),
+        (
+            IN_ORDER | {"shuffle_merged_datasets": False, "shuffle_before_merging_datasets": True},
+            ["curriculum_sampling"],
+        ),
         (FACTORY | {"model_name_or_path": "o/m-AWQ", "stage": "ppo"}, ["model_name_or_path", "stage"]),
         (
             FACTORY | {"dataset": "films,odd"},

@@ -24,11 +24,13 @@ def trained_numbers(workspace, **spec):
 
 
 def test_unshuffled_rows_come_in_the_sources_order_each_epoch(workspace):
-    for name, rows in {"easy": tiny.rows(40)[:20], "hard": tiny.rows(40)[20:]}.items():
+    for name, rows in {"simple": tiny.rows(40)[:20], "hard": tiny.rows(40)[20:]}.items():
         workspace.config["datasets"][name] = {"source": str(tiny.write_rows(Path(f"{name}.jsonl"), rows))}
-    spec = {"base": "base", "data": ["easy", "hard"], "train": {"num_train_epochs": 2}}
+    spec = {"base": "base", "data": ["simple", "hard"], "train": {"num_train_epochs": 2}}
     shuffled, in_order = (trained_numbers(workspace, **spec, shuffle=shuffle) for shuffle in (True, False))
     assert in_order == 2 * sorted(set(shuffled)) != shuffled
+    workspace.write(models={"m": spec | {"data": ["hard", "simple"], "shuffle": False}})
+    assert not workflow.plan().verdicts["tokens/m"].kept and "tokens/m" in [each.id for each in workflow.plan().stale]
 
 
 def test_short_rows_are_left_out_and_counted(workspace, capsys):
@@ -39,6 +41,13 @@ def test_short_rows_are_left_out_and_counted(workspace, capsys):
     assert Path("results/tokens/m/left_out.jsonl").read_text().count("a.jsonl:") == 5
     with pytest.raises(UserError, match="(?s)min_length.*No row of 'chat' is left"):
         trained_numbers(workspace, **model(min_length=400))
+
+
+def test_replayed_rows_are_kept_however_short(workspace):
+    long = [{"prompt": f"{100 + n} {'yes ' * 200}", "completion": "yes"} for n in range(8)]
+    workspace.config["datasets"]["long"] = {"source": str(tiny.write_rows(Path("a.jsonl"), long)), "split": {"test": 0}}
+    spec = model({"max_steps": 2}, data="long", replay={"chat": 0.5}, min_length=150)
+    assert len(set(trained_numbers(workspace, **spec))) == 16
 
 
 def test_what_mixes_rows_is_refused_without_a_shuffle(workspace):

@@ -9,7 +9,6 @@ import stock
 import tiny
 import torch
 from safetensors.torch import load
-from transformers import AutoModelForCausalLM
 from trl import SFTConfig, SFTTrainer
 from workspaces import environment, model
 
@@ -99,7 +98,7 @@ def test_the_rounding_begins_after_its_steps(workspace):
     workspace.build(models={"m": model(train), "late": model(train, qat={"format": "w4a8", "after_steps": 2})})
     plain, late = (workspace.read(f"models/{name}/training.json")["loss"] for name in ("m", "late"))
     assert late[:2] == pytest.approx(plain[:2], rel=1e-5) and late[2] != pytest.approx(plain[2], rel=1e-4)
-    with pytest.raises(UserError, match="after_steps: the run has 3 steps, so none is rounded"):
+    with pytest.raises(UserError, match="after_steps: the run ends at step 3, so none is rounded"):
         workspace.build(models={"m": model(train, qat={"format": "w4a8", "after_steps": 3})})
 
 
@@ -109,7 +108,14 @@ def test_a_run_learns_resumes_and_saves_unrounded_weights(workspace, at_step, qa
     earlier, later = stock.assert_resumes(workspace, at_step, {}, qat=qat)
     assert later < earlier
     assert len(load(workspace.weights("whole"))["model.layers.0.mlp.up_proj.weight"][0, :32].unique()) == 32
-    AutoModelForCausalLM.from_pretrained("results/models/whole")
+
+
+@SLOW
+def test_a_release_keeps_the_very_weights_that_were_rounded(workspace):
+    tiny.model().bfloat16().save_pretrained("base")
+    workspace.build(models={"m": model({"max_steps": 1}, qat="q4_0")}, releases={"r": {"model": "m"}})
+    trained, released = load(workspace.weights("m")), load(Path("results/releases/r/model.safetensors").read_bytes())
+    assert all(released[name].equal(trained[name]) for name in trained)
 
 
 @SLOW

@@ -168,7 +168,8 @@ def _training(model: ResolvedModel, gpu_gb: float | None, is_trained: bool) -> t
     schedule = Schedule(TokenRows(folder, "train"), spec, model.seed)
     estimate = memory.estimate_run(model, schedule.rows, device)
     with tempfile.TemporaryDirectory() as scratch:
-        settings.training_args(model, Path(scratch), len(held_out(folder)), use_cpu=True, fp16=False)
+        decided = {"max_steps": schedule.steps, "use_cpu": True, "fp16": False}
+        settings.training_args(model, Path(scratch), len(held_out(folder)), **decided)
     first = min(schedule.steps, schedule.steps_per_epoch)
     sampled = np.unique(np.linspace(0, first - 1, SAMPLED_STEPS).astype(int))
     steps = [method.expected_units(spec, schedule.rows, schedule.rows_of(step)) for step in sampled]

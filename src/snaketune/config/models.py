@@ -42,6 +42,8 @@ class Model(Playing):
     """How to train."""
     teacher: str | None = None
     """For `distill`: the model of this config whose token probabilities are learnt."""
+    shuffle: bool = True
+    """`false` trains on the rows in their source's order, and on the datasets in the order of `data`."""
     data: dict[str, Annotated[Number, Field(gt=0)] | None] = Field(default={}, min_length=1)
     """A dataset, a list, or `{name: weight}` for their shares of an epoch. A `base` with none is only evaluated."""
     replay: dict[str, Annotated[Number, Field(gt=0, lt=1)]] = {}
@@ -85,9 +87,7 @@ class Model(Playing):
     max_too_long: Number = Field(default=0.05, ge=0, le=1)
     """The share of rows that may be left out for not fitting `train.max_length`."""
     min_length: Positive | None = None
-    """Training rows of fewer tokens are left out, and counted."""
-    shuffle: bool = True
-    """`false` trains on the rows in their source's order, and on several datasets in the order of their names."""
+    """Training rows of `data` with fewer tokens are left out, and counted."""
     share_prefixes: bool = True
     """Compute each shared prefix once. `false` gives padded batches and a plain shuffle."""
     group_size: Positive | None = None
@@ -126,10 +126,12 @@ class Model(Playing):
 
     @field_validator("data")
     @classmethod
-    def _all_weighted_or_none(cls, data: dict[str, float | None]) -> dict[str, float | None]:
+    def _all_weighted_or_none(cls, data: dict[str, float | None], others: ValidationInfo) -> dict[str, float | None]:
         if len({weight is None for weight in data.values()}) > 1:
             raise ValueError("give every dataset a weight, or none.")
-        return dict(sorted(data.items())) if len(data) > 1 else dict.fromkeys(data)
+        if len(data) == 1:
+            return dict.fromkeys(data)
+        return dict(sorted(data.items())) if others.data.get("shuffle") else data
 
     @field_validator("template_options", mode="before")
     @classmethod
@@ -242,12 +244,14 @@ class Model(Playing):
         if self.qat and self.early_stopping and self.early_stopping.metric != "loss":
             reject([(("early_stopping", "metric"), "only `loss` is measured with the rounding of `qat`. Use that.")])
         if self.qat and self.qat.after_steps and self.is_steered:
-            fix = "Remove it, or what chooses by held-out rows."
-            reject([(("qat", "after_steps"), f"the best step would be one from before the rounding. {fix}")])
+            readers = "early stopping, `learning_rate: auto`, a best step or a schedule by loss"
+            reject([(("qat", "after_steps"), f"{readers} would go by losses from before the rounding. Remove it.")])
 
     def _can_keep_order(self) -> None:
         if not self.shuffle and (self.group_size or self.replay or any(self.data.values())):
             reject([(("shuffle",), "`group_size`, `replay` and weights in `data` mix the rows. Remove them, or this.")])
+        if not self.shuffle and "data_seed" in self.train:
+            reject([(("train", "data_seed"), "has no effect with `shuffle: false`. Remove one of the two.")])
 
     @property
     def method_spec(self) -> type[methods.MethodSpec]:
@@ -307,10 +311,14 @@ class Model(Playing):
         if "max_too_long" in self.model_fields_set and self.max_too_long != 0.5:  # which stored keys leave out
             found["max_too_long"] = self.max_too_long
         found |= {"images": self.images.changed("max_tokens")} if self.images.max_tokens else {}
-        found |= self.changed("min_length")
+        found |= self.changed("min_length") | ({"order": [*self.data]} if self.orders_datasets else {})
         limits = ("max_length", "max_prompt_length", "max_completion_length")
         lengths = {name: self.train[name] for name in limits if name in self.train}
         return found | ({"train": lengths} if lengths else {})
+
+    @property
+    def orders_datasets(self) -> bool:
+        return not self.shuffle and len(self.data) > 1
 
     @property
     def rows_per_group(self) -> int:

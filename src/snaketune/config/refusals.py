@@ -13,8 +13,9 @@ FOR_ALL = {
     "push_to_hub hub_*": "training uploads nothing: give a release a `hub:`. Tokens come from `hf auth login` only.",
     "resume_from_checkpoint ignore_data_skip save_only_model enable_jit_checkpoint save_on_each_node "
     "restore_callback_states_from_checkpoint": "snaketune saves whole checkpoints and resumes by itself.",
-    "packing packing_strategy eval_packing padding_free pad_to_multiple_of group_by_length train_sampling_strategy "
-    "length_column_name auto_find_batch_size shuffle_dataset dataloader_* per_device_eval_batch_size": OWN_BATCHES,
+    "packing packing_strategy eval_packing padding_free pad_to_multiple_of group_by_length "
+    "length_column_name auto_find_batch_size dataloader_* per_device_eval_batch_size": OWN_BATCHES,
+    "shuffle_dataset train_sampling_strategy": "rows are shuffled unless the model has `shuffle: false`.",
     "truncation_mode": "`max_length` bounds a whole row, which loses its oldest turns first.",
     "assistant_only_loss completion_only_loss": "only replies are trained unless you set the model's `train_on`.",
     "chat_template_path eos_token pad_token tokenizer": "set the model's `template`; it decides the stop token.",

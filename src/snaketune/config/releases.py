@@ -98,7 +98,7 @@ class Release(Section):
     adapter: bool = False
     """Export the LoRA adapter alone, not merged weights."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """Of the exported weights. Default: the base's, or float32 if that would change the scores."""
+    """Of the exported weights. Default: the base's, or float32 with `qat` or if that would change the scores."""
     gguf: Names = []
     """Types of GGUF file, such as `Q8_0` and `Q4_K_M`. Each is scored under llama.cpp, and gated by itself."""
     hub: Hub | None = None

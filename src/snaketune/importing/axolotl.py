@@ -50,7 +50,7 @@ def fill(keys: ForeignKeys, draft: Draft) -> None:
     _qat(keys, draft)
     if objective:
         _template(keys, draft, axolotl_datasets.fill(keys, draft, objective))
-        trainer.set_order(keys, draft, "curriculum_sampling")
+        _order(keys, draft)
 
 
 def _objective(keys: ForeignKeys, draft: Draft) -> Objective | None:
@@ -145,14 +145,31 @@ def _qat(keys: ForeignKeys, draft: Draft) -> None:
         keys.refuse("qat", QAT_NOT_FOR_ADAPTERS)
         return
     given = keys.child("qat", tables.QAT_KEYS)
-    types = given.text("weight_dtype", "int8"), given.text("activation_dtype")
+    weights = given.text("weight_dtype", "int8")
+    types = weights, given.text("activation_dtype", weights)
     if not (name := QAT_FORMATS.get(types)):
         given.refuse("weight_dtype", "snaketune rounds both sides to nvfp4 or to mxfp4, or to int4 with int8 inputs.")
         return
     draft.set("qat.format", name, "qat")
     draft.set("qat.group_size", given.number("group_size"), "qat")
     draft.set("qat.after_steps", given.number("fake_quant_after_n_steps"), "qat")
-    keys.differs("qat", "the output layer is not rounded. docs/training.md has each format's grid.")
+    inputs = ", and the layers' inputs are, whatever `activation_dtype` says" if name != "w4a8" else ""
+    keys.differs("qat", f"the output layer is not rounded{inputs}. docs/training.md has each format's grid.")
+
+
+def _order(keys: ForeignKeys, draft: Draft) -> None:
+    """Keep the rows' order where Axolotl does, once the datasets are known."""
+    if not keys.switch(name := "curriculum_sampling"):
+        return
+    are_several = isinstance(draft.model.get("data"), list)
+    if keys.has("rl"):
+        keys.leave_out(name, "Axolotl does not read it with `rl`. To keep the rows' order, set `shuffle: false`.")
+    elif are_several and keys.switch("shuffle_merged_datasets", True):
+        keys.differs(name, "Axolotl still shuffles several datasets, once, and here they are shuffled each epoch.")
+    elif are_several and keys.switch("shuffle_before_merging_datasets"):
+        keys.refuse(name, "datasets are not shuffled each by itself. Shuffle their files.")
+    else:
+        draft.set("shuffle", False, name)
 
 
 def _loading(keys: ForeignKeys, draft: Draft) -> None:

@@ -70,7 +70,7 @@ def _source(keys: ForeignKeys, draft: Draft, path: str) -> dict[str, Any]:
     for file in files:
         if kind == "text" or format_by_ending(file) == "text":
             problem = "is read as one document here, and as a row for each line there. Write it as JSONL."
-        elif file.endswith((".bz2", ".xz", ".zip", ".arrow")):
+        elif file.endswith((".bz2", ".xz", ".zip", ".arrow", ".arrow.zst", ".parquet.zst")):
             problem = "is in a form that snaketune does not read. Write it as JSONL, which may be gzipped, or Parquet."
         else:
             continue

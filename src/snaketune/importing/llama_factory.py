@@ -34,7 +34,10 @@ def fill(keys: ForeignKeys, draft: Draft) -> None:
     low_rank.set_optimizer(keys, draft)
     _text(keys, draft, stage)
     llama_factory_datasets.fill(keys, draft, stage)
-    trainer.set_order(keys, draft, "disable_shuffling")
+    if keys.switch("disable_shuffling"):
+        draft.set("shuffle", False, "disable_shuffling")
+        if keys.number("val_size"):
+            keys.differs("disable_shuffling", "the order is kept, where LLaMA-Factory's `val_size` shuffles once.")
     if any("images" in dataset["columns"] for dataset in draft.datasets.values()):
         _images(keys, draft)
 

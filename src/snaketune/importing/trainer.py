@@ -74,14 +74,6 @@ def set_balance_loss(draft: Draft, weight: float, origin: str) -> None:
         draft.set("train.router_aux_loss_coef", weight, origin)
 
 
-def set_order(keys: ForeignKeys, draft: Draft, name: str) -> None:
-    """Keep the rows' order if the key `name` asks for that, once the datasets are known."""
-    if keys.switch(name):
-        draft.set("shuffle", False, name)
-        if isinstance(data := draft.model.get("data"), list) and data != sorted(data):
-            keys.refuse(name, "datasets would follow each other in the order of their names. Join them in one file.")
-
-
 def set_eaft(keys: ForeignKeys, draft: Draft, name: str) -> bool:
     """Make SFT entropy-adaptive if the key `name` asks for that, and return whether it does."""
     if asked := keys.switch(name):

@@ -35,13 +35,14 @@ class TokensKind(Kind):
         key_parts.base(keys, found, stage.name, weights=False)
         if model.parent:
             keys.made(found, "the parent's tokenizer", config.tokens_of(model.parent), "tokenizer/*")
-        others, uses = [found.settings | {"data": None, "replay": None}, found.inputs, dict(found.earlier)], []
+        unnamed = {"data": None, "replay": None} | ({"order": None} if model.orders_datasets else {})
+        others, uses = [found.settings | unnamed, found.inputs, dict(found.earlier)], []
         for name in model.datasets:
             keys.made(found, part := f"the rows of {name}", f"datasets/{name}")
             if skips := config.datasets[name].skip_bad_rows:
                 found.settings.setdefault("skip_bad_rows", []).append(name)
             uses.append(repr([found.earlier.get(part), model.data.get(name), model.replay.get(name), skips]))
-        found.content = [*others, sorted(uses)]
+        found.content = [*others, uses if model.orders_datasets else sorted(uses)]
 
     def job(self, config: Config, stage: Stage, key: str) -> Job:
         model = ResolvedModel.from_config(config, stage.name)

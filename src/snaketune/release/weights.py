@@ -57,9 +57,8 @@ def write_release(subject: ResolvedRelease, out: Path) -> tuple[torch.dtype, lis
         return verify.excess(verify.log_probs(_load(shipped, dtype), rows), expected, rows, dtype != torch.float32)
 
     notes = _about_adapter(model.folder) if release.adapter else []
-    dtype = (
-        getattr(torch, release.dtype or "float32") if release.dtype or release.adapter else saving.dtype_of(base.folder)
-    )
+    is_exact = release.adapter or model.spec.qat  # 16 bits would move some weights to another step of qat's grid
+    dtype = getattr(torch, release.dtype or "float32") if release.dtype or is_exact else saving.dtype_of(base.folder)
     if (gap := excess(dtype)) and not release.dtype and dtype != torch.float32:
         notes = [f"It is in float32, since its base's {dtype_name(dtype)} changed its log-probabilities by {gap:.2g}."]
         discard(out)

@@ -175,7 +175,7 @@ def _write_split(
     datasets = {folder: skip for folder, skip in datasets.items() if split == "train" or folder.name in model.data}
     datasets = {folder: skip for folder, skip in datasets.items() if (folder / f"{split}.jsonl").exists()}
     kept, windows = dict.fromkeys((folder.name for folder in datasets), 0), 0
-    shortest, too_short = (model.min_length or 0) if split == "train" else 0, 0
+    too_short = 0
     with RowWriter(out, split) as writer:
         for folder, may_skip in datasets.items():
             rows: Iterable[tuple[str, Row]] = _counted(placed_rows(folder, split), progress)
@@ -186,6 +186,7 @@ def _write_split(
                 results = _replayed(model, encoder, folder, epoch[folder.name], seed)
             else:
                 results = model.method_spec.encode(encoder, rows)
+            shortest = model.min_length if split == "train" and folder.name in model.data else None
             for place, encoded in results:
                 if shortest and encoded.fault is None and all(len(each.ids) < shortest for each in encoded.sequences):
                     faults.add(place, BadRow(TOO_SHORT))
@@ -204,7 +205,7 @@ def _write_split(
                     refused.add(place, encoded.fault)
         if refused.causes:
             raise refused.stop("Mend them, or set `skip_bad_rows: true` on the dataset to go on without them.")
-        total = sum(kept.values()) + counts["too_long"] + counts["skipped"]
+        total = sum(kept.values()) + counts["too_long"] + counts["skipped"] + too_short
         if split == "train" and counts["too_long"] > model.max_too_long * total:
             key = model.method_spec.length_setting
             raise UserError(

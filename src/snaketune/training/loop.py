@@ -72,7 +72,6 @@ class TrainLoop:
         if self.spec.qat:
             loaded = LoadedModel(self.model, run.runner.probe, run.runner.sight)
             self.quantizer = FakeQuantizer(loaded, run.trainee.resolved)
-            self.quantizer.require_steps(state.max_steps)
 
         callbacks = [DefaultFlowCallback, *trainer_parts.trackers(self.args.report_to)]
         self.callbacks = CallbackHandler(callbacks, self.model, None, self.optimizer, self.scheduler)

@@ -44,10 +44,6 @@ class FakeQuantizer:
             fix = "Set a `group_size` that divides it" if self.spec.format == "w4a8" else "Remove it"
             raise UserError(f"{self.at}: the {layer.in_features} inputs of {name} make no groups of {group}. {fix}.")
 
-    def require_steps(self, steps: int) -> None:
-        if steps <= self.spec.after_steps:
-            raise UserError(f"{self.at}.after_steps: the run has {count(steps, 'step')}, so none is rounded. Lower it.")
-
     def begin_if_due(self, steps_made: int) -> None:
         """The backward pass rounds again, so that no rounded copy is kept."""
         if self.unused is None and steps_made >= self.spec.after_steps:

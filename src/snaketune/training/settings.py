@@ -36,6 +36,8 @@ def training_args(model: ResolvedModel, work: Path, test_rows: int, **decided: A
     if not test_rows and spec.early_stopping and spec.early_stopping.metric == "loss":
         shape = f" of a shape that {spec.method} has a loss on"
         raise UserError(f"models.{name}.early_stopping: its data has no held-out rows{shape}. Set `split.validation`.")
+    if spec.qat and (steps := decided["max_steps"]) <= spec.qat.after_steps:
+        raise UserError(f"models.{name}.qat.after_steps: the run ends at step {steps}, so none is rounded. Lower it.")
     if not test_rows and model.is_trial:
         raise UserError(
             f"models.{name}.train.learning_rate: `auto` needs held-out rows of a shape that {spec.method} has a loss "

@@ -6,6 +6,7 @@ import re
 import tarfile
 from collections.abc import Sequence
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from snaketune.backends.hf_jobs import extras
@@ -36,7 +37,7 @@ os.execv(sys.executable, [sys.executable, "-m", "snaketune.backends.hf_jobs.mach
 def command(plan: Plan, packages: Sequence[str] = ()) -> list[str]:
     """Return the job's command, which installs the versions that are here. No value of the user's is in its script."""
     names = [re.split(r"[^\w.-]", line)[0] for line in metadata.requires("snaketune") or [] if "extra ==" not in line]
-    names += preflight.extra_packages(plan.config, plan.stages.values())
+    names += filter(find_spec, preflight.extra_packages(plan.config, plan.stages.values()))  # stale ones have theirs
     pinned = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in names]
     pinned = list({extras.name_of(each): each for each in (*pinned, *packages)}.values())  # the user's choice wins
     return ["sh", "-c", 'python -m pip install --quiet "$@" && exec python -c "$0"', UNPACK, *pinned]

@@ -95,7 +95,7 @@ _LEFT_OUT: dict[str, Rule] = {
     "eot_tokens": LeftOut("the token that ends a turn is found in the template, and is trained."),
     "dataset_prepared_path skip_prepare_dataset dataset_processes dataset_num_proc dataset_keep_in_memory "
     "num_dataset_shards_to_save push_dataset_to_hub streaming_multipack_buffer_size": trainer.PREPARING,
-    "shuffle_merged_datasets shuffle_before_merging_datasets": LeftOut("the rows of all datasets are shuffled as one."),
+    "shuffle_merged_datasets shuffle_before_merging_datasets": LeftOut("a model's `shuffle` decides the order."),
     "excess_length_strategy max_prompt_len": Differs("a row over `max_length` loses its oldest turns, or is left out."),
     "hf_use_auth_token": LeftOut("the token comes from `hf auth login`."),
     "saves_per_epoch save_first_step auto_resume_from_checkpoints dynamic_checkpoint": trainer.SAVING,

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,7 +15,9 @@ from snaketune.errors import UserError
 
 IsHeader = Callable[[list[str]], bool]
 Note = Callable[[str], None]
-OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": pyzstd.open}
+LONG_WINDOWS = {pyzstd.DParameter.windowLogMax: 31}
+"""As `zstd --long=31` writes."""
+OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": partial(pyzstd.open, level_or_option=LONG_WINDOWS)}
 
 
 @dataclass(frozen=True)
