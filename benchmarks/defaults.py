@@ -57,7 +57,7 @@ def glaive(data: Path) -> Splits:
     """The distinct conversations that have a call."""
     distinct = {json.dumps(row): row for row in json.loads((data / "glaive/conversations.json").read_text())}
     rows = shuffled([row for text, row in distinct.items() if '"function_call"' in text])
-    return {"train": rows[:24], "validation": rows[24:32], "test": rows[32:]}
+    return {"train": rows[:24], "validation": rows[24:32], "test": rows[32:72], "more": rows[72:]}
 
 
 class Task(NamedTuple):
@@ -82,7 +82,11 @@ def config_of(task: Task, data: Path) -> Json:
     for split, rows in splits.items():
         Path(f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     model = task.model | {"data": "rows"}
-    datasets = {"rows": {"source": {split: f"{split}.jsonl" for split in splits}}}
+    datasets: Json = {"rows": {"source": {split: f"{split}.jsonl" for split in splits if split != "more"}}}
+    test = {"data": "rows", "metrics": task.metrics, "max_new_tokens": task.new_tokens}
+    evals = {"validation": {"data": "rows", "split": "validation"}, "test": test}
+    if "more" in splits:  # further test rows, kept apart so that they change no training row
+        datasets["more"], evals["more"] = {"source": "more.jsonl", "split": {"test": 1}}, test | {"data": "more"}
     plan = workloads.enter(Path.cwd(), {"datasets": datasets, "models": {"sweep": model}})
     chosen = defaults.learning_rate(ResolvedModel.from_config(plan.config, "sweep"))
     rates = [chosen * factor for factor in (0.25, 0.5, 1, 2, 4)]
@@ -92,10 +96,7 @@ def config_of(task: Task, data: Path) -> Json:
             "auto": model | {"train": {"learning_rate": "auto"}},
             "sweep": model | {"matrix": {"train.learning_rate": rates}},
         },
-        "evals": {
-            "validation": {"data": "rows", "split": "validation"},
-            "test": {"data": "rows", "metrics": task.metrics, "max_new_tokens": task.new_tokens},
-        },
+        "evals": evals,
     }
 
 
