@@ -146,7 +146,7 @@ def test_the_methods_declare_themselves_without_heavy_imports():
     ("settings", "words"),
     [
         ({"method": "dop"}, "'dop' is not a choice.*'dpo'"),
-        ({"method": "dpo", "train_on": "all"}, "applies to `method: distill` or `method: sft`, not to dpo"),
+        ({"method": "dpo", "train_on": "all"}, "applies to `method: distill` or .*`method: sft`, not to dpo"),
         ({"train": {"optim": "galore_adamw_layerwise"}}, "updates weights in each backward pass"),
         ({"teacher": "t"}, "only `method: distill` has a teacher"),
         ({"rewards": ["length"]}, "only `method: grpo` has rewards"),
