@@ -23,7 +23,7 @@ def build(workspace, method, halves, **settings):
     return [workspace.read(f"models/{name}/training.json") for name in models]
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora": {"r": 4}}, {"share_prefixes": False}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"lora": {"r": 4, "lora_alpha": 8}}, {"share_prefixes": False}], ids=str)
 @pytest.mark.parametrize("method", METHODS)
 def test_half_precision_follows_fp32(workspace, method, settings):
     whole, half = build(workspace, method, [False, True], **settings)

@@ -102,7 +102,7 @@ def photo_pairs():
         ("axolotl/llama-3--lora-1b.yml", alpaca),
         ("axolotl/cohere--command-r-7b-qlora.yml", sharegpt),
         ("axolotl/llama-3--instruct-dpo-lora-8b.yml", pairs),
-        ("axolotl/llama-3--3b-qat-mxfp4.yaml", alpaca),
+        ("axolotl/llama-3--3b-qat-nvfp4.yaml", alpaca),
         ("llamafactory/extras--apollo--llama3_full_sft.yaml", alpaca),
         ("llamafactory/extras--eaft--qwen25_05b_eaft_full.yaml", alpaca),
         ("llamafactory/train_lora--qwen3_lora_sft.yaml", alpaca),

@@ -4,7 +4,10 @@ import pytest
 import stock
 import tiny
 from transformers import TrainingArguments
+from workspaces import model
 
+from snaketune import workflow
+from snaketune.build import preflight
 from snaketune.importing.low_rank import ALL_BUT_THE_OUTPUT_LAYER
 from snaketune.training.optimization import make_optimizer
 
@@ -15,6 +18,12 @@ def test_a_run_learns_and_resumes(workspace, at_step, optim, more):
     train = {"optim": optim, "optim_args": f"rank=4{more}", "optim_target_modules": ALL_BUT_THE_OUTPUT_LAYER}
     earlier, later = stock.assert_resumes(workspace, at_step, {}, train=train)
     assert later < earlier
+
+
+@pytest.mark.parametrize(("optim", "package"), [("apollo_adamw", "apollo_torch"), ("adamw_torch_8bit", "torchao")])
+def test_an_optimizers_package_is_asked_for_before_anything_trains(workspace, optim, package):
+    plan = workspace.write(models={"m": model({"optim": optim})}) and workflow.plan()
+    assert preflight.extra_packages(plan.config, plan.stale) == {package: "models.m.train.optim"}
 
 
 @pytest.mark.parametrize("optim", ["galore_adamw", "apollo_adamw"])

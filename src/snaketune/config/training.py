@@ -18,6 +18,7 @@ from snaketune.errors import nearest
 
 SHARDED_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 """torch's own. Others hand a shard to kernels that want a whole tensor, or mix it with whole ones."""
+NEED_TORCHAO = ("adamw_torch_4bit", "adamw_torch_8bit")
 
 # Where snaketune's default is not TRL's. None means "decided from the model and the hardware".
 DEFAULTS = {"bf16": True, "max_length": None, "activation_checkpointing": None, "seed": None}
@@ -206,9 +207,11 @@ def _chosen(name: str, value: Any, choices: list[str]) -> str:
     return word
 
 
-def low_rank_package(train: dict[str, Any]) -> str | None:
-    """Name the package of an optimizer that holds its state in low rank."""
-    family = train.get("optim", "").partition("_")[0]
+def optimizer_package(train: dict[str, Any]) -> str | None:
+    """Name the package that GaLore, APOLLO or one of torchao's optimizers comes from."""
+    if (optimizer := train.get("optim", "")) in NEED_TORCHAO:
+        return "torchao"
+    family = optimizer.partition("_")[0]
     return f"{family}_torch" if family in ("galore", "apollo") else None
 
 

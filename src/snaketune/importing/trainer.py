@@ -6,12 +6,12 @@ from pathlib import Path
 from snaketune.config.foreign.trainer import EAFT_METHOD
 from snaketune.config.hub import hub_model
 from snaketune.config.spelling import spell
+from snaketune.config.training import NEED_TORCHAO
 from snaketune.importing.draft import Draft
 from snaketune.importing.foreign_keys import ForeignKeys
 
 OTHER_QUANTIZATIONS = re.compile(r"(?<![a-z])(awq|gptq|aqlm)(?![a-z])", re.IGNORECASE)
 WHOLE_PROJECTOR = "a projector without linear layers, as in Gemma 3, trains whole beside the adapter."
-NEED_TORCHAO = ("adamw_torch_4bit", "adamw_torch_8bit")
 
 
 def set_base(keys: ForeignKeys, draft: Draft, name: str, revision: str) -> None:

@@ -116,7 +116,7 @@ class Models(Kind):
     def packages(self, config: Config, stage: Stage) -> dict[str, str]:
         train, at = config.models[stage.name].train, f"models.{stage.name}.train"
         found = {name: f"{at}.report_to" for name in listed(train.get("report_to")) if name in TRACKERS}
-        if package := training.low_rank_package(train):
+        if package := training.optimizer_package(train):
             found[package] = f"{at}.optim"
         return found | ({"vllm": f"{at}.use_vllm"} if train.get("use_vllm") else {})
 
