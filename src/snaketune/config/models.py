@@ -239,18 +239,22 @@ class Model(Playing):
             reject([(at, "under FSDP only `loss` can be measured during training. Use that, or ddp.")])
 
     def _can_round(self) -> None:
-        if self.qat and (self.method_spec.has_reference or self.method_spec.has_rewards):
+        if not self.qat:
+            return
+        if self.method_spec.has_reference or self.method_spec.has_rewards:
             reject([(("qat",), f"does not go with {self.method}, whose reference would not be rounded. Remove it.")])
-        if self.qat and self.early_stopping and self.early_stopping.metric != "loss":
+        if self.early_stopping and self.early_stopping.metric != "loss":
             reject([(("early_stopping", "metric"), "only `loss` is measured with the rounding of `qat`. Use that.")])
-        if self.qat and self.qat.after_steps and self.is_steered:
+        if self.qat.after_steps and self.is_steered:
             readers = "early stopping, `learning_rate: auto`, a best step or a schedule by loss"
             reject([(("qat", "after_steps"), f"{readers} would go by losses from before the rounding. Remove it.")])
 
     def _can_keep_order(self) -> None:
-        if not self.shuffle and (self.group_size or self.replay or any(self.data.values())):
+        if self.shuffle:
+            return
+        if self.group_size or self.replay or any(self.data.values()):
             reject([(("shuffle",), "`group_size`, `replay` and weights in `data` mix the rows. Remove them, or this.")])
-        if not self.shuffle and "data_seed" in self.train:
+        if "data_seed" in self.train:
             reject([(("train", "data_seed"), "has no effect with `shuffle: false`. Remove one of the two.")])
 
     @property
@@ -322,9 +326,9 @@ class Model(Playing):
 
     @property
     def rows_per_group(self) -> int:
-        return (
-            (self.group_size or default_group_size(self.rows_per_step)) if self.share_prefixes and self.shuffle else 1
-        )
+        if not (self.share_prefixes and self.shuffle):
+            return 1
+        return self.group_size or default_group_size(self.rows_per_step)
 
     @property
     def template_file(self) -> str | None:

@@ -75,7 +75,7 @@ _LEFT_OUT: dict[str, Rule] = {
     "profile_modules": trainer.TRACKING,
     "do_eval eval_on_start eval_delay eval_on_each_dataset eval_num_beams compute_accuracy predict_with_generate "
     "do_sample temperature top_p top_k num_beams max_new_tokens repetition_penalty length_penalty": trainer.SCORING,
-    "badam_* oft_* module_dropout pissa_iter pissa_convert asft_alpha ppo_* reward_model*": (trainer.OF_A_REFUSED),
+    "badam_* oft_* module_dropout pissa_iter pissa_convert asft_alpha ppo_* reward_model*": trainer.OF_A_REFUSED,
 }
 
 _REFUSED: dict[str, Rule] = {

@@ -34,7 +34,7 @@ class EAFT(SFT):
 
         from snaketune.compute import forward, head
 
-        alpha, count = map(self.run.spec.setting, self.own_fields)
+        alpha, count = self.run.spec.setting("eaft_alpha"), self.run.spec.setting("eaft_k")
 
         def weighted(logits: Logits, targets: torch.Tensor) -> torch.Tensor:
             entropy = torch.special.entr(head.highest(logits, count).softmax(1)).sum(1)
