@@ -6,6 +6,7 @@ With `-s`, the outcomes are listed at the end.
 import random
 from argparse import Namespace
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import architectures
@@ -13,6 +14,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
@@ -24,7 +26,7 @@ from snaketune.cli import check
 from snaketune.compute import self_check
 from snaketune.errors import UserError
 from snaketune.inference import engine, frozen_model
-from snaketune.models import hardware, loading
+from snaketune.models import adapters, hardware, loading
 from snaketune.models.resolved import ResolvedModel
 from snaketune.tokens.store import TokenRows
 
@@ -175,6 +177,16 @@ def test_a_step_equals_plain_transformers_or_check_refuses_with_the_cause(worksp
         reason = report["fast_paths"]["dropped"][self_check.NAME]
         assert reason in capsys.readouterr().err
         outcomes[f"not shared, {reason}"].append(name)
+
+
+def test_layers_that_share_a_weight_are_neither_adapted_nor_merged(workspace):
+    architectures.model("ZambaForCausalLM").save_pretrained(base := without_weights(workspace, "ZambaForCausalLM"))
+    loaded = loading.empty(base, False)
+    with pytest.raises(UserError, match="'q_proj' is a layer that LoRA cannot adapt"):
+        adapters.add(loaded, {"target_modules": ["q_proj"]})
+    stored = get_peft_model(transformers.ZambaForCausalLM.from_pretrained(base), LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(UserError, match="q_proj shares its weight with another layer"):
+        adapters.merged(replace(loaded, model=stored))
 
 
 @pytest.mark.parametrize(

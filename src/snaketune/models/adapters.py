@@ -53,7 +53,7 @@ def add(
         if whole := _without_linear_layers(base):
             settings["modules_to_save"] = [*settings.get("modules_to_save", ()), *whole]
         left_out = [name for name, _ in model.named_modules() if name in base.probe.unreached]
-        if settings["target_modules"] == "all-linear" and (unfit := _unfit(base) + _tied(model, head)):
+        if settings["target_modules"] == "all-linear" and (unfit := _unfit(base) + _tied(model)):
             say(f"LoRA cannot adapt this model's {', '.join(sorted({name.rpartition('.')[2] for name in unfit}))}")
             left_out += unfit
         if left_out:
@@ -81,7 +81,7 @@ def _check(base: LoadedModel, head: torch.nn.Module, settings: dict[str, Any]) -
     modules = dict(model.named_modules())
     text = {name: module for name, module in modules.items() if not base.probe.misses(name)}
     linear = [name for name, m in text.items() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
-    unfit = set(_unfit(base))
+    unfit = {*_unfit(base), *_tied(model)}
     choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear if name not in unfit}))
     converted = peft_targets.for_stacked_experts(LoraConfig(**copy.deepcopy(settings)), model)
     bare = sorted(converted.target_parameters or ())
@@ -130,11 +130,9 @@ def _unfit(base: LoadedModel) -> list[str]:
     return [name for name, layer in text if isinstance(layer, torch.nn.Linear) and not fits(name, layer)]
 
 
-def _tied(model: LanguageModel, head: torch.nn.Module) -> list[str]:
+def _tied(model: LanguageModel) -> list[str]:
     """Return the linear layers that share a weight, as in Zamba. Their adapters could not each be merged into it."""
-    layers = {
-        name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and each is not head
-    }
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)}
     owners = Counter(id(layer.weight) for layer in layers.values())
     return [name for name, layer in layers.items() if owners[id(layer.weight)] > 1]
 
@@ -177,6 +175,11 @@ def merged(loaded: LoadedModel) -> LoadedModel:
     weights would round the update away, and merging into the original base would fit it to other weights.
     """
     model = loaded.model
+    if tied := [name for name in _tied(model.get_base_model()) if name.endswith(".base_layer")]:
+        raise UserError(
+            f"The adapter cannot be merged, since {tied[0].removesuffix('.base_layer')} shares its weight with another "
+            "layer. Release it with `adapter: true`, or train it again without `lora.target_modules`."
+        )
     if quantization.are_in(model.get_base_model()):
         config, state = model.peft_config["default"], get_peft_model_state_dict(model, save_embedding_layers=False)
         base = LoadedModel(model.unload(), loaded.probe)
