@@ -2,6 +2,7 @@ import json
 import math
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -231,6 +232,7 @@ def test_the_estimate_names_settings_that_fit_an_8b_model_on_one_gpu(tmp_path):
     assert not estimate.fits
     assert "lora" in estimate.remedies()
     assert estimate.remedies().startswith("With")
+    assert "lora" not in replace(estimate, takes_adapter=False).remedies()
 
 
 @pytest.mark.parametrize("optim", ["adamw_torch", pytest.param("adamw_8bit", marks=SLOW)])

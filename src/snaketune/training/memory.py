@@ -65,6 +65,8 @@ class Estimate:
     teacher: ModelSize | None = None
     teacher_quantized: bool = False
     trains_encoder: bool = False
+    takes_adapter: bool = True
+    """False where a setting is for full fine-tuning alone."""
 
     @property
     def adapter(self) -> bool:
@@ -192,8 +194,8 @@ class Estimate:
             ("train.per_device_train_batch_size: 1", self.padded_rows > 1, {"padded_rows": 1}),
             ("train.optim: adamw_8bit", takes_8_bits, {"optimizer": "8bit"}),
             ("stochastic_rounding: true", roundable, {"half_weights": True}),
-            ("lora: {r: 16}", not self.adapter, {"shape": adapted, "half_weights": False}),
-            ("quantize: nf4", not self.quantized, {"quantized": True}),
+            ("lora: {r: 16}", self.takes_adapter and not self.adapter, {"shape": adapted, "half_weights": False}),
+            ("quantize: nf4", self.takes_adapter and not self.quantized, {"quantized": True}),
             (f"train.max_length: {shorter}", shorter < self.longest, {"longest": shorter}),
         ]
         trial, needed = self, []
@@ -287,6 +289,7 @@ def estimate(
         teacher=teaching,
         trains_encoder=model.images.train == "all",
         teacher_quantized=bool(teacher and teacher.quantized),
+        takes_adapter=not (model.qat or model.train_only),
     )
     sizes = [model.tokens_per_pass] if model.tokens_per_pass else PASS_SIZES[hardware.device.type]
     if hardware.device.type == "cpu" and not model.tokens_per_pass and shapes.layers(shape.config)[0].experts:
