@@ -43,6 +43,11 @@ def test_short_rows_are_left_out_and_counted(workspace, capsys):
         trained_numbers(workspace, **model(min_length=400))
 
 
+def test_the_card_says_that_short_rows_were_left_out(workspace):
+    workspace.build(models={"m": model({"max_steps": 1}, min_length=2)}, releases={"r": {"model": "m"}})
+    assert "min_length: 2" in Path("results/releases/r/README.md").read_text()
+
+
 def test_replayed_rows_are_kept_however_short(workspace):
     long = [{"prompt": f"{100 + n} {'yes ' * 200}", "completion": "yes"} for n in range(8)]
     workspace.config["datasets"]["long"] = {"source": str(tiny.write_rows(Path("a.jsonl"), long)), "split": {"test": 0}}

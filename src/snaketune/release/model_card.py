@@ -133,7 +133,7 @@ def _metadata(release: ResolvedRelease) -> dict[str, Any]:
 
 def _model(model: ResolvedModel) -> list[str]:
     spec, folder = model.spec, model.folder
-    settings = summaries.settings(folder)
+    settings = summaries.settings(folder) | spec.changed("min_length")
     spelt = [FOLDERS.sub("", f"{key}: {spell(value)}") for key, value in settings.items() if key != "method"]
     data = [*spec.data, *(f"{each} (replayed, {share:.0%})" for each, share in spec.replay.items())]
     steps = len(read_json(folder / "training.json")["loss"])
