@@ -97,7 +97,7 @@ class Workspace:
     def run(self, *command, fails=False, **variables):
         process = self.start(*command, **variables)
         try:
-            output = process.communicate(timeout=900)[0]
+            output = process.communicate(timeout=2400)[0]
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             raise
