@@ -10,11 +10,12 @@ from workspaces import model
 from snaketune.compute import self_check
 
 GRPO = {"num_generations": 4, "max_completion_length": 6}
+LORA = {"r": 4, "lora_alpha": 8}  # with a larger scale, fp16 skips its first steps
 RUNS = {
-    "frozen": ("qwen3-vl", {"lora": {"r": 4}}),
+    "frozen": ("qwen3-vl", {"lora": LORA}),
     "projector": ("smolvlm", {"images": {"train": "projector"}}),
     "all": ("mistral3", {"images": {"train": "all"}}),
-    "padded": ("gemma3", {"lora": {"r": 4}}),
+    "padded": ("gemma3", {"lora": LORA}),
 }
 
 

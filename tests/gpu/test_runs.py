@@ -94,6 +94,13 @@ def test_cudnn_is_never_asked_to_plan_for_a_shape():
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
+def test_a_step_that_overflows_fp16_is_named(workspace, capsys):
+    spec = model({"fp16": True, "max_steps": 2}, lora={"r": 4, "lora_alpha": 100_000})
+    with pytest.raises(UserError, match="fp16 overflowed until the last step"):
+        workspace.build(models={"m": spec})
+    assert "step 2 is skipped" in capsys.readouterr().err
+
+
 def test_a_resumed_run_has_the_loss_scale_and_the_dropout_of_an_unbroken_one(workspace, at_step):
     spec = model(HALF | {"save_steps": 1}, lora={"r": 4, "lora_dropout": 0.2})
     workspace.build(models={"whole": spec})

@@ -180,6 +180,8 @@ class TrainLoop:
                 f"{what} at step {self.state.global_step + 1}, so that step was not applied and no model was saved. "
                 "Lower `train.learning_rate`, or check the base's weights."
             )
+        if self.overflows:
+            say(f"step {self.state.global_step + 1} is skipped: it overflowed fp16, so the loss scale is halved")
 
     @property
     def _schedules_by_step(self) -> bool:

@@ -243,6 +243,11 @@ def _loss_checks(spec: Model, schedule: Schedule) -> dict[str, Any]:
 def _write_result(loop: TrainLoop, out: Path, resumed: int) -> None:
     run = loop.run
     changed, history = start.share_changed(run.model, loop.start_sample), run.history
+    if not changed and loop.overflows:
+        raise UserError(
+            "training changed no weight, since fp16 overflowed until the last step. Train for more steps, or in fp32, "
+            "with `train.bf16` and `train.fp16` both false."
+        )
     if not changed:
         raise UserError(
             "training changed no weight, so no model was saved. Raise `train.learning_rate`, or train for more steps "
