@@ -16,6 +16,11 @@ QUICK = [
 ]
 
 
+def run_on(workspace, simulator, gpu, *chosen):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulation", f"--basetemp={workspace.folder / 'inner'}"]
+    return workspace.run(*command, *chosen, **simulated(simulator, gpu))
+
+
 @pytest.mark.parametrize(
     ("gpu", "tests"),
     [
@@ -29,6 +34,10 @@ QUICK = [
     ids=str,
 )
 def test_training_and_generation(workspace, simulator, gpu, tests):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulation", *(str(TESTS / each) for each in tests)]
-    output = workspace.run(*command, f"--basetemp={workspace.folder / 'inner'}", **simulated(simulator, gpu))
-    assert "needs a GPU" not in output
+    assert "needs a GPU" not in run_on(workspace, simulator, gpu, *(str(TESTS / each) for each in tests))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("which", ["not test_long_runs", "test_long_runs"])
+def test_the_slow_tests_that_need_a_gpu(workspace, simulator, which):
+    assert "needs a GPU" not in run_on(workspace, simulator, "H100", str(TESTS / "gpu"), "-m", "slow", "-k", which)

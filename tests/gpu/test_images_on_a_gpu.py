@@ -39,6 +39,18 @@ def test_half_precision_follows_fp32_and_every_reply_is_scored(workspace, run):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", pictures.FAMILIES)
+def test_a_trained_projector_gives_the_same_loss_in_an_eval(workspace, family):
+    """Training holds fp32 weights under autocast, and an eval half-precision ones without it."""
+    pictures.save("base", family)
+    tiny.write_rows(Path("chat.jsonl"), pictures.rows(3, 6))
+    train = {"max_steps": 1, "bf16": True, "eval_strategy": "steps", "eval_steps": 1}
+    workspace.build(models={"m": model(train, images={"train": "projector"})}, evals={"e": {"data": "chat"}})
+    (in_training,) = workspace.read("models/m/training.json")["test_loss"]
+    assert workspace.read("evals/e/m/metrics.json")["loss"]["value"] == pytest.approx(in_training["loss"], rel=0.01)
+
+
+@pytest.mark.slow
 def test_grpo_replays_its_graphs_after_images(workspace):
     pictures.save("base", "qwen3-vl")
     tiny.write_rows(Path("chat.jsonl"), pictures.rows(3, 4))

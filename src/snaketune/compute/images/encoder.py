@@ -65,7 +65,9 @@ class ImageEncoder:
             say("this model's projector cannot run apart from its encoder, so images are encoded at each use")
             self.changing = "all"
             return self.encode(names)
-        return {name: self._restored(found[name]) for name in names}
+        # A projector's inputs were made under autocast, in which a GPU's norms give fp32 whatever the weights are in.
+        with self._autocast(dtype):
+            return {name: self._restored(found[name]) for name in names}
 
     def inputs(self, images: list[list[str]]) -> dict[str, Any]:
         """Return the processor's tensors for some rows' images, on the device."""
@@ -151,20 +153,22 @@ class ImageEncoder:
         parts = [type(self.model).__name__, settings, vision, self.processor.key, self.changing]
         return hashes.of_value([digest.hexdigest(), str(dtype), self.device.type, *parts])[:32]
 
+    def _autocast(self, dtype: torch.dtype, cache: bool | None = None) -> torch.autocast:
+        is_half = dtype != torch.float32
+        return torch.autocast(self.device.type, dtype if is_half else None, is_half, cache_enabled=cache)
+
     @contextmanager
     def _frozen_in(self, dtype: torch.dtype) -> Iterator[None]:
         """Run in evaluation mode, with the frozen weights in `dtype`."""
         floats = filter(torch.is_floating_point, self._frozen().values())  # the others are packed in 4 bits
         weights = {each: each.data for each in floats if each.dtype != dtype}
         training = [module for module in self.model.modules() if module.training]
-        # Autocast would keep its copy of a projector's weight, which has no gradient here, for the passes to come.
-        is_half = dtype != torch.float32
-        half = torch.autocast(self.device.type, dtype if is_half else None, is_half, cache_enabled=False)
         try:
             for weight, values in weights.items():
                 weight.data = values.to(dtype)
             self.model.eval()
-            with torch.no_grad(), half:
+            # Autocast would keep its copy of a projector's weight, which has no gradient here, for the passes to come.
+            with torch.no_grad(), self._autocast(dtype, cache=False):
                 yield
         finally:
             for weight, values in weights.items():
