@@ -38,6 +38,6 @@ def test_training_and_generation(workspace, simulator, gpu, tests):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("which", ["not test_long_runs", "test_long_runs"])
-def test_the_slow_tests_that_need_a_gpu(workspace, simulator, which):
-    assert "needs a GPU" not in run_on(workspace, simulator, "H100", str(TESTS / "gpu"), "-m", "slow", "-k", which)
+@pytest.mark.parametrize(("gpu", "which"), [("H100", "not 10-200"), ("T4", "not 10-200"), ("H100", "10-200")])
+def test_the_slow_tests_that_need_a_gpu(workspace, simulator, gpu, which):
+    assert "needs a GPU" not in run_on(workspace, simulator, gpu, str(TESTS / "gpu"), "-m", "slow", "-k", which)

@@ -5,9 +5,12 @@ from pathlib import Path
 import pictures
 import pytest
 import tiny
+import torch
 from workspaces import model
 
 from snaketune.compute import self_check
+from snaketune.errors import UserError
+from snaketune.models import hardware
 
 GRPO = {"num_generations": 4, "max_completion_length": 6}
 LORA = {"r": 4, "lora_alpha": 8}  # with a larger scale, fp16 skips its first steps
@@ -40,11 +43,14 @@ def test_half_precision_follows_fp32_and_every_reply_is_scored(workspace, run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", pictures.FAMILIES)
-def test_a_trained_projector_gives_the_same_loss_in_an_eval(workspace, family):
+def test_a_trained_projector_gives_the_same_loss_in_an_eval(workspace, family, request):
     """Training holds fp32 weights under autocast, and an eval half-precision ones without it."""
+    if family == "gemma4" and hardware.detect().dtype == torch.float16:
+        reason = "the image check refuses it: its gradients differ by 0.11, and fp16 is allowed 0.1"
+        request.applymarker(pytest.mark.xfail(raises=UserError, reason=reason))
     pictures.save("base", family)
     tiny.write_rows(Path("chat.jsonl"), pictures.rows(3, 6))
-    train = {"max_steps": 1, "bf16": True, "eval_strategy": "steps", "eval_steps": 1}
+    train = {"max_steps": 12, "bf16": True, "eval_strategy": "steps", "eval_steps": 12}  # fp16 skips the first
     workspace.build(models={"m": model(train, images={"train": "projector"})}, evals={"e": {"data": "chat"}})
     (in_training,) = workspace.read("models/m/training.json")["test_loss"]
     assert workspace.read("evals/e/m/metrics.json")["loss"]["value"] == pytest.approx(in_training["loss"], rel=0.01)

@@ -40,7 +40,7 @@ def no_collector():
     ("name", "first", "last"),
     [
         ("grpo", 3, 6),
-        pytest.param("episodes", 3, 8, marks=pytest.mark.slow),
+        pytest.param("episodes", 6, 12, marks=pytest.mark.slow),  # the kept KV cache grows in the first steps
         *(pytest.param(name, 10, 200, marks=pytest.mark.slow) for name in RUNS),
     ],
 )
