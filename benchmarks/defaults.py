@@ -43,7 +43,7 @@ def banking77(data: Path) -> Splits:
     }
 
 
-def snips(data: Path, sizes: tuple[int, ...] = (160, 40, 150)) -> Splits:
+def snips(data: Path, sizes: tuple[int, ...] = (160, 40, 700)) -> Splits:
     return {
         split: [
             {"prompt": row["text"], "completion": row["target"]}
@@ -73,7 +73,7 @@ TASKS = {
     "banking77": Task(banking77, LORA, ["exact_match"], 16),
     "snips": Task(snips, {"base": workloads.BASE}, JSON, 80),
     "glaive": Task(glaive, LORA, ["tool_call_match"], 64),
-    "snips-360m": Task(partial(snips, sizes=(64, 16, 80)), LORA | {"base": LARGER}, JSON, 80),
+    "snips-360m": Task(partial(snips, sizes=(64, 16, 700)), LORA | {"base": LARGER}, JSON, 80),
 }
 
 
