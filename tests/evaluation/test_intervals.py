@@ -15,7 +15,7 @@ def change(ours, theirs, metric):
     return Comparison(*(Column.from_rows(by_id(side), metric) for side in (ours, theirs))).change()
 
 
-@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.slow), 8])
 def test_intervals_cover_the_truth_95_times_in_100(size):
     draw, covered, groups = np.random.default_rng(0), np.zeros(2), np.repeat(np.arange(200 // size), size).tolist()
     for _ in range(2000):
@@ -27,7 +27,7 @@ def test_intervals_cover_the_truth_95_times_in_100(size):
     assert all(0.93 <= rate <= 0.97 for rate in covered / 2000), covered / 2000
 
 
-@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.slow), 8])
 def test_paired_intervals_cover_the_true_difference_95_times_in_100(size):
     draw, covered = np.random.default_rng(1), np.zeros(2)
     for _ in range(1000):

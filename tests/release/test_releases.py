@@ -200,6 +200,7 @@ def test_an_export_that_differs_from_the_model_is_withheld(workspace, monkeypatc
     assert not Path("results/releases").exists()
 
 
+@pytest.mark.slow
 def test_a_top_up_that_forgets_is_withheld_and_replay_does_better(workspace):
     for name, mark, reply in (("earlier", "red", "yes"), ("supplement", "blue", "stone")):
         tiny.write_rows(Path(f"{name}.jsonl"), [{"prompt": f"{n} {mark}", "completion": reply} for n in range(60)])

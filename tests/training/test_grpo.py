@@ -66,6 +66,7 @@ def test_sharing_changes_neither_the_replies_nor_what_is_learnt(workspace):
     assert distance(workspace, "tree", "plain") < 1e-6
 
 
+@pytest.mark.slow
 def test_a_reward_model_is_a_dependency_and_a_tiny_phi_trains_in_nf4(workspace):
     tiny.save(Path("phi"), "phi", template=None, eos="<|endoftext|>", eos_token_id=0)
     tiny.write_rows(Path("chat.jsonl"), tiny.pairs())

@@ -53,6 +53,7 @@ def lose_second_node():
             process.kill()
 
 
+@pytest.mark.slow
 @two_nodes
 def test_a_lost_node_costs_only_the_steps_since_the_checkpoint_and_one_process_finishes(workspace, cluster):
     spec = model({"max_steps": 60, "logging_steps": 1, "learning_rate": 0.0003}, save_minutes=0.005)

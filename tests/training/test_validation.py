@@ -201,6 +201,7 @@ def test_drawn_rows_are_learnt_neither_by_a_model_nor_by_its_parent_also_after_a
     assert workspace.weights("a") == weights and not Path("results/models/a/drawn.json").exists()
 
 
+@pytest.mark.slow
 def test_models_that_were_trained_before_a_choice_stay_current_and_it_is_called_optimistic(workspace):
     workspace.build(models={"a": model({"max_steps": 1}), "b": model()}, evals=LOSS)
     done = workspace.build(releases={"r": {"model": ["a", "b"], "best": {"eval": "e", "metric": "loss"}}})

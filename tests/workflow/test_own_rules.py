@@ -122,6 +122,7 @@ def test_a_word_in_the_options_waits_for_no_rule(workspace):
     assert ("rule before" in said, "rule after" in said) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_rule_that_is_killed_edited_or_wrong_behaves_as_in_any_workflow(workspace):
     def rule(command):
         workspace.add_rules(f'rule mine:\n    input: rules.all.input\n    output: "out"\n    shell: "{command}"\n')
